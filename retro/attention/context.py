@@ -1,0 +1,93 @@
+"""What the layers ask of a context.
+
+Shapes: b rows of n positions; c chunks of m tokens whose r neighbours of l tokens are encoded in
+this pass; w windows of s positions, each reading the k = r * l neighbour tokens of one chunk.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from retro.config import RetroConfig
+from retro.ops.chunks import chunk_documents, match_lengths
+from retro.ops.masks import PADDING
+from retro.ops.rotary import Rotation, rotation_at
+
+KeysAndValues = tuple[Tensor, Tensor]
+
+
+def rotation_for(config: RetroConfig, positions: Tensor) -> Rotation:
+    return rotation_at(positions, config.rotary_width, config.rotary_base)
+
+
+class Context(ABC):
+    """The positions of one forward pass through a stack, and the keys that they may see."""
+
+    rotation: Rotation
+    neighbors: "Neighbors | None" = None
+
+    @abstractmethod
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Self-attention: [b, n, heads, size] over these [b, n, kv heads, size] and any earlier."""
+
+
+class Neighbors(ABC):
+    """The retrieved passages of one forward pass, and which positions read which of them."""
+
+    new_ids: Tensor  # [c, r, l]: the neighbours to encode now
+    new_real_context: Tensor  # [c, m]: the real tokens of the chunks that retrieved them
+
+    def __init__(
+        self,
+        config: RetroConfig,
+        ids: Tensor,
+        retrieving_documents: Tensor,
+        reading_documents: Tensor,
+        slots: Tensor,
+        recent: Tensor,
+    ) -> None:
+        """Describe the windows.
+
+        `ids` [w, r, l] are their neighbours, found for chunks whose tokens have the document ids
+        `retrieving_documents` [w, m]. Their positions have `reading_documents` [w, s], lie at
+        `slots` [s] or [w, s] of the window, and follow the tokens `recent` [w, s, MAX_MATCH].
+        """
+        self._pad_id = config.pad_id
+        real = ids != config.pad_id
+        owner = chunk_documents(retrieving_documents)[:, None]
+        self.tokens = (ids * real).flatten(1)  # [w, k], with 0 for padding
+        self.real = real.flatten(1)  # [w, k]
+        self.reads = (  # [w, s]
+            (reading_documents == owner) & (owner != PADDING) & self.real.any(-1, keepdim=True)
+        )
+        wants_matches = config.match_bias or config.copy_head
+        self.match = match_lengths(recent, ids, real) if wants_matches else None  # [w, s, k]
+
+        # A window starts at its chunk's last token, which is level with the neighbour's token m - 1.
+        lead = config.chunk_size - 1 if config.align_continuation else 0
+        self.query_rotation = rotation_for(config, slots)
+        self.key_rotation = rotation_for(
+            config, torch.arange(ids.shape[-1], device=ids.device) - lead
+        )
+
+    @property
+    def new_real(self) -> Tensor:
+        return self.new_ids != self._pad_id
+
+    @abstractmethod
+    def chunk_states(self, states: Tensor) -> Tensor:
+        """From the decoder's `states` [b, n, d], those of the retrieving chunks: [c, m, d]."""
+
+    @abstractmethod
+    def keys_and_values(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
+        """Each window's [w, k, kv heads, size]. `project` gives those of the c new chunks."""
+
+    @abstractmethod
+    def to_windows(self, x: Tensor) -> Tensor:
+        """[b, n, ...] -> [w, s, ...]"""
+
+    @abstractmethod
+    def from_windows(self, x: Tensor) -> Tensor:
+        """[w, s, ...] -> [b, n, ...], with zeros at positions that are in no window."""

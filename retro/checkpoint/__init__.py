@@ -1,0 +1,1 @@
+"""Saving and loading tensors, whatever their sharding. Nothing here is pickled."""

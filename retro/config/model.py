@@ -1,0 +1,145 @@
+"""The architecture of a model."""
+
+import dataclasses
+from typing import Literal
+
+from retro.config.settings import Settings
+
+IGNORED = -100  # a target that does not count towards the loss
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RetroConfig(Settings):
+    """The defaults are the published architecture. `docs/configuration.md` describes each field."""
+
+    prefix = "model."
+
+    # Text
+    vocab_size: int = 8192
+    pad_id: int = 0
+    eos_id: int = 1
+    eos_separates_documents: bool = True
+    sequence_length: int = 2048  # of training, and so of the windows that evaluation scores
+
+    # Decoder
+    hidden_size: int = 256
+    num_layers: int = 6
+    num_heads: int = 4
+    num_kv_heads: int | None = None
+    head_size: int | None = None
+    ffn_hidden_size: int | None = None
+    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
+    norm_epsilon: float = 1e-5
+    activation: Literal["gelu", "gelu_tanh", "geglu", "geglu_tanh", "swiglu"] = "gelu"
+    bias: bool = True
+    output_bias: bool = False
+    rotary_size: int | None = None
+    rotary_base: float = 10000.0
+
+    # Retrieval. Without cross-attention layers the model is a plain GPT.
+    cross_attention_layers: tuple[int, ...] = (2, 5)
+    chunk_size: int = 64
+    num_neighbors: int = 2
+    encoder_num_layers: int = 2
+    encoder_cross_attention_layers: tuple[int, ...] | None = None
+    encoder_hidden_size: int | None = None
+    encoder_num_heads: int | None = None
+    encoder_ffn_hidden_size: int | None = None
+
+    # Aids to copying
+    match_bias: bool = False
+    shifted_keys: bool = False
+    copy_init: bool = False
+    copy_head: bool = False
+
+    # Where NeMo departs from the paper
+    align_continuation: bool = True
+    cross_attention_bias_everywhere: bool = False
+
+    # Training
+    dropout: float = 0.0
+    init_std: float = 0.02
+    activation_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least(1, *(name for name in vars(self) if name.endswith(("size", "heads"))))
+        self._check_at_least(1, "num_layers", "num_neighbors", "sequence_length", "rotary_base")
+        self._check_at_least(0, "encoder_num_layers")
+        self._check_fraction("dropout")
+        for name in ("norm_epsilon", "init_std"):
+            self._check(name, getattr(self, name) > 0, "above 0")
+        self._check("pad_id", self.pad_id != self.eos_id, "different from model.eos_id")
+        self._check_heads()
+        self._check_layers("cross_attention_layers", "num_layers")
+        self._check_layers("encoder_cross_attention_layers", "encoder_num_layers")
+
+    def _check_heads(self) -> None:
+        expected = f"a divisor of model.num_heads ({self.num_heads})"
+        self._check("num_kv_heads", self.num_heads % self.kv_heads == 0, expected)
+        if self.head_size is None:
+            self._check_divides("hidden_size", self.hidden_size, "num_heads", self.num_heads)
+        if self._encoder_has_own_heads:
+            heads = self.encoder_num_heads or self.num_heads
+            self._check_divides("encoder_hidden_size", self.encoder_width, "its heads", heads)
+        name = "head_size" if self.rotary_size is None else "rotary_size"
+        self._check(name, self.rotary_width % 2 == 0, "even, as rotary positions turn pairs")
+        expected = f"at most the head size ({self.head_width})"
+        self._check("rotary_size", self.rotary_width <= self.head_width, expected)
+
+    def _check_divides(self, name: str, width: int, heads_name: str, heads: int) -> None:
+        self._check(name, width % (2 * heads) == 0, f"a multiple of twice {heads_name} ({heads})")
+
+    def _check_layers(self, name: str, depth_name: str) -> None:
+        layers, depth = getattr(self, name) or (), getattr(self, depth_name)
+        self._check(
+            name,
+            len(set(layers)) == len(layers) and all(0 <= layer < depth for layer in layers),
+            f"distinct 0-based layers below model.{depth_name} ({depth})",
+        )
+
+    @property
+    def retrieves(self) -> bool:
+        return bool(self.cross_attention_layers)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden_size // self.num_heads
+
+    @property
+    def rotary_width(self) -> int:
+        return self.rotary_size or self.head_width
+
+    @property
+    def ffn_width(self) -> int:
+        return self.ffn_hidden_size or 4 * self.hidden_size
+
+    @property
+    def encoder_width(self) -> int:
+        return self.encoder_hidden_size or self.hidden_size
+
+    @property
+    def _encoder_has_own_heads(self) -> bool:
+        return self.encoder_width != self.hidden_size or self.encoder_num_heads is not None
+
+    def for_encoder(self) -> "RetroConfig":
+        """The encoder's layers, described as a stack of their own. It must have at least one."""
+        heads = self.encoder_num_heads or self.num_heads
+        head_size = self.encoder_width // heads if self._encoder_has_own_heads else self.head_width
+        scaled_ffn = max(1, self.ffn_width * self.encoder_width // self.hidden_size)
+        cross_layers = self.encoder_cross_attention_layers
+        return dataclasses.replace(
+            self,
+            hidden_size=self.encoder_width,
+            num_layers=self.encoder_num_layers,
+            num_heads=heads,
+            num_kv_heads=self.kv_heads if heads == self.num_heads else heads,
+            head_size=head_size,
+            rotary_size=min(self.rotary_size or head_size, head_size),
+            ffn_hidden_size=self.encoder_ffn_hidden_size or scaled_ffn,
+            cross_attention_layers=(0,) if cross_layers is None else cross_layers,
+        )

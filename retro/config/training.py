@@ -1,0 +1,96 @@
+"""How a model is trained."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from retro.config.model import RetroConfig
+from retro.config.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Settings):
+    prefix = "data."
+
+    sequence_length: int = 256
+    micro_batch_size: int | None = None  # None: each rank's whole share of the global batch
+    global_batch_size: int = 8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least(1, "sequence_length", "micro_batch_size", "global_batch_size")
+
+    def micro_batches(self, data_ranks: int) -> tuple[int, int]:
+        """The size of a micro-batch, and how many of them each rank takes in a step."""
+        size = self.micro_batch_size or max(1, self.global_batch_size // data_ranks)
+        self._check(
+            "global_batch_size",
+            self.global_batch_size % (size * data_ranks) == 0,
+            f"a multiple of data.micro_batch_size ({size}) times the data-parallel ranks "
+            f"({data_ranks})",
+        )
+        return size, self.global_batch_size // (size * data_ranks)
+
+    def check_chunk_size(self, chunk_size: int) -> None:
+        self._check(
+            "sequence_length",
+            self.sequence_length % chunk_size == 0,
+            f"a multiple of the database's chunk size, {chunk_size}",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Settings):
+    """AdamW, with a linear warm-up and then a decay that ends with the last step."""
+
+    prefix = "optimizer."
+
+    lr: float = 3e-3
+    beta1: float = 0.9
+    beta2: float = 0.95
+    weight_decay: float = 0.1
+    warmup_steps: int = 50
+    decay: Literal["linear", "cosine", "constant"] = "linear"
+    final_lr_ratio: float = 0.02
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least(0, "lr", "weight_decay", "warmup_steps")
+        self._check_fraction("beta1", "beta2", "final_lr_ratio")
+
+    def lr_factor(self, step: int, total_steps: int) -> float:
+        """The share of `lr` that the 0-based `step` uses."""
+        if step < self.warmup_steps:
+            return (step + 1) / self.warmup_steps
+        done = min(1.0, (step - self.warmup_steps) / max(1, total_steps - 1 - self.warmup_steps))
+        left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
+        return self.final_lr_ratio + (1 - self.final_lr_ratio) * left[self.decay]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig(Settings):
+    """How a model is split over devices. Those left over are data-parallel."""
+
+    prefix = "parallel."
+
+    tensor: int = 1
+    pipeline: int = 1
+    context: int = 1
+    sequence: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least(1, "tensor")
+        unsupported = "as this release has tensor and data parallelism only"
+        self._check("pipeline", self.pipeline == 1, f"1, {unsupported}")
+        self._check("context", self.context == 1, f"1, {unsupported}")
+        self._check("sequence", not self.sequence, f"false, {unsupported}")
+
+    def data_ranks(self, devices: int) -> int:
+        expected = f"a divisor of trainer.devices times trainer.num_nodes ({devices})"
+        self._check("tensor", devices % self.tensor == 0, expected)
+        return devices // self.tensor
+
+    def check_model(self, model: RetroConfig) -> None:
+        expected = f"at most model.num_heads ({model.num_heads})"
+        self._check("tensor", self.tensor <= model.num_heads, expected)

@@ -1,0 +1,1 @@
+"""Reading corpora, and the memory-mapped token store."""

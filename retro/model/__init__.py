@@ -1,0 +1,1 @@
+"""The layers of a RETRO, and `RetroModel`."""

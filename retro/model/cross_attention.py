@@ -1,0 +1,118 @@
+"""Cross-attention: from the decoder to the neighbours, and from the neighbours to their chunk."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from retro.attention.context import Context, KeysAndValues, Neighbors
+from retro.attention.local import EncoderContext
+from retro.config import RetroConfig
+from retro.model.weights import copying_weights, cross_attention_weights
+from retro.ops.attention import attention
+from retro.ops.chunks import MAX_MATCH
+from retro.ops.rotary import rotate
+from retro.parallel.groups import Groups
+from retro.parallel.layers import ColumnLinear, RowLinear
+from retro.parallel.sharding import Sharding
+
+
+class CrossAttention(nn.Module):
+    """The projections that both directions share."""
+
+    def __init__(
+        self, config: RetroConfig, groups: Groups, weights: tuple[Tensor, Tensor, Tensor]
+    ) -> None:
+        super().__init__()
+        self.head_size = size = config.head_width
+        query_unit = config.num_heads // config.kv_heads * size
+        query, key_value, output = weights
+        self.query = ColumnLinear(query, config.bias, groups.tensor, query_unit)
+        self.key_value = ColumnLinear(key_value, config.bias, groups.tensor, 2 * size)
+        self.output = RowLinear(output, config.bias, groups.tensor, query_unit)
+
+    def _queries(self, x: Tensor) -> Tensor:
+        return self.query(x).unflatten(-1, (-1, self.head_size))
+
+    def _keys_and_values(self, source: Tensor) -> KeysAndValues:
+        key, value = self.key_value(source).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
+        return key, value
+
+
+class EncoderCrossAttention(CrossAttention):
+    """Neighbours read the decoder's states for the chunk that retrieved them."""
+
+    def __init__(self, config: RetroConfig, groups: Groups, decoder_size: int) -> None:
+        super().__init__(config, groups, cross_attention_weights(config, decoder_size))
+
+    def forward(self, x: Tensor, context: EncoderContext, states: Tensor) -> Tensor:
+        """`x` [c * r, l, hidden] and `states` [c, m, decoder's hidden] -> [c * r, l, hidden]"""
+        query = rotate(self._queries(x), context.rotation)
+        key, value = self._keys_and_values(states)
+        attended = attention(
+            rearrange(query, "(c r) l h e -> c (r l) h e", c=states.shape[0]),
+            rotate(key, context.context_rotation),
+            value,
+            context.real_context,
+        )
+        return self.output(rearrange(attended, "c (r l) h e -> (c r) l (h e)", l=x.shape[1]))
+
+
+class ChunkedCrossAttention(CrossAttention):
+    """Each position reads the encoded neighbours of the latest complete chunk."""
+
+    def __init__(self, config: RetroConfig, groups: Groups, layer: int) -> None:
+        if config.copy_init:
+            super().__init__(config, groups, copying_weights(config))
+        else:
+            super().__init__(config, groups, cross_attention_weights(config, config.encoder_width))
+        self.layer = layer
+        self.bias_everywhere = config.cross_attention_bias_everywhere
+        self.shardings: dict[str, Sharding] = {}
+        self.match_bias = self.key_gate = None
+        if config.match_bias:
+            heads = Sharding(groups.tensor, config.num_heads, config.num_heads // config.kv_heads)
+            start = 3 * torch.arange(MAX_MATCH + 1).sqrt()
+            self.match_bias = nn.Parameter(heads.shard(start.repeat(heads.size, 1)))
+            self.shardings["match_bias"] = heads
+        if config.shifted_keys:
+            heads = Sharding(groups.tensor, config.kv_heads)
+            self.key_gate = nn.Parameter(heads.shard(torch.full((heads.size, 1), 2.0)))
+            self.shardings["key_gate"] = heads
+
+    def forward(self, x: Tensor, context: Context, encoded: Tensor | None) -> Tensor:
+        """`x` [b, n, hidden] and `encoded` [c, r, l, encoder's hidden] -> [b, n, hidden]
+
+        The result is zero where a position has nothing to read.
+        """
+        neighbors = context.neighbors
+        if neighbors is None:
+            return self._unread(x).expand_as(x)
+        key, value = neighbors.keys_and_values(self.layer, lambda: self._project(encoded, neighbors))
+        query = rotate(self._queries(neighbors.to_windows(x)), neighbors.query_rotation)
+        attended = attention(query, key, value, neighbors.real, self._score_bias(neighbors))
+        output = neighbors.from_windows(self.output(attended.flatten(2)))
+        reads = neighbors.from_windows(neighbors.reads[..., None])
+        return torch.where(reads, output, self._unread(output))
+
+    def _unread(self, like: Tensor) -> Tensor:
+        if self.bias_everywhere and self.output.bias is not None:
+            return self.output.bias.to(like.dtype)
+        return like.new_zeros(())
+
+    def _project(self, encoded: Tensor | None, neighbors: Neighbors) -> KeysAndValues:
+        assert encoded is not None, "a context with new neighbours has had them encoded"
+        key, value = self._keys_and_values(encoded)
+        if self.key_gate is not None:
+            # A key that describes the token before lets a query find "what follows my token".
+            previous = F.pad((key * neighbors.new_real[..., None, None])[:, :, :-1], (0, 0, 0, 0, 1, 0))
+            key = torch.lerp(key, previous, self.key_gate.sigmoid().to(key.dtype))
+        return rotate(key, neighbors.key_rotation).flatten(1, 2), value.flatten(1, 2)
+
+    def _score_bias(self, neighbors: Neighbors) -> Tensor | None:
+        if self.match_bias is None or neighbors.match is None:
+            return None
+        windows, slots, _ = neighbors.match.shape
+        # Unlike indexing, a gather has a backward pass that runs in parallel.
+        table = self.match_bias[None, :, None].expand(windows, -1, slots, -1)
+        return table.gather(-1, neighbors.match[:, None].expand(-1, table.shape[1], -1, -1))

@@ -1,0 +1,46 @@
+"""The neighbour encoder."""
+
+from torch import Tensor, nn
+
+from retro.attention.local import EncoderContext
+from retro.config import RetroConfig
+from retro.model.block import Stack, make_norm
+from retro.model.cross_attention import EncoderCrossAttention
+from retro.model.weights import encoder_projection
+from retro.parallel.groups import Groups
+from retro.parallel.layers import RowLinear
+
+
+class Encoder(nn.Module):
+    """Reads each neighbour in both directions. With no layers, it only normalises embeddings."""
+
+    def __init__(self, config: RetroConfig, groups: Groups) -> None:
+        super().__init__()
+        self.projection = None
+        if config.encoder_width != config.hidden_size:
+            self.projection = nn.Parameter(encoder_projection(config))
+        self.layers = None
+        if config.encoder_num_layers:
+            self.config = own = config.for_encoder()
+            self.layers = Stack(
+                own, groups, lambda _: EncoderCrossAttention(own, groups, config.hidden_size)
+            )
+        self.norm = make_norm(config, config.encoder_width)
+        if config.copy_init:
+            # Random layers would blur the tokens that copying needs, so they start silent.
+            for module in self.modules():
+                if isinstance(module, RowLinear):
+                    nn.init.zeros_(module.weight)
+
+    def forward(self, x: Tensor, real: Tensor, states: Tensor, real_states: Tensor) -> Tensor:
+        """Encode embedded neighbours `x` [c, r, l, hidden] into [c, r, l, encoder's hidden].
+
+        `states` [c, m, hidden] are the decoder's for their chunks. `real` [c, r, l] and
+        `real_states` [c, m] are false at padding.
+        """
+        if self.projection is not None:
+            x = nn.functional.linear(x, self.projection).to(x.dtype)
+        if self.layers is not None:
+            context = EncoderContext(self.config, real.flatten(0, 1), real_states)
+            x = self.layers(x.flatten(0, 1), context, states).view(x.shape)
+        return self.norm(x)

@@ -1,0 +1,47 @@
+"""Checks on what a caller passes to the model."""
+
+import torch
+from torch import Tensor
+
+from retro.config import IGNORED, RetroConfig
+from retro.errors import RetroError
+
+
+
+def check_inputs(
+    config: RetroConfig,
+    input_ids: Tensor,
+    neighbor_ids: Tensor | None,
+    targets: Tensor | None,
+    document_ids: Tensor | None,
+) -> None:
+    shape = list(input_ids.shape)
+    if len(shape) != 2 or 0 in shape:
+        raise RetroError(f"input_ids has shape {shape}; give [batch, length], neither empty")
+    for name, tensor in (("targets", targets), ("document_ids", document_ids)):
+        if tensor is not None and list(tensor.shape) != shape:
+            raise RetroError(f"{name} has shape {list(tensor.shape)}; give input_ids' {shape}")
+    leading = [shape[0], shape[1] // config.chunk_size]
+    if neighbor_ids is not None and (
+        neighbor_ids.ndim != 4 or list(neighbor_ids.shape[:2]) != leading
+    ):
+        raise RetroError(
+            f"neighbor_ids has shape {list(neighbor_ids.shape)}; for input_ids {shape} and chunks "
+            f"of {config.chunk_size}, give [{leading[0]}, {leading[1]}, neighbours, tokens]"
+        )
+    _check_range(config, "input_ids", input_ids)
+    _check_range(config, "neighbor_ids", neighbor_ids)
+    if targets is not None:
+        _check_range(config, "targets", targets * (targets != IGNORED))
+
+
+def _check_range(config: RetroConfig, name: str, ids: Tensor | None) -> None:
+    """A sharded embedding would take a stray id for another rank's, and say nothing."""
+    if ids is None:
+        return
+    is_valid = (((ids >= 0) & (ids < config.vocab_size)) | (ids == config.pad_id)).all()
+    message = f"{name} holds ids outside the vocabulary; use the model's own tokenizer"
+    if torch.compiler.is_compiling() or not ids.is_cpu:
+        torch._assert_async(is_valid, message)  # reading the answer would stall the device
+    elif not is_valid:
+        raise RetroError(message)

@@ -1,0 +1,41 @@
+"""Self-attention with rotary positions and grouped-query heads."""
+
+from einops import rearrange
+from torch import Tensor, nn
+
+from retro.attention.context import Context
+from retro.config import RetroConfig
+from retro.model.weights import input_weight, output_weight
+from retro.ops.rotary import rotate
+from retro.parallel.groups import Groups
+from retro.parallel.layers import ColumnLinear, RowLinear
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: RetroConfig, groups: Groups, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.head_size = size = config.head_width
+        self.queries_per_key = queries = config.num_heads // config.kv_heads
+        # A key-value head's rows are its queries, its key and its value, and they shard together.
+        unit = (queries + 2) * size
+        weight = input_weight(config, config.kv_heads * unit, config.hidden_size)
+        self.query_key_value = ColumnLinear(weight, config.bias, groups.tensor, unit)
+        weight = output_weight(config, config.num_heads * size)
+        self.output = RowLinear(weight, config.bias, groups.tensor, queries * size)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """[b, n, hidden] -> [b, n, hidden]"""
+        query, key, value = rearrange(
+            self.query_key_value(x),
+            "b n (kv part e) -> b n kv part e",
+            part=self.queries_per_key + 2,
+            e=self.head_size,
+        ).split([self.queries_per_key, 1, 1], dim=3)
+        attended = context.attend(
+            self.layer,
+            rotate(query.flatten(2, 3), context.rotation),
+            rotate(key.squeeze(3), context.rotation),
+            value.squeeze(3),
+        )
+        return self.output(attended.flatten(2))

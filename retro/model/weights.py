@@ -1,0 +1,45 @@
+"""Starting weights. All are drawn whole, and sharded by the layers that take them."""
+
+import torch
+from einops import repeat
+from torch import Tensor
+
+from retro.config import RetroConfig
+
+
+def input_weight(config: RetroConfig, rows: int, columns: int) -> Tensor:
+    return torch.empty(rows, columns).normal_(std=config.init_std)
+
+
+def output_weight(config: RetroConfig, columns: int) -> Tensor:
+    """For a layer that writes to the residual stream: smaller in deeper stacks."""
+    std = config.init_std / (2 * config.num_layers) ** 0.5
+    return torch.empty(config.hidden_size, columns).normal_(std=std)
+
+
+def cross_attention_weights(config: RetroConfig, source_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The query, key-value and output weights. Each head's key rows precede its value rows."""
+    inner = config.num_heads * config.head_width
+    return (
+        input_weight(config, inner, config.hidden_size),
+        input_weight(config, 2 * config.kv_heads * config.head_width, source_size),
+        output_weight(config, inner),
+    )
+
+
+def copying_weights(config: RetroConfig) -> tuple[Tensor, Tensor, Tensor]:
+    """As `cross_attention_weights`, for heads that seek their own token and write what they find."""
+    _, key_value, _ = cross_attention_weights(config, config.encoder_width)
+    key, value = repeat(
+        key_value @ encoder_projection(config),
+        "(kv part e) d -> part (kv g e) d",
+        kv=config.kv_heads,
+        part=2,
+        g=config.num_heads // config.kv_heads,
+    )
+    return key.clone(), key_value, 0.1 * value.T
+
+
+def encoder_projection(config: RetroConfig) -> Tensor:
+    """From the embedding's width to the encoder's: it starts by keeping the leading channels."""
+    return torch.eye(config.encoder_width, config.hidden_size)

@@ -1,0 +1,44 @@
+"""Attention without a causal order, as the encoder, cross-attention and cached decoding use."""
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, real_keys: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """Attend from `query` [b, q, heads, size] to `key` and `value` [b, k, kv heads, size].
+
+    `real_keys` [b, k] is false at padding, and `bias` [b, heads, q, k] is added to the scores.
+    Returns [b, q, heads, size], with zeros in rows that have no real key.
+    """
+    # A row without keys attends to its padding instead, which keeps every gradient finite.
+    has_keys = real_keys.any(-1, keepdim=True)
+    hidden = (has_keys & ~real_keys)[:, None, None, :]
+    offset = torch.zeros_like(hidden, dtype=query.dtype).masked_fill(hidden, -torch.inf)
+    if bias is not None:
+        offset = offset + bias.to(query.dtype)
+    # On CPU the fused kernel has no gradient for a bias, and in bf16 is slow on short keys.
+    unfused = query.is_cpu and (bias is not None or query.dtype == torch.bfloat16)
+    attended = (_by_matmul if unfused else _fused)(query, key, value, offset)
+    return attended * has_keys[:, :, None, None]
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, offset: Tensor) -> Tensor:
+    # CUDA's kernels take a mask or grouped heads, but not both.
+    repeats = query.shape[2] // key.shape[2]
+    if repeats > 1:
+        key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
+    inputs = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(*inputs, attn_mask=offset).transpose(1, 2)
+
+
+def _by_matmul(query: Tensor, key: Tensor, value: Tensor, offset: Tensor) -> Tensor:
+    batch, length, heads, size = query.shape
+    grouped = rearrange(query * size**-0.5, "b q (kv g) e -> b kv (g q) e", kv=key.shape[2])
+    scores = grouped @ key.permute(0, 2, 3, 1)
+    weights = (scores.view(batch, heads, length, -1) + offset).softmax(-1)
+    attended = weights.view(scores.shape) @ value.transpose(1, 2)
+    return rearrange(attended, "b kv (g q) e -> b q (kv g) e", q=length)

@@ -1,0 +1,74 @@
+"""The shift between chunks and the windows that read their neighbours.
+
+Window u is the last token of chunk u and the first m - 1 tokens of the next, so no position reads
+the neighbours of a chunk before that chunk is complete.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from retro.ops.masks import PADDING
+
+MAX_MATCH = 8
+_NO_TOKEN = -(2**31)
+
+
+def _pad_positions(x: Tensor, before: int, after: int, fill: int = 0) -> Tensor:
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (before, after), value=fill)
+
+
+def to_chunks(x: Tensor, chunk_size: int) -> Tensor:
+    """[b, n, ...] -> [b * (n // m), m, ...], without the unfinished last chunk."""
+    return x[:, : x.shape[1] // chunk_size * chunk_size].reshape(-1, chunk_size, *x.shape[2:])
+
+
+def to_windows(x: Tensor, chunk_size: int, fill: int = 0) -> Tensor:
+    """[b, n, ...] -> [b * (n // m), m, ...], with `fill` in the slots past the end."""
+    return to_chunks(_pad_positions(x[:, chunk_size - 1 :], 0, chunk_size - 1, fill), chunk_size)
+
+
+def from_windows(windows: Tensor, length: int) -> Tensor:
+    """The inverse of `to_windows`: [b, length, ...], with zeros at the first m - 1 positions."""
+    chunk_size = windows.shape[1]
+    shifted = windows.reshape(-1, length // chunk_size * chunk_size, *windows.shape[2:])
+    return _pad_positions(shifted[:, : length - chunk_size + 1], chunk_size - 1, 0)
+
+
+def chunk_documents(documents: Tensor) -> Tensor:
+    """The document that holds all the real tokens of each chunk: [c, m] -> [c].
+
+    A chunk that spans two has `PADDING`, so that no one reads neighbours found through another's
+    text. So has a chunk of nothing but padding.
+    """
+    latest = documents.amax(-1)
+    is_whole = ((documents == latest[:, None]) | (documents == PADDING)).all(-1)
+    return latest.masked_fill(~is_whole, PADDING)
+
+
+def recent_tokens(tokens: Tensor, documents: Tensor) -> Tensor:
+    """[b, n] -> [b, n, MAX_MATCH]: each position's token, then those before it in its document."""
+
+    def recent(x: Tensor) -> Tensor:
+        return _pad_positions(x, MAX_MATCH - 1, 0, PADDING).unfold(1, MAX_MATCH, 1).flip(-1)
+
+    usable = (recent(documents) == documents[..., None]) & (documents != PADDING)[..., None]
+    return recent(tokens).masked_fill(~usable, _NO_TOKEN)
+
+
+def match_lengths(recent: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
+    """How many tokens just before each neighbour token equal the text up to each query.
+
+    `recent` is [w, s, MAX_MATCH]; `neighbors` and `real` are [w, r, l]. Returns [w, s, r * l].
+    """
+    length = neighbors.shape[-1]
+    padded = F.pad(neighbors.int().masked_fill(~real, -1), (MAX_MATCH, 0), value=-1)
+    recent = recent.int()
+    matching = torch.ones((), dtype=torch.bool, device=recent.device)
+    total = torch.zeros((), dtype=torch.uint8, device=recent.device)
+    for back in range(MAX_MATCH):
+        start = MAX_MATCH - 1 - back
+        before = padded[..., start : start + length].flatten(1)
+        matching = matching & (recent[:, :, back, None] == before[:, None, :])
+        total = total + matching.to(torch.uint8)
+    return total.long()

@@ -1,0 +1,29 @@
+"""Padding and documents as ids, and the 3-D masks that those ids describe."""
+
+import torch
+from torch import Tensor
+
+PADDING = -1  # the document id of a padded position
+
+
+def document_ids(tokens: Tensor, pad_id: int, eos_id: int | None) -> Tensor:
+    """Number the documents of `tokens` [b, n]. An end-of-text token is in the one that it ends."""
+    ends = torch.zeros_like(tokens) if eos_id is None else (tokens == eos_id).long()
+    return (ends.cumsum(-1) - ends).masked_fill(tokens == pad_id, PADDING)
+
+
+def padding_mask(real_queries: Tensor, real_keys: Tensor) -> Tensor:
+    """From [b, q] and [b, k], true at real tokens, make [b, q, k], true where forbidden."""
+    return ~(real_queries[:, :, None] & real_keys[:, None, :])
+
+
+def causal_mask(real_queries: Tensor, real_keys: Tensor) -> Tensor:
+    """As `padding_mask`, and key j is also forbidden to query i when j > i."""
+    forbidden = padding_mask(real_queries, real_keys)
+    return forbidden | torch.ones_like(forbidden).triu(1)
+
+
+def document_mask(documents: Tensor) -> Tensor:
+    """The decoder's mask [b, n, n] for `documents` [b, n]: causal, and within one document."""
+    real = documents != PADDING
+    return causal_mask(real, real) | (documents[:, :, None] != documents[:, None, :])

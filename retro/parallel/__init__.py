@@ -1,0 +1,1 @@
+"""Process groups, and layers and losses sharded over them. The only importer of megatron-core."""

@@ -1,0 +1,68 @@
+"""Differentiable communication between the shards of a layer.
+
+megatron-core's own forms skip non-contiguous tensors, or need CUDA, or break compiled graphs.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives as functional
+from torch import Tensor
+
+from retro.parallel.groups import Group
+
+
+def all_sum(x: Tensor, group: Group) -> Tensor:
+    """The sum of `x` over the group. Not differentiable."""
+    if group.handle is None:
+        return x
+    total: Tensor = functional.wait_tensor(functional.all_reduce(x.contiguous(), "sum", group.handle))
+    return total
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return all_sum(grad, ctx.group), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        return all_sum(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
+        ctx.group, ctx.dim = group, dim
+        stacked = functional.all_gather_tensor(x[None].contiguous(), 0, group.handle)
+        return torch.cat(functional.wait_tensor(stacked).unbind(), dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.chunk(ctx.group.size, ctx.dim)[ctx.group.rank], None, None
+
+
+def enter_shards(x: Tensor, group: Group) -> Tensor:
+    """Hand a replicated tensor to sharded work. Its gradient is the sum of the shards'."""
+    return x if group.size == 1 else _Enter.apply(x, group)
+
+
+def sum_shards(x: Tensor, group: Group) -> Tensor:
+    """Add the shards' partial results into a replicated tensor."""
+    return x if group.size == 1 else _Sum.apply(x, group)
+
+
+def join_shards(x: Tensor, group: Group, dim: int = -1) -> Tensor:
+    """Concatenate equal shards into a replicated tensor."""
+    return x if group.size == 1 else _Join.apply(x, group, dim)

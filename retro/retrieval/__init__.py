@@ -1,0 +1,1 @@
+"""Indexes, neighbour search, and the `Database`."""

@@ -1,0 +1,110 @@
+"""The `Database`: a tokenizer, a token store in two splits, its index, and its neighbours."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from retro.data.corpus import Document
+from retro.data.store import ABSENT, Array, Segment, TokenStore, write_segments
+from retro.errors import require
+from retro.retrieval.lexical import LexicalIndex
+from retro.retrieval.neighbors import NeighborTable
+from retro.storage import Format, StrPath, fingerprint
+from retro.tokenizer import open_tokenizer
+
+DATABASE_FORMAT = Format("database", "database.json", 1, made_by="retro prepare")
+SPLITS = ("train", "validation")
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A chunk of a document with its continuation: two chunks, or fewer at the document's end."""
+
+    document: str
+    text: str
+    token_ids: list[int]
+    score: float
+
+
+class Database:
+    """A folder made by `retro prepare`. Opening it maps its files and loads nothing large."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        manifest = DATABASE_FORMAT.read(self.path)
+        with DATABASE_FORMAT.reading(self.path):
+            self.tokenizer = open_tokenizer(self.path)
+            self.chunk_size: int = manifest["chunk_size"]
+            self._retriever: str = manifest["retriever"]
+            segments = {
+                split: [Segment(self.path / "segments" / name) for name in manifest[split]]
+                for split in SPLITS
+            }
+            self._splits = {split: self._store(segments[split]) for split in SPLITS}
+            self._index = LexicalIndex(self._store(segments["train"] + segments["validation"]))
+        self.fingerprint = fingerprint([store.fingerprint for store in self._splits.values()])
+
+    @classmethod
+    def open(cls, path: StrPath) -> "Database":
+        return cls(path)
+
+    def _store(self, segments: list[Segment]) -> TokenStore:
+        return TokenStore(segments, self.chunk_size, self.tokenizer)
+
+    def info(self) -> dict[str, Any]:
+        def counts(store: TokenStore) -> dict[str, int]:
+            return {
+                "documents": store.num_documents,
+                "tokens": store.num_tokens,
+                "chunks": store.num_chunks,
+            }
+
+        return {
+            **counts(self._index.store),
+            "chunk_size": self.chunk_size,
+            "vocab_size": self.tokenizer.vocab_size,
+            "retriever": self._retriever,
+            **{split: counts(store) for split, store in self._splits.items()},
+        }
+
+    def search(self, text: str, k: int = 2) -> list[Passage]:
+        """Up to `k` passages that share tokens with `text`, best first, from all documents."""
+        # A word is tokenized differently after a space, and the query does not say which it means.
+        query = [*self.tokenizer.encode(" " + text), ABSENT, *self.tokenizer.encode(text)]
+        return self._passages(np.array([query if text.strip() else [ABSENT]]), k, False)[0]
+
+    def search_chunks(self, chunks: Array, k: int) -> list[list[Passage]]:
+        """The passages to read after each of `chunks` [count, m], found as in training."""
+        return self._passages(chunks, k, continuing=True)
+
+    def _passages(self, queries: Array, k: int, continuing: bool) -> list[list[Passage]]:
+        require(k >= 1, f"k is {k}; ask for at least one passage")
+        store = self._index.store
+        chunks, scores = self._index.search(queries, min(k, store.num_chunks), continuing=continuing)
+
+        def passage(place: Array, score: float) -> Passage:
+            ids = [t for t in store.read(place, 2 * self.chunk_size).tolist() if t != ABSENT]
+            return Passage(store.document_id(place[0]), self.tokenizer.decode(ids), ids, score)
+
+        return [
+            [passage(*found) for found in zip(places, row, strict=True) if found[0][0] != ABSENT]
+            for places, row in zip(store.places(chunks), scores.tolist(), strict=True)
+        ]
+
+    def table(self, split: str) -> NeighborTable:
+        """A split's chunks with their stored neighbours, which all lie in the training split."""
+        folder = self.path / "neighbors" / split
+        return NeighborTable.open(folder, self._splits[split], self._splits["train"])
+
+    def join(self, documents: Iterable[Document], folder: Path) -> NeighborTable:
+        """Tokenize other `documents` into `folder`, with neighbours from the training split."""
+        text = self._store(write_segments(folder / "segments", documents, self.tokenizer))
+        return NeighborTable.build(folder / "neighbors", text, LexicalIndex(self._splits["train"]))
+
+    def open_joined(self, folder: Path) -> NeighborTable:
+        """Open what `join` wrote."""
+        text = self._store([Segment(path) for path in sorted(folder.glob("segments/*"))])
+        return NeighborTable.open(folder / "neighbors", text, self._splits["train"])

@@ -1,0 +1,167 @@
+"""Versioned manifests, and writes that happen whole or not at all."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from retro.errors import RetroError, one_line, require
+
+StrPath = str | os.PathLike[str]
+_PARSE_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of folder that we store, recognised by a JSON manifest that carries a version."""
+
+    name: str
+    manifest: str
+    version: int
+    made_by: str
+
+    def write(self, folder: Path, content: Mapping[str, Any]) -> None:
+        header = {"format": f"retro {self.name}", "version": self.version}
+        write_json(folder / self.manifest, {**header, **content})
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / self.manifest).is_file()
+
+    def read(self, folder: Path) -> dict[str, Any]:
+        wrong_kind = f"{folder} is not a retro {self.name}; {self.made_by} makes one"
+        require(folder.exists(), f"{folder} does not exist; {self.made_by} makes a {self.name}")
+        require(self.is_in(folder), wrong_kind)
+        with self.reading(folder):
+            content: dict[str, Any] = json.loads((folder / self.manifest).read_bytes())
+            require(content.pop("format", None) == f"retro {self.name}", wrong_kind)
+            version = content.pop("version")
+            require(
+                version <= self.version,
+                f"{folder} has {self.name} format {version}, and this release reads up to "
+                f"{self.version}; upgrade retro-lm",
+            )
+        return content
+
+    @contextmanager
+    def reading(self, folder: Path, *also: type[Exception]) -> Iterator[None]:
+        """Report a failure to parse the folder's files as damage to the folder."""
+        try:
+            yield
+        except RetroError:
+            raise
+        except (*_PARSE_ERRORS, *also) as error:
+            raise RetroError(
+                f"the {self.name} in {folder} is damaged ({one_line(error)}); restore it, or make "
+                f"it again with {self.made_by}"
+            ) from error
+
+
+def fingerprint(*parts: object) -> str:
+    """A short digest of bytes and JSON values."""
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
+        digest.update(hashlib.sha256(data).digest())
+    return digest.hexdigest()[:16]
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name, and rename it to `path` if the block succeeds."""
+    partial = _partial_name(path)
+    try:
+        yield partial
+        _sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def is_vacant(folder: Path) -> bool:
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+@contextmanager
+def locked(folder: Path, shown_as: Path | None = None) -> Iterator[None]:
+    """Keep other processes from writing `folder`. The lock ends with its process."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RetroError(
+                f"another process is writing {shown_as or folder}; wait for it, or write elsewhere"
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def staged_folder(
+    folder: Path, staging: Path | None = None, replaces: Sequence[str] = ()
+) -> Iterator[Path]:
+    """Yield an empty folder that becomes `folder` if the block succeeds.
+
+    If `folder` already has files, the new ones are moved in once all are written, and old ones that
+    match the patterns `replaces` go. What a killed process left at the staging name is cleared. A
+    failure leaves nothing behind, not even the parent folders made for it.
+    """
+    target = folder.resolve()
+    staging = staging or _partial_name(target)
+    new_parents = [parent for parent in target.parents if not parent.exists()]
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging.mkdir(exist_ok=True)
+    with locked(staging, shown_as=folder):
+        try:
+            for stale in staging.iterdir():
+                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+            yield staging
+            for path in staging.rglob("*"):
+                _sync(path)
+            _move_in(staging, target, replaces)
+        except BaseException:
+            shutil.rmtree(staging, ignore_errors=True)
+            for parent in filter(is_vacant, new_parents):
+                parent.rmdir()
+            raise
+
+
+def _move_in(staging: Path, target: Path, replaces: Sequence[str]) -> None:
+    if is_vacant(target) and target != Path.cwd():
+        staging.rename(target)
+        return
+    outdated = {path for pattern in replaces for path in target.glob(pattern)}
+    # Manifests go last, as they are what makes a folder open.
+    for path in sorted(staging.iterdir(), key=lambda path: path.suffix == ".json"):
+        outdated.discard(path.replace(target / path.name))
+    for path in outdated:
+        path.unlink()
+    staging.rmdir()

@@ -1,0 +1,51 @@
+"""What every tokenizer offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+from retro.storage import Format, fingerprint, replacing
+
+TOKENIZER_FORMAT = Format("tokenizer", "retro_tokenizer.json", 1, made_by="retro prepare")
+NO_PAD_ID = -1
+SPACE_MARK = "\u2581"  # how SentencePiece spells a space
+
+
+class Tokenizer(ABC):
+    """Encoding adds no special token, and the spelling of one in the text stays text."""
+
+    file_name: ClassVar[str]
+
+    def __init__(self, serialized: bytes, vocab_size: int, eos_id: int, pad_id: int) -> None:
+        self.serialized = serialized
+        self.vocab_size = vocab_size
+        self.eos_id = eos_id
+        # Some tokenizers pad with their end-of-text token, which must not be masked.
+        self.pad_id = NO_PAD_ID if pad_id == eos_id else pad_id
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def byte_lengths(self) -> Sequence[int]:
+        """How many bytes of UTF-8 text each id stands for."""
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`. Padding and end-of-text have none."""
+        silent = (self.pad_id, self.eos_id)
+        return self._decode([int(i) for i in ids if 0 <= i < self.vocab_size and i not in silent])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.serialized, self.eos_id, self.pad_id)
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder / self.file_name) as partial:
+            partial.write_bytes(self.serialized)
+        manifest = {"file": self.file_name, "eos_id": self.eos_id, "pad_id": self.pad_id}
+        TOKENIZER_FORMAT.write(folder, {**manifest, "fingerprint": self.fingerprint})

@@ -1,0 +1,57 @@
+"""Tokenizers in the format of Hugging Face's `tokenizers`."""
+
+import re
+
+from retro.errors import RetroError, import_extra, require
+from retro.tokenizer.base import NO_PAD_ID, SPACE_MARK, Tokenizer
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    file_name = "tokenizer.json"
+
+    def __init__(self, serialized: bytes, eos_id: int, pad_id: int) -> None:
+        self._model = import_extra("tokenizers", "hf").Tokenizer.from_str(serialized.decode())
+        self._model.encode_special_tokens = True
+        self._model.no_padding()
+        self._model.no_truncation()
+        super().__init__(serialized, self._model.get_vocab_size(), eos_id, pad_id)
+
+    @classmethod
+    def from_pretrained(cls, name: str) -> "HuggingFaceTokenizer":
+        """Load from a name on the hub, or from a folder that transformers saved."""
+        transformers = import_extra("transformers", "hf")
+        try:
+            loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            serialized = loaded.backend_tokenizer.to_str().encode()
+        except Exception as error:  # the hub client and the parsers share no base class
+            raise RetroError(
+                f"cannot load a tokenizer from {name} ({type(error).__name__}); give a "
+                "SentencePiece file, a database or model folder, or a Hugging Face name"
+            ) from error
+        require(
+            loaded.eos_token_id is not None,
+            f"the tokenizer {name} has no end-of-text token; use that of a generative model",
+        )
+        pad_id = NO_PAD_ID if loaded.pad_token_id is None else loaded.pad_token_id
+        return cls(serialized, loaded.eos_token_id, pad_id)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._model.encode(text, add_special_tokens=False).ids)
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._model.decode(ids, skip_special_tokens=False))
+
+    def byte_lengths(self) -> list[int]:
+        one_character_per_byte = "ByteLevel" in repr(self._model.decoder)
+
+        def length(token: int) -> int:
+            piece = self._model.id_to_token(token) or ""
+            if token in (self.eos_id, self.pad_id):
+                return 0
+            if one_character_per_byte:
+                return len(piece)
+            if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+                return 1
+            return len(piece.replace(SPACE_MARK, " ").encode())
+
+        return [length(token) for token in range(self.vocab_size)]

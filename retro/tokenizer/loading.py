@@ -1,0 +1,51 @@
+"""Finding a tokenizer from what the user names."""
+
+from pathlib import Path
+
+from retro.errors import RetroError, require
+from retro.storage import StrPath, fingerprint
+from retro.tokenizer.base import TOKENIZER_FORMAT, Tokenizer
+from retro.tokenizer.huggingface import HuggingFaceTokenizer
+from retro.tokenizer.sentencepiece import SentencePieceTokenizer
+
+_KINDS = {kind.file_name: kind for kind in (SentencePieceTokenizer, HuggingFaceTokenizer)}
+
+
+def load_tokenizer(source: StrPath) -> Tokenizer:
+    """Load from a database, model or run, a SentencePiece file, or a Hugging Face name or path."""
+    path = Path(source)
+    for folder in (path, path / "model"):
+        if TOKENIZER_FORMAT.is_in(folder):
+            return open_tokenizer(folder)
+    if path.is_file() and path.name == HuggingFaceTokenizer.file_name:
+        return load_tokenizer(path.parent)  # its special tokens are named in the files beside it
+    if path.is_file():
+        return _load_sentencepiece(path)
+    is_hub_name = len(path.parts) <= 2 and not str(source).startswith(("/", "."))
+    require(
+        path.is_dir() or (is_hub_name and path.suffix not in (".model", ".json")),
+        f"the tokenizer {source} does not exist; check the path",
+    )
+    return HuggingFaceTokenizer.from_pretrained(str(source))
+
+
+def open_tokenizer(folder: Path) -> Tokenizer:
+    """Open the tokenizer that `Tokenizer.save` wrote into `folder`."""
+    manifest = TOKENIZER_FORMAT.read(folder)
+    with TOKENIZER_FORMAT.reading(folder):
+        kind, path = _KINDS[manifest["file"]], folder / manifest["file"]
+        content = path.read_bytes(), manifest["eos_id"], manifest["pad_id"]
+        require(
+            fingerprint(*content) == manifest["fingerprint"],
+            f"the tokenizer {path} changed after {folder} was made; restore it",
+        )
+        return kind(*content)
+
+
+def _load_sentencepiece(path: Path) -> Tokenizer:
+    try:
+        tokenizer = SentencePieceTokenizer(path.read_bytes())
+    except (RuntimeError, ValueError) as error:
+        raise RetroError(f"{path} is not a SentencePiece model; give a .model file") from error
+    require(tokenizer.eos_id >= 0, f"the tokenizer {path} has no end-of-text token; use another")
+    return tokenizer

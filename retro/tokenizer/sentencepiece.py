@@ -1,0 +1,112 @@
+"""SentencePiece tokenizers, and the training of one that loses nothing."""
+
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import sentencepiece
+
+from retro.errors import require
+from retro.tokenizer.base import SPACE_MARK, Tokenizer
+
+_RESERVED_PIECES = 256 + 3  # every byte, then padding, end-of-text and unknown
+_MIN_VOCAB_SIZE = 300
+_RARE_CHARACTER_SHARE = 1e-5
+_TRAINING_BLOCK = 2048  # characters; the trainer skips longer "sentences"
+_ENCODING_BLOCK = 1 << 16  # characters; the encoder needs about 100 bytes for each
+
+
+class SentencePieceTokenizer(Tokenizer):
+    file_name = "tokenizer.model"
+
+    def __init__(self, serialized: bytes, eos_id: int | None = None, pad_id: int | None = None):
+        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=serialized)
+        super().__init__(
+            serialized,
+            model.vocab_size(),
+            model.eos_id() if eos_id is None else eos_id,
+            model.pad_id() if pad_id is None else pad_id,
+        )
+        self._mark_ids = [model.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
+        # A model that adds or strips spaces would do so at every cut.
+        keeps_spaces = "".join(model.encode("a  ", out_type=str)) == "a" + 2 * SPACE_MARK
+        self._can_cut_text = keeps_spaces and model.is_byte(self._mark_ids[0])
+
+    def encode(self, text: str) -> list[int]:
+        if not self._can_cut_text:
+            return list(self._model.encode(text))
+        ids: list[int] = []
+        # A literal space mark would come back as a space, so it is spelt in bytes.
+        for index, part in enumerate(text.split(SPACE_MARK)):
+            if index:
+                ids += self._mark_ids
+            for block in _blocks(part, _ENCODING_BLOCK):
+                ids += self._model.encode(block)
+        return ids
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._model.decode(ids)) if ids else ""
+
+    def byte_lengths(self) -> list[int]:
+        def length(token: int) -> int:
+            if self._model.is_control(token):
+                return 0
+            if self._model.is_byte(token) or self._model.is_unknown(token):
+                return 1
+            return len(self._model.id_to_piece(token).replace(SPACE_MARK, " ").encode())
+
+        return [length(token) for token in range(self.vocab_size)]
+
+
+def _blocks(text: str, size: int) -> Iterator[str]:
+    """Cut `text` into pieces of at most `size` characters, at line ends where it has them."""
+    start = 0
+    while start < len(text):
+        end = start + size
+        if end < len(text):
+            end = text.rfind("\n", start, end) + 1 or end
+        yield text[start:end]
+        start = end
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
+    """Learn byte-pair merges. A text that has too few of them gets a smaller vocabulary."""
+    require(
+        vocab_size >= _MIN_VOCAB_SIZE,
+        f"--vocab-size {vocab_size} is too small: {_RESERVED_PIECES} ids stand for bytes and "
+        f"special tokens; use at least {_MIN_VOCAB_SIZE}",
+    )
+    blocks = [block for text in texts for block in _blocks(text, _TRAINING_BLOCK)]
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(_with_common_characters(blocks, vocab_size - _RESERVED_PIECES)),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=vocab_size,
+        hard_vocab_limit=False,
+        max_sentence_length=4 * _TRAINING_BLOCK,
+        character_coverage=1.0,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=False,
+        allow_whitespace_only_pieces=True,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        num_threads=1,  # the count is stored in the model, which must not depend on the machine
+        minloglevel=2,
+    )
+    return SentencePieceTokenizer(model.getvalue())
+
+
+def _with_common_characters(blocks: list[str], free_pieces: int) -> list[str]:
+    """Cut rare characters out, so that the alphabet fits. They are encoded as bytes."""
+    counts = Counter(itertools.chain.from_iterable(blocks))
+    threshold = counts.total() * _RARE_CHARACTER_SHARE
+    common = [char for char, count in counts.most_common(free_pieces * 3 // 4) if count > threshold]
+    runs = re.compile(f"[{re.escape(''.join(common))}]+")
+    return [run for block in blocks for run in runs.findall(block)]
