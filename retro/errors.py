@@ -16,7 +16,7 @@ def require(condition: object, message: str) -> None:
         raise RetroError(message)
 
 
-def one_line(error: BaseException) -> str:
+def one_line(error: object) -> str:
     """Another library's message, cut to fit inside one of ours."""
     return textwrap.shorten(str(error), 300) or type(error).__name__
 

@@ -108,6 +108,11 @@ def is_vacant(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
+def nearest_folder(path: Path) -> Path:
+    """The closest existing folder above `path`, and so a place on the disk that will hold it."""
+    return next(folder for folder in path.resolve().parents if folder.is_dir())
+
+
 @contextmanager
 def locked(folder: Path, shown_as: Path | None = None) -> Iterator[None]:
     """Keep other processes from writing `folder`. The lock ends with its process."""

@@ -2,6 +2,16 @@
 
 from retro.config.database import DatabaseConfig
 from retro.config.model import IGNORED, RetroConfig
-from retro.config.training import DataConfig, OptimizerConfig, ParallelConfig
+from retro.config.run import RunConfig
+from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig, ParallelConfig
 
-__all__ = ["IGNORED", "DataConfig", "DatabaseConfig", "OptimizerConfig", "ParallelConfig", "RetroConfig"]
+__all__ = [
+    "IGNORED",
+    "CheckpointConfig",
+    "DataConfig",
+    "DatabaseConfig",
+    "OptimizerConfig",
+    "ParallelConfig",
+    "RetroConfig",
+    "RunConfig",
+]

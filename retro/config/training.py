@@ -40,6 +40,18 @@ class DataConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CheckpointConfig(Settings):
+    prefix = "checkpoint."
+
+    every_n_steps: int = 500
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least(1, "every_n_steps", "keep")
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Settings):
     """AdamW, with a linear warm-up and then a decay that ends with the last step."""
 

@@ -88,7 +88,9 @@ class ChunkedCrossAttention(CrossAttention):
         neighbors = context.neighbors
         if neighbors is None:
             return self._unread(x).expand_as(x)
-        key, value = neighbors.keys_and_values(self.layer, lambda: self._project(encoded, neighbors))
+        key, value = neighbors.keys_and_values(
+            self.layer, lambda: self._project(encoded, neighbors)
+        )
         query = rotate(self._queries(neighbors.to_windows(x)), neighbors.query_rotation)
         attended = attention(query, key, value, neighbors.real, self._score_bias(neighbors))
         output = neighbors.from_windows(self.output(attended.flatten(2)))
@@ -105,7 +107,9 @@ class ChunkedCrossAttention(CrossAttention):
         key, value = self._keys_and_values(encoded)
         if self.key_gate is not None:
             # A key that describes the token before lets a query find "what follows my token".
-            previous = F.pad((key * neighbors.new_real[..., None, None])[:, :, :-1], (0, 0, 0, 0, 1, 0))
+            previous = F.pad(
+                (key * neighbors.new_real[..., None, None])[:, :, :-1], (0, 0, 0, 0, 1, 0)
+            )
             key = torch.lerp(key, previous, self.key_gate.sigmoid().to(key.dtype))
         return rotate(key, neighbors.key_rotation).flatten(1, 2), value.flatten(1, 2)
 

@@ -7,7 +7,6 @@ from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
 
 
-
 def check_inputs(
     config: RetroConfig,
     input_ids: Tensor,

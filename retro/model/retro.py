@@ -18,6 +18,7 @@ from retro.model.encoder import Encoder
 from retro.model.inputs import check_inputs
 from retro.model.weights import input_weight
 from retro.ops import masks
+from retro.ops.hardware import best_device, dtype_for
 from retro.parallel.groups import Groups
 from retro.parallel.layers import TiedEmbedding
 from retro.parallel.sharding import gather_state
@@ -83,7 +84,9 @@ class RetroModel(nn.Module):
         """Each position's document number [b, n], or `masks.PADDING`."""
         config = self.config
         if given is not None:
-            return (given.long() - given.min()).masked_fill(input_ids == config.pad_id, masks.PADDING)
+            return (given.long() - given.min()).masked_fill(
+                input_ids == config.pad_id, masks.PADDING
+            )
         eos_id = config.eos_id if config.eos_separates_documents else None
         return masks.document_ids(input_ids, config.pad_id, eos_id)
 
@@ -141,3 +144,10 @@ class RetroModel(nn.Module):
         stored.load_into(model)
         model.tokenizer = stored.tokenizer
         return model.eval()
+
+
+def load_for_inference(folder: StrPath, precision: str | None = None) -> RetroModel:
+    """Load onto the best device, in `precision` or else the fastest one there."""
+    device = best_device()
+    dtype = dtype_for(precision, device)
+    return RetroModel.from_pretrained(folder).to(device, dtype)

@@ -16,7 +16,9 @@ def all_sum(x: Tensor, group: Group) -> Tensor:
     """The sum of `x` over the group. Not differentiable."""
     if group.handle is None:
         return x
-    total: Tensor = functional.wait_tensor(functional.all_reduce(x.contiguous(), "sum", group.handle))
+    total: Tensor = functional.wait_tensor(
+        functional.all_reduce(x.contiguous(), "sum", group.handle)
+    )
     return total
 
 

@@ -1,5 +1,6 @@
 """The `Database`: a tokenizer, a token store in two splits, its index, and its neighbours."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from retro.config import RetroConfig
 from retro.data.corpus import Document
 from retro.data.store import ABSENT, Array, Segment, TokenStore, write_segments
 from retro.errors import require
 from retro.retrieval.lexical import LexicalIndex
 from retro.retrieval.neighbors import NeighborTable
 from retro.storage import Format, StrPath, fingerprint
-from retro.tokenizer import open_tokenizer
+from retro.tokenizer import Tokenizer, open_tokenizer
 
 DATABASE_FORMAT = Format("database", "database.json", 1, made_by="retro prepare")
 SPLITS = ("train", "validation")
@@ -70,8 +72,37 @@ class Database:
             **{split: counts(store) for split, store in self._splits.items()},
         }
 
+    def model_settings(self) -> dict[str, int]:
+        """The fields of `RetroConfig` that a model takes from its database."""
+        tokenizer = self.tokenizer
+        return {
+            "vocab_size": tokenizer.vocab_size,
+            "pad_id": tokenizer.pad_id,
+            "eos_id": tokenizer.eos_id,
+            "chunk_size": self.chunk_size,
+        }
+
+    def check_model(self, config: RetroConfig, tokenizer: Tokenizer | None) -> None:
+        """Refuse a model that would misread this database's tokens."""
+        remedy = f"run retro prepare with --tokenizer MODEL --chunk-size {config.chunk_size}"
+        require(
+            tokenizer is None or tokenizer.fingerprint == self.tokenizer.fingerprint,
+            f"the model and {self.path} have different tokenizers; {remedy}",
+        )
+        require(
+            not config.retrieves or config.chunk_size == self.chunk_size,
+            f"the model has chunk size {config.chunk_size}, and {self.path} has {self.chunk_size}; "
+            f"{remedy}",
+        )
+        require(
+            config.vocab_size >= self.tokenizer.vocab_size,
+            f"the model's vocab_size is {config.vocab_size}, and the tokenizer of {self.path} has "
+            f"{self.tokenizer.vocab_size} ids; give the model that many",
+        )
+
     def search(self, text: str, k: int = 2) -> list[Passage]:
         """Up to `k` passages that share tokens with `text`, best first, from all documents."""
+        text = text.encode(errors="replace").decode()  # a command line can hold stray bytes
         # A word is tokenized differently after a space, and the query does not say which it means.
         query = [*self.tokenizer.encode(" " + text), ABSENT, *self.tokenizer.encode(text)]
         return self._passages(np.array([query if text.strip() else [ABSENT]]), k, False)[0]
@@ -83,7 +114,9 @@ class Database:
     def _passages(self, queries: Array, k: int, continuing: bool) -> list[list[Passage]]:
         require(k >= 1, f"k is {k}; ask for at least one passage")
         store = self._index.store
-        chunks, scores = self._index.search(queries, min(k, store.num_chunks), continuing=continuing)
+        chunks, scores = self._index.search(
+            queries, min(k, store.num_chunks), continuing=continuing
+        )
 
         def passage(place: Array, score: float) -> Passage:
             ids = [t for t in store.read(place, 2 * self.chunk_size).tolist() if t != ABSENT]
@@ -93,6 +126,12 @@ class Database:
             [passage(*found) for found in zip(places, row, strict=True) if found[0][0] != ABSENT]
             for places, row in zip(store.places(chunks), scores.tolist(), strict=True)
         ]
+
+    def without_validation(self) -> "Database":
+        """This database, with searches that leave out the validation split."""
+        view = copy.copy(self)
+        view._index = LexicalIndex(self._splits["train"])
+        return view
 
     def table(self, split: str) -> NeighborTable:
         """A split's chunks with their stored neighbours, which all lie in the training split."""

@@ -128,7 +128,9 @@ class LexicalIndex:
 
         chunks, scores = [], []
         for (index, first, end), (spans, counts) in zip(ranges, found, strict=True):
-            local, local_scores = best_chunks(spans, limits, weights, index.postings, end - first, k)
+            local, local_scores = best_chunks(
+                spans, limits, weights, index.postings, end - first, k
+            )
             chunks.append(np.where(local == ABSENT, ABSENT, local + first))
             scores.append(local_scores)
             limits = np.maximum(limits - counts, 0)

@@ -12,7 +12,7 @@ from retro.errors import require
 from retro.retrieval.database import DATABASE_FORMAT, SPLITS, Database
 from retro.retrieval.lexical import LexicalIndex, build_index
 from retro.retrieval.neighbors import NeighborTable
-from retro.storage import StrPath, fingerprint, is_vacant, staged_folder
+from retro.storage import StrPath, fingerprint, is_vacant, nearest_folder, staged_folder
 from retro.tokenizer import Tokenizer, train_tokenizer
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,7 @@ def prepare(
     out, settings = Path(out), settings or DatabaseConfig()
     occupied = f"{out} already holds something else; remove it, or choose another --out"
     require(is_vacant(out) or DATABASE_FORMAT.is_in(out), occupied)
-    disk = next(folder for folder in out.resolve().parents if folder.is_dir())
-    with spooled(documents, disk) as spool:
+    with spooled(documents, nearest_folder(out)) as spool:
         given = tokenizer.fingerprint if tokenizer else None
         inputs = fingerprint(spool.fingerprint, given, settings.to_dict())
         if is_vacant(out):

@@ -1,0 +1,26 @@
+# @package _global_
+# Learns to use its neighbours in a few minutes on two CPU cores.
+model:
+  hidden_size: 128
+  num_layers: 3
+  num_heads: 4
+  bias: false
+  init_std: 0.05
+  cross_attention_layers: [1]
+  num_neighbors: 4
+  encoder_num_layers: 0
+  match_bias: true
+  shifted_keys: true
+  copy_init: true
+  copy_head: true
+
+data:
+  sequence_length: 128
+  global_batch_size: 8
+
+optimizer:
+  lr: 3e-3
+  warmup_steps: 50
+
+trainer:
+  max_steps: 1200

@@ -1,0 +1,3 @@
+from retro.cli.main import main
+
+main()

@@ -1,0 +1,49 @@
+"""`retro generate`."""
+
+import dataclasses
+import logging
+from argparse import Namespace
+from pathlib import Path
+
+from retro.cli.output import show
+from retro.cli.parser import given
+from retro.errors import RetroError
+from retro.inference.engine import Engine
+from retro.inference.sampling import SamplingParams
+from retro.inference.sequence import Completion
+
+log = logging.getLogger(__name__)
+
+_MAX_PROMPT_CHARACTERS = 1 << 22
+
+
+def run(arguments: Namespace) -> None:
+    params = SamplingParams(**given(arguments, "max_new_tokens", "temperature", "seed"))
+    prompt = _read(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
+    engine = Engine(arguments.model, arguments.db, max_batch_size=1, precision=arguments.precision)
+    (completion,) = engine.generate([prompt], params)
+    config = engine.model.config
+    if len(completion.sources) * config.chunk_size > config.sequence_length:
+        log.warning("This is longer than the model's %d training tokens", config.sequence_length)
+    show(arguments.json, dataclasses.asdict(completion), describe(prompt, completion))
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_PROMPT_CHARACTERS + 1)
+    except UnicodeError:
+        raise RetroError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > _MAX_PROMPT_CHARACTERS:
+        raise RetroError(f"{path} has over {_MAX_PROMPT_CHARACTERS:,} characters; shorten it")
+    return text
+
+
+def describe(prompt: str, completion: Completion) -> str:
+    """The whole text, then the documents found for each of its chunks."""
+    sources = [
+        f"  chunk {number}: {', '.join(dict.fromkeys(passage.document for passage in passages))}"
+        for number, passages in enumerate(completion.sources, start=1)
+        if passages
+    ]
+    return "\n".join([prompt + completion.text, *(["", "Sources:", *sources] if sources else [])])

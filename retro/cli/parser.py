@@ -1,0 +1,180 @@
+"""The command line. Nothing heavy is imported here, so that help and mistakes answer at once."""
+
+import argparse
+import importlib.metadata
+import os
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from retro.config import DatabaseConfig
+from retro.errors import RetroError, require_known
+
+_OVERRIDE = re.compile(r"[+~]*[\w.]+(@[\w.]+)?=|hydra/\w+=|~[\w.]+$")
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise RetroError(f"{message}; see {self.prog} --help")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Name a misspelt option first, and let a list of words stand on both sides of options."""
+        if not self.get_default("handler"):
+            return super().parse_known_args(args, namespace)
+        words = args[: args.index("--")] if "--" in args else args
+        flags = (word.split("=")[0] for word in words if re.fullmatch(r"--[\w-]+(=.*)?", word))
+        require_known(flags, self._option_string_actions)
+        namespace, rest = super().parse_known_args(args, namespace)
+        if hasattr(namespace, "words"):
+            namespace.words += [word for word in rest if not word.startswith("-")]
+            rest = [word for word in rest if word.startswith("-")]
+        return namespace, rest
+
+
+def is_override(word: str) -> bool:
+    return bool(_OVERRIDE.match(word)) and not os.path.exists(word)
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="retro", description="Language models that read a text database.")
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("retro-lm")
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for add in (_quickstart, _prepare, _train, _eval, _generate, _db):
+        add(commands)
+    return parser.parse_args(words)
+
+
+def _command(commands: Any, name: str, handler: str, summary: str) -> _Parser:
+    parser: _Parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(handler=handler)
+    return parser
+
+
+def _quickstart(commands: Any) -> None:
+    summary = "prepare, train with and without retrieval, and compare"
+    parser = _command(commands, "quickstart", "quickstart:run", summary)
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="CORPUS|OVERRIDE",
+        help="files or folders (default: Python's standard library), and KEY=VALUE as for train",
+    )
+    parser.add_argument(
+        "--out", type=Path, default="runs/quickstart", metavar="DIR", help="default: %(default)s"
+    )
+    _add_database_options(parser)
+    _add_json(parser)
+
+
+def _prepare(commands: Any) -> None:
+    parser = _command(commands, "prepare", "database:prepare", "build a database from text")
+    parser.add_argument(
+        "words", nargs="+", metavar="CORPUS", help="text files, JSON Lines, or folders of them"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DB", help="a new folder")
+    _add_database_options(parser)
+    _add_json(parser)
+
+
+def _train(commands: Any) -> None:
+    parser = _command(commands, "train", "train:run", "train a model, or resume its training")
+    parser.add_argument(
+        "words", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, such as model=small; see --cfg job"
+    )
+    parser.add_argument("--db", help="the database to retrieve from")
+    parser.add_argument("--out", metavar="RUN", help="the folder for checkpoints and the model")
+    _add_data(parser, "train on this in place of the database's training split")
+    hydra = parser.add_argument_group("Hydra's options")
+    hydra.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the configuration")
+    hydra.add_argument("--resolve", action="store_true", help="with --cfg, fill in references")
+    hydra.add_argument("--config-dir", metavar="DIR", help="a folder of further presets")
+    hydra.add_argument("--config-name", metavar="NAME", help="a file there to start from")
+    hydra.add_argument(
+        "--multirun", "-m", action="store_true", help="sweep KEY=A,B into RUN/0, RUN/1, ..."
+    )
+
+
+def _eval(commands: Any) -> None:
+    summary = "score held-out text with real, random and no neighbours"
+    parser = _command(commands, "eval", "evaluate:run", summary)
+    _add_model(parser)
+    parser.add_argument("--db", type=Path, required=True, help="the database to retrieve from")
+    _add_data(parser, "score this in place of the database's validation split")
+    parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page too")
+    _add_json(parser)
+
+
+def _generate(commands: Any) -> None:
+    parser = _command(commands, "generate", "generate:run", "continue a prompt, with sources")
+    _add_model(parser)
+    parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT")
+    prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="UTF-8 text")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 64")
+    parser.add_argument("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
+    parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    _add_json(parser)
+
+
+def _db(commands: Any) -> None:
+    parser = commands.add_parser("db", help="inspect or search a database")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    info = _command(actions, "info", "database:info", "count what a database holds")
+    search = _command(actions, "search", "database:search", "find passages like a text")
+    for action in (info, search):
+        action.add_argument("db", type=Path, metavar="DB")
+        _add_json(action)
+    search.add_argument("text", metavar="TEXT")
+    search.add_argument("-k", type=int, default=5, metavar="N", help="passages (default: 5)")
+
+
+def _add_database_options(parser: _Parser) -> None:
+    defaults = DatabaseConfig()
+    tokenizer = parser.add_mutually_exclusive_group()
+    tokenizer.add_argument(
+        "--tokenizer",
+        metavar="NAME_OR_PATH",
+        help="a model or database folder, a SentencePiece file, or a Hugging Face name",
+    )
+    for group, name, metavar, meaning in (
+        (tokenizer, "vocab_size", "N", "of the tokenizer trained otherwise"),
+        (parser, "chunk_size", "M", "tokens between two searches"),
+        (parser, "validation_fraction", "F", "share of the documents to hold out"),
+    ):
+        default = getattr(defaults, name)
+        flag, text = "--" + name.replace("_", "-"), f"{meaning} (default: {default})"
+        group.add_argument(flag, type=type(default), metavar=metavar, help=text)
+    parser.add_argument("--retriever", choices=["lexical"], help="default: lexical")
+    _add_reading_options(parser)
+
+
+def _add_data(parser: _Parser, meaning: str) -> None:
+    parser.add_argument("--data", action="append", metavar="CORPUS", help=f"{meaning}; repeatable")
+    _add_reading_options(parser)
+
+
+def _add_reading_options(parser: _Parser) -> None:
+    parser.add_argument("--text-field", metavar="NAME", help="of JSON Lines (default: text)")
+    parser.add_argument("--encoding", metavar="NAME", help="of the files (default: utf-8)")
+
+
+def _add_model(parser: _Parser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a model folder or a run")
+    parser.add_argument(
+        "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
+    )
+
+
+def _add_json(parser: _Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of the options `names` that the user set."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}

@@ -1,0 +1,127 @@
+"""`retro quickstart`: the whole pipeline, with a model that does not retrieve to compare against."""
+
+import dataclasses
+import logging
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from retro.cli.configuration import run_with_hydra
+from retro.cli.database import build_database, corpus_of, database_settings
+from retro.cli.generate import describe
+from retro.cli.output import show
+from retro.cli.parser import is_override
+from retro.cli.process import keep_freed_memory, quieten_lightning
+from retro.cli.train import split_settings
+from retro.config import RunConfig
+from retro.data.corpus import standard_library
+from retro.errors import require
+from retro.evaluation import tables
+from retro.evaluation.report import write_report
+from retro.evaluation.scores import Scores, score
+from retro.inference.engine import Engine
+from retro.inference.sampling import SamplingParams
+from retro.inference.sequence import Completion
+from retro.model.retro import RetroModel, load_for_inference
+from retro.retrieval.database import Database
+from retro.storage import write_json
+from retro.training.metrics import read_metrics
+from retro.training.trainer import make_trainer
+
+log = logging.getLogger(__name__)
+
+_RUNS = {"retro": [], "baseline": ["model.cross_attention_layers=[]"]}
+_SAMPLE = SamplingParams(max_new_tokens=48, temperature=0.6, seed=0)
+_PROMPT_TOKENS = 48
+
+
+def run(arguments: Namespace) -> None:
+    out: Path = arguments.out
+    overrides = [word for word in arguments.words if is_override(word)]
+    corpus = corpus_of([word for word in arguments.words if not is_override(word)], arguments)
+    quieten_lightning()
+    run_with_hydra(partial(_check_settings, arguments), overrides)
+
+    seconds: dict[str, float] = {}
+    with _stage(seconds, "prepare", "Building the database"):
+        database = build_database(corpus or standard_library(), out / "db", arguments)
+    for name, own_overrides in _RUNS.items():
+        with _stage(seconds, name, f"Training {out / name}"):
+            _train(database, out / name, [*overrides, *own_overrides])
+    keep_freed_memory()
+    with _stage(seconds, "eval", "Scoring the held-out documents"):
+        model, baseline = (load_for_inference(out / name) for name in _RUNS)
+        scores = score(model, database.table("validation"))
+        report = scores.summary() | {"baseline": score(baseline, scores.table).summary()["off"]}
+    with _stage(seconds, "generate", "Writing a sample"):
+        prompt, completion = _sample(model, database, scores)
+
+    metrics = {name: read_metrics(out / name / "metrics.csv") for name in _RUNS}
+    report |= {
+        "seconds": seconds,
+        "training_seconds": {name: rows[-1]["seconds"] for name, rows in metrics.items()},
+        "sample": {"prompt": prompt, **dataclasses.asdict(completion)},
+    }
+    write_json(out / "report.json", report)
+    write_report(out / "report.html", report, scores, metrics)
+    parts = [
+        "A sample, continued from held-out text at the >>>:",
+        describe(prompt + ">>>", completion),
+        tables.as_text(tables.score_rows(report)),
+        tables.verdict(report),
+        f"The report is {out / 'report.html'}",
+    ]
+    show(arguments.json, report, "\n" + "\n\n".join(parts))
+
+
+def _check_settings(arguments: Namespace, values: dict[str, Any]) -> None:
+    """Find mistakes before anything is written."""
+    places, settings = split_settings(values)
+    require(not (places["db"] or places["out"]), "quickstart sets db and out itself; use --out")
+    database = database_settings(arguments)
+    require(database.validation_fraction, "quickstart needs a --validation-fraction above 0")
+    config = RunConfig.from_dict(settings, {"chunk_size": database.chunk_size})
+    make_trainer(config, arguments.out, loggers=[])
+
+
+@contextmanager
+def _stage(seconds: dict[str, float], name: str, title: str) -> Iterator[None]:
+    log.info("==> %s", title)
+    start = time.perf_counter()
+    yield
+    seconds[name] = time.perf_counter() - start
+
+
+def _train(database: Database, out: Path, overrides: list[str]) -> None:
+    """Train in a process of its own, as Lightning starts more ranks by repeating its command."""
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "retro",
+        "train",
+        f"--db={database.path}",
+        f"--out={out}",
+    ]
+    if status := subprocess.run([*command, *overrides], stdout=2, check=False).returncode:
+        require(status > 0, f"training {out} was killed; run the command again to resume")
+        sys.exit(status)  # it has said why
+
+
+def _sample(model: RetroModel, database: Database, scores: Scores) -> tuple[str, Completion]:
+    """Continue the middle of the longest held-out document, from a database that lacks it."""
+    store = scores.table.text
+    document = int(store.lengths.argmax())
+    start = int(store.lengths[document]) // 2
+    tokens = store.read(np.array([document, start]), _PROMPT_TOKENS)
+    prompt = store.tokenizer.decode(tokens)
+    engine = Engine(model, database.without_validation(), max_batch_size=1)
+    return prompt, engine.generate([prompt], _SAMPLE)[0]

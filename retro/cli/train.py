@@ -1,0 +1,92 @@
+"""`retro train`."""
+
+import inspect
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+
+from retro.cli.configuration import command_line, quoted, run_with_hydra
+from retro.cli.database import corpus_of
+from retro.cli.parser import given
+from retro.cli.process import keep_freed_memory, quieten_lightning
+from retro.config import RunConfig
+from retro.errors import RetroError, import_extra, one_line, require
+from retro.retrieval.database import Database
+
+if TYPE_CHECKING:
+    from pytorch_lightning.loggers import Logger
+
+
+def run(arguments: Namespace) -> None:
+    paths = [f"{key}={quoted(path)}" for key, path in given(arguments, "db", "out").items()]
+    flags = _flags(arguments, "cfg", "resolve", "config_dir", "config_name", "multirun")
+    run_with_hydra(partial(_train, arguments), [*paths, *arguments.words], flags)
+
+
+def _flags(arguments: Namespace, *names: str) -> list[str]:
+    """The options `names` as the user gave them."""
+    flags = []
+    for name, value in given(arguments, *names).items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, bool):
+            flags += [flag] if value else []
+        else:
+            flags += [f"{flag}={item}" for item in (value if isinstance(value, list) else [value])]
+    return flags
+
+
+def split_settings(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that say where a run reads and writes, and those of a `RunConfig`."""
+    rest = dict(values)
+    return {key: rest.pop(key, None) for key in ("db", "out", "logger")}, rest
+
+
+def _train(arguments: Namespace, values: dict[str, Any]) -> None:
+    places, settings = split_settings(values)
+    require(places["db"], "--db is missing; give a database made by retro prepare")
+    require(places["out"], "--out is missing; give a folder for the run")
+    job = HydraConfig.get()
+    out = Path(job.runtime.output_dir if job.mode == RunMode.MULTIRUN else str(places["out"]))
+    database = Database.open(str(places["db"]))
+    config = RunConfig.from_dict(settings, database.model_settings())
+    corpus = corpus_of(arguments.data, arguments)
+
+    from retro.training.run import train  # slow to import, so only once the settings are good
+
+    quieten_lightning()
+    keep_freed_memory()
+    loggers = _loggers(places["logger"], out)
+    # Lightning starts the other ranks by running sys.argv again, which must be this job alone.
+    flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
+    with command_line(["train", *flags, *job.overrides.task, f"out={quoted(out)}"]):
+        train(config, database, out, corpus, loggers)
+
+
+def _loggers(settings: Any, out: Path) -> list["Logger"]:
+    """The Lightning logger to use beside `metrics.csv`, if any."""
+    from pytorch_lightning.loggers import Logger
+
+    if not settings:
+        return []
+    require(
+        isinstance(settings, dict) and "_target_" in settings,
+        "logger has no _target_; use logger=tensorboard, or name a Lightning logger's class",
+    )
+    options = dict(settings)
+    target = options.pop("_target_")
+    if str(target).endswith(".TensorBoardLogger"):
+        import_extra("tensorboard", "tensorboard")
+    try:
+        kind = hydra.utils.get_object(target)
+        if not (isinstance(kind, type) and issubclass(kind, Logger)):
+            raise TypeError("it is not a Lightning logger")
+        if "save_dir" in inspect.signature(kind).parameters:
+            options.setdefault("save_dir", str(out))
+        return [kind(**options)]
+    except (ImportError, TypeError, ValueError) as error:
+        raise RetroError(f"cannot use logger._target_ {target}: {one_line(error)}") from error

@@ -1,0 +1,76 @@
+"""Everything that `retro train` is told, checked and completed."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from retro.config.model import RetroConfig
+from retro.config.settings import Settings
+from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig, ParallelConfig
+from retro.errors import require, require_known
+
+# These change how a step is computed, but not its result.
+_FREE_ON_RESUME = {"model.activation_checkpointing", "data.micro_batch_size"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    model: RetroConfig
+    data: DataConfig
+    optimizer: OptimizerConfig
+    parallel: ParallelConfig
+    checkpoint: CheckpointConfig
+    trainer: Mapping[str, Any]  # Lightning's own arguments
+    seed: int
+    compile: bool
+
+    def __post_init__(self) -> None:
+        is_seed = type(self.seed) is int and 0 <= self.seed < 2**63
+        require(is_seed, f"seed is {self.seed!r}; it must be a whole number, at least 0")
+        is_flag = isinstance(self.compile, bool)
+        require(is_flag, f"compile is {self.compile!r}; it must be true or false")
+        self.data.check_chunk_size(self.model.chunk_size)
+        self.parallel.check_model(self.model)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], database: Mapping[str, int]) -> "RunConfig":
+        """`database` holds the fields of the model that the database decides."""
+        names = [field.name for field in dataclasses.fields(cls)]
+        require_known(values, names)
+        for name in names:
+            require(name in values, f"{name} is missing from the configuration; do not remove it")
+        for name in ("model", "trainer"):
+            require(isinstance(values[name], Mapping), f"{name} is a group; set one of its keys")
+        data = DataConfig.from_dict(values["data"])
+        decided = {**database, "sequence_length": data.sequence_length}
+        for name, value in decided.items():
+            given = values["model"].get(name, value)
+            source = "the database" if name in database else "data.sequence_length"
+            require(
+                given == value,
+                f"model.{name} is {given!r}, but it comes from {source}, which has {value}; "
+                "change it there",
+            )
+        return cls(
+            model=RetroConfig.from_dict({**values["model"], **decided}),
+            data=data,
+            optimizer=OptimizerConfig.from_dict(values["optimizer"]),
+            parallel=ParallelConfig.from_dict(values["parallel"]),
+            checkpoint=CheckpointConfig.from_dict(values["checkpoint"]),
+            trainer=values["trainer"],
+            seed=values["seed"],
+            compile=values["compile"],
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        items = vars(self).items()
+        return {k: value.to_dict() if isinstance(value, Settings) else value for k, value in items}
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that a run must keep when it resumes, by their dotted keys."""
+        keyed = {
+            group.prefix + name: value
+            for group in (self.data, self.model, self.optimizer)
+            for name, value in group.to_dict().items()
+        }
+        return {"seed": self.seed} | {k: v for k, v in keyed.items() if k not in _FREE_ON_RESUME}

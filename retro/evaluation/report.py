@@ -1,0 +1,36 @@
+"""The report: one page that needs nothing else."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from retro.evaluation import chart, passage, tables
+from retro.evaluation.scores import Scores
+from retro.storage import write_text
+
+
+def write_report(
+    path: Path, summary: dict[str, Any], scores: Scores, metrics: Mapping[str, chart.Rows]
+) -> None:
+    """`metrics` are the rows of `metrics.csv` for the runs "retro" and "baseline", where known."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("retro.evaluation", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = environment.get_template("report.html").render(
+        summary=summary,
+        verdict=tables.verdict(summary),
+        score_rows=tables.score_rows(summary),
+        overlap_rows=tables.overlap_rows(summary),
+        chart=chart.loss_chart(metrics),
+        width=chart.WIDTH,
+        height=chart.HEIGHT,
+        passage=passage.telling_passage(scores),
+        percentile=passage.PERCENTILE,
+        num_neighbors=scores.num_neighbors,
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, page)

@@ -1,0 +1,102 @@
+"""Batches in an order that follows from the seed and the step alone.
+
+So a run resumes where it stopped, and every layout sees the same global batches.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from retro.config import DataConfig
+from retro.data.store import Array
+from retro.parallel.groups import Group
+from retro.retrieval.sequences import Condition, Sequences
+
+Inputs = dict[str, Tensor]  # the arguments of `RetroModel.forward`
+
+
+class MicroBatch(NamedTuple):
+    inputs: Inputs
+    number: int  # its first sequence's, counted from the start of training
+    step_targets: int  # how many targets count in the whole global batch
+
+
+@lru_cache(maxsize=4)
+def _permutation(size: int, seed: int, epoch: int) -> Array:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+@dataclass(frozen=True)
+class _Batches:
+    sequences: Sequences
+    config: DataConfig
+    group: Group
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-len(self.sequences) // self.config.global_batch_size)
+
+    def _counters(self, step: int) -> Array:
+        """The step's place in the stream of sequences, as [ranks, micro-batches, size]."""
+        size, count = self.config.micro_batches(self.group.size)
+        total = self.config.global_batch_size
+        return np.arange(step * total, (step + 1) * total).reshape(-1, count, size)
+
+    def _read(self, numbers: Array, condition: Condition) -> Inputs:
+        arrays = self.sequences.read(numbers, condition)
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+@dataclass(frozen=True)
+class TrainingBatches(_Batches):
+    """This rank's micro-batches, from the step `next_step()` to the end of its epoch."""
+
+    seed: int
+    next_step: Callable[[], int]
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch * self.config.micro_batches(self.group.size)[1]
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        first = self.next_step()
+        for step in range(first, (first // self.steps_per_epoch + 1) * self.steps_per_epoch):
+            counters = self._counters(step)
+            numbers = self._shuffled(counters)
+            targets = self.sequences.count_targets(numbers.ravel())
+            for own, counter in zip(
+                numbers[self.group.rank], counters[self.group.rank], strict=True
+            ):
+                yield MicroBatch(self._read(own, "retrieval"), int(counter[0]), targets)
+
+    def _shuffled(self, counters: Array) -> Array:
+        epochs, numbers = np.divmod(counters, len(self.sequences))
+        for epoch in np.unique(epochs).tolist():
+            order = _permutation(len(self.sequences), self.seed, epoch)
+            numbers[epochs == epoch] = order[numbers[epochs == epoch]]
+        return numbers
+
+
+class ValidationBatches(_Batches):
+    """This rank's share of each global batch, as micro-batches under each condition.
+
+    The order is shuffled once and for all, so that the first few batches are a fair sample.
+    """
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch
+
+    def __iter__(self) -> Iterator[dict[Condition, list[Inputs]]]:
+        size = len(self.sequences)
+        order = np.append(_permutation(size, 0, 0), size)  # the last stands for padding
+        conditions: list[Condition] = ["retrieval", "random"]
+        for step in range(len(self)):
+            own = order.take(self._counters(step)[self.group.rank], mode="clip")
+            yield {
+                condition: [self._read(numbers, condition) for numbers in own]
+                for condition in conditions[: 2 if self.sequences.config.retrieves else 1]
+            }

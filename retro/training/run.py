@@ -1,0 +1,111 @@
+"""A run: a folder that training fills, and from which it resumes."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pytorch_lightning.loggers import Logger
+
+from retro.config import RunConfig
+from retro.data.corpus import Corpus
+from retro.data.spool import Spool, spooled
+from retro.errors import require
+from retro.retrieval.database import Database
+from retro.storage import Format, is_vacant, locked, nearest_folder, staged_folder, write_text
+from retro.training.checkpoints import checkpoints_in, step_of
+from retro.training.data import RetroDataModule
+from retro.training.metrics import MetricsFile
+from retro.training.module import RetroModule
+from retro.training.trainer import make_trainer
+
+log = logging.getLogger(__name__)
+
+RUN_FORMAT = Format("run", "run.json", 1, made_by="retro train")
+
+
+def train(
+    config: RunConfig,
+    database: Database,
+    out: Path,
+    corpus: Corpus | None = None,
+    loggers: Sequence[Logger] = (),
+) -> None:
+    """Train on `corpus`, or else on the database's training split, and write `out/model`."""
+    metrics = MetricsFile(out / "metrics.csv")
+    trainer = make_trainer(config, out, [metrics, *loggers])
+    data = RetroDataModule(database, config.data, config.seed)
+    module = RetroModule(config.model, config.optimizer, seed=config.seed, compile=config.compile)
+    with ExitStack() as stack:
+        # The other ranks touch the folder only after the first has joined their process group.
+        if trainer.is_global_zero:
+            stack.enter_context(_opened_run(out, config, data, corpus))
+            found = checkpoints_in(out / "checkpoints") if trainer.checkpoint_callback else []
+            if found:
+                log.info("Resuming from %s", found[-1])
+            metrics.continue_from(step_of(found[-1]) if found else 0)
+        data.joined_text = out / "text" if corpus else None
+        trainer.fit(module, datamodule=data)
+        module.model.to(trainer.strategy.root_device).save_pretrained(out / "model")
+        if trainer.is_global_zero:
+            log.info("Saved %s after %d steps", out / "model", trainer.global_step)
+
+
+@contextmanager
+def _opened_run(
+    out: Path, config: RunConfig, data: RetroDataModule, corpus: Corpus | None
+) -> Iterator[None]:
+    """Make the run's folder, or check that it holds this very run, and lock it."""
+    require(
+        is_vacant(out) or RUN_FORMAT.is_in(out),
+        f"{out} already holds something else; remove it, or choose another --out",
+    )
+    with ExitStack() as stack:
+        text = stack.enter_context(spooled(corpus, nearest_folder(out))) if corpus else None
+        identity = {
+            "db": data.database.fingerprint,
+            "--data": text.fingerprint if text else None,
+            **config.identity(),
+        }
+        if is_vacant(out):
+            _create(out, identity, config, data, text)
+        elif changed := _first_change(RUN_FORMAT.read(out), identity):
+            require(
+                not checkpoints_in(out / "checkpoints") and not (out / "model").exists(),
+                f"cannot resume {out}: {changed}; restore it, or choose another --out",
+            )
+            with locked(out):  # it stopped before it had anything to lose
+                shutil.rmtree(out / "text", ignore_errors=True)
+                _create(out, identity, config, data, text)
+    with locked(out):
+        resolved = {"db": str(data.database.path), **config.to_dict()}
+        write_text(out / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))
+        yield
+
+
+def _create(
+    out: Path,
+    identity: dict[str, Any],
+    config: RunConfig,
+    data: RetroDataModule,
+    text: Spool | None,
+) -> None:
+    with staged_folder(out) as staging:
+        if text:
+            data.joined_text = staging / "text"
+            data.database.join(text, data.joined_text)
+        data.training_sequences(config.model)  # refuses what cannot be trained on
+        RUN_FORMAT.write(staging, identity)
+    (out / "checkpoints").mkdir(exist_ok=True)
+
+
+def _first_change(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
+    for key, value in stored.items():
+        if identity.get(key) != value:
+            if key in ("db", "--data"):
+                return f"{key} holds other text than the run began with"
+            return f"{key} was {value!r} and is now {identity.get(key)!r}"
+    return None
