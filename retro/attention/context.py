@@ -65,7 +65,7 @@ class Neighbors(ABC):
         wants_matches = config.match_bias or config.copy_head
         self.match = match_lengths(recent, ids, real) if wants_matches else None  # [w, s, k]
 
-        # A window starts at its chunk's last token, which is level with the neighbour's token m - 1.
+        # A window starts at its chunk's last token, level with the neighbour's token m - 1.
         lead = config.chunk_size - 1 if config.align_continuation else 0
         self.query_rotation = rotation_for(config, slots)
         self.key_rotation = rotation_for(

@@ -57,7 +57,7 @@ class LocalContext(Context):
 
 
 class EncoderContext(Context):
-    """Neighbours with real tokens at `real` [c * r, l], found for the chunks `real_context` [c, m]."""
+    """Neighbours, whose tokens are `real` [c * r, l], and their chunks: `real_context` [c, m]."""
 
     def __init__(self, config: RetroConfig, real: Tensor, real_context: Tensor) -> None:
         self.rotation = rotation_for(config, torch.arange(real.shape[1], device=real.device))

@@ -1,4 +1,4 @@
-"""`retro quickstart`: the whole pipeline, with a model that does not retrieve to compare against."""
+"""`retro quickstart`: the whole pipeline, beside a model that does not retrieve."""
 
 import dataclasses
 import logging

@@ -31,7 +31,7 @@ class Document(NamedTuple):
     text: str
 
 
-class _NotText(Exception):
+class _NotTextError(Exception):
     pass
 
 
@@ -69,7 +69,7 @@ class Corpus:
                     )
                     seen[document.id] = path
                     yield document
-            except (UnicodeError, _NotText):
+            except (UnicodeError, _NotTextError):
                 require(
                     not must_be_text,
                     f"{path} is not {self.encoding} text; name its encoding with --encoding, "
@@ -103,7 +103,7 @@ class Corpus:
             else:
                 text = file.read(4096)  # enough to pass over a large binary file quickly
                 if "\0" in text:
-                    raise _NotText
+                    raise _NotTextError
                 text += file.read(MAX_DOCUMENT_CHARACTERS)
                 yield Document(name, _within_limit(text, path).removeprefix("\ufeff"))
 
@@ -112,7 +112,7 @@ class Corpus:
         for number, raw_line in enumerate(lines, start=1):
             place = f"{path}:{number}"
             if "\0" in raw_line:
-                raise _NotText
+                raise _NotTextError
             if line := _within_limit(raw_line, place).removeprefix("\ufeff").strip():
                 yield self._record(line, place, default_id=f"{name}:{number}")
 

@@ -54,7 +54,7 @@ class Segment:
     def write(
         cls, folder: Path, documents: Sequence[tuple[str, int, Array]], tokenizer: str
     ) -> "Segment":
-        """Store (id, digest of the text, tokens) triples, made by the tokenizer so fingerprinted."""
+        """Store (id, digest of the text, tokens) triples. `tokenizer` is a fingerprint."""
         ids, digests, tokens = zip(*documents, strict=True)
         arrays = {
             "tokens": np.concatenate(tokens),

@@ -40,7 +40,7 @@ class Engine:
     ) -> None:
         require(
             max_batch_size >= 1 and 1 <= block_size <= cache_tokens,
-            "max_batch_size and block_size must be at least 1, and cache_tokens at least block_size",
+            "max_batch_size must be at least 1, and block_size from 1 to cache_tokens",
         )
         self.db = db if db is None or isinstance(db, Database) else Database.open(db)
         if isinstance(model, RetroModel):

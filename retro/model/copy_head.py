@@ -62,7 +62,7 @@ class CopyHead(nn.Module):
     def log_likelihood(
         self, hidden: Tensor, log_p: Tensor, targets: Tensor, candidates: Candidates
     ) -> Tensor:
-        """What `logits` gives `targets` [b, n], from `log_p` [b, n, 1 + k]: theirs, then the rest."""
+        """Of `targets` [b, n], from `log_p` [b, n, 1 + k]: theirs, then the candidates'."""
         target_log_p, candidate_log_p = log_p.split([1, log_p.shape[-1] - 1], dim=-1)
         mass = self(hidden, candidate_log_p, candidates)
         target_mass = (mass * (candidates.tokens == targets[..., None])).sum(-1)

@@ -28,7 +28,7 @@ def cross_attention_weights(config: RetroConfig, source_size: int) -> tuple[Tens
 
 
 def copying_weights(config: RetroConfig) -> tuple[Tensor, Tensor, Tensor]:
-    """As `cross_attention_weights`, for heads that seek their own token and write what they find."""
+    """As `cross_attention_weights`, for heads that seek their own token and copy what follows."""
     _, key_value, _ = cross_attention_weights(config, config.encoder_width)
     key, value = repeat(
         key_value @ encoder_projection(config),

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from retro.parallel.collectives import all_sum, join_shards
@@ -45,6 +46,8 @@ class Sharding:
 
     def gather(self, shard: Tensor) -> Tensor:
         """The whole tensor without its padding. Every rank of the group must call this."""
+        if self.group.handle and dist.get_backend(self.group.handle) == "nccl":
+            shard = shard.cuda()  # Lightning moves a model to the CPU when it is done
         return join_shards(shard.detach(), self.group, self.dim).narrow(self.dim, 0, self.size)
 
 

@@ -104,8 +104,9 @@ class Database:
         """Up to `k` passages that share tokens with `text`, best first, from all documents."""
         text = text.encode(errors="replace").decode()  # a command line can hold stray bytes
         # A word is tokenized differently after a space, and the query does not say which it means.
-        query = [*self.tokenizer.encode(" " + text), ABSENT, *self.tokenizer.encode(text)]
-        return self._passages(np.array([query if text.strip() else [ABSENT]]), k, False)[0]
+        plain, spaced = self.tokenizer.encode(text), self.tokenizer.encode(" " + text)
+        query = [*plain, ABSENT, *([] if spaced[1:] == plain else spaced)]
+        return self._passages(np.array([query]), k, continuing=False)[0]
 
     def search_chunks(self, chunks: Array, k: int) -> list[list[Passage]]:
         """The passages to read after each of `chunks` [count, m], found as in training."""

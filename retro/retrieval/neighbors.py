@@ -59,7 +59,7 @@ class NeighborTable:
         with TABLE_FORMAT.reading(folder):
             require(
                 (manifest["text"], manifest["source"]) == (text.fingerprint, source.fingerprint),
-                f"{folder} was made for other tokens or another chunk size; run retro prepare again",
+                f"{folder} was made for other tokens or chunks; run retro prepare again",
             )
             return cls(text, source, map_array(folder / "places.npy"))
 

@@ -1,4 +1,4 @@
-"""Saving and resuming a run. None of Lightning's own state is stored, as it follows from the step."""
+"""Saving and resuming a run. Lightning's own state is not stored, as it follows from the step."""
 
 import shutil
 from pathlib import Path

@@ -49,7 +49,7 @@ def train(
             metrics.continue_from(step_of(found[-1]) if found else 0)
         data.joined_text = out / "text" if corpus else None
         trainer.fit(module, datamodule=data)
-        module.model.to(trainer.strategy.root_device).save_pretrained(out / "model")
+        module.model.save_pretrained(out / "model")
         if trainer.is_global_zero:
             log.info("Saved %s after %d steps", out / "model", trainer.global_step)
 

@@ -1,0 +1,96 @@
+"""Each mistake gives one line that names its cause, and leaves nothing behind."""
+
+import shlex
+
+import pytest
+
+from tests.helpers import files_in, run_command
+
+TRAIN = "train --db {db} --out new/run"
+
+
+@pytest.fixture(scope="module")
+def places(tmp_path_factory, corpus, database, trained):
+    folder = tmp_path_factory.mktemp("inputs")
+    for name, texts in {"empty": [], "one": ["one line"], "two": ["a b", "a c"]}.items():
+        (folder / name).mkdir()
+        for number, text in enumerate(texts):
+            (folder / name / f"{number}.txt").write_text(text)
+    for name, words in {
+        "other_tokens": (corpus, "--chunk-size", 8),
+        "other_chunks": (corpus, "--chunk-size", 4, "--tokenizer", trained),
+        "lonely": (folder / "two",),
+    }.items():
+        assert run_command("prepare", *words, "--out", folder / name).status == 0
+    return {"inputs": folder, "corpus": corpus, "db": database.path, "run": trained}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "required: COMMAND"),
+        ("trian", "invalid choice: 'trian'"),
+        ("prepare absent --out new/db", "absent does not exist"),
+        ("prepare {inputs}/empty --out new/db", "there is no utf-8 text"),
+        ("prepare {inputs}/one --out new/db", "one distinct document"),
+        ("prepare {corpus} --otu new/db", "did you mean --out?"),
+        ("prepare {corpus} --out {inputs}", "already holds something else"),
+        ("prepare {corpus} --out {db}", "already holds something else"),
+        ("prepare {corpus} --out {corpus}/00.txt/db", "00.txt"),
+        ("prepare {corpus} --out new/db --chunk-size 0", "--chunk-size is 0"),
+        ("prepare {corpus} --out new/db --vocab-size 10", "--vocab-size 10 is too small"),
+        ("prepare {corpus} --out new/db --validation-fraction 1", "--validation-fraction is 1"),
+        ("prepare {corpus} --out new/db --encoding utf-9", "--encoding utf-9"),
+        ("prepare {corpus} --out new/db --tokenizer ./absent", "absent does not exist"),
+        ("prepare {corpus} --out new/db --tokenizer {db} --vocab-size 500", "not allowed with"),
+        ("db info {corpus}", "is not a retro database"),
+        ("db search {db} text -k 0", "k is 0"),
+        ("train --out new/run", "--db is missing"),
+        ("train --db absent --out new/run", "absent does not exist"),
+        ("train --db {db} --out {corpus}", "already holds something else"),
+        ("train --db {inputs}/lonely --out new/run", "no chunk has a neighbour"),
+        (f"{TRAIN} --data absent", "absent does not exist"),
+        (f"{TRAIN} --data {{inputs}}/empty", "there is no utf-8 text"),
+        (f"{TRAIN} --text-field body", "describe a corpus"),
+        (f"{TRAIN} small", "small is not an override"),
+        (f"{TRAIN} model=huge", "no preset model/huge; use benchmark"),
+        (f"{TRAIN} model.hiden_size=8", "did you mean model.hidden_size?"),
+        (f"{TRAIN} trainer.max_step=8", "did you mean trainer.max_steps?"),
+        (f"{TRAIN} optimiser.lr=1", "optimiser.lr"),
+        (f"{TRAIN} +sed=1", "did you mean seed?"),
+        (f"{TRAIN} optimizer.lr=fast", "optimizer.lr is 'fast'"),
+        (f"{TRAIN} optimizer.lr=1,2", "optimizer.lr"),
+        (f"{TRAIN} 'seed=[1'", "bad configuration"),
+        (f"{TRAIN} compile=maybe", "compile is 'maybe'"),
+        (f"{TRAIN} model.chunk_size=64", "comes from the database, which has 8"),
+        (f"{TRAIN} model.num_neighbors=11", "at most the 10"),
+        (f"{TRAIN} data.sequence_length=30", "multiple of the database's chunk size"),
+        (f"{TRAIN} data.micro_batch_size=3", "multiple of data.micro_batch_size"),
+        (f"{TRAIN} trainer.max_steps=0", "trainer.max_steps is 0"),
+        (f"{TRAIN} trainer.precision=7", "Precision '7' is invalid"),
+        (f"{TRAIN} trainer.strategy=ddp", "trainer.strategy is set by retro"),
+        (f"{TRAIN} trainer.val_check_interval=0", "trainer.val_check_interval is 0"),
+        (f"{TRAIN} parallel.tensor=2", "parallel.tensor is 2"),
+        (f"{TRAIN} parallel.tensor=8 trainer.devices=8", "at most model.num_heads"),
+        (f"{TRAIN} parallel.pipeline=2", "parallel.pipeline is 2"),
+        (f"{TRAIN} logger._target_=os.getcwd", "not a Lightning logger"),
+        ("eval absent --db {db}", "absent does not exist"),
+        ("eval {db} --db {db}", "is not a retro model"),
+        ("eval {run} --db {inputs}/other_tokens", "different tokenizers"),
+        ("eval {run} --db {inputs}/other_chunks", "chunk size 8, and"),
+        ("generate {run} --db {inputs}/other_tokens --prompt a", "different tokenizers"),
+        ("generate {run} --prompt-file absent", "absent"),
+        ("generate {run} --prompt a --temperature -1", "temperature is -1"),
+        ("generate {run} --prompt a --max-new-tokens 99999999", "does not fit"),
+        ("quickstart absent", "absent does not exist"),
+        ("quickstart {inputs}/empty", "there is no utf-8 text"),
+        ("quickstart {corpus} trainer.max_step=8", "did you mean trainer.max_steps?"),
+        ("quickstart {corpus} model.layers=8", "unknown option model.layers"),
+    ],
+)
+def test_a_mistake_is_named(places, tmp_path, monkeypatch, command, message):
+    monkeypatch.chdir(tmp_path)
+    before = [files_in(place) for place in places.values()]
+    run_command(*shlex.split(command.format(**places))).assert_refused(message)
+    assert not list(tmp_path.iterdir())
+    assert [files_in(place) for place in places.values()] == before

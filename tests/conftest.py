@@ -1,0 +1,47 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from retro.config import DatabaseConfig
+from retro.data.corpus import Corpus
+from retro.retrieval.prepare import prepare
+from tests.helpers import SMALL_RUN, documents, run_command
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+# The tensors are tiny, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    for name, text in documents():
+        (folder / name).write_text(text)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def database(corpus, tmp_path_factory):
+    settings = DatabaseConfig(vocab_size=401, chunk_size=8, validation_fraction=0.15)
+    return prepare(Corpus((corpus,)), tmp_path_factory.mktemp("built") / "db", settings)
+
+
+@pytest.fixture(scope="session")
+def trained(database, tmp_path_factory):
+    """A finished run, long enough to have learnt to copy."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    result = run_command(
+        "train", "--db", database.path, "--out", out, *SMALL_RUN, "trainer.max_steps=80"
+    )
+    assert result.status == 0, result.stderr
+    return out

@@ -1,0 +1,94 @@
+import dataclasses
+import difflib
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from retro import RetroModel
+from retro.data.corpus import Document
+from retro.evaluation import scores as scores_module
+from retro.evaluation.overlap import longest_shared_runs
+from retro.evaluation.passage import telling_passage
+from retro.evaluation.report import write_report
+from retro.evaluation.scores import score
+from tests.helpers import documents
+
+
+@pytest.fixture
+def model(trained):
+    return RetroModel.from_pretrained(trained)
+
+
+def test_scores_equal_a_direct_calculation(model, database, tmp_path):
+    text = documents()[0].text + "é😀"
+    table = database.join([Document("one", text)], tmp_path)
+    windowed = score(model, table).summary()
+    model.config = dataclasses.replace(model.config, sequence_length=4096)
+    summary = score(model, table).summary()
+    assert summary["off"] != windowed["off"]
+
+    tokens = torch.tensor([[*database.tokenizer.encode(text), 1]])
+    chunks = np.arange((tokens.shape[1] - 1) // 8)
+    size = len(database.tokenizer.decode(tokens[0, 1:].tolist()).encode())
+    count = model.config.num_neighbors
+    for condition, ids in [
+        ("retrieval", torch.tensor(table.neighbors(chunks, count)).clamp(min=0)[None]),
+        ("random", torch.tensor(table.random_neighbors(chunks, count)).clamp(min=0)[None]),
+        ("off", None),
+    ]:
+        logits = model(tokens[:, :-1], ids).logits[0]
+        loss = torch.nn.functional.cross_entropy(logits, tokens[0, 1:]).item()
+        assert summary[condition] == pytest.approx(
+            {
+                "loss": loss,
+                "perplexity": math.exp(loss),
+                "bits_per_byte": loss * len(logits) / math.log(2) / size,
+            },
+            rel=1e-5,
+        )
+        assert summary["by_overlap"][-1][condition] == summary[condition]["bits_per_byte"]
+
+
+def test_scores_do_not_depend_on_the_batch_size(model, database, monkeypatch):
+    table = database.table("validation")
+    together = score(model, table).losses
+    monkeypatch.setattr(scores_module, "_TOKENS_PER_BATCH", 1)
+    torch.testing.assert_close(score(model, table).losses, together, atol=1e-4, rtol=0)
+
+
+def test_the_trained_model_uses_its_neighbors(model, database):
+    summary = score(model, database.table("validation")).summary()
+    assert summary["retrieval"]["loss"] < min(summary[x]["loss"] for x in ("random", "off")) - 0.1
+    fractions = [row["chunk_fraction"] for row in summary["by_overlap"]]
+    assert fractions == sorted(fractions)
+    assert fractions[0] < fractions[-1] == 1
+
+
+@given(st.integers(0, 10**6))
+def test_the_longest_run_equals_a_string_search(seed):
+    rng = np.random.default_rng(seed)
+    chunk, neighbors = rng.integers(-1, 2, 8), rng.integers(-1, 2, (3, 16))
+    unmatchable = np.where(chunk == -1, 9, chunk).tolist()
+    matchers = [difflib.SequenceMatcher(None, unmatchable, row) for row in neighbors.tolist()]
+    expected = max(matcher.find_longest_match().size for matcher in matchers)
+    assert longest_shared_runs(chunk[None], neighbors[None]).tolist() == [expected]
+
+
+def test_the_report_shows_users_text_as_text(model, database, tmp_path):
+    text = "<script>é😀</script>{{ 6 * 7 }}"
+    scores = score(model, database.join([Document("<img src=x>", text)], tmp_path))
+    pieces = [piece for chunk in telling_passage(scores).chunks for piece in chunk.pieces]
+    gain = (scores.losses["off"] - scores.losses["retrieval"]).sum()
+    assert sum(piece.value for piece in pieces) == pytest.approx(gain, abs=1e-4)
+    assert "".join(piece.text for piece in pieces) == text
+
+    metrics = {"retro": [{"step": 1, "train_loss": 5.0}, {"step": 2, "val_loss": 4.0}]}
+    write_report(tmp_path / "page.html", scores.summary(), scores, metrics)
+    page = (tmp_path / "page.html").read_text()
+    assert "&lt;img src=x&gt;" in page
+    assert "<polyline" in page
+    assert not [mark for mark in ("<script", "<img", "<link", "http") if mark in page]

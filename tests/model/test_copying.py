@@ -1,0 +1,75 @@
+"""The aids to copying, against their definitions."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from retro import RetroModel
+from retro.attention.local import LocalContext, LocalNeighbors
+from retro.ops import reference
+from tests.helpers import AIDS, lively_model, random_inputs, small_config
+
+
+def match_length(text, neighbor, index):
+    pairs = zip(reversed(text), reversed(neighbor[:index]), strict=False)
+    return min(8, len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))))
+
+
+def setting(**options):
+    model = lively_model(**options)
+    tokens, ids = random_inputs(model.config, batch=1, high=4)
+    documents = torch.zeros_like(tokens)
+    neighbors = LocalNeighbors(model.config, tokens, documents, ids)
+    return model, tokens, ids, LocalContext(model.config, documents, neighbors)
+
+
+def test_the_copy_head_mixes_as_defined():
+    model, tokens, ids, context = setting(copy_head=True)
+    head, actual = model.copy_head, model(tokens, ids).logits[0].softmax(-1)
+    for position, hidden in enumerate(model.decode(tokens, context)[0]):
+        own = (model.embedding.weight @ hidden).softmax(-1)
+        mixed, text = own.clone(), tokens[0, : position + 1].tolist()
+        for neighbor in ids[0, (position + 1) // 4 - 1].tolist() if position >= 3 else []:
+            for index, token in enumerate(neighbor):
+                n = match_length(text, neighbor, index)
+                score = head.weight[n] @ hidden + head.bias[n] + head.trust[n] * own[token].log()
+                mixed[token] += score.exp()
+        torch.testing.assert_close(actual[position], mixed / mixed.sum())
+
+
+def test_cross_attention_shifts_keys_and_adds_the_match_bias():
+    model, tokens, ids, context = setting(match_bias=True, shifted_keys=True)
+    layer = model.layers[1].cross_attention
+    x, encoded = torch.randn(1, 14, 16), torch.randn(3, 2, 8, 16)
+    actual = layer(x, context, encoded)[0]
+    assert not actual[:3].any()
+    for position in range(3, 14):
+        chunk, slot = divmod(position - 3, 4)
+        query = layer.query(x[:, position]).view(1, 1, 4, 4)
+        key, value = layer.key_value(encoded[chunk]).view(2, 8, 4, 2, 4).unbind(3)
+        gate = layer.key_gate.sigmoid()
+        key = gate * torch.cat([0 * key[:, :1], key[:, :-1]], dim=1) + (1 - gate) * key
+        text = tokens[0, : position + 1].tolist()
+        lengths = [match_length(text, row, j) for row in ids[0, chunk].tolist() for j in range(8)]
+        attended = reference.attention(
+            reference.rotate(query, torch.tensor([3 + slot]), 4, 1e4),
+            reference.rotate(key, torch.arange(8), 4, 1e4).view(1, 16, 4, 4),
+            value.reshape(1, 16, 4, 4),
+            torch.zeros(1, 1, 16, dtype=torch.bool),
+            layer.match_bias[None, :, None, lengths],
+        )
+        torch.testing.assert_close(actual[position], layer.output(attended.flatten()))
+
+
+def test_the_aids_start_as_described():
+    model = RetroModel(small_config(**AIDS))
+    layer = model.layers[1].cross_attention
+    key, value = layer.key_value.weight.view(4, 2, 4, 16).unbind(1)
+    torch.testing.assert_close(layer.query.weight, key.reshape(16, 16))
+    torch.testing.assert_close(layer.output.weight, 0.1 * value.reshape(16, 16).T)
+    assert layer.match_bias[2].tolist() == pytest.approx([3 * math.sqrt(n) for n in range(9)])
+    x, real = torch.randn(2, 2, 8, 16), torch.ones(2, 2, 8, dtype=torch.bool)
+    encoded = model.encoder(x, real, torch.randn(2, 4, 16), real[:, 0, :4])
+    torch.testing.assert_close(encoded, model.encoder.norm(x))

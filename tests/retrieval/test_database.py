@@ -1,0 +1,168 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from retro import Database, RetroError
+from retro.config import DatabaseConfig
+from retro.data.corpus import Corpus, Document
+from retro.retrieval import lexical
+from retro.retrieval.neighbors import NeighborTable
+from retro.retrieval.prepare import prepare
+from retro.retrieval.sequences import Sequences
+from tests.helpers import documents, edit_json, files_in, run_python, small_config
+
+SETTINGS = DatabaseConfig(vocab_size=401, chunk_size=8, validation_fraction=0.15)
+NO_VALIDATION = DatabaseConfig(vocab_size=401, chunk_size=8, validation_fraction=0)
+
+
+def ids_in(store):
+    return [store.document_id(number) for number in range(store.num_documents)]
+
+
+def test_the_store_holds_every_document_unchanged(database):
+    stored = {}
+    for split in ("train", "validation"):
+        store = database.table(split).text
+        for number, name in enumerate(ids_in(store)):
+            stored[name] = database.tokenizer.decode(store.read(np.array([number, 0]), 9999))
+    assert stored == dict(documents())
+
+
+def test_neighbors_come_from_other_training_documents(database):
+    held_out = set(ids_in(database.table("validation").text))
+    assert len(held_out) == 6
+    for split in ("train", "validation"):
+        table = database.table(split)
+        owners = table.text.places(np.arange(table.text.num_chunks))[:, 0]
+        assert table.places.shape == (table.text.num_chunks, 10, 2)
+        for owner, places in zip(owners, table.places, strict=True):
+            names = {table.source.document_id(number) for number in places[:, 0] if number >= 0}
+            assert names
+            assert not names & {table.text.document_id(owner), *held_out}
+
+
+def test_a_repetitive_document_still_gets_neighbors_from_another(tmp_path, database, monkeypatch):
+    monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", 16)
+    line = documents()[0].text
+    corpus = [Document("same", line * 200), Document("other", line)]
+    table = prepare(corpus, tmp_path / "db", NO_VALIDATION, database.tokenizer).table("train")
+    own = table.places[: table.text.first_chunk[1], :, 0]
+    assert (own[:, 0] == 1).all()
+    assert (own != 0).all()
+
+
+def test_missing_neighbors_are_padding(tmp_path):
+    corpus = [Document("a", "xy"), Document("b", "xy!")]
+    table = prepare(corpus, tmp_path / "db", NO_VALIDATION).table("train")
+    neighbors = table.neighbors(np.array([0]), 3)[0]
+    assert table.text.tokenizer.decode(neighbors[0]) == "xy!"
+    assert (neighbors[1:] == -1).all()
+
+
+@pytest.mark.parametrize("budget", [4096, 8])
+def test_many_segments_give_the_neighbors_of_one(tmp_path, monkeypatch, budget):
+    monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", budget)
+    whole = prepare(documents(), tmp_path / "whole", SETTINGS)
+    split = prepare(documents(), tmp_path / "split", SETTINGS, segment_tokens=200)
+    assert len(split.table("train").text.segments) >= 12
+    for name in ("train", "validation"):
+        assert np.array_equal(split.table(name).places, whole.table(name).places)
+    assert split.search(documents()[3].text, k=9) == whole.search(documents()[3].text, k=9)
+
+
+def test_live_search_covers_both_splits(tmp_path):
+    corpus = [Document(f"{n}", f"the {n * 5} stands alone") for n in "vwxyz"]
+    database = prepare(corpus, tmp_path / "db", SETTINGS)
+    for name, text in corpus:
+        (passage,) = database.search(name * 5, k=1)
+        assert (passage.document, passage.text) == (name, text)
+        assert passage.token_ids == [*database.tokenizer.encode(text), 1]
+    (held_out,) = ids_in(database.table("validation").text)
+    assert held_out not in [p.document for p in database.without_validation().search("the", k=99)]
+    assert database.search("") == database.search("☃") == []
+
+
+def test_a_live_search_finds_what_training_was_given(database):
+    table, chunks = database.table("validation"), np.arange(20)
+    queries = table.text.read(table.text.places(chunks), 8)
+    live = database.without_validation().search_chunks(queries, 2)
+    stored = [[row[row >= 0].tolist() for row in rows] for rows in table.neighbors(chunks, 2)]
+    assert [[passage.token_ids for passage in passages] for passages in live] == stored
+
+
+def test_other_text_never_reads_its_own_copy_in_the_database(database, tmp_path):
+    train = database.table("train")
+    name = train.text.document_id(2)
+    text = dict(documents())[name]
+    table = database.join([Document("renamed", text), Document(name, text + "edited")], tmp_path)
+    assert (table.places[..., 0] != 2).all()
+    first, end = train.text.first_chunk[2:4]
+    assert np.array_equal(table.places[: end - first], train.places[first:end])
+
+
+def test_sequences_hold_every_target_once(database):
+    table = database.table("train")
+    sequences = Sequences(table, 24, small_config())
+    numbers = np.arange(len(sequences) + 1)
+    batch = sequences.read(numbers)
+    tokens = table.text.segments[0].tokens
+    assert batch["input_ids"][batch["input_ids"] != 0].tolist() == tokens.tolist()
+    expected = np.delete(tokens, table.text.segments[0].offsets[:-1])
+    assert batch["targets"][batch["targets"] != -100].tolist() == expected.tolist()
+    assert sequences.count_targets(numbers) == len(expected)
+    assert batch["neighbor_ids"].shape == (len(numbers), 3, 2, 16)
+    assert not batch["neighbor_ids"][-1].any()
+
+
+def test_a_killed_build_never_opens_and_can_be_repeated(corpus, database, tmp_path):
+    out = tmp_path / "db"
+    killed = f"""
+import os
+from retro.data.corpus import Corpus
+from retro.retrieval import prepare
+prepare.NeighborTable.build = lambda *arguments: os.kill(os.getpid(), 9)
+prepare.prepare(Corpus(({str(corpus)!r},)), {str(out)!r})
+"""
+    assert run_python("-c", killed).status == -9
+    with pytest.raises(RetroError, match="does not exist"):
+        Database.open(out)
+    for _ in range(2):
+        prepare(Corpus((corpus,)), out, SETTINGS)
+        assert files_in(out) == files_in(database.path)
+    assert list(tmp_path.iterdir()) == [out]
+
+
+def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(NeighborTable, "build", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        prepare(documents(), tmp_path / "new" / "db", SETTINGS)
+    assert not list(tmp_path.iterdir())
+
+
+def append_to(path):
+    path.write_bytes(path.read_bytes() + b"\n")
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("database.json", lambda path: edit_json(path, version=2), "database format 2"),
+        ("database.json", lambda path: edit_json(path, chunk_size=16), "chunk size 8, not 16"),
+        ("tokenizer.model", append_to, "tokenizer .* changed"),
+        (
+            "segments/000000/segment.json",
+            lambda p: edit_json(p, tokenizer="x"),
+            "another tokenizer",
+        ),
+        ("segments/000000/lexical/index.json", lambda p: edit_json(p, version=9), "index format 9"),
+        ("segments/000000/lexical/index.json", lambda p: edit_json(p, segment="x"), "other tokens"),
+        ("segments/000000/tokens.npy", lambda p: p.write_bytes(p.read_bytes()[:999]), "damaged"),
+        ("neighbors/train/neighbors.json", lambda p: edit_json(p, source="x"), "other tokens"),
+    ],
+)
+def test_parts_that_do_not_belong_are_refused(database, tmp_path, file, damage, message):
+    shutil.copytree(database.path, tmp_path / "db")
+    damage(tmp_path / "db" / file)
+    with pytest.raises(RetroError, match=message):
+        Database.open(tmp_path / "db").table("train")

@@ -1,0 +1,49 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from retro.retrieval import lexical
+from retro.retrieval.kernels import hash_terms
+
+
+def terms_of(tokens):
+    """Each n-gram of a chunk, with how far before the chunk's end it last ends."""
+    return {
+        tuple(tokens[end - order : end]): len(tokens) - end
+        for end in range(1, len(tokens) + 1)
+        for order in (1, 2, 4)
+        if order <= end and -1 not in tokens[end - order : end]
+    }
+
+
+def test_scores_equal_a_brute_force_search(database):
+    store = database.table("train").text
+    places = store.places(np.arange(store.num_chunks))
+    chunks = store.read(places, store.chunk_size)
+    terms = [terms_of(chunk) for chunk in chunks.tolist()]
+    found, scores = lexical.LexicalIndex(store).search(chunks, 5, exclude=places[:, 0])
+    for query in range(0, store.num_chunks, 13):
+        others = np.flatnonzero(places[:, 0] != places[query, 0])
+        frequency = Counter(term for other in others for term in terms[other])
+        expected = np.zeros(store.num_chunks)
+        for other in others:
+            for term in terms[query].keys() & terms[other].keys():
+                emphasis = 1 + 2 * math.exp(-terms[query][term] / 4)
+                rarity = math.log1p(store.num_chunks / frequency[term])
+                expected[other] += math.ceil(256 * rarity * emphasis) / 256
+        best = np.argsort(-expected, kind="stable")[:5]
+        assert found[query].tolist() == best.tolist()
+        assert scores[query] == pytest.approx(expected[best])
+
+
+def test_a_word_commoner_than_the_budget_is_still_found(database, monkeypatch):
+    monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", 3)
+    assert [".\n" in passage.text for passage in database.search(".\n", k=3)] == [True] * 3
+
+
+def test_the_hash_is_part_of_the_stored_format():
+    assert hash_terms(np.array([[7, 70000]]), np.array([1, 2])).tolist() == [
+        [810736745820, 166095781656, 232757827755, -1]
+    ]

@@ -1,0 +1,64 @@
+"""The wheel, and the README's commands and code, from outside the checkout."""
+
+import json
+import re
+import shlex
+import shutil
+import zipfile
+
+import pytest
+
+from retro import RetroConfig
+from tests.helpers import ROOT, SMALL_RUN, run_command, run_python
+
+README = (ROOT / "README.md").read_text()
+SHORT = (*SMALL_RUN, "trainer.max_steps=4")
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", README, flags=re.DOTALL)
+
+
+def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
+    assert (
+        run_python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT).status == 0
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.chdir(tmp_path)
+    assert str(tmp_path) in run_python("-c", "import retro; print(retro.__file__)").stdout
+
+    report = run_python(
+        "-m", "retro", "quickstart", corpus, "--out", "out", *SHORT, "--json"
+    ).json()
+    assert json.loads((tmp_path / "out/report.json").read_text()) == report
+    assert report["seconds"].keys() == {"prepare", "retro", "baseline", "eval", "generate"}
+    assert f"{report['baseline']['perplexity']:.2f}" in (tmp_path / "out/report.html").read_text()
+    for run, condition in (("retro", "retrieval"), ("baseline", "baseline")):
+        scores = run_command("eval", f"out/{run}", "--db", "out/db", "--json").json()
+        assert scores["retrieval"] == pytest.approx(report[condition], rel=1e-3)
+    retro, baseline = (
+        json.loads((tmp_path / f"out/{run}/run.json").read_text()) for run in ("retro", "baseline")
+    )
+    assert {key for key in retro if retro[key] != baseline[key]} == {"model.cross_attention_layers"}
+
+
+def test_the_readme_runs(corpus, tmp_path, monkeypatch, capsys):
+    shutil.copytree(corpus, tmp_path / "my-documents")
+    monkeypatch.chdir(tmp_path)
+    lines = [line for block in blocks("sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("retro ")]
+    assert {"prepare", "train", "eval", "generate"} <= {words[0] for words in commands}
+    for words in commands:
+        if words[0] != "quickstart":  # run above
+            result = run_command(*words, *(SHORT if words[0] == "train" else ()))
+            assert result.status == 0, result.stderr
+    (code,) = blocks("python")
+    exec(code, {})
+    assert ".txt" in capsys.readouterr().out
+
+
+def test_every_model_field_is_documented():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert [name for name in vars(RetroConfig()) if f"`{name}`" not in page] == []

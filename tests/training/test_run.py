@@ -1,0 +1,217 @@
+"""`retro train`, as users run it."""
+
+import shutil
+
+import pytest
+import torch
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from retro import RetroModel
+from retro.storage import locked
+from retro.training import RetroModule
+from retro.training.metrics import read_metrics
+from tests.helpers import SMALL_RUN, edit_json, files_in, needs_cuda, run_command, run_python
+
+# With an encoder, clipping that bites, and a validation between two checkpoints.
+RUN = (
+    *SMALL_RUN,
+    "model.encoder_num_layers=1",
+    "trainer.max_steps=10",
+    "trainer.gradient_clip_val=0.05",
+    "checkpoint.every_n_steps=3",
+)
+STEADY = ("step", "train_loss", "grad_norm", "learning_rate", "val_loss", "val_loss_random")
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(scope="module")
+def train(database):
+    def run(out, *overrides, launcher=None):
+        words = ("train", "--db", database.path, "--out", out, *RUN, *overrides)
+        result = run_python(*launcher, *words) if launcher else run_command(*words)
+        assert result.status == 0, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def plain(train, tmp_path_factory):
+    out = tmp_path_factory.mktemp("plain") / "run"
+    train(out)
+    return out
+
+
+def outcome(run):
+    curve = [{k: row[k] for k in STEADY if k in row} for row in read_metrics(run / "metrics.csv")]
+    return curve, dict(RetroModel.from_pretrained(run).state_dict())
+
+
+def assert_same_outcome(run, other, tolerance=1e-4):
+    torch.testing.assert_close(outcome(run), outcome(other), atol=tolerance, rtol=0)
+
+
+def train_until_killed(train, monkeypatch, out, *overrides):
+    def die_after_seven_steps(module, *arguments):
+        if module.global_step == 7:
+            raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RetroModule, "on_train_batch_start", die_after_seven_steps)
+        with pytest.raises(Killed):
+            train(out, *overrides)
+    assert not (out / "model").exists()
+
+
+def test_a_run_holds_what_is_documented(plain, database):
+    assert sorted(path.name for path in plain.iterdir()) == [
+        *("checkpoints", "config.yaml", "metrics.csv", "model", "run.json")
+    ]
+    assert sorted(path.name for path in (plain / "checkpoints").iterdir()) == [
+        *("step-00000009", "step-00000010")
+    ]
+    rows = read_metrics(plain / "metrics.csv")
+    assert [row["step"] for row in rows] == list(range(1, 11))
+    assert all(row["tokens_per_second"] > 0 and row["grad_norm"] > 0.05 for row in rows)
+    assert rows[0]["learning_rate"] == rows[1]["learning_rate"] / 2
+    assert rows[-1]["val_loss"] < rows[-1]["val_loss_random"] < rows[0]["train_loss"]
+    saved = yaml.safe_load((plain / "config.yaml").read_text())
+    model = RetroModel.from_pretrained(plain)
+    assert saved["model"] == model.config.to_dict()
+    assert (model.config.sequence_length, model.config.vocab_size) == (32, 401)
+    assert model.tokenizer.fingerprint == database.tokenizer.fingerprint
+
+
+def test_accumulation_gives_the_mean_over_all_real_tokens(train, plain, tmp_path):
+    train(tmp_path / "run", "data.micro_batch_size=1")
+    assert_same_outcome(tmp_path / "run", plain)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "overrides"),
+    [
+        (("-m", "retro"), ("trainer.devices=2", "parallel.tensor=2")),
+        (("-m", "retro"), ("trainer.devices=2", "data.micro_batch_size=1")),
+        (
+            ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+            + ("--nproc-per-node=4", "-m", "retro"),
+            ("parallel.tensor=2",),
+        ),
+    ],
+    ids=["tensor", "data", "both_under_torchrun"],
+)
+def test_several_ranks_resume_and_follow_one_process(
+    train, plain, tmp_path, monkeypatch, launcher, overrides
+):
+    train_until_killed(train, monkeypatch, tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000006")
+    result = train(tmp_path / "run", *overrides, launcher=launcher)
+    assert result.stderr.count("Resuming from") == 1
+    assert_same_outcome(tmp_path / "run", plain)
+    # Their checkpoints are whole, so one process can take over again.
+    shutil.rmtree(tmp_path / "run/checkpoints/step-00000010")
+    train(tmp_path / "run")
+    assert_same_outcome(tmp_path / "run", plain)
+
+
+def test_a_killed_run_resumes_exactly(train, tmp_path, monkeypatch):
+    # Long sequences, so that the ten steps span several epochs.
+    overrides = ("model.dropout=0.1", "data.sequence_length=256", "data.micro_batch_size=2")
+    overrides += ("trainer.val_check_interval=8",)
+    train(tmp_path / "whole", *overrides)
+    train_until_killed(train, monkeypatch, tmp_path / "killed", *overrides)
+    with (tmp_path / "killed/metrics.csv").open("a") as file:
+        file.write("8,5.1e")
+    train(tmp_path / "killed", *overrides)
+    assert_same_outcome(tmp_path / "killed", tmp_path / "whole", tolerance=0)
+    assert [row["step"] for row in outcome(tmp_path / "whole")[0] if "val_loss" in row] == [
+        4,
+        8,
+        10,
+    ]
+
+
+def test_a_finished_run_stays_as_it_is_or_goes_further(train, plain, tmp_path):
+    run = shutil.copytree(plain, tmp_path / "run")
+    train(run)
+    assert files_in(run) == files_in(plain)
+    train(run, "trainer.max_steps=12")
+    assert [row["step"] for row in read_metrics(run / "metrics.csv")] == list(range(1, 13))
+
+
+@pytest.mark.parametrize(
+    "override", ["model.num_layers=3", "data.global_batch_size=8", "optimizer.lr=0.1", "seed=1"]
+)
+def test_a_changed_run_is_not_resumed(plain, database, override):
+    before = files_in(plain)
+    result = run_command("train", "--db", database.path, "--out", plain, *RUN, override)
+    result.assert_refused("cannot resume", override.split("=")[0])
+    assert files_in(plain) == before
+
+
+def test_other_text_a_newer_checkpoint_and_a_second_writer_are_refused(
+    plain, database, corpus, tmp_path
+):
+    run = shutil.copytree(plain, tmp_path / "run")
+    command = ("train", "--db", database.path, "--out", run, *RUN)
+    run_command(*command, "--data", corpus).assert_refused("--data holds other text")
+    with locked(run):
+        run_command(*command).assert_refused("another process is writing")
+    edit_json(run / "checkpoints/step-00000010/checkpoint.json", version=2)
+    run_command(*command).assert_refused("checkpoint format 2")
+
+
+def test_a_diverged_run_stops_and_can_start_again(train, database, tmp_path):
+    command = ("train", "--db", database.path, "--out", tmp_path / "run", *RUN)
+    run_command(*command, "optimizer.lr=1e30").assert_refused("lower optimizer.lr")
+    train(tmp_path / "run")
+
+
+def test_training_on_other_text(train, corpus, plain, tmp_path):
+    train(tmp_path / "run", "--data", corpus / "00.txt", "--data", corpus / "01.txt")
+    assert outcome(tmp_path / "run")[0][-1]["train_loss"] < outcome(plain)[0][-1]["train_loss"]
+
+
+def test_max_epochs_ends_a_run(train, database, tmp_path):
+    train(tmp_path / "run", "trainer.max_epochs=2", "data.sequence_length=512")
+    steps_per_epoch = -(-database.info()["train"]["chunks"] * 8 // (512 * 4))
+    assert outcome(tmp_path / "run")[0][-1]["step"] == 2 * steps_per_epoch < 10
+
+
+def test_a_database_without_validation_trains(corpus, tmp_path):
+    db, run = tmp_path / "db", tmp_path / "run"
+    assert run_command("prepare", corpus, "--out", db, "--validation-fraction", 0).status == 0
+    assert run_command("train", "--db", db, "--out", run, *RUN).status == 0
+    assert "val_loss" not in outcome(run)[0][-1]
+    run_command("eval", run, "--db", db).assert_refused("validation split is empty", "--data")
+
+
+def test_tensorboard_gets_the_same_figures(train, tmp_path):
+    train(tmp_path / "run", "logger=tensorboard")
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    last = outcome(tmp_path / "run")[0][-1]
+    for name in STEADY[1:]:
+        event = events.Scalars(name)[-1]
+        assert (event.step, event.value) == (10, pytest.approx(last[name]))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("trainer.precision=bf16-mixed",),
+        ("compile=true",),
+        pytest.param(("trainer.accelerator=cuda", "trainer.precision=auto"), marks=needs_cuda),
+        pytest.param(("trainer.accelerator=cuda", "trainer.precision=16"), marks=needs_cuda),
+        pytest.param(("trainer.accelerator=cuda", "compile=true"), marks=needs_cuda),
+    ],
+)
+def test_fast_paths_follow_the_plain_curve(train, plain, tmp_path, overrides):
+    train(tmp_path / "run", *overrides)
+    losses = [[row["train_loss"] for row in outcome(run)[0]] for run in (tmp_path / "run", plain)]
+    assert losses[0] == pytest.approx(
+        losses[1], abs=1e-4 if overrides == ("compile=true",) else 0.05
+    )
