@@ -51,11 +51,12 @@ class Format:
     @contextmanager
     def reading(self, folder: Path, *also: type[Exception]) -> Iterator[None]:
         """Report a failure to parse the folder's files as damage to the folder."""
+        signs_of_damage: tuple[type[Exception], ...] = (*_PARSE_ERRORS, *also)
         try:
             yield
         except RetroError:
             raise
-        except (*_PARSE_ERRORS, *also) as error:
+        except signs_of_damage as error:
             raise RetroError(
                 f"the {self.name} in {folder} is damaged ({one_line(error)}); restore it, or make "
                 f"it again with {self.made_by}"

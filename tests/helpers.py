@@ -18,6 +18,7 @@ from retro.cli.main import main
 from retro.data.corpus import Document
 
 ROOT = Path(__file__).parent.parent
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 PAD, EOS = 0, 1
 AIDS = {"match_bias": True, "shifted_keys": True, "copy_init": True, "copy_head": True}
 SMALL_RUN = (
@@ -25,6 +26,7 @@ SMALL_RUN = (
     "model.num_layers=2",
     "model.ffn_hidden_size=48",
     "model.cross_attention_layers=[1]",
+    "model.copy_head=true",
     "data.sequence_length=32",
     "data.global_batch_size=4",
     "optimizer.warmup_steps=2",
@@ -137,9 +139,8 @@ def run_python(*words, **options):
 
 def run_on_ranks(script, ranks, *arguments):
     """Run a file of tests/ on several real processes."""
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
     module = ".".join(Path(script).relative_to(ROOT).with_suffix("").parts)
-    result = run_python(*launcher, f"--nproc-per-node={ranks}", "-m", module, *arguments, cwd=ROOT)
+    result = run_python(*TORCHRUN, f"--nproc-per-node={ranks}", "-m", module, *arguments, cwd=ROOT)
     assert result.status == 0, result.stderr[-6000:]
     return result
 

@@ -12,7 +12,6 @@ model:
   match_bias: true
   shifted_keys: true
   copy_init: true
-  copy_head: true
 
 data:
   sequence_length: 128

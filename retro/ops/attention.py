@@ -31,8 +31,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, offset: Tensor) -> Tensor:
     repeats = query.shape[2] // key.shape[2]
     if repeats > 1:
         key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
-    inputs = (x.transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(*inputs, attn_mask=offset).transpose(1, 2)
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, attn_mask=offset).transpose(1, 2)
 
 
 def _by_matmul(query: Tensor, key: Tensor, value: Tensor, offset: Tensor) -> Tensor:

@@ -68,8 +68,9 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
 
 
 def _public_kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    query, key, value = _heads_first(query, key, value)
     return F.scaled_dot_product_attention(
-        *_heads_first(query, key, value), is_causal=True, enable_gqa=query.shape != key.shape
+        query, key, value, is_causal=True, enable_gqa=query.shape != key.shape
     ).transpose(1, 2)
 
 

@@ -47,7 +47,8 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
-        stacked = functional.all_gather_tensor(x[None].contiguous(), 0, group.handle)
+        assert group.handle is not None
+        stacked = functional.all_gather_single(x[None].contiguous(), 0, group.handle)
         return torch.cat(functional.wait_tensor(stacked).unbind(), dim)
 
     @staticmethod

@@ -37,6 +37,7 @@ def _megatron_arguments(group: Group) -> dict[str, Any]:
 
 class _ShardedLayer(nn.Module):
     weight: nn.Parameter
+    bias: nn.Parameter | None
 
     # megatron-core adds an empty `_extra_state` entry to state dicts; these take it out again.
     get_extra_state = nn.Module.get_extra_state
@@ -47,8 +48,8 @@ class _ShardedLayer(nn.Module):
         self.group = sharding.group
         self.shardings = {"weight": sharding}
         self.weight = nn.Parameter(sharding.shard(weight).contiguous())
-        if (bias := getattr(self, "bias", None)) is not None:
-            nn.init.zeros_(bias)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
             if sharding.dim == 0:
                 self.shardings["bias"] = sharding
 

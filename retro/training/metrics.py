@@ -9,6 +9,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.loggers import Logger
+from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 
@@ -64,10 +65,12 @@ class Meter:
 
 def publish(module: pl.LightningModule, metrics: dict[str, float]) -> None:
     """Give metrics that all ranks agree on to callbacks, and to loggers by completed steps."""
+    # Lightning numbers a step before it is complete, so during `fit` loggers are told directly.
+    is_fitting = module.trainer.state.fn == TrainerFn.FITTING
     for name, value in metrics.items():
-        shown = name in _ON_PROGRESS_BAR
-        module.log(name, value, logger=False, prog_bar=shown, batch_size=1, sync_dist=True)
-    for logger in module.loggers:
+        shown, logged = name in _ON_PROGRESS_BAR, False if is_fitting else None
+        module.log(name, value, prog_bar=shown, logger=logged, batch_size=1, sync_dist=True)
+    for logger in module.loggers if is_fitting else []:
         logger.log_metrics(metrics, step=module.global_step)
 
 

@@ -67,12 +67,13 @@ class RetroModule(pl.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         settings = self.optimizer_config
-        decayed, kept = [], []
+        decayed: dict[str, Any] = {"params": []}
+        kept: dict[str, Any] = {"params": [], "weight_decay": 0.0}
         for name, parameter in self.named_parameters():
             is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
-            (decayed if is_matrix else kept).append((name, parameter))
+            (decayed if is_matrix else kept)["params"].append((name, parameter))
         return torch.optim.AdamW(
-            [{"params": decayed}, {"params": kept, "weight_decay": 0.0}],
+            [decayed, kept],
             lr=settings.lr,
             betas=(settings.beta1, settings.beta2),
             weight_decay=settings.weight_decay,
@@ -125,7 +126,7 @@ class RetroModule(pl.LightningModule):
         if (batch_idx + 1) % self.trainer.accumulate_grad_batches:
             return
         loss = self.meter.end_step(batch.step_targets)
-        step, interval = self.global_step, self.trainer.log_every_n_steps
+        step, interval = self.global_step, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if step >= self.total_steps:
             self.trainer.should_stop = True  # which makes Lightning validate one last time
         if self.trainer.should_stop or (interval and step % interval == 0):

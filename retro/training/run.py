@@ -20,7 +20,7 @@ from retro.training.checkpoints import checkpoints_in, step_of
 from retro.training.data import RetroDataModule
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
-from retro.training.trainer import make_trainer
+from retro.training.trainer import make_trainer, reporting_trainer_errors
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,8 @@ def train(
                 log.info("Resuming from %s", found[-1])
             metrics.continue_from(step_of(found[-1]) if found else 0)
         data.joined_text = out / "text" if corpus else None
-        trainer.fit(module, datamodule=data)
+        with reporting_trainer_errors():
+            trainer.fit(module, datamodule=data)
         module.model.save_pretrained(out / "model")
         if trainer.is_global_zero:
             log.info("Saved %s after %d steps", out / "model", trainer.global_step)

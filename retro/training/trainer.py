@@ -1,14 +1,15 @@
 """A Lightning `Trainer` from a run's settings."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from retro.config import RunConfig
 from retro.errors import RetroError, one_line, require, require_known
@@ -37,7 +38,7 @@ def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.
     if arguments.get("enable_progress_bar") is not False:
         callbacks.append(StepProgressBar())
     is_alone = arguments.get("devices") == arguments.get("num_nodes") == config.parallel.tensor == 1
-    try:
+    with reporting_trainer_errors(TypeError, ValueError):
         trainer = pl.Trainer(
             **arguments,
             strategy="auto" if is_alone else MegatronStrategy(config.parallel.tensor),
@@ -45,12 +46,19 @@ def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.
             logger=list(loggers),
             default_root_dir=out,
         )
-    except RetroError:
-        raise
-    except (MisconfigurationException, TypeError, ValueError) as error:
-        raise RetroError(f"a trainer.* option is wrong: {one_line(error)}") from error
     config.data.micro_batches(config.parallel.data_ranks(trainer.world_size))
     return trainer
+
+
+@contextmanager
+def reporting_trainer_errors(*also: type[Exception]) -> Iterator[None]:
+    kinds: tuple[type[Exception], ...] = (MisconfigurationException, *also)
+    try:
+        yield
+    except RetroError:
+        raise
+    except kinds as error:
+        raise RetroError(f"a trainer.* option is wrong: {one_line(error)}") from error
 
 
 def _arguments(config: RunConfig) -> dict[str, Any]:
@@ -58,13 +66,19 @@ def _arguments(config: RunConfig) -> dict[str, Any]:
     require_known(arguments, inspect.signature(pl.Trainer).parameters, "trainer.")
     for name, replacement in _REPLACED_ARGUMENTS.items():
         require(name not in arguments, f"trainer.{name} is set by retro; use {replacement}")
-    for name, minimum in (("max_steps", 1), ("log_every_n_steps", 0), ("num_nodes", 1)):
-        value = arguments.get(name, minimum)
+    # Lightning takes these unchecked, and fails only once training is under way.
+    for name in ("max_steps", "log_every_n_steps", "num_nodes"):
+        value = arguments.get(name, 1)
         ends_by_epochs = name == "max_steps" and value == -1 and arguments.get("max_epochs")
         require(
-            ends_by_epochs or (type(value) is int and value >= minimum),
-            f"trainer.{name} is {value!r}; it must be a whole number, at least {minimum}",
+            ends_by_epochs or (type(value) is int and value >= 1),
+            f"trainer.{name} is {value!r}; it must be a whole number, at least 1",
         )
+    interval = arguments.get("val_check_interval")
+    require(
+        not isinstance(interval, int | float) or interval > 0,
+        f"trainer.val_check_interval is {interval}; for no validation use limit_val_batches=0",
+    )
     precision = str(arguments.get("precision", "auto"))
     if precision == "auto":
         on_cpu = arguments.get("accelerator") == "cpu"

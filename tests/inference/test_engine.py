@@ -146,5 +146,5 @@ def test_a_bad_request_is_refused_at_once(model, prompts, message):
 
 
 def test_a_database_with_other_chunks_is_refused(database):
-    with pytest.raises(RetroError, match="chunk size 4, and .* has 8"):
+    with pytest.raises(RetroError, match=r"chunk size 4, and .* has 8"):
         Engine(lively_model(vocab_size=401), database)

@@ -54,6 +54,7 @@ def config_of(case):
         encoder_cross_attention_layers=nemo["enc_cross_attention"],
         chunk_size=nemo["chunk_size"],
         norm=nemo.get("normalization", "layernorm"),
+        norm_epsilon=nemo.get("layernorm_epsilon", 1e-5),
         activation=nemo.get("activation", "gelu") + "_tanh" * nemo.get("bias_gelu_fusion", True),
         bias=nemo.get("bias", True),
         output_bias=True,
