@@ -15,12 +15,21 @@ from retro.inference.sequence import Completion
 log = logging.getLogger(__name__)
 
 _MAX_PROMPT_CHARACTERS = 1 << 22
+_MAX_CACHE_TOKENS = 1 << 16
 
 
 def run(arguments: Namespace) -> None:
     params = SamplingParams(**given(arguments, "max_new_tokens", "temperature", "seed"))
     prompt = _read(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
-    engine = Engine(arguments.model, arguments.db, max_batch_size=1, precision=arguments.precision)
+    # A character is at most four tokens, and a large model's whole default cache would not fit.
+    room = min(4 * len(prompt) + params.max_new_tokens + 32, _MAX_CACHE_TOKENS)
+    engine = Engine(
+        arguments.model,
+        arguments.db,
+        max_batch_size=1,
+        cache_tokens=room,
+        precision=arguments.precision,
+    )
     (completion,) = engine.generate([prompt], params)
     config = engine.model.config
     if len(completion.sources) * config.chunk_size > config.sequence_length:

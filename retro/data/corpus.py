@@ -31,10 +31,6 @@ class Document(NamedTuple):
     text: str
 
 
-class _NotTextError(Exception):
-    pass
-
-
 @dataclass(frozen=True)
 class Corpus:
     """Where documents come from, and how to read them. Iteration order is fixed."""
@@ -69,11 +65,11 @@ class Corpus:
                     )
                     seen[document.id] = path
                     yield document
-            except (UnicodeError, _NotTextError):
+            except UnicodeError as error:
                 require(
                     not must_be_text,
-                    f"{path} is not {self.encoding} text; name its encoding with --encoding, "
-                    "or leave the file out",
+                    f"{path} is not {self.encoding} text ({getattr(error, 'reason', error)}); "
+                    "name its encoding with --encoding, or leave the file out",
                 )
                 left_out[f"binary or not {self.encoding} (see --encoding)"].append(name)
         require(
@@ -101,9 +97,7 @@ class Corpus:
             if path.suffix.lower() in _JSON_LINES:
                 yield from self._records(file, path, name)
             else:
-                text = file.read(4096)  # enough to pass over a large binary file quickly
-                if "\0" in text:
-                    raise _NotTextError
+                text = _without_nul(file.read(4096))  # a large binary file is not read further
                 text += file.read(MAX_DOCUMENT_CHARACTERS)
                 yield Document(name, _within_limit(text, path).removeprefix("\ufeff"))
 
@@ -111,9 +105,7 @@ class Corpus:
         lines = iter(lambda: file.readline(MAX_DOCUMENT_CHARACTERS + 1), "")
         for number, raw_line in enumerate(lines, start=1):
             place = f"{path}:{number}"
-            if "\0" in raw_line:
-                raise _NotTextError
-            if line := _within_limit(raw_line, place).removeprefix("\ufeff").strip():
+            if line := _within_limit(_without_nul(raw_line), place).removeprefix("\ufeff").strip():
                 yield self._record(line, place, default_id=f"{name}:{number}")
 
     def _record(self, line: str, place: str, default_id: str) -> Document:
@@ -137,10 +129,17 @@ class Corpus:
 
 
 def _field(record: dict[str, Any], name: str) -> Any:
-    if name in record:
-        return record[name]
-    matches = (value for key, value in record.items() if key.strip().lower() == name.lower())
-    return next(matches, None)
+    """The field, in any letter case; None if there is none. Exports write an empty one as null."""
+    for key in (name, *record):
+        if key in record and key.strip().lower() == name.lower():
+            return "" if record[key] is None else record[key]
+    return None
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise UnicodeError("it holds NUL characters")
+    return text
 
 
 def _within_limit(text: str, place: object) -> str:

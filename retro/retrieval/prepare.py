@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
+from tqdm import tqdm
+
 from retro.config import DatabaseConfig
 from retro.data.corpus import Document
 from retro.data.spool import Spool, spooled
@@ -68,7 +70,8 @@ def _build(
 
     stores = {}
     for split, documents in splits.items():
-        segments = write_segments(folder / "segments", documents, tokenizer, segment_tokens)
+        shown = tqdm(documents, f"Tokenizing ({split})", unit=" documents", delay=5)
+        segments = write_segments(folder / "segments", shown, tokenizer, segment_tokens)
         stores[split] = TokenStore(segments, settings.chunk_size, tokenizer)
         build_index(stores[split])
     index = LexicalIndex(stores["train"])

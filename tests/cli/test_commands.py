@@ -110,3 +110,11 @@ def test_the_benchmark_preset_is_the_published_architecture():
         encoder_cross_attention_layers=[0],
     )
     assert preset("benchmark").model == expected
+
+
+def test_a_corpus_cannot_steer_or_break_the_terminal(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("red \x1b[31m café", encoding="utf-8")
+    run_command("prepare", tmp_path / "a.txt", "--out", tmp_path / "db", "--validation-fraction", 0)
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    result = run_python("-m", "retro", "db", "search", tmp_path / "db", "red")
+    assert r"red \ufffd[31m caf\xe9" in result.stdout

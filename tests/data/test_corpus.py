@@ -32,11 +32,11 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, content, encoding):
 
 
 def test_json_lines_read_the_same_however_they_were_saved(tmp_path):
-    content = '\ufeff{"ID": "a", "Text": "x\\r\\ny\u2028z"}\r\n  \r\n{"id": "b", "text": ""}'
+    content = '\ufeff{"ID": "a", "Text": "x\\r\\ny\u2028z"}\r\n  \r\n{"id": "b", "text": null}'
     assert read(tmp_path, {"A.JSONL": content}) == {"a": "x\ny\u2028z"}
 
 
-def test_hidden_and_binary_files_are_left_out_and_counted(tmp_path, capsys, monkeypatch):
+def test_hidden_and_binary_files_are_left_out_and_counted(tmp_path, monkeypatch):
     warnings = []
     monkeypatch.setattr(corpus_module.log, "warning", lambda *parts: warnings.append(parts[1:]))
     files = {"a.txt": "a", ".git/x": "b", "c.png": b"\x89PNG", "d.bin": b"a\0", "e.txt": " \n"}
