@@ -14,6 +14,8 @@ from typing import Any
 from retro.errors import RetroError, one_line, require
 
 StrPath = str | os.PathLike[str]
+_INNER_STAGING = ".partial"
+_UNCOUNTED = {_INNER_STAGING, "lost+found"}
 _PARSE_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -26,12 +28,21 @@ class Format:
     version: int
     made_by: str
 
+    @property
+    def header(self) -> dict[str, Any]:
+        return {"format": f"retro {self.name}", "version": self.version}
+
     def write(self, folder: Path, content: Mapping[str, Any]) -> None:
-        header = {"format": f"retro {self.name}", "version": self.version}
-        write_json(folder / self.manifest, {**header, **content})
+        write_json(folder / self.manifest, {**self.header, **content})
 
     def is_in(self, folder: Path) -> bool:
         return (folder / self.manifest).is_file()
+
+    def require_room(self, folder: Path) -> None:
+        require(
+            is_vacant(folder) or self.is_in(folder),
+            f"{folder} already holds something else; remove it, or choose another --out",
+        )
 
     def read(self, folder: Path) -> dict[str, Any]:
         wrong_kind = f"{folder} is not a retro {self.name}; {self.made_by} makes one"
@@ -61,6 +72,16 @@ class Format:
                 f"the {self.name} in {folder} is damaged ({one_line(error)}); restore it, or make "
                 f"it again with {self.made_by}"
             ) from error
+
+
+def is_our_output(folder: Path) -> bool:
+    """Whether `folder` is a database, model, run or quickstart, by how its manifest begins."""
+    for name in ("database.json", "config.json", "run.json", "report.json"):
+        if (folder / name).is_file():
+            with (folder / name).open("rb") as file:
+                if b'"format": "retro ' in file.read(32):
+                    return True
+    return False
 
 
 def fingerprint(*parts: object) -> str:
@@ -106,12 +127,12 @@ def write_json(path: Path, value: object) -> None:
 
 
 def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    return not folder.exists() or (folder.is_dir() and set(os.listdir(folder)) <= _UNCOUNTED)
 
 
 def nearest_folder(path: Path) -> Path:
-    """The closest existing folder above `path`, and so a place on the disk that will hold it."""
-    return next(folder for folder in path.resolve().parents if folder.is_dir())
+    """`path` or the closest existing folder above it: a place on the disk that will hold it."""
+    return next(folder for folder in (path, *path.resolve().parents) if folder.is_dir())
 
 
 @contextmanager
@@ -136,12 +157,13 @@ def staged_folder(
 ) -> Iterator[Path]:
     """Yield an empty folder that becomes `folder` if the block succeeds.
 
-    If `folder` already has files, the new ones are moved in once all are written, and old ones that
+    If `folder` exists, the new files are moved in once all are written, and old ones that
     match the patterns `replaces` go. What a killed process left at the staging name is cleared. A
     failure leaves nothing behind, not even the parent folders made for it.
     """
     target = folder.resolve()
-    staging = staging or _partial_name(target)
+    # A folder that exists may be a mount point or in use, so it is filled and not replaced.
+    staging = staging or (target / _INNER_STAGING if target.is_dir() else _partial_name(target))
     new_parents = [parent for parent in target.parents if not parent.exists()]
     target.parent.mkdir(parents=True, exist_ok=True)
     staging.mkdir(exist_ok=True)
@@ -161,7 +183,7 @@ def staged_folder(
 
 
 def _move_in(staging: Path, target: Path, replaces: Sequence[str]) -> None:
-    if is_vacant(target) and target != Path.cwd():
+    if not target.exists():
         staging.rename(target)
         return
     outdated = {path for pattern in replaces for path in target.glob(pattern)}

@@ -15,7 +15,12 @@ from retro.storage import Format, staged_folder
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
 
 MODEL_FORMAT = Format("model", "config.json", 1, made_by="retro train")
-_OUR_FILES = ("config.json", "model*.safetensors*", TOKENIZER_FORMAT.manifest)
+_OUR_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+    TOKENIZER_FORMAT.manifest,
+)
 
 
 def write_model_folder(
@@ -24,6 +29,11 @@ def write_model_folder(
     """Write a model into `folder`, in place of any that is there. Other files are kept."""
     if MODEL_FORMAT.is_in(folder):
         MODEL_FORMAT.read(folder)  # refuses to overwrite another program's config.json
+    else:
+        require(
+            not any(path for pattern in _OUR_FILES for path in folder.glob(pattern)),
+            f"{folder} holds a database or another program's model; save to another folder",
+        )
     require(not folder.is_file(), f"{folder} is a file; save the model to a folder")
     with staged_folder(folder, replaces=_OUR_FILES) as staging:
         write_tensors(staging, "model", weights)

@@ -24,6 +24,10 @@ from retro.errors import RetroError, one_line, require
 _SETTING = re.compile(r"(model|trainer|data|optimizer|parallel|checkpoint|logger)\.\w+=")
 
 
+class _PastHydra(BaseException):
+    """Carries a job's error out, as Hydra prints a line of its own for any `Exception`."""
+
+
 def _conf_folder() -> Path:
     """`conf/` is inside the package in a wheel, and beside it in a checkout."""
     package = Path(retro.__file__).parent
@@ -57,12 +61,17 @@ def run_with_hydra(
     @hydra.main(str(_conf_folder()), "train", version_base="1.3")
     def main(config: DictConfig) -> None:
         values: Any = OmegaConf.to_container(config, resolve=True)
-        task(values)
+        try:
+            task(values)
+        except (RetroError, OSError) as error:
+            raise _PastHydra(error) from error
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, rather than print a page and exit
     try:
         with command_line([*flags, *words]):
             main()
+    except _PastHydra as carrier:
+        raise carrier.args[0] from None
     except MissingConfigException as error:
         choices = ", ".join(error.options or ["a file in --config-dir"])
         raise RetroError(f"there is no preset {error.missing_cfg_file}; use {choices}") from error

@@ -2,8 +2,6 @@
 
 import dataclasses
 import logging
-import subprocess
-import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -20,7 +18,7 @@ from retro.cli.generate import describe
 from retro.cli.output import show
 from retro.cli.parser import is_override
 from retro.cli.process import keep_freed_memory, quieten_lightning
-from retro.cli.train import split_settings
+from retro.cli.train import split_settings, train_in_new_process
 from retro.config import RunConfig
 from retro.data.corpus import standard_library
 from retro.errors import require
@@ -32,12 +30,13 @@ from retro.inference.sampling import SamplingParams
 from retro.inference.sequence import Completion
 from retro.model.retro import RetroModel, load_for_inference
 from retro.retrieval.database import Database
-from retro.storage import write_json
+from retro.storage import Format
 from retro.training.metrics import read_metrics
 from retro.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)
 
+REPORT_FORMAT = Format("report", "report.json", 1, made_by="retro quickstart")
 _RUNS = {"retro": [], "baseline": ["model.cross_attention_layers=[]"]}
 _SAMPLE = SamplingParams(max_new_tokens=48, temperature=0.6, seed=0)
 _PROMPT_TOKENS = 48
@@ -51,11 +50,12 @@ def run(arguments: Namespace) -> None:
     run_with_hydra(partial(_check_settings, arguments), overrides)
 
     seconds: dict[str, float] = {}
-    with _stage(seconds, "prepare", "Building the database"):
+    with _stage(seconds, "prepare"):
         database = build_database(corpus or standard_library(), out / "db", arguments)
     for name, own_overrides in _RUNS.items():
         with _stage(seconds, name, f"Training {out / name}"):
-            _train(database, out / name, [*overrides, *own_overrides])
+            places = f"--db={database.path}", f"--out={out / name}"
+            train_in_new_process([*places, *overrides, *own_overrides])
     keep_freed_memory()
     with _stage(seconds, "eval", "Scoring the held-out documents"):
         model, baseline = (load_for_inference(out / name) for name in _RUNS)
@@ -70,7 +70,7 @@ def run(arguments: Namespace) -> None:
         "training_seconds": {name: rows[-1]["seconds"] for name, rows in metrics.items()},
         "sample": {"prompt": prompt, **dataclasses.asdict(completion)},
     }
-    write_json(out / "report.json", report)
+    REPORT_FORMAT.write(out, report)
     write_report(out / "report.html", report, scores, metrics)
     parts = [
         "A sample, continued from held-out text at the >>>:",
@@ -79,7 +79,7 @@ def run(arguments: Namespace) -> None:
         tables.verdict(report),
         f"The report is {out / 'report.html'}",
     ]
-    show(arguments.json, report, "\n" + "\n\n".join(parts))
+    show(arguments.json, REPORT_FORMAT.header | report, "\n" + "\n\n".join(parts))
 
 
 def _check_settings(arguments: Namespace, values: dict[str, Any]) -> None:
@@ -93,27 +93,12 @@ def _check_settings(arguments: Namespace, values: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _stage(seconds: dict[str, float], name: str, title: str) -> Iterator[None]:
-    log.info("==> %s", title)
+def _stage(seconds: dict[str, float], name: str, title: str = "") -> Iterator[None]:
+    if title:
+        log.info("==> %s", title)
     start = time.perf_counter()
     yield
     seconds[name] = time.perf_counter() - start
-
-
-def _train(database: Database, out: Path, overrides: list[str]) -> None:
-    """Train in a process of its own, as Lightning starts more ranks by repeating its command."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "retro",
-        "train",
-        f"--db={database.path}",
-        f"--out={out}",
-    ]
-    if status := subprocess.run([*command, *overrides], stdout=2, check=False).returncode:
-        require(status > 0, f"training {out} was killed; run the command again to resume")
-        sys.exit(status)  # it has said why
 
 
 def _sample(model: RetroModel, database: Database, scores: Scores) -> tuple[str, Completion]:

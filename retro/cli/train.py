@@ -1,6 +1,8 @@
 """`retro train`."""
 
 import inspect
+import subprocess
+import sys
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def run(arguments: Namespace) -> None:
-    paths = [f"{key}={quoted(path)}" for key, path in given(arguments, "db", "out").items()]
+    paths = [f"++{key}={quoted(path)}" for key, path in given(arguments, "db", "out").items()]
     flags = _flags(arguments, "cfg", "resolve", "config_dir", "config_name", "multirun")
     run_with_hydra(partial(_train, arguments), [*paths, *arguments.words], flags)
 
@@ -51,20 +53,30 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     require(places["db"], "--db is missing; give a database made by retro prepare")
     require(places["out"], "--out is missing; give a folder for the run")
     job = HydraConfig.get()
-    out = Path(job.runtime.output_dir if job.mode == RunMode.MULTIRUN else str(places["out"]))
+    out = Path(str(places["out"]))
     database = Database.open(str(places["db"]))
     config = RunConfig.from_dict(settings, database.model_settings())
     corpus = corpus_of(arguments.data, arguments)
+    flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
+    this_job = [*flags, *job.overrides.task]
+    if job.mode == RunMode.MULTIRUN:
+        return train_in_new_process([*this_job, f"++out={quoted(out / str(job.job.num))}"])
 
     from retro.training.run import train  # slow to import, so only once the settings are good
 
     quieten_lightning()
     keep_freed_memory()
     loggers = _loggers(places["logger"], out)
-    # Lightning starts the other ranks by running sys.argv again, which must be this job alone.
-    flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
-    with command_line(["train", *flags, *job.overrides.task, f"out={quoted(out)}"]):
-        train(config, database, out, corpus, loggers)
+    with command_line(["train", *this_job]):  # which Lightning runs again for each other rank
+        train(config, database, out, corpus, loggers, places["logger"])
+
+
+def train_in_new_process(words: list[str]) -> None:
+    """Run `retro train`. Ranks and their process groups last for one training only."""
+    command = [sys.executable, "-P", "-m", "retro", "train", *words]
+    if status := subprocess.run(command, stdout=2, check=False).returncode:
+        require(status > 0, "training was killed; repeat the command to resume")
+        sys.exit(status)  # it has said why
 
 
 def _loggers(settings: Any, out: Path) -> list["Logger"]:

@@ -9,7 +9,7 @@ from retro.config.settings import Settings
 from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig, ParallelConfig
 from retro.errors import require, require_known
 
-# These change how a step is computed, but not its result.
+# These change how a step is computed, and of its result only the draw of dropout masks.
 _FREE_ON_RESUME = {"model.activation_checkpointing", "data.micro_batch_size"}
 
 

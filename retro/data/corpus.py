@@ -1,6 +1,7 @@
 """Documents from text files, JSON Lines and folders of them."""
 
 import io
+import itertools
 import json
 import logging
 import os
@@ -12,8 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from retro.errors import RetroError, require
-from retro.storage import StrPath
-from retro.tokenizer import TOKENIZER_FORMAT
+from retro.storage import StrPath, is_our_output
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Corpus:
     """Where documents come from, and how to read them. Iteration order is fixed."""
 
     paths: tuple[StrPath, ...]
-    text_field: str = "text"
+    text_field: str | None = None  # of JSON Lines; None means "text"
     encoding: str = "utf-8"
 
     def __post_init__(self) -> None:
@@ -52,9 +52,12 @@ class Corpus:
     def __iter__(self) -> Iterator[Document]:
         left_out: dict[str, list[str]] = defaultdict(list)
         seen: dict[str, Path] = {}
+        has_records = False
         for path, name, must_be_text in self._files():
             try:
-                for document in self._read(path, name):
+                holds_records = self._holds_records(path)
+                has_records |= holds_records
+                for document in self._read(path, name, holds_records):
                     if not document.text.strip():
                         left_out["empty"].append(document.id)
                         continue
@@ -77,6 +80,11 @@ class Corpus:
             f"there is no {self.encoding} text in {', '.join(map(str, self.paths))}; give text "
             "files, JSON Lines, or a folder of them",
         )
+        require(
+            has_records or self.text_field is None,
+            "--text-field is for JSON Lines, and no file holds one JSON object with that field on "
+            "each line; convert the corpus, or drop the option",
+        )
         for reason, names in left_out.items():
             log.warning("Left out %d as %s, such as %s", len(names), reason, names[0])
 
@@ -92,9 +100,18 @@ class Corpus:
                 name = _printable((prefix / path.relative_to(root)).as_posix())
                 yield path, name, path.suffix.lower() in _TEXT
 
-    def _read(self, path: Path, name: str) -> Iterator[Document]:
+    def _holds_records(self, path: Path) -> bool:
+        """JSON Lines are often named `.json`, but so are files that are one document."""
+        if path.suffix.lower() != ".json":
+            return path.suffix.lower() in _JSON_LINES
+        try:
+            return any(itertools.islice(self._read(path, path.name, holds_records=True), 1))
+        except RetroError:
+            return False
+
+    def _read(self, path: Path, name: str, holds_records: bool) -> Iterator[Document]:
         with path.open(encoding=self.encoding) as file:
-            if path.suffix.lower() in _JSON_LINES:
+            if holds_records:
                 yield from self._records(file, path, name)
             else:
                 text = _without_nul(file.read(4096))  # a large binary file is not read further
@@ -114,10 +131,11 @@ class Corpus:
         except (ValueError, RecursionError):
             record = None
         require(isinstance(record, dict), f"{place} is not a JSON object; put one on each line")
-        text, identifier = _field(record, self.text_field), _field(record, "id")
+        field = self.text_field or "text"
+        text, identifier = _field(record, field), _field(record, "id")
         require(
             isinstance(text, str),
-            f"{place} has no text in a field {self.text_field!r}; choose one of "
+            f"{place} has no text in a field {field!r}; choose one of "
             f"{list(record)[:10]} with --text-field",
         )
         identifier = default_id if identifier in (None, "") else str(identifier)
@@ -163,13 +181,8 @@ def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
             continue
         if path.is_file():
             yield path
-        elif path.is_dir() and not _is_our_output(path):
+        elif path.is_dir() and not is_our_output(path):
             yield from _walk(path, (*ancestors, folder.resolve()))
-
-
-def _is_our_output(folder: Path) -> bool:
-    """A database or run, or a quickstart folder, which may well be written inside the corpus."""
-    return any(TOKENIZER_FORMAT.is_in(path) for path in (folder, folder / "model", folder / "db"))
 
 
 def standard_library() -> Iterator[Document]:

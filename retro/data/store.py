@@ -80,7 +80,7 @@ def write_segments(
     segments = []
     encoded = _encode(documents, tokenizer)
     while batch := _take(encoded, segment_tokens, lambda document: len(document[2])):
-        number = len(list(folder.glob("*")))
+        number = max((int(path.name) for path in folder.glob("[0-9]*")), default=-1) + 1
         segments.append(Segment.write(folder / f"{number:06d}", batch, tokenizer.fingerprint))
     return segments
 
@@ -127,7 +127,6 @@ class TokenStore:
         self.segments = list(segments)
         self.chunk_size = chunk_size
         self.tokenizer = tokenizer
-        self.fingerprint = fingerprint([s.fingerprint for s in segments], chunk_size)
         sizes = [np.diff(segment.offsets) for segment in segments]
         self.lengths: Array = np.concatenate([np.zeros(0, np.int64), *sizes])
         self.first_document = np.cumsum([0, *map(len, sizes)])  # of each segment, then the total

@@ -108,6 +108,8 @@ class Engine:
         if chunks and self.db and config.retrieves:
             queries = np.array(chunks)
             queries[queries == config.pad_id] = ABSENT
+            if config.eos_separates_documents:  # no one reads for a chunk that spans documents
+                queries[(queries[:, :-1] == config.eos_id).any(axis=1)] = ABSENT
             found = self.db.search_chunks(queries, config.num_neighbors)
         else:
             found = [[] for _ in chunks]

@@ -131,8 +131,10 @@ class RetroModel(nn.Module):
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write the config, whole weights and any tokenizer. Every tensor rank must call this."""
+        if self.groups.data.rank:
+            return
         weights = gather_state(self, self.state_dict().items())
-        if self.groups.is_first:
+        if self.groups.tensor.rank == 0:
             write_model_folder(Path(folder), self.config, weights, self.tokenizer)
 
     @classmethod

@@ -34,10 +34,6 @@ class Groups:
             data=Group.of(parallel_state.get_data_parallel_group()),
         )
 
-    @property
-    def is_first(self) -> bool:
-        return self.tensor.rank == self.data.rank == 0
-
 
 def initialize_groups(layout: ParallelConfig) -> Groups:
     """Divide the ranks of the default process group, which must exist. Safe to repeat."""

@@ -47,7 +47,8 @@ class Database:
             }
             self._splits = {split: self._store(segments[split]) for split in SPLITS}
             self._index = LexicalIndex(self._store(segments["train"] + segments["validation"]))
-        self.fingerprint = fingerprint([store.fingerprint for store in self._splits.values()])
+        contents = [[segment.fingerprint for segment in segments[split]] for split in SPLITS]
+        self.fingerprint = fingerprint(contents, self.chunk_size, self._retriever)
 
     @classmethod
     def open(cls, path: StrPath) -> "Database":
@@ -99,6 +100,13 @@ class Database:
             f"the model's vocab_size is {config.vocab_size}, and the tokenizer of {self.path} has "
             f"{self.tokenizer.vocab_size} ids; give the model that many",
         )
+        for name in ("pad_id", "eos_id"):
+            theirs, ours = getattr(config, name), getattr(self.tokenizer, name)
+            require(
+                theirs == ours or not 0 <= theirs < self.tokenizer.vocab_size,
+                f"the model's {name} is {theirs}, which means another token in {self.path}; "
+                f"use {ours}",
+            )
 
     def search(self, text: str, k: int = 2) -> list[Passage]:
         """Up to `k` passages that share tokens with `text`, best first, from all documents."""

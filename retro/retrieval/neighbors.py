@@ -18,6 +18,14 @@ TABLE_WIDTH = 10
 _TOKENS_PER_SEARCH = 1 << 15
 
 
+def _inputs(text: TokenStore, source: TokenStore) -> dict[str, object]:
+    return {
+        "chunk_size": text.chunk_size,
+        "text": [segment.fingerprint for segment in text.segments],
+        "source": [segment.fingerprint for segment in source.segments],
+    }
+
+
 @dataclass(frozen=True)
 class NeighborTable:
     """For each chunk of `text`, the places [chunks, width, 2] of its neighbours in `source`."""
@@ -50,7 +58,7 @@ class NeighborTable:
             for places in pool.map(search, text.chunk_batches(_TOKENS_PER_SEARCH)):
                 file.write(places.tobytes())
                 progress.update(len(places))
-        TABLE_FORMAT.write(folder, {"text": text.fingerprint, "source": source.fingerprint})
+        TABLE_FORMAT.write(folder, {"retriever": "lexical", **_inputs(text, source)})
         return cls.open(folder, text, source)
 
     @classmethod
@@ -58,7 +66,7 @@ class NeighborTable:
         manifest = TABLE_FORMAT.read(folder)
         with TABLE_FORMAT.reading(folder):
             require(
-                (manifest["text"], manifest["source"]) == (text.fingerprint, source.fingerprint),
+                all(manifest[key] == value for key, value in _inputs(text, source).items()),
                 f"{folder} was made for other tokens or chunks; run retro prepare again",
             )
             return cls(text, source, map_array(folder / "places.npy"))

@@ -31,8 +31,7 @@ def prepare(
 ) -> Database:
     """Build a database at `out`, or open the one that the same inputs have already built there."""
     out, settings = Path(out), settings or DatabaseConfig()
-    occupied = f"{out} already holds something else; remove it, or choose another --out"
-    require(is_vacant(out) or DATABASE_FORMAT.is_in(out), occupied)
+    DATABASE_FORMAT.require_room(out)
     with spooled(documents, nearest_folder(out)) as spool:
         given = tokenizer.fingerprint if tokenizer else None
         inputs = fingerprint(spool.fingerprint, given, settings.to_dict())
@@ -41,7 +40,10 @@ def prepare(
                 manifest = _build(folder, spool, settings, tokenizer, segment_tokens)
                 DATABASE_FORMAT.write(folder, {**manifest, "inputs": inputs})
         else:
-            require(DATABASE_FORMAT.read(out).get("inputs") == inputs, occupied)
+            require(
+                DATABASE_FORMAT.read(out).get("inputs") == inputs,
+                f"{out} was built from other text or settings; remove it, or choose another --out",
+            )
             log.info("%s is up to date", out)
     return Database.open(out)
 

@@ -8,11 +8,9 @@ from collections.abc import Iterable, Iterator
 
 import sentencepiece
 
-from retro.errors import require
 from retro.tokenizer.base import SPACE_MARK, Tokenizer
 
 _RESERVED_PIECES = 256 + 3  # every byte, then padding, end-of-text and unknown
-_MIN_VOCAB_SIZE = 300
 _RARE_CHARACTER_SHARE = 1e-5
 _TRAINING_BLOCK = 2048  # characters; the trainer skips longer "sentences"
 _ENCODING_BLOCK = 1 << 16  # characters; the encoder needs about 100 bytes for each
@@ -73,11 +71,6 @@ def _blocks(text: str, size: int) -> Iterator[str]:
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
     """Learn byte-pair merges. A text that has too few of them gets a smaller vocabulary."""
-    require(
-        vocab_size >= _MIN_VOCAB_SIZE,
-        f"--vocab-size {vocab_size} is too small: {_RESERVED_PIECES} ids stand for bytes and "
-        f"special tokens; use at least {_MIN_VOCAB_SIZE}",
-    )
     blocks = [block for text in texts for block in _blocks(text, _TRAINING_BLOCK)]
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(

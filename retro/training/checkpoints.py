@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
-from pytorch_lightning.callbacks import Checkpoint
 
 from retro.checkpoint.training_state import TrainingState
 from retro.config import CheckpointConfig
 from retro.errors import require
 from retro.training.module import RetroModule, parameter_names
+from retro.training.strategy import groups_of
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -23,11 +23,11 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-class RunCheckpoints(Checkpoint):
+class RunCheckpoints(pl.Callback):
     """Starts from the newest checkpoint in `folder`, and adds one now and then, and at the end."""
 
-    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
-        self.folder, self.config = folder, config
+    def __init__(self, folder: Path, config: CheckpointConfig, saves: bool) -> None:
+        self.folder, self.config, self.saves = folder, config, saves
         self._staging = folder.with_name(".checkpoint.partial")  # so `folder` has only whole ones
         self._saved_step = 0
 
@@ -70,7 +70,8 @@ class RunCheckpoints(Checkpoint):
 
     def _save(self, trainer: pl.Trainer) -> None:
         step, module = trainer.global_step, trainer.lightning_module
-        if step == self._saved_step:
+        # Data-parallel replicas are equal, so the first one speaks for all.
+        if step == self._saved_step or not self.saves or groups_of(trainer).data.rank:
             return
         self._saved_step = step
         stored = trainer.optimizers[0].state_dict()

@@ -92,6 +92,7 @@ class RetroModule(pl.LightningModule):
         self.meter.start()
 
     def training_step(self, batch: MicroBatch) -> Tensor:
+        self._batch_step = self.global_step
         if self.config.dropout:
             # Tensor ranks must drop the same units, and a resumed run those it would have dropped.
             torch.manual_seed(hash((self.seed, batch.number)))
@@ -115,15 +116,17 @@ class RetroModule(pl.LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
-        if gradient_clip_val and gradient_clip_algorithm == "value":
+        if gradient_clip_val is None or gradient_clip_val <= 0:
+            return
+        if gradient_clip_algorithm == "value":
             torch.nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
-        elif gradient_clip_val:
+        else:
             torch.nn.utils.clip_grads_with_norm_(
                 self.parameters(), gradient_clip_val, self._grad_norm
             )
 
     def on_train_batch_end(self, outputs: Any, batch: MicroBatch, batch_idx: int) -> None:
-        if (batch_idx + 1) % self.trainer.accumulate_grad_batches:
+        if self.global_step == self._batch_step:  # gradients are still accumulating
             return
         loss = self.meter.end_step(batch.step_targets)
         step, interval = self.global_step, self.trainer.log_every_n_steps  # type: ignore[attr-defined]

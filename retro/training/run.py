@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import yaml
 from pytorch_lightning.loggers import Logger
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from retro.config import RunConfig
 from retro.data.corpus import Corpus
@@ -33,6 +35,7 @@ def train(
     out: Path,
     corpus: Corpus | None = None,
     loggers: Sequence[Logger] = (),
+    logger_settings: object = None,
 ) -> None:
     """Train on `corpus`, or else on the database's training split, and write `out/model`."""
     metrics = MetricsFile(out / "metrics.csv")
@@ -43,13 +46,19 @@ def train(
         # The other ranks touch the folder only after the first has joined their process group.
         if trainer.is_global_zero:
             stack.enter_context(_opened_run(out, config, data, corpus))
-            found = checkpoints_in(out / "checkpoints") if trainer.checkpoint_callback else []
+            resolved = {"db": str(database.path), "logger": logger_settings, **config.to_dict()}
+            write_text(out / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))
+            found = checkpoints_in(out / "checkpoints")
             if found:
                 log.info("Resuming from %s", found[-1])
             metrics.continue_from(step_of(found[-1]) if found else 0)
         data.joined_text = out / "text" if corpus else None
-        with reporting_trainer_errors():
-            trainer.fit(module, datamodule=data)
+        try:
+            with reporting_trainer_errors():
+                trainer.fit(module, datamodule=data)
+        except SIGTERMException:  # which would exit with the status of success
+            log.warning("Stopped at step %d; repeat the command to resume", trainer.global_step)
+            raise SystemExit(128 + signal.SIGTERM) from None
         module.model.save_pretrained(out / "model")
         if trainer.is_global_zero:
             log.info("Saved %s after %d steps", out / "model", trainer.global_step)
@@ -60,10 +69,7 @@ def _opened_run(
     out: Path, config: RunConfig, data: RetroDataModule, corpus: Corpus | None
 ) -> Iterator[None]:
     """Make the run's folder, or check that it holds this very run, and lock it."""
-    require(
-        is_vacant(out) or RUN_FORMAT.is_in(out),
-        f"{out} already holds something else; remove it, or choose another --out",
-    )
+    RUN_FORMAT.require_room(out)
     with ExitStack() as stack:
         text = stack.enter_context(spooled(corpus, nearest_folder(out))) if corpus else None
         identity = {
@@ -81,9 +87,11 @@ def _opened_run(
             with locked(out):  # it stopped before it had anything to lose
                 shutil.rmtree(out / "text", ignore_errors=True)
                 _create(out, identity, config, data, text)
+    require(
+        checkpoints_in(out / "checkpoints") or not (out / "model").exists(),
+        f"{out} has a finished model and no checkpoint to resume from; choose another --out",
+    )
     with locked(out):
-        resolved = {"db": str(data.database.path), **config.to_dict()}
-        write_text(out / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))
         yield
 
 

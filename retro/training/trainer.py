@@ -1,7 +1,7 @@
 """A Lightning `Trainer` from a run's settings."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,9 @@ _REPLACED_ARGUMENTS = {
     "accumulate_grad_batches": "data.global_batch_size and data.micro_batch_size",
     "callbacks": "a plain Trainer, as in examples/train_with_lightning.py",
     "default_root_dir": "--out",
+    "limit_train_batches": "trainer.max_steps",
     "logger": "logger",
+    "overfit_batches": "--data with a small corpus",
     "plugins": "a plain Trainer, as in examples/train_with_lightning.py",
     "strategy": "parallel.tensor",
 }
@@ -32,9 +34,8 @@ _LIGHTNING_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"
 def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.Trainer:
     """Check the layout and build the trainer. Nothing is written, and no process starts."""
     arguments = _arguments(config)
-    callbacks: list[pl.Callback] = []
-    if arguments.get("enable_checkpointing") is not False:
-        callbacks.append(RunCheckpoints(out / "checkpoints", config.checkpoint))
+    saves = arguments.pop("enable_checkpointing", True) is not False
+    callbacks: list[pl.Callback] = [RunCheckpoints(out / "checkpoints", config.checkpoint, saves)]
     if arguments.get("enable_progress_bar") is not False:
         callbacks.append(StepProgressBar())
     is_alone = arguments.get("devices") == arguments.get("num_nodes") == config.parallel.tensor == 1
@@ -43,10 +44,13 @@ def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.
             **arguments,
             strategy="auto" if is_alone else MegatronStrategy(config.parallel.tensor),
             callbacks=callbacks,
+            enable_checkpointing=False,  # Lightning's own would be pickles
             logger=list(loggers),
             default_root_dir=out,
         )
-    config.data.micro_batches(config.parallel.data_ranks(trainer.world_size))
+    _, accumulated = config.data.micro_batches(config.parallel.data_ranks(trainer.world_size))
+    if isinstance(trainer.val_check_interval, int):
+        trainer.val_check_interval *= accumulated  # Lightning counts micro-batches, and we steps
     return trainer
 
 
@@ -66,21 +70,40 @@ def _arguments(config: RunConfig) -> dict[str, Any]:
     require_known(arguments, inspect.signature(pl.Trainer).parameters, "trainer.")
     for name, replacement in _REPLACED_ARGUMENTS.items():
         require(name not in arguments, f"trainer.{name} is set by retro; use {replacement}")
-    # Lightning takes these unchecked, and fails only once training is under way.
-    for name in ("max_steps", "log_every_n_steps", "num_nodes"):
-        value = arguments.get(name, 1)
-        ends_by_epochs = name == "max_steps" and value == -1 and arguments.get("max_epochs")
-        require(
-            ends_by_epochs or (type(value) is int and value >= 1),
-            f"trainer.{name} is {value!r}; it must be a whole number, at least 1",
-        )
-    interval = arguments.get("val_check_interval")
-    require(
-        not isinstance(interval, int | float) or interval > 0,
-        f"trainer.val_check_interval is {interval}; for no validation use limit_val_batches=0",
-    )
+    _check_values(arguments)
     precision = str(arguments.get("precision", "auto"))
     if precision == "auto":
         on_cpu = arguments.get("accelerator") == "cpu"
         precision = best_precision(torch.device("cpu") if on_cpu else best_device())
     return arguments | {"precision": _LIGHTNING_PRECISIONS.get(precision, precision)}
+
+
+def _check_values(arguments: dict[str, Any]) -> None:
+    """Lightning takes these unchecked, and goes wrong only once training is under way."""
+
+    def check(name: str, holds: Callable[[Any], object], expected: str) -> None:
+        if name in arguments and not holds(value := arguments[name]):
+            raise RetroError(f"trainer.{name} is {value!r}; it must be {expected}")
+
+    def is_count(value: Any) -> bool:
+        return type(value) is int and value >= 1
+
+    def is_number(value: Any) -> bool:
+        return isinstance(value, int | float)
+
+    count, has_epochs = "a whole number, at least 1", arguments.get("max_epochs")
+    check("max_steps", lambda value: is_count(value) or (value == -1 and has_epochs), count)
+    check("log_every_n_steps", is_count, count)
+    check("num_nodes", is_count, count)
+    check("max_time", lambda value: not is_number(value), "'DD:HH:MM:SS', in quotes")
+    check("gradient_clip_val", lambda value: not is_number(value) or value >= 0, "at least 0")
+    check(
+        "val_check_interval",
+        lambda value: not is_number(value) or value > 0,
+        "above 0; for no validation, set trainer.limit_val_batches=0",
+    )
+    check(
+        "check_val_every_n_epoch",
+        lambda value: value is None or not is_count(arguments.get("val_check_interval")),
+        "null, unless you also set trainer.val_check_interval=null",
+    )

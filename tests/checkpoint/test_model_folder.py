@@ -19,7 +19,7 @@ def test_a_saved_model_loads_the_same(tmp_path, database, dtype):
 
 
 def test_a_large_model_is_split_and_saving_again_leaves_no_old_file(tmp_path, monkeypatch):
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "model_best.safetensors").write_text("mine")
     with monkeypatch.context() as patch:
         patch.setattr(tensors, "MAX_FILE_BYTES", 20_000)
         lively_model().save_pretrained(tmp_path)
@@ -27,7 +27,11 @@ def test_a_large_model_is_split_and_saving_again_leaves_no_old_file(tmp_path, mo
     loaded = RetroModel.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), lively_model().state_dict())
     loaded.save_pretrained(tmp_path)
-    assert sorted(files_in(tmp_path)) == ["config.json", "model.safetensors", "notes.txt"]
+    assert sorted(files_in(tmp_path)) == [
+        "config.json",
+        "model.safetensors",
+        "model_best.safetensors",
+    ]
 
 
 def test_another_programs_config_is_not_overwritten(tmp_path):
@@ -35,6 +39,11 @@ def test_another_programs_config_is_not_overwritten(tmp_path):
     with pytest.raises(RetroError, match="not a retro model"):
         lively_model().save_pretrained(tmp_path)
     assert files_in(tmp_path) == {"config.json": b'{"model_type": "gpt2"}'}
+
+
+def test_a_database_is_not_overwritten(database):
+    with pytest.raises(RetroError, match="holds a database"):
+        lively_model().save_pretrained(database.path)
 
 
 @pytest.mark.parametrize(

@@ -35,10 +35,11 @@ def places(tmp_path_factory, corpus, database, trained):
         ("prepare {inputs}/one --out new/db", "one distinct document"),
         ("prepare {corpus} --otu new/db", "did you mean --out?"),
         ("prepare {corpus} --out {inputs}", "already holds something else"),
-        ("prepare {corpus} --out {db}", "already holds something else"),
+        ("prepare {corpus} --out {db}", "built from other text or settings"),
+        ("prepare {corpus} --out new/db --text-field body", "--text-field is for JSON Lines"),
         ("prepare {corpus} --out {corpus}/00.txt/db", "00.txt"),
         ("prepare {corpus} --out new/db --chunk-size 0", "--chunk-size is 0"),
-        ("prepare {corpus} --out new/db --vocab-size 10", "--vocab-size 10 is too small"),
+        ("prepare {corpus} --out new/db --vocab-size 10", "--vocab-size is 10"),
         ("prepare {corpus} --out new/db --validation-fraction 1", "--validation-fraction is 1"),
         ("prepare {corpus} --out new/db --encoding utf-9", "--encoding utf-9"),
         ("prepare {corpus} --out new/db --tokenizer ./absent", "absent does not exist"),
@@ -70,6 +71,10 @@ def places(tmp_path_factory, corpus, database, trained):
         (f"{TRAIN} trainer.precision=7", "Precision '7' is invalid"),
         (f"{TRAIN} trainer.strategy=ddp", "trainer.strategy is set by retro"),
         (f"{TRAIN} trainer.val_check_interval=0", "trainer.val_check_interval is 0"),
+        (f"{TRAIN} trainer.check_val_every_n_epoch=1", "trainer.val_check_interval=null"),
+        (f"{TRAIN} trainer.max_time=1", "trainer.max_time is 1"),
+        (f"{TRAIN} trainer.gradient_clip_val=-1", "trainer.gradient_clip_val is -1"),
+        (f"{TRAIN} trainer.limit_train_batches=6", "use trainer.max_steps"),
         (f"{TRAIN} parallel.tensor=2", "parallel.tensor is 2"),
         (f"{TRAIN} parallel.tensor=8 trainer.devices=8", "at most model.num_heads"),
         (f"{TRAIN} parallel.pipeline=2", "parallel.pipeline is 2"),
@@ -91,6 +96,8 @@ def places(tmp_path_factory, corpus, database, trained):
 def test_a_mistake_is_named(places, tmp_path, monkeypatch, command, message):
     monkeypatch.chdir(tmp_path)
     before = [files_in(place) for place in places.values()]
-    run_command(*shlex.split(command.format(**places))).assert_refused(message)
+    result = run_command(*shlex.split(command.format(**places)))
+    result.assert_refused(message)
+    assert len(result.stderr.splitlines()) == 1
     assert not list(tmp_path.iterdir())
     assert [files_in(place) for place in places.values()] == before

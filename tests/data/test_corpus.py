@@ -45,9 +45,17 @@ def test_hidden_and_binary_files_are_left_out_and_counted(tmp_path, monkeypatch)
     assert [(count, name) for count, _, name in warnings] == [(2, "c.png"), (1, "e.txt")]
 
 
-def test_a_database_inside_the_corpus_is_not_part_of_it(tmp_path, database):
-    (tmp_path / "db").symlink_to(database.path)
-    assert read(tmp_path, {"a.txt": "a"}) == {"a.txt": "a"}
+def test_our_own_output_inside_the_corpus_is_not_part_of_it(tmp_path, database, trained):
+    files = {"inner/a.txt": "a", "inner/run.json": "{}"}
+    read(tmp_path, files)
+    (tmp_path / "inner/db").symlink_to(database.path)
+    (tmp_path / "inner/run").symlink_to(trained)
+    assert read(tmp_path, {}) == files
+
+
+def test_a_json_file_is_records_if_its_lines_are(tmp_path):
+    files = {"a.json": '{"text": "x"}\n{"text": "y"}\n', "b.json": '{\n"text": "z"}'}
+    assert read(tmp_path, files) == {"a.json:1": "x", "a.json:2": "y", "b.json": files["b.json"]}
 
 
 def test_two_folders_may_hold_the_same_names(tmp_path):

@@ -63,8 +63,10 @@ def test_cached_logits_equal_a_full_pass(
     engine._runner.cache.keys_and_values.fill_(torch.nan)
     params = SamplingParams(max_new_tokens=60 - prompt_length, ignore_eos=True)
     (completion,) = engine.generate([tokens[:prompt_length]], params)
-    wanted = model.config.num_neighbors * model.config.retrieves
-    assert [len(passages) for passages in completion.sources] == [wanted] * 7
+    wanted = [model.config.num_neighbors * model.config.retrieves] * 7
+    if model.config.eos_separates_documents:
+        wanted[2] = 0
+    assert [len(passages) for passages in completion.sources] == wanted
     expected = full_logits(model, tokens, completion.sources)[prompt_length - 1 : -1]
     torch.testing.assert_close(torch.stack(seen), expected, atol=1e-4, rtol=0)
 
@@ -145,6 +147,15 @@ def test_a_bad_request_is_refused_at_once(model, prompts, message):
         Engine(model, None, cache_tokens=64).generate(prompts, GREEDY)
 
 
-def test_a_database_with_other_chunks_is_refused(database):
-    with pytest.raises(RetroError, match=r"chunk size 4, and .* has 8"):
-        Engine(lively_model(vocab_size=401), database)
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"chunk_size": 4}, r"chunk size 4, and .* has 8"),
+        ({"vocab_size": 400}, "vocab_size is 400"),
+        ({"pad_id": 5}, "pad_id is 5"),
+        ({"eos_id": 5}, "eos_id is 5"),
+    ],
+)
+def test_a_model_that_would_misread_the_database_is_refused(database, change, message):
+    with pytest.raises(RetroError, match=message):
+        Engine(lively_model(**database.model_settings() | change), database)

@@ -133,6 +133,12 @@ prepare.prepare(Corpus(({str(corpus)!r},)), {str(out)!r})
     assert list(tmp_path.iterdir()) == [out]
 
 
+def test_an_empty_folder_is_filled_in_place(database, tmp_path):
+    identity = tmp_path.stat().st_ino
+    prepare(documents(), tmp_path, SETTINGS)
+    assert (files_in(tmp_path), tmp_path.stat().st_ino) == (files_in(database.path), identity)
+
+
 def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(NeighborTable, "build", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):

@@ -1,6 +1,8 @@
 """`retro train`, as users run it."""
 
+import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -128,7 +130,7 @@ def test_several_ranks_resume_and_follow_one_process(
 def test_a_killed_run_resumes_exactly(train, tmp_path, monkeypatch):
     # Long sequences, so that the ten steps span several epochs.
     overrides = ("model.dropout=0.1", "data.sequence_length=256", "data.micro_batch_size=2")
-    overrides += ("trainer.val_check_interval=8",)
+    overrides += ("trainer.val_check_interval=4",)
     train(tmp_path / "whole", *overrides)
     train_until_killed(train, monkeypatch, tmp_path / "killed", *overrides)
     with (tmp_path / "killed/metrics.csv").open("a") as file:
@@ -146,8 +148,20 @@ def test_a_finished_run_stays_as_it_is_or_goes_further(train, plain, tmp_path):
     run = shutil.copytree(plain, tmp_path / "run")
     train(run)
     assert files_in(run) == files_in(plain)
-    train(run, "trainer.max_steps=12")
-    assert [row["step"] for row in read_metrics(run / "metrics.csv")] == list(range(1, 13))
+    train(run, "trainer.max_steps=12", "trainer.enable_checkpointing=false")
+    curve = outcome(run)[0]
+    assert (curve[:10], [row["step"] for row in curve[10:]]) == (outcome(plain)[0], [11, 12])
+    assert files_in(run / "checkpoints") == files_in(plain / "checkpoints")
+
+
+def test_a_terminated_run_does_not_report_success(database, tmp_path, monkeypatch):
+    def terminate(*arguments):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    monkeypatch.setattr(RetroModule, "on_train_batch_start", terminate)
+    result = run_command("train", "--db", database.path, "--out", tmp_path / "run", *RUN)
+    assert result.status == 143
+    assert "repeat the command to resume" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -170,6 +184,8 @@ def test_other_text_a_newer_checkpoint_and_a_second_writer_are_refused(
         run_command(*command).assert_refused("another process is writing")
     edit_json(run / "checkpoints/step-00000010/checkpoint.json", version=2)
     run_command(*command).assert_refused("checkpoint format 2")
+    shutil.rmtree(run / "checkpoints")
+    run_command(*command).assert_refused("no checkpoint to resume from")
 
 
 def test_a_diverged_run_stops_and_can_start_again(train, database, tmp_path):
