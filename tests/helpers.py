@@ -29,6 +29,7 @@ SMALL_RUN = (
     "model.copy_head=true",
     "data.sequence_length=32",
     "data.global_batch_size=4",
+    "optimizer.lr=3e-3",
     "optimizer.warmup_steps=2",
     "trainer.accelerator=cpu",
     "trainer.precision=32",

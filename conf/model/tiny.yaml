@@ -18,8 +18,9 @@ data:
   global_batch_size: 8
 
 optimizer:
-  lr: 3e-3
-  warmup_steps: 50
+  lr: 6e-3
+  beta2: 0.99
+  warmup_steps: 200
 
 trainer:
   max_steps: 1200

@@ -44,9 +44,15 @@ class MegatronStrategy(DDPStrategy):
 
     def setup(self, trainer: pl.Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
-            return super().setup(trainer)
-        # Outside `fit`, DDPStrategy would overwrite every shard with rank 0's.
-        return super(DDPStrategy, self).setup(trainer)
+            super().setup(trainer)
+            return
+        # Outside `fit`, DDPStrategy would also overwrite every shard with rank 0's.
+        assert self.accelerator is not None
+        assert self.model is not None
+        self.accelerator.setup(trainer)
+        self.precision_plugin.convert_module(self.model)
+        self.model_to_device()
+        self.setup_precision_plugin()
 
     def configure_ddp(self) -> None:
         if self.groups.data.size > 1:
