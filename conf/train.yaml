@@ -3,8 +3,6 @@ defaults:
   - _self_
   - model: tiny
   - logger: csv
-  - override hydra/job_logging: none
-  - override hydra/hydra_logging: none
 
 db: null
 out: null
@@ -49,12 +47,3 @@ trainer:
   limit_val_batches: 16
   num_sanity_val_steps: 0
   enable_model_summary: false
-
-# A run's folder is `out`. Hydra itself writes only the index of a sweep.
-hydra:
-  output_subdir: null
-  run:
-    dir: .
-  sweep:
-    dir: ${out}
-    subdir: ${hydra.job.num}

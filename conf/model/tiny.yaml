@@ -23,4 +23,5 @@ optimizer:
   warmup_steps: 200
 
 trainer:
-  max_steps: 1200
+  max_steps: 1000
+  val_check_interval: 100

@@ -24,6 +24,16 @@ from retro.errors import RetroError, one_line, require
 _SETTING = re.compile(r"(model|trainer|data|optimizer|parallel|checkpoint|logger)\.\w+=")
 
 
+# A run's folder is `out`, whichever file it starts from. Hydra writes only a sweep's index.
+_HYDRA_SETTINGS = (
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+    "hydra.output_subdir=null",
+    "hydra.run.dir=.",
+    "hydra.sweep.dir=${out}",
+)
+
+
 class _PastHydra(BaseException):
     """Carries a job's error out, as Hydra prints a line of its own for any `Exception`."""
 
@@ -68,7 +78,7 @@ def run_with_hydra(
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, rather than print a page and exit
     try:
-        with command_line([*flags, *words]):
+        with command_line([*flags, *_HYDRA_SETTINGS, *words]):
             main()
     except _PastHydra as carrier:
         raise carrier.args[0] from None

@@ -6,12 +6,12 @@ from typing import Any, get_args
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from retro.data.store import ABSENT, Array
 from retro.errors import require
 from retro.evaluation.overlap import chunk_overlaps
 from retro.model.retro import RetroModel
+from retro.progress import progress
 from retro.retrieval.neighbors import NeighborTable
 from retro.retrieval.sequences import Condition, Sequences
 
@@ -93,7 +93,7 @@ def _token_losses(model: RetroModel, sequences: Sequences, condition: Condition)
     numbers = np.arange(len(sequences))
     # A position's loss is that of the token after it, so the first token's comes first.
     losses = [np.zeros(1, dtype=np.float32)]
-    for start in tqdm(numbers[::batch_size], f"Scoring ({condition})", unit="batch", delay=15):
+    for start in progress(f"Scoring ({condition})", numbers[::batch_size], unit="batch"):
         arrays = sequences.read(numbers[start : start + batch_size], condition)
         inputs = {name: torch.from_numpy(x).to(model.device) for name, x in arrays.items()}
         losses.append(model(**inputs, return_logits=False).token_losses.flatten().cpu().numpy())

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from retro.data.store import ABSENT, Array, TokenStore, map_array
 from retro.errors import require
+from retro.progress import progress
 from retro.retrieval.lexical import LexicalIndex
 from retro.storage import Format
 
@@ -51,13 +51,13 @@ class NeighborTable:
         with (
             (folder / "places.npy").open("wb") as file,
             ThreadPoolExecutor(os.cpu_count()) as pool,
-            tqdm(desc="Finding neighbours", total=shape[0], unit=" chunks", delay=5) as progress,
+            progress("Finding neighbours", total=shape[0], unit=" chunks") as bar,
         ):
             header = {"descr": "<i4", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
             for places in pool.map(search, text.chunk_batches(_TOKENS_PER_SEARCH)):
                 file.write(places.tobytes())
-                progress.update(len(places))
+                bar.update(len(places))
         TABLE_FORMAT.write(folder, {"retriever": "lexical", **_inputs(text, source)})
         return cls.open(folder, text, source)
 

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from tqdm import tqdm
-
 from retro.config import DatabaseConfig
 from retro.data.corpus import Document
 from retro.data.spool import Spool, spooled
 from retro.data.store import SEGMENT_TOKENS, TokenStore, write_segments
 from retro.errors import require
+from retro.progress import progress
 from retro.retrieval.database import DATABASE_FORMAT, SPLITS, Database
 from retro.retrieval.lexical import LexicalIndex, build_index
 from retro.retrieval.neighbors import NeighborTable
@@ -72,7 +71,7 @@ def _build(
 
     stores = {}
     for split, documents in splits.items():
-        shown = tqdm(documents, f"Tokenizing ({split})", unit=" documents", delay=5)
+        shown = progress(f"Tokenizing ({split})", documents, unit=" documents")
         segments = write_segments(folder / "segments", shown, tokenizer, segment_tokens)
         stores[split] = TokenStore(segments, settings.chunk_size, tokenizer)
         build_index(stores[split])

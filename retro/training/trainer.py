@@ -15,7 +15,7 @@ from retro.config import RunConfig
 from retro.errors import RetroError, one_line, require, require_known
 from retro.ops.hardware import best_device, best_precision
 from retro.training.checkpoints import RunCheckpoints
-from retro.training.progress import StepProgressBar
+from retro.training.progress_bar import StepProgressBar
 from retro.training.strategy import MegatronStrategy
 
 _REPLACED_ARGUMENTS = {

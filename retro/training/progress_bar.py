@@ -1,11 +1,11 @@
 """A progress bar over the steps of the whole run, on standard error."""
 
-import sys
 from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.callbacks import ProgressBar
-from tqdm import tqdm
+
+from retro.progress import progress
 
 _SHOWN = {
     "train_loss": "loss {:.3f}",
@@ -26,14 +26,13 @@ class StepProgressBar(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._bar = tqdm(
-            desc="Training",
+        self._bar = progress(
+            "Training",
             total=trainer.estimated_stepping_batches,
             initial=trainer.global_step,
             unit="step",
             disable=not self._enabled,
-            mininterval=0.2 if sys.stderr.isatty() else 15,  # a log file keeps every update
-            dynamic_ncols=True,
+            delay=0,
         )
 
     def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
