@@ -45,7 +45,7 @@ def telling_passage(scores: Scores) -> ShownPassage:
     chunks = [
         ShownChunk(
             list(_pieces(store.tokenizer, scores.tokens[chunk], gains[chunk])),
-            _neighbors_read(scores, chunk) if scores.is_scored[chunk, 0] else [],
+            _neighbors_read(scores, chunk),
         )
         for chunk in range(start, start + count)
     ]
@@ -54,6 +54,9 @@ def telling_passage(scores: Scores) -> ShownPassage:
 
 def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[Piece]]]:
     """The best neighbours of the chunk before, which are those that `chunk` is predicted from."""
+    starts_document = not scores.is_scored[chunk, 0]
+    if starts_document or chunk % scores.chunks_per_window == 0:
+        return []
     table, count = scores.table, min(scores.num_neighbors, _SHOWN_NEIGHBORS)
     text = [scores.tokens[chunk - 1, -1], *scores.tokens[chunk]]
     pairs = set(itertools.pairwise(text))

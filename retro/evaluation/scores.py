@@ -29,6 +29,7 @@ class Scores:
 
     table: NeighborTable
     num_neighbors: int
+    chunks_per_window: int
     tokens: Array
     is_scored: Array
     losses: dict[Condition, Array]  # in nats
@@ -78,13 +79,13 @@ def score(model: RetroModel, table: NeighborTable) -> Scores:
         is_scored.any(),
         "the database's validation split is empty; give a corpus to score with --data",
     )
-    length = max(1, config.sequence_length // store.chunk_size) * store.chunk_size
-    sequences = Sequences(table, length, config)
+    chunks_per_window = max(1, config.sequence_length // store.chunk_size)
+    sequences = Sequences(table, chunks_per_window * store.chunk_size, config)
     conditions = CONDITIONS if config.retrieves else CONDITIONS[-1:]
     losses = {condition: _token_losses(model, sequences, condition) for condition in conditions}
     # For a model that does not retrieve, the conditions are all the same.
     losses = {condition: losses.get(condition, losses["off"]) for condition in CONDITIONS}
-    return Scores(table, config.num_neighbors, tokens, is_scored, losses)
+    return Scores(table, config.num_neighbors, chunks_per_window, tokens, is_scored, losses)
 
 
 @torch.inference_mode()
