@@ -176,13 +176,14 @@ class RetroModule(pl.LightningModule):
         checkpoint["state_dict"] = convert(self, checkpoint["state_dict"].items())
         for optimizer in checkpoint.get("optimizer_states", []):
             names = parameter_names(optimizer)
-            optimizer["state"] = {
-                index: {
-                    kind: convert(self, [(names[index], x)])[names[index]] if x.ndim else x
-                    for kind, x in state.items()
-                }
-                for index, state in sorted(optimizer["state"].items())
-            }
+            states = {index: dict(state) for index, state in sorted(optimizer["state"].items())}
+            # Moments are shaped and sharded like their parameters; the step count is a scalar.
+            kinds = {kind for state in states.values() for kind, x in state.items() if x.ndim}
+            for kind in sorted(kinds):
+                moments = convert(self, [(names[i], state[kind]) for i, state in states.items()])
+                for index, state in states.items():
+                    state[kind] = moments[names[index]]
+            optimizer["state"] = states
 
 
 def parameter_names(optimizer_state: dict[str, Any]) -> list[str]:
