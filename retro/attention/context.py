@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from retro.config import RetroConfig
-from retro.ops.chunks import chunk_documents, match_lengths
+from retro.ops.chunks import match_lengths, to_chunks
 from retro.ops.masks import PADDING
 from retro.ops.rotary import Rotation, rotation_at
 
@@ -25,11 +25,16 @@ def rotation_for(config: RetroConfig, positions: Tensor) -> Rotation:
 class Context(ABC):
     """The positions of one forward pass through a stack, and the keys that they may see."""
 
-    rotation: Rotation
     neighbors: "Neighbors | None" = None
 
+    def __init__(self, config: RetroConfig, positions: Tensor) -> None:
+        self.positions = positions  # [n] or [b, n]
+        self.rotation = rotation_for(config, positions)
+
     @abstractmethod
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
+    ) -> Tensor:
         """Self-attention: [b, n, heads, size] over these [b, n, kv heads, size] and any earlier."""
 
 
@@ -43,20 +48,20 @@ class Neighbors(ABC):
         self,
         config: RetroConfig,
         ids: Tensor,
-        retrieving_documents: Tensor,
+        owners: Tensor,
         reading_documents: Tensor,
         slots: Tensor,
         recent: Tensor,
     ) -> None:
         """Describe the windows.
 
-        `ids` [w, r, l] are their neighbours, found for chunks whose tokens have the document ids
-        `retrieving_documents` [w, m]. Their positions have `reading_documents` [w, s], lie at
-        `slots` [s] or [w, s] of the window, and follow the tokens `recent` [w, s, MAX_MATCH].
+        `ids` [w, r, l] are their neighbours, which the documents `owners` [w] may read. Their
+        positions have `reading_documents` [w, s], lie at `slots` [s] or [w, s] of the window, and
+        follow the tokens `recent` [w, s, MAX_MATCH].
         """
-        self._pad_id = config.pad_id
+        self._pad_id, self._chunk_size = config.pad_id, config.chunk_size
         real = ids != config.pad_id
-        owner = chunk_documents(retrieving_documents)[:, None]
+        owner = owners[:, None]
         self.tokens = (ids * real).flatten(1)  # [w, k], with 0 for padding
         self.real = real.flatten(1)  # [w, k]
         self.reads = (  # [w, s]
@@ -76,13 +81,13 @@ class Neighbors(ABC):
     def new_real(self) -> Tensor:
         return self.new_ids != self._pad_id
 
-    @abstractmethod
     def chunk_states(self, states: Tensor) -> Tensor:
         """From the decoder's `states` [b, n, d], those of the retrieving chunks: [c, m, d]."""
+        return to_chunks(states, self._chunk_size)
 
-    @abstractmethod
     def keys_and_values(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
         """Each window's [w, k, kv heads, size]. `project` gives those of the c new chunks."""
+        return project()
 
     @abstractmethod
     def to_windows(self, x: Tensor) -> Tensor:

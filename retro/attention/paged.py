@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from retro.attention.context import Context, KeysAndValues, Neighbors, rotation_for
+from retro.attention.context import Context, KeysAndValues, Neighbors
 from retro.attention.local import LocalContext, LocalNeighbors
 from retro.config import RetroConfig
 from retro.ops.attention import attention
-from retro.ops.chunks import MAX_MATCH, recent_tokens
+from retro.ops.chunks import MAX_MATCH, chunk_owners, recent_tokens
 from retro.ops.masks import PADDING
 from retro.ops.paged import cache_slots, read_cache, visible_slots, write_cache
 
@@ -61,9 +62,10 @@ class CachedBatch:
 
 
 class PrefillContext(LocalContext):
-    """An ordinary pass over one whole prompt, which also fills the cache.
+    """An ordinary pass over whole prompts of one length, which also fills the cache.
 
-    `neighbor_ids` is [1, chunks, r, l]. A prompt shorter than a chunk comes padded to one.
+    `neighbor_ids` [1, chunks, r, l] are for a lone prompt. One that is shorter than a chunk comes
+    padded to a chunk.
     """
 
     def __init__(
@@ -77,14 +79,16 @@ class PrefillContext(LocalContext):
         if neighbor_ids is not None:
             neighbors = _PrefillNeighbors(config, cache, batch, neighbor_ids)
         super().__init__(config, batch.documents, neighbors)
-        positions = torch.arange(int(batch.lengths[0]), device=batch.tokens.device)[None]
+        positions = self.positions[: int(batch.lengths[0])].expand(len(batch.lengths), -1)
         self._cache = cache
         self._slots = cache_slots(batch.block_tables, positions, cache.block_size)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
+    ) -> Tensor:
         length = self._slots.shape[1]
         self._cache.store(layer, self._slots, key[:, :length], value[:, :length])
-        return super().attend(layer, query, key, value)
+        return super().attend(layer, query, key, value, dropout)
 
 
 class _PrefillNeighbors(LocalNeighbors):
@@ -122,7 +126,7 @@ class DecodeContext(Context):
     ) -> None:
         positions = batch.lengths[:, None] - 1
         own = batch.documents.gather(1, positions)
-        self.rotation = rotation_for(config, positions)
+        super().__init__(config, positions)
         if neighbor_ids is not None:
             self.neighbors = _DecodeNeighbors(config, cache, batch, neighbor_ids)
         self._cache = cache
@@ -130,35 +134,58 @@ class DecodeContext(Context):
         self._new_slots = cache_slots(batch.block_tables, positions, cache.block_size)
         self._visible_slots = visible_slots(batch.block_tables, self._visible, cache.block_size)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
+    ) -> Tensor:
         self._cache.store(layer, self._new_slots, key, value)
         keys, values = (
             read_cache(x, self._visible_slots) for x in self._cache.keys_and_values[layer]
         )
-        return attention(query, keys, values, self._visible)
+        return attention(query, keys, values, self._visible, dropout=dropout)
 
 
-class _DecodeNeighbors(Neighbors):
-    """One window of one position for each sequence."""
+def _before(end: Tensor, count: int, x: Tensor) -> Tensor:
+    """The `count` entries of each row of `x` [b, n] before `end` [b], or else `PADDING`."""
+    positions = end[:, None] + torch.arange(-count, 0, device=end.device)
+    return x.gather(1, positions.clamp(min=0)).masked_fill(positions < 0, PADDING)
+
+
+class LatestNeighbors(Neighbors):
+    """One window of one position for each sequence. Its neighbours `ids` [b, r, l] are all new."""
+
+    def __init__(self, config: RetroConfig, batch: CachedBatch, ids: Tensor) -> None:
+        size = config.chunk_size
+        self._slots = batch.lengths % size
+        chunk_end = batch.lengths - self._slots
+        # The latest complete chunk, and the open one after it as far as it goes.
+        around = _before(
+            chunk_end + size, 2 * size, F.pad(batch.documents, (0, size), value=PADDING)
+        )
+        owners = chunk_owners(around, size)[:, 0]
+        tokens, documents = (
+            _before(batch.lengths, MAX_MATCH, x) for x in (batch.tokens, batch.documents)
+        )
+        recent = recent_tokens(tokens, documents)[:, -1:]
+        super().__init__(config, ids, owners, documents[:, -1:], self._slots[:, None], recent)
+        self.new_ids, self.new_real_context = ids, around[:, :size] != PADDING
+
+    def to_windows(self, x: Tensor) -> Tensor:
+        return x
+
+    def from_windows(self, x: Tensor) -> Tensor:
+        return x
+
+
+class _DecodeNeighbors(LatestNeighbors):
+    """Only the neighbours of a chunk that this token completes are new. The rest are cached."""
 
     def __init__(
         self, config: RetroConfig, cache: PagedCache, batch: CachedBatch, ids: Tensor
     ) -> None:
-        def before(end: Tensor, count: int, x: Tensor) -> Tensor:
-            positions = end[:, None] + torch.arange(-count, 0, device=end.device)
-            return x.gather(1, positions.clamp(min=0)).masked_fill(positions < 0, PADDING)
-
-        slots = batch.lengths % config.chunk_size
-        retrieving = before(batch.lengths - slots, config.chunk_size, batch.documents)
-        tokens, documents = (
-            before(batch.lengths, MAX_MATCH, x) for x in (batch.tokens, batch.documents)
-        )
-        recent = recent_tokens(tokens, documents)[:, -1:]
-        super().__init__(config, ids, retrieving, documents[:, -1:], slots[:, None], recent)
-
-        completes_chunk = slots == 0
+        super().__init__(config, batch, ids)
+        completes_chunk = self._slots == 0
         self.new_ids = ids[completes_chunk]
-        self.new_real_context = retrieving[completes_chunk] != PADDING
+        self.new_real_context = self.new_real_context[completes_chunk]
         self._cache, self._lanes, self._new_lanes = cache, batch.lanes, batch.lanes[completes_chunk]
         self._chunk_positions = (batch.lengths - 1) % config.chunk_size
 
@@ -172,9 +199,3 @@ class _DecodeNeighbors(Neighbors):
             self._cache.store_neighbors(layer, self._new_lanes, *project())
         key, value = self._cache.neighbors[layer][:, self._lanes]
         return key, value
-
-    def to_windows(self, x: Tensor) -> Tensor:
-        return x
-
-    def from_windows(self, x: Tensor) -> Tensor:
-        return x

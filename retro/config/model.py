@@ -6,6 +6,7 @@ from typing import Literal
 from retro.config.settings import Settings
 
 IGNORED = -100  # a target that does not count towards the loss
+Activation = Literal["gelu", "gelu_tanh", "squared_relu", "geglu", "geglu_tanh", "reglu", "swiglu"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,11 +31,14 @@ class RetroConfig(Settings):
     ffn_hidden_size: int | None = None
     norm: Literal["layernorm", "rmsnorm"] = "layernorm"
     norm_epsilon: float = 1e-5
-    activation: Literal["gelu", "gelu_tanh", "geglu", "geglu_tanh", "swiglu"] = "gelu"
+    norm_placement: Literal["pre", "post", "normformer"] = "pre"
+    ffn_norm_groups: int = 1
+    activation: Activation = "gelu"
     bias: bool = True
     output_bias: bool = False
     rotary_size: int | None = None
     rotary_base: float = 10000.0
+    learned_positions: int = 0
 
     # Retrieval. Without cross-attention layers the model is a plain GPT.
     cross_attention_layers: tuple[int, ...] = (2, 5)
@@ -45,6 +49,7 @@ class RetroConfig(Settings):
     encoder_hidden_size: int | None = None
     encoder_num_heads: int | None = None
     encoder_ffn_hidden_size: int | None = None
+    encoder_final_norm: bool = True
 
     # Aids to copying
     match_bias: bool = False
@@ -58,19 +63,24 @@ class RetroConfig(Settings):
 
     # Training
     dropout: float = 0.0
+    attention_dropout: float = 0.0
     init_std: float = 0.02
     activation_checkpointing: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_at_least(1, *(name for name in vars(self) if name.endswith(("size", "heads"))))
+        may_be_zero = ("encoder_num_layers", "rotary_size", "learned_positions")
+        sizes = (name for name in vars(self) if name.endswith(("size", "heads", "groups")))
+        self._check_at_least(1, *(name for name in sizes if name not in may_be_zero))
         self._check_at_least(1, "num_layers", "num_neighbors", "sequence_length", "rotary_base")
-        self._check_at_least(0, "encoder_num_layers")
-        self._check_fraction("dropout")
+        self._check_at_least(0, *may_be_zero)
+        self._check_fraction("dropout", "attention_dropout")
         for name in ("norm_epsilon", "init_std"):
             self._check(name, getattr(self, name) > 0, "above 0")
         self._check("pad_id", self.pad_id != self.eos_id, "different from model.eos_id")
         self._check_heads()
+        self._check_ffn_norm()
+        self._check_learned_positions()
         self._check_layers("cross_attention_layers", "num_layers")
         self._check_layers("encoder_cross_attention_layers", "encoder_num_layers")
 
@@ -86,6 +96,19 @@ class RetroConfig(Settings):
         self._check(name, self.rotary_width % 2 == 0, "even, as rotary positions turn pairs")
         expected = f"at most the head size ({self.head_width})"
         self._check("rotary_size", self.rotary_width <= self.head_width, expected)
+
+    def _check_ffn_norm(self) -> None:
+        groups, has_norm = self.ffn_norm_groups, self.norm_placement == "normformer"
+        self._check("ffn_norm_groups", has_norm or groups == 1, "1 without normformer")
+        expected = f"a divisor of the feed-forward's width ({self.ffn_width})"
+        self._check("ffn_norm_groups", self.ffn_width % groups == 0, expected)
+
+    def _check_learned_positions(self) -> None:
+        if limit := self.learned_positions:
+            expected = f"at most model.learned_positions ({limit})"
+            self._check("sequence_length", self.sequence_length <= limit, expected)
+            fits = not self.retrieves or 2 * self.chunk_size <= limit
+            self._check("chunk_size", fits, f"at most half of model.learned_positions ({limit})")
 
     def _check_divides(self, name: str, width: int, heads_name: str, heads: int) -> None:
         self._check(name, width % (2 * heads) == 0, f"a multiple of twice {heads_name} ({heads})")
@@ -112,7 +135,11 @@ class RetroConfig(Settings):
 
     @property
     def rotary_width(self) -> int:
-        return self.rotary_size or self.head_width
+        return self.head_width if self.rotary_size is None else self.rotary_size
+
+    @property
+    def is_gated(self) -> bool:
+        return "glu" in self.activation
 
     @property
     def ffn_width(self) -> int:
@@ -139,7 +166,7 @@ class RetroConfig(Settings):
             num_heads=heads,
             num_kv_heads=self.kv_heads if heads == self.num_heads else heads,
             head_size=head_size,
-            rotary_size=min(self.rotary_size or head_size, head_size),
+            rotary_size=head_size if self.rotary_size is None else min(self.rotary_size, head_size),
             ffn_hidden_size=self.encoder_ffn_hidden_size or scaled_ffn,
             cross_attention_layers=(0,) if cross_layers is None else cross_layers,
         )

@@ -31,6 +31,11 @@ class RunConfig:
         require(is_flag, f"compile is {self.compile!r}; it must be true or false")
         self.data.check_chunk_size(self.model.chunk_size)
         self.parallel.check_model(self.model)
+        require(
+            not (self.compile and self.model.attention_dropout and self.parallel.tensor > 1),
+            "compile cannot give each rank of parallel.tensor its own model.attention_dropout "
+            "masks; set compile=false or model.attention_dropout=0",
+        )
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], database: Mapping[str, int]) -> "RunConfig":

@@ -13,6 +13,7 @@ from retro.inference.allocator import Allocator
 from retro.inference.runner import Runner
 from retro.inference.sampling import SamplingParams, sample
 from retro.inference.sequence import Completion, Sequence
+from retro.model.inputs import check_length
 from retro.model.retro import RetroModel, load_for_inference
 from retro.retrieval.database import Database
 from retro.storage import StrPath
@@ -123,7 +124,10 @@ class Engine:
             all(0 <= token < config.vocab_size or token == config.pad_id for token in tokens),
             f"a prompt has ids outside the vocabulary; use 0 to {config.vocab_size - 1}",
         )
+        check_length(config, "a prompt", len(tokens))
         length = len(tokens) + params.max_new_tokens
+        if config.learned_positions:  # the last token is never an input, so it needs none
+            length = min(length, config.learned_positions + 1)
         require(
             length <= self._capacity,
             f"a prompt of {len(tokens):,} tokens with {params.max_new_tokens:,} new ones does not "

@@ -1,81 +1,86 @@
 """The transformer block, and the stack of them that both the encoder and the decoder are."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any, TypeVar
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from retro.attention.context import Context
 from retro.config import RetroConfig
 from retro.model.cross_attention import CrossAttention
+from retro.model.feed_forward import FeedForward
 from retro.model.self_attention import SelfAttention
-from retro.model.weights import input_weight, output_weight
 from retro.parallel.groups import Groups
-from retro.parallel.layers import ColumnLinear, RowLinear
 
+T = TypeVar("T")
 # What cross-attention reads, or a function that makes it from the first such layer's input.
 Source = Tensor | Callable[[Tensor], Tensor | None] | None
 
-_tanh_gelu = partial(F.gelu, approximate="tanh")
-_ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], bool]] = {  # function, is gated
-    "gelu": (F.gelu, False),
-    "gelu_tanh": (_tanh_gelu, False),
-    "geglu": (F.gelu, True),
-    "geglu_tanh": (_tanh_gelu, True),
-    "swiglu": (F.silu, True),
-}
 
-
-def make_norm(config: RetroConfig, size: int) -> nn.Module:
+def make_norm(config: RetroConfig, size: int, wanted: object = True) -> nn.Module:
+    if not wanted:
+        return nn.Identity()
     return (nn.RMSNorm if config.norm == "rmsnorm" else nn.LayerNorm)(size, config.norm_epsilon)
 
 
-class FeedForward(nn.Module):
-    def __init__(self, config: RetroConfig, groups: Groups) -> None:
-        super().__init__()
-        self.activation, is_gated = _ACTIVATIONS[config.activation]
-
-        def widening() -> ColumnLinear:
-            weight = input_weight(config, config.ffn_width, config.hidden_size)
-            return ColumnLinear(weight, config.bias, groups.tensor)
-
-        self.gate = widening() if is_gated else None
-        self.up = widening()
-        self.output = RowLinear(output_weight(config, config.ffn_width), config.bias, groups.tensor)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """[..., hidden] -> [..., hidden]"""
-        if self.gate is None:
-            return self.output(self.activation(self.up(x)))
-        return self.output(self.activation(self.gate(x)) * self.up(x))
+def final_norm(config: RetroConfig, size: int, wanted: bool = True) -> nn.Module:
+    """The norm after a stack. Post-norm blocks already end with one."""
+    return make_norm(config, size, wanted and config.norm_placement != "post")
 
 
 class Block(nn.Module):
-    """Self-attention, cross-attention if it has any, and feed-forward, each after a norm."""
+    """Self-attention, cross-attention if it has any, and feed-forward, each with a norm.
+
+    That norm comes before its sublayer, or under post-norm after the residual sum. NormFormer also
+    normalises what each attention puts out.
+    """
 
     def __init__(
         self, config: RetroConfig, groups: Groups, layer: int, cross: CrossAttention | None
     ) -> None:
         super().__init__()
-        self.attention_norm = make_norm(config, config.hidden_size)
+        size, is_normformer = config.hidden_size, config.norm_placement == "normformer"
+        self.is_post_norm = config.norm_placement == "post"
+        self.attention_norm = make_norm(config, size)
         self.attention = SelfAttention(config, groups, layer)
-        self.cross_norm = make_norm(config, config.hidden_size) if cross else None
+        self.attention_output_norm = make_norm(config, size, is_normformer)
+        self.cross_norm = make_norm(config, size, cross)
         self.cross_attention = cross
-        self.feed_forward_norm = make_norm(config, config.hidden_size)
+        self.cross_output_norm = make_norm(config, size, is_normformer and cross)
+        self.feed_forward_norm = make_norm(config, size)
         self.feed_forward = FeedForward(config, groups)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, context: Context, source: Source) -> tuple[Tensor, Source]:
         """[b, n, hidden] -> the same, and the source for later blocks."""
-        x = x + self.dropout(self.attention(self.attention_norm(x), context))
-        if self.cross_norm and self.cross_attention:
-            normed = self.cross_norm(x)
-            if callable(source):
-                source = source(normed)
-            x = x + self.dropout(self.cross_attention(normed, context, source))
-        return x + self.dropout(self.feed_forward(self.feed_forward_norm(x))), source
+        x, y = self.begin(x, context)
+        if self.cross_attention and callable(source):
+            source = source(y)
+        return self.finish(x, y, context, source), source
+
+    def begin(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Self-attention. Returns the residual stream, and the next sublayer's input."""
+        attended = self.attention(self._input(self.attention_norm, x), context)
+        x = self._join(self.attention_norm, x, self.attention_output_norm(attended))
+        return x, self._input(
+            self.cross_norm if self.cross_attention else self.feed_forward_norm, x
+        )
+
+    def finish(self, x: Tensor, y: Tensor, context: Context, source: Source) -> Tensor:
+        """Cross-attention and feed-forward, from what `begin` returns."""
+        if self.cross_attention:
+            read = self.cross_attention(y, context, source)
+            x = self._join(self.cross_norm, x, self.cross_output_norm(read))
+            y = self._input(self.feed_forward_norm, x)
+        return self._join(self.feed_forward_norm, x, self.feed_forward(y))
+
+    def _input(self, norm: nn.Module, x: Tensor) -> Tensor:
+        return x if self.is_post_norm else norm(x)
+
+    def _join(self, norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
+        x = x + self.dropout(update)
+        return norm(x) if self.is_post_norm else x
 
 
 class Stack(nn.ModuleList):
@@ -94,8 +99,11 @@ class Stack(nn.ModuleList):
     def forward(self, x: Tensor, context: Context, source: Source) -> Tensor:
         """[b, n, hidden] -> [b, n, hidden]"""
         for block in self:
-            if self.recomputes and self.training:
-                x, source = checkpoint(block, x, context, source, use_reentrant=False)
-            else:
-                x, source = block(x, context, source)
+            x, source = self.run(block, x, context, source)
         return x
+
+    def run(self, part: Callable[..., T], *inputs: Any) -> T:
+        """Call a block or a part of one, under activation checkpointing if that is on."""
+        if self.recomputes and self.training:
+            return checkpoint(part, *inputs, use_reentrant=False)
+        return part(*inputs)

@@ -11,7 +11,8 @@ from retro.config import RetroConfig
 from retro.model.weights import copying_weights, cross_attention_weights
 from retro.ops.attention import attention
 from retro.ops.chunks import MAX_MATCH
-from retro.ops.rotary import rotate
+from retro.ops.rotary import Rotation, rotate
+from retro.parallel.dropout import AttentionDropout
 from retro.parallel.groups import Groups
 from retro.parallel.layers import ColumnLinear, RowLinear
 from retro.parallel.sharding import Sharding
@@ -30,6 +31,7 @@ class CrossAttention(nn.Module):
         self.query = ColumnLinear(query, config.bias, groups.tensor, query_unit)
         self.key_value = ColumnLinear(key_value, config.bias, groups.tensor, 2 * size)
         self.output = RowLinear(output, config.bias, groups.tensor, query_unit)
+        self.dropout = AttentionDropout(config.attention_dropout, groups.tensor)
 
     def _queries(self, x: Tensor) -> Tensor:
         return self.query(x).unflatten(-1, (-1, self.head_size))
@@ -49,7 +51,8 @@ class EncoderCrossAttention(CrossAttention):
         """`x` [c * r, l, hidden] and `states` [c, m, decoder's hidden] -> [c * r, l, hidden]"""
         query = rotate(self._queries(x), context.rotation)
         key, value = self._keys_and_values(states)
-        attended = attention(
+        attended = self.dropout(
+            attention,
             rearrange(query, "(c r) l h e -> c (r l) h e", c=states.shape[0]),
             rotate(key, context.context_rotation),
             value,
@@ -88,30 +91,46 @@ class ChunkedCrossAttention(CrossAttention):
         neighbors = context.neighbors
         if neighbors is None:
             return self._unread(x).expand_as(x)
-        key, value = neighbors.keys_and_values(
-            self.layer, lambda: self._project(encoded, neighbors)
+        keys_and_values = neighbors.keys_and_values(
+            self.layer, lambda: self.project(encoded, neighbors.new_real, neighbors.key_rotation)
         )
-        query = rotate(self._queries(neighbors.to_windows(x)), neighbors.query_rotation)
-        attended = attention(query, key, value, neighbors.real, self._score_bias(neighbors))
-        output = neighbors.from_windows(self.output(attended.flatten(2)))
+        attended = self.attend(
+            neighbors.to_windows(x),
+            neighbors.query_rotation,
+            keys_and_values,
+            neighbors.real,
+            self._score_bias(neighbors),
+        )
+        output = neighbors.from_windows(self.output(attended))
         reads = neighbors.from_windows(neighbors.reads[..., None])
         return torch.where(reads, output, self._unread(output))
+
+    def project(self, encoded: Tensor | None, real: Tensor, rotation: Rotation) -> KeysAndValues:
+        """`encoded` [c, r, l, ...] with `real` tokens [c, r, l] -> [c, r * l, kv heads, size]"""
+        assert encoded is not None, "a context with new neighbours has had them encoded"
+        key, value = self._keys_and_values(encoded)
+        if self.key_gate is not None:
+            # A key that describes the token before lets a query find "what follows my token".
+            previous = F.pad((key * real[..., None, None])[:, :, :-1], (0, 0, 0, 0, 1, 0))
+            key = torch.lerp(key, previous, self.key_gate.sigmoid().to(key.dtype))
+        return rotate(key, rotation).flatten(1, 2), value.flatten(1, 2)
+
+    def attend(
+        self,
+        windows: Tensor,
+        rotation: Rotation,
+        keys_and_values: KeysAndValues,
+        allowed: Tensor,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """[w, s, hidden] -> [w, s, heads * size], over the keys `allowed` [w, k] or [w, s, k]."""
+        query = rotate(self._queries(windows), rotation)
+        return self.dropout(attention, query, *keys_and_values, allowed, bias).flatten(2)
 
     def _unread(self, like: Tensor) -> Tensor:
         if self.bias_everywhere and self.output.bias is not None:
             return self.output.bias.to(like.dtype)
         return like.new_zeros(())
-
-    def _project(self, encoded: Tensor | None, neighbors: Neighbors) -> KeysAndValues:
-        assert encoded is not None, "a context with new neighbours has had them encoded"
-        key, value = self._keys_and_values(encoded)
-        if self.key_gate is not None:
-            # A key that describes the token before lets a query find "what follows my token".
-            previous = F.pad(
-                (key * neighbors.new_real[..., None, None])[:, :, :-1], (0, 0, 0, 0, 1, 0)
-            )
-            key = torch.lerp(key, previous, self.key_gate.sigmoid().to(key.dtype))
-        return rotate(key, neighbors.key_rotation).flatten(1, 2), value.flatten(1, 2)
 
     def _score_bias(self, neighbors: Neighbors) -> Tensor | None:
         if self.match_bias is None or neighbors.match is None:

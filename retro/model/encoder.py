@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
-from retro.model.block import Stack, make_norm
+from retro.model.block import Stack, final_norm
 from retro.model.cross_attention import EncoderCrossAttention
 from retro.model.weights import encoder_projection
 from retro.parallel.groups import Groups
@@ -25,7 +25,7 @@ class Encoder(nn.Module):
             self.layers = Stack(
                 own, groups, lambda _: EncoderCrossAttention(own, groups, config.hidden_size)
             )
-        self.norm = make_norm(config, config.encoder_width)
+        self.norm = final_norm(config, config.encoder_width, config.encoder_final_norm)
         if config.copy_init:
             # Random layers would blur the tokens that copying needs, so they start silent.
             for module in self.modules():

@@ -28,17 +28,29 @@ def check_inputs(
             f"neighbor_ids has shape {list(neighbor_ids.shape)}; for input_ids {shape} and chunks "
             f"of {config.chunk_size}, give [{leading[0]}, {leading[1]}, neighbours, tokens]"
         )
-    _check_range(config, "input_ids", input_ids)
-    _check_range(config, "neighbor_ids", neighbor_ids)
+    for name, ids in (("input_ids", input_ids), ("neighbor_ids", neighbor_ids)):
+        if ids is not None:
+            check_length(config, name, ids.shape[-1])
+            _check_range(config, name, ids)
     if targets is not None:
         _check_range(config, "targets", targets * (targets != IGNORED))
 
 
-def _check_range(config: RetroConfig, name: str, ids: Tensor | None) -> None:
+def check_length(config: RetroConfig, name: str, length: int) -> None:
+    if 0 < config.learned_positions < length:
+        raise RetroError(
+            f"{name} has {length} tokens, and the model has learned {config.learned_positions} "
+            "positions; shorten it"
+        )
+
+
+def _check_range(config: RetroConfig, name: str, ids: Tensor) -> None:
+    check_ids(name, ids * (ids != config.pad_id), config.vocab_size)
+
+
+def check_ids(name: str, ids: Tensor, vocab_size: int) -> None:
     """A sharded embedding would take a stray id for another rank's, and say nothing."""
-    if ids is None:
-        return
-    is_valid = (((ids >= 0) & (ids < config.vocab_size)) | (ids == config.pad_id)).all()
+    is_valid = ((ids >= 0) & (ids < vocab_size)).all()
     message = f"{name} holds ids outside the vocabulary; use the model's own tokenizer"
     if torch.compiler.is_compiling() or not ids.is_cpu:
         torch._assert_async(is_valid, message)  # reading the answer would stall the device

@@ -11,16 +11,18 @@ from retro.attention.context import Context, Neighbors
 from retro.attention.local import LocalContext, LocalNeighbors
 from retro.checkpoint.model_folder import ModelFolder, write_model_folder
 from retro.config import IGNORED, RetroConfig
-from retro.model.block import Stack, make_norm
+from retro.model.block import Stack, final_norm
 from retro.model.copy_head import Candidates, CopyHead
 from retro.model.cross_attention import ChunkedCrossAttention
 from retro.model.encoder import Encoder
 from retro.model.inputs import check_inputs
+from retro.model.positions import Positions
 from retro.model.weights import input_weight
 from retro.ops import masks
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel.groups import Groups
-from retro.parallel.layers import TiedEmbedding
+from retro.parallel.head import TiedHead
+from retro.parallel.layers import ShardedEmbedding
 from retro.parallel.sharding import gather_state
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
@@ -41,10 +43,12 @@ class RetroModel(nn.Module):
         self.groups = groups = groups or Groups.current()
         self.tokenizer: Tokenizer | None = None
         table = input_weight(config, config.vocab_size, config.hidden_size)
-        self.embedding = TiedEmbedding(table, config.output_bias, groups.tensor)
+        self.embedding = ShardedEmbedding(table, groups.tensor)
+        self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
         self.layers = Stack(config, groups, partial(ChunkedCrossAttention, config, groups))
-        self.norm = make_norm(config, config.hidden_size)
+        self.norm = final_norm(config, config.hidden_size)
+        self.head = TiedHead(self.embedding.vocabulary, config.output_bias)
         self.encoder = Encoder(config, groups) if config.retrieves else None
         self.copy_head = CopyHead(config) if config.retrieves and config.copy_head else None
 
@@ -93,20 +97,21 @@ class RetroModel(nn.Module):
     def decode(self, input_ids: Tensor, context: Context) -> Tensor:
         """The final states [b, n, hidden] of `input_ids` [b, n], in any context."""
         encode = partial(self._encode, context.neighbors) if context.neighbors else None
-        return self.norm(self.layers(self._embed(input_ids), context, encode))
+        return self.norm(self.layers(self._embed(input_ids, context.positions), context, encode))
 
     def candidates(self, neighbors: Neighbors | None) -> Candidates | None:
         return Candidates.of(neighbors) if neighbors and self.copy_head else None
 
     def logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
         """[b, n, hidden] -> [b, n, vocabulary], copying included."""
-        logits = self.embedding.logits(hidden)
+        logits = self.head.logits(hidden, self.embedding.weight)
         if candidates is None or self.copy_head is None:
             return logits
         return self.copy_head.logits(hidden, logits, candidates)
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        return self.dropout(self.embedding(ids * (ids != self.config.pad_id)))
+    def _embed(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        words = self.embedding(ids * (ids != self.config.pad_id))
+        return self.dropout(self.positions(words, positions))
 
     def _encode(self, neighbors: Neighbors, states: Tensor) -> Tensor | None:
         assert self.encoder is not None, "only a model that retrieves is given neighbours"
@@ -119,11 +124,11 @@ class RetroModel(nn.Module):
     def _log_likelihood(
         self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
     ) -> Tensor:
+        log_probabilities = partial(self.head.log_probabilities, hidden, self.embedding.weight)
         if candidates is None or self.copy_head is None:
-            return self.embedding.log_probabilities(hidden, targets[..., None]).squeeze(-1)
+            return log_probabilities(targets[..., None]).squeeze(-1)
         wanted = torch.cat([targets[..., None], candidates.tokens], dim=-1)
-        log_p = self.embedding.log_probabilities(hidden, wanted)
-        return self.copy_head.log_likelihood(hidden, log_p, targets, candidates)
+        return self.copy_head.log_likelihood(hidden, log_probabilities(wanted), targets, candidates)
 
     @property
     def device(self) -> torch.device:

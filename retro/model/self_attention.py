@@ -1,5 +1,7 @@
 """Self-attention with rotary positions and grouped-query heads."""
 
+from functools import partial
+
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -7,6 +9,7 @@ from retro.attention.context import Context
 from retro.config import RetroConfig
 from retro.model.weights import input_weight, output_weight
 from retro.ops.rotary import rotate
+from retro.parallel.dropout import AttentionDropout
 from retro.parallel.groups import Groups
 from retro.parallel.layers import ColumnLinear, RowLinear
 
@@ -23,6 +26,7 @@ class SelfAttention(nn.Module):
         self.query_key_value = ColumnLinear(weight, config.bias, groups.tensor, unit)
         weight = output_weight(config, config.num_heads * size)
         self.output = RowLinear(weight, config.bias, groups.tensor, queries * size)
+        self.dropout = AttentionDropout(config.attention_dropout, groups.tensor)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[b, n, hidden] -> [b, n, hidden]"""
@@ -32,8 +36,8 @@ class SelfAttention(nn.Module):
             part=self.queries_per_key + 2,
             e=self.head_size,
         ).split([self.queries_per_key, 1, 1], dim=3)
-        attended = context.attend(
-            self.layer,
+        attended = self.dropout(
+            partial(context.attend, self.layer),
             rotate(query.flatten(2, 3), context.rotation),
             rotate(key.squeeze(3), context.rotation),
             value.squeeze(3),

@@ -1,4 +1,4 @@
-"""Attention without a causal order, as the encoder, cross-attention and cached decoding use."""
+"""Attention under a given mask, as the encoder, cross-attention and cached decoding use."""
 
 import torch
 import torch.nn.functional as F
@@ -7,38 +7,44 @@ from torch import Tensor
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, real_keys: Tensor, bias: Tensor | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    allowed: Tensor,
+    bias: Tensor | None = None,
+    dropout: float = 0.0,
 ) -> Tensor:
     """Attend from `query` [b, q, heads, size] to `key` and `value` [b, k, kv heads, size].
 
-    `real_keys` [b, k] is false at padding, and `bias` [b, heads, q, k] is added to the scores.
-    Returns [b, q, heads, size], with zeros in rows that have no real key.
+    `allowed` [b, k] or [b, q, k] is false at hidden keys, and `bias` [b, heads, q, k] is added to
+    the scores. Returns [b, q, heads, size], with zeros in rows that have no allowed key.
     """
+    allowed = allowed[:, None] if allowed.ndim == 2 else allowed
     # A row without keys attends to its padding instead, which keeps every gradient finite.
-    has_keys = real_keys.any(-1, keepdim=True)
-    hidden = (has_keys & ~real_keys)[:, None, None, :]
+    has_keys = allowed.any(-1, keepdim=True)
+    hidden = (has_keys & ~allowed)[:, None]
     offset = torch.zeros_like(hidden, dtype=query.dtype).masked_fill(hidden, -torch.inf)
     if bias is not None:
         offset = offset + bias.to(query.dtype)
     # On CPU the fused kernel has no gradient for a bias, and in bf16 is slow on short keys.
     unfused = query.is_cpu and (bias is not None or query.dtype == torch.bfloat16)
-    attended = (_by_matmul if unfused else _fused)(query, key, value, offset)
-    return attended * has_keys[:, :, None, None]
+    attended = (_by_matmul if unfused else _fused)(query, key, value, offset, dropout)
+    return attended * has_keys[..., None]
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, offset: Tensor) -> Tensor:
+def _fused(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: float) -> Tensor:
     # CUDA's kernels take a mask or grouped heads, but not both.
     repeats = query.shape[2] // key.shape[2]
     if repeats > 1:
         key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, attn_mask=offset).transpose(1, 2)
+    return F.scaled_dot_product_attention(query, key, value, offset, dropout).transpose(1, 2)
 
 
-def _by_matmul(query: Tensor, key: Tensor, value: Tensor, offset: Tensor) -> Tensor:
+def _by_matmul(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: float) -> Tensor:
     batch, length, heads, size = query.shape
     grouped = rearrange(query * size**-0.5, "b q (kv g) e -> b kv (g q) e", kv=key.shape[2])
     scores = grouped @ key.permute(0, 2, 3, 1)
     weights = (scores.view(batch, heads, length, -1) + offset).softmax(-1)
-    attended = weights.view(scores.shape) @ value.transpose(1, 2)
+    attended = F.dropout(weights, dropout).view(scores.shape) @ value.transpose(1, 2)
     return rearrange(attended, "b kv (g q) e -> b q (kv g) e", q=length)

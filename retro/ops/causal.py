@@ -13,14 +13,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from retro.ops.masks import PADDING
+from retro.ops.attention import attention
+from retro.ops.masks import PADDING, document_mask
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> Tensor:
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, documents: Tensor, dropout: float = 0.0
+) -> Tensor:
     """Attend from `query` [b, n, heads, size] to `key` and `value` [b, n, kv heads, size].
 
     `documents` [b, n] is on the CPU. Returns [b, n, heads, size], with zeros at padding.
     """
+    if dropout:  # the CPU's fused kernel has none, so this case takes the [n, n] mask
+        allowed = ~document_mask(documents.to(query.device))
+        return attention(query, key, value, allowed, dropout=dropout)
     attended: Tensor = _forward(query, key, value, documents)[0]
     return attended
 

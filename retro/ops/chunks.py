@@ -35,15 +35,20 @@ def from_windows(windows: Tensor, length: int) -> Tensor:
     return _pad_positions(shifted[:, : length - chunk_size + 1], chunk_size - 1, 0)
 
 
-def chunk_documents(documents: Tensor) -> Tensor:
-    """The document that holds all the real tokens of each chunk: [c, m] -> [c].
+def chunk_owners(documents: Tensor, chunk_size: int) -> Tensor:
+    """The document that may read each complete chunk's neighbours: [b, n] -> [b, n // m].
 
-    A chunk that spans two has `PADDING`, so that no one reads neighbours found through another's
-    text. So has a chunk of nothing but padding.
+    It is the one that holds all the chunk's real tokens or, for a chunk of nothing but padding,
+    the one that follows. A chunk that spans two has `PADDING`, so that no one reads neighbours
+    found through another's text.
     """
-    latest = documents.amax(-1)
-    is_whole = ((documents == latest[:, None]) | (documents == PADDING)).all(-1)
-    return latest.masked_fill(~is_whole, PADDING)
+    padded = _pad_positions(documents, 0, chunk_size, PADDING)
+    chunks = to_chunks(padded, chunk_size).unflatten(0, (len(documents), -1))
+    is_real = chunks != PADDING
+    first = chunks.gather(-1, is_real.byte().argmax(-1, keepdim=True))
+    is_whole = ((chunks == first) | ~is_real).all(-1)
+    own, following = first[:, :-1, 0], first[:, 1:, 0]
+    return torch.where(own == PADDING, following, own).masked_fill(~is_whole[:, :-1], PADDING)
 
 
 def recent_tokens(tokens: Tensor, documents: Tensor) -> Tensor:

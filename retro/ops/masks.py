@@ -8,8 +8,13 @@ PADDING = -1  # the document id of a padded position
 
 def document_ids(tokens: Tensor, pad_id: int, eos_id: int | None) -> Tensor:
     """Number the documents of `tokens` [b, n]. An end-of-text token is in the one that it ends."""
-    ends = torch.zeros_like(tokens) if eos_id is None else (tokens == eos_id).long()
-    return (ends.cumsum(-1) - ends).masked_fill(tokens == pad_id, PADDING)
+    ends = torch.zeros_like(tokens, dtype=torch.bool) if eos_id is None else tokens == eos_id
+    return number_documents(ends, tokens != pad_id)
+
+
+def number_documents(ends: Tensor, real: Tensor) -> Tensor:
+    """As `document_ids`, from flags [b, n] for each document's last token and for real tokens."""
+    return (ends.cumsum(-1) - ends.long()).masked_fill(~real, PADDING)
 
 
 def padding_mask(real_queries: Tensor, real_keys: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ def visible_slots(block_tables: Tensor, visible: Tensor, block_size: int) -> Ten
 
 def write_cache(cache: Tensor, slots: Tensor, values: Tensor) -> None:
     """Store `values` [b, n, ...] at `slots` [b, n]."""
-    cache.flatten(0, 1).index_copy_(0, slots.flatten(), values.flatten(0, 1).to(cache.dtype))
+    values = values.detach().flatten(0, 1).to(cache.dtype)
+    cache.flatten(0, 1).index_copy_(0, slots.flatten(), values)
 
 
 def read_cache(cache: Tensor, slots: Tensor) -> Tensor:

@@ -21,13 +21,20 @@ def rotary_angles(positions: Tensor, width: int, base: float) -> Tensor:
 
 def rotation_at(positions: Tensor, width: int, base: float) -> Rotation:
     angles = rotary_angles(positions, width, base)[..., None, :]
-    cos, sin = angles.cos(), angles.sin()
-    return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+    return rotation_by(torch.cat([angles, angles], dim=-1))
+
+
+def rotation_by(angles: Tensor) -> Rotation:
+    """From `angles` [..., width], one for each channel."""
+    first, second = angles.float().sin().chunk(2, dim=-1)
+    return Rotation(angles.float().cos(), torch.cat([-first, second], dim=-1))
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn the leading channels of `x` [..., n, heads, size], and pass the rest through."""
     width = rotation.cos.shape[-1]
+    if not width:
+        return x
     if width < x.shape[-1]:
         return torch.cat([rotate(x[..., :width], rotation), x[..., width:]], dim=-1)
     first, second = x.chunk(2, dim=-1)

@@ -5,11 +5,10 @@ Each is built from its whole starting weight, so a seed gives the same model at 
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from retro.parallel.collectives import enter_shards, join_shards, sum_shards
+from retro.parallel.collectives import enter_shards, sum_shards
 from retro.parallel.groups import Group
 from retro.parallel.megatron import (
     ColumnParallelLinear,
@@ -86,51 +85,26 @@ class RowLinear(_ShardedLayer, RowParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
             return F.linear(x, self.weight, self.bias)
-        total = sum_shards(F.linear(x, self.weight), self.group)
+        total = self.without_bias(x)
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
+    def without_bias(self, x: Tensor) -> Tensor:
+        return sum_shards(F.linear(x, self.weight), self.group)
 
-class TiedEmbedding(_ShardedLayer, VocabParallelEmbedding):
-    """The table of token vectors, sharded by token, which is the output head as well."""
 
-    def __init__(self, weight: Tensor, output_bias: bool, group: Group) -> None:
+class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
+    """The table of token vectors, sharded by token."""
+
+    def __init__(self, weight: Tensor, group: Group) -> None:
         sharding = Sharding(group, weight.shape[0])
         super().__init__(sharding.padded_size, weight.shape[1], **_megatron_arguments(group))
-        self.bias = nn.Parameter(torch.empty(sharding.local_size)) if output_bias else None
+        self.bias = None
         self.vocabulary = sharding
         self._start_from(weight, sharding)
-
-    def _local(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Which `ids` this rank holds, and its rows for them."""
-        local = ids - self.vocabulary.start
-        is_held = (local >= 0) & (local < self.vocabulary.local_size)
-        return is_held, local * is_held
 
     def forward(self, ids: Tensor) -> Tensor:
         """[...] -> [..., hidden]"""
         if self.group.size == 1:
             return F.embedding(ids, self.weight)
-        is_held, rows = self._local(ids)
+        is_held, rows = self.vocabulary.locate(ids)
         return sum_shards(F.embedding(rows, self.weight) * is_held[..., None], self.group)
-
-    def _local_logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(enter_shards(hidden, self.group), self.weight, self.bias)
-        real = self.vocabulary.size - self.vocabulary.start
-        if real >= logits.shape[-1]:
-            return logits
-        is_padding = torch.arange(logits.shape[-1], device=logits.device) >= real
-        return logits.masked_fill(is_padding, torch.finfo(logits.dtype).min)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[..., hidden] -> [..., vocabulary], whole on every rank."""
-        return join_shards(self._local_logits(hidden), self.group)[..., : self.vocabulary.size]
-
-    def log_probabilities(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        """log p of `ids` [..., k] given `hidden` [..., hidden], in fp32. Gathers no logits."""
-        logits = self._local_logits(hidden).float()
-        if self.group.size == 1:
-            return logits.log_softmax(-1).gather(-1, ids)
-        is_held, rows = self._local(ids)
-        chosen = sum_shards(logits.gather(-1, rows) * is_held, self.group)
-        totals = join_shards(logits.logsumexp(-1, keepdim=True), self.group)
-        return chosen - totals.logsumexp(-1, keepdim=True)

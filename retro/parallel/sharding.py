@@ -35,6 +35,12 @@ class Sharding:
     def start(self) -> int:
         return self.group.rank * self.local_size
 
+    def locate(self, indexes: Tensor) -> tuple[Tensor, Tensor]:
+        """Which `indexes` this rank holds, and where; 0 for the others."""
+        local = indexes - self.start
+        is_held = (local >= 0) & (local < self.local_size)
+        return is_held, local * is_held
+
     def shard(self, whole: Tensor) -> Tensor:
         if self.group.size == 1:
             return whole

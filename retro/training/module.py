@@ -93,7 +93,7 @@ class RetroModule(pl.LightningModule):
 
     def training_step(self, batch: MicroBatch) -> Tensor:
         self._batch_step = self.global_step
-        if self.config.dropout:
+        if self.config.dropout or self.config.attention_dropout:
             # Tensor ranks must drop the same units, and a resumed run those it would have dropped.
             torch.manual_seed(hash((self.seed, batch.number)))
         losses = self._score(**batch.inputs, return_logits=False).token_losses

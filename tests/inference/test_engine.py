@@ -44,6 +44,8 @@ def full_logits(model, tokens, sources):
         AIDS | {"encoder_num_layers": 0, "eos_separates_documents": False},
         {"cross_attention_bias_everywhere": True, "align_continuation": False},
         {"cross_attention_layers": ()},
+        {"norm_placement": "post", "rotary_size": 0, "learned_positions": 2048},
+        {"norm_placement": "normformer", "ffn_norm_groups": 2, "attention_dropout": 0.5},
     ],
 )
 def test_cached_logits_equal_a_full_pass(
@@ -108,6 +110,14 @@ def test_end_of_text_stops_generation(model, database, monkeypatch):
     (completion,) = Engine(model, database).generate(["a"])
     assert (completion.text, completion.token_ids) == (" naïve", planned)
     assert completion.finish_reason == "stop"
+
+
+def test_generation_ends_with_the_learned_positions(database, text):
+    engine = Engine(model_for(database, learned_positions=16, sequence_length=16), database)
+    (completion,) = engine.generate([text[:10]], GREEDY)
+    assert (len(completion.token_ids), completion.finish_reason) == (7, "length")
+    with pytest.raises(RetroError, match="17 tokens, and the model has learned 16 positions"):
+        engine.generate([text[:17]], GREEDY)
 
 
 def test_a_seed_repeats_a_sample_in_any_batch(model, database):

@@ -67,7 +67,7 @@ def config_of(case):
 
 def our_name(name, config):
     if name.startswith(("encoder_embedding", "tokens_head")):
-        return "embedding." + name.split(".")[-1]
+        return "embedding.weight" if name.endswith("weight") else "head.bias"
     stack, _, rest = name.split(".", 2)
     prefix = "encoder." if stack == "encoder" else ""
     if rest.startswith("final_layernorm"):

@@ -23,6 +23,8 @@ VARIANTS = {
     "no_encoder": AIDS | {"encoder_num_layers": 0},
     "modern": AIDS
     | {"norm": "rmsnorm", "activation": "swiglu", "num_kv_heads": 2, "encoder_hidden_size": 8},
+    "post_norm": {"norm_placement": "post", "learned_positions": 24, "sequence_length": 16},
+    "normformer": {"norm_placement": "normformer", "activation": "squared_relu"},
 }
 
 
@@ -117,7 +119,8 @@ def test_a_batch_without_targets_has_no_loss(model):
 
 def test_activation_checkpointing_saves_less_and_changes_nothing():
     def step(recompute):
-        model = lively_model(**AIDS, dropout=0.1, activation_checkpointing=recompute).train()
+        dropouts = {"dropout": 0.1, "attention_dropout": 0.1}
+        model = lively_model(**AIDS, **dropouts, activation_checkpointing=recompute).train()
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: sizes.append(x.nbytes) or x, lambda x: x
@@ -183,6 +186,11 @@ CHANGES = {
     "align_continuation": False,
     "cross_attention_bias_everywhere": True,
     "dropout": 0.5,
+    "attention_dropout": 0.5,
+    "norm_placement": "post",
+    "ffn_norm_groups": 2,
+    "learned_positions": 2048,
+    "encoder_final_norm": False,
     "init_std": 0.1,
     **AIDS,
 }
@@ -193,7 +201,8 @@ TESTED_ELSEWHERE = {"chunk_size", "num_neighbors", "sequence_length", "activatio
 @pytest.mark.parametrize("name", sorted(vars(RetroConfig()).keys() - TESTED_ELSEWHERE))
 def test_every_field_changes_the_output(name):
     inputs = awkward_inputs(small_config())
-    usual, changed = lively_model(), lively_model(**{name: CHANGES[name]})
+    needs = {"norm_placement": "normformer"} if name == "ffn_norm_groups" else {}
+    usual, changed = lively_model(**needs), lively_model(**needs, **{name: CHANGES[name]})
     if name not in ("copy_init", "init_std"):
         # Shared weights are made equal, so that a difference is not just another random draw.
         old, new = usual.state_dict(), changed.state_dict()

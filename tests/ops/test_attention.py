@@ -37,6 +37,28 @@ def test_attention_matches_the_reference(keys, kv_heads, has_bias):
     )
 
 
+def test_attention_takes_a_mask_for_each_query():
+    leaves, allowed = inputs(2, 5, 7, 2), torch.rand(2, 5, 7) > 0.5
+    allowed[0, 3] = False
+    expected = reference.attention(*leaves, ~allowed)
+    assert_same_value_and_gradients(attention(*leaves, allowed), expected, leaves)
+
+
+@pytest.mark.parametrize("kind", ["fused", "matmul", "causal"])
+def test_dropout_zeroes_some_weights_and_scales_the_rest(kind):
+    query, key, _ = inputs(40, 8, 8, 4)
+    value = torch.eye(8)[None, :, None].expand(40, 8, 4, 8)  # so that the result is the weights
+    documents = torch.tensor([0, 0, 0, -1, 1, 1, 1, 1]).expand(40, -1)
+    attend, arguments = {
+        "fused": (attention, [documents >= 0]),
+        "matmul": (attention, [documents >= 0, torch.randn(40, 4, 8, 8)]),
+        "causal": (causal_attention, [documents]),
+    }[kind]
+    plain, dropped = (attend(query, key, value, *arguments, dropout=rate) for rate in (0, 0.25))
+    torch.testing.assert_close(dropped, plain / 0.75 * (dropped != 0))
+    assert (dropped == 0)[plain != 0].float().mean() == pytest.approx(0.25, abs=0.03)
+
+
 def test_attention_in_bf16_is_close():
     leaves, real = inputs(2, 5, 17, 2), torch.rand(2, 17) > 0.3
     forbidden = masks.padding_mask(torch.ones(2, 5, dtype=torch.bool), real)

@@ -15,8 +15,13 @@ def test_a_window_starts_at_the_last_token_of_its_chunk():
 
 
 def test_a_chunk_that_spans_documents_has_no_owner():
-    documents = torch.tensor([[2, 2, 2], [2, 2, 3], [-1, 3, 3], [3, -1, -1], [-1, -1, -1]])
-    assert chunks.chunk_documents(documents).tolist() == [2, -1, 3, 3, -1]
+    documents = torch.tensor([[2, 2, 2, 2, 2, 3, -1, 3, 3, 3, -1, -1, -1, -1, -1]])
+    assert chunks.chunk_owners(documents, 3).tolist() == [[2, -1, 3, 3, -1]]
+
+
+def test_a_chunk_of_padding_belongs_to_the_document_after_it():
+    documents = torch.tensor([[0, 0, 0, -1, -1, -1, -1, 1], [-1, -1, -1, 4, 5, 5, 5, 5]])
+    assert chunks.chunk_owners(documents, 3).tolist() == [[0, 1], [4, -1]]
 
 
 @given(st.integers(0, 10**6), st.floats(0.5, 1))

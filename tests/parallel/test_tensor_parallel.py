@@ -5,9 +5,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from retro import Engine, RetroModel, SamplingParams
 from retro.config import ParallelConfig
+from retro.parallel.collectives import join_shards
+from retro.parallel.dropout import AttentionDropout
 from retro.parallel.groups import Groups, initialize_groups
 from retro.parallel.sharding import gather_state, gradient_norm, shard_state
 from tests.helpers import AIDS, awkward_inputs, gradients, run_on_ranks, small_config
@@ -17,6 +20,9 @@ CASES = [
     AIDS | {"output_bias": True, "num_kv_heads": 2, "encoder_hidden_size": 8},
     AIDS | {"hidden_size": 12, "num_heads": 3, "ffn_hidden_size": 7, "activation": "swiglu"},
     AIDS | {"num_kv_heads": 1, "norm": "rmsnorm", "activation_checkpointing": True},
+    {"norm_placement": "normformer", "ffn_hidden_size": 21, "ffn_norm_groups": 3},
+    {"norm_placement": "normformer", "norm": "rmsnorm", "activation": "reglu"},
+    {"norm_placement": "post", "learned_positions": 2048, "rotary_size": 0},
 ]
 
 
@@ -60,6 +66,15 @@ def compare(config, groups, folder):
     return sharded, inputs
 
 
+def check_attention_dropout(group):
+    """Ranks drop different weights, and afterwards draw the same numbers."""
+    torch.manual_seed(0)
+    draws = AttentionDropout(0.5, group)(lambda x, dropout: F.dropout(x, dropout), torch.ones(64))
+    inside, after = (join_shards(x[None], group, 0) for x in (draws, torch.rand(64)))
+    assert not torch.equal(*inside)
+    assert torch.equal(*after)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     groups = initialize_groups(ParallelConfig(tensor=2))
@@ -71,4 +86,5 @@ if __name__ == "__main__":
                 gradients(compiled(*inputs).loss, model), gradients(model(*inputs).loss, model)
             )
         print("agrees")
+    check_attention_dropout(groups.tensor)
     dist.destroy_process_group()

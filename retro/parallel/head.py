@@ -1,0 +1,41 @@
+"""The output head, sharded by token."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from retro.parallel.collectives import enter_shards, join_shards, sum_shards
+from retro.parallel.sharding import Sharding
+
+
+class TiedHead(nn.Module):
+    """Scores `hidden` [..., hidden] against this rank's rows of the embedding's `table`."""
+
+    def __init__(self, vocabulary: Sharding, bias: bool) -> None:
+        super().__init__()
+        self.vocabulary, self.group = vocabulary, vocabulary.group
+        self.bias = nn.Parameter(torch.zeros(vocabulary.local_size)) if bias else None
+        self.shardings = {"bias": vocabulary} if bias else {}
+
+    def forward(self, hidden: Tensor, table: Tensor) -> Tensor:
+        """This rank's logits [..., its share of the vocabulary]."""
+        logits = F.linear(enter_shards(hidden, self.group), table, self.bias)
+        real = self.vocabulary.size - self.vocabulary.start
+        if real >= logits.shape[-1]:
+            return logits
+        is_padding = torch.arange(logits.shape[-1], device=logits.device) >= real
+        return logits.masked_fill(is_padding, torch.finfo(logits.dtype).min)
+
+    def logits(self, hidden: Tensor, table: Tensor) -> Tensor:
+        """[..., vocabulary], whole on every rank."""
+        return join_shards(self(hidden, table), self.group)[..., : self.vocabulary.size]
+
+    def log_probabilities(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        """log p of `ids` [..., k], in fp32. Gathers no logits."""
+        logits = self(hidden, table).float()
+        if self.group.size == 1:
+            return logits.log_softmax(-1).gather(-1, ids)
+        is_held, rows = self.vocabulary.locate(ids)
+        chosen = sum_shards(logits.gather(-1, rows) * is_held, self.group)
+        totals = join_shards(logits.logsumexp(-1, keepdim=True), self.group)
+        return chosen - totals.logsumexp(-1, keepdim=True)
