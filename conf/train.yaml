@@ -6,6 +6,7 @@ defaults:
 
 db: null
 out: null
+init: null
 seed: 0
 compile: false
 

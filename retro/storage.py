@@ -130,6 +130,10 @@ def is_vacant(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and set(os.listdir(folder)) <= _UNCOUNTED)
 
 
+def require_vacant(folder: Path) -> None:
+    require(is_vacant(folder), f"{folder} exists already; remove it, or choose another --out")
+
+
 def nearest_folder(path: Path) -> Path:
     """`path` or the closest existing folder above it: a place on the disk that will hold it."""
     return next(folder for folder in (path, *path.resolve().parents) if folder.is_dir())

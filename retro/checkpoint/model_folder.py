@@ -1,5 +1,6 @@
 """The model folder: a config, whole weights, and the tokenizer that they are bound to."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,11 +8,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from retro.checkpoint.tensors import read_tensors, write_tensors
+from retro.checkpoint.tensors import read_tensors, tensor_files, write_tensors
 from retro.config import RetroConfig
 from retro.errors import require
 from retro.parallel.sharding import shard_state
-from retro.storage import Format, staged_folder
+from retro.storage import Format, fingerprint, staged_folder
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
 
 MODEL_FORMAT = Format("model", "config.json", 1, made_by="retro train")
@@ -59,6 +60,15 @@ class ModelFolder:
             path = path / "model" if (path / "model").is_dir() else path
         config = RetroConfig.from_dict(MODEL_FORMAT.read(path))
         return cls(path, config, open_tokenizer(path) if TOKENIZER_FORMAT.is_in(path) else None)
+
+    def fingerprint(self) -> str:
+        """Of the weights, all of which it reads."""
+        digests = []
+        with MODEL_FORMAT.reading(self.path):
+            for path in tensor_files(self.path, "model"):
+                with path.open("rb") as file:
+                    digests.append(hashlib.file_digest(file, "sha256").digest())
+        return fingerprint(*digests)
 
     def load_into(self, model: nn.Module) -> None:
         with MODEL_FORMAT.reading(self.path, SafetensorError, RuntimeError):

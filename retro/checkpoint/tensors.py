@@ -33,12 +33,16 @@ def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> Non
         write_json(_index_path(folder, stem), {"weight_map": weight_map})
 
 
-def read_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
+def tensor_files(folder: Path, stem: str) -> list[Path]:
     files = [f"{stem}.safetensors"]
     if (index := _index_path(folder, stem)).exists():
         files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    for file in files:
-        with safe_open(folder / Path(file).name, framework="pt") as stored:
+    return [folder / Path(file).name for file in files]
+
+
+def read_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
+    for path in tensor_files(folder, stem):
+        with safe_open(path, framework="pt") as stored:
             names = stored.keys()
             for name in names:
                 yield name, stored.get_tensor(name)

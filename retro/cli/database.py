@@ -12,7 +12,7 @@ from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus, Document
 from retro.errors import require
 from retro.retrieval import prepare as preparation
-from retro.retrieval.database import SPLITS, Database
+from retro.retrieval.database import RETRIEVAL, SPLITS, Database
 from retro.tokenizer import load_tokenizer
 
 
@@ -35,11 +35,11 @@ def build_database(documents: Iterable[Document], out: Path, arguments: Namespac
 def prepare(arguments: Namespace) -> None:
     corpus = corpus_of(arguments.words, arguments)
     assert corpus is not None, "the parser requires one"
-    _describe(build_database(corpus, arguments.out, arguments), arguments.json)
+    describe(build_database(corpus, arguments.out, arguments), arguments.json)
 
 
 def info(arguments: Namespace) -> None:
-    _describe(Database.open(arguments.db), arguments.json)
+    describe(Database.open(arguments.db), arguments.json)
 
 
 def search(arguments: Namespace) -> None:
@@ -49,10 +49,11 @@ def search(arguments: Namespace) -> None:
     show(arguments.json, value, "\n\n".join(texts) or "No passage shares a token with that text.")
 
 
-def _describe(database: Database, as_json: bool) -> None:
+def describe(database: Database, as_json: bool) -> None:
     facts = database.info()
     counts = "{documents:,} documents, {tokens:,} tokens, {chunks:,} chunks"
     settings = "{retriever} index, chunks of {chunk_size} tokens, vocabulary of {vocab_size:,}"
     lines = [f"{database.path}: {settings.format_map(facts)}"]
-    lines += [f"  {split}: {counts.format_map(facts[split])}" for split in SPLITS]
+    parts = (part for part in (RETRIEVAL, *SPLITS) if part in facts)
+    lines += [f"  {part}: {counts.format_map(facts[part])}" for part in parts]
     show(as_json, facts, "\n".join(lines))

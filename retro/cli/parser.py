@@ -44,7 +44,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         "--version", action="version", version=importlib.metadata.version("retro-lm")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_quickstart, _prepare, _train, _eval, _generate, _db):
+    for add in (_quickstart, _prepare, _train, _eval, _generate, _convert, _db):
         add(commands)
     return parser.parse_args(words)
 
@@ -88,6 +88,7 @@ def _train(commands: Any) -> None:
     )
     parser.add_argument("--db", help="the database to retrieve from")
     parser.add_argument("--out", metavar="RUN", help="the folder for checkpoints and the model")
+    parser.add_argument("--init", metavar="MODEL", help="start from this model folder or run")
     _add_data(parser, "train on this in place of the database's training split")
     hydra = parser.add_argument_group("Hydra's options")
     hydra.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the configuration")
@@ -122,6 +123,46 @@ def _generate(commands: Any) -> None:
     _add_json(parser)
 
 
+def _convert(commands: Any) -> None:
+    summary = "import a NeMo model, or NeMo's or Megatron's token files"
+    parser = _command(commands, "convert", "convert:run", summary)
+    parser.add_argument(
+        "source", type=Path, metavar="SOURCE", help="a .nemo archive, or a .bin and .idx's prefix"
+    )
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    _add_json(parser)
+    tokens = parser.add_argument_group("What the files do not say")
+    _add_tokenizer(tokens)
+    tokens.add_argument(
+        "--pad-id", type=int, metavar="N", help="default: the data's or tokenizer's"
+    )
+    tokens.add_argument("--eos-id", type=int, metavar="N", help="default: the tokenizer's")
+    tokens.add_argument(
+        "--vocab-size", type=int, metavar="N", help="without a tokenizer (default: the ids in use)"
+    )
+    data = parser.add_argument_group("For data sets")
+    data.add_argument(
+        "--train-data", type=Path, metavar="PREFIX", help="train on this, and retrieve from SOURCE"
+    )
+    data.add_argument(
+        "--neighbors",
+        type=Path,
+        nargs="+",
+        action="extend",
+        metavar="MAP",
+        help="NeMo's map between the two, or its shards (default: search anew)",
+    )
+    data.add_argument(
+        "--chunk-size",
+        type=int,
+        metavar="M",
+        help=f"for Megatron's files, which have none (default: {DatabaseConfig.chunk_size})",
+    )
+    data.add_argument(
+        "--validation-fraction", type=float, metavar="F", help="the last documents (default: 0.02)"
+    )
+
+
 def _db(commands: Any) -> None:
     parser = commands.add_parser("db", help="inspect or search a database")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
@@ -137,11 +178,7 @@ def _db(commands: Any) -> None:
 def _add_database_options(parser: _Parser) -> None:
     defaults = DatabaseConfig()
     tokenizer = parser.add_mutually_exclusive_group()
-    tokenizer.add_argument(
-        "--tokenizer",
-        metavar="NAME_OR_PATH",
-        help="a model or database folder, a SentencePiece file, or a Hugging Face name",
-    )
+    _add_tokenizer(tokenizer)
     for group, name, metavar, meaning in (
         (tokenizer, "vocab_size", "N", "of the tokenizer trained otherwise"),
         (parser, "chunk_size", "M", "tokens between two searches"),
@@ -152,6 +189,14 @@ def _add_database_options(parser: _Parser) -> None:
         group.add_argument(flag, type=type(default), metavar=metavar, help=text)
     parser.add_argument("--retriever", choices=["lexical"], help="default: lexical")
     _add_reading_options(parser)
+
+
+def _add_tokenizer(group: Any) -> None:
+    group.add_argument(
+        "--tokenizer",
+        metavar="NAME_OR_PATH",
+        help="a model or database folder, a SentencePiece file, or a Hugging Face name",
+    )
 
 
 def _add_data(parser: _Parser, meaning: str) -> None:

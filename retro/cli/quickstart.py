@@ -86,6 +86,7 @@ def _check_settings(arguments: Namespace, values: dict[str, Any]) -> None:
     """Find mistakes before anything is written."""
     places, settings = split_settings(values)
     require(not (places["db"] or places["out"]), "quickstart sets db and out itself; use --out")
+    require(not places["init"], "quickstart trains new models; for init, use retro train --init")
     database = database_settings(arguments)
     require(database.validation_fraction, "quickstart needs a --validation-fraction above 0")
     config = RunConfig.from_dict(settings, {"chunk_size": database.chunk_size})

@@ -1,5 +1,6 @@
 """`retro train`."""
 
+import dataclasses
 import inspect
 import subprocess
 import sys
@@ -23,11 +24,17 @@ from retro.retrieval.database import Database
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
 
+    from retro.checkpoint.model_folder import ModelFolder
+
 
 def run(arguments: Namespace) -> None:
-    paths = [f"++{key}={quoted(path)}" for key, path in given(arguments, "db", "out").items()]
+    places = given(arguments, "db", "out", "init")
+    words = [f"++{key}={quoted(path)}" for key, path in places.items()]
+    has_preset = arguments.config_name or any(word.startswith("model=") for word in arguments.words)
+    if arguments.init and not has_preset:
+        words.append("model=initial")
     flags = _flags(arguments, "cfg", "resolve", "config_dir", "config_name", "multirun")
-    run_with_hydra(partial(_train, arguments), [*paths, *arguments.words], flags)
+    run_with_hydra(partial(_train, arguments), [*words, *arguments.words], flags)
 
 
 def _flags(arguments: Namespace, *names: str) -> list[str]:
@@ -45,7 +52,7 @@ def _flags(arguments: Namespace, *names: str) -> list[str]:
 def split_settings(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those that say where a run reads and writes, and those of a `RunConfig`."""
     rest = dict(values)
-    return {key: rest.pop(key, None) for key in ("db", "out", "logger")}, rest
+    return {key: rest.pop(key, None) for key in ("db", "out", "init", "logger")}, rest
 
 
 def _train(arguments: Namespace, values: dict[str, Any]) -> None:
@@ -55,7 +62,11 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     job = HydraConfig.get()
     out = Path(str(places["out"]))
     database = Database.open(str(places["db"]))
-    config = RunConfig.from_dict(settings, database.model_settings())
+    initial = _initial_model(str(places["init"]), database) if places["init"] else None
+    if initial:
+        config = RunConfig.continuing(settings, initial.config)
+    else:
+        config = RunConfig.from_dict(settings, database.model_settings())
     corpus = corpus_of(arguments.data, arguments)
     flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
     this_job = [*flags, *job.overrides.task]
@@ -68,7 +79,18 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     keep_freed_memory()
     loggers = _loggers(places["logger"], out)
     with command_line(["train", *this_job]):  # which Lightning runs again for each other rank
-        train(config, database, out, corpus, loggers, places["logger"])
+        train(config, database, out, corpus, loggers, places["logger"], initial)
+
+
+def _initial_model(path: str, database: Database) -> "ModelFolder":
+    from retro.checkpoint.model_folder import ModelFolder  # imports PyTorch, which is slow
+
+    stored = ModelFolder.open(Path(path))
+    database.check_model(stored.config, stored.tokenizer)
+    if stored.config.retrieves:
+        return stored
+    config = dataclasses.replace(stored.config, chunk_size=database.chunk_size)
+    return dataclasses.replace(stored, config=config)
 
 
 def train_in_new_process(words: list[str]) -> None:

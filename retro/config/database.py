@@ -6,7 +6,7 @@ from retro.config.settings import Settings
 
 _MAX_CHUNK_SIZE = 4096
 _MIN_VOCAB_SIZE = 300  # 259 ids stand for bytes and special tokens
-_MAX_VOCAB_SIZE = 1 << 22
+MAX_VOCAB_SIZE = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +21,8 @@ class DatabaseConfig(Settings):
         super().__post_init__()
         self._check(
             "vocab_size",
-            _MIN_VOCAB_SIZE <= self.vocab_size <= _MAX_VOCAB_SIZE,
-            f"from {_MIN_VOCAB_SIZE} to {_MAX_VOCAB_SIZE}",
+            _MIN_VOCAB_SIZE <= self.vocab_size <= MAX_VOCAB_SIZE,
+            f"from {_MIN_VOCAB_SIZE} to {MAX_VOCAB_SIZE}",
         )
         self._check(
             "chunk_size", 2 <= self.chunk_size <= _MAX_CHUNK_SIZE, f"from 2 to {_MAX_CHUNK_SIZE}"

@@ -11,6 +11,11 @@ from retro.errors import require, require_known
 
 # These change how a step is computed, and of its result only the draw of dropout masks.
 _FREE_ON_RESUME = {"model.activation_checkpointing", "data.micro_batch_size"}
+# These may differ from those of the model that training starts from.
+_FREE_ON_INIT = {
+    *("dropout", "attention_dropout", "activation_checkpointing"),
+    *("num_neighbors", "eos_separates_documents", "sequence_length"),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,6 +71,27 @@ class RunConfig:
             seed=values["seed"],
             compile=values["compile"],
         )
+
+    @classmethod
+    def continuing(cls, values: Mapping[str, Any], initial: RetroConfig) -> "RunConfig":
+        """For a run that starts from the weights of a model with the config `initial`."""
+        model, data = (values.get(name) for name in ("model", "data"))
+        if not (isinstance(model, Mapping) and isinstance(data, Mapping)):
+            return cls.from_dict(values, {})  # which says what is wrong
+        stored = initial.to_dict()
+        for name in sorted(model.keys() & stored.keys() - _FREE_ON_INIT):
+            require(
+                model[name] == stored[name],
+                f"model.{name} is {model[name]!r}, and the --init model has {stored[name]!r}; "
+                "leave it out, and any model= preset but model=initial",
+            )
+        length = stored.pop("sequence_length")
+        if data.get("sequence_length") is None:
+            data = {
+                **data,
+                "sequence_length": max(1, length // initial.chunk_size) * initial.chunk_size,
+            }
+        return cls.from_dict({**values, "model": {**stored, **model}, "data": data}, {})
 
     def to_dict(self) -> dict[str, Any]:
         items = vars(self).items()

@@ -20,6 +20,7 @@ from retro.storage import Format, fingerprint, write_json
 from retro.tokenizer import Tokenizer
 
 Array = NDArray[Any]
+EncodedDocument = tuple[str, int, Array]  # its id, the digest of its text, and its tokens
 T = TypeVar("T")
 
 SEGMENT_FORMAT = Format("token segment", "segment.json", 1, made_by="retro prepare")
@@ -33,7 +34,7 @@ def map_array(path: Path) -> Array:
 
 
 class Segment:
-    """Whole documents one after another, each ended by the end-of-text token."""
+    """Whole documents one after another. Those that we tokenized end with end-of-text."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -51,10 +52,8 @@ class Segment:
             return list(json.loads((self.folder / "ids.json").read_bytes()))
 
     @classmethod
-    def write(
-        cls, folder: Path, documents: Sequence[tuple[str, int, Array]], tokenizer: str
-    ) -> "Segment":
-        """Store (id, digest of the text, tokens) triples. `tokenizer` is a fingerprint."""
+    def write(cls, folder: Path, documents: Sequence[EncodedDocument], tokenizer: str) -> "Segment":
+        """`tokenizer` is a fingerprint."""
         ids, digests, tokens = zip(*documents, strict=True)
         arrays = {
             "tokens": np.concatenate(tokens),
@@ -77,21 +76,32 @@ def write_segments(
     segment_tokens: int = SEGMENT_TOKENS,
 ) -> list[Segment]:
     """Tokenize `documents` into new segments, numbered on from those already in `folder`."""
-    segments = []
-    encoded = _encode(documents, tokenizer)
-    while batch := _take(encoded, segment_tokens, lambda document: len(document[2])):
+    return write_encoded(folder, _encode(documents, tokenizer), tokenizer, segment_tokens)
+
+
+def write_encoded(
+    folder: Path,
+    documents: Iterable[EncodedDocument],
+    tokenizer: Tokenizer,
+    segment_tokens: int = SEGMENT_TOKENS,
+) -> list[Segment]:
+    """As `write_segments`, for documents that are tokens already."""
+    segments, remaining = [], iter(documents)
+    while batch := _take(remaining, segment_tokens, lambda document: len(document[2])):
         number = max((int(path.name) for path in folder.glob("[0-9]*")), default=-1) + 1
         segments.append(Segment.write(folder / f"{number:06d}", batch, tokenizer.fingerprint))
     return segments
 
 
-def _encode(
-    documents: Iterable[Document], tokenizer: Tokenizer
-) -> Iterator[tuple[str, int, Array]]:
-    dtype = np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32
+def token_type(tokenizer: Tokenizer) -> type[np.unsignedinteger]:
+    return np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32
 
-    def encode(document: Document) -> tuple[str, int, Array]:
-        tokens = np.array([*tokenizer.encode(document.text), tokenizer.eos_id], dtype=dtype)
+
+def _encode(documents: Iterable[Document], tokenizer: Tokenizer) -> Iterator[EncodedDocument]:
+    ending = [tokenizer.eos_id] if tokenizer.eos_id >= 0 else []
+
+    def encode(document: Document) -> EncodedDocument:
+        tokens = np.array([*tokenizer.encode(document.text), *ending], dtype=token_type(tokenizer))
         return document.id, text_digest(document.text), tokens
 
     remaining = iter(documents)

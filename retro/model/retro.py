@@ -1,5 +1,6 @@
 """`RetroModel`: a decoder that reads encoded neighbours through chunked cross-attention."""
 
+import dataclasses
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -145,12 +146,20 @@ class RetroModel(nn.Module):
     @classmethod
     def from_pretrained(cls, folder: StrPath, groups: Groups | None = None) -> "RetroModel":
         """Load a model folder or a run, on the CPU and in evaluation mode."""
-        stored = ModelFolder.open(Path(folder))
+        return cls._from_folder(ModelFolder.open(Path(folder)), groups)
+
+    @classmethod
+    def _from_folder(cls, stored: ModelFolder, groups: Groups | None) -> "RetroModel":
         with torch.device("meta"):
             model = cls(stored.config, groups)
         stored.load_into(model)
         model.tokenizer = stored.tokenizer
         return model.eval()
+
+
+def load_for_training(stored: ModelFolder, config: RetroConfig) -> RetroModel:
+    """Load whole and in fp32, under a `config` that has the stored one's shapes."""
+    return RetroModel._from_folder(dataclasses.replace(stored, config=config), Groups()).float()
 
 
 def load_for_inference(folder: StrPath, precision: str | None = None) -> RetroModel:

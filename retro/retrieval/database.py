@@ -1,7 +1,7 @@
 """The `Database`: a tokenizer, a token store in two splits, its index, and its neighbours."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,21 @@ from retro.retrieval.lexical import LexicalIndex
 from retro.retrieval.neighbors import NeighborTable
 from retro.storage import Format, StrPath, fingerprint
 from retro.tokenizer import Tokenizer, open_tokenizer
+from retro.tokenizer.base import NO_EOS_ID
 
 DATABASE_FORMAT = Format("database", "database.json", 1, made_by="retro prepare")
 SPLITS = ("train", "validation")
+# Documents to retrieve from, in an imported database that keeps them apart from its splits.
+RETRIEVAL = "retrieval"
+
+
+def describe_stores(stores: Mapping[str, TokenStore]) -> dict[str, object]:
+    """The manifest of a database with these splits, and perhaps a retrieval set."""
+    return {
+        "chunk_size": stores["train"].chunk_size,
+        "retriever": "lexical",
+        **{name: [s.folder.name for s in store.segments] for name, store in stores.items()},
+    }
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ class Passage:
 
 
 class Database:
-    """A folder made by `retro prepare`. Opening it maps its files and loads nothing large."""
+    """A folder made by `retro prepare` or `convert`. Opening it maps its large files."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
@@ -42,13 +54,16 @@ class Database:
             self.chunk_size: int = manifest["chunk_size"]
             self._retriever: str = manifest["retriever"]
             segments = {
-                split: [Segment(self.path / "segments" / name) for name in manifest[split]]
-                for split in SPLITS
+                part: [Segment(self.path / "segments" / name) for name in manifest[part]]
+                for part in (*SPLITS, *({RETRIEVAL} & manifest.keys()))
             }
-            self._splits = {split: self._store(segments[split]) for split in SPLITS}
-            self._index = LexicalIndex(self._store(segments["train"] + segments["validation"]))
-        contents = [[segment.fingerprint for segment in segments[split]] for split in SPLITS]
-        self.fingerprint = fingerprint(contents, self.chunk_size, self._retriever)
+            self._parts = {part: self._store(found) for part, found in segments.items()}
+            self._source = self._parts.get(RETRIEVAL, self._parts["train"])  # of stored neighbours
+            searched = segments.get(RETRIEVAL, segments["train"] + segments["validation"])
+            self._index = LexicalIndex(self._store(searched))
+        contents = [[segment.fingerprint for segment in found] for found in segments.values()]
+        maps = manifest.get("neighbor_maps", [])
+        self.fingerprint = fingerprint(contents, self.chunk_size, self._retriever, *maps)
 
     @classmethod
     def open(cls, path: StrPath) -> "Database":
@@ -70,7 +85,7 @@ class Database:
             "chunk_size": self.chunk_size,
             "vocab_size": self.tokenizer.vocab_size,
             "retriever": self._retriever,
-            **{split: counts(store) for split, store in self._splits.items()},
+            **{part: counts(store) for part, store in self._parts.items()},
         }
 
     def model_settings(self) -> dict[str, int]:
@@ -85,7 +100,7 @@ class Database:
 
     def check_model(self, config: RetroConfig, tokenizer: Tokenizer | None) -> None:
         """Refuse a model that would misread this database's tokens."""
-        remedy = f"run retro prepare with --tokenizer MODEL --chunk-size {config.chunk_size}"
+        remedy = f"make a database with --tokenizer MODEL --chunk-size {config.chunk_size}"
         require(
             tokenizer is None or tokenizer.fingerprint == self.tokenizer.fingerprint,
             f"the model and {self.path} have different tokenizers; {remedy}",
@@ -103,9 +118,9 @@ class Database:
         for name in ("pad_id", "eos_id"):
             theirs, ours = getattr(config, name), getattr(self.tokenizer, name)
             require(
-                theirs == ours or not 0 <= theirs < self.tokenizer.vocab_size,
+                ours in (theirs, NO_EOS_ID) or not 0 <= theirs < self.tokenizer.vocab_size,
                 f"the model's {name} is {theirs}, which means another token in {self.path}; "
-                f"use {ours}",
+                f"give both the same one, where the database now has {ours}",
             )
 
     def search(self, text: str, k: int = 2) -> list[Passage]:
@@ -139,20 +154,20 @@ class Database:
     def without_validation(self) -> "Database":
         """This database, with searches that leave out the validation split."""
         view = copy.copy(self)
-        view._index = LexicalIndex(self._splits["train"])
+        view._index = LexicalIndex(self._source)
         return view
 
     def table(self, split: str) -> NeighborTable:
-        """A split's chunks with their stored neighbours, which all lie in the training split."""
+        """A split's chunks with their stored neighbours, of which none is held out."""
         folder = self.path / "neighbors" / split
-        return NeighborTable.open(folder, self._splits[split], self._splits["train"])
+        return NeighborTable.open(folder, self._parts[split], self._source)
 
     def join(self, documents: Iterable[Document], folder: Path) -> NeighborTable:
-        """Tokenize other `documents` into `folder`, with neighbours from the training split."""
+        """Tokenize other `documents` into `folder`, with neighbours as the splits have."""
         text = self._store(write_segments(folder / "segments", documents, self.tokenizer))
-        return NeighborTable.build(folder / "neighbors", text, LexicalIndex(self._splits["train"]))
+        return NeighborTable.build(folder / "neighbors", text, LexicalIndex(self._source))
 
     def open_joined(self, folder: Path) -> NeighborTable:
         """Open what `join` wrote."""
         text = self._store([Segment(path) for path in sorted(folder.glob("segments/*"))])
-        return NeighborTable.open(folder / "neighbors", text, self._splits["train"])
+        return NeighborTable.open(folder / "neighbors", text, self._source)

@@ -1,6 +1,7 @@
 """Neighbour tables, which join the chunks of any token store to places in a database."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,10 +45,23 @@ class NeighborTable:
             places = text.places(chunks)
             queries = text.read(places, text.chunk_size)
             found, _ = index.search(queries, TABLE_WIDTH, exclude=own[places[:, 0]])
-            return source.places(found).astype("<i4")
+            return source.places(found)
 
+        return cls.write(folder, text, source, search, TABLE_WIDTH, "lexical")
+
+    @classmethod
+    def write(
+        cls,
+        folder: Path,
+        text: TokenStore,
+        source: TokenStore,
+        find: Callable[[Array], Array],
+        width: int,
+        retriever: str,
+    ) -> "NeighborTable":
+        """Store the places [c, width, 2] that `find` gives for the numbers [c] of chunks."""
         folder.mkdir(parents=True)
-        shape = (text.num_chunks, TABLE_WIDTH, 2)
+        shape = (text.num_chunks, width, 2)
         with (
             (folder / "places.npy").open("wb") as file,
             ThreadPoolExecutor(os.cpu_count()) as pool,
@@ -55,10 +69,10 @@ class NeighborTable:
         ):
             header = {"descr": "<i4", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
-            for places in pool.map(search, text.chunk_batches(_TOKENS_PER_SEARCH)):
-                file.write(places.tobytes())
+            for places in pool.map(find, text.chunk_batches(_TOKENS_PER_SEARCH)):
+                file.write(places.astype("<i4").tobytes())
                 bar.update(len(places))
-        TABLE_FORMAT.write(folder, {"retriever": "lexical", **_inputs(text, source)})
+        TABLE_FORMAT.write(folder, {"retriever": retriever, **_inputs(text, source)})
         return cls.open(folder, text, source)
 
     @classmethod

@@ -10,7 +10,7 @@ from retro.data.spool import Spool, spooled
 from retro.data.store import SEGMENT_TOKENS, TokenStore, write_segments
 from retro.errors import require
 from retro.progress import progress
-from retro.retrieval.database import DATABASE_FORMAT, SPLITS, Database
+from retro.retrieval.database import DATABASE_FORMAT, SPLITS, Database, describe_stores
 from retro.retrieval.lexical import LexicalIndex, build_index
 from retro.retrieval.neighbors import NeighborTable
 from retro.storage import StrPath, fingerprint, is_vacant, nearest_folder, staged_folder
@@ -78,8 +78,4 @@ def _build(
     index = LexicalIndex(stores["train"])
     for split, store in stores.items():
         NeighborTable.build(folder / "neighbors" / split, store, index)
-    return {
-        "chunk_size": settings.chunk_size,
-        "retriever": "lexical",
-        **{split: [s.folder.name for s in store.segments] for split, store in stores.items()},
-    }
+    return describe_stores(stores)

@@ -1,15 +1,17 @@
 """What every tokenizer offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
+from retro.errors import require
 from retro.storage import Format, fingerprint, replacing
 
 TOKENIZER_FORMAT = Format("tokenizer", "retro_tokenizer.json", 1, made_by="retro prepare")
 NO_PAD_ID = -1
+NO_EOS_ID = -2  # for imported tokens or weights whose end-of-text token is not known
 SPACE_MARK = "\u2581"  # how SentencePiece spells a space
 
 
@@ -39,6 +41,21 @@ class Tokenizer(ABC):
         """The text of `ids`. Padding and end-of-text have none."""
         silent = (self.pad_id, self.eos_id)
         return self._decode([int(i) for i in ids if 0 <= i < self.vocab_size and i not in silent])
+
+    def with_ids(self, eos_id: int | None, pad_id: int | None) -> Self:
+        """With other special tokens. One that pads from outside the vocabulary is no token."""
+        if eos_id is not None:
+            require(
+                0 <= eos_id < self.vocab_size,
+                f"--eos-id is {eos_id}; it must be from 0 to {self.vocab_size - 1}",
+            )
+        is_token = pad_id is not None and 0 <= pad_id < self.vocab_size
+        build: Callable[..., Self] = type(self)
+        return build(
+            self.serialized,
+            self.eos_id if eos_id is None else eos_id,
+            pad_id if is_token else self.pad_id if pad_id is None else NO_PAD_ID,
+        )
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,5 +1,6 @@
 """Tokenizers in the format of Hugging Face's `tokenizers`."""
 
+import json
 import re
 
 from retro.errors import RetroError, import_extra, require
@@ -34,6 +35,15 @@ class HuggingFaceTokenizer(Tokenizer):
         )
         pad_id = NO_PAD_ID if loaded.pad_token_id is None else loaded.pad_token_id
         return cls(serialized, loaded.eos_token_id, pad_id)
+
+    @classmethod
+    def from_gpt2_files(cls, vocabulary: bytes, merges: bytes) -> "HuggingFaceTokenizer":
+        """Build GPT-2's kind of tokenizer from what its `vocab.json` and `merges.txt` hold."""
+        ids = json.loads(vocabulary)
+        lines = merges.decode("utf-8-sig").splitlines()
+        pairs = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
+        model = import_extra("tokenizers", "hf").ByteLevelBPETokenizer(ids, pairs)
+        return cls(model.to_str().encode(), ids["<|endoftext|>"], NO_PAD_ID)
 
     def encode(self, text: str) -> list[int]:
         return list(self._model.encode(text, add_special_tokens=False).ids)

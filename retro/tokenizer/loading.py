@@ -6,9 +6,12 @@ from retro.errors import RetroError, require
 from retro.storage import StrPath, fingerprint
 from retro.tokenizer.base import TOKENIZER_FORMAT, Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
+from retro.tokenizer.ids import IdTokenizer
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 
-_KINDS = {kind.file_name: kind for kind in (SentencePieceTokenizer, HuggingFaceTokenizer)}
+_KINDS = {
+    kind.file_name: kind for kind in (SentencePieceTokenizer, HuggingFaceTokenizer, IdTokenizer)
+}
 
 
 def load_tokenizer(source: StrPath) -> Tokenizer:

@@ -12,10 +12,12 @@ import yaml
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
+from retro.checkpoint.model_folder import ModelFolder
 from retro.config import RunConfig
 from retro.data.corpus import Corpus
 from retro.data.spool import Spool, spooled
 from retro.errors import require
+from retro.model.retro import load_for_training
 from retro.retrieval.database import Database
 from retro.storage import Format, is_vacant, locked, nearest_folder, staged_folder, write_text
 from retro.training.checkpoints import checkpoints_in, step_of
@@ -36,17 +38,23 @@ def train(
     corpus: Corpus | None = None,
     loggers: Sequence[Logger] = (),
     logger_settings: object = None,
+    initial: ModelFolder | None = None,
 ) -> None:
-    """Train on `corpus`, or else on the database's training split, and write `out/model`."""
+    """Train on `corpus`, or else on the database's training split, and write `out/model`.
+
+    The model is a new one, unless it starts from the weights of `initial`.
+    """
     metrics = MetricsFile(out / "metrics.csv")
     trainer = make_trainer(config, out, [metrics, *loggers])
     data = RetroDataModule(database, config.data, config.seed)
-    module = RetroModule(config.model, config.optimizer, seed=config.seed, compile=config.compile)
+    model = load_for_training(initial, config.model) if initial else config.model
+    module = RetroModule(model, config.optimizer, seed=config.seed, compile=config.compile)
     with ExitStack() as stack:
         # The other ranks touch the folder only after the first has joined their process group.
         if trainer.is_global_zero:
-            stack.enter_context(_opened_run(out, config, data, corpus))
-            resolved = {"db": str(database.path), "logger": logger_settings, **config.to_dict()}
+            stack.enter_context(_opened_run(out, config, data, corpus, initial))
+            places = {"db": str(database.path), "init": str(initial.path) if initial else None}
+            resolved = {**places, "logger": logger_settings, **config.to_dict()}
             write_text(out / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))
             found = checkpoints_in(out / "checkpoints")
             if found:
@@ -66,7 +74,11 @@ def train(
 
 @contextmanager
 def _opened_run(
-    out: Path, config: RunConfig, data: RetroDataModule, corpus: Corpus | None
+    out: Path,
+    config: RunConfig,
+    data: RetroDataModule,
+    corpus: Corpus | None,
+    initial: ModelFolder | None,
 ) -> Iterator[None]:
     """Make the run's folder, or check that it holds this very run, and lock it."""
     RUN_FORMAT.require_room(out)
@@ -75,6 +87,7 @@ def _opened_run(
         identity = {
             "db": data.database.fingerprint,
             "--data": text.fingerprint if text else None,
+            "--init": initial.fingerprint() if initial else None,
             **config.identity(),
         }
         if is_vacant(out):
@@ -112,8 +125,10 @@ def _create(
 
 
 def _first_change(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
-    for key, value in stored.items():
+    for key, value in ({"--init": None} | stored).items():
         if identity.get(key) != value:
+            if key == "--init":
+                return "--init gives other weights than the run began with"
             if key in ("db", "--data"):
                 return f"{key} holds other text than the run began with"
             return f"{key} was {value!r} and is now {identity.get(key)!r}"

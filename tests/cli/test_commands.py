@@ -5,6 +5,7 @@ import torch
 import yaml
 
 from retro import RetroConfig, RetroModel
+from retro.cli.train import split_settings
 from retro.config import RunConfig
 from tests.helpers import ROOT, SMALL_RUN, documents, run_command, run_python
 
@@ -90,11 +91,10 @@ def test_a_sweep_over_a_users_own_preset(database, tmp_path):
 
 def preset(name):
     values = yaml.safe_load(run_command("train", f"model={name}", "--cfg", "job").stdout)
-    values = {key: value for key, value in values.items() if key not in ("db", "out", "logger")}
-    return RunConfig.from_dict(values, {"vocab_size": 8192, "chunk_size": 64})
+    return RunConfig.from_dict(split_settings(values)[1], {"vocab_size": 8192, "chunk_size": 64})
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("conf/model/*.yaml")))
+@pytest.mark.parametrize("name", sorted({p.stem for p in ROOT.glob("conf/model/*")} - {"initial"}))
 def test_every_preset_builds_with_the_size_that_is_documented(name):
     with torch.device("meta"):
         model = RetroModel(preset(name).model)

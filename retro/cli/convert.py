@@ -1,0 +1,43 @@
+"""`retro convert`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from retro.cli.database import describe
+from retro.cli.output import show
+from retro.cli.parser import given
+from retro.convert.database import convert_data
+from retro.convert.token_files import prefix_of
+from retro.convert.vocabulary import Vocabulary
+from retro.errors import require
+from retro.tokenizer import load_tokenizer
+
+_DATA_OPTIONS = ("train_data", "neighbors", "chunk_size", "validation_fraction")
+
+
+def run(arguments: Namespace) -> None:
+    source: Path = arguments.source
+    is_data = any(Path(f"{prefix_of(source)}{suffix}").is_file() for suffix in (".idx", ".bin"))
+    is_data &= prefix_of(source) != source or not source.is_file()
+    require(
+        is_data or source.exists(),
+        f"{source} does not exist; give a .nemo archive, or the prefix of a .bin and an .idx file",
+    )
+    options = given(arguments, *_DATA_OPTIONS)
+    flags = ", ".join("--" + name.replace("_", "-") for name in options)
+    require(is_data or not options, f"{source} is not a data set; leave out {flags}")
+    tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None
+    vocabulary = Vocabulary(tokenizer, arguments.vocab_size, arguments.eos_id, arguments.pad_id)
+    if is_data:
+        describe(convert_data(source, arguments.out, vocabulary, **options), arguments.json)
+        return
+
+    from retro.convert.nemo_model import convert_model  # imports PyTorch, which is slow
+
+    config, parameters = convert_model(source, arguments.out, vocabulary)
+    text = (
+        f"{arguments.out}: {parameters:,} parameters, {config.num_layers} layers of width "
+        f"{config.hidden_size}, chunks of {config.chunk_size} tokens, vocabulary of "
+        f"{config.vocab_size:,}"
+    )
+    show(arguments.json, {"parameters": parameters, **config.to_dict()}, text)

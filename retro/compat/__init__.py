@@ -1,0 +1,1 @@
+"""Other projects' class names, as thin views over our layers."""

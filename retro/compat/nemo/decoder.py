@@ -1,0 +1,180 @@
+"""NeMo's decoder: a whole one, or the part before or after the encoder runs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retro.attention.context import Context
+from retro.attention.local import LocalContext, LocalNeighbors
+from retro.attention.paged import (
+    CachedBatch,
+    DecodeContext,
+    LatestNeighbors,
+    PagedCache,
+    PrefillContext,
+)
+from retro.compat.nemo.basics import LayerType
+from retro.compat.nemo.options import require_unused
+from retro.compat.nemo.stack import StackView
+from retro.compat.nemo.steps import Call
+from retro.compat.nemo.view import require_shape
+from retro.errors import require
+from retro.model.block import Stack, final_norm
+from retro.model.cross_attention import ChunkedCrossAttention
+from retro.ops.masks import document_mask, number_documents
+from retro.parallel.sharding import Sharding
+from retro.pretrained.nemo import below, block_names
+
+Pair = tuple[Tensor, Tensor]  # the residual stream and the next sublayer's input, each [n, b, d]
+EodPositions = tuple[Tensor, ...]  # the rows and the positions of end-of-text tokens
+
+_FIRST_HALF, _SECOND_HALF = LayerType.decoder_pre_mlp, LayerType.retrieval_decoder_after_self_attn
+_CROSSING = (LayerType.retrieval_decoder, _SECOND_HALF)
+
+
+class MegatronRetrievalTransformerDecoderModule(StackView):
+    _LAYER_TYPES = (LayerType.encoder, _FIRST_HALF, *_CROSSING)
+
+    _input_tensor: Tensor | Pair | None = None
+    _cache: PagedCache  # while decoding, with one block for each row
+    _ends: Tensor  # and where documents have ended so far: [b, length]
+
+    def _depth(self) -> dict[str, Any]:
+        kinds = self.layer_type
+        require(
+            _SECOND_HALF not in kinds[1:]
+            and _FIRST_HALF not in (kinds if self.post_process else kinds[:-1]),
+            f"in layer_type, {_SECOND_HALF.name} must be first, and {_FIRST_HALF.name} last with "
+            "post_process=False",
+        )
+        crossing = [layer for layer, kind in enumerate(kinds) if kind in _CROSSING]
+        return {"num_layers": len(kinds), "cross_attention_layers": crossing}
+
+    def _build(self, joins_gate: bool) -> tuple[nn.Module, dict[str, str]]:
+        config, groups = self.config, self.groups
+        layers = Stack(config, groups, partial(ChunkedCrossAttention, config, groups))
+        norm = final_norm(config, config.hidden_size, self.post_process)
+        names: dict[str, str] = {}
+        for layer, kind in enumerate(self.layer_type):
+            block = block_names(
+                config,
+                "chunked" if kind in _CROSSING else None,
+                joins_gate,
+                "first" if kind is _FIRST_HALF else "second" if kind is _SECOND_HALF else None,
+            )
+            names |= below(f"model.layers.{layer}", f"layers.{layer}", block)
+        if not isinstance(norm, nn.Identity):
+            names["model.final_layernorm"] = "norm"
+        return nn.ModuleDict({"layers": layers, "norm": norm}), names
+
+    def set_input_tensor(self, input_tensor: Tensor | Pair | None) -> None:
+        """With `pre_process=False`, this replaces `dec_input`. It is sequence first."""
+        self._input_tensor = input_tensor
+
+    def _calculate_dec_att_mask(
+        self, dec_attn_mask: Tensor, eod_positions: EodPositions | None
+    ) -> Tensor:
+        """The mask [b, 1, n, n] that self-attention obeys, true where forbidden."""
+        real = dec_attn_mask.bool()
+        return document_mask(number_documents(_flags(real, eod_positions), real))[:, None]
+
+    def forward(
+        self,
+        dec_input: Tensor | Pair,
+        dec_attn_mask: Tensor,
+        retrieved_attn_mask: Tensor | None = None,
+        retrieved_emb: Tensor | None = None,
+        layer_past: None = None,
+        get_key_value: bool = False,
+        eod_positions: EodPositions | None = None,
+        set_inference_key_value_memory: bool = False,
+        inference_max_sequence_len: int | None = None,
+    ) -> Tensor | Pair:
+        """Decode `dec_input` [b, n, d], whose real tokens are `dec_attn_mask` [b, n].
+
+        `retrieved_emb` [b, k, r, l, d] are encoded neighbours, real at `retrieved_attn_mask`.
+        Returns [n, b, d], or a pair if the last layer is a first half. A step takes one position,
+        and the masks and neighbours of everything so far; `eod_positions` index that whole mask.
+        """
+        require_unused(layer_past=layer_past, get_key_value=get_key_value)
+        x, y = self._inputs(dec_input)
+        rows, tokens, width = x.shape
+        call = Call.of(set_inference_key_value_memory, inference_max_sequence_len)
+        length = self.progress.length_after(call, rows, tokens, inference_max_sequence_len)
+        real = require_shape("dec_attn_mask", dec_attn_mask, rows, length).bool()
+        ids = encoded = None
+        if retrieved_emb is not None:
+            chunks = length // self.chunk_size
+            require_shape("retrieved_emb", retrieved_emb, rows, chunks, "r", "l", width)
+            mask = require_shape(
+                "retrieved_attn_mask", retrieved_attn_mask, *retrieved_emb.shape[:4]
+            )
+            if retrieved_emb.numel():
+                ids = mask.bool().long()
+                encoded = retrieved_emb[:, -1] if call is Call.STEP else retrieved_emb.flatten(0, 1)
+
+        ends = _flags(real, eod_positions)
+        if call is Call.PREFILL:
+            heads = Sharding(self.groups.tensor, self.config.kv_heads).local_size
+            room = inference_max_sequence_len or length
+            self._cache = PagedCache(self.config, heads, rows, room, lanes=0, like=x)
+        elif call is Call.STEP:
+            ends[:, :-1] |= self._ends
+        # The cache holds no graph, so a step's gradients would be wrong.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and call is not Call.STEP):
+            output = self._decode(x, y, self._context(call, real, ends, ids), encoded)
+        if call is not Call.ORDINARY:
+            self._ends = ends
+        self.progress.record(call, rows, length, inference_max_sequence_len)
+        return output
+
+    def _inputs(self, dec_input: Tensor | Pair) -> Pair:
+        """The residual stream, and the first sublayer's input if that is given. Batch first."""
+        given = dec_input
+        if not self.pre_process and self._input_tensor is not None:
+            given = self._input_tensor
+            given = given if isinstance(given, tuple) else given.transpose(0, 1)
+        require(
+            isinstance(given, tuple) == (self.layer_type[0] is _SECOND_HALF),
+            f"dec_input must be a pair if, and only if, the first layer is {_SECOND_HALF.name}",
+        )
+        x, y = (z.transpose(0, 1) for z in given) if isinstance(given, tuple) else (given, given)
+        return require_shape("dec_input", x, "b", "n", self.config.hidden_size), y
+
+    def _context(self, call: Call, real: Tensor, ends: Tensor, ids: Tensor | None) -> Context:
+        config, tokens, documents = self.config, real.long(), number_documents(ends, real)
+        rows = torch.arange(len(real), device=real.device)
+        lengths = torch.full_like(rows, real.shape[1])
+        batch = CachedBatch(tokens, documents, lengths, block_tables=rows[:, None], lanes=rows)
+        context: Context
+        if call is Call.ORDINARY:
+            context = LocalContext(config, documents, None)
+        else:
+            kind = DecodeContext if call is Call.STEP else PrefillContext
+            context = kind(config, self._cache, batch, None)
+        if ids is not None and call is Call.STEP:
+            context.neighbors = LatestNeighbors(config, batch, ids[:, -1])
+        elif ids is not None:
+            context.neighbors = LocalNeighbors(config, tokens, documents, ids)
+        return context
+
+    def _decode(
+        self, x: Tensor, y: Tensor, context: Context, encoded: Tensor | None
+    ) -> Tensor | Pair:
+        layers, norm = self.native.values()
+        for kind, block in zip(self.layer_type, layers, strict=True):
+            if kind is not _SECOND_HALF:
+                x, y = layers.run(block.begin, x, context)
+            if kind is _FIRST_HALF:
+                return x.transpose(0, 1), y.transpose(0, 1)
+            x = layers.run(block.finish, x, y, context, encoded)
+        return norm(x).transpose(0, 1).contiguous()
+
+
+def _flags(like: Tensor, positions: EodPositions | None) -> Tensor:
+    flags = torch.zeros_like(like)
+    if positions is not None:
+        flags[tuple(positions)] = True
+    return flags

@@ -1,0 +1,93 @@
+"""Modules that show our layers under NeMo's names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retro.compat.nemo.basics import InitMethod
+from retro.compat.nemo.distributed import tensor_groups
+from retro.errors import RetroError
+from retro.parallel.layers import ColumnLinear, RowLinear
+from retro.parallel.sharding import shardings_of
+
+
+class View(nn.Module):
+    """Its children are the very linear layers and norms of a native module, in NeMo's tree.
+
+    So `state_dict`, `named_parameters`, casts and hooks all work on the real thing. The native
+    module is not a child itself, and only what is shown of it has any storage.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.groups = tensor_groups()
+
+    def show(self, native: nn.Module, names: Mapping[str, str]) -> None:
+        """`names` maps NeMo's paths to those in `native`, which was built on the meta device."""
+        self.__dict__["_native"] = native
+        for theirs, ours in names.items():
+            *folders, name = theirs.split(".")
+            parent: nn.Module = self
+            for folder in folders:
+                if not hasattr(parent, folder):
+                    parent.add_module(
+                        folder, nn.ModuleList() if folder == "layers" else nn.Module()
+                    )
+                parent = parent.get_submodule(folder)
+            layer = native.get_submodule(ours).to_empty(device=torch.get_default_device())
+            parent.add_module(name, layer)
+
+    @property
+    def native(self) -> Any:
+        """Its mode is set here, as Lightning restores modes child by child and not by `train`."""
+        native = self.__dict__["_native"]
+        return native if native.training == self.training else native.train(self.training)
+
+    @torch.no_grad()
+    def initialize(self, init_method: InitMethod, output_init_method: InitMethod) -> None:
+        """Weights are drawn whole, so a seed gives the same ones at any tensor size."""
+        for layer in self.modules():
+            if isinstance(layer, ColumnLinear | RowLinear):
+                sharding, shape = layer.shardings["weight"], list(layer.weight.shape)
+                shape[sharding.dim] = sharding.size
+                whole = layer.weight.new_empty(shape)
+                (output_init_method if isinstance(layer, RowLinear) else init_method)(whole)
+                layer.weight.copy_(sharding.shard(whole))
+                if layer.bias is not None:
+                    layer.bias.zero_()
+            elif reset := getattr(layer, "reset_parameters", None):
+                reset()
+
+    def state_dict_for_save_checkpoint(
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        return self.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Take whole tensors as well as this rank's shards, and a stack's nested form."""
+        if isinstance(nested := state.get(prefix + "model"), Mapping):
+            del state[prefix + "model"]
+            state.update({f"{prefix}model.{name}": x for name, x in nested.items()})
+            state.update(self.named_buffers(prefix.removesuffix(".")))  # which that form lacks
+        for name, sharding in shardings_of(self).items():
+            tensor = state.get(prefix + name)
+            if tensor is not None and tensor.shape[sharding.dim :][:1] == (sharding.size,):
+                state[prefix + name] = sharding.shard(tensor)
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+def require_shape(name: str, tensor: Tensor | None, *expected: int | str) -> Tensor:
+    """A size that is given as a word may be anything."""
+    shape = None if tensor is None else list(tensor.shape)
+    if (
+        tensor is None
+        or tensor.ndim != len(expected)
+        or any(
+            isinstance(want, int) and want != size
+            for want, size in zip(expected, tensor.shape, strict=True)
+        )
+    ):
+        raise RetroError(f"{name} has shape {shape}; give [{', '.join(map(str, expected))}]")
+    return tensor

@@ -1,0 +1,1 @@
+"""NeMo's and Megatron's archives and data, turned into ours."""

@@ -1,0 +1,89 @@
+"""The documents of a token file, without their padding, as our token store takes them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from retro.convert.token_files import TokenFile
+from retro.data.spool import text_digest
+from retro.data.store import ABSENT, Array, EncodedDocument, token_type
+from retro.errors import require
+from retro.tokenizer import Tokenizer
+
+_TOKENS_PER_PASS = 1 << 22
+
+
+def padding_of(file: TokenFile, given: int | None) -> int:
+    """The pad id of a retrieval data set. No field holds it, but every document ends with it."""
+    last = np.unique(file.last_tokens())
+    require(
+        given is not None or len(last) == 1,
+        f"the documents of {file.prefix} end with different tokens; give --pad-id",
+    )
+    require(
+        given is None or given in last,
+        f"--pad-id is {given}, but {file.prefix} is padded with {last[0]:.0f}; give that",
+    )
+    return int(last[0]) if given is None else given
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Those that have tokens. `numbers` are theirs in `file`, and `lengths` leave out padding."""
+
+    file: TokenFile
+    numbers: Array
+    lengths: Array
+
+    @classmethod
+    def of(cls, file: TokenFile, pad_id: int | None, eos_id: int) -> "Documents":
+        lengths = file.sizes.astype(np.int64)
+        if size := file.chunk_size:
+            ends, step = file.pointers // file.tokens.itemsize + lengths, _TOKENS_PER_PASS // size
+            for start in range(0, len(ends), step):
+                backwards = file.tokens[ends[start : start + step, None] - 1 - np.arange(size)]
+                padding = (backwards == pad_id).cumprod(axis=1).sum(axis=1)
+                # Where end-of-text is what pads, the first one is the document's own.
+                lengths[start : start + step] -= (padding - (pad_id == eos_id)).clip(min=0)
+        numbers = np.flatnonzero(lengths)
+        require(len(numbers), f"{file.prefix} holds no tokens; give a data set that has some")
+        return cls(file, numbers, lengths[numbers])
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def split(self, fraction: float) -> tuple["Documents", "Documents"]:
+        """As NeMo and Megatron do, hold out the last documents: at least one, if there are two."""
+        held_out = min(max(1, round(fraction * len(self))), len(self) - 1) if fraction else 0
+        parts = slice(len(self) - held_out), slice(len(self) - held_out, None)
+        train, validation = (Documents(self.file, self.numbers[p], self.lengths[p]) for p in parts)
+        return train, validation
+
+    def encoded(self, tokenizer: Tokenizer, id_prefix: str = "") -> Iterator[EncodedDocument]:
+        prefix = self.file.prefix
+        for number, length in zip(self.numbers.tolist(), self.lengths.tolist(), strict=True):
+            tokens = self.file.document(number)[:length]
+            is_valid = (tokens >= 0) & (tokens < tokenizer.vocab_size) & (tokens == tokens // 1)
+            require(
+                is_valid.all(),
+                f"document {number} of {prefix} has the id {tokens[is_valid.argmin()]}, outside "
+                f"the vocabulary of {tokenizer.vocab_size}; give the --tokenizer or --vocab-size "
+                "that it was made with",
+            )
+            tokens = tokens.astype(token_type(tokenizer))
+            digest = text_digest(tokenizer.decode(tokens.tolist()))
+            yield f"{id_prefix}{prefix.name}:{number}", digest, tokens
+
+    def places(self, chunks: Array) -> Array:
+        """Where the file's `chunks` [...] lie among these documents: [..., 2], or `ABSENT`."""
+        numbers, offsets = self.file.places(chunks.clip(min=0))
+        ours = self.numbers.searchsorted(numbers).clip(max=len(self) - 1)
+        has_tokens = (
+            (chunks >= 0) & (self.numbers[ours] == numbers) & (offsets < self.lengths[ours])
+        )
+        return np.where(has_tokens[..., None], np.stack([ours, offsets], axis=-1), ABSENT)
+
+    def chunks_at(self, places: Array) -> Array:
+        """The inverse of `places`."""
+        return self.file.chunks_at(self.numbers[places[..., 0]], places[..., 1])

@@ -1,0 +1,160 @@
+"""Turning a `.nemo` archive into a model folder."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from retro.checkpoint.model_folder import write_model_folder
+from retro.config import RetroConfig
+from retro.convert.archive import CONFIG, Archive, open_archive
+from retro.convert.nemo_tokenizer import archived_tokenizer, is_gpt2
+from retro.convert.nemo_weights import WORD_TABLE, State, fold_mu_transfer, merge_ranks, read_ranks
+from retro.convert.vocabulary import Vocabulary
+from retro.errors import RetroError, require
+from retro.pretrained.nemo import NemoOptions
+from retro.storage import nearest_folder, require_vacant
+from retro.tokenizer import Tokenizer
+from retro.tokenizer.base import NO_EOS_ID, NO_PAD_ID
+
+log = logging.getLogger(__name__)
+
+# With `bias_gelu_fusion` on, NeMo skips these activations and their bias.
+_SKIPPED_WHEN_FUSED = ("squared-relu", "fast-swiglu", "fast-reglu")
+
+
+def convert_model(source: Path, out: Path, vocabulary: Vocabulary) -> tuple[RetroConfig, int]:
+    """Write the model folder `out`. Returns its config, and how many parameters it has."""
+    require_vacant(out)
+    with open_archive(source, nearest_folder(out)) as archive:
+        values = archive.yaml(CONFIG)
+        with _naming(source):
+            options = _options(values)
+        tokenizer = _tokenizer(archive, _section(values, "tokenizer"), vocabulary)
+        base_width = _base_width(archive, values["shape_file"]) if "shape_file" in values else None
+        ranks = read_ranks(archive, values.get("tensor_model_parallel_size"))
+    with _naming(source):
+        config = _config(options, values, ranks, tokenizer, vocabulary)
+        weights = merge_ranks(ranks, config, options.joins_gate)
+    if "shape_file" in values:
+        fold_mu_transfer(weights, config, config.hidden_size / (base_width or config.hidden_size))
+    write_model_folder(out, config, weights, tokenizer)
+    if config.eos_id == NO_EOS_ID:
+        log.warning("Without --eos-id or --tokenizer, no token ends a document as it did in NeMo")
+    if config.pad_id == NO_PAD_ID:
+        log.warning("Without --pad-id, the id for padding is %d", NO_PAD_ID)
+    return config, sum(weight.numel() for weight in weights.values())
+
+
+@contextmanager
+def _naming(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except RetroError as error:
+        raise RetroError(f"in {source}, {error}") from error
+
+
+def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
+    return values[name] if isinstance(values.get(name), dict) else {}
+
+
+def _options(values: dict[str, Any]) -> NemoOptions:
+    kind = str(values.get("target") or "Retrieval").rpartition(".")[2]
+    require(
+        "Retrieval" in kind or "dec_cross_attention" in values,
+        f"the model is a {kind}; give an archive of a MegatronRetrievalModel",
+    )
+    options = {}
+    for field in dataclasses.fields(NemoOptions):
+        name, value = field.name, values.get(field.name)
+        require(
+            value is not None or field.default is not dataclasses.MISSING,
+            f"{CONFIG} has no {name}; give an archive of a MegatronRetrievalModel",
+        )
+        if field.type is float and isinstance(value, str):  # to PyYAML, 1e-5 is not a number
+            with suppress(ValueError):
+                value = float(value)
+        if value is not None and name != "openai_gelu":  # which NeMo never hands to its model
+            options[name] = value
+    nemo = NemoOptions(**options)
+    require(
+        not (nemo.bias_gelu_fusion and nemo.activation in _SKIPPED_WHEN_FUSED),
+        f"activation {nemo.activation} with bias_gelu_fusion made NeMo train without any "
+        "activation, which is not reproduced; train again with the fusion off",
+    )
+    return nemo
+
+
+def _tokenizer(archive: Archive, section: dict[str, Any], given: Vocabulary) -> Tokenizer | None:
+    tokenizer = given.tokenizer or archived_tokenizer(archive, section)
+    if tokenizer is None:
+        example = "--tokenizer openai-community/gpt2" if is_gpt2(section) else "--tokenizer"
+        require(
+            not section or given.eos_id is not None,
+            f"{archive.path} names the tokenizer {section.get('type') or section.get('library')} "
+            f"but holds no files of it that can be read; give {example}, or --eos-id and --pad-id",
+        )
+        return None
+    tokenizer = tokenizer.with_ids(given.eos_id, given.pad_id)
+    require(tokenizer.eos_id >= 0, "the tokenizer has no end-of-text token; give --eos-id")
+    return tokenizer
+
+
+def _base_width(archive: Archive, shape_file: object) -> int | None:
+    """Of a μ-transfer model; None if its width is not among the sizes that were scaled."""
+    content = archive.artifact(shape_file)
+    remedy = "pack the model again with the shape_file that it was trained with"
+    require(content, f"{archive.path} is a μ-transfer model without its shape_file; {remedy}")
+    shapes = archive.yaml("shape_file", content)
+    match [shape for name, shape in shapes.items() if str(name).endswith(WORD_TABLE)]:
+        case [[None, None]]:
+            return None
+        case [[_, int(width)]] if width > 0:
+            return width
+    raise RetroError(
+        f"the shape_file in {archive.path} gives no base width for μ-transfer; {remedy}"
+    )
+
+
+def _config(
+    options: NemoOptions,
+    values: dict[str, Any],
+    ranks: list[State],
+    tokenizer: Tokenizer | None,
+    given: Vocabulary,
+) -> RetroConfig:
+    tables = [rank.get(WORD_TABLE) for rank in ranks]
+    require(
+        all(table is not None and table.ndim == 2 for table in tables),
+        f"the weights have no {WORD_TABLE}; give an archive of a MegatronRetrievalModel",
+    )
+    size = sum(len(table) for table in tables if table is not None)
+    require(
+        given.size in (None, size),
+        f"the vocabulary has {size} ids, not --vocab-size {given.size}; leave that out",
+    )
+    eos_id = NO_EOS_ID if given.eos_id is None else given.eos_id
+    pad_id = NO_PAD_ID if given.pad_id is None else given.pad_id
+    if tokenizer:
+        require(
+            tokenizer.vocab_size <= size,
+            f"the vocabulary has {size} ids, and the tokenizer {tokenizer.vocab_size}; give the "
+            "--tokenizer that the model was trained with",
+        )
+        eos_id = tokenizer.eos_id
+        if given.pad_id is None:  # NeMo adds a pad token to a tokenizer that has none
+            is_added = tokenizer.pad_id == NO_PAD_ID and tokenizer.vocab_size < size
+            pad_id = tokenizer.vocab_size if is_added else tokenizer.pad_id
+    require(eos_id < size, f"the vocabulary has {size} ids; give an --eos-id below that")
+    others = {
+        "vocab_size": size,
+        "eos_id": eos_id,
+        "pad_id": NO_PAD_ID if pad_id == eos_id else pad_id,
+        "num_neighbors": _section(values, "data").get("neighbors"),
+        "sequence_length": values.get("encoder_seq_length"),
+        # Each rank normalised its own share of the feed-forward's channels.
+        "ffn_norm_groups": len(ranks) if options.transformer_block_type == "normformer" else 1,
+    }
+    return options.native(**{name: value for name, value in others.items() if value is not None})

@@ -1,0 +1,123 @@
+"""NeMo's state dicts, one for each tensor rank, as one of ours."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from retro.config import RetroConfig
+from retro.convert.archive import Archive
+from retro.errors import require
+from retro.model.retro import RetroModel
+from retro.parallel.groups import Groups
+from retro.parallel.sharding import shardings_of
+from retro.pretrained.nemo import check_frequencies, frequencies, model_names
+
+State = dict[str, Tensor]
+
+WORD_TABLE = "encoder_embedding.word_embeddings.weight"
+_WEIGHTS = "model_weights.ckpt"
+
+
+def read_ranks(archive: Archive, stated: object) -> list[State]:
+    """Each rank's tensors, without the prefixes of NeMo's wrappers. The config `stated` a count."""
+    found = {name for name in archive.names if re.fullmatch(rf"mp_rank_\d+/{_WEIGHTS}", name)}
+    require(
+        not any(name.startswith(("tp_rank_", "model_weights/")) for name in archive.names),
+        f"{archive.path} is pipeline-parallel or a distributed checkpoint, so it is not NeMo's "
+        "MegatronRetrievalModel; give an archive of that class",
+    )
+    count = len(found) or 1 if stated is None else stated
+    require(
+        type(count) is int and len(found) <= count and 1 <= count <= 1 << 10,
+        f"{archive.path} has {len(found)} ranks, and a tensor_model_parallel_size of {count!r}; "
+        "correct its config",
+    )
+    assert isinstance(count, int)
+    names = [f"mp_rank_{rank:02d}/{_WEIGHTS}" for rank in range(count)]
+    if count == 1 and not found:
+        names = [_WEIGHTS]
+    for name in names:
+        require(
+            name in archive.names,
+            f"{archive.path} has no {name}, which a tensor size of {count} needs; pack it again "
+            "with every rank",
+        )
+    return [
+        {re.sub(r"^(model\.)?(module\.)?", "", key): x for key, x in archive.tensors(name).items()}
+        for name in names
+    ]
+
+
+def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> State:
+    """Whole fp32 tensors under our names. `ranks` are emptied on the way, to save memory."""
+    require(
+        config.num_layers + config.encoder_num_layers <= len(ranks[0]),
+        "the config has more layers than there are tensors; correct it",
+    )
+    with torch.device("meta"):
+        model = RetroModel(config, Groups())
+    expected, shardings = model.state_dict(), shardings_of(model)
+    # For each tensor of theirs, ours: two, where it joins a gate to what that multiplies.
+    wanted = {
+        f"{theirs}.{kind}": [f"{ours}.{kind}"]
+        for theirs, ours in model_names(config, joins_gate).items()
+        for kind in ("weight", "bias")
+        if f"{ours}.{kind}" in expected
+    }
+    for name, (own,) in wanted.items():
+        if joins_gate and ".up." in own:
+            wanted[name] = [own.replace(".up.", ".gate."), own]
+    for rank in ranks:
+        _check_names(rank, wanted, config)
+
+    merged = {}
+    for name, owns in wanted.items():
+        shards = [rank.pop(name).detach() for rank in ranks]
+        dim = shardings[owns[0]].dim if owns[0] in shardings else None
+        shape = list(expected[owns[0]].shape)
+        if dim is not None:
+            shape[dim], left_over = divmod(shape[dim], len(ranks))
+            shape[dim] *= len(owns) * (not left_over)
+        for shard in shards:
+            require(
+                list(shard.shape) == shape and shard.is_floating_point(),
+                f"{name} is {shard.dtype} {list(shard.shape)} where the config calls for {shape}; "
+                "correct the config",
+            )
+        for part, own in enumerate(owns):
+            pieces = [shard.chunk(len(owns))[part].float() for shard in shards]
+            merged[own] = pieces[0].clone() if dim is None else torch.cat(pieces, dim)
+    return merged
+
+
+def _check_names(rank: State, wanted: Mapping[str, object], config: RetroConfig) -> None:
+    for name in wanted:
+        require(name in rank, f"the config calls for {name}, which the weights lack; correct it")
+    for name in sorted(rank.keys() - wanted.keys()):
+        if name.endswith("rotary_pos_emb.inv_freq"):
+            check_frequencies(name, rank[name], frequencies(config.rotary_width))
+        else:
+            require(
+                name.endswith("_extra_state"),
+                f"the weights have {name}, which the config does not call for; correct it",
+            )
+
+
+def fold_mu_transfer(weights: State, config: RetroConfig, width_ratio: float) -> None:
+    """Scale weights so that an ordinary model computes what one under μ-transfer does.
+
+    That scales attention scores by 8 / e in place of 1 / sqrt(e), which queries can do instead,
+    and divides the final states by `width_ratio`, which their norm can.
+    """
+    size = config.head_width
+    last_block = f"layers.{config.num_layers - 1}.feed_forward_norm."
+    final_norm = last_block if config.norm_placement == "post" else "norm."
+    for name, tensor in weights.items():
+        if ".query." in name:
+            tensor *= 8 / size**0.5
+        elif ".query_key_value." in name:
+            tensor.unflatten(0, (-1, 3, size))[:, 0] *= 8 / size**0.5
+        elif name.startswith(final_norm):
+            tensor /= width_ratio

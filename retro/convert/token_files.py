@@ -1,0 +1,168 @@
+"""Reading NeMo's retrieval data sets and Megatron's token files, each a `.bin` and an `.idx`."""
+
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from retro.data.store import Array
+from retro.errors import RetroError, require
+
+RETRIEVAL_MAGIC, MEGATRON_MAGIC, MAP_MAGIC = b"MMIDRET\0\0", b"MMIDIDX\0\0", b"KNNRETM\0\0"
+_TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f8", 8: "<u2"}
+_CHUNKS_PER_PASS = 1 << 22
+
+
+class IndexFile:
+    """A mapped file that is read from front to back: a magic number, a header, then arrays."""
+
+    def __init__(self, path: Path) -> None:
+        require(path.is_file(), f"{path} does not exist; check the path")
+        self.path, self._bytes, self._position = path, _mapped(path), len(MAP_MAGIC)
+        self.magic = self._bytes[: self._position].tobytes()
+
+    def check(self, holds: object, fault: str) -> None:
+        require(holds, f"{self.path} is damaged: {fault}; copy or build it again")
+
+    def header(self, layout: str) -> tuple[int, ...]:
+        """The fields that follow the version, which `layout` begins with."""
+        version, *fields = struct.unpack(
+            layout, self.array("u1", struct.calcsize(layout)).tobytes()
+        )
+        require(version == 1, f"{self.path} has format version {version}; only 1 can be read")
+        return tuple(fields)
+
+    def array(self, dtype: str, count: int) -> Array:
+        start, end = self._position, self._position + count * np.dtype(dtype).itemsize
+        self.check(end <= len(self._bytes), "it ends before all that its header lists")
+        self._position = end
+        return self._bytes[start:end].view(dtype)
+
+
+def _mapped(path: Path) -> Array:
+    if not path.stat().st_size:
+        return np.zeros(0, np.uint8)
+    return np.asarray(np.memmap(path, np.uint8, mode="r"))
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    """Documents as they are stored. In a retrieval data set they are padded to whole chunks."""
+
+    prefix: Path
+    tokens: Array  # all of the `.bin`
+    pointers: Array  # [documents]: where each starts, in bytes
+    sizes: Array  # [documents], in tokens
+    chunk_size: int | None = None  # None in Megatron's format, as are the chunks
+    chunk_pointers: Any = None  # [chunks], ascending. Chunks may overlap
+    has_continuations: bool = False  # whether m more pad tokens follow each document
+
+    @classmethod
+    def open(cls, name: Path) -> "TokenFile":
+        """`name` is either file, or the prefix that they share."""
+        prefix = prefix_of(name)
+        index = IndexFile(Path(f"{prefix}.idx"))
+        require(
+            index.magic != MAP_MAGIC, f"{index.path} is a neighbour map; give it to --neighbors"
+        )
+        require(
+            index.magic in (RETRIEVAL_MAGIC, MEGATRON_MAGIC),
+            f"{index.path} has the wrong magic number; give a NeMo retrieval data set (MMIDRET) or "
+            "a memory-mapped Megatron token file (MMIDIDX)",
+        )
+        read = _read_retrieval if index.magic == RETRIEVAL_MAGIC else _read_megatron
+        return read(prefix, index)
+
+    def document(self, number: int) -> Array:
+        start = self.pointers[number] // self.tokens.itemsize
+        return self.tokens[start : start + self.sizes[number]]
+
+    def chunk(self, number: int) -> Array:
+        """As NeMo reads it: with its continuation, if this is a retrieval database."""
+        assert self.chunk_size is not None
+        start = self.chunk_pointers[number] // self.tokens.itemsize
+        return self.tokens[start : start + self.chunk_size * (1 + self.has_continuations)]
+
+    def places(self, chunks: Array) -> tuple[Array, Array]:
+        """The documents of `chunks` [...], and their token offsets in those."""
+        pointers = self.chunk_pointers[chunks]
+        documents = self.pointers.searchsorted(pointers, side="right") - 1
+        return documents, (pointers - self.pointers[documents]) // self.tokens.itemsize
+
+    def chunks_at(self, documents: Array, offsets: Array) -> Array:
+        """The inverse of `places`."""
+        pointers = self.pointers[documents] + offsets * self.tokens.itemsize
+        chunks: Array = self.chunk_pointers.searchsorted(pointers, side="right") - 1
+        return chunks
+
+    def last_tokens(self) -> Array:
+        """Of each document, with the padding that follows it."""
+        ends = self.pointers // self.tokens.itemsize + self.sizes
+        return self.tokens[ends + (self.chunk_size or 0) * self.has_continuations - 1]
+
+
+def prefix_of(name: Path) -> Path:
+    is_one_file = name.suffix in (".bin", ".idx") and not Path(f"{name}.idx").exists()
+    return name.with_suffix("") if is_one_file else name
+
+
+def _data(prefix: Path, index: IndexFile, dtype: str, pointers: Array, sizes: Array) -> Array:
+    """The tokens, once the runs at `pointers` are known to lie in order within them."""
+    index.check(dtype, "it names no known type of token")
+    path = Path(f"{prefix}.bin")
+    require(path.is_file(), f"{path} does not exist; put it beside {index.path.name}")
+    require(len(sizes), f"{index.path} lists no documents; give a data set that has some")
+    data, width = _mapped(path), np.dtype(dtype).itemsize
+    index.check((sizes >= 0).all() and (pointers >= 0).all(), "it has negative sizes or offsets")
+    lengths = sizes.astype(np.int64) * width
+    if (pointers > len(data) - lengths).any():
+        raise RetroError(
+            f"{index.path} points past the end of {path.name}, which has {len(data):,} bytes; copy "
+            "both files again"
+        )
+    in_order = (pointers[1:] >= (pointers + lengths)[:-1]).all()
+    index.check(in_order and not (pointers % width).any(), "its documents overlap")
+    return data[: len(data) // width * width].view(dtype)
+
+
+def _read_retrieval(prefix: Path, index: IndexFile) -> TokenFile:
+    # The stride is not needed, as each chunk's address is listed.
+    _, code, documents, chunk_size, chunks, is_database = index.header("<IIBQQQB")
+    sizes = index.array("<i4", documents)
+    pointers, _, chunk_pointers = (index.array("<i8", n) for n in (documents, documents, chunks))
+    index.check(
+        0 < chunk_size < 1 << 31 and (sizes > 0).all() and not (sizes % chunk_size).any(),
+        f"its documents are not whole chunks of {chunk_size}",
+    )
+    stored_sizes = sizes.astype(np.int64) + chunk_size * bool(is_database)
+    tokens = _data(prefix, index, _TOKEN_TYPES.get(code, ""), pointers, stored_sizes)
+    # NumPy would copy an unaligned array on each search of it, so it is copied once.
+    pointers, chunk_pointers = (np.require(x, requirements="A") for x in (pointers, chunk_pointers))
+    file = TokenFile(prefix, tokens, pointers, sizes, chunk_size, chunk_pointers, bool(is_database))
+    index.check(chunks >= sizes.sum() // chunk_size, "it lists too few chunks")
+    for start in range(0, chunks, _CHUNKS_PER_PASS):
+        numbers = np.arange(start, min(start + _CHUNKS_PER_PASS + 1, chunks))
+        owners, offsets = file.places(numbers)
+        index.check(
+            ((owners >= 0) & (offsets <= sizes[owners] - chunk_size)).all(),
+            "a chunk points past its document's data",
+        )
+        index.check((np.diff(chunk_pointers[numbers]) > 0).all(), "its chunks are out of order")
+    return file
+
+
+def _read_megatron(prefix: Path, index: IndexFile) -> TokenFile:
+    """Its unit is the sequence, often a sentence, and a document is a run of those."""
+    code, sequences, boundaries = index.header("<QBQQ")
+    sizes, pointers = index.array("<i4", sequences), index.array("<i8", sequences)
+    firsts = index.array("<i8", boundaries)
+    tokens = _data(prefix, index, (_TOKEN_TYPES | {7: "<f4"}).get(code, ""), pointers, sizes)
+    ends = pointers + sizes.astype(np.int64) * tokens.itemsize
+    index.check((pointers[1:] == ends[:-1]).all(), "it leaves gaps between its sequences")
+    index.check(((firsts >= 0) & (firsts <= sequences)).all(), "a document points past its data")
+    # A writer that ended no document meant each sequence to be one.
+    firsts = np.union1d(firsts, [0, sequences]) if boundaries > 1 else np.arange(sequences + 1)
+    starts = pointers[firsts[:-1]]
+    return TokenFile(prefix, tokens, starts, (ends[firsts[1:] - 1] - starts) // tokens.itemsize)

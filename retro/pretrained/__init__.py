@@ -1,0 +1,1 @@
+"""Other projects' options and tensor names, mapped to ours."""

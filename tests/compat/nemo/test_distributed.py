@@ -1,0 +1,192 @@
+"""Ranks set up in NeMo's way. Run as a module, this file is one of them."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from einops import rearrange
+
+from retro import RetroError
+from retro.compat import nemo
+from retro.compat.nemo import LayerType, distributed
+from retro.parallel.collectives import join_shards
+from retro.parallel.sharding import gather_state
+from tests.helpers import ROOT, gradients, run_on_ranks, run_python
+from tests.nemo_cases import (
+    AT_HAND,
+    Case,
+    assert_near,
+    full_inputs,
+    full_model,
+    split_over_ranks,
+    stepwise_logits,
+)
+
+
+def test_modules_at_nemos_sizes_run_in_fp32_and_half():
+    result = run_python("-m", "tests.compat.nemo.test_distributed", "sizes", cwd=ROOT)
+    assert result.stdout.count("finite") == 2, result.stderr
+
+
+def test_two_tensor_ranks_match_the_recorded_cases_and_train(tmp_path):
+    result = run_on_ranks(__file__, 2, "ranks", tmp_path)
+    assert result.stdout.count("agrees") == 2 * (len(AT_HAND) + 2)
+    assert sorted(path.parent.name for path in tmp_path.rglob("*.ckpt")) == [
+        "mp_rank_00",
+        "mp_rank_01",
+    ]
+
+
+def test_modules_are_not_built_whole_before_their_groups_exist(monkeypatch):
+    monkeypatch.setattr(distributed, "_layout", distributed._layout)
+    nemo.initialize_model_parallel_for_nemo(2, 0, 0, tensor_model_parallel_size=2)
+    assert not torch.distributed.is_initialized()
+    with pytest.raises(RetroError, match="setup_environment"):
+        full_model()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tensor_model_parallel_size": 3},
+        {"pipeline_model_parallel_size": 2},
+        {"global_batch_size": 6, "micro_batch_size": 1},
+        {"use_fp8": True},
+    ],
+)
+def test_a_bad_layout_is_refused_by_name(options):
+    with pytest.raises(RetroError, match=next(iter(options))):
+        nemo.initialize_model_parallel_for_nemo(4, 0, 0, **options)
+
+
+def make_trainer(devices, **options):
+    return pl.Trainer(
+        strategy=nemo.NLPDDPStrategy(), accelerator="cpu", devices=devices, logger=False, **options
+    )
+
+
+def set_up(devices):
+    trainer = make_trainer(devices)
+    nemo.initialize_model_parallel_for_nemo(
+        trainer.world_size, trainer.global_rank, trainer.local_rank, devices, 1, 4, 8, 1234, 30
+    )
+    trainer.strategy.launcher.launch(lambda: None, trainer=trainer)
+    trainer.strategy.setup_environment()
+
+
+@torch.no_grad()
+def run_at_nemos_sizes(dtype):
+    inits = nemo.init_method_normal(0.02), nemo.scaled_init_method_normal(0.02, 4)
+    tokens, neighbors = torch.randint(20000, (2, 2048)), torch.randint(20000, (2, 32, 2, 128))
+    real, real_neighbors = tokens > 100, neighbors > 100
+    states, embedded = (torch.rand(*x.shape, 128, dtype=dtype) for x in (tokens, neighbors))
+
+    def stack(kind, crossing):
+        layers = [LayerType.encoder, crossing] * 2
+        return kind(*inits, 128, 512, 4, 8, precision=16, layer_type=layers).to(dtype)
+
+    rotary = nemo.RotaryEmbedding(16).to(dtype)
+    mask = nemo.build_attention_mask_3d(
+        real.view(64, 64), real_neighbors.view(64, 256), nemo.AttnMaskType.padding
+    )
+    cross = nemo.ParallelChunkedCrossAttention(*inits, 1, 8, 128, precision=16).to(dtype)
+    encoder = stack(nemo.MegatronRetrievalTransformerEncoderModule, LayerType.retrieval_encoder)
+    decoder = stack(nemo.MegatronRetrievalTransformerDecoderModule, LayerType.retrieval_decoder)
+    tokenizer = type("Tokenizer", (), {"eos_id": 19998})
+    model = nemo.MegatronRetrievalTokenLevelEncoderDecoderModule(
+        20000, 128, 2048, 8, 512, precision=16, tokenizer=tokenizer
+    ).to(dtype)
+    outputs = [
+        *cross(
+            states.transpose(0, 1),
+            mask[:, None],
+            rearrange(embedded, "b k r l d -> k r l b d"),
+            rotary_pos_emb=(rotary(127), rotary(128)),
+        ),
+        encoder.eval()(embedded, real_neighbors, real, states),
+        decoder.eval()(states, real, real_neighbors, embedded),
+        model.eval()(tokens, real, neighbors, real_neighbors, labels=tokens),
+    ]
+    shapes = [(2048, 2, 128), (128,), (2, 32, 2, 128, 128), (2048, 2, 128), (2, 2048)]
+    assert [x.shape for x in outputs] == shapes
+    assert [x.dtype for x in outputs] == [*[dtype] * 4, torch.float32]
+    assert all(x.isfinite().all() for x in outputs)
+    print("finite")
+
+
+def compare_case(case):
+    model = case.module()
+    group, joins_gate = model.groups.tensor, "fast-" in case.options.get("activation", "")
+    if case.options["num_attention_heads"] % 2 == 0:  # NeMo cannot split the others
+        shards = split_over_ranks(case.section("weight."), 2, joins_gate)[group.rank]
+        assert_near(dict(model.state_dict()), shards)
+        model.load_state_dict(shards)
+    case.assert_matches("output.logits", model(**case.call))
+    case.assert_matches("output.logits", stepwise_logits(model, case.call, 2))
+    loss = model(**case.call, labels=case.tensors["input.labels"])
+    case.assert_matches("output.loss", loss)
+    if case.gradients:
+        actual = gather_state(model, gradients(loss[case.compare].mean(), model).items())
+        assert_near({name: actual[name] for name in case.gradients}, case.gradients)
+    model.parallel_output = True
+    case.assert_matches("output.logits", join_shards(model(**case.call), group))
+    print("agrees")
+
+
+def compare_joined_gate():
+    """A joined gate, cut unevenly, equals the two matrices that it is made of."""
+    options = {"ffn_hidden_size": 7, "bias_gelu_fusion": False}
+    apart, joined = (full_model(activation=name, **options) for name in ("swiglu", "fast-swiglu"))
+    state = gather_state(apart, apart.state_dict().items())
+    for name in [name for name in state if "4h_2" in name]:
+        gate = name.replace("4h_2", "4h")
+        state[gate] = torch.cat([state[gate], state.pop(name)])
+    joined.load_state_dict(state)
+    call = full_inputs()
+    assert_near(joined(**call), apart(**call))
+    assert_near(gather_state(joined, joined.state_dict().items()), state)
+    print("agrees")
+
+
+class Learner(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = full_model().train()
+
+    def training_step(self, batch):
+        return self.model(**batch, labels=batch["input_ids"]).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+def train_and_resume(folder):
+    batches, learner, resumed = [full_inputs()] * 3, Learner(), Learner()
+    options = {"default_root_dir": folder, "enable_progress_bar": False, "max_epochs": 2}
+    with pytest.raises(RetroError, match="gradient_clip_val"):
+        make_trainer(2, gradient_clip_val=1, **options).fit(learner, iter(batches))
+    trainer = make_trainer(2, **options)
+    trainer.fit(learner, torch.utils.data.DataLoader(batches, batch_size=None))
+    replicas = learner.model.encoder.model.final_layernorm.weight[None]
+    assert torch.equal(*join_shards(replicas, learner.model.groups.tensor, 0))
+    make_trainer(2, **options).fit(
+        resumed, iter(batches), ckpt_path=trainer.checkpoint_callback.best_model_path
+    )
+    assert_near(resumed.state_dict(), learner.state_dict())
+    print("agrees")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "sizes":
+        set_up(devices=1)
+        run_at_nemos_sizes(torch.float32)
+        run_at_nemos_sizes(torch.float16)
+    else:
+        set_up(devices=2)
+        for name in sorted(AT_HAND):
+            compare_case(Case(name))
+        compare_joined_gate()
+        train_and_resume(Path(sys.argv[2]))
+    torch.distributed.destroy_process_group()
