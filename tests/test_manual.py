@@ -9,14 +9,16 @@ import zipfile
 import pytest
 
 from retro import RetroConfig
+from retro.cli.parser import parse
+from retro.compat import nemo
 from tests.helpers import ROOT, SMALL_RUN, run_command, run_python
 
 README = (ROOT / "README.md").read_text()
 SHORT = (*SMALL_RUN, "trainer.max_steps=4")
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, flags=re.DOTALL)
+def blocks(language, page=README):
+    return re.findall(rf"```{language}\n(.*?)```", page, flags=re.DOTALL)
 
 
 def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
@@ -57,6 +59,16 @@ def test_the_readme_runs(corpus, tmp_path, monkeypatch, capsys):
     (code,) = blocks("python")
     exec(code, {})
     assert ".txt" in capsys.readouterr().out
+
+
+def test_the_nemo_page_runs_and_names_every_import(capsys):
+    page = (ROOT / "docs/nemo.md").read_text()
+    (code,) = blocks("python", page)
+    exec(code, {})
+    assert "[2, 128]" in capsys.readouterr().out
+    assert [name for name in nemo.__all__ if f"`{name}`" not in page] == []
+    for line in filter(None, "".join(blocks("sh", page)).splitlines()):
+        assert parse(shlex.split(line, comments=True)[1:]).handler
 
 
 def test_every_model_field_is_documented():

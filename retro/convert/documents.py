@@ -40,12 +40,16 @@ class Documents:
     def of(cls, file: TokenFile, pad_id: int | None, eos_id: int) -> "Documents":
         lengths = file.sizes.astype(np.int64)
         if size := file.chunk_size:
+            # Where end-of-text is what pads, the first one is the document's own.
+            kept = int(pad_id == eos_id)
             ends, step = file.pointers // file.tokens.itemsize + lengths, _TOKENS_PER_PASS // size
             for start in range(0, len(ends), step):
-                backwards = file.tokens[ends[start : start + step, None] - 1 - np.arange(size)]
+                rows = slice(start, start + step)
+                backwards = file.tokens.take(
+                    ends[rows, None] - 1 - np.arange(size + kept), mode="clip"
+                )
                 padding = (backwards == pad_id).cumprod(axis=1).sum(axis=1)
-                # Where end-of-text is what pads, the first one is the document's own.
-                lengths[start : start + step] -= (padding - (pad_id == eos_id)).clip(min=0)
+                lengths[rows] -= (np.minimum(padding, lengths[rows]) - kept).clip(min=0)
         numbers = np.flatnonzero(lengths)
         require(len(numbers), f"{file.prefix} holds no tokens; give a data set that has some")
         return cls(file, numbers, lengths[numbers])

@@ -140,6 +140,7 @@ def compare_joined_gate():
     options = {"ffn_hidden_size": 7, "bias_gelu_fusion": False}
     apart, joined = (full_model(activation=name, **options) for name in ("swiglu", "fast-swiglu"))
     state = gather_state(apart, apart.state_dict().items())
+    apart.load_state_dict(state)  # which clears the channels that pad a shard
     for name in [name for name in state if "4h_2" in name]:
         gate = name.replace("4h_2", "4h")
         state[gate] = torch.cat([state[gate], state.pop(name)])
