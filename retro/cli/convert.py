@@ -6,6 +6,7 @@ from pathlib import Path
 from retro.cli.database import describe
 from retro.cli.output import show
 from retro.cli.parser import given
+from retro.cli.process import importing
 from retro.convert.database import convert_data
 from retro.convert.token_files import prefix_of
 from retro.convert.vocabulary import Vocabulary
@@ -32,7 +33,8 @@ def run(arguments: Namespace) -> None:
         describe(convert_data(source, arguments.out, vocabulary, **options), arguments.json)
         return
 
-    from retro.convert.nemo_model import convert_model  # imports PyTorch, which is slow
+    with importing():  # PyTorch, which data sets do without
+        from retro.convert.nemo_model import convert_model
 
     config, parameters = convert_model(source, arguments.out, vocabulary)
     text = (

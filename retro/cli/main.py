@@ -6,6 +6,7 @@ import os
 import sys
 
 from retro.cli.parser import parse
+from retro.cli.process import importing
 from retro.errors import RetroError
 
 
@@ -14,7 +15,9 @@ def main() -> None:
     try:
         arguments = parse(sys.argv[1:])
         module, function = arguments.handler.split(":")
-        getattr(importlib.import_module(f"retro.cli.{module}"), function)(arguments)
+        with importing():
+            handler = getattr(importlib.import_module(f"retro.cli.{module}"), function)
+        handler(arguments)
         sys.stdout.flush()
     except RetroError as error:
         _fail(str(error))

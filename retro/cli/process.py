@@ -1,11 +1,25 @@
 """Settings for the whole process, which a command may choose but a library must not."""
 
 import ctypes
+import gc
 import logging
 import platform
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Keep the garbage collector off what libraries load, which saves a third of the start-up."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def keep_freed_memory() -> None:

@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from retro.cli.configuration import command_line, quoted, run_with_hydra
 from retro.cli.database import corpus_of
 from retro.cli.parser import given
-from retro.cli.process import keep_freed_memory, quieten_lightning
+from retro.cli.process import importing, keep_freed_memory, quieten_lightning
 from retro.config import RunConfig
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.retrieval.database import Database
@@ -73,7 +73,8 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     if job.mode == RunMode.MULTIRUN:
         return train_in_new_process([*this_job, f"++out={quoted(out / str(job.job.num))}"])
 
-    from retro.training.run import train  # slow to import, so only once the settings are good
+    with importing():  # which is slow, so only once the settings are good
+        from retro.training.run import train
 
     quieten_lightning()
     keep_freed_memory()
@@ -83,7 +84,8 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
 
 
 def _initial_model(path: str, database: Database) -> "ModelFolder":
-    from retro.checkpoint.model_folder import ModelFolder  # imports PyTorch, which is slow
+    with importing():
+        from retro.checkpoint.model_folder import ModelFolder
 
     stored = ModelFolder.open(Path(path))
     database.check_model(stored.config, stored.tokenizer)

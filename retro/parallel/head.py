@@ -1,9 +1,9 @@
 """The output head, sharded by token."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from retro.ops.linear import linear
 from retro.parallel.collectives import enter_shards, join_shards, sum_shards
 from retro.parallel.sharding import Sharding
 
@@ -19,7 +19,7 @@ class TiedHead(nn.Module):
 
     def forward(self, hidden: Tensor, table: Tensor) -> Tensor:
         """This rank's logits [..., its share of the vocabulary]."""
-        logits = F.linear(enter_shards(hidden, self.group), table, self.bias)
+        logits = linear(enter_shards(hidden, self.group), table, self.bias)
         real = self.vocabulary.size - self.vocabulary.start
         if real >= logits.shape[-1]:
             return logits

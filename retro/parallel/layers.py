@@ -8,6 +8,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from retro.ops.linear import linear
 from retro.parallel.collectives import enter_shards, sum_shards
 from retro.parallel.groups import Group
 from retro.parallel.megatron import (
@@ -64,7 +65,7 @@ class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
         self._start_from(weight, sharding)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(enter_shards(x, self.group), self.weight, self.bias)
+        return linear(enter_shards(x, self.group), self.weight, self.bias)
 
 
 class RowLinear(_ShardedLayer, RowParallelLinear):
@@ -84,12 +85,12 @@ class RowLinear(_ShardedLayer, RowParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
-            return F.linear(x, self.weight, self.bias)
+            return linear(x, self.weight, self.bias)
         total = self.without_bias(x)
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
     def without_bias(self, x: Tensor) -> Tensor:
-        return sum_shards(F.linear(x, self.weight), self.group)
+        return sum_shards(linear(x, self.weight), self.group)
 
 
 class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
