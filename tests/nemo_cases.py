@@ -152,7 +152,7 @@ def split_over_ranks(state, ranks, joins_gate=False):
         if module in ("dense", "dense_4h_to_h"):
             return x.chunk(ranks, dim=1)[rank].clone() if kind == "weight" else x
         is_whole = module.endswith(("norm", "position_embeddings", "rotary_pos_emb"))
-        return x if is_whole else x.chunk(ranks)[rank].clone()
+        return x if is_whole or ranks == 1 else x.chunk(ranks)[rank].clone()
 
     return [{name: shard(name, x, rank) for name, x in state.items()} for rank in range(ranks)]
 

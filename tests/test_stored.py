@@ -32,6 +32,15 @@ def test_a_model_gives_the_same_scores(release):
         assert scores[condition]["loss"] == pytest.approx(loss, abs=1e-4)
 
 
+def test_a_converted_model_and_database_give_the_same_scores(release):
+    folder = release / "converted"
+    scores = run_command(
+        "eval", folder / "model", "--db", folder / "db", "--precision", 32, "--json"
+    )
+    for condition, loss in recorded(folder)["losses"].items():
+        assert scores.json()[condition]["loss"] == pytest.approx(loss, abs=1e-4)
+
+
 def test_a_checkpoint_resumes_to_the_same_model(release, tmp_path):
     run = shutil.copytree(release / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model"))
     result = run_command(

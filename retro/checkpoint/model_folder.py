@@ -52,6 +52,10 @@ class ModelFolder:
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
         """Open a model folder, or the one inside a run."""
+        require(
+            path.suffix != ".nemo" or not path.is_file(),
+            f"{path} is a NeMo archive; make a model of it with retro convert",
+        )
         if not MODEL_FORMAT.is_in(path):
             require(
                 (path / "model").is_dir() or not (path / "checkpoints").is_dir(),

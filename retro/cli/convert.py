@@ -8,7 +8,7 @@ from retro.cli.output import show
 from retro.cli.parser import given
 from retro.cli.process import importing
 from retro.convert.database import convert_data
-from retro.convert.token_files import prefix_of
+from retro.convert.token_files import names_token_file
 from retro.convert.vocabulary import Vocabulary
 from retro.errors import require
 from retro.tokenizer import load_tokenizer
@@ -18,8 +18,7 @@ _DATA_OPTIONS = ("train_data", "neighbors", "chunk_size", "validation_fraction")
 
 def run(arguments: Namespace) -> None:
     source: Path = arguments.source
-    is_data = any(Path(f"{prefix_of(source)}{suffix}").is_file() for suffix in (".idx", ".bin"))
-    is_data &= prefix_of(source) != source or not source.is_file()
+    is_data = names_token_file(source)
     require(
         is_data or source.exists(),
         f"{source} does not exist; give a .nemo archive, or the prefix of a .bin and an .idx file",

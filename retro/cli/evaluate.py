@@ -32,10 +32,8 @@ def run(arguments: Namespace) -> None:
 
             metrics = {"retro": read_metrics(arguments.model / "metrics.csv")}
             write_report(report, summary, scores, metrics)
-    parts = [
-        tables.as_text(tables.score_rows(summary)),
-        tables.verdict(summary),
-        "Bits per byte, by overlap with the training text:",
-        tables.as_text(tables.overlap_rows(summary)),
-    ]
+    parts = [tables.as_text(tables.score_rows(summary)), tables.verdict(summary)]
+    if summary["bytes"]:  # which tokens imported without a tokenizer do not have
+        parts.append("Bits per byte, by overlap with the training text:")
+        parts.append(tables.as_text(tables.overlap_rows(summary)))
     show(arguments.json, summary, "\n\n".join(parts))

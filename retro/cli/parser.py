@@ -2,13 +2,14 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import os
 import re
 from pathlib import Path
 from typing import Any, NoReturn
 
 from retro.config import DatabaseConfig
-from retro.errors import RetroError, require_known
+from retro.errors import RetroError, require, require_known
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+(@[\w.]+)?=|hydra/\w+=|~[\w.]+$")
 
@@ -27,11 +28,19 @@ class _Parser(argparse.ArgumentParser):
         words = args[: args.index("--")] if "--" in args else args
         flags = (word.split("=")[0] for word in words if re.fullmatch(r"--[\w-]+(=.*)?", word))
         require_known(flags, self._option_string_actions)
+        for flag, value in itertools.pairwise(words):  # as from a shell variable that is not set
+            require(
+                value or flag == "--prompt" or not self._takes_value(flag),
+                f"{flag} is empty; give it a value, or leave it out",
+            )
         namespace, rest = super().parse_known_args(args, namespace)
         if hasattr(namespace, "words"):
             namespace.words += [word for word in rest if not word.startswith("-")]
             rest = [word for word in rest if word.startswith("-")]
         return namespace, rest
+
+    def _takes_value(self, flag: str) -> bool:
+        return flag in self._option_string_actions and self._option_string_actions[flag].nargs != 0
 
 
 def is_override(word: str) -> bool:

@@ -30,8 +30,10 @@ if TYPE_CHECKING:
 def run(arguments: Namespace) -> None:
     places = given(arguments, "db", "out", "init")
     words = [f"++{key}={quoted(path)}" for key, path in places.items()]
-    has_preset = arguments.config_name or any(word.startswith("model=") for word in arguments.words)
-    if arguments.init and not has_preset:
+    settings = dict(word.lstrip("+").partition("=")[::2] for word in [*words, *arguments.words])
+    if settings.get("init", "null") != "null" and not (
+        "model" in settings or arguments.config_name
+    ):
         words.append("model=initial")
     flags = _flags(arguments, "cfg", "resolve", "config_dir", "config_name", "multirun")
     run_with_hydra(partial(_train, arguments), [*words, *arguments.words], flags)
@@ -63,6 +65,10 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     out = Path(str(places["out"]))
     database = Database.open(str(places["db"]))
     initial = _initial_model(str(places["init"]), database) if places["init"] else None
+    require(
+        initial or job.runtime.choices.get("model") != "initial",
+        "model=initial has no architecture of its own; give --init MODEL",
+    )
     if initial:
         config = RunConfig.continuing(settings, initial.config)
     else:

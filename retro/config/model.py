@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 from retro.config.settings import Settings
+from retro.errors import require
 
 IGNORED = -100  # a target that does not count towards the loss
 Activation = Literal["gelu", "gelu_tanh", "squared_relu", "geglu", "geglu_tanh", "reglu", "swiglu"]
@@ -105,8 +106,11 @@ class RetroConfig(Settings):
 
     def _check_learned_positions(self) -> None:
         if limit := self.learned_positions:
-            expected = f"at most model.learned_positions ({limit})"
-            self._check("sequence_length", self.sequence_length <= limit, expected)
+            require(
+                self.sequence_length <= limit,
+                f"the sequence length is {self.sequence_length}; it must be at most the model's "
+                f"{limit} learned_positions",
+            )
             fits = not self.retrieves or 2 * self.chunk_size <= limit
             self._check("chunk_size", fits, f"at most half of model.learned_positions ({limit})")
 

@@ -1,6 +1,7 @@
 """Reading a `.nemo` archive. Nothing is extracted under a name of its choosing, or executed."""
 
 import gzip
+import lzma
 import pickle
 import posixpath
 import shutil
@@ -22,7 +23,7 @@ CONFIG = "model_config.yaml"
 MAX_MEMBERS = 4096
 MAX_CONFIG_BYTES = 1 << 20
 MAX_ARTIFACT_BYTES = 1 << 28
-_DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError)
 
 
 class Archive:
@@ -92,8 +93,8 @@ class Archive:
                 state = torch.load(file, map_location="cpu", weights_only=True)
             except pickle.UnpicklingError:
                 raise RetroError(
-                    f"{name} in {self.path} holds more than tensors, and is not run; save the "
-                    "model's state_dict alone"
+                    f"{name} in {self.path} is not a file of tensors alone, and is not run; copy "
+                    "the archive again, or save the model's state_dict by itself"
                 ) from None
             except Exception as error:  # a damaged zip or pickle fails in many ways
                 raise RetroError(

@@ -10,6 +10,7 @@ from retro.data.spool import text_digest
 from retro.data.store import ABSENT, Array, EncodedDocument, token_type
 from retro.errors import require
 from retro.tokenizer import Tokenizer
+from retro.tokenizer.ids import IdTokenizer
 
 _TOKENS_PER_PASS = 1 << 22
 
@@ -76,7 +77,9 @@ class Documents:
                 "that it was made with",
             )
             tokens = tokens.astype(token_type(tokenizer))
-            digest = text_digest(tokenizer.decode(tokens.tolist()))
+            # The digest lets the same document be known when it is later given as text.
+            has_text = not isinstance(tokenizer, IdTokenizer)
+            digest = text_digest(tokenizer.decode(tokens) if has_text else tokens.tobytes().hex())
             yield f"{id_prefix}{prefix.name}:{number}", digest, tokens
 
     def places(self, chunks: Array) -> Array:

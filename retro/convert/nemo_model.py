@@ -14,7 +14,7 @@ from retro.convert.nemo_tokenizer import archived_tokenizer, is_gpt2
 from retro.convert.nemo_weights import WORD_TABLE, State, fold_mu_transfer, merge_ranks, read_ranks
 from retro.convert.vocabulary import Vocabulary
 from retro.errors import RetroError, require
-from retro.pretrained.nemo import NemoOptions
+from retro.pretrained.nemo_options import NemoOptions
 from retro.storage import nearest_folder, require_vacant
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID, NO_PAD_ID
@@ -33,14 +33,23 @@ def convert_model(source: Path, out: Path, vocabulary: Vocabulary) -> tuple[Retr
         with _naming(source):
             options = _options(values)
         tokenizer = _tokenizer(archive, _section(values, "tokenizer"), vocabulary)
-        base_width = _base_width(archive, values["shape_file"]) if "shape_file" in values else None
+        shape_file = values.get("shape_file")
+        base_width = _base_width(archive, shape_file) if shape_file else None
         ranks = read_ranks(archive, values.get("tensor_model_parallel_size"))
     with _naming(source):
         config = _config(options, values, ranks, tokenizer, vocabulary)
         weights = merge_ranks(ranks, config, options.joins_gate)
-    if "shape_file" in values:
+    if shape_file:
         fold_mu_transfer(weights, config, config.hidden_size / (base_width or config.hidden_size))
     write_model_folder(out, config, weights, tokenizer)
+    multiple = values.get("make_vocab_size_divisible_by")
+    most_added = (multiple if isinstance(multiple, int) else 128) * len(ranks)
+    if tokenizer and config.vocab_size - tokenizer.vocab_size > most_added:
+        log.warning(
+            "The model has %d ids and the tokenizer only %d; is it the one that NeMo trained with?",
+            config.vocab_size,
+            tokenizer.vocab_size,
+        )
     if config.eos_id == NO_EOS_ID:
         log.warning("Without --eos-id or --tokenizer, no token ends a document as it did in NeMo")
     if config.pad_id == NO_PAD_ID:

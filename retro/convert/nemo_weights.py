@@ -12,7 +12,8 @@ from retro.errors import require
 from retro.model.retro import RetroModel
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import shardings_of
-from retro.pretrained.nemo import check_frequencies, frequencies, model_names
+from retro.pretrained.nemo_names import model_names
+from retro.pretrained.nemo_options import check_frequencies, frequencies
 
 State = dict[str, Tensor]
 
@@ -28,7 +29,7 @@ def read_ranks(archive: Archive, stated: object) -> list[State]:
         f"{archive.path} is pipeline-parallel or a distributed checkpoint, so it is not NeMo's "
         "MegatronRetrievalModel; give an archive of that class",
     )
-    count = len(found) or 1 if stated is None else stated
+    count = max(1, len(found)) if stated is None else stated
     require(
         type(count) is int and len(found) <= count and 1 <= count <= 1 << 10,
         f"{archive.path} has {len(found)} ranks, and a tensor_model_parallel_size of {count!r}; "
@@ -52,9 +53,16 @@ def read_ranks(archive: Archive, stated: object) -> list[State]:
 
 def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> State:
     """Whole fp32 tensors under our names. `ranks` are emptied on the way, to save memory."""
+    # Even on the meta device, a model of absurd size takes long to build, or overflows.
     require(
         config.num_layers + config.encoder_num_layers <= len(ranks[0]),
         "the config has more layers than there are tensors; correct it",
+    )
+    widths = config.hidden_size, config.ffn_width, config.num_heads * config.head_width
+    longest = max(size for tensor in ranks[0].values() for size in (0, *tensor.shape))
+    require(
+        max(*widths, config.learned_positions) <= 16 * longest * len(ranks),
+        "the config's sizes are far above those of the tensors; correct it",
     )
     with torch.device("meta"):
         model = RetroModel(config, Groups())
@@ -78,13 +86,20 @@ def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> St
         dim = shardings[owns[0]].dim if owns[0] in shardings else None
         shape = list(expected[owns[0]].shape)
         if dim is not None:
-            shape[dim], left_over = divmod(shape[dim], len(ranks))
-            shape[dim] *= len(owns) * (not left_over)
+            require(
+                shape[dim] % len(ranks) == 0,
+                f"the config calls for {name} {shape}, which {len(ranks)} ranks cannot share; "
+                "correct it",
+            )
+            shape[dim] = shape[dim] // len(ranks) * len(owns)
         for shard in shards:
             require(
-                list(shard.shape) == shape and shard.is_floating_point(),
-                f"{name} is {shard.dtype} {list(shard.shape)} where the config calls for {shape}; "
-                "correct the config",
+                list(shard.shape) == shape,
+                f"{name} is {list(shard.shape)} where the config calls for {shape}; correct it",
+            )
+            require(
+                shard.is_floating_point() and shard.is_cpu and shard.layout == torch.strided,
+                f"{name} is not a dense tensor of floats; save the trained model again",
             )
         for part, own in enumerate(owns):
             pieces = [shard.chunk(len(owns))[part].float() for shard in shards]

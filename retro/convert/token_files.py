@@ -62,7 +62,7 @@ class TokenFile:
     @classmethod
     def open(cls, name: Path) -> "TokenFile":
         """`name` is either file, or the prefix that they share."""
-        prefix = prefix_of(name)
+        prefix = _prefix_of(name)
         index = IndexFile(Path(f"{prefix}.idx"))
         require(
             index.magic != MAP_MAGIC, f"{index.path} is a neighbour map; give it to --neighbors"
@@ -103,7 +103,14 @@ class TokenFile:
         return self.tokens[ends + (self.chunk_size or 0) * self.has_continuations - 1]
 
 
-def prefix_of(name: Path) -> Path:
+def names_token_file(name: Path) -> bool:
+    """Whether `name` is one of a data set's two files, or else their prefix and no file itself."""
+    if name.is_file():
+        return name.suffix in (".bin", ".idx")
+    return any(Path(f"{_prefix_of(name)}{suffix}").is_file() for suffix in (".bin", ".idx"))
+
+
+def _prefix_of(name: Path) -> Path:
     is_one_file = name.suffix in (".bin", ".idx") and not Path(f"{name}.idx").exists()
     return name.with_suffix("") if is_one_file else name
 

@@ -1,5 +1,6 @@
 """Neighbour tables, which join the chunks of any token store to places in a database."""
 
+import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from retro.storage import Format
 TABLE_FORMAT = Format("neighbour table", "neighbors.json", 1, made_by="retro prepare")
 TABLE_WIDTH = 10
 _TOKENS_PER_SEARCH = 1 << 15
+_SEARCHES_IN_FLIGHT = 256
 
 
 def _inputs(text: TokenStore, source: TokenStore) -> dict[str, object]:
@@ -69,9 +71,11 @@ class NeighborTable:
         ):
             header = {"descr": "<i4", "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(file, header)
-            for places in pool.map(find, text.chunk_batches(_TOKENS_PER_SEARCH)):
-                file.write(places.astype("<i4").tobytes())
-                bar.update(len(places))
+            batches = text.chunk_batches(_TOKENS_PER_SEARCH)
+            while some := list(itertools.islice(batches, _SEARCHES_IN_FLIGHT)):
+                for places in pool.map(find, some):
+                    file.write(places.astype("<i4").tobytes())
+                    bar.update(len(places))
         TABLE_FORMAT.write(folder, {"retriever": retriever, **_inputs(text, source)})
         return cls.open(folder, text, source)
 

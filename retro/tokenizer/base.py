@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Self
 
+import numpy as np
+
 from retro.errors import require
 from retro.storage import Format, fingerprint, replacing
 
@@ -39,8 +41,9 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Padding and end-of-text have none."""
-        silent = (self.pad_id, self.eos_id)
-        return self._decode([int(i) for i in ids if 0 <= i < self.vocab_size and i not in silent])
+        tokens = ids if isinstance(ids, np.ndarray) else np.fromiter(ids, np.int64)
+        tokens = tokens[(tokens >= 0) & (tokens < self.vocab_size)]
+        return self._decode(tokens[(tokens != self.pad_id) & (tokens != self.eos_id)].tolist())
 
     def with_ids(self, eos_id: int | None, pad_id: int | None) -> Self:
         """With other special tokens. One that pads from outside the vocabulary is no token."""
@@ -49,13 +52,12 @@ class Tokenizer(ABC):
                 0 <= eos_id < self.vocab_size,
                 f"--eos-id is {eos_id}; it must be from 0 to {self.vocab_size - 1}",
             )
-        is_token = pad_id is not None and 0 <= pad_id < self.vocab_size
+        if pad_id is None:
+            pad_id = self.pad_id
+        elif not 0 <= pad_id < self.vocab_size:
+            pad_id = NO_PAD_ID
         build: Callable[..., Self] = type(self)
-        return build(
-            self.serialized,
-            self.eos_id if eos_id is None else eos_id,
-            pad_id if is_token else self.pad_id if pad_id is None else NO_PAD_ID,
-        )
+        return build(self.serialized, self.eos_id if eos_id is None else eos_id, pad_id)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from retro.errors import RetroError, require
-from retro.storage import StrPath, fingerprint
+from retro.storage import StrPath, fingerprint, is_our_output
 from retro.tokenizer.base import TOKENIZER_FORMAT, Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.ids import IdTokenizer
@@ -20,6 +20,10 @@ def load_tokenizer(source: StrPath) -> Tokenizer:
     for folder in (path, path / "model"):
         if TOKENIZER_FORMAT.is_in(folder):
             return open_tokenizer(folder)
+    require(
+        not is_our_output(path),
+        f"{source} holds no tokenizer; give the one that it was trained with",
+    )
     if path.is_file() and path.name == HuggingFaceTokenizer.file_name:
         return load_tokenizer(path.parent)  # its special tokens are named in the files beside it
     if path.is_file():

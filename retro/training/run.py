@@ -128,7 +128,7 @@ def _first_change(stored: dict[str, Any], identity: dict[str, Any]) -> str | Non
     for key, value in ({"--init": None} | stored).items():
         if identity.get(key) != value:
             if key == "--init":
-                return "--init gives other weights than the run began with"
+                return f"it began with {'another' if value else 'no'} --init"
             if key in ("db", "--data"):
                 return f"{key} holds other text than the run began with"
             return f"{key} was {value!r} and is now {identity.get(key)!r}"

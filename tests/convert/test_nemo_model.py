@@ -1,7 +1,9 @@
 import gzip
 import json
+import lzma
 import os
 import tarfile
+from functools import partial
 
 import pytest
 import torch
@@ -155,7 +157,12 @@ def test_half_precision_weights_under_the_o2_wrapper_become_fp32(convert):
 
 def test_the_config_is_read_as_nemo_reads_it(convert):
     original = full_model(bias_gelu_fusion=False, layernorm_epsilon=0.01)
-    unread = {"openai_gelu": True, "bias_activation_fusion": True, "headscale": True}
+    unread = {
+        "openai_gelu": True,
+        "bias_activation_fusion": True,
+        "headscale": True,
+        "shape_file": None,
+    }
     training = {"data": {"neighbors": 3}, "encoder_seq_length": 24, "kv_channels": None}
     members = members_of(original, bias_gelu_fusion=False, **unread, **training)
     typed = b"\xef\xbb\xbf" + members["model_config.yaml"] + b"layernorm_epsilon: 1e-2\n"
@@ -235,8 +242,9 @@ def test_a_truncated_archive_is_refused(kept, compressed, tmp_path):
     assert_refused(tmp_path / "cut.nemo", tmp_path, "cut.nemo", "truncated")
 
 
-def test_a_changed_byte_in_a_compressed_archive_is_refused(tmp_path):
-    content = bytearray(gzip.compress((FORMATS / "model_tp2.nemo").read_bytes(), compresslevel=0))
+@pytest.mark.parametrize("compress", [partial(gzip.compress, compresslevel=0), lzma.compress])
+def test_a_changed_byte_in_a_compressed_archive_is_refused(compress, tmp_path):
+    content = bytearray(compress((FORMATS / "model_tp2.nemo").read_bytes()))
     content[len(content) // 3] ^= 1
     (tmp_path / "bad.nemo").write_bytes(content)
     assert_refused(tmp_path / "bad.nemo", tmp_path, "bad.nemo")
@@ -274,6 +282,7 @@ def test_nothing_in_an_archive_is_run(tmp_path):
     [
         ({"dec_num_layers": 4}, "which the weights lack"),
         ({"dec_num_layers": 10**9}, "more layers than"),
+        ({"hidden_size": 10**19}, "far above"),
         ({"enc_cross_attention": []}, "does not call for"),
         ({"ffn_hidden_size": 32}, "where the config calls for [32, 16]"),
         ({"num_attention_heads": 2}, "rotary frequencies"),
@@ -305,6 +314,29 @@ def test_a_config_that_does_not_fit_is_refused(config, fragment, tmp_path):
 )
 def test_members_that_are_not_a_retro_are_refused(members, fragment, tmp_path):
     assert_refused(members_of(full_model()) | members, tmp_path, "bad.nemo", fragment)
+
+
+@pytest.mark.parametrize(
+    "spoil", [torch.Tensor.to_sparse, torch.Tensor.long, lambda x: x.to("meta")]
+)
+def test_tensors_without_dense_floats_are_refused(spoil, tmp_path):
+    state = full_model().state_dict()
+    state["tokens_head.bias"] = spoil(state["tokens_head.bias"])
+    assert_refused(archive_members(SMALL, state), tmp_path, "not a dense tensor")
+
+
+def test_a_tokenizer_far_smaller_than_the_model_is_pointed_out(database, tmp_path):
+    source = pack(tmp_path / "x.nemo", members_of(full_model(vocab_size=640)))
+    result = run_command("convert", source, "--out", tmp_path / "m", "--tokenizer", database.path)
+    assert "640 ids and the tokenizer only 401" in result.stderr
+
+
+def test_the_next_steps_say_what_is_missing(convert, corpus, database, tmp_path):
+    archive = FORMATS / "model_tp2.nemo"
+    run_command("eval", archive, "--db", database.path).assert_refused("retro convert")
+    convert(archive, *IDS)
+    words = "prepare", corpus, "--out", tmp_path / "db", "--tokenizer", tmp_path / "model"
+    run_command(*words).assert_refused("holds no tokenizer")
 
 
 def test_a_tokenizer_that_is_only_named_is_asked_for(tmp_path):

@@ -35,13 +35,19 @@ def test_a_run_does_not_resume_from_other_weights(train, trained, tmp_path):
     torch.nn.init.normal_(other.norm.weight)
     other.save_pretrained(tmp_path / "other")
     assert train("--init", trained).status == 0
-    train("--init", tmp_path / "other").assert_refused("--init gives other weights")
+    train("--init", tmp_path / "other").assert_refused("began with another --init")
 
 
 @pytest.mark.parametrize("override", ["model.num_layers=5", "model=small"])
 def test_another_architecture_is_refused(override, train, trained, tmp_path):
     train("--init", trained, override).assert_refused("the --init model has")
     assert not (tmp_path / "run").exists()
+
+
+def test_the_model_may_be_named_in_an_override_and_not_by_nothing(train, trained):
+    train("--init", "").assert_refused("--init is empty")
+    train("model=initial").assert_refused("give --init")
+    assert train(f"init={trained}").status == 0
 
 
 def test_a_model_of_another_chunk_size_is_refused(train, database, tmp_path):

@@ -25,7 +25,7 @@ from retro.model.block import Stack, final_norm
 from retro.model.cross_attention import ChunkedCrossAttention
 from retro.ops.masks import document_mask, number_documents
 from retro.parallel.sharding import Sharding
-from retro.pretrained.nemo import below, block_names
+from retro.pretrained.nemo_names import below, block_names
 
 Pair = tuple[Tensor, Tensor]  # the residual stream and the next sublayer's input, each [n, b, d]
 EodPositions = tuple[Tensor, ...]  # the rows and the positions of end-of-text tokens

@@ -1,7 +1,8 @@
 """Setting up ranks in NeMo's order: the layout is named first, and the groups are made later."""
 
+import os
 import random
-from pathlib import PurePath
+import re
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,14 @@ import torch.distributed as dist
 from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from retro.compat.nemo.options import require_defaults
+from retro.compat.nemo.options import require_defaults, require_unused
 from retro.config import ParallelConfig
 from retro.errors import require
 from retro.parallel.groups import Groups, initialize_groups
 from retro.storage import StrPath
 from retro.training.strategy import MegatronStrategy
 
+_SIZE = "tensor_model_parallel_size"
 # What `initialize_model_parallel_for_nemo` was last told. As in NeMo, it holds for the process.
 _layout = ParallelConfig()
 
@@ -89,7 +91,9 @@ def tensor_groups() -> Groups:
 class NLPDDPStrategy(MegatronStrategy):
     """`MegatronStrategy`, with the tensor size given to `initialize_model_parallel_for_nemo`.
 
-    As in NeMo, each tensor rank keeps its shards of a checkpoint in a folder `mp_rank_NN`.
+    As in NeMo, each tensor rank keeps its shards of a checkpoint in a folder `mp_rank_NN`. A small
+    file under the checkpoint's own name lets Lightning find it. `no_ddp_communication_hook` chose
+    who averages the gradients, and here DDP always does.
     """
 
     def __init__(
@@ -102,16 +106,7 @@ class NLPDDPStrategy(MegatronStrategy):
         sharp: bool = False,
         **ddp_arguments: Any,
     ) -> None:
-        require_defaults(
-            {
-                "no_ddp_communication_hook": no_ddp_communication_hook,
-                "nccl_communicator_config_path": nccl_communicator_config_path,
-                "sharp": sharp,
-            },
-            no_ddp_communication_hook=False,
-            nccl_communicator_config_path=None,
-            sharp=False,
-        )
+        require_unused(nccl_communicator_config_path=nccl_communicator_config_path, sharp=sharp)
         super().__init__(
             parallel_devices=parallel_devices,
             cluster_environment=cluster_environment,
@@ -136,24 +131,35 @@ class NLPDDPStrategy(MegatronStrategy):
         super().setup(trainer)
 
     def _own_file(self, path: StrPath) -> str:
+        """This rank's file of the checkpoint `path`, which may be any rank's file or a link."""
         if self.groups.tensor.size == 1:
             return str(path)
-        name = PurePath(path).name
-        return f"{str(path).removesuffix(name)}mp_rank_{self.groups.tensor.rank:02d}/{name}"
+        path = os.path.realpath(path) if os.path.islink(path) else str(path)
+        folder = f"mp_rank_{self.groups.tensor.rank:02d}"
+        return re.sub(r"(mp_rank_\d+/)?([^/]+)$", rf"{folder}/\2", path, count=1)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
+        own = self._own_file(filepath)
         if self.groups.data.rank == 0:
-            self.checkpoint_io.save_checkpoint(
-                checkpoint, self._own_file(filepath), storage_options
-            )
+            self.checkpoint_io.save_checkpoint(checkpoint, own, storage_options)
+        if self.groups.tensor.size > 1:
+            self.barrier()  # so that only whole checkpoints are found
+            if own != str(filepath):
+                super().save_checkpoint({_SIZE: self.groups.tensor.size}, filepath, storage_options)
 
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        return super().load_checkpoint(self._own_file(checkpoint_path), weights_only)
+        checkpoint = super().load_checkpoint(self._own_file(checkpoint_path), weights_only)
+        require(
+            checkpoint.keys() != {_SIZE},
+            f"{checkpoint_path} is in shards; resume with {_SIZE}={checkpoint.get(_SIZE)}",
+        )
+        return checkpoint
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self.groups.data.rank == 0:
+        super().remove_checkpoint(filepath)
+        if self.groups.tensor.size > 1 and self.groups.data.rank == 0:
             self.checkpoint_io.remove_checkpoint(self._own_file(filepath))

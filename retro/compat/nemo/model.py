@@ -26,7 +26,7 @@ from retro.model.weights import input_weight
 from retro.parallel.groups import Groups
 from retro.parallel.head import TiedHead
 from retro.parallel.layers import ShardedEmbedding
-from retro.pretrained.nemo import NemoOptions, first_crossing
+from retro.pretrained.nemo_options import NemoOptions, first_crossing
 
 _MODEL = (
     *("enc_num_layers", "dec_num_layers", "enc_cross_attention", "dec_cross_attention"),
@@ -57,12 +57,14 @@ class _Embedding(nn.Module):
 class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
     """With `parallel_output=True`, a tensor rank returns only its share of the logits."""
 
+    pre_process = post_process = add_encoder = add_decoder = True
+
     @takes_config
     def __init__(
         self,
         vocab_size: int,
         hidden_size: int,
-        max_position_embeddings: int,
+        max_position_embeddings: int | None,
         num_attention_heads: int,
         ffn_hidden_size: int,
         *,
@@ -149,11 +151,8 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
         start = length - tokens
         if input_emb is None:
             assert input_ids is not None
-            if position_ids is None:
-                position_ids = torch.arange(start, length, device=real.device)
-            input_emb = self.encoder_embedding(
-                input_ids * real[:, start:], position_ids[..., -tokens:]
-            )
+            positions = self._positions(position_ids, real, start)
+            input_emb = self.encoder_embedding(input_ids * real[:, start:], positions)
         retrieved = None
         if retrieved_ids is not None:
             require_shape(
@@ -194,6 +193,17 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
             pair, real, retrieved_attn_mask, encoded, eod_positions=ends, **decoding
         )
         return self._output(hidden.transpose(0, 1), labels, real[:, start:])
+
+    def _positions(self, given: Tensor | None, real: Tensor, start: int) -> Tensor:
+        """Those of the tokens from `start` on. A step may be given those of everything so far."""
+        rows, length = real.shape
+        if given is None or not self.config.learned_positions:
+            return torch.arange(start, length, device=real.device)
+        given = given[..., start:] if given.shape[-1] == length else given
+        leading = {1: (), 2: (1 if len(given) == 1 else rows,)}.get(given.ndim, (rows,))
+        require_shape("position_ids", given, *leading, length - start)
+        require(given.min() >= 0, "position_ids has negative entries; count from 0")
+        return given
 
     def _output(self, hidden: Tensor, labels: Tensor | None, real: Tensor) -> Tensor:
         head, table = self.tokens_head, self.word_embeddings_weight()

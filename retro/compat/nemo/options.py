@@ -62,7 +62,7 @@ def takes_config(initialize: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(initialize)
     def with_config(self: Any, *args: Any, config: Any = None, **options: Any) -> None:
-        if args and hasattr(args[0], "tensor_model_parallel_size"):
+        if args and (args[0] is None or hasattr(args[0], "tensor_model_parallel_size")):
             config, args = args[0], args[1:]
         for name, value in (
             ("sequence_parallel", False),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from retro.compat.nemo.options import require_defaults
 from retro.ops.rotary import rotary_angles, rotate, rotation_by
-from retro.pretrained.nemo import ROTARY_BASE, check_frequencies, frequencies
+from retro.pretrained.nemo_options import ROTARY_BASE, check_frequencies, frequencies
 
 
 class RotaryEmbedding(nn.Module):

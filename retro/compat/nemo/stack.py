@@ -17,7 +17,7 @@ from retro.model.feed_forward import FeedForward
 from retro.parallel.groups import Groups
 from retro.parallel.layers import ColumnLinear
 from retro.parallel.sharding import Sharding
-from retro.pretrained.nemo import NemoOptions
+from retro.pretrained.nemo_options import NemoOptions
 
 
 class StackView(View):

@@ -27,6 +27,7 @@ class Progress:
 
     def length_after(self, call: Call, rows: int, tokens: int, max_length: int | None) -> int:
         """The sequences' length once this call has added its `tokens`. Nothing changes yet."""
+        require(rows and tokens, f"the input has {rows} rows of {tokens} tokens; give at least one")
         if call is Call.STEP:
             require(self.length, "a step needs a prompt; start with set_inference_key_value_memory")
             require(

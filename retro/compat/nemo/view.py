@@ -1,22 +1,45 @@
 """Modules that show our layers under NeMo's names."""
 
+import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from retro.compat.nemo.basics import InitMethod
 from retro.compat.nemo.distributed import tensor_groups
-from retro.errors import RetroError
+from retro.errors import RetroError, require
 from retro.parallel.layers import ColumnLinear, RowLinear
 from retro.parallel.sharding import shardings_of
+
+_NEVER_CALLED = "this module only names parameters, and never runs; use its linear layers or norms"
+
+
+class _Folder(nn.Module):
+    """A part of NeMo's tree that only gives its children their names, and is never called."""
+
+    def register_forward_hook(self, *args: Any, **options: Any) -> RemovableHandle:
+        warnings.warn(_NEVER_CALLED, stacklevel=2)  # tools that hook every module must go on
+        return super().register_forward_hook(*args, **options)
+
+    def register_forward_pre_hook(self, *args: Any, **options: Any) -> RemovableHandle:
+        warnings.warn(_NEVER_CALLED, stacklevel=2)
+        return super().register_forward_pre_hook(*args, **options)
+
+    def forward(self, *args: Any, **options: Any) -> NoReturn:
+        raise RetroError(_NEVER_CALLED)
+
+
+class _Layers(_Folder, nn.ModuleList):
+    pass
 
 
 class View(nn.Module):
     """Its children are the very linear layers and norms of a native module, in NeMo's tree.
 
-    So `state_dict`, `named_parameters`, casts and hooks all work on the real thing. The native
+    So `state_dict`, `named_parameters` and casts all work on the real thing. The native
     module is not a child itself, and only what is shown of it has any storage.
     """
 
@@ -32,9 +55,7 @@ class View(nn.Module):
             parent: nn.Module = self
             for folder in folders:
                 if not hasattr(parent, folder):
-                    parent.add_module(
-                        folder, nn.ModuleList() if folder == "layers" else nn.Module()
-                    )
+                    parent.add_module(folder, _Layers() if folder == "layers" else _Folder())
                 parent = parent.get_submodule(folder)
             layer = native.get_submodule(ours).to_empty(device=torch.get_default_device())
             parent.add_module(name, layer)
@@ -59,6 +80,11 @@ class View(nn.Module):
                     layer.bias.zero_()
             elif reset := getattr(layer, "reset_parameters", None):
                 reset()
+
+    def set_input_tensor(self, input_tensor: Any) -> None:
+        """A pipeline hands its first stage nothing, and there is no other stage."""
+        tensors = input_tensor if isinstance(input_tensor, list) else [input_tensor]
+        require(all(x is None for x in tensors), "set_input_tensor is for the decoder; pass None")
 
     def state_dict_for_save_checkpoint(
         self, destination: Any = None, prefix: str = "", keep_vars: bool = False

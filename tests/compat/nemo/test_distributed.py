@@ -33,10 +33,15 @@ def test_modules_at_nemos_sizes_run_in_fp32_and_half():
 def test_two_tensor_ranks_match_the_recorded_cases_and_train(tmp_path):
     result = run_on_ranks(__file__, 2, "ranks", tmp_path)
     assert result.stdout.count("agrees") == 2 * (len(AT_HAND) + 2)
-    assert sorted(path.parent.name for path in tmp_path.rglob("*.ckpt")) == [
-        "mp_rank_00",
-        "mp_rank_01",
-    ]
+    assert {
+        str(path.relative_to(tmp_path / "whole")) for path in tmp_path.glob("whole/**/*.ckpt")
+    } == {
+        folder + name
+        for folder in ("", "mp_rank_00/", "mp_rank_01/")
+        for name in ("epoch=1.ckpt", "last.ckpt")
+    }
+    with pytest.raises(RetroError, match="tensor_model_parallel_size=2"):
+        nemo.NLPDDPStrategy().load_checkpoint(tmp_path / "whole/last.ckpt")
 
 
 def test_modules_are_not_built_whole_before_their_groups_exist(monkeypatch):
@@ -154,7 +159,7 @@ def compare_joined_gate():
 class Learner(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.model = full_model().train()
+        self.model = full_model(hidden_dropout=0, attention_dropout=0).train()
 
     def training_step(self, batch):
         return self.model(**batch, labels=batch["input_ids"]).mean()
@@ -164,18 +169,26 @@ class Learner(pl.LightningModule):
 
 
 def train_and_resume(folder):
-    batches, learner, resumed = [full_inputs()] * 3, Learner(), Learner()
-    options = {"default_root_dir": folder, "enable_progress_bar": False, "max_epochs": 2}
+    """Two epochs equal one and then another, with each rank's weights and optimizer restored."""
+    batches = torch.utils.data.DataLoader([full_inputs()] * 2, batch_size=None)
+
+    def fit(epochs, name, ckpt_path=None, **options):
+        torch.manual_seed(1 if ckpt_path else 0)
+        learner = Learner()
+        saver = pl.callbacks.ModelCheckpoint(folder / name, "{epoch}", save_last=True)
+        quiet = {"enable_progress_bar": False, "enable_model_summary": False}
+        trainer = make_trainer(2, max_epochs=epochs, callbacks=[saver], **quiet, **options)
+        trainer.fit(learner, batches, ckpt_path=ckpt_path)
+        return learner.model
+
     with pytest.raises(RetroError, match="gradient_clip_val"):
-        make_trainer(2, gradient_clip_val=1, **options).fit(learner, iter(batches))
-    trainer = make_trainer(2, **options)
-    trainer.fit(learner, torch.utils.data.DataLoader(batches, batch_size=None))
-    replicas = learner.model.encoder.model.final_layernorm.weight[None]
-    assert torch.equal(*join_shards(replicas, learner.model.groups.tensor, 0))
-    make_trainer(2, **options).fit(
-        resumed, iter(batches), ckpt_path=trainer.checkpoint_callback.best_model_path
-    )
-    assert_near(resumed.state_dict(), learner.state_dict())
+        fit(1, "clipped", gradient_clip_val=1)
+    whole = fit(2, "whole")
+    replicas = whole.encoder.model.final_layernorm.weight[None]
+    assert torch.equal(*join_shards(replicas, whole.groups.tensor, 0))
+    fit(1, "cut")
+    for name, path in (("other", folder / "cut/mp_rank_00/last.ckpt"), ("cut", "last")):
+        assert_near(fit(2, name, path).state_dict(), whole.state_dict())
     print("agrees")
 
 

@@ -240,6 +240,14 @@ def test_a_copy_and_an_assigned_state_dict_are_what_runs():
     assert torch.equal(copied(**call), expected)
 
 
+def test_a_module_that_only_holds_names_says_so():
+    layer = decoder().model.layers[1]
+    with pytest.warns(UserWarning, match="never runs"):
+        layer.register_forward_hook(print)
+    with pytest.raises(RetroError, match="never runs"):
+        layer.mlp(torch.ones(16))
+
+
 def test_a_stack_loads_nemos_nested_form():
     source, target = decoder(), decoder()
     target.load_state_dict({"model": source.model.state_dict()})
@@ -269,7 +277,9 @@ def test_the_config_of_later_versions_comes_first_or_by_name():
     assert {x.dtype for x in (*first.parameters(), *decoder(config=config).parameters())} == {
         torch.bfloat16
     }
-    assert FullModel(config, 64, 16, 32, 4, 24, tokenizer=TOKENIZER).tokens_head.bias.shape == (64,)
+    for leading in (config, None):
+        model = FullModel(leading, 64, 16, None, 4, 24, tokenizer=TOKENIZER)
+        assert model.tokens_head.bias.shape == (64,)
 
 
 @pytest.mark.parametrize(
@@ -288,6 +298,7 @@ def test_the_config_of_later_versions_comes_first_or_by_name():
         ({"bias": False}, "bias_dropout_add_fusion"),
         ({"megatron_lm_compatible": True}, "add_position_embedding"),
         ({"dec_cross_attention": [7]}, "dec_cross_attention"),
+        ({"kv_channels": 5}, "kv_channels is 5"),
         ({"tokenizer": None}, "tokenizer is missing"),
         ({"config": SimpleNamespace(sequence_parallel=True)}, "sequence_parallel"),
         ({"config": SimpleNamespace(tensor_model_parallel_size=2)}, "tensor_model_parallel_size"),
@@ -321,6 +332,9 @@ def test_layers_that_make_no_decoder_are_refused(kinds):
         ({"input_ids": torch.full((3, 18), 64)}, "outside the vocabulary"),
         ({"labels": torch.full((3, 18), 64)}, "labels holds ids outside"),
         ({"position_ids": torch.full((3, 18), 32)}, "has learned 32 positions"),
+        ({"position_ids": torch.ones(3, 19).long()}, r"position_ids has shape \[3, 19\]"),
+        ({"position_ids": -torch.ones(18).long()}, "negative"),
+        ({"input_ids": torch.ones(3, 0).long()}, "3 rows of 0 tokens"),
         ({"neighbors": 3}, "neighbors is 3"),
         ({"token_type_ids": torch.zeros(3, 18)}, "token_type_ids"),
     ],

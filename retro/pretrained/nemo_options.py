@@ -1,4 +1,4 @@
-"""NeMo's RETRO in our terms: its options as a `RetroConfig`, and the names of its layers."""
+"""The options of NeMo's RETRO, as a `RetroConfig`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class NemoOptions(Settings):
     enc_cross_attention: tuple[int, ...] = (3,)
     dec_cross_attention: tuple[int, ...] = (3, 5)
     add_position_embedding: bool = False
-    max_position_embeddings: int = 0
+    max_position_embeddings: int | None = None
     normalization: Literal["layernorm", "rmsnorm"] = "layernorm"
     layernorm_epsilon: float = 1e-5
     transformer_block_type: Literal["pre_ln", "post_ln", "normformer"] = "pre_ln"
@@ -66,8 +66,17 @@ class NemoOptions(Settings):
             self.kv_channels or self.hidden_size % self.num_attention_heads == 0,
             f"a multiple of num_attention_heads ({self.num_attention_heads}), or set kv_channels",
         )
-        if self.add_position_embedding:
-            self._check_at_least(1, "max_position_embeddings")
+        self._check(
+            "kv_channels" if self.kv_channels else "hidden_size",
+            self.megatron_lm_compatible or min(self._head_size, _MAX_ROTARY_WIDTH) % 2 == 0,
+            "such that heads have an even size, as rotary positions turn pairs",
+        )
+        self._check(
+            "max_position_embeddings",
+            not self.add_position_embedding
+            or (self.max_position_embeddings or 0) >= 2 * self.chunk_size,
+            f"at least a neighbour's length, {2 * self.chunk_size}, with add_position_embedding",
+        )
         has_positions = self.add_position_embedding or not self.megatron_lm_compatible
         self._check("add_position_embedding", has_positions, "true with megatron_lm_compatible")
         self._check(
@@ -91,6 +100,10 @@ class NemoOptions(Settings):
         return self.activation.startswith("fast-")
 
     @property
+    def _head_size(self) -> int:
+        return self.kv_channels or self.hidden_size // self.num_attention_heads
+
+    @property
     def _native_activation(self) -> str:
         name = self.activation.removeprefix("fast-").replace("-", "_")
         if self.bias_gelu_fusion:
@@ -101,8 +114,7 @@ class NemoOptions(Settings):
 
     def native(self, **others: Any) -> RetroConfig:
         """The same model as a `RetroConfig`. `others` are fields that NeMo keeps elsewhere."""
-        head_size = self.kv_channels or self.hidden_size // self.num_attention_heads
-        is_megatron = self.megatron_lm_compatible
+        head_size, is_megatron = self._head_size, self.megatron_lm_compatible
         positions = self.max_position_embeddings if self.add_position_embedding else 0
         fields = {
             "hidden_size": self.hidden_size,
@@ -162,85 +174,3 @@ def check_frequencies(name: str, stored: Tensor, exact: Tensor) -> None:
         stored.shape == exact.shape and torch.allclose(stored.float().cpu(), exact, 0.01, 1e-7),
         f"{name} holds other rotary frequencies than this model's; check its head size",
     )
-
-
-def cross_attention_names(theirs: str, ours: str) -> dict[str, str]:
-    parts = {"query": "query", "key_value": "key_value", "dense": "output"}
-    return {f"{theirs}.{name}": ours + own for name, own in parts.items()}
-
-
-def block_names(
-    config: RetroConfig,
-    cross: Literal["encoder", "chunked"] | None,
-    joins_gate: bool,
-    half: Literal["first", "second"] | None = None,
-) -> dict[str, str]:
-    """The modules of a NeMo layer, or of one half of it, and the names of the same in a `Block`."""
-    is_post, is_normformer = (config.norm_placement == kind for kind in ("post", "normformer"))
-    first = {
-        "input_layernorm": "attention_norm",
-        "self_attention.query_key_value": "attention.query_key_value",
-        "self_attention.dense": "attention.output",
-    }
-    second: dict[str, str] = {}
-    if is_normformer:
-        first["post_attention_normformer_norm"] = "attention_output_norm"
-    # NeMo names a norm for the sublayer before it, and we for the one that it serves.
-    if is_post:
-        second["post_attention_layernorm"] = "feed_forward_norm"
-    else:
-        first["post_attention_layernorm"] = "cross_norm" if cross else "feed_forward_norm"
-    if cross:
-        theirs = "inter_attention.cross_attention" if cross == "chunked" else "inter_attention"
-        second |= cross_attention_names(theirs, "cross_attention.")
-        if is_normformer:
-            second["post_inter_attention_normformer_norm"] = "cross_output_norm"
-        second["post_inter_attention_layernorm"] = "cross_norm" if is_post else "feed_forward_norm"
-    if config.is_gated and not joins_gate:
-        second["mlp.dense_h_to_4h"] = "feed_forward.gate"
-        second["mlp.dense_h_to_4h_2"] = "feed_forward.up"
-    else:
-        second["mlp.dense_h_to_4h"] = "feed_forward.up"
-    second["mlp.dense_4h_to_h"] = "feed_forward.output"
-    if is_normformer:
-        second["mlp.normalization"] = "feed_forward.norm"
-    return {"first": first, "second": second, None: first | second}[half]
-
-
-def below(theirs: str, ours: str, names: dict[str, str]) -> dict[str, str]:
-    return {f"{theirs}.{name}": f"{ours}.{own}" for name, own in names.items()}
-
-
-def encoder_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
-    """The modules of NeMo's encoder, and the names of the same in an `Encoder`."""
-    names: dict[str, str] = {}
-    for layer in range(config.encoder_num_layers):
-        crosses = layer in (config.encoder_cross_attention_layers or ())
-        block = block_names(config, "encoder" if crosses else None, joins_gate)
-        names |= below(f"model.layers.{layer}", f"layers.{layer}", block)
-    if config.encoder_final_norm and config.norm_placement != "post":
-        names["model.final_layernorm"] = "norm"
-    return names
-
-
-def model_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
-    """The modules of NeMo's full model, and the names of the same in a `RetroModel`."""
-    names = {
-        "encoder_embedding.word_embeddings": "embedding",
-        "encoder_embedding.position_embeddings": "positions",
-        **below("encoder", "encoder", encoder_names(config, joins_gate)),
-        "post_decoder.model.final_layernorm": "norm",
-        "tokens_head": "head",
-    }
-    cut = first_crossing(config)
-    for layer in range(config.num_layers):
-        cross: Literal["chunked"] | None = (
-            "chunked" if layer in config.cross_attention_layers else None
-        )
-        if layer <= cut:
-            block = block_names(config, cross, joins_gate, "first" if layer == cut else None)
-            names |= below(f"pre_decoder.model.layers.{layer}", f"layers.{layer}", block)
-        if layer >= cut:
-            block = block_names(config, cross, joins_gate, "second" if layer == cut else None)
-            names |= below(f"post_decoder.model.layers.{layer - cut}", f"layers.{layer}", block)
-    return names
