@@ -39,7 +39,9 @@ def convert_model(source: Path, out: Path, vocabulary: Vocabulary) -> tuple[Retr
     with _naming(source):
         config = _config(options, values, ranks, tokenizer, vocabulary)
         weights = merge_ranks(ranks, config, options.joins_gate)
-    if shape_file:
+    # NeMo scales attention for an empty `shape_file` too, which it allows without layer scaling.
+    has_empty_key = "shape_file" in values and values.get("apply_query_key_layer_scaling") is False
+    if shape_file or has_empty_key:
         fold_mu_transfer(weights, config, config.hidden_size / (base_width or config.hidden_size))
     write_model_folder(out, config, weights, tokenizer)
     multiple = values.get("make_vocab_size_divisible_by")

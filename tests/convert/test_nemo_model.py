@@ -110,12 +110,14 @@ def test_normformer_keeps_each_ranks_own_norm(convert):
     assert_same_logits(converted, original)
 
 
-@pytest.mark.parametrize("block_type", ["pre_ln", "post_ln"])
-def test_mu_transfer_scaling_is_kept(block_type, convert):
-    original = full_model(transformer_block_type=block_type)
-    members = members_of(
-        original, shape_file="nemo:0f_base.yaml", transformer_block_type=block_type
-    )
+@pytest.mark.parametrize(
+    ("block_type", "shape_file"),
+    [("pre_ln", "nemo:0f_base.yaml"), ("post_ln", "nemo:0f_base.yaml"), ("pre_ln", None)],
+)
+def test_mu_transfer_scaling_is_kept(block_type, shape_file, convert):
+    options = {"transformer_block_type": block_type, "apply_query_key_layer_scaling": False}
+    original = full_model(**options)
+    members = members_of(original, shape_file=shape_file, **options)
     shapes = {"model.encoder_embedding.word_embeddings.weight": [None, 4]}
     converted = convert(members | {"0f_base.yaml": yaml.safe_dump(shapes).encode()}, *IDS)
 
@@ -126,7 +128,8 @@ def test_mu_transfer_scaling_is_kept(block_type, convert):
         elif name.endswith(".query_key_value"):
             scales = torch.tensor([factor, 1, 1]).repeat_interleave(4).repeat(4)
             module.register_forward_hook(lambda _, x, y, scales=scales: y * scales)
-    original.tokens_head.register_forward_pre_hook(lambda _, x: (x[0] / (16 / 4), x[1]))
+    if shape_file:
+        original.tokens_head.register_forward_pre_hook(lambda _, x: (x[0] / (16 / 4), x[1]))
     assert_same_logits(converted, original)
 
 
