@@ -168,7 +168,10 @@ def _convert(commands: Any) -> None:
         help=f"for Megatron's files, which have none (default: {DatabaseConfig.chunk_size})",
     )
     data.add_argument(
-        "--validation-fraction", type=float, metavar="F", help="the last documents (default: 0.02)"
+        "--validation-fraction",
+        type=float,
+        metavar="F",
+        help=f"the last documents, to hold out (default: {DatabaseConfig.validation_fraction})",
     )
 
 

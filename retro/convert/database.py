@@ -26,8 +26,6 @@ from retro.tokenizer.ids import IdTokenizer
 
 log = logging.getLogger(__name__)
 
-_VALIDATION_FRACTION = 0.02  # NeMo's own default
-
 
 def convert_data(
     source: Path,
@@ -36,7 +34,7 @@ def convert_data(
     train_data: Path | None = None,
     neighbors: Sequence[Path] = (),
     chunk_size: int | None = None,
-    validation_fraction: float = _VALIDATION_FRACTION,
+    validation_fraction: float = DatabaseConfig.validation_fraction,
 ) -> Database:
     """Make a database that retrieves from `source`, and trains on `train_data` or else on that."""
     require_vacant(out)

@@ -44,8 +44,15 @@ def convert_model(source: Path, out: Path, vocabulary: Vocabulary) -> tuple[Retr
     if shape_file or has_empty_key:
         fold_mu_transfer(weights, config, config.hidden_size / (base_width or config.hidden_size))
     write_model_folder(out, config, weights, tokenizer)
+    _warn_of_doubts(config, tokenizer, values, len(ranks))
+    return config, sum(weight.numel() for weight in weights.values())
+
+
+def _warn_of_doubts(
+    config: RetroConfig, tokenizer: Tokenizer | None, values: dict[str, Any], ranks: int
+) -> None:
     multiple = values.get("make_vocab_size_divisible_by")
-    most_added = (multiple if isinstance(multiple, int) else 128) * len(ranks)
+    most_added = (multiple if isinstance(multiple, int) else 128) * ranks
     if tokenizer and config.vocab_size - tokenizer.vocab_size > most_added:
         log.warning(
             "The model has %d ids and the tokenizer only %d; is it the one that NeMo trained with?",
@@ -56,7 +63,6 @@ def convert_model(source: Path, out: Path, vocabulary: Vocabulary) -> tuple[Retr
         log.warning("Without --eos-id or --tokenizer, no token ends a document as it did in NeMo")
     if config.pad_id == NO_PAD_ID:
         log.warning("Without --pad-id, the id for padding is %d", NO_PAD_ID)
-    return config, sum(weight.numel() for weight in weights.values())
 
 
 @contextmanager

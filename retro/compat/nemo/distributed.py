@@ -108,6 +108,7 @@ class NLPDDPStrategy(MegatronStrategy):
     ) -> None:
         require_unused(nccl_communicator_config_path=nccl_communicator_config_path, sharp=sharp)
         super().__init__(
+            tensor=1,  # until `setup_distributed` takes the layout that was named
             parallel_devices=parallel_devices,
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,

@@ -165,14 +165,7 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
             )
             retrieved = self.encoder_embedding(retrieved_ids * mask.bool())
 
-        ends = None
-        if (
-            input_ids is not None
-            and self.eod_id is not None
-            and self.config.eos_separates_documents
-        ):
-            ending_rows, ending_positions = torch.where(input_ids == self.eod_id)
-            ends = ending_rows, ending_positions + start
+        ends = self._ends(input_ids, start)
         decoding = {
             "set_inference_key_value_memory": set_inference_key_value_memory,
             "inference_max_sequence_len": inference_max_sequence_len,
@@ -200,10 +193,17 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
         if given is None or not self.config.learned_positions:
             return torch.arange(start, length, device=real.device)
         given = given[..., start:] if given.shape[-1] == length else given
-        leading = {1: (), 2: (1 if len(given) == 1 else rows,)}.get(given.ndim, (rows,))
-        require_shape("position_ids", given, *leading, length - start)
+        given = torch.atleast_2d(given)
+        require_shape("position_ids", given, 1 if len(given) == 1 else rows, length - start)
         require(given.min() >= 0, "position_ids has negative entries; count from 0")
         return given
+
+    def _ends(self, input_ids: Tensor | None, start: int) -> tuple[Tensor, Tensor] | None:
+        """The rows and positions of the end-of-text tokens, if those separate documents."""
+        if input_ids is None or self.eod_id is None or not self.config.eos_separates_documents:
+            return None
+        rows, positions = torch.where(input_ids == self.eod_id)
+        return rows, positions + start
 
     def _output(self, hidden: Tensor, labels: Tensor | None, real: Tensor) -> Tensor:
         head, table = self.tokens_head, self.word_embeddings_weight()

@@ -1,5 +1,6 @@
 """What the encoder and the decoder share: their constructor, and a joined feed-forward layer."""
 
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +21,7 @@ from retro.parallel.sharding import Sharding
 from retro.pretrained.nemo_options import NemoOptions
 
 
-class StackView(View):
+class StackView(View, ABC):
     _LAYER_TYPES: ClassVar[tuple[LayerType, ...]]
 
     @takes_config
@@ -54,9 +55,9 @@ class StackView(View):
         )
         # Contexts tell padding by its id, and are given masks for ids.
         fields = {"pad_id": 0, "activation_checkpointing": bool(method or granularity)}
-        self.config = nemo.native(
-            **fields, **self._depth(), **({"rotary_size": 0} if turn_off_rop else {})
-        )
+        if turn_off_rop:
+            fields["rotary_size"] = 0
+        self.config = nemo.native(**fields, **self._depth())
         self.chunk_size = self.config.chunk_size
         with torch.device("meta"):
             native, names = self._build(nemo.joins_gate)
@@ -81,13 +82,13 @@ class StackView(View):
         )
         return [LayerType[name] for name in names]
 
+    @abstractmethod
     def _depth(self) -> dict[str, Any]:
         """The fields of the config that describe this stack's layers."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _build(self, joins_gate: bool) -> tuple[nn.Module, dict[str, str]]:
         """The native module, and the names to show its layers under."""
-        raise NotImplementedError
 
 
 class _Halves(Sharding):
