@@ -14,26 +14,28 @@ from retro.ops.attention import attention
 from retro.ops.chunks import MAX_MATCH, chunk_owners, recent_tokens
 from retro.ops.masks import PADDING
 from retro.ops.paged import cache_slots, read_cache, visible_slots, write_cache
+from retro.parallel.groups import Group
+from retro.parallel.sharding import Sharding
 
 
 class PagedCache:
-    """Self-attention's keys and values in blocks, and each running sequence's lane.
+    """Self-attention's keys and values in blocks, for this tensor rank's heads, and the lanes.
 
-    A lane holds what retrieval needs: the decoder's states for the open chunk, which will
-    condition the encoder, and the keys and values of the latest neighbours.
+    A running sequence's lane holds what retrieval needs: the decoder's states for the open chunk,
+    which will condition the encoder, and the keys and values of the latest neighbours.
     """
 
     def __init__(
         self,
         config: RetroConfig,
-        kv_heads: int,
+        group: Group,
         blocks: int,
         block_size: int,
         lanes: int,
         like: Tensor,
     ) -> None:
         self.block_size = block_size
-        head = (kv_heads, config.head_width)
+        head = (Sharding(group, config.kv_heads).local_size, config.head_width)
         self.keys_and_values = like.new_empty(config.num_layers, 2, blocks, block_size, *head)
         self.open_chunks = like.new_zeros(lanes, config.chunk_size, config.hidden_size)
         neighbor_tokens = config.num_neighbors * 2 * config.chunk_size

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from retro.cli.database import describe
 from retro.cli.output import show
-from retro.cli.parser import given
+from retro.cli.parser import flag_of, given
 from retro.cli.process import importing
 from retro.convert.database import convert_data
 from retro.convert.token_files import names_token_file
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
         f"{source} does not exist; give a .nemo archive, or the prefix of a .bin and an .idx file",
     )
     options = given(arguments, *_DATA_OPTIONS)
-    flags = ", ".join("--" + name.replace("_", "-") for name in options)
+    flags = ", ".join(map(flag_of, options))
     require(is_data or not options, f"{source} is not a data set; leave out {flags}")
     tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None
     vocabulary = Vocabulary(tokenizer, arguments.vocab_size, arguments.eos_id, arguments.pad_id)

@@ -197,8 +197,8 @@ def _add_database_options(parser: _Parser) -> None:
         (parser, "validation_fraction", "F", "share of the documents to hold out"),
     ):
         default = getattr(defaults, name)
-        flag, text = "--" + name.replace("_", "-"), f"{meaning} (default: {default})"
-        group.add_argument(flag, type=type(default), metavar=metavar, help=text)
+        text = f"{meaning} (default: {default})"
+        group.add_argument(flag_of(name), type=type(default), metavar=metavar, help=text)
     parser.add_argument("--retriever", choices=["lexical"], help="default: lexical")
     _add_reading_options(parser)
 
@@ -230,6 +230,10 @@ def _add_model(parser: _Parser) -> None:
 
 def _add_json(parser: _Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:

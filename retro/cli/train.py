@@ -15,7 +15,7 @@ from hydra.types import RunMode
 
 from retro.cli.configuration import command_line, quoted, run_with_hydra
 from retro.cli.database import corpus_of
-from retro.cli.parser import given
+from retro.cli.parser import flag_of, given
 from retro.cli.process import importing, keep_freed_memory, quieten_lightning
 from retro.config import RunConfig
 from retro.errors import RetroError, import_extra, one_line, require
@@ -43,7 +43,7 @@ def _flags(arguments: Namespace, *names: str) -> list[str]:
     """The options `names` as the user gave them."""
     flags = []
     for name, value in given(arguments, *names).items():
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         if isinstance(value, bool):
             flags += [flag] if value else []
         else:

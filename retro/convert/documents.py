@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from retro.convert.token_files import TokenFile
-from retro.data.spool import text_digest
+from retro.data.spool import count_held_out, text_digest
 from retro.data.store import ABSENT, Array, EncodedDocument, token_type
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.ids import IdTokenizer
 
@@ -59,26 +59,25 @@ class Documents:
         return len(self.numbers)
 
     def split(self, fraction: float) -> tuple["Documents", "Documents"]:
-        """As NeMo and Megatron do, hold out the last documents: at least one, if there are two."""
-        held_out = min(max(1, round(fraction * len(self))), len(self) - 1) if fraction else 0
-        parts = slice(len(self) - held_out), slice(len(self) - held_out, None)
+        """As NeMo and Megatron do, hold out the last documents."""
+        kept = len(self) - count_held_out(len(self), fraction)
+        parts = slice(kept), slice(kept, None)
         train, validation = (Documents(self.file, self.numbers[p], self.lengths[p]) for p in parts)
         return train, validation
 
     def encoded(self, tokenizer: Tokenizer, id_prefix: str = "") -> Iterator[EncodedDocument]:
-        prefix = self.file.prefix
+        prefix, has_text = self.file.prefix, not isinstance(tokenizer, IdTokenizer)
         for number, length in zip(self.numbers.tolist(), self.lengths.tolist(), strict=True):
             tokens = self.file.document(number)[:length]
             is_valid = (tokens >= 0) & (tokens < tokenizer.vocab_size) & (tokens == tokens // 1)
-            require(
-                is_valid.all(),
-                f"document {number} of {prefix} has the id {tokens[is_valid.argmin()]}, outside "
-                f"the vocabulary of {tokenizer.vocab_size}; give the --tokenizer or --vocab-size "
-                "that it was made with",
-            )
+            if not is_valid.all():
+                raise RetroError(
+                    f"document {number} of {prefix} has the id {tokens[is_valid.argmin()]}, "
+                    f"outside the vocabulary of {tokenizer.vocab_size}; give the --tokenizer or "
+                    "--vocab-size that it was made with"
+                )
             tokens = tokens.astype(token_type(tokenizer))
             # The digest lets the same document be known when it is later given as text.
-            has_text = not isinstance(tokenizer, IdTokenizer)
             digest = text_digest(tokenizer.decode(tokens) if has_text else tokens.tobytes().hex())
             yield f"{id_prefix}{prefix.name}:{number}", digest, tokens
 

@@ -79,12 +79,6 @@ class TokenFile:
         start = self.pointers[number] // self.tokens.itemsize
         return self.tokens[start : start + self.sizes[number]]
 
-    def chunk(self, number: int) -> Array:
-        """As NeMo reads it: with its continuation, if this is a retrieval database."""
-        assert self.chunk_size is not None
-        start = self.chunk_pointers[number] // self.tokens.itemsize
-        return self.tokens[start : start + self.chunk_size * (1 + self.has_continuations)]
-
     def places(self, chunks: Array) -> tuple[Array, Array]:
         """The documents of `chunks` [...], and their token offsets in those."""
         pointers = self.chunk_pointers[chunks]

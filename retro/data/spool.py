@@ -16,6 +16,11 @@ def text_digest(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
 
 
+def count_held_out(total: int, fraction: float) -> int:
+    """The `fraction` of `total` documents, such that neither side is empty if there is a choice."""
+    return min(max(1, round(fraction * total)), total - 1) if fraction else 0
+
+
 class _Entry(NamedTuple):
     id: str
     digest: int
@@ -48,11 +53,10 @@ class Spool:
         """The documents to train on, and the `fraction` of them to hold out.
 
         The choice follows the texts' digests, so it ignores names and order, and identical
-        documents fall on the same side. Neither side is empty while there is a choice.
+        documents fall on the same side.
         """
         digests = sorted({entry.digest for entry in self._entries})
-        count = min(max(1, round(fraction * len(digests))), len(digests) - 1) if fraction else 0
-        held_out = set(digests[:count])
+        held_out = set(digests[: count_held_out(len(digests), fraction)])
         return (
             Spool(self._file, [entry for entry in self._entries if entry.digest not in held_out]),
             Spool(self._file, [entry for entry in self._entries if entry.digest in held_out]),

@@ -9,7 +9,6 @@ from retro.attention.paged import CachedBatch, DecodeContext, PagedCache, Prefil
 from retro.inference.sequence import Sequence
 from retro.model.copy_head import Candidates
 from retro.model.retro import RetroModel
-from retro.parallel.sharding import Sharding
 from retro.retrieval.database import Passage
 
 
@@ -18,9 +17,8 @@ class Runner:
         self, model: RetroModel, retrieves: bool, blocks: int, block_size: int, lanes: int
     ) -> None:
         self.model, self.config, self.retrieves = model, model.config, retrieves
-        kv_heads = Sharding(model.groups.tensor, self.config.kv_heads).local_size
         self.cache = PagedCache(
-            self.config, kv_heads, blocks, block_size, lanes, like=model.embedding.weight
+            self.config, model.groups.tensor, blocks, block_size, lanes, like=model.embedding.weight
         )
 
     @torch.no_grad()

@@ -87,6 +87,8 @@ def write_megatron(prefix, texts, dtype=np.uint16):
 def test_data_sets_read_back_as_in_nemo(name):
     file = TokenFile.open(FORMATS / name)
     numbers, chunks = np.arange(len(file.sizes)), np.arange(len(file.chunk_pointers))
+    length = file.chunk_size * (1 + file.has_continuations)
+    starts = file.chunk_pointers // file.tokens.itemsize
     assert recorded(name)["read_back"] == {
         "num_documents": len(numbers),
         "num_chunks": len(chunks),
@@ -95,7 +97,7 @@ def test_data_sets_read_back_as_in_nemo(name):
         "chunk_id_start": file.chunks_at(numbers, 0 * numbers).tolist(),
         "chunk_address": file.chunk_pointers.tolist(),
         "documents": [file.document(number).tolist() for number in numbers],
-        "chunks": [file.chunk(number).tolist() for number in chunks],
+        "chunks": [file.tokens[start : start + length].tolist() for start in starts],
         "chunk_to_document": file.places(chunks)[0].tolist(),
     }
 

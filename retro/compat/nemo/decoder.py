@@ -24,7 +24,6 @@ from retro.errors import require
 from retro.model.block import Stack, final_norm
 from retro.model.cross_attention import ChunkedCrossAttention
 from retro.ops.masks import document_mask, number_documents
-from retro.parallel.sharding import Sharding
 from retro.pretrained.nemo_names import below, block_names
 
 Pair = tuple[Tensor, Tensor]  # the residual stream and the next sublayer's input, each [n, b, d]
@@ -117,9 +116,8 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
 
         ends = _flags(real, eod_positions)
         if call is Call.PREFILL:
-            heads = Sharding(self.groups.tensor, self.config.kv_heads).local_size
             room = inference_max_sequence_len or length
-            self._cache = PagedCache(self.config, heads, rows, room, lanes=0, like=x)
+            self._cache = PagedCache(self.config, self.groups.tensor, rows, room, lanes=0, like=x)
         elif call is Call.STEP:
             ends[:, :-1] |= self._ends
         # The cache holds no graph, so a step's gradients would be wrong.
