@@ -19,6 +19,10 @@ _UNCOUNTED = {_INNER_STAGING, "lost+found"}
 _PARSE_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
 
 
+class NewerFormatError(RetroError):
+    """Unlike a damaged folder, this one is sound, and must not be passed over."""
+
+
 @dataclass(frozen=True)
 class Format:
     """A kind of folder that we store, recognised by a JSON manifest that carries a version."""
@@ -52,11 +56,11 @@ class Format:
             content: dict[str, Any] = json.loads((folder / self.manifest).read_bytes())
             require(content.pop("format", None) == f"retro {self.name}", wrong_kind)
             version = content.pop("version")
-            require(
-                version <= self.version,
-                f"{folder} has {self.name} format {version}, and this release reads up to "
-                f"{self.version}; upgrade retro-lm",
-            )
+            if version > self.version:
+                raise NewerFormatError(
+                    f"{folder} has {self.name} format {version}, and this release reads up to "
+                    f"{self.version}; upgrade retro-lm"
+                )
         return content
 
     @contextmanager
@@ -91,6 +95,11 @@ def fingerprint(*parts: object) -> str:
         data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
         digest.update(hashlib.sha256(data).digest())
     return digest.hexdigest()[:16]
+
+
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _partial_name(path: Path) -> Path:

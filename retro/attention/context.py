@@ -31,6 +31,14 @@ class Context(ABC):
         self.positions = positions  # [n] or [b, n]
         self.rotation = rotation_for(config, positions)
 
+    def own(self, x: Tensor) -> Tensor:
+        """From whole sequences [b, length, ...], the positions of this pass."""
+        return x
+
+    def whole(self, x: Tensor) -> Tensor:
+        """The inverse of `own`."""
+        return x
+
     @abstractmethod
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float

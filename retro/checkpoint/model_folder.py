@@ -1,7 +1,6 @@
 """The model folder: a config, whole weights, and the tokenizer that they are bound to."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from retro.checkpoint.tensors import read_tensors, tensor_files, write_tensors
 from retro.config import RetroConfig
 from retro.errors import require
 from retro.parallel.sharding import shard_state
-from retro.storage import Format, fingerprint, staged_folder
+from retro.storage import Format, file_digest, fingerprint, staged_folder
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
 
 MODEL_FORMAT = Format("model", "config.json", 1, made_by="retro train")
@@ -25,7 +24,10 @@ _OUR_FILES = (
 
 
 def write_model_folder(
-    folder: Path, config: RetroConfig, weights: Mapping[str, Tensor], tokenizer: Tokenizer | None
+    folder: Path,
+    config: RetroConfig,
+    weights: Iterable[tuple[str, Tensor]],
+    tokenizer: Tokenizer | None,
 ) -> None:
     """Write a model into `folder`, in place of any that is there. Other files are kept."""
     if MODEL_FORMAT.is_in(folder):
@@ -67,15 +69,16 @@ class ModelFolder:
 
     def fingerprint(self) -> str:
         """Of the weights, all of which it reads."""
-        digests = []
         with MODEL_FORMAT.reading(self.path):
-            for path in tensor_files(self.path, "model"):
-                with path.open("rb") as file:
-                    digests.append(hashlib.file_digest(file, "sha256").digest())
-        return fingerprint(*digests)
+            return fingerprint(*map(file_digest, tensor_files(self.path, "model")))
 
-    def load_into(self, model: nn.Module) -> None:
+    def load_into(self, model: nn.Module, is_stage: bool = False, device: str = "cpu") -> None:
+        """Give `model` its shards. Onto the device "meta", this only checks names and shapes."""
+        names = model.state_dict().keys()
         with MODEL_FORMAT.reading(self.path, SafetensorError, RuntimeError):
-            shards = shard_state(model, read_tensors(self.path, "model"))
-            # Copied, so that the model does not depend on a mapped file that may be rewritten.
-            model.load_state_dict({k: v.clone() for k, v in shards.items()}, assign=True)
+            stored = read_tensors(self.path, "model")
+            shards = shard_state(model, (x for x in stored if x[0] in names or not is_stage))
+            for name, shard in shards.items():
+                # Copied, so that the model does not depend on a mapped file that may be rewritten.
+                shards[name] = shard.to(device, copy=True)
+            model.load_state_dict(shards, assign=True)

@@ -1,7 +1,7 @@
 """Named tensors in safetensors: one file, or several with an index when they are large."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from safetensors import safe_open
@@ -13,23 +13,36 @@ from retro.storage import replacing, write_json
 MAX_FILE_BYTES = 5 * 10**9
 
 
-def write_tensors(folder: Path, stem: str, tensors: Mapping[str, Tensor]) -> None:
-    parts: list[dict[str, Tensor]] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if parts[-1] and size + tensor.nbytes > MAX_FILE_BYTES:
-            parts.append({})
-            size = 0
-        parts[-1][name] = tensor.detach().cpu().contiguous()
-        size += tensor.nbytes
+def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as partial:
+        save_file(on_cpu, partial, metadata={"format": "pt", **metadata})
+        partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private
+
+
+def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Fill a staging folder, and hold no more than one file's tensors at a time."""
+    parts: list[list[str]] = []
+    part: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        write_file(folder / f"{stem}.{len(parts)}", part, {})
+        parts.append(list(part))
+        part.clear()
+
+    for name, tensor in tensors:
+        if part and sum(x.nbytes for x in (tensor, *part.values())) > MAX_FILE_BYTES:
+            flush()
+        part[name] = tensor
+    flush()
     numbered = (f"{stem}-{n + 1:05d}-of-{len(parts):05d}" for n in range(len(parts)))
     files = [f"{name}.safetensors" for name in (numbered if len(parts) > 1 else [stem])]
-    for file, part in zip(files, parts, strict=True):
-        with replacing(folder / file) as partial:
-            save_file(part, partial, metadata={"format": "pt"})
-            partial.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
+    for number, file in enumerate(files):
+        (folder / f"{stem}.{number}").rename(folder / file)
     if len(parts) > 1:
-        weight_map = {name: file for file, part in zip(files, parts, strict=True) for name in part}
+        weight_map = {
+            name: file for file, names in zip(files, parts, strict=True) for name in names
+        }
         write_json(_index_path(folder, stem), {"weight_map": weight_map})
 
 

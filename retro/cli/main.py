@@ -6,11 +6,12 @@ import os
 import sys
 
 from retro.cli.parser import parse
-from retro.cli.process import importing
+from retro.cli.process import end_with_launcher, importing
 from retro.errors import RetroError
 
 
 def main() -> None:
+    end_with_launcher()
     _log_to_stderr()
     try:
         arguments = parse(sys.argv[1:])

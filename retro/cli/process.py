@@ -3,12 +3,16 @@
 import ctypes
 import gc
 import logging
+import os
 import platform
+import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_PR_SET_PDEATHSIG = 1
+_HAS_LAUNCHER = "RETRO_HAS_LAUNCHER"
 
 
 @contextmanager
@@ -28,6 +32,23 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@contextmanager
+def launching() -> Iterator[None]:
+    """Tell the commands that start within to `end_with_launcher`."""
+    os.environ[_HAS_LAUNCHER] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_HAS_LAUNCHER]
+
+
+def end_with_launcher() -> None:
+    """A rank that outlived a killed launcher would hold on to its device, or to the run's lock."""
+    is_launched = _HAS_LAUNCHER in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    if is_launched and platform.system() == "Linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def quieten_lightning() -> None:

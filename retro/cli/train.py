@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from retro.cli.configuration import command_line, quoted, run_with_hydra
 from retro.cli.database import corpus_of
 from retro.cli.parser import flag_of, given
-from retro.cli.process import importing, keep_freed_memory, quieten_lightning
+from retro.cli.process import importing, keep_freed_memory, launching, quieten_lightning
 from retro.config import RunConfig
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.retrieval.database import Database
@@ -85,7 +85,8 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     quieten_lightning()
     keep_freed_memory()
     loggers = _loggers(places["logger"], out)
-    with command_line(["train", *this_job]):  # which Lightning runs again for each other rank
+    # Lightning runs this command line again for each other rank.
+    with command_line(["train", *this_job]), launching():
         train(config, database, out, corpus, loggers, places["logger"], initial)
 
 
@@ -104,7 +105,9 @@ def _initial_model(path: str, database: Database) -> "ModelFolder":
 def train_in_new_process(words: list[str]) -> None:
     """Run `retro train`. Ranks and their process groups last for one training only."""
     command = [sys.executable, "-P", "-m", "retro", "train", *words]
-    if status := subprocess.run(command, stdout=2, check=False).returncode:
+    with launching():
+        status = subprocess.run(command, stdout=2, check=False).returncode
+    if status:
         require(status > 0, "training was killed; repeat the command to resume")
         sys.exit(status)  # it has said why
 

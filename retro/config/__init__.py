@@ -2,8 +2,9 @@
 
 from retro.config.database import DatabaseConfig
 from retro.config.model import IGNORED, RetroConfig
+from retro.config.parallel import ParallelConfig
 from retro.config.run import RunConfig
-from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig, ParallelConfig
+from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig
 
 __all__ = [
     "IGNORED",

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from retro.config.model import RetroConfig
+from retro.config.parallel import ParallelConfig
 from retro.config.settings import Settings
-from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig, ParallelConfig
+from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig
 from retro.errors import require, require_known
 
 # These change how a step is computed, and of its result only the draw of dropout masks.
@@ -35,6 +36,7 @@ class RunConfig:
         is_flag = isinstance(self.compile, bool)
         require(is_flag, f"compile is {self.compile!r}; it must be true or false")
         self.data.check_chunk_size(self.model.chunk_size)
+        self.parallel.check_heads(self.model)
         self.parallel.check_model(self.model)
         require(
             not (self.compile and self.model.attention_dropout and self.parallel.tensor > 1),

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from retro.config.model import RetroConfig
 from retro.config.settings import Settings
 
 
@@ -13,23 +12,30 @@ class DataConfig(Settings):
     prefix = "data."
 
     sequence_length: int = 256
-    micro_batch_size: int | None = None  # None: each rank's whole share of the global batch
+    micro_batch_size: int | None = None  # None: a rank's whole share, or 1 in a pipeline
     global_batch_size: int = 8
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_at_least(1, "sequence_length", "micro_batch_size", "global_batch_size")
 
-    def micro_batches(self, data_ranks: int) -> tuple[int, int]:
+    def micro_batches(self, data_ranks: int, stages: int = 1) -> tuple[int, int]:
         """The size of a micro-batch, and how many of them each rank takes in a step."""
-        size = self.micro_batch_size or max(1, self.global_batch_size // data_ranks)
+        share = max(1, self.global_batch_size // data_ranks)
+        size = self.micro_batch_size or (share if stages == 1 else 1)
         self._check(
             "global_batch_size",
             self.global_batch_size % (size * data_ranks) == 0,
             f"a multiple of data.micro_batch_size ({size}) times the data-parallel ranks "
             f"({data_ranks})",
         )
-        return size, self.global_batch_size // (size * data_ranks)
+        self._check(
+            "global_batch_size",
+            share // size >= stages,
+            f"at least {stages * size * data_ranks}, which gives each of the {stages} stages of "
+            f"parallel.pipeline a micro-batch of {size} on {data_ranks} data-parallel ranks",
+        )
+        return size, share // size
 
     def check_chunk_size(self, chunk_size: int) -> None:
         self._check(
@@ -77,32 +83,3 @@ class OptimizerConfig(Settings):
         done = min(1.0, (step - self.warmup_steps) / max(1, total_steps - 1 - self.warmup_steps))
         left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
         return self.final_lr_ratio + (1 - self.final_lr_ratio) * left[self.decay]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ParallelConfig(Settings):
-    """How a model is split over devices. Those left over are data-parallel."""
-
-    prefix = "parallel."
-
-    tensor: int = 1
-    pipeline: int = 1
-    context: int = 1
-    sequence: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_at_least(1, "tensor")
-        unsupported = "as this release has tensor and data parallelism only"
-        self._check("pipeline", self.pipeline == 1, f"1, {unsupported}")
-        self._check("context", self.context == 1, f"1, {unsupported}")
-        self._check("sequence", not self.sequence, f"false, {unsupported}")
-
-    def data_ranks(self, devices: int) -> int:
-        expected = f"a divisor of trainer.devices times trainer.num_nodes ({devices})"
-        self._check("tensor", devices % self.tensor == 0, expected)
-        return devices // self.tensor
-
-    def check_model(self, model: RetroConfig) -> None:
-        expected = f"at most model.num_heads ({model.num_heads})"
-        self._check("tensor", self.tensor <= model.num_heads, expected)

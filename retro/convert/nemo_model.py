@@ -43,7 +43,7 @@ def convert_model(source: Path, out: Path, vocabulary: Vocabulary) -> tuple[Retr
     has_empty_key = "shape_file" in values and values.get("apply_query_key_layer_scaling") is False
     if shape_file or has_empty_key:
         fold_mu_transfer(weights, config, config.hidden_size / (base_width or config.hidden_size))
-    write_model_folder(out, config, weights, tokenizer)
+    write_model_folder(out, config, weights.items(), tokenizer)
     _warn_of_doubts(config, tokenizer, values, len(ranks))
     return config, sum(weight.numel() for weight in weights.values())
 

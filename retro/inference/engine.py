@@ -14,7 +14,7 @@ from retro.inference.runner import Runner
 from retro.inference.sampling import SamplingParams, sample
 from retro.inference.sequence import Completion, Sequence
 from retro.model.inputs import check_length
-from retro.model.retro import RetroModel, load_for_inference
+from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel, load_for_inference
 from retro.retrieval.database import Database
 from retro.storage import StrPath
 
@@ -49,6 +49,8 @@ class Engine:
         self.model = (
             model if isinstance(model, RetroModel) else load_for_inference(model, precision)
         )
+        groups = self.model.groups
+        require(groups.pipeline.size == groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
         self.tokenizer = self.model.tokenizer
         if self.db:
             self.db.check_model(self.model.config, self.tokenizer)

@@ -84,23 +84,36 @@ class Block(nn.Module):
 
 
 class Stack(nn.ModuleList):
-    """Blocks in order. `make_cross` builds the cross-attention of the layer with a given number."""
+    """Blocks in order. `make_cross` builds the cross-attention of the layer with a given number.
+
+    A pipeline stage keeps only the layers `held`, under their numbers in the whole stack.
+    """
 
     def __init__(
-        self, config: RetroConfig, groups: Groups, make_cross: Callable[[int], CrossAttention]
+        self,
+        config: RetroConfig,
+        groups: Groups,
+        make_cross: Callable[[int], CrossAttention],
+        held: range | None = None,
     ) -> None:
-        crossing = config.cross_attention_layers
-        super().__init__(
-            Block(config, groups, layer, make_cross(layer) if layer in crossing else None)
-            for layer in range(config.num_layers)
-        )
+        super().__init__()
+        for layer in range(config.num_layers):
+            # Other stages' blocks are drawn and dropped, so that a seed gives one model.
+            cross = make_cross(layer) if layer in config.cross_attention_layers else None
+            block = Block(config, groups, layer, cross)
+            if held is None or layer in held:
+                self.add_module(str(layer), block)
         self.recomputes = config.activation_checkpointing
 
     def forward(self, x: Tensor, context: Context, source: Source) -> Tensor:
         """[b, n, hidden] -> [b, n, hidden]"""
+        return self.carry(x, context, source)[0]
+
+    def carry(self, x: Tensor, context: Context, source: Source) -> tuple[Tensor, Source]:
+        """As `forward`, and also returns the source for later blocks."""
         for block in self:
             x, source = self.run(block, x, context, source)
-        return x
+        return x, source
 
     def run(self, part: Callable[..., T], *inputs: Any) -> T:
         """Call a block or a part of one, under activation checkpointing if that is on."""

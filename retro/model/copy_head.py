@@ -38,6 +38,8 @@ class CopyHead(nn.Module):
     A token's new probability is p plus the mass of its occurrences, over 1 plus all the mass.
     """
 
+    sees_all_positions = True  # even under sequence parallelism
+
     def __init__(self, config: RetroConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(MAX_MATCH + 1, config.hidden_size))

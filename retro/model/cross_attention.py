@@ -1,5 +1,7 @@
 """Cross-attention: from the decoder to the neighbours, and from the neighbours to their chunk."""
 
+import dataclasses
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -12,8 +14,9 @@ from retro.model.weights import copying_weights, cross_attention_weights
 from retro.ops.attention import attention
 from retro.ops.chunks import MAX_MATCH
 from retro.ops.rotary import Rotation, rotate
+from retro.parallel.collectives import own_shard
 from retro.parallel.dropout import AttentionDropout
-from retro.parallel.groups import Groups
+from retro.parallel.groups import Group, Groups
 from retro.parallel.layers import ColumnLinear, RowLinear
 from retro.parallel.sharding import Sharding
 
@@ -22,18 +25,22 @@ class CrossAttention(nn.Module):
     """The projections that both directions share."""
 
     def __init__(
-        self, config: RetroConfig, groups: Groups, weights: tuple[Tensor, Tensor, Tensor]
+        self,
+        config: RetroConfig,
+        groups: Groups,
+        weights: tuple[Tensor, Tensor, Tensor],
+        source_groups: Groups | None = None,
     ) -> None:
         super().__init__()
         self.head_size = size = config.head_width
         query_unit = config.num_heads // config.kv_heads * size
         query, key_value, output = weights
-        self.query = ColumnLinear(query, config.bias, groups.tensor, query_unit)
-        self.key_value = ColumnLinear(key_value, config.bias, groups.tensor, 2 * size)
-        self.output = RowLinear(output, config.bias, groups.tensor, query_unit)
+        self.query = ColumnLinear(query, config.bias, groups, query_unit)
+        self.key_value = ColumnLinear(key_value, config.bias, source_groups or groups, 2 * size)
+        self.output = RowLinear(output, config.bias, groups, query_unit)
         self.dropout = AttentionDropout(config.attention_dropout, groups.tensor)
 
-    def _queries(self, x: Tensor) -> Tensor:
+    def queries(self, x: Tensor) -> Tensor:
         return self.query(x).unflatten(-1, (-1, self.head_size))
 
     def _keys_and_values(self, source: Tensor) -> KeysAndValues:
@@ -45,11 +52,13 @@ class EncoderCrossAttention(CrossAttention):
     """Neighbours read the decoder's states for the chunk that retrieved them."""
 
     def __init__(self, config: RetroConfig, groups: Groups, decoder_size: int) -> None:
-        super().__init__(config, groups, cross_attention_weights(config, decoder_size))
+        whole_chunks = dataclasses.replace(groups, sequence=Group())
+        weights = cross_attention_weights(config, decoder_size)
+        super().__init__(config, groups, weights, source_groups=whole_chunks)
 
     def forward(self, x: Tensor, context: EncoderContext, states: Tensor) -> Tensor:
         """`x` [c * r, l, hidden] and `states` [c, m, decoder's hidden] -> [c * r, l, hidden]"""
-        query = rotate(self._queries(x), context.rotation)
+        query = rotate(self.queries(x), context.rotation)
         key, value = self._keys_and_values(states)
         attended = self.dropout(
             attention,
@@ -58,7 +67,7 @@ class EncoderCrossAttention(CrossAttention):
             value,
             context.real_context,
         )
-        return self.output(rearrange(attended, "c (r l) h e -> (c r) l (h e)", l=x.shape[1]))
+        return self.output(rearrange(attended, "c (r l) h e -> (c r) l (h e)", l=query.shape[1]))
 
 
 class ChunkedCrossAttention(CrossAttention):
@@ -69,7 +78,7 @@ class ChunkedCrossAttention(CrossAttention):
             super().__init__(config, groups, copying_weights(config))
         else:
             super().__init__(config, groups, cross_attention_weights(config, config.encoder_width))
-        self.layer = layer
+        self.layer, self.sequence_group = layer, groups.sequence
         self.bias_everywhere = config.cross_attention_bias_everywhere
         self.shardings: dict[str, Sharding] = {}
         self.match_bias = self.key_gate = None
@@ -95,14 +104,16 @@ class ChunkedCrossAttention(CrossAttention):
             self.layer, lambda: self.project(encoded, neighbors.new_real, neighbors.key_rotation)
         )
         attended = self.attend(
-            neighbors.to_windows(x),
+            neighbors.to_windows(self.queries(x)),  # which has gathered any split positions
             neighbors.query_rotation,
             keys_and_values,
             neighbors.real,
             self._score_bias(neighbors),
         )
-        output = neighbors.from_windows(self.output(attended))
-        reads = neighbors.from_windows(neighbors.reads[..., None])
+        output = self.output(neighbors.from_windows(attended))
+        reads = own_shard(
+            neighbors.from_windows(neighbors.reads[..., None]), self.sequence_group, 1
+        )
         return torch.where(reads, output, self._unread(output))
 
     def project(self, encoded: Tensor | None, real: Tensor, rotation: Rotation) -> KeysAndValues:
@@ -117,14 +128,14 @@ class ChunkedCrossAttention(CrossAttention):
 
     def attend(
         self,
-        windows: Tensor,
+        queries: Tensor,
         rotation: Rotation,
         keys_and_values: KeysAndValues,
         allowed: Tensor,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """[w, s, hidden] -> [w, s, heads * size], over the keys `allowed` [w, k] or [w, s, k]."""
-        query = rotate(self._queries(windows), rotation)
+        """[w, s, heads, size] -> [w, s, heads * size], over keys `allowed` [w, k] or [w, s, k]."""
+        query = rotate(queries, rotation)
         return self.dropout(attention, query, *keys_and_values, allowed, bias).flatten(2)
 
     def _unread(self, like: Tensor) -> Tensor:

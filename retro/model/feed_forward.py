@@ -37,7 +37,7 @@ class FeedForward(nn.Module):
 
         def widening() -> ColumnLinear:
             weight = input_weight(config, config.ffn_width, config.hidden_size)
-            return ColumnLinear(weight, config.bias, groups.tensor)
+            return ColumnLinear(weight, config.bias, groups)
 
         self.gate = widening() if config.is_gated else None
         self.up = widening()
@@ -45,7 +45,7 @@ class FeedForward(nn.Module):
         if config.norm_placement == "normformer":
             channels, centred = self.up.shardings["weight"], config.norm == "layernorm"
             self.norm = ShardedNorm(channels, config.ffn_norm_groups, config.norm_epsilon, centred)
-        self.output = RowLinear(output_weight(config, config.ffn_width), config.bias, groups.tensor)
+        self.output = RowLinear(output_weight(config, config.ffn_width), config.bias, groups)
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [..., hidden]"""

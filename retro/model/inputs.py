@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from retro.config import IGNORED, RetroConfig
+from retro.config import IGNORED, ParallelConfig, RetroConfig
 from retro.errors import RetroError
 
 
 def check_inputs(
     config: RetroConfig,
+    layout: ParallelConfig,
     input_ids: Tensor,
     neighbor_ids: Tensor | None,
     targets: Tensor | None,
@@ -28,6 +29,9 @@ def check_inputs(
             f"neighbor_ids has shape {list(neighbor_ids.shape)}; for input_ids {shape} and chunks "
             f"of {config.chunk_size}, give [{leading[0]}, {leading[1]}, neighbours, tokens]"
         )
+    if layout.size > 1:
+        layout.check_length(config, "the length of input_ids", shape[1])
+        layout.check_neighbor_length(0 if neighbor_ids is None else neighbor_ids.shape[-1])
     for name, ids in (("input_ids", input_ids), ("neighbor_ids", neighbor_ids)):
         if ids is not None:
             check_length(config, name, ids.shape[-1])

@@ -1,6 +1,6 @@
 """`RetroModel`: a decoder that reads encoded neighbours through chunked cross-attention."""
 
-import dataclasses
+from collections import deque
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,23 +10,33 @@ from torch import Tensor, nn
 
 from retro.attention.context import Context, Neighbors
 from retro.attention.local import LocalContext, LocalNeighbors
+from retro.attention.ring import RingContext, RingNeighbors
 from retro.checkpoint.model_folder import ModelFolder, write_model_folder
 from retro.config import IGNORED, RetroConfig
-from retro.model.block import Stack, final_norm
+from retro.errors import RetroError, require
+from retro.model.block import Source, Stack, final_norm
 from retro.model.copy_head import Candidates, CopyHead
 from retro.model.cross_attention import ChunkedCrossAttention
 from retro.model.encoder import Encoder
 from retro.model.inputs import check_inputs
+from retro.model.placement import Placement
 from retro.model.positions import Positions
 from retro.model.weights import input_weight
 from retro.ops import masks
 from retro.ops.hardware import best_device, dtype_for
+from retro.parallel.collectives import join_shards, own_shard
 from retro.parallel.groups import Groups
 from retro.parallel.head import TiedHead
 from retro.parallel.layers import ShardedEmbedding
-from retro.parallel.sharding import gather_state
+from retro.parallel.sequence import POSITIONS
+from retro.parallel.sharding import gather_state, shard_state, stream_whole
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
+
+NEEDS_WHOLE_MODEL = (
+    "this model is split for training, by parallel.pipeline or parallel.sequence; call "
+    "save_pretrained, and load that folder with from_pretrained"
+)
 
 
 class RetroOutput(NamedTuple):
@@ -43,15 +53,20 @@ class RetroModel(nn.Module):
         self.config = config
         self.groups = groups = groups or Groups.current()
         self.tokenizer: Tokenizer | None = None
-        table = input_weight(config, config.vocab_size, config.hidden_size)
-        self.embedding = ShardedEmbedding(table, groups.tensor)
+        self._layout = groups.layout
+        self.placement = placement = Placement.of(config, groups)
+        self.embedding = ShardedEmbedding(
+            input_weight(config, config.vocab_size, config.hidden_size), groups
+        )
         self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
-        self.layers = Stack(config, groups, partial(ChunkedCrossAttention, config, groups))
+        make_cross = partial(ChunkedCrossAttention, config, groups)
+        self.layers = Stack(config, groups, make_cross, placement.layers)
         self.norm = final_norm(config, config.hidden_size)
         self.head = TiedHead(self.embedding.vocabulary, config.output_bias)
         self.encoder = Encoder(config, groups) if config.retrieves else None
         self.copy_head = CopyHead(config) if config.retrieves and config.copy_head else None
+        placement.keep_own_parts(self)
 
     def forward(
         self,
@@ -69,20 +84,78 @@ class RetroModel(nn.Module):
         or padding, or follow padding. `document_ids` [b, n] replace the boundaries that end-of-text
         tokens give. Training is faster and smaller with `return_logits=False`.
         """
-        config = self.config
-        check_inputs(config, input_ids, neighbor_ids, targets, document_ids)
-        input_ids = input_ids.long()
-        documents = self.documents_of(input_ids, document_ids)
-        neighbors = None
+        if self.groups.pipeline.size > 1:
+            raise RetroError(NEEDS_WHOLE_MODEL)
+        context, documents = self._read(input_ids, neighbor_ids, targets, document_ids)
+        hidden = self.decode(context.own(input_ids.long()), context)
+        return self._predict(hidden, context, documents, targets, return_logits)
+
+    def run_stage(
+        self,
+        *received: Tensor,
+        input_ids: Tensor,
+        targets: Tensor,
+        neighbor_ids: Tensor | None = None,
+        document_ids: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        """This pipeline stage's part of `forward`, given what the stage before has sent.
+
+        It sends on the hidden states and, while later layers read them, the encoded neighbours.
+        The last stage returns the token losses.
+        """
+        context, documents = self._read(input_ids, neighbor_ids, targets, document_ids)
+        x, *encoded = received or [self._embed(context.own(input_ids.long()), context.positions)]
+        x, source = self.layers.carry(x, context, encoded[0] if encoded else self._source(context))
+        if self.placement.is_last:
+            losses = self._predict(self.norm(x), context, documents, targets, False).token_losses
+            assert losses is not None
+            return (losses,)
+        if not self.placement.sends_encoded:
+            return (x,)
+        assert isinstance(source, Tensor), "a pipeline is always given neighbours"
+        return x, source
+
+    def _read(
+        self,
+        input_ids: Tensor,
+        neighbor_ids: Tensor | None,
+        targets: Tensor | None,
+        document_ids: Tensor | None,
+    ) -> tuple[Context, Tensor]:
+        """The context for `forward`'s arguments, and their document numbers [b, n]."""
+        config, ring = self.config, self.groups.context
+        check_inputs(config, self._layout, input_ids, neighbor_ids, targets, document_ids)
+        tokens = input_ids.long()
+        documents = self.documents_of(tokens, document_ids)
+        neighbors: Neighbors | None = None
         if neighbor_ids is not None and config.retrieves and neighbor_ids.numel():
-            neighbors = LocalNeighbors(config, input_ids, documents, neighbor_ids.long())
-        hidden = self.decode(input_ids, LocalContext(config, documents, neighbors))
-        candidates = self.candidates(neighbors)
-        logits = self.logits(hidden, candidates) if return_logits else None
+            found = tokens, documents, neighbor_ids.long()
+            is_cut = ring.size > 1
+            neighbors = (
+                RingNeighbors(config, ring, *found) if is_cut else LocalNeighbors(config, *found)
+            )
+        if ring.size > 1:
+            return RingContext(config, ring, documents, neighbors), documents
+        return LocalContext(config, documents, neighbors), documents
+
+    def _predict(
+        self,
+        hidden: Tensor,
+        context: Context,
+        documents: Tensor,
+        targets: Tensor | None,
+        return_logits: bool,
+    ) -> RetroOutput:
+        hidden = join_shards(hidden, self.groups.sequence, POSITIONS)
+        candidates = self.candidates(context.neighbors)
+        logits = context.whole(self.logits(hidden, candidates)) if return_logits else None
         if targets is None:
             return RetroOutput(logits, None, None)
-        counts = (targets != IGNORED) & (targets != config.pad_id) & (documents != masks.PADDING)
-        losses = -self._log_likelihood(hidden, targets.long() * counts, candidates) * counts
+        counts = (
+            (targets != IGNORED) & (targets != self.config.pad_id) & (documents != masks.PADDING)
+        )
+        own_targets = context.own(targets.long() * counts)
+        losses = -context.whole(self._log_likelihood(hidden, own_targets, candidates)) * counts
         return RetroOutput(logits, losses.sum() / counts.sum().clamp(min=1), losses)
 
     def documents_of(self, input_ids: Tensor, given: Tensor | None = None) -> Tensor:
@@ -97,8 +170,8 @@ class RetroModel(nn.Module):
 
     def decode(self, input_ids: Tensor, context: Context) -> Tensor:
         """The final states [b, n, hidden] of `input_ids` [b, n], in any context."""
-        encode = partial(self._encode, context.neighbors) if context.neighbors else None
-        return self.norm(self.layers(self._embed(input_ids, context.positions), context, encode))
+        embedded = self._embed(input_ids, context.positions)
+        return self.norm(self.layers(embedded, context, self._source(context)))
 
     def candidates(self, neighbors: Neighbors | None) -> Candidates | None:
         return Candidates.of(neighbors) if neighbors and self.copy_head else None
@@ -110,16 +183,20 @@ class RetroModel(nn.Module):
             return logits
         return self.copy_head.logits(hidden, logits, candidates)
 
-    def _embed(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+    def _embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         words = self.embedding(ids * (ids != self.config.pad_id))
-        return self.dropout(self.positions(words, positions))
+        return self.dropout(self.positions(words, own_shard(positions, self.groups.sequence)))
+
+    def _source(self, context: Context) -> Source:
+        return partial(self._encode, context.neighbors) if context.neighbors else None
 
     def _encode(self, neighbors: Neighbors, states: Tensor) -> Tensor | None:
         assert self.encoder is not None, "only a model that retrieves is given neighbours"
-        chunk_states = neighbors.chunk_states(states)
+        chunk_states = neighbors.chunk_states(join_shards(states, self.groups.sequence, POSITIONS))
         if not len(chunk_states):
             return None
-        embedded = self._embed(neighbors.new_ids)
+        ids = neighbors.new_ids
+        embedded = self._embed(ids, torch.arange(ids.shape[-1], device=ids.device))
         return self.encoder(embedded, neighbors.new_real, chunk_states, neighbors.new_real_context)
 
     def _log_likelihood(
@@ -133,15 +210,18 @@ class RetroModel(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.weight.device
+        return next(self.parameters()).device
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Write the config, whole weights and any tokenizer. Every tensor rank must call this."""
-        if self.groups.data.rank:
+        """Write the config, whole weights and any tokenizer. Every shard must call this."""
+        if not self.groups.is_first_copy:
             return
-        weights = gather_state(self, self.state_dict().items())
-        if self.groups.tensor.rank == 0:
-            write_model_folder(Path(folder), self.config, weights, self.tokenizer)
+        weights = stream_whole(self, self.groups, self.state_dict().items())
+        try:
+            if self.groups.tensor.rank == self.groups.pipeline.rank == 0:
+                write_model_folder(Path(folder), self.config, weights, self.tokenizer)
+        finally:
+            deque(weights, maxlen=0)  # the other ranks send theirs here, whatever the first does
 
     @classmethod
     def from_pretrained(cls, folder: StrPath, groups: Groups | None = None) -> "RetroModel":
@@ -152,14 +232,33 @@ class RetroModel(nn.Module):
     def _from_folder(cls, stored: ModelFolder, groups: Groups | None) -> "RetroModel":
         with torch.device("meta"):
             model = cls(stored.config, groups)
-        stored.load_into(model)
+        stored.load_into(model, is_stage=model.groups.pipeline.size > 1)
         model.tokenizer = stored.tokenizer
         return model.eval()
 
 
-def load_for_training(stored: ModelFolder, config: RetroConfig) -> RetroModel:
-    """Load whole and in fp32, under a `config` that has the stored one's shapes."""
-    return RetroModel._from_folder(dataclasses.replace(stored, config=config), Groups()).float()
+def outline(config: RetroConfig, groups: Groups) -> RetroModel:
+    """A model with names and shapes, and no memory."""
+    with torch.device("meta"):
+        return RetroModel(config, groups)
+
+
+def resharded(model: RetroModel, groups: Groups) -> RetroModel:
+    """A copy of `model` in fp32, split over other `groups`."""
+    require(model.groups.pipeline.size == 1, NEEDS_WHOLE_MODEL)
+    copy = outline(model.config, groups).to_empty(device="cpu")
+    wanted = dict(copy.named_parameters())
+    for name, parameter in model.named_parameters():
+        whole = gather_state(model, [(name, parameter)])
+        if name in wanted:
+            wanted[name].detach().copy_(shard_state(copy, whole.items())[name])
+            wanted[name].requires_grad_(parameter.requires_grad)
+    return copy
+
+
+def load_for_training(stored: ModelFolder, groups: Groups) -> RetroModel:
+    """Load this rank's shards, in fp32."""
+    return RetroModel._from_folder(stored, groups).float().train()
 
 
 def load_for_inference(folder: StrPath, precision: str | None = None) -> RetroModel:

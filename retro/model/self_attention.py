@@ -23,9 +23,9 @@ class SelfAttention(nn.Module):
         # A key-value head's rows are its queries, its key and its value, and they shard together.
         unit = (queries + 2) * size
         weight = input_weight(config, config.kv_heads * unit, config.hidden_size)
-        self.query_key_value = ColumnLinear(weight, config.bias, groups.tensor, unit)
+        self.query_key_value = ColumnLinear(weight, config.bias, groups, unit)
         weight = output_weight(config, config.num_heads * size)
-        self.output = RowLinear(weight, config.bias, groups.tensor, queries * size)
+        self.output = RowLinear(weight, config.bias, groups, queries * size)
         self.dropout = AttentionDropout(config.attention_dropout, groups.tensor)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

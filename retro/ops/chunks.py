@@ -14,7 +14,7 @@ MAX_MATCH = 8
 _NO_TOKEN = -(2**31)
 
 
-def _pad_positions(x: Tensor, before: int, after: int, fill: int = 0) -> Tensor:
+def pad_positions(x: Tensor, before: int, after: int, fill: int = 0) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 2) + (before, after), value=fill)
 
 
@@ -25,14 +25,14 @@ def to_chunks(x: Tensor, chunk_size: int) -> Tensor:
 
 def to_windows(x: Tensor, chunk_size: int, fill: int = 0) -> Tensor:
     """[b, n, ...] -> [b * (n // m), m, ...], with `fill` in the slots past the end."""
-    return to_chunks(_pad_positions(x[:, chunk_size - 1 :], 0, chunk_size - 1, fill), chunk_size)
+    return to_chunks(pad_positions(x[:, chunk_size - 1 :], 0, chunk_size - 1, fill), chunk_size)
 
 
 def from_windows(windows: Tensor, length: int) -> Tensor:
     """The inverse of `to_windows`: [b, length, ...], with zeros at the first m - 1 positions."""
     chunk_size = windows.shape[1]
     shifted = windows.reshape(-1, length // chunk_size * chunk_size, *windows.shape[2:])
-    return _pad_positions(shifted[:, : length - chunk_size + 1], chunk_size - 1, 0)
+    return pad_positions(shifted[:, : length - chunk_size + 1], chunk_size - 1, 0)
 
 
 def chunk_owners(documents: Tensor, chunk_size: int) -> Tensor:
@@ -42,7 +42,7 @@ def chunk_owners(documents: Tensor, chunk_size: int) -> Tensor:
     the one that follows. A chunk that spans two has `PADDING`, so that no one reads neighbours
     found through another's text.
     """
-    padded = _pad_positions(documents, 0, chunk_size, PADDING)
+    padded = pad_positions(documents, 0, chunk_size, PADDING)
     chunks = to_chunks(padded, chunk_size).unflatten(0, (len(documents), -1))
     is_real = chunks != PADDING
     first = chunks.gather(-1, is_real.byte().argmax(-1, keepdim=True))
@@ -55,7 +55,7 @@ def recent_tokens(tokens: Tensor, documents: Tensor) -> Tensor:
     """[b, n] -> [b, n, MAX_MATCH]: each position's token, then those before it in its document."""
 
     def recent(x: Tensor) -> Tensor:
-        return _pad_positions(x, MAX_MATCH - 1, 0, PADDING).unfold(1, MAX_MATCH, 1).flip(-1)
+        return pad_positions(x, MAX_MATCH - 1, 0, PADDING).unfold(1, MAX_MATCH, 1).flip(-1)
 
     usable = (recent(documents) == documents[..., None]) & (documents != PADDING)[..., None]
     return recent(tokens).masked_fill(~usable, _NO_TOKEN)

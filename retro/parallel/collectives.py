@@ -22,6 +22,32 @@ def all_sum(x: Tensor, group: Group) -> Tensor:
     return total
 
 
+def all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
+    """Every rank's `x`, concatenated along `dim`. Not differentiable."""
+    assert group.handle is not None
+    stacked = functional.all_gather_single(x[None].contiguous(), 0, group.handle)
+    return torch.cat(functional.wait_tensor(stacked).unbind(), dim)
+
+
+def sum_and_split(x: Tensor, group: Group, dim: int) -> Tensor:
+    """This rank's part along `dim` of the sum of `x`. Not differentiable."""
+    assert group.handle is not None
+    parts = torch.stack(x.chunk(group.size, dim))
+    total = functional.reduce_scatter_single(parts, "sum", 0, group.handle)
+    return functional.wait_tensor(total).squeeze(0)
+
+
+def _shifted(x: Tensor, group: Group, by: int) -> Tensor:
+    assert group.handle is not None
+    received, sent = (
+        [len(x) * (rank == (group.rank + step) % group.size) for rank in range(group.size)]
+        for step in (-by, by)
+    )
+    return functional.wait_tensor(
+        functional.all_to_all_single(x.contiguous(), received, sent, group.handle)
+    )
+
+
 class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
@@ -47,13 +73,22 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
-        assert group.handle is not None
-        stacked = functional.all_gather_single(x[None].contiguous(), 0, group.handle)
-        return torch.cat(functional.wait_tensor(stacked).unbind(), dim)
+        return all_gather(x, group, dim)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.chunk(ctx.group.size, ctx.dim)[ctx.group.rank], None, None
+        return own_shard(grad, ctx.group, ctx.dim), None, None
+
+
+class _Shift(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, by: int) -> Tensor:
+        ctx.group, ctx.by = group, by
+        return _shifted(x, group, by)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _shifted(grad, ctx.group, -ctx.by), None, None
 
 
 def enter_shards(x: Tensor, group: Group) -> Tensor:
@@ -69,3 +104,13 @@ def sum_shards(x: Tensor, group: Group) -> Tensor:
 def join_shards(x: Tensor, group: Group, dim: int = -1) -> Tensor:
     """Concatenate equal shards into a replicated tensor."""
     return x if group.size == 1 else _Join.apply(x, group, dim)
+
+
+def own_shard(x: Tensor, group: Group, dim: int = -1) -> Tensor:
+    """This rank's equal share of `x`."""
+    return x if group.size == 1 else x.chunk(group.size, dim)[group.rank]
+
+
+def shift(x: Tensor, group: Group, by: int) -> Tensor:
+    """The `x` of the rank that lies `by` places before this one, round the group."""
+    return _Shift.apply(x, group, by)

@@ -1,14 +1,14 @@
-"""How parameters are cut over the tensor group."""
+"""Where parameters lie: how they are cut over the tensor group, and which stages hold them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from retro.parallel.collectives import all_sum, join_shards
-from retro.parallel.groups import Group
+from retro.parallel.collectives import join_shards
+from retro.parallel.groups import Group, Groups
+from retro.parallel.transfers import collect
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Sharding:
     def start(self) -> int:
         return self.group.rank * self.local_size
 
+    @property
+    def real_size(self) -> int:
+        """This rank's entries, without padding."""
+        return max(0, min(self.local_size, self.size - self.start))
+
     def locate(self, indexes: Tensor) -> tuple[Tensor, Tensor]:
         """Which `indexes` this rank holds, and where; 0 for the others."""
         local = indexes - self.start
@@ -46,7 +51,7 @@ class Sharding:
             return whole
         shape = (*whole.shape[: self.dim], self.local_size, *whole.shape[self.dim + 1 :])
         shard = whole.new_zeros(shape)
-        if (real := min(self.local_size, self.size - self.start)) > 0:
+        if real := self.real_size:
             shard.narrow(self.dim, 0, real).copy_(whole.narrow(self.dim, self.start, real))
         return shard
 
@@ -84,12 +89,47 @@ def shard_state(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict
     }
 
 
-def gradient_norm(model: nn.Module, group: Group) -> Tensor:
-    """The norm over all shards, with each replicated parameter counted once."""
-    shardings = shardings_of(model)
-    grads = [
-        parameter.grad
-        for name, parameter in model.named_parameters()
-        if parameter.grad is not None and (group.rank == 0 or name in shardings)
-    ]
-    return all_sum(torch.nn.utils.get_total_norm(grads).float().square(), group).sqrt()
+def tied_stages(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """The parameters that several pipeline stages hold. A module lists those in `stages`."""
+    return {
+        name: module.stages
+        for path, module in model.named_modules()
+        if len(getattr(module, "stages", ())) > 1
+        for name, _ in module.named_parameters(path)
+    }
+
+
+def stage_copies(model: nn.Module, groups: Groups) -> set[str]:
+    """The tied parameters for which an earlier stage speaks."""
+    return {
+        name for name, stages in tied_stages(model).items() if stages[0] != groups.pipeline.rank
+    }
+
+
+def own_names(model: nn.Module, groups: Groups) -> set[str]:
+    """The parameters for which this rank speaks, so that one model's ranks count each just once."""
+    names = shardings_of(model) if groups.tensor.rank else dict(model.named_parameters())
+    return names.keys() - stage_copies(model, groups)
+
+
+def stream_whole(
+    model: nn.Module, groups: Groups, tensors: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield whole CPU tensors on the first rank of one model, from all its shards and stages.
+
+    `tensors` are named like parameters, with any suffix after a slash. All those ranks must run
+    through this. The others yield nothing, and hold one whole tensor at a time.
+    """
+    shardings, copies = shardings_of(model), stage_copies(model, groups)
+
+    def gathered() -> Iterator[tuple[str, Tensor]]:
+        for key, tensor in tensors:
+            name = key.partition("/")[0]
+            if name not in copies:
+                is_cut = name in shardings and tensor.ndim
+                whole = shardings[name].gather(tensor) if is_cut else tensor.detach()
+                if groups.tensor.rank == 0:
+                    # A view would take all of its storage with it.
+                    yield key, whole.to("cpu", copy=whole.nbytes < whole.untyped_storage().nbytes())
+
+    return gathered() if groups.tensor.rank else collect(gathered(), groups.pipeline)

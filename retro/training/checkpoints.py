@@ -1,98 +1,152 @@
 """Saving and resuming a run. Lightning's own state is not stored, as it follows from the step."""
 
+import itertools
+import logging
 import shutil
+import signal
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from retro.checkpoint.training_state import TrainingState
+from retro.checkpoint.training_state import (
+    Checkpoint,
+    Progress,
+    checkpoints_in,
+    damage_in,
+    write_checkpoint,
+)
 from retro.config import CheckpointConfig
-from retro.errors import require
-from retro.training.module import RetroModule, parameter_names
-from retro.training.strategy import groups_of
+from retro.errors import RetroError, require
+from retro.parallel.sharding import own_names, shardings_of
+from retro.training.metrics import MetricsFile
+from retro.training.module import RetroModule
+from retro.training.optimizer import holds_state, named_state, parameter_names
+from retro.training.strategy import groups_of, world_of
 
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    found = (path for path in folder.glob("step-*") if path.name[5:].isdigit())
-    return sorted(found, key=step_of)
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+log = logging.getLogger(__name__)
 
 
 class RunCheckpoints(pl.Callback):
-    """Starts from the newest checkpoint in `folder`, and adds one now and then, and at the end."""
+    """Starts from the newest sound checkpoint in `folder`, and adds one now and then.
+
+    It also saves at the end, and after the step in which any rank is sent SIGTERM.
+    """
 
     def __init__(self, folder: Path, config: CheckpointConfig, saves: bool) -> None:
         self.folder, self.config, self.saves = folder, config, saves
         self._staging = folder.with_name(".checkpoint.partial")  # so `folder` has only whole ones
         self._saved_step = 0
+        self._is_terminated = False
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if found := checkpoints_in(self.folder):
+        if path := self._newest_sound(trainer):
+            if trainer.is_global_zero:
+                log.info("Resuming from %s", path)
             assert isinstance(pl_module, RetroModule)
-            self._restore(trainer, pl_module, TrainingState.read(found[-1]))
+            self._restore(trainer, pl_module, Checkpoint(path))
+        for logger in trainer.loggers:
+            if isinstance(logger, MetricsFile):
+                logger.continue_from(trainer.global_step)
 
-    def on_train_batch_start(self, trainer: pl.Trainer, *args: Any) -> None:
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Lightning's handler stops ranks at different moments, and communicates in the midst of
+        # whatever they are doing. It restores the original one when it is done.
+        signal.signal(signal.SIGTERM, self._note_termination)
+
+    def _note_termination(self, *args: Any) -> None:
+        self._is_terminated = True
+
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
         # Saving before the next step, and not after this one, lets validation reach the log first.
-        if trainer.global_step % self.config.every_n_steps == 0:
+        if batch_idx % trainer.accumulate_grad_batches:
+            return
+        must_stop = trainer.strategy.reduce_boolean_decision(self._is_terminated, all=False)
+        if must_stop or trainer.global_step % self.config.every_n_steps == 0:
             self._save(trainer)
+        if must_stop:
+            raise SIGTERMException
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._save(trainer)
 
-    def _restore(self, trainer: pl.Trainer, module: RetroModule, state: TrainingState) -> None:
-        (optimizer,) = trainer.optimizers
-        stored = optimizer.state_dict()
-        numbered = enumerate(parameter_names(stored))
-        stored["state"] = {
-            i: state.optimizer[name] for i, name in numbered if name in state.optimizer
-        }
-        checkpoint: dict[str, Any] = {
-            "state_dict": state.weights,
-            "optimizer_states": [stored],
-            "seconds": state.seconds,
-        }
-        module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"])
-        optimizer.load_state_dict(stored)
-        if state.loss_scaler:
-            trainer.precision_plugin.load_state_dict(state.loss_scaler)
+    def _newest_sound(self, trainer: pl.Trainer) -> Path | None:
+        damaged: dict[Path, str] = {}
+        for path in reversed(checkpoints_in(self.folder)):
+            if damage := damage_in(path, world_of(trainer)):
+                damaged[path] = damage
+                continue
+            for newer in damaged if trainer.is_global_zero else ():
+                aside = self._set_aside(newer)
+                log.warning("%s is damaged (%s); it is now %s", newer, damaged[newer], aside)
+            return path
+        for path, damage in damaged.items():
+            raise RetroError(
+                f"{path} is damaged ({damage}), and no sound checkpoint is older; restore it, or "
+                "choose another --out"
+            )
+        return None
+
+    def _set_aside(self, checkpoint: Path) -> Path:
+        """Out of the way of the checkpoint that will have its name, and yet not lost."""
+        folder = self.folder.with_name("damaged")
+        folder.mkdir(exist_ok=True)
+        paths = (folder / f"{checkpoint.name}.{number}" for number in itertools.count(1))
+        return checkpoint.rename(next(path for path in paths if not path.exists()))
+
+    def _restore(self, trainer: pl.Trainer, module: RetroModule, stored: Checkpoint) -> None:
+        (optimizer,), progress = trainer.optimizers, stored.progress
+        parameters, shardings = dict(module.named_parameters()), shardings_of(module)
+        state = optimizer.state_dict()
+        for index, name in enumerate(parameter_names(state)):
+            where = name, parameters[name], shardings.get(name)
+            with torch.no_grad():
+                parameters[name].copy_(stored.read(*where))
+            if holds_state(optimizer, parameters[name]) and (kinds := stored.read_state(*where)):
+                state["state"][index] = kinds
+        optimizer.load_state_dict(state)
+        module.meter.seconds = progress.seconds
+        if progress.loss_scaler:
+            trainer.precision_plugin.load_state_dict(progress.loss_scaler)
 
         loop = trainer.fit_loop.epoch_loop
-        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = state.step
-        loop.batch_progress.total.ready = state.step * trainer.accumulate_grad_batches
-        trainer.should_stop = state.step >= trainer.estimated_stepping_batches
-        self._saved_step = state.step
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = progress.step
+        loop.batch_progress.total.ready = progress.step * trainer.accumulate_grad_batches
+        trainer.should_stop = progress.step >= trainer.estimated_stepping_batches
+        self._saved_step = progress.step
 
     def _save(self, trainer: pl.Trainer) -> None:
         step, module = trainer.global_step, trainer.lightning_module
-        # Data-parallel replicas are equal, so the first one speaks for all.
-        if step == self._saved_step or not self.saves or groups_of(trainer).data.rank:
+        if step == self._saved_step or not self.saves:
             return
+        assert isinstance(module, RetroModule)
         self._saved_step = step
-        stored = trainer.optimizers[0].state_dict()
-        checkpoint: dict[str, Any] = {
-            "state_dict": module.state_dict(),
-            "optimizer_states": [stored],
-        }
-        module.on_save_checkpoint(checkpoint)
+        is_finite = all(weight.isfinite().all() for weight in module.parameters())
         require(
-            all(weight.isfinite().all() for weight in checkpoint["state_dict"].values()),
+            trainer.strategy.reduce_boolean_decision(is_finite),
             f"the weights are not finite at step {step}; train anew with a lower optimizer.lr",
         )
-        if not trainer.is_global_zero:
-            return
-        names = parameter_names(stored)
-        TrainingState(
-            step=step,
-            seconds=checkpoint["seconds"],
-            weights=checkpoint["state_dict"],
-            optimizer={names[index]: state for index, state in stored["state"].items()},
-            loss_scaler=trainer.precision_plugin.state_dict() or None,
-        ).write(self.folder / f"step-{step:08d}", self._staging)
-        for outdated in checkpoints_in(self.folder)[: -self.config.keep]:
-            shutil.rmtree(outdated.rename(self._staging))
+        write_checkpoint(
+            self.folder / f"step-{step:08d}",
+            self._staging,
+            Progress(step, module.meter.seconds, trainer.precision_plugin.state_dict() or None),
+            _own_tensors(trainer, module),
+            shardings_of(module),
+            world_of(trainer),
+        )
+        if trainer.is_global_zero:
+            for outdated in checkpoints_in(self.folder)[: -self.config.keep]:
+                shutil.rmtree(outdated.rename(self._staging))
+
+
+def _own_tensors(trainer: pl.Trainer, module: RetroModule) -> dict[str, torch.Tensor]:
+    """Of equal replicas, the one that has a parameter's optimizer state writes its weight too."""
+    (optimizer,) = trainer.optimizers
+    names = own_names(module, groups_of(trainer))
+    weights = ((name, x) for name, x in module.named_parameters() if holds_state(optimizer, x))
+    tensors = itertools.chain(weights, named_state(optimizer.state_dict()))
+    return {key: tensor for key, tensor in tensors if key.partition("/")[0] in names}

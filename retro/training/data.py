@@ -1,5 +1,6 @@
 """The Lightning data module."""
 
+import dataclasses
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -45,8 +46,12 @@ class RetroDataModule(pl.LightningDataModule):
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
-        self._group = groups_of(trainer).data
-        _, count = self.config.micro_batches(self._group.size)
+        groups = groups_of(trainer)
+        self._group, self._batching = groups.data, self.config
+        micro_batches = self.config.micro_batches(groups.data.size, groups.pipeline.size)
+        if groups.pipeline.size > 1:  # whose schedule takes a whole step, and cuts it up itself
+            self._batching = dataclasses.replace(self.config, micro_batch_size=None)
+        _, count = self._batching.micro_batches(groups.data.size)
         require(
             trainer.accumulate_grad_batches in (1, count),
             "accumulate_grad_batches follows from the batch sizes; set global_batch_size instead",
@@ -54,7 +59,7 @@ class RetroDataModule(pl.LightningDataModule):
         trainer.accumulate_grad_batches = count
         module = trainer.lightning_module
         assert isinstance(module, RetroModule), "this data module feeds a RetroModule"
-        module.bind(self.database, self.config.sequence_length)
+        module.bind(self.database, self.config.sequence_length, micro_batches)
         self._model = module.config
         self._validation = Sequences(
             self.database.table("validation"), self.config.sequence_length, self._model
@@ -65,8 +70,8 @@ class RetroDataModule(pl.LightningDataModule):
     def train_dataloader(self) -> TrainingBatches:
         sequences = self.training_sequences(self._model)
         return TrainingBatches(
-            sequences, self.config, self._group, self.seed, lambda: self.trainer.global_step
+            sequences, self._batching, self._group, self.seed, lambda: self.trainer.global_step
         )
 
     def val_dataloader(self) -> ValidationBatches:
-        return ValidationBatches(self._validation, self.config, self._group)
+        return ValidationBatches(self._validation, self._batching, self._group)

@@ -91,6 +91,7 @@ class MetricsFile(Logger):
         self._row: dict[str, float] = {}
         self._row_start = 0
 
+    @rank_zero_only
     def continue_from(self, step: int) -> None:
         """Drop the rows after `step`, which a resumed run is about to repeat."""
         rows = [row for row in read_metrics(self.path) if row["step"] <= step]

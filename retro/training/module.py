@@ -2,88 +2,133 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from torch import Tensor
+from pytorch_lightning.trainer.states import TrainerFn
+from torch import Tensor, nn
 
+from retro.checkpoint.model_folder import ModelFolder
 from retro.config import IGNORED, OptimizerConfig, RetroConfig
 from retro.errors import require
-from retro.model.retro import RetroModel, RetroOutput
+from retro.model.retro import RetroModel, RetroOutput, load_for_training, resharded
 from retro.parallel.collectives import all_sum
-from retro.parallel.sharding import gather_state, gradient_norm, shard_state
+from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.retrieval.database import Database
 from retro.retrieval.sequences import Condition
 from retro.tokenizer import Tokenizer
 from retro.training.batches import Inputs, MicroBatch
 from retro.training.metrics import Meter, publish
-from retro.training.strategy import groups_of
+from retro.training.optimizer import make_optimizer
+from retro.training.pipeline import Pipeline, Stage
+from retro.training.strategy import MegatronStrategy, groups_of, settle_buckets
+from retro.training.whole_state import make_whole, take_shards
 
 _VALIDATION_METRICS = {"retrieval": "val_loss", "random": "val_loss_random"}
 
 
 class RetroModule(pl.LightningModule):
-    """Trains a new model, which is built once the process groups exist, or a given one."""
+    """Trains a new model, which is built once the process groups exist, or a given one.
+
+    In a pipeline, a batch is all of a step's micro-batches, and `training_step` runs both passes.
+    """
 
     model: RetroModel
 
     def __init__(
         self,
-        model: RetroConfig | RetroModel,
+        model: RetroConfig | RetroModel | ModelFolder,
         optimizer: OptimizerConfig | None = None,
         *,
         seed: int = 0,
         compile: bool = False,
     ) -> None:
         super().__init__()
-        self.tokenizer: Tokenizer | None = None
+        self.config = model if isinstance(model, RetroConfig) else model.config
+        self.tokenizer: Tokenizer | None = getattr(model, "tokenizer", None)
+        self._stored = model if isinstance(model, ModelFolder) else None
         if isinstance(model, RetroModel):
-            self.model, self.tokenizer = model.train(), model.tokenizer
-        self.config = model.config if isinstance(model, RetroModel) else model
+            self.model = model.train()
         self.optimizer_config = optimizer or OptimizerConfig()
         self.seed = seed
         self.meter = Meter()
+        self._compiles = compile
         self._score: Callable[..., RetroOutput] = (
             torch.compile(self.forward, fullgraph=True, dynamic=False) if compile else self.forward
         )
+        self._micro_batches: tuple[int, int] | None = None
+        self._pipeline: Pipeline | None = None
 
-    def bind(self, database: Database, sequence_length: int) -> None:
-        """Take the tokenizer and the length that the model is about to learn with."""
+    def bind(
+        self, database: Database, sequence_length: int, micro_batches: tuple[int, int] | None = None
+    ) -> None:
+        """Take the tokenizer and the length to learn with, and micro-batches' size and count."""
         database.check_model(self.config, self.tokenizer)
-        self.tokenizer = database.tokenizer
+        self.tokenizer, self._micro_batches = database.tokenizer, micro_batches
         self.config = dataclasses.replace(self.config, sequence_length=sequence_length)
 
     def configure_model(self) -> None:
         groups, given = groups_of(self.trainer), getattr(self, "model", None)
-        if given is None or given.groups != groups:
+        groups.layout.check_model(self.config)
+        if given is not None:
+            self.model = given if given.groups == groups else resharded(given, groups)
+        elif self._stored:
+            self.model = load_for_training(self._stored, groups)
+        else:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(self.seed)
                 self.model = RetroModel(self.config, groups)
-            if given is not None:
-                weights = gather_state(given, given.state_dict().items())
-                self.model.load_state_dict(shard_state(self.model, weights.items()))
         self.model.config, self.model.tokenizer = self.config, self.tokenizer
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        settings = self.optimizer_config
-        decayed: dict[str, Any] = {"params": []}
-        kept: dict[str, Any] = {"params": [], "weight_decay": 0.0}
-        for name, parameter in self.named_parameters():
-            is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
-            (decayed if is_matrix else kept)["params"].append((name, parameter))
-        return torch.optim.AdamW(
-            [decayed, kept],
-            lr=settings.lr,
-            betas=(settings.beta1, settings.beta2),
-            weight_decay=settings.weight_decay,
-            # Lightning leaves fp16 gradients scaled for a fused optimizer, too early to clip them.
-            fused=getattr(self.trainer.precision_plugin, "scaler", None) is None,
-        )
+        # Lightning leaves fp16 gradients scaled for a fused optimizer, too early to clip them.
+        fused = getattr(self.trainer.precision_plugin, "scaler", None) is None
+        return make_optimizer(self, self.optimizer_config, self.model.groups.replicas, fused)
 
     def forward(self, *args: Any, **kwargs: Any) -> RetroOutput:
         output: RetroOutput = self.model(*args, **kwargs)
         return output
+
+    def on_fit_start(self) -> None:
+        replicated = self.trainer.strategy.model
+        if self.model.groups.pipeline.size > 1:
+            replicated = self._start_pipeline()
+        # The encoder is listed last, but runs before most of the decoder.
+        named = sorted(self.model.named_parameters(), key=lambda x: not x[0].startswith("encoder"))
+        settle_buckets(replicated, (parameter for _, parameter in named))
+
+    def on_validation_start(self) -> None:
+        if self.model.groups.pipeline.size > 1 and self._pipeline is None:
+            self._start_pipeline()
+
+    def teardown(self, stage: str) -> None:
+        self._pipeline = None
+
+    def _start_pipeline(self) -> nn.Module:
+        strategy = self.trainer.strategy
+        assert isinstance(strategy, MegatronStrategy)
+        require(
+            self._micro_batches, "a pipeline takes its batches from a RetroDataModule; give one"
+        )
+        assert self._micro_batches is not None
+        stage: nn.Module = Stage(self.model, self._micro_batch_context, self._compiles)
+        if self.trainer.state.fn == TrainerFn.FITTING:
+            stage = strategy.replicate(stage)
+        self._pipeline = Pipeline(stage, self.model, *self._micro_batches)
+        return stage
+
+    def _micro_batch_context(self, number: Tensor) -> AbstractContextManager[Any]:
+        self._seed_dropout(number)
+        return self.trainer.precision_plugin.forward_context()
+
+    def _seed_dropout(self, number: Tensor | int) -> None:
+        """A resumed run drops what it would have dropped. Ranks with equal states drop alike."""
+        if self.model.training and (self.config.dropout or self.config.attention_dropout):
+            groups = self.model.groups
+            place = groups.pipeline.rank, groups.context.rank, groups.sequence.rank
+            torch.manual_seed(hash((self.seed, int(number), *(place if any(place) else ()))))
 
     def on_train_start(self) -> None:
         total = self.trainer.estimated_stepping_batches
@@ -93,22 +138,47 @@ class RetroModule(pl.LightningModule):
 
     def training_step(self, batch: MicroBatch) -> Tensor:
         self._batch_step = self.global_step
-        if self.config.dropout or self.config.attention_dropout:
-            # Tensor ranks must drop the same units, and a resumed run those it would have dropped.
-            torch.manual_seed(hash((self.seed, batch.number)))
-        losses = self._score(**batch.inputs, return_logits=False).token_losses
-        assert losses is not None
-        share = losses.sum() / max(1, batch.step_targets)
+        # Lightning and DDP average over micro-batches and replicas; the shares are to be summed.
+        averaged = self.trainer.accumulate_grad_batches * self.model.groups.replicas.size
+        targets = max(1, batch.step_targets)
+        if self._pipeline:
+            self._clear_gradients(self.trainer.optimizers[0])
+            share = self._pipeline.run(batch.inputs, batch.number, averaged / targets) / averaged
+        else:
+            self._seed_dropout(batch.number)
+            losses = self._score(**batch.inputs, return_logits=False).token_losses
+            assert losses is not None
+            share = losses.sum() / targets
         self.meter.add_loss(share)
-        # Lightning and DDP average over micro-batches and ranks; the shares are to be summed.
-        return share * (self.trainer.accumulate_grad_batches * self.model.groups.data.size)
+        return share * averaged
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _clear_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        # Under DDP they are views of its buckets, and new ones would double their memory.
+        optimizer.zero_grad(set_to_none=self.model.groups.replicas.size == 1)
+
+    def optimizer_zero_grad(
+        self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        if not self._pipeline:
+            self._clear_gradients(optimizer)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if not self._pipeline:
+            super().backward(loss, *args, **kwargs)
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        # Set here, as a sharded optimizer reads the rate before it calls the closure and its hooks.
         settings = self.optimizer_config
         self._lr = settings.lr * settings.lr_factor(self.global_step, self.total_steps)
         for group in optimizer.param_groups:
             group["lr"] = self._lr
-        self._grad_norm = gradient_norm(self.model, self.model.groups.tensor)
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        complete_gradients(self.model, self.model.groups)
+        self._grad_norm = gradient_norm(self.model, self.model.groups)
 
     def configure_gradient_clipping(
         self,
@@ -148,8 +218,11 @@ class RetroModule(pl.LightningModule):
     def validation_step(self, batch: dict[Condition, list[Inputs]]) -> None:
         for condition, micro_batches in batch.items():
             for inputs in micro_batches:
-                losses = self(**inputs, return_logits=False).token_losses
-                sums = torch.stack([losses.sum(), (inputs["targets"] != IGNORED).sum()]).double()
+                if self._pipeline:
+                    total = self._pipeline.run(inputs)
+                else:
+                    total = self(**inputs, return_logits=False).token_losses.sum()
+                sums = torch.stack([total, (inputs["targets"] != IGNORED).sum()]).double()
                 self._validation[condition] = self._validation.get(condition, 0) + sums
 
     def on_validation_epoch_end(self) -> None:
@@ -163,29 +236,8 @@ class RetroModule(pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["seconds"] = self.meter.seconds
-        self._convert_tensors(checkpoint, gather_state)
+        make_whole(checkpoint, self, self.model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.meter.seconds = checkpoint["seconds"]
-        self._convert_tensors(checkpoint, shard_state)
-
-    def _convert_tensors(
-        self, checkpoint: dict[str, Any], convert: Callable[..., dict[str, Tensor]]
-    ) -> None:
-        """Go between shards and whole tensors, without touching the live optimizer's state."""
-        checkpoint["state_dict"] = convert(self, checkpoint["state_dict"].items())
-        for optimizer in checkpoint.get("optimizer_states", []):
-            names = parameter_names(optimizer)
-            states = {index: dict(state) for index, state in sorted(optimizer["state"].items())}
-            # Moments are shaped and sharded like their parameters; the step count is a scalar.
-            kinds = {kind for state in states.values() for kind, x in state.items() if x.ndim}
-            for kind in sorted(kinds):
-                moments = convert(self, [(names[i], state[kind]) for i, state in states.items()])
-                for index, state in states.items():
-                    state[kind] = moments[names[index]]
-            optimizer["state"] = states
-
-
-def parameter_names(optimizer_state: dict[str, Any]) -> list[str]:
-    """The name of each parameter in an optimizer's state dict, by its index there."""
-    return [name for group in optimizer_state["param_groups"] for name in group["param_names"]]
+        take_shards(checkpoint, self, self.model.groups)

@@ -1,5 +1,6 @@
 """A run: a folder that training fills, and from which it resumes."""
 
+import dataclasses
 import logging
 import shutil
 import signal
@@ -13,14 +14,15 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
 from retro.checkpoint.model_folder import ModelFolder
+from retro.checkpoint.training_state import checkpoints_in
 from retro.config import RunConfig
 from retro.data.corpus import Corpus
 from retro.data.spool import Spool, spooled
 from retro.errors import require
-from retro.model.retro import load_for_training
+from retro.model.retro import outline
+from retro.parallel.groups import Groups
 from retro.retrieval.database import Database
 from retro.storage import Format, is_vacant, locked, nearest_folder, staged_folder, write_text
-from retro.training.checkpoints import checkpoints_in, step_of
 from retro.training.data import RetroDataModule
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
@@ -44,10 +46,11 @@ def train(
 
     The model is a new one, unless it starts from the weights of `initial`.
     """
-    metrics = MetricsFile(out / "metrics.csv")
-    trainer = make_trainer(config, out, [metrics, *loggers])
+    trainer = make_trainer(config, out, [MetricsFile(out / "metrics.csv"), *loggers])
     data = RetroDataModule(database, config.data, config.seed)
-    model = load_for_training(initial, config.model) if initial else config.model
+    if initial:  # whose shards are loaded once the ranks have their places
+        initial.load_into(outline(config.model, Groups()), device="meta")
+    model = dataclasses.replace(initial, config=config.model) if initial else config.model
     module = RetroModule(model, config.optimizer, seed=config.seed, compile=config.compile)
     with ExitStack() as stack:
         # The other ranks touch the folder only after the first has joined their process group.
@@ -56,16 +59,15 @@ def train(
             places = {"db": str(database.path), "init": str(initial.path) if initial else None}
             resolved = {**places, "logger": logger_settings, **config.to_dict()}
             write_text(out / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))
-            found = checkpoints_in(out / "checkpoints")
-            if found:
-                log.info("Resuming from %s", found[-1])
-            metrics.continue_from(step_of(found[-1]) if found else 0)
         data.joined_text = out / "text" if corpus else None
         try:
             with reporting_trainer_errors():
                 trainer.fit(module, datamodule=data)
         except SIGTERMException:  # which would exit with the status of success
-            log.warning("Stopped at step %d; repeat the command to resume", trainer.global_step)
+            if trainer.is_global_zero:
+                log.warning("Stopped at step %d; repeat the command to resume", trainer.global_step)
+            if trainer.local_rank:  # were it to fail, its launcher would kill the first rank
+                return
             raise SystemExit(128 + signal.SIGTERM) from None
         module.model.save_pretrained(out / "model")
         if trainer.is_global_zero:

@@ -1,5 +1,6 @@
-"""A Lightning strategy for tensor and data parallelism."""
+"""A Lightning strategy for models that are split over devices."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pytorch_lightning as pl
@@ -7,32 +8,41 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.states import TrainerFn
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from retro.config import ParallelConfig
 from retro.errors import require
-from retro.parallel.groups import Groups, initialize_groups
+from retro.parallel.groups import Group, Groups, initialize_groups
+from retro.training.optimizer import is_sharded
 
 
 class MegatronStrategy(DDPStrategy):
-    """Splits the model over `tensor` devices, and the batch over the rest.
+    """Splits the model as the keys `parallel.*` do, and the batch over the devices left over.
 
     Other arguments are `DDPStrategy`'s. Its collectives span all ranks, which is silently wrong
-    once ranks hold different weights, so here they span the data-parallel group.
+    once ranks hold different weights, so here they span the ranks that hold the same.
     """
 
-    def __init__(self, tensor: int = 1, **ddp_arguments: Any) -> None:
+    def __init__(
+        self,
+        tensor: int = 1,
+        *,
+        pipeline: int = 1,
+        context: int = 1,
+        sequence: bool = False,
+        **ddp_arguments: Any,
+    ) -> None:
         super().__init__(**{"gradient_as_bucket_view": True, **ddp_arguments})
-        self.layout = ParallelConfig(tensor=tensor)
+        self.layout = ParallelConfig(
+            tensor=tensor, pipeline=pipeline, context=context, sequence=sequence
+        )
         self.groups = Groups()
 
     def check_layout(self) -> None:
         self.layout.data_ranks(self.num_nodes * self.num_processes)
-        require(
-            self.layout.tensor == 1 or getattr(self.precision_plugin, "scaler", None) is None,
-            "trainer.precision 16-mixed would let tensor ranks skip different steps; use "
-            "bf16-mixed or 32 with parallel.tensor",
-        )
+        self.layout.check_precision(getattr(self.precision_plugin, "scaler", None) is not None)
 
     def _configure_launcher(self) -> None:
         self.check_layout()  # the last moment before any process starts
@@ -55,9 +65,24 @@ class MegatronStrategy(DDPStrategy):
         self.setup_precision_plugin()
 
     def configure_ddp(self) -> None:
-        if self.groups.data.size > 1:
-            self._ddp_kwargs["process_group"] = self.groups.data.handle
-            super().configure_ddp()
+        if self.groups.pipeline.size == 1:  # a pipeline has its stage replicated instead
+            assert self.model is not None
+            self.model = self.replicate(self.model)
+
+    def replicate(self, module: nn.Module) -> nn.Module:
+        """`module`, with its gradients averaged over the replicas."""
+        if self.groups.replicas.size == 1:
+            return module
+        self._ddp_kwargs["process_group"] = self.groups.replicas.handle
+        original, self.model = self.model, self._setup_model(module)
+        self._register_ddp_hooks()  # on `self.model`
+        replicated, self.model = self.model, original
+        return replicated
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if is_sharded(optimizer):  # `RetroModule` gathers it, together with its other shards
+            return optimizer.state_dict()
+        return super().optimizer_state(optimizer)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -78,3 +103,23 @@ def groups_of(trainer: pl.Trainer) -> Groups:
         return trainer.strategy.groups
     require(trainer.world_size == 1, "several devices need Trainer(strategy=MegatronStrategy())")
     return Groups()
+
+
+def world_of(trainer: pl.Trainer) -> Group:
+    world = dist.group.WORLD
+    return Group.of(world) if world and trainer.world_size > 1 else Group()
+
+
+def settle_buckets(module: nn.Module | None, parameters: Iterable[Tensor]) -> None:
+    """Rehearse a backward pass through DDP, with `parameters` in the order of their use.
+
+    DDP regroups its gradients after a process's first pass, which changes the order of their sums.
+    Without this, a resumed run would round its first step differently from an unbroken one.
+    """
+    if not isinstance(module, DistributedDataParallel):
+        return
+    if not (module.static_graph or module.find_unused_parameters):
+        module.reducer.prepare_for_backward([])
+        with torch.enable_grad():
+            torch.stack([x.sum() for x in parameters if x.requires_grad]).sum().backward()
+        module.zero_grad(set_to_none=False)

@@ -8,6 +8,8 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning.loggers import Logger
 
@@ -26,32 +28,42 @@ _REPLACED_ARGUMENTS = {
     "logger": "logger",
     "overfit_batches": "--data with a small corpus",
     "plugins": "a plain Trainer, as in examples/train_with_lightning.py",
-    "strategy": "parallel.tensor",
+    "strategy": "parallel.tensor, .pipeline, .context and .sequence",
 }
 _LIGHTNING_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
 def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.Trainer:
     """Check the layout and build the trainer. Nothing is written, and no process starts."""
-    arguments = _arguments(config)
+    arguments = trainer_arguments(config)
     saves = arguments.pop("enable_checkpointing", True) is not False
     callbacks: list[pl.Callback] = [RunCheckpoints(out / "checkpoints", config.checkpoint, saves)]
     if arguments.get("enable_progress_bar") is not False:
         callbacks.append(StepProgressBar())
-    is_alone = arguments.get("devices") == arguments.get("num_nodes") == config.parallel.tensor == 1
+    layout = config.parallel
+    is_alone = arguments.get("devices") == arguments.get("num_nodes") == layout.size == 1
     with reporting_trainer_errors(TypeError, ValueError):
         trainer = pl.Trainer(
             **arguments,
-            strategy="auto" if is_alone else MegatronStrategy(config.parallel.tensor),
+            strategy="auto" if is_alone else MegatronStrategy(**layout.to_dict()),
+            plugins=_cluster(),
             callbacks=callbacks,
             enable_checkpointing=False,  # Lightning's own would be pickles
             logger=list(loggers),
             default_root_dir=out,
         )
-    _, accumulated = config.data.micro_batches(config.parallel.data_ranks(trainer.world_size))
-    if isinstance(trainer.val_check_interval, int):
+    _, accumulated = config.data.micro_batches(
+        layout.data_ranks(trainer.world_size), layout.pipeline
+    )
+    if isinstance(trainer.val_check_interval, int) and layout.pipeline == 1:
         trainer.val_check_interval *= accumulated  # Lightning counts micro-batches, and we steps
     return trainer
+
+
+def _cluster() -> SLURMEnvironment | None:
+    """Under `srun`, Lightning would save a pickle of its own when signalled, and resume from it."""
+    is_slurm = not TorchElasticEnvironment.detect() and SLURMEnvironment.detect()
+    return SLURMEnvironment(auto_requeue=False) if is_slurm else None
 
 
 @contextmanager
@@ -65,7 +77,8 @@ def reporting_trainer_errors(*also: type[Exception]) -> Iterator[None]:
         raise RetroError(f"a trainer.* option is wrong: {one_line(error)}") from error
 
 
-def _arguments(config: RunConfig) -> dict[str, Any]:
+def trainer_arguments(config: RunConfig) -> dict[str, Any]:
+    """`trainer.*`, checked and in Lightning's spelling."""
     arguments = dict(config.trainer)
     require_known(arguments, inspect.signature(pl.Trainer).parameters, "trainer.")
     for name, replacement in _REPLACED_ARGUMENTS.items():

@@ -99,7 +99,7 @@ class ParallelChunkedCrossAttention(View):
         encoded = rearrange(encoded[first:], "k r l b d -> (b k) r l d")
         real = torch.ones_like(encoded[..., 0], dtype=torch.bool)
         attended = native.attend(
-            x if is_step else to_windows(x, size),
+            native.queries(x if is_step else to_windows(x, size)),
             rotation_by(query_angles[size - 1 :, 0][slots]),
             native.project(encoded, real, rotation_by(key_angles[:, 0])),
             allowed.unflatten(0, (rows, chunks))[:, first:, 0, slots].flatten(0, 1),

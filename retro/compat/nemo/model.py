@@ -39,7 +39,7 @@ class _Embedding(nn.Module):
         super().__init__()
         self.config = config
         table = input_weight(config, config.vocab_size, config.hidden_size)
-        self.word_embeddings = ShardedEmbedding(table, groups.tensor)
+        self.word_embeddings = ShardedEmbedding(table, groups)
         self.position_embeddings = Positions(config)
         self.embedding_dropout = nn.Dropout(config.dropout)
 

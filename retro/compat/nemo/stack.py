@@ -111,7 +111,7 @@ class _JoinedFeedForward(FeedForward):
     def __init__(self, config: RetroConfig, groups: Groups) -> None:
         super().__init__(config, groups)
         weight = torch.empty(2 * config.ffn_width, config.hidden_size)
-        self.gate, self.up = None, ColumnLinear(weight, config.bias, groups.tensor, unit=2)
+        self.gate, self.up = None, ColumnLinear(weight, config.bias, groups, unit=2)
         self.up.shardings = dict.fromkeys(self.up.shardings, _Halves(groups.tensor, len(weight)))
 
     def widen(self, x: Tensor) -> tuple[Tensor, Tensor]:

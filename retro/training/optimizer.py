@@ -1,0 +1,60 @@
+"""The optimizer, and its state by parameter name."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retro.config import OptimizerConfig
+from retro.parallel.groups import Group
+
+
+def parameter_groups(module: nn.Module) -> list[dict[str, Any]]:
+    """The matrices, which decay, and the rest."""
+    decayed: dict[str, Any] = {"params": [], "param_names": []}
+    kept: dict[str, Any] = {"params": [], "param_names": [], "weight_decay": 0.0}
+    for name, parameter in module.named_parameters():
+        is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
+        group = decayed if is_matrix else kept
+        group["params"].append(parameter)
+        group["param_names"].append(name)
+    return [decayed, kept]
+
+
+def make_optimizer(
+    module: nn.Module, settings: OptimizerConfig, replicas: Group, fused: bool
+) -> torch.optim.Optimizer:
+    options: dict[str, Any] = {
+        "lr": settings.lr,
+        "betas": (settings.beta1, settings.beta2),
+        "weight_decay": settings.weight_decay,
+        "fused": fused,
+    }
+    if replicas.size == 1:
+        return torch.optim.AdamW(parameter_groups(module), **options)
+
+    from retro.training.sharded_optimizer import ShardedAdamW  # which is slow to import
+
+    return ShardedAdamW(parameter_groups(module), replicas, **options)
+
+
+def holds_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> bool:
+    return not is_sharded(optimizer) or parameter in optimizer.held  # type: ignore[attr-defined]
+
+
+def is_sharded(optimizer: torch.optim.Optimizer) -> bool:
+    return hasattr(optimizer, "held")
+
+
+def parameter_names(state_dict: dict[str, Any]) -> list[str]:
+    """The name of each parameter in an optimizer's state dict, by its index there."""
+    return [name for group in state_dict["param_groups"] for name in group["param_names"]]
+
+
+def named_state(state_dict: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    """An optimizer's tensors as `name/kind`. Moments are sharded like their parameters."""
+    names = parameter_names(state_dict)
+    for index, state in sorted(state_dict["state"].items()):
+        for kind in sorted(state):
+            yield f"{names[index]}/{kind}", state[kind]

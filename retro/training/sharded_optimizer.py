@@ -1,0 +1,29 @@
+"""AdamW whose state is dealt out to the replicas of a model."""
+
+from typing import Any
+
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim import AdamW, Optimizer
+
+from retro.parallel.groups import Group
+
+
+class ShardedAdamW(ZeroRedundancyOptimizer):
+    """Each replica updates the parameters that it has `held`, and sends them to the others.
+
+    Its state dict has an ordinary optimizer's form, with state for those parameters alone.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], replicas: Group, **options: Any) -> None:
+        super().__init__(groups, AdamW, replicas.handle, parameters_as_bucket_view=True, **options)
+        self.held = {x for group in self.optim.param_groups for x in group["params"]}
+        self.state = self.optim.state
+
+    def state_dict(self) -> dict[str, Any]:
+        return Optimizer.state_dict(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        parameters = [x for group in self.param_groups for x in group["params"]]
+        state = {i: x for i, x in state_dict["state"].items() if parameters[i] in self.held}
+        Optimizer.load_state_dict(self, {**state_dict, "state": state})
+        self.optim.state = self.state

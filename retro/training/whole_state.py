@@ -1,0 +1,77 @@
+"""Lightning's own checkpoints, which hold whole tensors so that any layout can load them."""
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor, nn
+
+from retro.model.retro import RetroModel, outline
+from retro.parallel.groups import Groups
+from retro.parallel.sharding import shard_state, shardings_of, stream_whole
+from retro.parallel.transfers import collect, from_every_rank
+from retro.training.optimizer import named_state, parameter_names
+
+
+def make_whole(checkpoint: dict[str, Any], module: nn.Module, model: RetroModel) -> None:
+    """Gather a checkpoint of `module` on the first rank, which is the one that writes it."""
+    groups, weights = model.groups, checkpoint["state_dict"].items()
+    checkpoint["state_dict"] = dict(
+        stream_whole(module, groups, weights if groups.is_first_copy else ())
+    )
+    for optimizer in checkpoint.get("optimizer_states", []):
+        tensors = stream_whole(module, groups, named_state(optimizer))
+        if groups.tensor.rank == groups.pipeline.rank == 0:
+            tensors = collect(tensors, groups.replicas)
+        states: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors:
+            name, kind = key.split("/")
+            states[name][kind] = tensor
+        _refill(optimizer, _names_on_all_stages(optimizer, model), states)
+
+
+def take_shards(checkpoint: dict[str, Any], module: nn.Module, groups: Groups) -> None:
+    """Reduce a whole checkpoint to what this rank's `module` holds."""
+    own, shardings = module.state_dict().keys(), shardings_of(module)
+
+    def is_held(name: str) -> bool:
+        return groups.pipeline.size == 1 or name in own
+
+    def shard(name: str, x: Tensor) -> Tensor:
+        return shardings[name].shard(x) if name in shardings and x.ndim else x
+
+    weights = (item for item in checkpoint["state_dict"].items() if is_held(item[0]))
+    checkpoint["state_dict"] = shard_state(module, weights)
+    for optimizer in checkpoint.get("optimizer_states", []):
+        names = parameter_names(optimizer)
+        states = {
+            names[index]: {kind: shard(names[index], x) for kind, x in state.items()}
+            for index, state in optimizer["state"].items()
+        }
+        held = [list(filter(is_held, group["param_names"])) for group in optimizer["param_groups"]]
+        _refill(optimizer, held, states)
+
+
+def _names_on_all_stages(optimizer: dict[str, Any], model: RetroModel) -> list[list[str]]:
+    """Of each parameter group, in the order that a whole model gives."""
+    own = [group["param_names"] for group in optimizer["param_groups"]]
+    if model.groups.pipeline.size == 1:
+        return own
+    whole = outline(model.config, Groups()).named_parameters("model")
+    order = {name: index for index, (name, _) in enumerate(whole)}
+    return [
+        sorted(dict.fromkeys(itertools.chain(*names)), key=lambda x: order.get(x, len(order)))
+        for names in zip(*from_every_rank(own, model.groups.pipeline), strict=True)
+    ]
+
+
+def _refill(
+    optimizer: dict[str, Any], names: list[list[str]], states: dict[str, dict[str, Tensor]]
+) -> None:
+    """Make a state dict that of an optimizer whose groups have the parameters `names`."""
+    indexes = {name: index for index, name in enumerate(itertools.chain(*names))}
+    optimizer["state"] = {indexes[name]: states[name] for name in indexes if name in states}
+    optimizer["param_groups"] = [
+        {**group, "param_names": own, "params": [indexes[name] for name in own]}
+        for group, own in zip(optimizer["param_groups"], names, strict=True)
+    ]
