@@ -4,13 +4,15 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from retro.checkpoint.model_folder import ModelFolder
 from retro.cli.database import corpus_of
 from retro.cli.output import show
 from retro.cli.process import keep_freed_memory
+from retro.cli.ranks import started_ranks
 from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.report import write_report
-from retro.evaluation.scores import score
+from retro.evaluation.scores import Scores, require_text, score
 from retro.model.retro import load_for_inference
 from retro.retrieval.database import Database
 
@@ -20,18 +22,32 @@ def run(arguments: Namespace) -> None:
     require(not (report and report.is_dir()), f"--report {report} is a folder; name a file")
     database = Database.open(arguments.db)
     corpus = corpus_of(arguments.data, arguments)
-    model = load_for_inference(arguments.model, arguments.precision)
-    database.check_model(model.config, model.tokenizer)
+    stored = ModelFolder.open(arguments.model)
+    database.check_model(stored.config, stored.tokenizer)
+    tensor, heads = arguments.tensor_parallel, stored.config.num_heads
+    require(
+        1 <= tensor <= heads,
+        f"--tensor-parallel is {tensor}; it must be from 1 to the model's {heads} heads",
+    )
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
+        # What is wrong with the text shows here, before any other rank has started.
         table = database.join(corpus, Path(folder)) if corpus else database.table("validation")
-        scores = score(model, table)
-        summary = scores.summary()
-        if report:
-            from retro.training.metrics import read_metrics  # imports Lightning, which is slow
+        require_text(table)
+        with started_ranks(arguments.devices, tensor) as (groups, device):
+            model = load_for_inference(arguments.model, arguments.precision, groups, device)
+            scores = score(model, table)
+        if groups.data.rank == groups.tensor.rank == 0:
+            _present(scores, arguments)
 
-            metrics = {"retro": read_metrics(arguments.model / "metrics.csv")}
-            write_report(report, summary, scores, metrics)
+
+def _present(scores: Scores, arguments: Namespace) -> None:
+    summary = scores.summary()
+    if arguments.report:
+        from retro.training.metrics import read_metrics  # imports Lightning, which is slow
+
+        metrics = {"retro": read_metrics(arguments.model / "metrics.csv")}
+        write_report(arguments.report, summary, scores, metrics)
     parts = [tables.as_text(tables.score_rows(summary)), tables.verdict(summary)]
     if summary["bytes"]:  # which tokens imported without a tokenizer do not have
         parts.append("Bits per byte, by overlap with the training text:")

@@ -53,7 +53,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         "--version", action="version", version=importlib.metadata.version("retro-lm")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_quickstart, _prepare, _train, _eval, _generate, _convert, _db):
+    for add in (_quickstart, _prepare, _train, _plan, _eval, _generate, _convert, _db):
         add(commands)
     return parser.parse_args(words)
 
@@ -92,21 +92,35 @@ def _prepare(commands: Any) -> None:
 
 def _train(commands: Any) -> None:
     parser = _command(commands, "train", "train:run", "train a model, or resume its training")
+    parser.add_argument("--db", help="the database to retrieve from")
+    parser.add_argument("--out", metavar="RUN", help="the folder for checkpoints and the model")
+    _add_data(parser, "train on this in place of the database's training split")
+    _add_run_settings(parser).add_argument(
+        "--multirun", "-m", action="store_true", help="sweep KEY=A,B into RUN/0, RUN/1, ..."
+    )
+
+
+def _plan(commands: Any) -> None:
+    summary = "check a run's layout, and calculate its size and memory"
+    parser = _command(commands, "plan", "plan:run", summary)
+    parser.add_argument("--db", help="gives model.vocab_size and model.chunk_size")
+    parser.add_argument("--out", metavar="RUN", help="check that a run could be kept there")
+    _add_json(parser)
+    _add_run_settings(parser)
+    parser.set_defaults(multirun=False)
+
+
+def _add_run_settings(parser: _Parser) -> Any:
     parser.add_argument(
         "words", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, such as model=small; see --cfg job"
     )
-    parser.add_argument("--db", help="the database to retrieve from")
-    parser.add_argument("--out", metavar="RUN", help="the folder for checkpoints and the model")
     parser.add_argument("--init", metavar="MODEL", help="start from this model folder or run")
-    _add_data(parser, "train on this in place of the database's training split")
     hydra = parser.add_argument_group("Hydra's options")
     hydra.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the configuration")
     hydra.add_argument("--resolve", action="store_true", help="with --cfg, fill in references")
     hydra.add_argument("--config-dir", metavar="DIR", help="a folder of further presets")
     hydra.add_argument("--config-name", metavar="NAME", help="a file there to start from")
-    hydra.add_argument(
-        "--multirun", "-m", action="store_true", help="sweep KEY=A,B into RUN/0, RUN/1, ..."
-    )
+    return hydra
 
 
 def _eval(commands: Any) -> None:
@@ -116,6 +130,19 @@ def _eval(commands: Any) -> None:
     parser.add_argument("--db", type=Path, required=True, help="the database to retrieve from")
     _add_data(parser, "score this in place of the database's validation split")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page too")
+    parser.add_argument(
+        "--devices",
+        type=int,
+        metavar="N",
+        help="in this node (default: torchrun's, or one model's)",
+    )
+    parser.add_argument(
+        "--tensor-parallel",
+        type=int,
+        default=1,
+        metavar="N",
+        help="devices that share one copy (default: 1)",
+    )
     _add_json(parser)
 
 

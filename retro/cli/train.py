@@ -5,6 +5,7 @@ import inspect
 import subprocess
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
 
 
 def run(arguments: Namespace) -> None:
+    compose(_train, arguments)
+
+
+def compose(task: Callable[[Namespace, dict[str, Any]], None], arguments: Namespace) -> None:
+    """Call `task` with the configuration of each job that a training command line describes."""
     places = given(arguments, "db", "out", "init")
     words = [f"++{key}={quoted(path)}" for key, path in places.items()]
     settings = dict(word.lstrip("+").partition("=")[::2] for word in [*words, *arguments.words])
@@ -36,7 +42,7 @@ def run(arguments: Namespace) -> None:
     ):
         words.append("model=initial")
     flags = _flags(arguments, "cfg", "resolve", "config_dir", "config_name", "multirun")
-    run_with_hydra(partial(_train, arguments), [*words, *arguments.words], flags)
+    run_with_hydra(partial(task, arguments), [*words, *arguments.words], flags)
 
 
 def _flags(arguments: Namespace, *names: str) -> list[str]:
@@ -64,15 +70,7 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     job = HydraConfig.get()
     out = Path(str(places["out"]))
     database = Database.open(str(places["db"]))
-    initial = _initial_model(str(places["init"]), database) if places["init"] else None
-    require(
-        initial or job.runtime.choices.get("model") != "initial",
-        "model=initial has no architecture of its own; give --init MODEL",
-    )
-    if initial:
-        config = RunConfig.continuing(settings, initial.config)
-    else:
-        config = RunConfig.from_dict(settings, database.model_settings())
+    config, initial = run_config(settings, database, places["init"])
     corpus = corpus_of(arguments.data, arguments)
     flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
     this_job = [*flags, *job.overrides.task]
@@ -90,11 +88,27 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
         train(config, database, out, corpus, loggers, places["logger"], initial)
 
 
-def _initial_model(path: str, database: Database) -> "ModelFolder":
+def run_config(
+    settings: dict[str, Any], database: Database | None, init: object
+) -> tuple[RunConfig, "ModelFolder | None"]:
+    """The checked settings, and the model that training starts from, if any."""
+    if init:
+        initial = _initial_model(str(init), database)
+        return RunConfig.continuing(settings, initial.config), initial
+    require(
+        HydraConfig.get().runtime.choices.get("model") != "initial",
+        "model=initial has no architecture of its own; give --init MODEL",
+    )
+    return RunConfig.from_dict(settings, database.model_settings() if database else {}), None
+
+
+def _initial_model(path: str, database: Database | None) -> "ModelFolder":
     with importing():
         from retro.checkpoint.model_folder import ModelFolder
 
     stored = ModelFolder.open(Path(path))
+    if database is None:
+        return stored
     database.check_model(stored.config, stored.tokenizer)
     if stored.config.retrieves:
         return stored

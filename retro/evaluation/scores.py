@@ -11,6 +11,7 @@ from retro.data.store import ABSENT, Array
 from retro.errors import require
 from retro.evaluation.overlap import chunk_overlaps
 from retro.model.retro import RetroModel
+from retro.parallel.collectives import all_sum
 from retro.progress import progress
 from retro.retrieval.neighbors import NeighborTable
 from retro.retrieval.sequences import Condition, Sequences
@@ -69,16 +70,23 @@ class Scores:
         }
 
 
+def require_text(table: NeighborTable) -> None:
+    require(
+        (table.text.lengths > 1).any(),
+        "the database's validation split is empty; give a corpus to score with --data",
+    )
+
+
 def score(model: RetroModel, table: NeighborTable) -> Scores:
-    """Score `table`'s text in consecutive windows of the length that `model` was trained on."""
+    """Score `table`'s text in consecutive windows of the length that `model` was trained on.
+
+    The model's data-parallel ranks share the windows, and all get the whole result.
+    """
+    require_text(table)
     store, config = table.text, model.config
     tokens = store.read(store.places(np.arange(store.num_chunks)), store.chunk_size)
     is_scored = tokens != ABSENT
     is_scored[store.first_chunk[:-1], 0] = False
-    require(
-        is_scored.any(),
-        "the database's validation split is empty; give a corpus to score with --data",
-    )
     chunks_per_window = max(1, config.sequence_length // store.chunk_size)
     sequences = Sequences(table, chunks_per_window * store.chunk_size, config)
     conditions = CONDITIONS if config.retrieves else CONDITIONS[-1:]
@@ -91,14 +99,18 @@ def score(model: RetroModel, table: NeighborTable) -> Scores:
 @torch.inference_mode()
 def _token_losses(model: RetroModel, sequences: Sequences, condition: Condition) -> Array:
     batch_size = max(1, _TOKENS_PER_BATCH // sequences.length)
-    numbers = np.arange(len(sequences))
-    # A position's loss is that of the token after it, so the first token's comes first.
-    losses = [np.zeros(1, dtype=np.float32)]
-    for start in progress(f"Scoring ({condition})", numbers[::batch_size], unit="batch"):
-        arrays = sequences.read(numbers[start : start + batch_size], condition)
+    numbers, groups = np.arange(len(sequences)), model.groups
+    own_starts = numbers[::batch_size][groups.data.rank :: groups.data.size]
+    losses = torch.zeros(len(sequences), sequences.length, device=model.device)
+    is_quiet = groups.data.rank or groups.tensor.rank
+    for start in (
+        own_starts if is_quiet else progress(f"Scoring ({condition})", own_starts, unit="batch")
+    ):
+        batch = slice(start, start + batch_size)
+        arrays = sequences.read(numbers[batch], condition)
         inputs = {name: torch.from_numpy(x).to(model.device) for name, x in arrays.items()}
-        losses.append(model(**inputs, return_logits=False).token_losses.flatten().cpu().numpy())
+        losses[batch] = model(**inputs, return_logits=False).token_losses
+    # A position's loss is that of the token after it, so the first token's comes first.
+    by_token = np.pad(all_sum(losses, groups.data).flatten().cpu().numpy(), (1, 0))
     store = sequences.table.text
-    return np.concatenate(losses)[: store.num_chunks * store.chunk_size].reshape(
-        -1, store.chunk_size
-    )
+    return by_token[: store.num_chunks * store.chunk_size].reshape(-1, store.chunk_size)

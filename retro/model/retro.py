@@ -261,8 +261,13 @@ def load_for_training(stored: ModelFolder, groups: Groups) -> RetroModel:
     return RetroModel._from_folder(stored, groups).float().train()
 
 
-def load_for_inference(folder: StrPath, precision: str | None = None) -> RetroModel:
-    """Load onto the best device, in `precision` or else the fastest one there."""
-    device = best_device()
+def load_for_inference(
+    folder: StrPath,
+    precision: str | None = None,
+    groups: Groups | None = None,
+    device: torch.device | None = None,
+) -> RetroModel:
+    """Load onto `device` or the best one, in `precision` or else the fastest one there."""
+    device = device or best_device()
     dtype = dtype_for(precision, device)
-    return RetroModel.from_pretrained(folder).to(device, dtype)
+    return RetroModel.from_pretrained(folder, groups).to(device, dtype)

@@ -23,9 +23,13 @@ class Visibility:
     seed: int = 0  # of dropout, so that the backward pass drops the same weights
 
 
+def wide_dtype(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
 def attend_block(query: Tensor, key: Tensor, value: Tensor, seen: Visibility) -> list[Tensor]:
     """The output and the log-sum-exp, in fp32 at least. A row without keys has 0 and -inf."""
-    kernel, wide = _kernel_for(query, seen), torch.promote_types(query.dtype, torch.float32)
+    kernel, wide = _kernel_for(query, seen), wide_dtype(query)
     seen = kernel.prepare(seen, query)
     query, key, value = _swapped(query, key, value)
     attended, total = kernel.forward(query, key, value, seen)
@@ -96,7 +100,7 @@ class PlainKernel:
         return [score_grad @ key, *_for_each_key_head(grouped_key, key_grad, value_grad)]
 
     def _widened(self, *tensors: Tensor) -> list[Tensor]:
-        return [x.to(torch.promote_types(x.dtype, torch.float32)) for x in tensors]
+        return [x.to(wide_dtype(x)) for x in tensors]
 
     def _scores(self, query: Tensor, key: Tensor, seen: Visibility) -> Tensor:
         scores = query @ key.mT * query.shape[-1] ** -0.5

@@ -30,7 +30,7 @@ _REPLACED_ARGUMENTS = {
     "plugins": "a plain Trainer, as in examples/train_with_lightning.py",
     "strategy": "parallel.tensor, .pipeline, .context and .sequence",
 }
-_LIGHTNING_PRECISIONS = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+_LIGHTNING_PRECISIONS = {"64": "64-true", "32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
 def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.Trainer:
@@ -86,9 +86,30 @@ def trainer_arguments(config: RunConfig) -> dict[str, Any]:
     _check_values(arguments)
     precision = str(arguments.get("precision", "auto"))
     if precision == "auto":
-        on_cpu = arguments.get("accelerator") == "cpu"
-        precision = best_precision(torch.device("cpu") if on_cpu else best_device())
+        device = torch.device("cpu") if runs_on_cpu(arguments) else best_device()
+        is_elsewhere = device.type == "cpu" and not runs_on_cpu(arguments)  # as in a plan
+        precision = "bf16" if is_elsewhere else best_precision(device)
     return arguments | {"precision": _LIGHTNING_PRECISIONS.get(precision, precision)}
+
+
+def runs_on_cpu(arguments: dict[str, Any]) -> bool:
+    accelerator = arguments.get("accelerator", "auto")
+    return best_device().type == "cpu" if accelerator == "auto" else accelerator == "cpu"
+
+
+def devices_of(arguments: dict[str, Any]) -> int:
+    """How many ranks a trainer would have, where its machines may not be at hand."""
+    devices, kinds = arguments.get("devices", "auto"), ("auto", "cpu", "gpu", "cuda")
+    accelerator = arguments.get("accelerator", "auto")
+    require(accelerator in kinds, f"trainer.accelerator is {accelerator!r}; use {', '.join(kinds)}")
+    if devices in ("auto", -1):
+        devices = 1 if runs_on_cpu(arguments) else torch.cuda.device_count() or devices
+    count = len(devices) if isinstance(devices, list) else devices
+    require(
+        type(count) is int and count >= 1,
+        f"trainer.devices is {devices!r}; give the number of devices in each node",
+    )
+    return count * arguments.get("num_nodes", 1)
 
 
 def _check_values(arguments: dict[str, Any]) -> None:

@@ -1,0 +1,60 @@
+"""`retro plan`."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from retro.cli.output import show
+from retro.cli.process import importing
+from retro.cli.train import compose, run_config, split_settings
+from retro.retrieval.database import Database
+
+_PARTS = ("weights", "gradients", "optimizer", "activations", "total")
+
+
+def run(arguments: Namespace) -> None:
+    compose(_plan, arguments)
+
+
+def _plan(arguments: Namespace, values: dict[str, Any]) -> None:
+    places, settings = split_settings(values)
+    database = Database.open(str(places["db"])) if places["db"] else None
+    config, _ = run_config(settings, database, places["init"])
+    with importing():  # which is slow, so only once the settings are good
+        from retro.evaluation.tables import as_text
+        from retro.planning.plan import plan
+        from retro.training.run import RUN_FORMAT
+
+    if places["out"]:
+        RUN_FORMAT.require_room(Path(str(places["out"])))
+    figures = plan(config)
+    model, layout = config.model, figures["layout"]
+    sizes = (f"{name} {layout[name]}" for name in ("tensor", "pipeline", "context", "data"))
+    idle = f"; stages idle {figures['idle_fraction']:.0%} of it" if layout["pipeline"] > 1 else ""
+    lines = [
+        f"Parameters: {figures['parameters']:,}, with a vocabulary of {model.vocab_size:,} and "
+        f"chunks of {model.chunk_size}",
+        f"FLOPs per token: {figures['flops_per_token']:.3g}, forward and backward",
+        f"Devices: {figures['devices']} {figures['accelerator']} in {figures['precision']} = "
+        + " x ".join(sizes)
+        + (", with sequence parallelism" if layout["sequence"] else ""),
+        f"Step: {figures['micro_batches']} x {figures['micro_batch_size']} x "
+        f"{model.sequence_length:,} (micro-batches, sequences, tokens){idle}",
+        "",
+        "Memory per rank, calculated:",
+        as_text(_memory_rows(figures["stages"])),
+    ]
+    show(arguments.json, figures, "\n".join(lines))
+
+
+def _memory_rows(stages: list[dict[str, Any]]) -> list[list[str]]:
+    is_large = max(stage["memory"]["total"] for stage in stages) >= 2**30
+    unit, name, digits = (2**30, "GiB", 2) if is_large else (2**20, "MiB", 1)
+    return [["Layers", "FLOPs", *(part.capitalize() for part in _PARTS)]] + [
+        [
+            f"{stage['layers'][0]}-{stage['layers'][-1]}",
+            f"{stage['flops_share']:.0%}",
+            *(f"{stage['memory'][part] / unit:,.{digits}f} {name}" for part in _PARTS),
+        ]
+        for stage in stages
+    ]

@@ -1,0 +1,96 @@
+"""A run's size, arithmetic and memory, from its settings."""
+
+import dataclasses
+from typing import Any
+
+from retro.config import RunConfig
+from retro.errors import require
+from retro.model.retro import RetroModel, outline
+from retro.parallel.groups import Group, Groups
+from retro.planning.activations import Activations, Arithmetic
+from retro.planning.flops import flops_per_token
+from retro.training.optimizer import parameter_groups
+from retro.training.trainer import devices_of, runs_on_cpu, trainer_arguments
+
+# Bytes in a weight, and in a product.
+_PRECISIONS = {
+    "64-true": (8, 8),
+    "32-true": (4, 4),
+    **dict.fromkeys(("bf16-mixed", "16-mixed"), (4, 2)),
+    **dict.fromkeys(("bf16-true", "16-true"), (2, 2)),
+}
+
+
+def plan(config: RunConfig) -> dict[str, Any]:
+    """The figures that `retro plan --json` prints. The devices need not exist."""
+    arguments, layout = trainer_arguments(config), config.parallel
+    devices, precision = devices_of(arguments), arguments["precision"]
+    require(
+        precision in _PRECISIONS,
+        f"trainer.precision is {precision!r}; it must be auto, 32, bf16, 16 or one of "
+        f"{', '.join(_PRECISIONS)}",
+    )
+    layout.check_precision(precision == "16-mixed")
+    data = layout.data_ranks(devices)
+    rows, count = config.data.micro_batches(data, layout.pipeline)
+    arithmetic = Arithmetic(*_PRECISIONS[precision], on_cpu=runs_on_cpu(arguments))
+
+    whole = outline(config.model, Groups())
+    flops, tensor = flops_per_token(whole), Group(size=layout.tensor)
+    groups = Groups(
+        tensor=tensor,
+        context=Group(size=layout.context),
+        replicas=Group(size=data * layout.context),
+        sequence=tensor if layout.sequence else Group(),
+    )
+    stages = []
+    for stage in range(layout.pipeline):
+        pipeline = Group(size=layout.pipeline, rank=stage)
+        model = outline(config.model, dataclasses.replace(groups, pipeline=pipeline))
+        uncut = outline(config.model, Groups(pipeline=pipeline))
+        stages.append(
+            {
+                "layers": list(model.placement.layers),
+                "flops_share": flops_per_token(uncut) / flops,
+                "parameters": _parameters(model),
+                "memory": _memory(Activations(model, arithmetic, rows, count)),
+            }
+        )
+    return {
+        "parameters": _parameters(whole),
+        "flops_per_token": flops,
+        "devices": devices,
+        "accelerator": "cpu" if arithmetic.on_cpu else "gpu",
+        "precision": precision,
+        "layout": layout.to_dict() | {"data": data},
+        "micro_batch_size": rows,
+        "micro_batches": count,
+        "idle_fraction": (layout.pipeline - 1) / (count + layout.pipeline - 1),
+        "memory": max((stage["memory"] for stage in stages), key=lambda parts: parts["total"]),
+        "stages": stages,
+    }
+
+
+def _parameters(model: RetroModel) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _memory(activations: Activations) -> dict[str, int]:
+    """In bytes, on the fullest rank of a stage."""
+    model, size = activations.model, activations.arithmetic.stored
+    parts = {
+        "weights": _parameters(model) * size,
+        "gradients": _parameters(model) * size,
+        "optimizer": 2 * _largest_share(model) * size,
+        "activations": round(activations.peak()),
+    }
+    return parts | {"total": sum(parts.values())}
+
+
+def _largest_share(model: RetroModel) -> int:
+    """The optimizer deals whole parameters, the largest first, each to the emptiest replica."""
+    shares = [0] * model.groups.replicas.size
+    for group in parameter_groups(model):
+        for size in sorted((parameter.numel() for parameter in group["params"]), reverse=True):
+            shares[shares.index(min(shares))] += size
+    return max(shares)
