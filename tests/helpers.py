@@ -18,7 +18,6 @@ from retro.cli.main import main
 from retro.data.corpus import Document
 
 ROOT = Path(__file__).parent.parent
-TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 PAD, EOS = 0, 1
 AIDS = {"match_bias": True, "shifted_keys": True, "copy_init": True, "copy_head": True}
 SMALL_RUN = (
@@ -136,14 +135,6 @@ def run_python(*words, **options):
     command = [sys.executable, *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     return Result(done.returncode, done.stdout, done.stderr)
-
-
-def run_on_ranks(script, ranks, *arguments):
-    """Run a file of tests/ on several real processes."""
-    module = ".".join(Path(script).relative_to(ROOT).with_suffix("").parts)
-    result = run_python(*TORCHRUN, f"--nproc-per-node={ranks}", "-m", module, *arguments, cwd=ROOT)
-    assert result.status == 0, result.stderr[-6000:]
-    return result
 
 
 def files_in(folder):

@@ -74,3 +74,18 @@ def test_the_nemo_page_runs_and_names_every_import(capsys):
 def test_every_model_field_is_documented():
     page = (ROOT / "docs/configuration.md").read_text()
     assert [name for name in vars(RetroConfig()) if f"`{name}`" not in page] == []
+
+
+def test_the_parallelism_page_shows_what_its_commands_print(capsys):
+    page = (ROOT / "docs/parallelism.md").read_text()
+    (command,), (printed,), (code,) = (blocks(kind, page) for kind in ("sh", "text", "python"))
+    words = shlex.split(command)[1:]
+    assert run_command(*words).stdout == printed
+    unsplit = [word for word in words if not word.startswith("parallel.")]
+    rows = re.findall(r"^\| `(parallel\.\w+=.*)` \|.* ([\d.]+) \|$", page, flags=re.MULTILINE)
+    assert len(rows) == 4
+    for overrides, total in rows:
+        plan = run_command(*unsplit, *overrides.split(), "--json").json()
+        assert f"{plan['memory']['total'] / 2**30:.1f}" == total
+    exec(code, {})
+    assert "[2, 1024, 4, 64]" in capsys.readouterr().out

@@ -5,14 +5,20 @@ import shutil
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import torch
 
 from retro import Database, RetroModel
+from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
 from retro.training.metrics import read_metrics
 from tests.helpers import run_command
 
-RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.fixture
+def release():
+    return STORED / "v1"
 
 
 def recorded(release):
@@ -41,8 +47,12 @@ def test_a_converted_model_and_database_give_the_same_scores(release):
         assert scores.json()[condition]["loss"] == pytest.approx(loss, abs=1e-4)
 
 
-def test_a_checkpoint_resumes_to_the_same_model(release, tmp_path):
-    run = shutil.copytree(release / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_checkpoint_resumes_to_the_same_model(version, release, tmp_path):
+    """Both are of one run. That of version 2 was written by tensor 2 x pipeline 2 x data 2."""
+    run = shutil.copytree(
+        STORED / version / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model")
+    )
     result = run_command(
         "train",
         "--db",
@@ -61,3 +71,14 @@ def test_a_checkpoint_resumes_to_the_same_model(release, tmp_path):
         rtol=0,
     )
     assert [row["step"] for row in read_metrics(run / "metrics.csv")] == [1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
+def test_lightnings_checkpoint_resumes_to_the_same_model(release):
+    expected = RetroModel.from_pretrained(release / "lightning/model")
+    module = RetroModule(expected.config, OptimizerConfig(warmup_steps=1))
+    data = RetroDataModule(release / "db", DataConfig(sequence_length=32, global_batch_size=4))
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = pl.Trainer(accelerator="cpu", max_steps=4, **quiet)
+    trainer.fit(module, data, ckpt_path=release / "lightning/step-2.ckpt", weights_only=True)
+    torch.testing.assert_close(module.model.state_dict(), expected.state_dict(), atol=1e-4, rtol=0)

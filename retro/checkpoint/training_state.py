@@ -93,6 +93,8 @@ def _damage_in_share(folder: Path, world: Group) -> str | None:
         progress, files = _open_manifest(folder)
         if progress.step != step_of(folder):
             return f"{name} is that of step {progress.step}"
+        if not files:
+            return f"{name} lists no files"
         for path in list(files)[world.rank :: world.size]:
             name = path.name
             if files[path] and files[path] != file_digest(path).hex():

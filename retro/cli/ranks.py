@@ -38,7 +38,9 @@ def started_ranks(devices: int | None, tensor: int) -> Iterator[tuple[Groups, to
     from lightning_fabric import Fabric  # which is slow to import
 
     quieten_lightning()
-    fabric = Fabric(best_device().type, "ddp", devices, nodes)
+    fabric = Fabric(
+        accelerator=best_device().type, strategy="ddp", devices=devices, num_nodes=nodes
+    )
     with launching():
         fabric.launch()
     yield initialize_groups(ParallelConfig(tensor=tensor)), fabric.device

@@ -119,14 +119,16 @@ class PlainKernel:
 
 
 class CpuKernel(PlainKernel):
+    """In fp32: in half precision it rounds its sums, and on most CPUs is slower too."""
+
     def forward(self, query: Tensor, key: Tensor, value: Tensor, seen: Visibility) -> list[Tensor]:
         return _aten._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, 0.0, seen.is_causal, attn_mask=seen.offset
+            *self._widened(query, key, value), 0.0, seen.is_causal, attn_mask=seen.offset
         )
 
     def backward(self, *tensors: Tensor, seen: Visibility) -> list[Tensor]:
         return _aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *tensors, 0.0, seen.is_causal, attn_mask=seen.offset
+            *self._widened(*tensors), 0.0, seen.is_causal, attn_mask=seen.offset
         )
 
 

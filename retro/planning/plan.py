@@ -43,7 +43,7 @@ def plan(config: RunConfig) -> dict[str, Any]:
         replicas=Group(size=data * layout.context),
         sequence=tensor if layout.sequence else Group(),
     )
-    stages = []
+    stages: list[dict[str, Any]] = []
     for stage in range(layout.pipeline):
         pipeline = Group(size=layout.pipeline, rank=stage)
         model = outline(config.model, dataclasses.replace(groups, pipeline=pipeline))

@@ -1,6 +1,7 @@
 import dataclasses
 import difflib
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from retro.evaluation.overlap import longest_shared_runs
 from retro.evaluation.passage import telling_passage
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import score
-from tests.helpers import documents
+from tests.helpers import documents, run_command
+from tests.ranks import on_ranks
 
 
 @pytest.fixture
@@ -92,3 +94,17 @@ def test_the_report_shows_users_text_as_text(model, database, tmp_path):
     assert "&lt;img src=x&gt;" in page
     assert "<polyline" in page
     assert not [mark for mark in ("<script", "<img", "<link", "http") if mark in page]
+
+
+def evaluate_in_small_batches(*words):
+    with mock.patch("retro.evaluation.scores._TOKENS_PER_BATCH", 96):
+        return run_command(*words)
+
+
+def test_several_devices_give_the_same_scores_once(trained, database, tmp_path):
+    words = ("eval", trained, "--db", database.path, "--precision", 32, "--json")
+    options = ("--tensor-parallel", 2, "--report", tmp_path / "report.html")
+    first, *others = on_ranks(4, evaluate_in_small_batches, *words, *options)
+    torch.testing.assert_close(first.json(), run_command(*words).json(), atol=0, rtol=1e-5)
+    assert [(result.status, result.stdout) for result in others] == [(0, "")] * 3
+    assert f"{first.json()['off']['perplexity']:.2f}" in (tmp_path / "report.html").read_text()

@@ -1,5 +1,7 @@
 """Small runs of `retro train`, and comparisons between them."""
 
+import time
+
 import torch
 
 from retro import RetroModel
@@ -39,3 +41,10 @@ def weights(run):
 def assert_same_outcome(run, other, tolerance=1e-4):
     outcomes = ((curve(x), weights(x)) for x in (run, other))
     torch.testing.assert_close(*outcomes, atol=tolerance, rtol=0)
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)

@@ -1,19 +1,21 @@
-"""The modules with a plain Trainer. Run as a module, this file is one of two ranks."""
+"""The modules with a plain Trainer."""
 
-import sys
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 import pytorch_lightning as pl
 import torch
 
-from retro import Database, RetroError, RetroModel
+from retro import RetroError, RetroModel
+from retro.config import OptimizerConfig, ParallelConfig
 from retro.evaluation.scores import score
 from retro.parallel.groups import Groups
 from retro.training import DataConfig, MegatronStrategy, RetroDataModule, RetroModule
-from tests.helpers import ROOT, run_on_ranks, run_python, small_config
+from tests.helpers import ROOT, run_python, small_config
+from tests.ranks import on_ranks
 
 DATA = DataConfig(sequence_length=32, global_batch_size=4, micro_batch_size=2)
+LAYOUTS = [{"tensor": 2}, {"tensor": 2, "sequence": True}, {"pipeline": 2}, {"context": 2}, {}]
 
 
 def quiet_trainer(**options):
@@ -46,35 +48,46 @@ def test_a_layout_that_does_not_divide_is_refused_before_any_process_starts():
         quiet_trainer(devices=3, strategy=MegatronStrategy(tensor=2))
 
 
-def test_validation_under_each_layout_equals_the_scores(trained, database):
-    assert run_on_ranks(__file__, 2, trained, database.path).stdout.count("agrees") == 4
-
-
-def test_an_error_on_one_rank_ends_all(database, tmp_path):
-    (tmp_path / "fail.py").write_text(
-        "import os\n"
-        "from retro.cli.main import main\n"
-        "from retro.training import RetroModule\n"
-        "if os.environ.get('LOCAL_RANK') == '1':\n"
-        "    RetroModule.training_step = lambda *arguments: 1 / 0\n"
-        "main()\n"
-    )
-    words = ("--db", database.path, "--out", tmp_path / "run", "trainer.devices=2")
-    result = run_python(tmp_path / "fail.py", "train", *words, "trainer.accelerator=cpu")
-    assert result.status != 0
-    assert "ZeroDivisionError" in result.stderr
-
-
-if __name__ == "__main__":
-    run, db = Path(sys.argv[1]), Database.open(sys.argv[2])
-    expected = score(RetroModel.from_pretrained(run), db.table("validation")).summary()
-    for tensor in (2, 1):
-        trainer = quiet_trainer(devices=2, strategy=MegatronStrategy(tensor=tensor))
+def validate_under_each_layout(run, path):
+    losses = []
+    for layout in LAYOUTS:
+        trainer = quiet_trainer(devices=2, strategy=MegatronStrategy(**layout))
         module = RetroModule(RetroModel.from_pretrained(run, Groups()))
-        (metrics,) = trainer.validate(module, RetroDataModule(db, DATA), verbose=False)
-        assert module.model.groups.tensor.size == tensor
-        assert metrics["val_loss"] == pytest.approx(expected["retrieval"]["loss"], abs=1e-5)
-        assert metrics["val_loss_random"] == pytest.approx(expected["random"]["loss"], abs=1e-5)
+        losses += trainer.validate(module, RetroDataModule(path, DATA), verbose=False)
+        assert module.model.groups.layout == ParallelConfig(**layout)
         assert trainer.strategy.reduce_boolean_decision(True)
         assert not trainer.strategy.reduce_boolean_decision(trainer.is_global_zero)
-        print("agrees")
+    return losses
+
+
+def test_validation_under_each_layout_equals_the_scores(trained, database):
+    scores = score(RetroModel.from_pretrained(trained), database.table("validation")).summary()
+    losses = {"val_loss": scores["retrieval"]["loss"], "val_loss_random": scores["random"]["loss"]}
+    expected = [pytest.approx(losses, abs=1e-5)] * len(LAYOUTS)
+    assert on_ranks(2, validate_under_each_layout, trained, database.path) == [expected] * 2
+
+
+def fit_in_turns(path, folder, turns):
+    """Each turn is a layout and its devices, and takes one step on from the last's checkpoint."""
+    data, checkpoint = RetroDataModule(path, replace(DATA, micro_batch_size=1)), None
+    settings = OptimizerConfig(warmup_steps=1, decay="constant")
+    for step, (devices, layout) in enumerate(turns, start=1):
+        module = RetroModule(small_config(**data.database.model_settings(), bias=False), settings)
+        strategy = MegatronStrategy(**layout) if devices > 1 else "auto"
+        trainer = quiet_trainer(
+            devices=devices, strategy=strategy, max_steps=step, limit_val_batches=1
+        )
+        trainer.fit(module, data, ckpt_path=checkpoint, weights_only=True)
+        trainer.save_checkpoint(checkpoint := folder / f"{devices}-{step}.ckpt")
+    return checkpoint
+
+
+def test_lightnings_own_checkpoints_move_between_layouts(database, tmp_path):
+    turns = [(4, x) for x in ({"tensor": 2}, {"pipeline": 2}, {"tensor": 2, "pipeline": 2})]
+    moved, *_ = on_ranks(4, fit_in_turns, database.path, tmp_path, turns)
+    alone = fit_in_turns(database.path, tmp_path, [(1, {})] * 3)
+    actual, expected = (torch.load(path, weights_only=True) for path in (moved, alone))
+    torch.testing.assert_close(actual["state_dict"], expected["state_dict"], atol=1e-4, rtol=0)
+    (actual,), (expected,) = actual["optimizer_states"], expected["optimizer_states"]
+    assert actual["param_groups"] == expected["param_groups"]
+    torch.testing.assert_close(actual["state"], expected["state"])

@@ -1,11 +1,9 @@
 """`retro train`, as users run it."""
 
-import os
 import shutil
-import signal
+from functools import partial
 
 import pytest
-import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -14,55 +12,22 @@ from retro.storage import locked
 from retro.training import RetroModule
 from retro.training.metrics import read_metrics
 from tests.helpers import (
-    SMALL_RUN,
-    TORCHRUN,
     edit_json,
     files_in,
     needs_cuda,
     run_command,
-    run_python,
 )
-
-# With an encoder, clipping that bites, and a validation between two checkpoints.
-RUN = (
-    *SMALL_RUN,
-    "model.encoder_num_layers=1",
-    "trainer.max_steps=10",
-    "trainer.gradient_clip_val=0.05",
-    "checkpoint.every_n_steps=3",
-)
-STEADY = ("step", "train_loss", "grad_norm", "learning_rate", "val_loss", "val_loss_random")
+from tests.training import runs
+from tests.training.runs import RUN, STEADY, assert_same_outcome, curve
 
 
 class Killed(BaseException):
     pass
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def train(database):
-    def run(out, *overrides, launcher=None):
-        words = ("train", "--db", database.path, "--out", out, *RUN, *overrides)
-        result = run_python(*launcher, *words) if launcher else run_command(*words)
-        assert result.status == 0, result.stderr
-        return result
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def plain(train, tmp_path_factory):
-    out = tmp_path_factory.mktemp("plain") / "run"
-    train(out)
-    return out
-
-
-def outcome(run):
-    curve = [{k: row[k] for k in STEADY if k in row} for row in read_metrics(run / "metrics.csv")]
-    return curve, dict(RetroModel.from_pretrained(run).state_dict())
-
-
-def assert_same_outcome(run, other, tolerance=1e-4):
-    torch.testing.assert_close(outcome(run), outcome(other), atol=tolerance, rtol=0)
+    return partial(runs.train, database.path)
 
 
 def train_until_killed(train, monkeypatch, out, *overrides):
@@ -101,32 +66,6 @@ def test_accumulation_gives_the_mean_over_all_real_tokens(train, plain, tmp_path
     assert_same_outcome(tmp_path / "run", plain)
 
 
-@pytest.mark.parametrize(
-    ("launcher", "overrides"),
-    [
-        (("-m", "retro"), ("trainer.devices=2", "parallel.tensor=2")),
-        (("-m", "retro"), ("trainer.devices=2", "data.micro_batch_size=1")),
-        (
-            (*TORCHRUN, "--nproc-per-node=4", "-m", "retro"),
-            ("parallel.tensor=2",),
-        ),
-    ],
-    ids=["tensor", "data", "both_under_torchrun"],
-)
-def test_several_ranks_resume_and_follow_one_process(
-    train, plain, tmp_path, monkeypatch, launcher, overrides
-):
-    train_until_killed(train, monkeypatch, tmp_path / "run")
-    shutil.rmtree(tmp_path / "run/checkpoints/step-00000006")
-    result = train(tmp_path / "run", *overrides, launcher=launcher)
-    assert result.stderr.count("Resuming from") == 1
-    assert_same_outcome(tmp_path / "run", plain)
-    # Their checkpoints are whole, so one process can take over again.
-    shutil.rmtree(tmp_path / "run/checkpoints/step-00000010")
-    train(tmp_path / "run")
-    assert_same_outcome(tmp_path / "run", plain)
-
-
 def test_a_killed_run_resumes_exactly(train, tmp_path, monkeypatch):
     # Long sequences, so that the ten steps span several epochs.
     overrides = ("model.dropout=0.1", "data.sequence_length=256", "data.micro_batch_size=2")
@@ -137,7 +76,7 @@ def test_a_killed_run_resumes_exactly(train, tmp_path, monkeypatch):
         file.write("8,5.1e")
     train(tmp_path / "killed", *overrides)
     assert_same_outcome(tmp_path / "killed", tmp_path / "whole", tolerance=0)
-    assert [row["step"] for row in outcome(tmp_path / "whole")[0] if "val_loss" in row] == [
+    assert [row["step"] for row in curve(tmp_path / "whole") if "val_loss" in row] == [
         4,
         8,
         10,
@@ -149,19 +88,9 @@ def test_a_finished_run_stays_as_it_is_or_goes_further(train, plain, tmp_path):
     train(run)
     assert files_in(run) == files_in(plain)
     train(run, "trainer.max_steps=12", "trainer.enable_checkpointing=false")
-    curve = outcome(run)[0]
-    assert (curve[:10], [row["step"] for row in curve[10:]]) == (outcome(plain)[0], [11, 12])
+    rows = curve(run)
+    assert (rows[:10], [row["step"] for row in rows[10:]]) == (curve(plain), [11, 12])
     assert files_in(run / "checkpoints") == files_in(plain / "checkpoints")
-
-
-def test_a_terminated_run_does_not_report_success(database, tmp_path, monkeypatch):
-    def terminate(*arguments):
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    monkeypatch.setattr(RetroModule, "on_train_batch_start", terminate)
-    result = run_command("train", "--db", database.path, "--out", tmp_path / "run", *RUN)
-    assert result.status == 143
-    assert "repeat the command to resume" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -182,8 +111,8 @@ def test_other_text_a_newer_checkpoint_and_a_second_writer_are_refused(
     run_command(*command, "--data", corpus).assert_refused("--data holds other text")
     with locked(run):
         run_command(*command).assert_refused("another process is writing")
-    edit_json(run / "checkpoints/step-00000010/checkpoint.json", version=2)
-    run_command(*command).assert_refused("checkpoint format 2")
+    edit_json(run / "checkpoints/step-00000010/checkpoint.json", version=3)
+    run_command(*command).assert_refused("checkpoint format 3")
     shutil.rmtree(run / "checkpoints")
     run_command(*command).assert_refused("no checkpoint to resume from")
 
@@ -196,27 +125,27 @@ def test_a_diverged_run_stops_and_can_start_again(train, database, tmp_path):
 
 def test_training_on_other_text(train, corpus, plain, tmp_path):
     train(tmp_path / "run", "--data", corpus / "00.txt", "--data", corpus / "01.txt")
-    assert outcome(tmp_path / "run")[0][-1]["train_loss"] < outcome(plain)[0][-1]["train_loss"]
+    assert curve(tmp_path / "run")[-1]["train_loss"] < curve(plain)[-1]["train_loss"]
 
 
 def test_max_epochs_ends_a_run(train, database, tmp_path):
     train(tmp_path / "run", "trainer.max_epochs=2", "data.sequence_length=512")
     steps_per_epoch = -(-database.info()["train"]["chunks"] * 8 // (512 * 4))
-    assert outcome(tmp_path / "run")[0][-1]["step"] == 2 * steps_per_epoch < 10
+    assert curve(tmp_path / "run")[-1]["step"] == 2 * steps_per_epoch < 10
 
 
 def test_a_database_without_validation_trains(corpus, tmp_path):
     db, run = tmp_path / "db", tmp_path / "run"
     assert run_command("prepare", corpus, "--out", db, "--validation-fraction", 0).status == 0
     assert run_command("train", "--db", db, "--out", run, *RUN).status == 0
-    assert "val_loss" not in outcome(run)[0][-1]
+    assert "val_loss" not in curve(run)[-1]
     run_command("eval", run, "--db", db).assert_refused("validation split is empty", "--data")
 
 
 def test_tensorboard_gets_the_same_figures(train, tmp_path):
     train(tmp_path / "run", "logger=tensorboard")
     events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
-    last = outcome(tmp_path / "run")[0][-1]
+    last = curve(tmp_path / "run")[-1]
     for name in STEADY[1:]:
         event = events.Scalars(name)[-1]
         assert (event.step, event.value) == (10, pytest.approx(last[name]))
@@ -234,7 +163,7 @@ def test_tensorboard_gets_the_same_figures(train, tmp_path):
 )
 def test_fast_paths_follow_the_plain_curve(train, plain, tmp_path, overrides):
     train(tmp_path / "run", *overrides)
-    losses = [[row["train_loss"] for row in outcome(run)[0]] for run in (tmp_path / "run", plain)]
+    losses = [[row["train_loss"] for row in curve(run)] for run in (tmp_path / "run", plain)]
     assert losses[0] == pytest.approx(
         losses[1], abs=1e-4 if overrides == ("compile=true",) else 0.05
     )

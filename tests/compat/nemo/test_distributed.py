@@ -1,7 +1,4 @@
-"""Ranks set up in NeMo's way. Run as a module, this file is one of them."""
-
-import sys
-from pathlib import Path
+"""Ranks set up in NeMo's way."""
 
 import pytest
 import pytorch_lightning as pl
@@ -13,7 +10,7 @@ from retro.compat import nemo
 from retro.compat.nemo import LayerType, distributed
 from retro.parallel.collectives import join_shards
 from retro.parallel.sharding import gather_state
-from tests.helpers import ROOT, gradients, run_on_ranks, run_python
+from tests.helpers import ROOT, gradients, run_python
 from tests.nemo_cases import (
     AT_HAND,
     Case,
@@ -23,16 +20,16 @@ from tests.nemo_cases import (
     split_over_ranks,
     stepwise_logits,
 )
+from tests.ranks import on_ranks
 
 
 def test_modules_at_nemos_sizes_run_in_fp32_and_half():
-    result = run_python("-m", "tests.compat.nemo.test_distributed", "sizes", cwd=ROOT)
+    result = run_python("-m", "tests.compat.nemo.test_distributed", cwd=ROOT)
     assert result.stdout.count("finite") == 2, result.stderr
 
 
 def test_two_tensor_ranks_match_the_recorded_cases_and_train(tmp_path):
-    result = run_on_ranks(__file__, 2, "ranks", tmp_path)
-    assert result.stdout.count("agrees") == 2 * (len(AT_HAND) + 2)
+    assert on_ranks(2, compare_and_train, tmp_path) == [sorted(AT_HAND)] * 2
     assert {
         str(path.relative_to(tmp_path / "whole")) for path in tmp_path.glob("whole/**/*.ckpt")
     } == {
@@ -137,7 +134,6 @@ def compare_case(case):
         assert_near({name: actual[name] for name in case.gradients}, case.gradients)
     model.parallel_output = True
     case.assert_matches("output.logits", join_shards(model(**case.call), group))
-    print("agrees")
 
 
 def compare_joined_gate():
@@ -153,7 +149,6 @@ def compare_joined_gate():
     call = full_inputs()
     assert_near(joined(**call), apart(**call))
     assert_near(gather_state(joined, joined.state_dict().items()), state)
-    print("agrees")
 
 
 class Learner(pl.LightningModule):
@@ -189,18 +184,21 @@ def train_and_resume(folder):
     fit(1, "cut")
     for name, path in (("other", folder / "cut/mp_rank_00/last.ckpt"), ("cut", "last")):
         assert_near(fit(2, name, path).state_dict(), whole.state_dict())
-    print("agrees")
 
 
-if __name__ == "__main__":
-    if sys.argv[1] == "sizes":
-        set_up(devices=1)
-        run_at_nemos_sizes(torch.float32)
-        run_at_nemos_sizes(torch.float16)
-    else:
-        set_up(devices=2)
-        for name in sorted(AT_HAND):
-            compare_case(Case(name))
-        compare_joined_gate()
-        train_and_resume(Path(sys.argv[2]))
+def compare_and_train(folder):
+    set_up(devices=2)
+    agreed = []
+    for name in sorted(AT_HAND):
+        compare_case(Case(name))
+        agreed.append(name)
+    compare_joined_gate()
+    train_and_resume(folder)
+    return agreed
+
+
+if __name__ == "__main__":  # a process that no launcher has started
+    set_up(devices=1)
+    run_at_nemos_sizes(torch.float32)
+    run_at_nemos_sizes(torch.float16)
     torch.distributed.destroy_process_group()

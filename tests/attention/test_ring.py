@@ -1,0 +1,173 @@
+"""Ring attention on real processes, against dense attention."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from retro import RetroError
+from retro.attention import ring_attention as ring
+from retro.compat.paddlenlp import RingFlashAttention, get_chunk_id
+from retro.ops import reference
+from retro.ops.masks import PADDING
+from retro.parallel.groups import Group
+from tests.ranks import on_ranks
+
+KINDS = ("plain", "causal", "masked")
+
+
+def own_rows(length):
+    pieces = torch.arange(length).chunk(2 * dist.get_world_size())
+    return torch.cat([pieces[i] for i in get_chunk_id(dist.get_rank(), dist.get_world_size())])
+
+
+def results(attend, query, key, value, grad):
+    inputs = [x.clone().requires_grad_() for x in (query, key, value)]
+    attended = attend(*inputs)
+    return [attended.detach(), *torch.autograd.grad(attended, inputs, grad)]
+
+
+def dense_results(attend, rows, query, key, value, grad):
+    """A rank's queries meet all keys, and the ranks then add up what they found for each key."""
+    attended, query_grad, *grads = results(attend, query[:, rows], key, value, grad[:, rows])
+    grads = torch.stack(grads)
+    dist.all_reduce(grads)
+    return [attended, query_grad, *grads[:, :, rows]]
+
+
+def paddle_errors(kind, local_length, size):
+    """For fp32 and bf16, the largest difference from dense, and that over 1 + |dense|."""
+    torch.manual_seed(0)
+    length = local_length * dist.get_world_size()
+    rows = own_rows(length)
+    # Values that bf16 holds exactly, so that one dense result serves both.
+    tensors = torch.randn(4, 2, length, 2, size).bfloat16().float()
+    torch.manual_seed(dist.get_rank())
+    mask = torch.randn(2, 1, local_length, length).bfloat16().float() if kind == "masked" else None
+    dense_mask = torch.arange(length) <= rows[:, None] if kind == "causal" else mask
+
+    def dense(*qkv):
+        heads_first = (x.transpose(1, 2) for x in qkv)
+        return F.scaled_dot_product_attention(*heads_first, dense_mask).transpose(1, 2)
+
+    def round_the_ring(q, k, v):
+        added = None if mask is None else mask.to(q.dtype)
+        return RingFlashAttention.apply(
+            q, k, v, dist.group.WORLD, attn_mask=added, is_causal=kind == "causal"
+        )
+
+    expected, errors = torch.stack(dense_results(dense, rows, *tensors)), {}
+    for dtype in (torch.float32, torch.bfloat16):
+        actual = torch.stack(results(round_the_ring, *tensors[:, :, rows].to(dtype)))
+        assert actual.dtype == dtype
+        difference = (actual - expected).abs()
+        errors[dtype] = difference.max().item(), (difference / (1 + expected.abs())).max().item()
+    return errors
+
+
+def check_documents_masks_and_grouped_heads(seed):
+    torch.manual_seed(seed)
+    group, is_causal = Group.of(dist.group.WORLD), seed % 2 == 0
+    length = 2 * group.size * (1 + seed)
+    rows = own_rows(length)
+    query, grad = torch.randn(2, 3, length, 4, 8)
+    key, value = torch.randn(2, 3, length, 2, 8)
+    documents = (torch.rand(3, length) < 0.1).cumsum(1) % 3  # a document may come back
+    documents[torch.rand(3, length) < 0.1 * (seed % 3)] = PADDING
+    mask = torch.randn(3, 4, length, length)[:, :, rows] * (seed >= 4)
+    forbidden = (documents[:, rows, None] != documents[:, None]) | (documents == PADDING)[:, None]
+    forbidden |= (torch.arange(length) > rows[:, None]) & is_causal
+    options = {"documents": documents, "mask": mask if seed >= 4 else None, "is_causal": is_causal}
+    actual = results(
+        lambda *qkv: ring.ring_attention(*qkv, group, **options),
+        *(x[:, rows] for x in (query, key, value, grad)),
+    )
+    expected = dense_results(
+        lambda *qkv: reference.attention(*qkv, forbidden, mask), rows, query, key, value, grad
+    )
+    torch.testing.assert_close(actual, expected)
+    return seed
+
+
+def count_blocks(**options):
+    x = torch.randn(1, 8, 1, 8)
+    with mock.patch.object(ring, "attend_block", wraps=ring.attend_block) as kernel:
+        ring.ring_attention(x, x, x, Group.of(dist.group.WORLD), **options)
+    return kernel.call_count
+
+
+def measure():
+    dist.init_process_group("gloo")
+    short_documents = torch.arange(8 * dist.get_world_size())[None] // 4
+    return {
+        **{kind: paddle_errors(kind, 1024, 128) for kind in KINDS},
+        "agreed": [check_documents_masks_and_grouped_heads(seed) for seed in range(8)],
+        "blocks": [
+            count_blocks(is_causal=False),
+            count_blocks(is_causal=True),
+            count_blocks(is_causal=True, documents=short_documents),
+        ],
+    }
+
+
+@pytest.fixture(scope="module", params=[2, 4])
+def ranks(request):
+    return on_ranks(request.param, measure)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_output_and_all_gradients_match_dense_attention(kind, ranks):
+    assert max(rank[kind][torch.float32][0] for rank in ranks) < 1e-5
+    assert max(rank[kind][torch.bfloat16][1] for rank in ranks) < 1e-2
+
+
+def test_documents_padding_masks_and_grouped_heads(ranks):
+    assert [rank["agreed"] for rank in ranks] == [list(range(8))] * len(ranks)
+
+
+def test_hidden_blocks_are_skipped_and_ranks_have_equal_work(ranks):
+    count = len(ranks)
+    assert [rank["blocks"] for rank in ranks] == [[4 * count, 2 * count + 1, 2]] * count
+
+
+def mean_bf16_error():
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    tensors, rows = torch.randn(4, 1, 256, 2, 32).bfloat16(), own_rows(256)
+    seen = torch.zeros(1, len(rows), 256, dtype=torch.bool)
+    expected = dense_results(lambda *qkv: reference.attention(*qkv, seen), rows, *tensors.float())
+    actual = results(RingFlashAttention.apply, *tensors[:, :, rows])
+    return (torch.stack(actual) - torch.stack(expected)).abs().mean().item()
+
+
+def test_the_error_in_bf16_does_not_grow_with_the_ranks():
+    two, eight = (sum(on_ranks(count, mean_bf16_error)) / count for count in (2, 8))
+    assert eight < 1.1 * two
+
+
+def test_one_process_needs_no_group():
+    tensors = torch.randn(4, 2, 6, 2, 8)
+    forbidden = torch.ones(1, 6, 6).triu(1).bool()
+    torch.testing.assert_close(
+        results(lambda q, k, v: RingFlashAttention.apply(q=q, k=k, v=v, is_causal=True), *tensors),
+        results(lambda *qkv: reference.attention(*qkv, forbidden), *tensors),
+    )
+    assert [get_chunk_id(rank, 3) for rank in range(3)] == [(0, 5), (1, 4), (2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"q": torch.ones(1, 3, 2, 8)}, "even length"),
+        ({"k": torch.ones(1, 4, 3, 8), "v": torch.ones(1, 4, 3, 8)}, "divisor of its heads"),
+        ({"v": torch.ones(1, 4, 2, 8).half()}, "one floating-point type"),
+        ({"attn_mask": torch.ones(1, 1, 4, 8)}, r"give \[1, 1, 4, 4\]"),
+        ({"attn_mask": torch.ones(1, 1, 4, 4).bool()}, "added to the scores"),
+        ({"attn_mask": torch.ones(1, 1, 4, 4, requires_grad=True)}, "detach"),
+    ],
+)
+def test_a_mistake_is_named(changes, message):
+    with pytest.raises(RetroError, match=message):
+        RingFlashAttention.apply(**dict.fromkeys("qkv", torch.ones(1, 4, 2, 8)) | changes)

@@ -1,0 +1,142 @@
+"""Models that are split over two ranks, against whole ones."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from retro import Engine, RetroError, RetroModel, SamplingParams
+from retro.config import ParallelConfig
+from retro.parallel.collectives import all_sum, join_shards
+from retro.parallel.dropout import AttentionDropout
+from retro.parallel.gradients import complete_gradients, gradient_norm
+from retro.parallel.groups import Groups, initialize_groups
+from retro.parallel.sharding import gather_state, shard_state
+from tests.helpers import AIDS, awkward_inputs, gradients, small_config
+from tests.ranks import on_ranks
+
+CASES = [
+    {"vocab_size": 24},
+    AIDS | {"output_bias": True, "num_kv_heads": 2, "encoder_hidden_size": 8},
+    AIDS | {"hidden_size": 12, "num_heads": 3, "ffn_hidden_size": 7, "activation": "swiglu"},
+    AIDS | {"num_kv_heads": 1, "norm": "rmsnorm", "activation_checkpointing": True},
+    {"norm_placement": "normformer", "ffn_hidden_size": 21, "ffn_norm_groups": 3},
+    {"norm_placement": "normformer", "norm": "rmsnorm", "activation": "reglu"},
+    {"norm_placement": "post", "learned_positions": 2048, "rotary_size": 0},
+    {"cross_attention_layers": ()},
+    AIDS
+    | {
+        "encoder_num_layers": 0,
+        "cross_attention_bias_everywhere": True,
+        "align_continuation": False,
+    },
+]
+LEAST = AIDS | {"num_layers": 1, "cross_attention_layers": (0,), "encoder_num_layers": 0}
+LAYOUTS = {
+    "tensor": ParallelConfig(tensor=2),
+    "sequence": ParallelConfig(tensor=2, sequence=True),
+    "context": ParallelConfig(context=2),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_ranks_equal_one(layout, tmp_path):
+    assert on_ranks(2, compare_cases, LAYOUTS[layout], tmp_path) == [CASES] * 2
+
+
+def test_stages_save_and_load_one_model(tmp_path):
+    assert on_ranks(3, compare_stages, tmp_path) == [CASES] * 3
+
+
+def build(config, groups):
+    torch.manual_seed(0)
+    return RetroModel(config, groups)
+
+
+def inputs_for(config, groups):
+    tokens, neighbors, targets = awkward_inputs(config)
+    length = 18 if groups.context.size == 1 else 16
+    return tokens[:, :length], neighbors, targets[:, :length]
+
+
+def compare(config, groups, folder):
+    whole, split = build(config, Groups()), build(config, groups)
+    assert split.embedding.weight.shape[0] == -(-config.vocab_size // groups.tensor.size)
+    starting_weights = gather_state(split, split.state_dict().items())
+    torch.testing.assert_close(starting_weights, dict(whole.state_dict()), atol=0, rtol=0)
+
+    weights = {name: x + 0.2 * torch.randn_like(x) for name, x in starting_weights.items()}
+    whole.load_state_dict(weights)
+    split.load_state_dict(shard_state(split, weights.items()))
+    inputs = inputs_for(config, groups)
+    expected, actual = whole(*inputs), split(*inputs)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(split(inputs[0]), whole(inputs[0]))
+    for output in (expected, actual):
+        (output.loss + output.logits.square().mean()).backward()
+    for parameter in split.parameters():
+        parameter.grad = all_sum(parameter.grad, groups.context)
+    complete_gradients(split, groups)
+    wanted, found = ({name: x.grad for name, x in m.named_parameters()} for m in (whole, split))
+    # Compared as shards, so that replicas must agree on every rank and padding must get zeros.
+    torch.testing.assert_close(found, shard_state(split, wanted.items()))
+    norm = torch.nn.utils.get_total_norm(list(wanted.values()))
+    torch.testing.assert_close(gradient_norm(split, groups), norm)
+
+    split.save_pretrained(folder)
+    dist.barrier()
+    torch.testing.assert_close(
+        dict(RetroModel.from_pretrained(folder, Groups()).state_dict()), weights
+    )
+    loaded = RetroModel.from_pretrained(folder)
+    torch.testing.assert_close(loaded(*inputs), expected)
+    request = [[3, 4, 5]], SamplingParams(max_new_tokens=6, temperature=0)
+    assert Engine(loaded).generate(*request) == Engine(whole).generate(*request)
+    return inputs
+
+
+def compare_cases(layout, folder):
+    dist.init_process_group("gloo")
+    groups, agreed = initialize_groups(layout), []
+    for number, case in enumerate(CASES):
+        inputs = compare(small_config(**case), groups, folder / str(number))
+        agreed.append(case)
+    model = build(small_config(**LEAST), groups)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        gradients(compiled(*inputs).loss, model), gradients(model(*inputs).loss, model)
+    )
+    if layout.tensor > 1:
+        check_attention_dropout(groups.tensor)
+    if layout != LAYOUTS["tensor"]:
+        with pytest.raises(RetroError, match=r"length of input_ids is 3.*multiple of"):
+            model(inputs[0][:, :3])
+    return agreed
+
+
+def compare_stages(folder):
+    dist.init_process_group("gloo")
+    groups, agreed = initialize_groups(ParallelConfig(pipeline=3)), []
+    for case in CASES:
+        config = small_config(**case)
+        stage, whole = build(config, groups), dict(build(config, Groups()).state_dict())
+        stage.save_pretrained(folder)
+        dist.barrier()
+        saved, again = (RetroModel.from_pretrained(folder, x) for x in (None, groups))
+        torch.testing.assert_close(dict(saved.state_dict()), whole, atol=0, rtol=0)
+        torch.testing.assert_close(again.state_dict(), stage.state_dict(), atol=0, rtol=0)
+        dist.barrier()
+        agreed.append(case)
+    for use in (lambda: stage(torch.ones(1, 4)), lambda: Engine(stage)):
+        with pytest.raises(RetroError, match="save_pretrained"):
+            use()
+    return agreed
+
+
+def check_attention_dropout(group):
+    """Ranks drop different weights, and afterwards draw the same numbers."""
+    torch.manual_seed(0)
+    draws = AttentionDropout(0.5, group)(lambda x, dropout: F.dropout(x, dropout), torch.ones(64))
+    inside, after = (join_shards(x[None], group, 0) for x in (draws, torch.rand(64)))
+    assert not torch.equal(*inside)
+    assert torch.equal(*after)

@@ -1,0 +1,90 @@
+"""`retro plan` against counted operations and measured memory."""
+
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.memory import activation_bytes, peak_bytes, training_bytes
+from retro import RetroConfig
+from retro.config import ParallelConfig
+from retro.parallel.groups import initialize_groups
+from retro.planning.flops import flops_per_token
+from tests.helpers import lively_model, random_inputs, run_command
+from tests.ranks import on_ranks
+
+LARGE = ("model=paper_7_5b", "trainer.accelerator=gpu", "trainer.devices=8", "trainer.num_nodes=8")
+MEASURED = (
+    *("model.hidden_size=256", "model.num_layers=2", "model.encoder_num_layers=1"),
+    *("model.num_neighbors=2", "data.sequence_length=512", "data.global_batch_size=2"),
+    *("data.micro_batch_size=1", "trainer.accelerator=cpu", "trainer.precision=32"),
+)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"cross_attention_layers": ()},
+        {"activation": "swiglu", "num_kv_heads": 2, "encoder_hidden_size": 8, "num_neighbors": 3},
+    ],
+)
+def test_flops_equal_those_that_pytorch_counts(changes):
+    # Dropout makes attention plain products, of which the causal mask hides half.
+    model = lively_model(sequence_length=16, attention_dropout=0.1, **changes).train()
+    config = model.config
+    tokens, neighbors = random_inputs(config, batch=1, length=16)
+    with FlopCounterMode(display=False) as counter:
+        model(tokens, neighbors, tokens, return_logits=False).loss.backward()
+    hidden_by_causality = config.num_layers * 3 * 2 * 16 * config.hidden_size
+    assert flops_per_token(model) == counter.get_total_flops() / 16 - hidden_by_causality
+
+
+def plan_large():
+    found = []
+    words = ("plan", *LARGE, "parallel.tensor=4", "parallel.pipeline=2", "--json")
+    return peak_bytes(lambda: found.append(run_command(*words).json())), found[0]
+
+
+def test_a_large_run_is_planned_without_its_memory_or_its_devices():
+    ((used, plan),) = on_ranks(1, plan_large)
+    assert used < 200 * 2**20
+    assert round(plan["parameters"], -5) == 6_836_700_000
+    assert (plan["precision"], plan["layout"]["data"]) == ("bf16-mixed", 8)
+    assert sum(stage["flops_share"] for stage in plan["stages"]) == pytest.approx(1)
+    for stage in plan["stages"]:
+        assert stage["parameters"] == pytest.approx(plan["parameters"] / 8, rel=0.02)
+        assert stage["memory"]["optimizer"] == pytest.approx(stage["parameters"], rel=0.1)
+
+
+def measure_training(*words):
+    with mock.patch("retro.cli.train.keep_freed_memory"):
+        return training_bytes(*words)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ("parallel.tensor=2", "parallel.sequence=true"),
+        ("parallel.pipeline=2",),
+        ("parallel.context=2",),
+    ],
+)
+def test_planned_memory_is_within_a_fifth_of_a_real_runs(layout, database, tmp_path):
+    words = ("plan", "--db", database.path, *MEASURED, *layout, "trainer.devices=2", "--json")
+    used = on_ranks(2, measure_training, str(database.path), tmp_path, *MEASURED, *layout)
+    assert run_command(*words).json()["memory"]["total"] == pytest.approx(max(used), rel=0.2)
+
+
+def measure_long_sequence():
+    dist.init_process_group("gloo")
+    groups = initialize_groups(ParallelConfig(context=dist.get_world_size()))
+    sizes = {"hidden_size": 64, "num_layers": 2, "num_heads": 1, "encoder_num_layers": 1}
+    config = RetroConfig(vocab_size=512, cross_attention_layers=(1,), **sizes)
+    return activation_bytes(config, groups, 8192)
+
+
+def test_a_ring_of_four_needs_little_over_a_quarter_of_the_activations():
+    alone, ring = (max(on_ranks(count, measure_long_sequence)) for count in (1, 4))
+    assert 0.2 < ring / alone < 0.35
