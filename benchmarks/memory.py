@@ -27,14 +27,13 @@ from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.parallel.transfers import from_every_rank
 
 RUN = (
-    *("model=small", "data.sequence_length=1024", "data.global_batch_size=4"),
+    *("model=small", "model.num_layers=6", "data.sequence_length=512", "data.global_batch_size=4"),
     *("data.micro_batch_size=1", "trainer.accelerator=cpu", "trainer.precision=32"),
 )
 BRIEF = ("trainer.max_steps=2", "trainer.limit_val_batches=0", "trainer.enable_progress_bar=false")
 TINY = ("model.hidden_size=32", "model.ffn_hidden_size=32", "data.sequence_length=128")
 LAYOUTS = {
     "one process": (1, ()),
-    "tensor 2": (2, ("parallel.tensor=2",)),
     "tensor 2, sequence": (2, ("parallel.tensor=2", "parallel.sequence=true")),
     "pipeline 2": (2, ("parallel.pipeline=2",)),
     "context 2": (2, ("parallel.context=2",)),
@@ -93,16 +92,21 @@ def training_bytes(db: str, folder: str, *overrides: str) -> int:
     return peak_bytes(lambda: command(*words, "--out", f"{folder}/run"))
 
 
+def tensor_bytes(*words: str) -> int:
+    """The same, where freed memory goes back to the system."""
+    with mock.patch("retro.cli.train.keep_freed_memory"):
+        return training_bytes(*words)
+
+
 def as_rank(kind: str, *words: str) -> None:
     if kind == "ring":
         dist.init_process_group("gloo")
         groups = initialize_groups(ParallelConfig(context=dist.get_world_size()))
         used = activation_bytes(LONG, groups, 8192)
-    elif kind == "kept":
+    elif kind == "resident":
         used = training_bytes(*words)
     else:
-        with mock.patch("retro.cli.train.keep_freed_memory"):
-            used = training_bytes(*words)
+        used = tensor_bytes(*words)
     world = Group.of(dist.group.WORLD) if dist.is_initialized() else Group()
     peaks = from_every_rank(used, world)
     if world.rank == 0:
@@ -122,16 +126,16 @@ def measure(ranks: int, *words: str) -> float:
 def compare(db: str) -> None:
     alone, ring = measure(1, "ring"), measure(4, "ring")
     print(f"8192 tokens: {alone:.0f} MiB alone, {ring:.0f} MiB with context 4 ({ring / alone:.1%})")
-    print("Layout | Planned | In use | With freed memory kept")
+    print("Layout | Total: planned, measured | Resident: planned, measured")
     for name, (ranks, overrides) in LAYOUTS.items():
         words = ("plan", "--db", db, *RUN, *overrides, f"trainer.devices={ranks}", "--json")
-        planned = json.loads(command(*words))["memory"]["total"] / 2**20
-        cells = []
-        for kind in ("returned", "kept"):
+        memory, cells = json.loads(command(*words))["memory"], [name]
+        for kind in ("total", "resident"):
             with tempfile.TemporaryDirectory() as folder:
                 used = measure(ranks, kind, db, folder, *RUN, *overrides)
-            cells.append(f"{used:.0f} ({planned / used - 1:+.0%})")
-        print(" | ".join([name, f"{planned:.0f}", *cells]), flush=True)
+            planned = memory[kind] / 2**20
+            cells.append(f"{planned:.0f}, {used:.0f} ({planned / used - 1:+.0%})")
+        print(" | ".join(cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,6 @@ from retro.cli.process import importing
 from retro.cli.train import compose, run_config, split_settings
 from retro.retrieval.database import Database
 
-_PARTS = ("weights", "gradients", "optimizer", "activations", "total")
-
 
 def run(arguments: Namespace) -> None:
     compose(_plan, arguments)
@@ -50,11 +48,11 @@ def _plan(arguments: Namespace, values: dict[str, Any]) -> None:
 def _memory_rows(stages: list[dict[str, Any]]) -> list[list[str]]:
     is_large = max(stage["memory"]["total"] for stage in stages) >= 2**30
     unit, name, digits = (2**30, "GiB", 2) if is_large else (2**20, "MiB", 1)
-    return [["Layers", "FLOPs", *(part.capitalize() for part in _PARTS)]] + [
+    return [["Layers", "FLOPs", *(part.capitalize() for part in stages[0]["memory"])]] + [
         [
             f"{stage['layers'][0]}-{stage['layers'][-1]}",
             f"{stage['flops_share']:.0%}",
-            *(f"{stage['memory'][part] / unit:,.{digits}f} {name}" for part in _PARTS),
+            *(f"{size / unit:,.{digits}f} {name}" for size in stage["memory"].values()),
         ]
         for stage in stages
     ]

@@ -12,6 +12,8 @@ from retro.planning.flops import flops_per_token
 from retro.training.optimizer import parameter_groups
 from retro.training.trainer import devices_of, runs_on_cpu, trainer_arguments
 
+# Training keeps freed memory, of which glibc cannot reuse all. The share is a measured one.
+_HEAP_GAPS = 0.6
 # Bytes in a weight, and in a product.
 _PRECISIONS = {
     "64-true": (8, 8),
@@ -84,7 +86,11 @@ def _memory(activations: Activations) -> dict[str, int]:
         "optimizer": 2 * _largest_share(model) * size,
         "activations": round(activations.peak()),
     }
-    return parts | {"total": sum(parts.values())}
+    total = sum(parts.values())
+    if not activations.arithmetic.on_cpu:
+        return parts | {"total": total}
+    freed = parts["activations"] + parts["gradients"]
+    return parts | {"total": total, "resident": total + round(_HEAP_GAPS * freed)}
 
 
 def _largest_share(model: RetroModel) -> int:

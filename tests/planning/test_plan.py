@@ -1,12 +1,10 @@
 """`retro plan` against counted operations and measured memory."""
 
-from unittest import mock
-
 import pytest
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.memory import activation_bytes, peak_bytes, training_bytes
+from benchmarks.memory import activation_bytes, peak_bytes, tensor_bytes
 from retro import RetroConfig
 from retro.config import ParallelConfig
 from retro.parallel.groups import initialize_groups
@@ -58,11 +56,6 @@ def test_a_large_run_is_planned_without_its_memory_or_its_devices():
         assert stage["memory"]["optimizer"] == pytest.approx(stage["parameters"], rel=0.1)
 
 
-def measure_training(*words):
-    with mock.patch("retro.cli.train.keep_freed_memory"):
-        return training_bytes(*words)
-
-
 @pytest.mark.parametrize(
     "layout",
     [
@@ -73,7 +66,7 @@ def measure_training(*words):
 )
 def test_planned_memory_is_within_a_fifth_of_a_real_runs(layout, database, tmp_path):
     words = ("plan", "--db", database.path, *MEASURED, *layout, "trainer.devices=2", "--json")
-    used = on_ranks(2, measure_training, str(database.path), tmp_path, *MEASURED, *layout)
+    used = on_ranks(2, tensor_bytes, str(database.path), tmp_path, *MEASURED, *layout)
     assert run_command(*words).json()["memory"]["total"] == pytest.approx(max(used), rel=0.2)
 
 

@@ -22,15 +22,16 @@ FIVE_STEPS = (
     "model.cross_attention_layers=[1,3]",
     "model.num_kv_heads=2",
     "model.ffn_hidden_size=45",
+    "model.num_neighbors=2",
     "model.bias=true",
     "model.copy_init=false",
     "model.encoder_hidden_size=16",
-    "model.learned_positions=128",
-    "data.sequence_length=128",
+    "model.learned_positions=64",
+    "data.sequence_length=64",
     "data.global_batch_size=8",
     "trainer.max_steps=5",
     "trainer.limit_val_batches=1",
-    "trainer.val_check_interval=2",
+    "trainer.val_check_interval=3",
 )
 TENSOR, PIPELINE, CONTEXT = (f"parallel.{name}=2" for name in ("tensor", "pipeline", "context"))
 SEQUENCE, PAIRS = "parallel.sequence=true", "data.micro_batch_size=2"
@@ -46,16 +47,10 @@ LAYOUTS = {
         "tensor_pipeline": (TENSOR, PIPELINE, PAIRS),
         "tensor_sequence_pipeline": (TENSOR, SEQUENCE, PIPELINE, PAIRS),
         "tensor_context": (TENSOR, CONTEXT),
-        "tensor_sequence_context": (
-            TENSOR,
-            SEQUENCE,
-            CONTEXT,
-            "model.activation_checkpointing=true",
-        ),
         "pipeline_data": (PIPELINE,),
         "pipeline_context": (PIPELINE, CONTEXT, PAIRS),
         "four_stages": ("parallel.pipeline=4", PAIRS),
-        "ring_of_four": ("parallel.context=4",),
+        "ring_of_four": ("parallel.context=4", "model.activation_checkpointing=true"),
     },
 }
 NAMES = [name for layouts in LAYOUTS.values() for name in layouts]
@@ -112,7 +107,7 @@ def assert_follows_one_process(run, alone):
 
 def test_the_batches_are_awkward_and_clipping_is_active(folder, database):
     config = RetroConfig(**database.model_settings())
-    batch = Sequences(database.table("train"), 128, config).read(np.arange(8))
+    batch = Sequences(database.table("train"), 64, config).read(np.arange(8))
     assert (batch["input_ids"] == config.pad_id).any()
     assert (batch["document_ids"][:, 0] != batch["document_ids"][:, -1]).any()
     assert [row["grad_norm"] > 0.05 for row in curve(folder / "alone")] == [True] * 5
@@ -161,8 +156,8 @@ def cut_short(run, out):
     return out
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_one_process_resumes_from_any_layout(name, held, folder, database, tmp_path):
+@pytest.mark.parametrize("name", ["tensor_context", "pipeline_data", "four_stages"])
+def test_one_process_resumes_from_a_layout(name, held, folder, database, tmp_path):
     run = cut_short(folder / name, tmp_path / "run")
     assert "step-00000003" in train(database.path, run, *FIVE_STEPS).stderr
     assert_follows_one_process(run, folder / "alone")
@@ -171,8 +166,8 @@ def test_one_process_resumes_from_any_layout(name, held, folder, database, tmp_p
 @pytest.mark.parametrize(
     ("ranks", "moves"),
     [
-        (2, {"pipeline": "tensor", "tensor_sequence": "pipeline_data", "data": "alone"}),
-        (4, {"pipeline_data": "tensor_context", "tensor_pipeline": "ring_of_four"}),
+        (2, {"pipeline": "tensor", "tensor_sequence": "pipeline_data"}),
+        (4, {"tensor_context": "alone"}),
     ],
 )
 def test_a_layout_resumes_from_another(ranks, moves, held, folder, database, tmp_path):

@@ -155,7 +155,6 @@ def test_tensorboard_gets_the_same_figures(train, tmp_path):
     "overrides",
     [
         ("trainer.precision=bf16-mixed",),
-        ("compile=true",),
         pytest.param(("trainer.accelerator=cuda", "trainer.precision=auto"), marks=needs_cuda),
         pytest.param(("trainer.accelerator=cuda", "trainer.precision=16"), marks=needs_cuda),
         pytest.param(("trainer.accelerator=cuda", "compile=true"), marks=needs_cuda),
@@ -164,6 +163,14 @@ def test_tensorboard_gets_the_same_figures(train, tmp_path):
 def test_fast_paths_follow_the_plain_curve(train, plain, tmp_path, overrides):
     train(tmp_path / "run", *overrides)
     losses = [[row["train_loss"] for row in curve(run)] for run in (tmp_path / "run", plain)]
-    assert losses[0] == pytest.approx(
-        losses[1], abs=1e-4 if overrides == ("compile=true",) else 0.05
+    assert losses[0] == pytest.approx(losses[1], abs=0.05)
+
+
+def test_a_compiled_run_follows_the_plain_curve(train, tmp_path):
+    # One block, with every kind of sublayer, as each kernel takes seconds to build.
+    least = ("model.num_layers=1", "model.cross_attention_layers=[0]", "model.encoder_num_layers=0")
+    for name, compiles in (("plain", False), ("compiled", True)):
+        train(tmp_path / name, *least, f"compile={compiles}")
+    torch.testing.assert_close(
+        curve(tmp_path / "compiled"), curve(tmp_path / "plain"), atol=1e-4, rtol=0
     )
