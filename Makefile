@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # pip compiles on one core. A few packages ship files that do not compile, which it passes over too.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib >/dev/null 2>&1 || true
 
-.PHONY: quickstart test benchmark
+.PHONY: quickstart test types pytest benchmark
 
 quickstart: $(VENV)/.installed
 	$(BIN)/retro quickstart $(ARGS)
@@ -14,7 +14,12 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-logo
+	$(MAKE) --jobs=2 --no-print-directory types pytest
+
+types:
 	$(BIN)/mypy
+
+pytest:
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 benchmark: $(VENV)/.installed

@@ -15,6 +15,8 @@ settings.load_profile("quick")
 # The tensors are tiny, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Inductor would spend half a minute on trial builds for each instruction set.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 
 @pytest.fixture(autouse=True)

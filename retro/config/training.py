@@ -29,12 +29,6 @@ class DataConfig(Settings):
             f"a multiple of data.micro_batch_size ({size}) times the data-parallel ranks "
             f"({data_ranks})",
         )
-        self._check(
-            "global_batch_size",
-            share // size >= stages,
-            f"at least {stages * size * data_ranks}, which gives each of the {stages} stages of "
-            f"parallel.pipeline a micro-batch of {size} on {data_ranks} data-parallel ranks",
-        )
         return size, share // size
 
     def check_chunk_size(self, chunk_size: int) -> None:

@@ -39,7 +39,8 @@ class Activations:
         if placement.is_last:
             head, head_gradients = self._head()
             kept, passing = kept + head, max(passing, head_gradients)
-        in_flight = placement.stages - placement.stage  # under 1F1B
+        alternates = self.count >= placement.stages
+        in_flight = placement.stages - placement.stage if alternates else self.count
         tokens = self.rows * config.sequence_length // model.groups.context.size
         return (
             tokens * (in_flight * kept + passing) + self._weight_copies(in_flight) + self._buffers()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from retro.model.placement import boundary_shapes
 from retro.model.retro import RetroModel
@@ -57,7 +57,9 @@ class Pipeline:
             *(stage, placement.stage, placement.stages, model.device, received, sent),
             group=self._group.handle,
         )
-        self._schedule = Schedule1F1B(scheduled, count, _scaled_sum, scale_grads=False)
+        # With fewer micro-batches than stages 1F1B never alternates, and PyTorch refuses it.
+        schedule = Schedule1F1B if count >= placement.stages else ScheduleGPipe
+        self._schedule = schedule(scheduled, count, _scaled_sum, scale_grads=False)
 
     def run(self, inputs: Inputs, number: int = 0, scale: float = 1.0) -> Tensor:
         """The sum of the token losses times `scale`, on every stage. `number` is the first row's.

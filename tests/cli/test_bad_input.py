@@ -90,7 +90,7 @@ def places(tmp_path_factory, corpus, database, trained):
             "plan parallel.tensor=2 parallel.pipeline=2 trainer.devices=6",
             "parallel.tensor times parallel.pipeline is 4",
         ),
-        ("plan parallel.pipeline=2 trainer.devices=2 data.micro_batch_size=8", "at least 16"),
+        ("plan trainer.devices=3", "data-parallel ranks (3)"),
         ("plan parallel.pipeline=2 trainer.devices=2 trainer.precision=16", "use bf16-mixed"),
         ("plan parallel.tensor=3 parallel.sequence=true", "multiple of 3"),
         (

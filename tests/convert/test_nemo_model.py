@@ -72,7 +72,7 @@ def test_the_native_model_matches_every_recorded_case(name, convert):
     model = convert(archive_members(options, case.section("weight.")), "--eos-id", eos_id)
     if "position_ids" in case.call:  # which some cases start above 0
         model.positions.register_forward_pre_hook(
-            lambda _, x: x if x[1] is None else (x[0], case.call["position_ids"])
+            lambda _, x: x if x[0].ndim == 4 else (x[0], case.call["position_ids"])
         )
     output = model(*native_inputs(case.call), case.tensors["input.labels"])
     case.assert_matches("output.logits", output.logits)

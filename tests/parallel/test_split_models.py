@@ -83,23 +83,29 @@ def compare(config, groups, folder):
     norm = torch.nn.utils.get_total_norm(list(wanted.values()))
     torch.testing.assert_close(gradient_norm(split, groups), norm)
 
+    if folder:
+        compare_saved(split, whole, inputs, folder)
+    return inputs
+
+
+@torch.no_grad()
+def compare_saved(split, whole, inputs, folder):
     split.save_pretrained(folder)
     dist.barrier()
-    torch.testing.assert_close(
-        dict(RetroModel.from_pretrained(folder, Groups()).state_dict()), weights
-    )
+    saved = RetroModel.from_pretrained(folder, Groups())
+    torch.testing.assert_close(saved.state_dict(), whole.state_dict())
     loaded = RetroModel.from_pretrained(folder)
-    torch.testing.assert_close(loaded(*inputs), expected)
+    torch.testing.assert_close(loaded(*inputs), whole(*inputs))
     request = [[3, 4, 5]], SamplingParams(max_new_tokens=6, temperature=0)
     assert Engine(loaded).generate(*request) == Engine(whole).generate(*request)
-    return inputs
 
 
 def compare_cases(layout, folder):
     dist.init_process_group("gloo")
     groups, agreed = initialize_groups(layout), []
     for number, case in enumerate(CASES):
-        inputs = compare(small_config(**case), groups, folder / str(number))
+        saves = number == 0 or layout == LAYOUTS["tensor"]  # the others cut weights no further
+        inputs = compare(small_config(**case), groups, folder / str(number) if saves else None)
         agreed.append(case)
     model = build(small_config(**LEAST), groups)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")

@@ -4,6 +4,7 @@ import shutil
 from functools import partial
 
 import pytest
+import torch
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
