@@ -13,7 +13,7 @@ from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import Scores, require_text, score
-from retro.model.retro import load_for_inference
+from retro.model.loading import load_for_inference
 from retro.retrieval.database import Database
 
 

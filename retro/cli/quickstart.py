@@ -28,7 +28,8 @@ from retro.evaluation.scores import Scores, score
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams
 from retro.inference.sequence import Completion
-from retro.model.retro import RetroModel, load_for_inference
+from retro.model.loading import load_for_inference
+from retro.model.retro import RetroModel
 from retro.retrieval.database import Database
 from retro.storage import Format
 from retro.training.metrics import read_metrics

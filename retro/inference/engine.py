@@ -14,7 +14,8 @@ from retro.inference.runner import Runner
 from retro.inference.sampling import SamplingParams, sample
 from retro.inference.sequence import Completion, Sequence
 from retro.model.inputs import check_length
-from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel, load_for_inference
+from retro.model.loading import load_for_inference
+from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
 from retro.retrieval.database import Database
 from retro.storage import StrPath
 

@@ -13,7 +13,7 @@ from retro.attention.local import LocalContext, LocalNeighbors
 from retro.attention.ring import RingContext, RingNeighbors
 from retro.checkpoint.model_folder import ModelFolder, write_model_folder
 from retro.config import IGNORED, RetroConfig
-from retro.errors import RetroError, require
+from retro.errors import RetroError
 from retro.model.block import Source, Stack, final_norm
 from retro.model.copy_head import Candidates, CopyHead
 from retro.model.cross_attention import ChunkedCrossAttention
@@ -23,13 +23,12 @@ from retro.model.placement import Placement
 from retro.model.positions import Positions
 from retro.model.weights import input_weight
 from retro.ops import masks
-from retro.ops.hardware import best_device, dtype_for
 from retro.parallel.collectives import join_shards, own_shard
 from retro.parallel.groups import Groups
 from retro.parallel.head import TiedHead
 from retro.parallel.layers import ShardedEmbedding
 from retro.parallel.sequence import POSITIONS
-from retro.parallel.sharding import gather_state, shard_state, stream_whole
+from retro.parallel.sharding import stream_whole
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 
@@ -226,48 +225,9 @@ class RetroModel(nn.Module):
     @classmethod
     def from_pretrained(cls, folder: StrPath, groups: Groups | None = None) -> "RetroModel":
         """Load a model folder or a run, on the CPU and in evaluation mode."""
-        return cls._from_folder(ModelFolder.open(Path(folder)), groups)
-
-    @classmethod
-    def _from_folder(cls, stored: ModelFolder, groups: Groups | None) -> "RetroModel":
+        stored = ModelFolder.open(Path(folder))
         with torch.device("meta"):
             model = cls(stored.config, groups)
         stored.load_into(model, is_stage=model.groups.pipeline.size > 1)
         model.tokenizer = stored.tokenizer
         return model.eval()
-
-
-def outline(config: RetroConfig, groups: Groups) -> RetroModel:
-    """A model with names and shapes, and no memory."""
-    with torch.device("meta"):
-        return RetroModel(config, groups)
-
-
-def resharded(model: RetroModel, groups: Groups) -> RetroModel:
-    """A copy of `model` in fp32, split over other `groups`."""
-    require(model.groups.pipeline.size == 1, NEEDS_WHOLE_MODEL)
-    copy = outline(model.config, groups).to_empty(device="cpu")
-    wanted = dict(copy.named_parameters())
-    for name, parameter in model.named_parameters():
-        whole = gather_state(model, [(name, parameter)])
-        if name in wanted:
-            wanted[name].detach().copy_(shard_state(copy, whole.items())[name])
-            wanted[name].requires_grad_(parameter.requires_grad)
-    return copy
-
-
-def load_for_training(stored: ModelFolder, groups: Groups) -> RetroModel:
-    """Load this rank's shards, in fp32."""
-    return RetroModel._from_folder(stored, groups).float().train()
-
-
-def load_for_inference(
-    folder: StrPath,
-    precision: str | None = None,
-    groups: Groups | None = None,
-    device: torch.device | None = None,
-) -> RetroModel:
-    """Load onto `device` or the best one, in `precision` or else the fastest one there."""
-    device = device or best_device()
-    dtype = dtype_for(precision, device)
-    return RetroModel.from_pretrained(folder, groups).to(device, dtype)

@@ -5,7 +5,8 @@ from typing import Any
 
 from retro.config import RunConfig
 from retro.errors import require
-from retro.model.retro import RetroModel, outline
+from retro.model.loading import outline
+from retro.model.retro import RetroModel
 from retro.parallel.groups import Group, Groups
 from retro.planning.activations import Activations, Arithmetic
 from retro.planning.flops import flops_per_token

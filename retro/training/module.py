@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from retro.checkpoint.model_folder import ModelFolder
 from retro.config import IGNORED, OptimizerConfig, RetroConfig
 from retro.errors import require
-from retro.model.retro import RetroModel, RetroOutput, load_for_training, resharded
+from retro.model.loading import load_for_training, resharded
+from retro.model.retro import RetroModel, RetroOutput
 from retro.parallel.collectives import all_sum
 from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.retrieval.database import Database

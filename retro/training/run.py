@@ -19,7 +19,7 @@ from retro.config import RunConfig
 from retro.data.corpus import Corpus
 from retro.data.spool import Spool, spooled
 from retro.errors import require
-from retro.model.retro import outline
+from retro.model.loading import outline
 from retro.parallel.groups import Groups
 from retro.retrieval.database import Database
 from retro.storage import Format, is_vacant, locked, nearest_folder, staged_folder, write_text

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from retro.model.retro import RetroModel, outline
+from retro.model.loading import outline
+from retro.model.retro import RetroModel
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import shard_state, shardings_of, stream_whole
 from retro.parallel.transfers import collect, from_every_rank
