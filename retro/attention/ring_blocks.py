@@ -58,7 +58,10 @@ class RingBlocks:
             offset = self._hide_other_documents(piece, key_piece, overlap)
             if self._mask is not None:
                 added = self._mask[:, :, rows, _moved(overlap.columns, key_piece * size)]
-                offset = added.to(self._dtype) if offset is None else offset + added
+                # The least number is a common way to write -inf, and would swamp the log-sum-exp.
+                is_hidden = added == torch.finfo(added.dtype).min
+                added = added.to(self._dtype).masked_fill(is_hidden, -torch.inf)
+                offset = added if offset is None else offset + added
             seed = self._seed + piece * 2 * ranks + key_piece
             seen = Visibility(offset, self._is_causal and key_piece == piece, self._dropout, seed)
             yield rows, _moved(overlap.columns, key_half * size), seen

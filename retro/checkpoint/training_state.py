@@ -130,7 +130,9 @@ class Checkpoint:
             if not self._pieces[key]:
                 raise ValueError(f"it lacks {key}")
             first = self._pieces[key][0][0]
-            if sharding is None or not first.ndim:
+            if not first.ndim:  # a step count, which the optimizer puts where it wants it
+                return first.clone()
+            if sharding is None:
                 return first.to(like.device, copy=True)
             shard, dim, found = like.new_zeros(like.shape), sharding.dim, 0
             for piece, starts in self._pieces[key]:

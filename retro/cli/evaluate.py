@@ -8,7 +8,7 @@ from retro.checkpoint.model_folder import ModelFolder
 from retro.cli.database import corpus_of
 from retro.cli.output import show
 from retro.cli.process import keep_freed_memory
-from retro.cli.ranks import started_ranks
+from retro.cli.ranks import Ranks
 from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.report import write_report
@@ -29,14 +29,19 @@ def run(arguments: Namespace) -> None:
         1 <= tensor <= heads,
         f"--tensor-parallel is {tensor}; it must be from 1 to the model's {heads} heads",
     )
+    ranks = Ranks(arguments.devices, tensor)
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
-        # What is wrong with the text shows here, before any other rank has started.
-        table = database.join(corpus, Path(folder)) if corpus else database.table("validation")
-        require_text(table)
-        with started_ranks(arguments.devices, tensor) as (groups, device):
-            model = load_for_inference(arguments.model, arguments.precision, groups, device)
-            scores = score(model, table)
+        if ranks.leads_node:  # and finds what is wrong with the text before others have started
+            require_text(
+                database.join(corpus, Path(folder)) if corpus else database.table("validation")
+            )
+        groups, device = ranks.start()
+        joined = Path(ranks.from_node_leader(folder))
+        table = database.open_joined(joined) if corpus else database.table("validation")
+        model = load_for_inference(arguments.model, arguments.precision, groups, device)
+        scores = score(model, table)
+        ranks.from_node_leader("all have scored")
         if groups.data.rank == groups.tensor.rank == 0:
             _present(scores, arguments)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from retro.cli.output import show
-from retro.cli.process import importing
+from retro.cli.process import importing, quieten_lightning
 from retro.cli.train import compose, run_config, split_settings
 from retro.retrieval.database import Database
 
@@ -23,6 +23,7 @@ def _plan(arguments: Namespace, values: dict[str, Any]) -> None:
         from retro.planning.plan import plan
         from retro.training.run import RUN_FORMAT
 
+    quieten_lightning()
     if places["out"]:
         RUN_FORMAT.require_room(Path(str(places["out"])))
     figures = plan(config)

@@ -8,7 +8,8 @@ import platform
 import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PR_SET_PDEATHSIG = 1
@@ -44,10 +45,17 @@ def launching() -> Iterator[None]:
         del os.environ[_HAS_LAUNCHER]
 
 
+def is_torchrun_rank() -> bool:
+    """A command that one of torchrun's ranks has started inherits its variables, and is no rank."""
+    with suppress(OSError):
+        if b"\0LOCAL_RANK=" in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes():
+            return False
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def end_with_launcher() -> None:
     """A rank that outlived a killed launcher would hold on to its device, or to the run's lock."""
-    is_launched = _HAS_LAUNCHER in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-    if is_launched and platform.system() == "Linux":
+    if (_HAS_LAUNCHER in os.environ or is_torchrun_rank()) and platform.system() == "Linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 

@@ -29,6 +29,7 @@ from retro.parallel.head import TiedHead
 from retro.parallel.layers import ShardedEmbedding
 from retro.parallel.sequence import POSITIONS
 from retro.parallel.sharding import stream_whole
+from retro.parallel.transfers import from_every_rank
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 
@@ -221,6 +222,8 @@ class RetroModel(nn.Module):
                 write_model_folder(Path(folder), self.config, weights, self.tokenizer)
         finally:
             deque(weights, maxlen=0)  # the other ranks send theirs here, whatever the first does
+            for group in (self.groups.pipeline, self.groups.tensor):
+                from_every_rank("the folder is written", group)
 
     @classmethod
     def from_pretrained(cls, folder: StrPath, groups: Groups | None = None) -> "RetroModel":

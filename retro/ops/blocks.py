@@ -31,7 +31,8 @@ def attend_block(query: Tensor, key: Tensor, value: Tensor, seen: Visibility) ->
     """The output and the log-sum-exp, in fp32 at least. A row without keys has 0 and -inf."""
     kernel, wide = _kernel_for(query, seen), wide_dtype(query)
     seen = kernel.prepare(seen, query)
-    query, key, value = _swapped(query, key, value)
+    # Called directly, the kernels take it on trust that a head's channels are adjacent.
+    query, key, value = _swapped(*(x.contiguous() for x in (query, key, value)))
     attended, total = kernel.forward(query, key, value, seen)
     if seen.offset is not None:  # fused kernels give such a row a log-sum-exp of 0
         is_seen = seen.offset > -torch.inf
@@ -139,7 +140,7 @@ class CudaKernel(PlainKernel):
         if seen.offset is None:
             return seen
         length = seen.offset.shape[-1]
-        offset = F.pad(seen.offset.to(query.dtype), (0, -length % 16))[..., :length]
+        offset = F.pad(seen.offset.to(query.dtype), (0, -length % 16)).contiguous()[..., :length]
         return replace(seen, offset=offset.expand(len(query), query.shape[2], -1, -1))
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, seen: Visibility) -> list[Tensor]:

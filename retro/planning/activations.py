@@ -36,6 +36,7 @@ class Activations:
         if config.activation_checkpointing:
             kept = len(blocks) * stream.width * self.arithmetic.stored
             passing += max(blocks)
+        passing = max(passing, stream.ring_scores(model.groups.context.size))
         if placement.is_last:
             head, head_gradients = self._head()
             kept, passing = kept + head, max(passing, head_gradients)
@@ -155,3 +156,10 @@ class _Stack:
     def feed_forward_gradients(self) -> float:
         """What the backward pass through a block holds at once."""
         return 2 * self._channels * self._sizes.computed + 2 * self.width * self._sizes.stored
+
+    def ring_scores(self, ranks: int) -> float:
+        """Under attention dropout, a ring's backward pass holds several copies of a block."""
+        if ranks == 1 or not self.config.attention_dropout:
+            return 0
+        piece = self.config.sequence_length / (2 * ranks)
+        return 5 * self._heads * piece * _FP32 / 2  # a piece has half of the rank's tokens

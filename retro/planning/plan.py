@@ -10,8 +10,8 @@ from retro.model.retro import RetroModel
 from retro.parallel.groups import Group, Groups
 from retro.planning.activations import Activations, Arithmetic
 from retro.planning.flops import flops_per_token
+from retro.planning.hardware import hardware_of
 from retro.training.optimizer import parameter_groups
-from retro.training.trainer import devices_of, runs_on_cpu, trainer_arguments
 
 # Training keeps freed memory, of which glibc cannot reuse all. The share is a measured one.
 _HEAP_GAPS = 0.6
@@ -26,8 +26,7 @@ _PRECISIONS = {
 
 def plan(config: RunConfig) -> dict[str, Any]:
     """The figures that `retro plan --json` prints. The devices need not exist."""
-    arguments, layout = trainer_arguments(config), config.parallel
-    devices, precision = devices_of(arguments), arguments["precision"]
+    (devices, on_cpu, precision), layout = hardware_of(config), config.parallel
     require(
         precision in _PRECISIONS,
         f"trainer.precision is {precision!r}; it must be auto, 32, bf16, 16 or one of "
@@ -36,7 +35,7 @@ def plan(config: RunConfig) -> dict[str, Any]:
     layout.check_precision(precision == "16-mixed")
     data = layout.data_ranks(devices)
     rows, count = config.data.micro_batches(data, layout.pipeline)
-    arithmetic = Arithmetic(*_PRECISIONS[precision], on_cpu=runs_on_cpu(arguments))
+    arithmetic = Arithmetic(*_PRECISIONS[precision], on_cpu=on_cpu)
 
     whole = outline(config.model, Groups())
     flops, tensor = flops_per_token(whole), Group(size=layout.tensor)

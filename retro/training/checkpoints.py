@@ -3,7 +3,6 @@
 import itertools
 import logging
 import shutil
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from retro.checkpoint.training_state import (
 from retro.config import CheckpointConfig
 from retro.errors import RetroError, require
 from retro.parallel.sharding import own_names, shardings_of
+from retro.parallel.transfers import from_every_rank
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.optimizer import holds_state, named_state, parameter_names
@@ -42,6 +42,9 @@ class RunCheckpoints(pl.Callback):
         self._is_terminated = False
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        # Lightning's own handler would stop ranks at different moments, and communicate in the
+        # midst of whatever they were doing.
+        trainer._signal_connector._sigterm_notifier_fn = self._note_termination  # type: ignore[method-assign]
         if path := self._newest_sound(trainer):
             if trainer.is_global_zero:
                 log.info("Resuming from %s", path)
@@ -51,12 +54,7 @@ class RunCheckpoints(pl.Callback):
             if isinstance(logger, MetricsFile):
                 logger.continue_from(trainer.global_step)
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # Lightning's handler stops ranks at different moments, and communicates in the midst of
-        # whatever they are doing. It restores the original one when it is done.
-        signal.signal(signal.SIGTERM, self._note_termination)
-
-    def _note_termination(self, *args: Any) -> None:
+    def _note_termination(self, signum: Any, _: Any) -> None:
         self._is_terminated = True
 
     def on_train_batch_start(
@@ -76,8 +74,11 @@ class RunCheckpoints(pl.Callback):
 
     def _newest_sound(self, trainer: pl.Trainer) -> Path | None:
         damaged: dict[Path, str] = {}
-        for path in reversed(checkpoints_in(self.folder)):
-            if damage := damage_in(path, world_of(trainer)):
+        world = world_of(trainer)
+        # The first rank's listing, as the others' may lag behind on a shared file system.
+        names, *_ = from_every_rank([path.name for path in checkpoints_in(self.folder)], world)
+        for path in (self.folder / name for name in reversed(names)):
+            if damage := damage_in(path, world):
                 damaged[path] = damage
                 continue
             for newer in damaged if trainer.is_global_zero else ():

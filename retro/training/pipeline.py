@@ -67,17 +67,18 @@ class Pipeline:
         If gradients are enabled, those of that sum are added to the parameters'.
         """
         tokens = inputs["input_ids"]
+        zero = torch.zeros((), dtype=torch.float32, device=tokens.device)  # whatever the default
         losses: list[Tensor] = []
         run: Any = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
         with torch.autocast(tokens.device.type, enabled=False):  # which is not for backward passes
             run(
-                target=torch.full((len(tokens),), scale, device=tokens.device),
+                target=zero.new_full((len(tokens),), scale),
                 losses=losses,
                 return_outputs=False,
                 numbers=number + torch.arange(len(tokens)),
                 **inputs,
             )
-        own = sum((loss.detach() for loss in losses), torch.zeros((), device=tokens.device))
+        own = sum((loss.detach().float() for loss in losses), zero)
         return all_sum(own, self._group)
 
 

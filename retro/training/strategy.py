@@ -38,6 +38,10 @@ class MegatronStrategy(DDPStrategy):
         self.layout = ParallelConfig(
             tensor=tensor, pipeline=pipeline, context=context, sequence=sequence
         )
+        require(
+            pipeline == 1 or not ddp_arguments.get("static_graph"),
+            "static_graph allows one backward pass a step, and a pipeline has many; leave it out",
+        )
         self.groups = Groups()
 
     def check_layout(self) -> None:

@@ -1,6 +1,7 @@
 """A Lightning `Trainer` from a run's settings."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning_fabric.utilities.exceptions import MisconfigurationException
@@ -42,16 +44,19 @@ def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.
         callbacks.append(StepProgressBar())
     layout = config.parallel
     is_alone = arguments.get("devices") == arguments.get("num_nodes") == layout.size == 1
+    cluster = None if is_alone else _cluster()
     with reporting_trainer_errors(TypeError, ValueError):
         trainer = pl.Trainer(
             **arguments,
             strategy="auto" if is_alone else MegatronStrategy(**layout.to_dict()),
-            plugins=_cluster(),
+            plugins=cluster,
             callbacks=callbacks,
             enable_checkpointing=False,  # Lightning's own would be pickles
             logger=list(loggers),
             default_root_dir=out,
         )
+        if cluster:
+            cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
     _, accumulated = config.data.micro_batches(
         layout.data_ranks(trainer.world_size), layout.pipeline
     )
@@ -60,10 +65,13 @@ def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.
     return trainer
 
 
-def _cluster() -> SLURMEnvironment | None:
-    """Under `srun`, Lightning would save a pickle of its own when signalled, and resume from it."""
-    is_slurm = not TorchElasticEnvironment.detect() and SLURMEnvironment.detect()
-    return SLURMEnvironment(auto_requeue=False) if is_slurm else None
+def _cluster() -> SLURMEnvironment | LightningEnvironment | None:
+    """Lightning's own choice, except in a SLURM job without torchrun."""
+    if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
+        return None
+    if os.environ["SLURM_NTASKS"] == "1":  # which it would take for the only rank
+        return LightningEnvironment()
+    return SLURMEnvironment(auto_requeue=False)  # which would write a pickle, and resume from it
 
 
 @contextmanager
@@ -86,30 +94,9 @@ def trainer_arguments(config: RunConfig) -> dict[str, Any]:
     _check_values(arguments)
     precision = str(arguments.get("precision", "auto"))
     if precision == "auto":
-        device = torch.device("cpu") if runs_on_cpu(arguments) else best_device()
-        is_elsewhere = device.type == "cpu" and not runs_on_cpu(arguments)  # as in a plan
-        precision = "bf16" if is_elsewhere else best_precision(device)
+        on_cpu = arguments.get("accelerator") == "cpu"
+        precision = best_precision(torch.device("cpu") if on_cpu else best_device())
     return arguments | {"precision": _LIGHTNING_PRECISIONS.get(precision, precision)}
-
-
-def runs_on_cpu(arguments: dict[str, Any]) -> bool:
-    accelerator = arguments.get("accelerator", "auto")
-    return best_device().type == "cpu" if accelerator == "auto" else accelerator == "cpu"
-
-
-def devices_of(arguments: dict[str, Any]) -> int:
-    """How many ranks a trainer would have, where its machines may not be at hand."""
-    devices, kinds = arguments.get("devices", "auto"), ("auto", "cpu", "gpu", "cuda")
-    accelerator = arguments.get("accelerator", "auto")
-    require(accelerator in kinds, f"trainer.accelerator is {accelerator!r}; use {', '.join(kinds)}")
-    if devices in ("auto", -1):
-        devices = 1 if runs_on_cpu(arguments) else torch.cuda.device_count() or devices
-    count = len(devices) if isinstance(devices, list) else devices
-    require(
-        type(count) is int and count >= 1,
-        f"trainer.devices is {devices!r}; give the number of devices in each node",
-    )
-    return count * arguments.get("num_nodes", 1)
 
 
 def _check_values(arguments: dict[str, Any]) -> None:

@@ -157,6 +157,16 @@ def test_one_process_needs_no_group():
     assert [get_chunk_id(rank, 3) for rank in range(3)] == [(0, 5), (1, 4), (2, 3)]
 
 
+def test_strided_inputs_and_rows_hidden_by_the_least_number():
+    *qkv, grad = torch.randn(2, 6, 8, 2, 4).transpose(2, 3).unbind(-1)
+    forbidden = torch.rand(2, 6, 6).mT < 0.3
+    forbidden[0, 2] = True
+    mask = forbidden[:, None] * torch.finfo(torch.float32).min
+    expected = results(lambda *qkv: reference.attention(*qkv, forbidden), *qkv, grad)
+    actual = results(lambda *qkv: RingFlashAttention.apply(*qkv, None, mask), *qkv, grad)
+    torch.testing.assert_close(actual, expected)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -91,7 +91,8 @@ def places(tmp_path_factory, corpus, database, trained):
             "parallel.tensor times parallel.pipeline is 4",
         ),
         ("plan trainer.devices=3", "data-parallel ranks (3)"),
-        ("plan parallel.pipeline=2 trainer.devices=2 trainer.precision=16", "use bf16-mixed"),
+        ("plan parallel.pipeline=2 trainer.accelerator=gpu trainer.precision=16", "use bf16-mixed"),
+        ("plan trainer.gradient_clip_algorithm=mean", "gradient_clip_algorithm"),
         ("plan parallel.tensor=3 parallel.sequence=true", "multiple of 3"),
         (
             "plan parallel.tensor=3 parallel.sequence=true data.sequence_length=192",

@@ -1,6 +1,7 @@
 import dataclasses
 import difflib
 import math
+import os
 from unittest import mock
 
 import numpy as np
@@ -16,7 +17,7 @@ from retro.evaluation.overlap import longest_shared_runs
 from retro.evaluation.passage import telling_passage
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import score
-from tests.helpers import documents, run_command
+from tests.helpers import documents, run_command, run_python
 from tests.ranks import on_ranks
 
 
@@ -101,10 +102,18 @@ def evaluate_in_small_batches(*words):
         return run_command(*words)
 
 
-def test_several_devices_give_the_same_scores_once(trained, database, tmp_path):
+def test_several_devices_give_the_same_scores_once(trained, database, corpus, tmp_path):
     words = ("eval", trained, "--db", database.path, "--precision", 32, "--json")
+    words += ("--data", corpus / "00.txt", "--data", corpus / "01.txt")
     options = ("--tensor-parallel", 2, "--report", tmp_path / "report.html")
     first, *others = on_ranks(4, evaluate_in_small_batches, *words, *options)
     torch.testing.assert_close(first.json(), run_command(*words).json(), atol=0, rtol=1e-5)
     assert [(result.status, result.stdout) for result in others] == [(0, "")] * 3
     assert f"{first.json()['off']['perplexity']:.2f}" in (tmp_path / "report.html").read_text()
+
+
+def test_a_command_that_a_rank_starts_is_no_rank():
+    ask = "from retro.cli.process import is_torchrun_rank as ask; print(ask(), flush=True)"
+    script = f"import subprocess, sys; {ask}; subprocess.run([sys.executable, '-c', {ask!r}])"
+    environment = os.environ | {"TORCHELASTIC_RUN_ID": "test", "LOCAL_RANK": "0"}
+    assert run_python("-c", script, env=environment).stdout.split() == ["True", "False"]

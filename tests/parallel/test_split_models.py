@@ -127,7 +127,6 @@ def compare_stages(folder):
         config = small_config(**case)
         stage, whole = build(config, groups), dict(build(config, Groups()).state_dict())
         stage.save_pretrained(folder)
-        dist.barrier()
         saved, again = (RetroModel.from_pretrained(folder, x) for x in (None, groups))
         torch.testing.assert_close(dict(saved.state_dict()), whole, atol=0, rtol=0)
         torch.testing.assert_close(again.state_dict(), stage.state_dict(), atol=0, rtol=0)

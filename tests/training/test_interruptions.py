@@ -92,6 +92,21 @@ def test_sigterm_finishes_the_step_and_saves(count, size, plain, database, tmp_p
     assert_same_outcome(tmp_path / "run", plain)
 
 
+def train_and_terminate_in_the_sanity_check(*words):
+    def terminate(module, *arguments):
+        if module.trainer.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with mock.patch.object(RetroModule, "on_validation_batch_start", terminate):
+        return run_command(*train_words(*words, "trainer.num_sanity_val_steps=2"))
+
+
+def test_sigterm_before_the_first_step_stops_all_ranks(database, tmp_path):
+    words = database.path, tmp_path / "run", "parallel.tensor=2"
+    results = Ranks(2, train_and_terminate_in_the_sanity_check, *words).results(120)
+    assert [result.status for result in results] == [143, 0]
+
+
 def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[-9] ^= 1

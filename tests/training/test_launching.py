@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_command
 from tests.ranks import free_port
 from tests.training.runs import curve, train, train_words, wait_until
 
@@ -58,7 +58,9 @@ def assert_trained_one_model(run, database, folder):
     assert len(list(run.glob("checkpoints/step-00000003/rank-*"))) == 2
 
 
-def test_lightnings_ranks_train_and_stop_on_sigterm(database, tmp_path):
+def test_lightnings_ranks_train_and_stop_on_sigterm(database, tmp_path, monkeypatch):
+    for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"):  # as in a job of one task
+        monkeypatch.setenv(name, "1")
     run, layout = tmp_path / "run", ("trainer.devices=2", "parallel.pipeline=2")
     command = [sys.executable, "-m", "retro", *train_words(database.path, run, *ENDLESS, *layout)]
     with started(command, tmp_path / "log") as process:
@@ -69,6 +71,14 @@ def test_lightnings_ranks_train_and_stop_on_sigterm(database, tmp_path):
     assert (run / f"checkpoints/step-{last:08d}").exists()
     assert (tmp_path / "log").read_text().count(f"Stopped at step {last};") == 1
     assert_trained_one_model(run, database, tmp_path)
+
+
+def test_devices_that_are_not_sruns_tasks_are_refused(database, tmp_path, monkeypatch):
+    tasks = {"NTASKS": "4", "NTASKS_PER_NODE": "4", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}
+    for name, value in tasks.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    words = train_words(database.path, tmp_path / "run", "trainer.devices=2")
+    run_command(*words).assert_refused("--ntasks-per-node=4")
 
 
 def test_the_slurm_script_trains_on_two_nodes_and_a_killed_rank_ends_both(database, tmp_path):

@@ -74,7 +74,7 @@ def train_and_observe(db, out, *overrides):
     model = seen["model"]
     return {
         "tensor_rank": model.groups.tensor.rank,
-        "weights": {name: x.detach().numpy() for name, x in model.named_parameters()},
+        "weights": {name: x.detach().float().numpy() for name, x in model.named_parameters()},
         "sharded": set(shardings_of(model)),
         "moments": sum(state["exp_avg"].numel() for state in seen["optimizer"].state.values()),
         "replicas": model.groups.replicas.size,
@@ -177,3 +177,15 @@ def test_a_layout_resumes_from_another(ranks, moves, held, folder, database, tmp
     for new in moves:
         assert not (tmp_path / f"{new}.gradients").exists()  # it did not start again
         assert_follows_one_process(tmp_path / new, folder / "alone")
+
+
+def test_half_precision_under_every_kind_of_split_follows_the_curve(folder, database, tmp_path):
+    layouts = {
+        "mixed": (TENSOR, SEQUENCE, PIPELINE, "data.micro_batch_size=4", "trainer.precision=bf16"),
+        "true": (PIPELINE, CONTEXT, "data.micro_batch_size=4", "trainer.precision=bf16-true"),
+    }
+    on_ranks(4, train_layouts, database.path, tmp_path, layouts)
+    for name in layouts:
+        torch.testing.assert_close(
+            curve(tmp_path / name), curve(folder / "alone"), atol=0.05, rtol=0
+        )

@@ -46,6 +46,8 @@ def test_lightnings_own_checkpoints_resume_exactly(database, tmp_path):
 def test_a_layout_that_does_not_divide_is_refused_before_any_process_starts():
     with pytest.raises(RetroError, match=r"parallel.tensor is 2.*\(3\)"):
         quiet_trainer(devices=3, strategy=MegatronStrategy(tensor=2))
+    with pytest.raises(RetroError, match="static_graph"):
+        MegatronStrategy(pipeline=2, static_graph=True)
 
 
 def validate_under_each_layout(run, path):
