@@ -5,12 +5,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from retro import Engine, RetroError, RetroModel, SamplingParams
+from benchmarks.memory import peak_bytes
+from retro import Engine, RetroConfig, RetroError, RetroModel, SamplingParams
 from retro.config import ParallelConfig
+from retro.model.loading import outline
 from retro.parallel.collectives import all_sum, join_shards
 from retro.parallel.dropout import AttentionDropout
 from retro.parallel.gradients import complete_gradients, gradient_norm
-from retro.parallel.groups import Groups, initialize_groups
+from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.parallel.sharding import gather_state, shard_state
 from tests.helpers import AIDS, awkward_inputs, gradients, small_config
 from tests.ranks import on_ranks
@@ -145,3 +147,15 @@ def check_attention_dropout(group):
     inside, after = (join_shards(x[None], group, 0) for x in (draws, torch.rand(64)))
     assert not torch.equal(*inside)
     assert torch.equal(*after)
+
+
+def bytes_to_build_a_shard():
+    config = RetroConfig(vocab_size=512, hidden_size=512, num_layers=16)
+    groups = Groups(tensor=Group(size=2), pipeline=Group(size=4, rank=1))
+    build(small_config(num_layers=4), groups)  # which loads the code
+    whole = sum(parameter.nbytes for parameter in outline(config, Groups()).parameters())
+    return peak_bytes(lambda: build(config, groups)) / whole
+
+
+def test_a_rank_builds_little_more_than_its_eighth_of_a_model():
+    assert on_ranks(1, bytes_to_build_a_shard)[0] < 1 / 4
