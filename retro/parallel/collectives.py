@@ -26,13 +26,15 @@ def all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
     """Every rank's `x`, concatenated along `dim`. Not differentiable."""
     assert group.handle is not None
     stacked = functional.all_gather_single(x[None].contiguous(), 0, group.handle)
-    return torch.cat(functional.wait_tensor(stacked).unbind(), dim)
+    dim %= x.ndim
+    return functional.wait_tensor(stacked).movedim(0, dim).flatten(dim, dim + 1)
 
 
 def sum_and_split(x: Tensor, group: Group, dim: int) -> Tensor:
     """This rank's part along `dim` of the sum of `x`. Not differentiable."""
     assert group.handle is not None
-    parts = torch.stack(x.chunk(group.size, dim))
+    dim %= x.ndim
+    parts = x.unflatten(dim, (group.size, -1)).movedim(dim, 0).contiguous()
     total = functional.reduce_scatter_single(parts, "sum", 0, group.handle)
     return functional.wait_tensor(total).squeeze(0)
 
@@ -73,7 +75,7 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
-        return all_gather(x, group, dim)
+        return all_gather(x, group, dim).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
