@@ -167,17 +167,11 @@ class RetroModule(pl.LightningModule):
         if not self._pipeline:
             super().backward(loss, *args, **kwargs)
 
-    def optimizer_step(
-        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
-    ) -> None:
-        # Set here, as a sharded optimizer reads the rate before it calls the closure and its hooks.
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         settings = self.optimizer_config
         self._lr = settings.lr * settings.lr_factor(self.global_step, self.total_steps)
         for group in optimizer.param_groups:
             group["lr"] = self._lr
-        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         complete_gradients(self.model, self.model.groups)
         self._grad_norm = gradient_norm(self.model, self.model.groups)
 

@@ -1,7 +1,9 @@
 """AdamW whose state is dealt out to the replicas of a model."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import AdamW, Optimizer
 
@@ -18,6 +20,13 @@ class ShardedAdamW(ZeroRedundancyOptimizer):
         super().__init__(groups, AdamW, replicas.handle, parameters_as_bucket_view=True, **options)
         self.held = {x for group in self.optim.param_groups for x in group["params"]}
         self.state = self.optim.state
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        # The closure may set the learning rate, which the parent would read too early.
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        super().step(**options)
+        return loss
 
     def state_dict(self) -> dict[str, Any]:
         return Optimizer.state_dict(self)
