@@ -127,15 +127,13 @@ class RetroModel(nn.Module):
         check_inputs(config, self._layout, input_ids, neighbor_ids, targets, document_ids)
         tokens = input_ids.long()
         documents = self.documents_of(tokens, document_ids)
-        neighbors: Neighbors | None = None
+        found = None
         if neighbor_ids is not None and config.retrieves and neighbor_ids.numel():
             found = tokens, documents, neighbor_ids.long()
-            is_cut = ring.size > 1
-            neighbors = (
-                RingNeighbors(config, ring, *found) if is_cut else LocalNeighbors(config, *found)
-            )
         if ring.size > 1:
-            return RingContext(config, ring, documents, neighbors), documents
+            own = RingNeighbors(config, ring, *found) if found else None
+            return RingContext(config, ring, documents, own), documents
+        neighbors = LocalNeighbors(config, *found) if found else None
         return LocalContext(config, documents, neighbors), documents
 
     def _predict(

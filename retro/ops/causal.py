@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from retro.ops.attention import attention
+from retro.ops.blocks import wide_dtype
 from retro.ops.masks import PADDING, document_mask
 
 
@@ -104,7 +105,7 @@ def _kernel_backward(grad: Tensor, *saved: Tensor) -> list[Tensor]:
 
 
 def _new_log_sum_exp(query: Tensor) -> Tensor:
-    return query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
+    return query.new_empty(query.shape[:3], dtype=wide_dtype(query))
 
 
 @torch.library.custom_op("retro::causal_attention", mutates_args=())

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.plugins import MixedPrecision
 
 from retro import RetroError, RetroModel
 from retro.config import OptimizerConfig, ParallelConfig
@@ -93,3 +94,23 @@ def test_lightnings_own_checkpoints_move_between_layouts(database, tmp_path):
     (actual,), (expected,) = actual["optimizer_states"], expected["optimizer_states"]
     assert actual["param_groups"] == expected["param_groups"]
     torch.testing.assert_close(actual["state"], expected["state"])
+
+
+def fit_with_a_loss_scaler(path, devices):
+    """Its first scale overflows, so that steps are skipped before any is taken."""
+    data = RetroDataModule(path, DATA)
+    module = RetroModule(small_config(**data.database.model_settings(), bias=False))
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40, backoff_factor=2.0**-32)
+    strategy = MegatronStrategy(context=2) if devices > 1 else "auto"
+    options = {"devices": devices, "strategy": strategy, "max_steps": 3, "limit_val_batches": 0}
+    trainer = quiet_trainer(plugins=MixedPrecision("16-mixed", "cpu", scaler), **options)
+    trainer.fit(module, data)
+    steps = {int(state["step"]) for state in trainer.optimizers[0].state.values()}
+    return steps, scaler.get_scale(), trainer.callback_metrics["train_loss"].item()
+
+
+def test_fp16_skips_the_same_steps_with_a_sharded_optimizer(database):
+    steps, scale, loss = fit_with_a_loss_scaler(database.path, 1)
+    assert (steps, scale) == ({2}, 256)
+    expected = (steps, scale, pytest.approx(loss, abs=1e-3))
+    assert on_ranks(2, fit_with_a_loss_scaler, database.path, 2) == [expected] * 2
