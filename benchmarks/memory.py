@@ -107,7 +107,7 @@ def as_rank(kind: str, *words: str) -> None:
         used = training_bytes(*words)
     else:
         used = tensor_bytes(*words)
-    world = Group.of(dist.group.WORLD) if dist.is_initialized() else Group()
+    world = Group.world()
     peaks = from_every_rank(used, world)
     if world.rank == 0:
         print(max(peaks))

@@ -16,7 +16,7 @@ from retro.errors import RetroError, one_line, require
 StrPath = str | os.PathLike[str]
 _INNER_STAGING = ".partial"
 _UNCOUNTED = {_INNER_STAGING, "lost+found"}
-_PARSE_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
+PARSE_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
 
 
 class NewerFormatError(RetroError):
@@ -66,7 +66,7 @@ class Format:
     @contextmanager
     def reading(self, folder: Path, *also: type[Exception]) -> Iterator[None]:
         """Report a failure to parse the folder's files as damage to the folder."""
-        signs_of_damage: tuple[type[Exception], ...] = (*_PARSE_ERRORS, *also)
+        signs_of_damage: tuple[type[Exception], ...] = (*PARSE_ERRORS, *also)
         try:
             yield
         except RetroError:

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from retro.attention.ring_blocks import RingBlocks
-from retro.ops.blocks import attend_block, block_gradients, merge_block, wide_dtype
+from retro.ops.blocks import (
+    attend_block,
+    block_gradients,
+    empty_gradients,
+    empty_results,
+    merge_block,
+    wide_dtype,
+)
 from retro.parallel.groups import Group
 from retro.parallel.transfers import pass_on
 
@@ -105,14 +112,6 @@ def _backward(
     return [query_grad.to(query.dtype), *(x.to(key.dtype, copy=True) for x in arrival())]
 
 
-def _forward_shapes(query: Tensor, *others: Any) -> list[Tensor]:
-    return [query.new_empty(query.shape), query.new_empty(query.shape[:3], dtype=wide_dtype(query))]
-
-
-def _backward_shapes(grad: Tensor, saved: list[Tensor], *others: Any) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in saved[:3]]
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
     ctx.options = inputs[6:]
@@ -123,6 +122,6 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     return *_backward(grads[0], saved, documents, mask, seed, *ctx.options), *[None] * 6
 
 
-_forward.register_fake(_forward_shapes)
-_backward.register_fake(_backward_shapes)
+_forward.register_fake(empty_results)
+_backward.register_fake(empty_gradients)
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -30,10 +30,13 @@ def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]
         parts.append(list(part))
         part.clear()
 
+    size = 0
     for name, tensor in tensors:
-        if part and sum(x.nbytes for x in (tensor, *part.values())) > MAX_FILE_BYTES:
+        if part and size + tensor.nbytes > MAX_FILE_BYTES:
             flush()
+            size = 0
         part[name] = tensor
+        size += tensor.nbytes
     flush()
     numbered = (f"{stem}-{n + 1:05d}-of-{len(parts):05d}" for n in range(len(parts)))
     files = [f"{name}.safetensors" for name in (numbered if len(parts) > 1 else [stem])]

@@ -20,11 +20,11 @@ from retro.checkpoint.tensors import tensor_files, write_file
 from retro.errors import one_line
 from retro.parallel.groups import Group
 from retro.parallel.sharding import Sharding
-from retro.parallel.transfers import from_every_rank
-from retro.storage import Format, NewerFormatError, file_digest, staged_folder
+from retro.parallel.transfers import from_every_rank, wait_for_all
+from retro.storage import PARSE_ERRORS, Format, NewerFormatError, file_digest, staged_folder
 
 CHECKPOINT_FORMAT = Format("checkpoint", "checkpoint.json", 2, made_by="retro train")
-_MISSING_OR_MALFORMED = (OSError, ValueError, LookupError, TypeError, SafetensorError)
+_MISSING_OR_MALFORMED = (*PARSE_ERRORS, SafetensorError)
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ def write_checkpoint(
     with ExitStack() as stack:
         if world.rank == 0:
             stack.enter_context(staged_folder(folder, staging))
-        from_every_rank("the staging folder is ready", world)
+        wait_for_all(world)
         path = staging / f"rank-{world.rank:05d}.safetensors"
         write_file(path, pieces, {"starts": json.dumps(starts)})
         files = dict(from_every_rank((path.name, file_digest(path).hex()), world))
         if world.rank == 0:
             CHECKPOINT_FORMAT.write(staging, {**asdict(progress), "files": files})
-    from_every_rank("the checkpoint is in place", world)
+    wait_for_all(world)
 
 
 def _open_manifest(folder: Path) -> tuple[Progress, dict[Path, str | None]]:

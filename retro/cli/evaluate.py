@@ -14,6 +14,7 @@ from retro.evaluation import tables
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import Scores, require_text, score
 from retro.model.loading import load_for_inference
+from retro.parallel.transfers import wait_for_all
 from retro.retrieval.database import Database
 
 
@@ -41,7 +42,7 @@ def run(arguments: Namespace) -> None:
         table = database.open_joined(joined) if corpus else database.table("validation")
         model = load_for_inference(arguments.model, arguments.precision, groups, device)
         scores = score(model, table)
-        ranks.from_node_leader("all have scored")
+        wait_for_all(ranks.world)  # before the joined text is removed
         if groups.data.rank == groups.tensor.rank == 0:
             _present(scores, arguments)
 

@@ -4,7 +4,6 @@ import os
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 
 from retro.cli.process import is_torchrun_rank, launching, quieten_lightning
 from retro.config import ParallelConfig
@@ -46,6 +45,10 @@ class Ranks:
     def leads_node(self) -> bool:
         return self._local_rank == 0
 
+    @property
+    def world(self) -> Group:
+        return Group.world() if self._count > 1 else Group()
+
     def start(self) -> tuple[Groups, torch.device]:
         if self._count == 1:
             return Groups(), best_device()
@@ -69,5 +72,4 @@ class Ranks:
 
     def from_node_leader(self, value: T) -> T:
         """The `value` of this node's first rank, once every rank has called this."""
-        world = Group.of(dist.group.WORLD) if self._count > 1 and dist.group.WORLD else Group()
-        return from_every_rank(value, world)[world.rank - self._local_rank]
+        return from_every_rank(value, self.world)[self.world.rank - self._local_rank]

@@ -31,8 +31,7 @@ class RingFlashAttention:
         Those may have fewer heads. `group` defaults to all ranks. `attn_mask` is added to the
         scores; it is [b, 1, local length, whole length], with columns in the sequence's order.
         """
-        handle = group or dist.group.WORLD
-        ring = Group.of(handle) if handle else Group()
+        ring = Group.of(group) if group else Group.world()
         _check(q, k, v)
         if attn_mask is not None:
             _check_mask(attn_mask, q, q.shape[1] * ring.size)

@@ -8,7 +8,7 @@ from retro.errors import require
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel.groups import Groups
-from retro.parallel.sharding import gather_state, shard_state
+from retro.parallel.sharding import shardings_of
 from retro.storage import StrPath
 
 
@@ -22,11 +22,11 @@ def resharded(model: RetroModel, groups: Groups) -> RetroModel:
     """A copy of `model` in fp32, split over other `groups`."""
     require(model.groups.pipeline.size == 1, NEEDS_WHOLE_MODEL)
     copy = outline(model.config, groups).to_empty(device="cpu")
-    wanted = dict(copy.named_parameters())
+    wanted, old, new = dict(copy.named_parameters()), shardings_of(model), shardings_of(copy)
     for name, parameter in model.named_parameters():
-        whole = gather_state(model, [(name, parameter)])
+        whole = old[name].gather(parameter) if name in old else parameter.detach()
         if name in wanted:
-            wanted[name].detach().copy_(shard_state(copy, whole.items())[name])
+            wanted[name].detach().copy_(new[name].shard(whole) if name in new else whole)
             wanted[name].requires_grad_(parameter.requires_grad)
     return copy
 

@@ -29,7 +29,7 @@ from retro.parallel.head import TiedHead
 from retro.parallel.layers import ShardedEmbedding
 from retro.parallel.sequence import POSITIONS
 from retro.parallel.sharding import stream_whole
-from retro.parallel.transfers import from_every_rank
+from retro.parallel.transfers import wait_for_all
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 
@@ -221,7 +221,7 @@ class RetroModel(nn.Module):
         finally:
             deque(weights, maxlen=0)  # the other ranks send theirs here, whatever the first does
             for group in (self.groups.pipeline, self.groups.tensor):
-                from_every_rank("the folder is written", group)
+                wait_for_all(group)
 
     @classmethod
     def from_pretrained(cls, folder: StrPath, groups: Groups | None = None) -> "RetroModel":

@@ -5,6 +5,7 @@ Queries are [b, q, heads, size], keys and values [b, k, kv heads, size], and a l
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,16 @@ class Visibility:
 
 def wide_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
+
+
+def empty_results(query: Tensor, *others: Any) -> list[Tensor]:
+    """Room for an attention operator's output and log-sum-exp."""
+    return [query.new_empty(query.shape), query.new_empty(query.shape[:3], dtype=wide_dtype(query))]
+
+
+def empty_gradients(grad: Tensor, saved: list[Tensor], *others: Any) -> list[Tensor]:
+    """Room for dQ, dK and dV, where `saved` begins with the query, key and value."""
+    return [x.new_empty(x.shape) for x in saved[:3]]
 
 
 def attend_block(query: Tensor, key: Tensor, value: Tensor, seen: Visibility) -> list[Tensor]:

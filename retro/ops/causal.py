@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from retro.ops.attention import attention
-from retro.ops.blocks import wide_dtype
+from retro.ops.blocks import empty_gradients, empty_results, wide_dtype
 from retro.ops.masks import PADDING, document_mask
 
 
@@ -88,7 +88,8 @@ def _has_log_sum_exp(query: Tensor) -> bool:
 
 def _kernel(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     if not _has_log_sum_exp(query):
-        return _public_kernel(query, key, value), _new_log_sum_exp(query).zero_()
+        unknown = query.new_zeros(query.shape[:3], dtype=wide_dtype(query))
+        return _public_kernel(query, key, value), unknown
     attended, log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         *_heads_first(query, key, value), is_causal=True
     )
@@ -104,15 +105,11 @@ def _kernel_backward(grad: Tensor, *saved: Tensor) -> list[Tensor]:
     return _heads_first(*grads)
 
 
-def _new_log_sum_exp(query: Tensor) -> Tensor:
-    return query.new_empty(query.shape[:3], dtype=wide_dtype(query))
-
-
 @torch.library.custom_op("retro::causal_attention", mutates_args=())
 def _forward(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> list[Tensor]:
     if _is_plain(documents):
         return [x.contiguous() for x in _kernel(query, key, value)]
-    outputs = [x.zero_() for x in _forward_shapes(query, key, value, documents)]
+    outputs = [x.zero_() for x in empty_results(query, key, value, documents)]
     for rows in _document_rows(documents, query.device):
         results = _kernel(*map(rows.gather, (query, key, value)))
         for result, output in zip(results, outputs, strict=True):
@@ -124,7 +121,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> li
 def _backward(grad: Tensor, saved: list[Tensor], documents: Tensor) -> list[Tensor]:
     if _is_plain(documents):
         return [x.contiguous() for x in _kernel_backward(grad, *saved)]
-    grads = [x.zero_() for x in _backward_shapes(grad, saved, documents)]
+    grads = [x.zero_() for x in empty_gradients(grad, saved, documents)]
     for rows in _document_rows(documents, grad.device):
         # A padded slot repeats its row's last token, which must not be counted twice.
         row_grad = rows.gather(grad) * rows.real[:, :, None, None]
@@ -132,14 +129,6 @@ def _backward(grad: Tensor, saved: list[Tensor], documents: Tensor) -> list[Tens
         for result, total in zip(results, grads, strict=True):
             rows.scatter(result, total)
     return grads
-
-
-def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> list[Tensor]:
-    return [query.new_empty(query.shape), _new_log_sum_exp(query)]
-
-
-def _backward_shapes(grad: Tensor, saved: list[Tensor], documents: Tensor) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in saved[:3]]
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: list[Tensor]) -> None:
@@ -151,6 +140,6 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     return *_backward(grads[0], saved, documents), None
 
 
-_forward.register_fake(_forward_shapes)
-_backward.register_fake(_backward_shapes)
+_forward.register_fake(empty_results)
+_backward.register_fake(empty_gradients)
 _forward.register_autograd(_differentiate, setup_context=_save)

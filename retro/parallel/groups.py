@@ -23,6 +23,10 @@ class Group:
         return cls(handle, handle.size(), handle.rank(), handle.group_name)
 
     @classmethod
+    def world(cls) -> "Group":
+        return cls.of(dist.group.WORLD) if dist.group.WORLD else cls()
+
+    @classmethod
     def named(cls, name: str) -> "Group":
         find = dist.distributed_c10d._resolve_process_group  # type: ignore[attr-defined]
         return cls.of(find(dist.distributed_c10d.GroupName(name))) if name else cls()

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from retro.ops.blocks import wide_dtype
 from retro.parallel.collectives import enter_shards, sum_shards
 from retro.parallel.sharding import Sharding
 
@@ -30,7 +31,7 @@ class ShardedNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """[..., this rank's channels] -> the same."""
         with torch.autocast(x.device.type, enabled=False):
-            wide = x.to(torch.promote_types(x.dtype, torch.float32))
+            wide = x.to(wide_dtype(x))
             # [channels, parts], true where a channel lies. One that pads a shard lies in none.
             numbers = self.channels.start + torch.arange(x.shape[-1], device=x.device)
             part = numbers[:, None] // (self.channels.size // self.parts)

@@ -74,3 +74,7 @@ def from_every_rank(item: T, group: Group) -> list[T]:
     if group.size > 1:
         dist.all_gather_object(items, item, group.handle)
     return items
+
+
+def wait_for_all(group: Group) -> None:
+    from_every_rank(None, group)

@@ -70,7 +70,7 @@ def train(
                 return
             raise SystemExit(128 + signal.SIGTERM) from None
         module.model.save_pretrained(out / "model")
-        trainer.strategy.barrier()  # no rank leaves while its shards are on their way
+        trainer.strategy.barrier()  # so that no replica ends before the model is written
         if trainer.is_global_zero:
             log.info("Saved %s after %d steps", out / "model", trainer.global_step)
 

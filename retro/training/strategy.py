@@ -110,8 +110,7 @@ def groups_of(trainer: pl.Trainer) -> Groups:
 
 
 def world_of(trainer: pl.Trainer) -> Group:
-    world = dist.group.WORLD
-    return Group.of(world) if world and trainer.world_size > 1 else Group()
+    return Group.world() if trainer.world_size > 1 else Group()
 
 
 def settle_buckets(module: nn.Module | None, parameters: Iterable[Tensor]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from retro.model.loading import outline
 from retro.model.retro import RetroModel
 from retro.parallel.groups import Groups
-from retro.parallel.sharding import shard_state, shardings_of, stream_whole
+from retro.parallel.sharding import shardings_of, stream_whole
 from retro.parallel.transfers import collect, from_every_rank
 from retro.training.optimizer import named_state, parameter_names
 
@@ -41,8 +41,8 @@ def take_shards(checkpoint: dict[str, Any], module: nn.Module, groups: Groups) -
     def shard(name: str, x: Tensor) -> Tensor:
         return shardings[name].shard(x) if name in shardings and x.ndim else x
 
-    weights = (item for item in checkpoint["state_dict"].items() if is_held(item[0]))
-    checkpoint["state_dict"] = shard_state(module, weights)
+    weights = checkpoint["state_dict"].items()
+    checkpoint["state_dict"] = {name: shard(name, x) for name, x in weights if is_held(name)}
     for optimizer in checkpoint.get("optimizer_states", []):
         names = parameter_names(optimizer)
         states = {
