@@ -16,6 +16,7 @@ import torch
 from retro import RetroConfig, RetroModel
 from retro.cli.main import main
 from retro.data.corpus import Document
+from retro.parallel.sharding import shardings_of
 
 ROOT = Path(__file__).parent.parent
 PAD, EOS = 0, 1
@@ -96,6 +97,15 @@ def awkward_inputs(config):
 def gradients(loss, model):
     names, parameters = zip(*model.named_parameters(), strict=True)
     return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
+
+
+def gather_state(model, tensors):
+    """The inverse of `shard_state`, on every rank."""
+    shardings = shardings_of(model)
+    return {
+        name: (shardings[name].gather(tensor) if name in shardings else tensor.detach()).cpu()
+        for name, tensor in tensors
+    }
 
 
 class Result(NamedTuple):

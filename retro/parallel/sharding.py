@@ -71,17 +71,8 @@ def shardings_of(model: nn.Module) -> dict[str, Sharding]:
     }
 
 
-def gather_state(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """Whole CPU tensors, from this rank's shards of tensors named like `model`'s parameters."""
-    shardings = shardings_of(model)
-    return {
-        name: (shardings[name].gather(tensor) if name in shardings else tensor.detach()).cpu()
-        for name, tensor in tensors
-    }
-
-
 def shard_state(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """The inverse of `gather_state`."""
+    """This rank's shards of whole tensors that are named like `model`'s parameters."""
     shardings = shardings_of(model)
     return {
         name: shardings[name].shard(tensor) if name in shardings else tensor

@@ -9,8 +9,7 @@ from retro import RetroError
 from retro.compat import nemo
 from retro.compat.nemo import LayerType, distributed
 from retro.parallel.collectives import join_shards
-from retro.parallel.sharding import gather_state
-from tests.helpers import ROOT, gradients, run_python
+from tests.helpers import ROOT, gather_state, gradients, run_python
 from tests.nemo_cases import (
     AT_HAND,
     Case,
