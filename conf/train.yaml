@@ -17,6 +17,7 @@ data:
 
 optimizer:
   lr: 2e-4
+  base_lr: null
   beta1: 0.9
   beta2: 0.95
   weight_decay: 0.1

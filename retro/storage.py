@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -86,6 +87,12 @@ def is_our_output(folder: Path) -> bool:
                 if b'"format": "retro ' in file.read(32):
                     return True
     return False
+
+
+def is_hub_name(source: StrPath) -> bool:
+    """Whether something that is not on disk is spelt like a model on Hugging Face."""
+    is_spelt_so = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(source))
+    return bool(is_spelt_so) and Path(source).suffix not in (".model", ".json", ".nemo")
 
 
 def fingerprint(*parts: object) -> str:

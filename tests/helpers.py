@@ -99,6 +99,12 @@ def gradients(loss, model):
     return dict(zip(names, torch.autograd.grad(loss, parameters), strict=True))
 
 
+def shard_state(model, tensors):
+    """This rank's shards of whole tensors that are named like `model`'s parameters."""
+    shardings = shardings_of(model)
+    return {name: shardings[name].shard(x) if name in shardings else x for name, x in tensors}
+
+
 def gather_state(model, tensors):
     """The inverse of `shard_state`, on every rank."""
     shardings = shardings_of(model)

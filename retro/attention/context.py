@@ -12,14 +12,17 @@ from torch import Tensor
 
 from retro.config import RetroConfig
 from retro.ops.chunks import match_lengths, to_chunks
-from retro.ops.masks import PADDING
-from retro.ops.rotary import Rotation, rotation_at
+from retro.ops.masks import PADDING, document_positions
+from retro.ops.rotary import rotation_for
 
 KeysAndValues = tuple[Tensor, Tensor]
 
 
-def rotation_for(config: RetroConfig, positions: Tensor) -> Rotation:
-    return rotation_at(positions, config.rotary_width, config.rotary_base)
+def positions_of(config: RetroConfig, documents: Tensor) -> Tensor:
+    """For whole sequences with the ids `documents` [b, n]: [b, n], or [1, n] for every row."""
+    if config.positions_restart:
+        return document_positions(documents)
+    return torch.arange(documents.shape[1], device=documents.device)[None]
 
 
 class Context(ABC):
@@ -28,7 +31,7 @@ class Context(ABC):
     neighbors: "Neighbors | None" = None
 
     def __init__(self, config: RetroConfig, positions: Tensor) -> None:
-        self.positions = positions  # [n] or [b, n]
+        self.positions = positions  # [b or 1, n], or [n]
         self.rotation = rotation_for(config, positions)
 
     def own(self, x: Tensor) -> Tensor:

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from retro.attention.context import Context, Neighbors, rotation_for
+from retro.attention.context import Context, Neighbors, positions_of
 from retro.config import RetroConfig
 from retro.ops import chunks
 from retro.ops.attention import attention
 from retro.ops.causal import causal_attention
 from retro.ops.masks import PADDING
+from retro.ops.rotary import rotation_for
 
 
 class LocalNeighbors(Neighbors):
@@ -38,7 +39,7 @@ class LocalContext(Context):
     """Whole sequences, whose positions have the document ids `documents` [b, n]."""
 
     def __init__(self, config: RetroConfig, documents: Tensor, neighbors: Neighbors | None) -> None:
-        super().__init__(config, torch.arange(documents.shape[1], device=documents.device))
+        super().__init__(config, positions_of(config, documents))
         self.neighbors = neighbors
         self._documents = documents.cpu()
 

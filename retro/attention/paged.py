@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from retro.attention.context import Context, KeysAndValues, Neighbors
+from retro.attention.context import Context, KeysAndValues, Neighbors, positions_of
 from retro.attention.local import LocalContext, LocalNeighbors
 from retro.config import RetroConfig
 from retro.ops.attention import attention
@@ -81,9 +81,11 @@ class PrefillContext(LocalContext):
         if neighbor_ids is not None:
             neighbors = _PrefillNeighbors(config, cache, batch, neighbor_ids)
         super().__init__(config, batch.documents, neighbors)
-        positions = self.positions[: int(batch.lengths[0])].expand(len(batch.lengths), -1)
+        places = torch.arange(int(batch.lengths[0]), device=batch.lengths.device)
         self._cache = cache
-        self._slots = cache_slots(batch.block_tables, positions, cache.block_size)
+        self._slots = cache_slots(
+            batch.block_tables, places.expand(len(batch.lengths), -1), cache.block_size
+        )
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
@@ -126,14 +128,15 @@ class DecodeContext(Context):
         batch: CachedBatch,
         neighbor_ids: Tensor | None,
     ) -> None:
-        positions = batch.lengths[:, None] - 1
-        own = batch.documents.gather(1, positions)
-        super().__init__(config, positions)
+        places = batch.lengths[:, None] - 1
+        own = batch.documents.gather(1, places)
+        positions = positions_of(config, batch.documents).expand_as(batch.documents)
+        super().__init__(config, positions.gather(1, places))
         if neighbor_ids is not None:
             self.neighbors = _DecodeNeighbors(config, cache, batch, neighbor_ids)
         self._cache = cache
         self._visible = (batch.documents == own) & (own != PADDING)
-        self._new_slots = cache_slots(batch.block_tables, positions, cache.block_size)
+        self._new_slots = cache_slots(batch.block_tables, places, cache.block_size)
         self._visible_slots = visible_slots(batch.block_tables, self._visible, cache.block_size)
 
     def attend(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from retro.attention.context import Context, KeysAndValues, Neighbors
+from retro.attention.context import Context, KeysAndValues, Neighbors, positions_of
 from retro.attention.ring_attention import ring_attention
 from retro.config import RetroConfig
 from retro.ops import chunks
@@ -20,8 +20,7 @@ class RingContext(Context):
     def __init__(
         self, config: RetroConfig, group: Group, documents: Tensor, neighbors: Neighbors | None
     ) -> None:
-        positions = torch.arange(documents.shape[1], device=documents.device)
-        super().__init__(config, own_pieces(positions[None], group)[0])
+        super().__init__(config, own_pieces(positions_of(config, documents), group))
         self.neighbors = neighbors
         self._group, self._documents = group, documents.cpu()
 

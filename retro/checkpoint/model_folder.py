@@ -1,20 +1,21 @@
 """The model folder: a config, whole weights, and the tokenizer that they are bound to."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 
+from retro.checkpoint.stored_model import StoredModel
 from retro.checkpoint.tensors import read_tensors, tensor_files, write_tensors
 from retro.config import RetroConfig
 from retro.errors import require
-from retro.parallel.sharding import shard_state
 from retro.storage import Format, file_digest, fingerprint, staged_folder
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
 
-MODEL_FORMAT = Format("model", "config.json", 1, made_by="retro train")
+MODEL_FORMAT = Format("model", "config.json", 2, made_by="retro train")
 _OUR_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -46,10 +47,8 @@ def write_model_folder(
 
 
 @dataclass(frozen=True)
-class ModelFolder:
+class ModelFolder(StoredModel):
     path: Path
-    config: RetroConfig
-    tokenizer: Tokenizer | None
 
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
@@ -65,20 +64,15 @@ class ModelFolder:
             )
             path = path / "model" if (path / "model").is_dir() else path
         config = RetroConfig.from_dict(MODEL_FORMAT.read(path))
-        return cls(path, config, open_tokenizer(path) if TOKENIZER_FORMAT.is_in(path) else None)
+        tokenizer = open_tokenizer(path) if TOKENIZER_FORMAT.is_in(path) else None
+        return cls(str(path), config, tokenizer, path)
 
     def fingerprint(self) -> str:
-        """Of the weights, all of which it reads."""
         with MODEL_FORMAT.reading(self.path):
             return fingerprint(*map(file_digest, tensor_files(self.path, "model")))
 
-    def load_into(self, model: nn.Module, is_stage: bool = False, device: str = "cpu") -> None:
-        """Give `model` its shards. Onto the device "meta", this only checks names and shapes."""
-        names = model.state_dict().keys()
-        with MODEL_FORMAT.reading(self.path, SafetensorError, RuntimeError):
-            stored = read_tensors(self.path, "model")
-            shards = shard_state(model, (x for x in stored if x[0] in names or not is_stage))
-            for name, shard in shards.items():
-                # Copied, so that the model does not depend on a mapped file that may be rewritten.
-                shards[name] = shard.to(device, copy=True)
-            model.load_state_dict(shards, assign=True)
+    def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
+        return (x for x in read_tensors(self.path, "model") if wanted is None or x[0] in wanted)
+
+    def reading(self) -> AbstractContextManager[None]:
+        return MODEL_FORMAT.reading(self.path, SafetensorError, RuntimeError)

@@ -11,17 +11,19 @@ from retro.convert.database import convert_data
 from retro.convert.token_files import names_token_file
 from retro.convert.vocabulary import Vocabulary
 from retro.errors import require
+from retro.storage import is_hub_name
 from retro.tokenizer import load_tokenizer
 
 _DATA_OPTIONS = ("train_data", "neighbors", "chunk_size", "validation_fraction")
 
 
 def run(arguments: Namespace) -> None:
-    source: Path = arguments.source
+    source = Path(arguments.source)
     is_data = names_token_file(source)
     require(
-        is_data or source.exists(),
-        f"{source} does not exist; give a .nemo archive, or the prefix of a .bin and an .idx file",
+        is_data or source.exists() or is_hub_name(arguments.source),
+        f"{source} does not exist; give a Hugging Face name or folder, a .nemo archive, or the "
+        "prefix of a .bin and an .idx file",
     )
     options = given(arguments, *_DATA_OPTIONS)
     flags = ", ".join(map(flag_of, options))
@@ -33,12 +35,19 @@ def run(arguments: Namespace) -> None:
         return
 
     with importing():  # PyTorch, which data sets do without
+        from retro.convert.hf_model import convert_hugging_face
         from retro.convert.nemo_model import convert_model
+        from retro.model.sources import is_hugging_face
 
-    config, parameters = convert_model(source, arguments.out, vocabulary)
+    if is_hugging_face(arguments.source) or not source.exists():
+        flags = ", ".join(map(flag_of, given(arguments, "vocab_size", "eos_id", "pad_id")))
+        require(not flags, f"a Hugging Face model names its own ids; leave out {flags}")
+        config, parameters = convert_hugging_face(arguments.source, arguments.out, tokenizer)
+    else:
+        config, parameters = convert_model(source, arguments.out, vocabulary)
+    chunks = f"chunks of {config.chunk_size} tokens" if config.retrieves else "no retrieval"
     text = (
         f"{arguments.out}: {parameters:,} parameters, {config.num_layers} layers of width "
-        f"{config.hidden_size}, chunks of {config.chunk_size} tokens, vocabulary of "
-        f"{config.vocab_size:,}"
+        f"{config.hidden_size}, {chunks}, vocabulary of {config.vocab_size:,}"
     )
     show(arguments.json, {"parameters": parameters, **config.to_dict()}, text)

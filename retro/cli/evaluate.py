@@ -4,27 +4,36 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from retro.checkpoint.model_folder import ModelFolder
+from retro.checkpoint.stored_model import StoredModel
 from retro.cli.database import corpus_of
 from retro.cli.output import show
 from retro.cli.process import keep_freed_memory
 from retro.cli.ranks import Ranks
+from retro.data.corpus import Corpus
+from retro.data.pairs import read_pairs
 from retro.errors import require
 from retro.evaluation import tables
+from retro.evaluation.answers import score_answers
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import Scores, require_text, score
 from retro.model.loading import load_for_inference
+from retro.model.sources import open_model
 from retro.parallel.transfers import wait_for_all
 from retro.retrieval.database import Database
+from retro.retrieval.pairs import PairSequences
 
 
 def run(arguments: Namespace) -> None:
     report = arguments.report
     require(not (report and report.is_dir()), f"--report {report} is a folder; name a file")
-    database = Database.open(arguments.db)
+    database = Database.open(arguments.db) if arguments.db else None
     corpus = corpus_of(arguments.data, arguments)
-    stored = ModelFolder.open(arguments.model)
-    database.check_model(stored.config, stored.tokenizer)
+    pairs = read_pairs(corpus)
+    require(database or pairs, "--db is missing; give a database made by retro prepare")
+    require(not (report and pairs), "--report draws scores of text; for answers, use --json")
+    stored = open_model(arguments.model)
+    if database:
+        database.check_model(stored.config, stored.tokenizer, arguments.model)
     tensor, heads = arguments.tensor_parallel, stored.config.num_heads
     require(
         1 <= tensor <= heads,
@@ -32,6 +41,32 @@ def run(arguments: Namespace) -> None:
     )
     ranks = Ranks(arguments.devices, tensor)
     keep_freed_memory()
+    if pairs:
+        sequences = PairSequences(pairs, stored.config, stored.tokenizer, database)
+        _score_answers(stored, sequences, ranks, arguments)
+    else:
+        assert database is not None
+        _score_text(stored, database, corpus, ranks, arguments)
+
+
+def _score_answers(
+    stored: StoredModel, pairs: PairSequences, ranks: Ranks, arguments: Namespace
+) -> None:
+    if limit := stored.config.max_length:
+        pairs.require_fit(limit, "the model's limit", "shorten it")
+    groups, device = ranks.start()
+    summary = score_answers(load_for_inference(stored, arguments.precision, groups, device), pairs)
+    if groups.data.rank == groups.tensor.rank == 0:
+        show(arguments.json, summary, tables.as_text(tables.answer_rows(summary)))
+
+
+def _score_text(
+    stored: StoredModel,
+    database: Database,
+    corpus: Corpus | None,
+    ranks: Ranks,
+    arguments: Namespace,
+) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if ranks.leads_node:  # and finds what is wrong with the text before others have started
             require_text(
@@ -40,7 +75,7 @@ def run(arguments: Namespace) -> None:
         groups, device = ranks.start()
         joined = Path(ranks.from_node_leader(folder))
         table = database.open_joined(joined) if corpus else database.table("validation")
-        model = load_for_inference(arguments.model, arguments.precision, groups, device)
+        model = load_for_inference(stored, arguments.precision, groups, device)
         scores = score(model, table)
         wait_for_all(ranks.world)  # before the joined text is removed
         if groups.data.rank == groups.tensor.rank == 0:
@@ -52,7 +87,7 @@ def _present(scores: Scores, arguments: Namespace) -> None:
     if arguments.report:
         from retro.training.metrics import read_metrics  # imports Lightning, which is slow
 
-        metrics = {"retro": read_metrics(arguments.model / "metrics.csv")}
+        metrics = {"retro": read_metrics(Path(arguments.model, "metrics.csv"))}
         write_report(arguments.report, summary, scores, metrics)
     parts = [tables.as_text(tables.score_rows(summary)), tables.verdict(summary)]
     if summary["bytes"]:  # which tokens imported without a tokenizer do not have

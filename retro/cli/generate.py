@@ -11,6 +11,7 @@ from retro.errors import RetroError
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams
 from retro.inference.sequence import Completion
+from retro.model.sources import open_model
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +22,19 @@ _MAX_CACHE_TOKENS = 1 << 16
 def run(arguments: Namespace) -> None:
     params = SamplingParams(**given(arguments, "max_new_tokens", "temperature", "seed"))
     prompt = _read(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
+    stored = open_model(arguments.model)
     # A character is at most four tokens, and a large model's whole default cache would not fit.
-    room = min(4 * len(prompt) + params.max_new_tokens + 32, _MAX_CACHE_TOKENS)
+    room = 4 * len(prompt) + stored.config.chunk_size + params.max_new_tokens + 32
     engine = Engine(
-        arguments.model,
+        stored,
         arguments.db,
         max_batch_size=1,
-        cache_tokens=room,
+        cache_tokens=min(room, _MAX_CACHE_TOKENS),
         precision=arguments.precision,
     )
-    (completion,) = engine.generate([prompt], params)
+    (completion,) = engine.generate(
+        [prompt], params, align=arguments.align, contexts=[arguments.context]
+    )
     config = engine.model.config
     if len(completion.sources) * config.chunk_size > config.sequence_length:
         log.warning("This is longer than the model's %d training tokens", config.sequence_length)

@@ -12,6 +12,7 @@ from retro.config import DatabaseConfig
 from retro.errors import RetroError, require, require_known
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+(@[\w.]+)?=|hydra/\w+=|~[\w.]+$")
+_MODEL_HELP = "a model folder, a run, or a Hugging Face name or folder"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,7 +54,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         "--version", action="version", version=importlib.metadata.version("retro-lm")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_quickstart, _prepare, _train, _plan, _eval, _generate, _convert, _db):
+    for add in (_quickstart, _prepare, _train, _retrofit, _plan, _eval, _generate, _convert, _db):
         add(commands)
     return parser.parse_args(words)
 
@@ -92,9 +93,28 @@ def _prepare(commands: Any) -> None:
 
 def _train(commands: Any) -> None:
     parser = _command(commands, "train", "train:run", "train a model, or resume its training")
+    _add_init(parser)
+    _add_training(parser)
+
+
+def _retrofit(commands: Any) -> None:
+    summary = "add retrieval to a pretrained model, and train the new weights"
+    parser = _command(commands, "retrofit", "train:retrofit", summary)
+    parser.add_argument("init", metavar="BASE", help=_MODEL_HELP)
+    parser.add_argument(
+        "--unfreeze", action="store_true", help="train the model's own weights too, gently"
+    )
+    _add_training(parser)
+
+
+def _add_init(parser: _Parser) -> None:
+    parser.add_argument("--init", metavar="MODEL", help=f"start from {_MODEL_HELP}")
+
+
+def _add_training(parser: _Parser) -> None:
     parser.add_argument("--db", help="the database to retrieve from")
     parser.add_argument("--out", metavar="RUN", help="the folder for checkpoints and the model")
-    _add_data(parser, "train on this in place of the database's training split")
+    _add_data(parser, "text, or prompts with completions, in place of the training split")
     _add_run_settings(parser).add_argument(
         "--multirun", "-m", action="store_true", help="sweep KEY=A,B into RUN/0, RUN/1, ..."
     )
@@ -106,6 +126,7 @@ def _plan(commands: Any) -> None:
     parser.add_argument("--db", help="gives model.vocab_size and model.chunk_size")
     parser.add_argument("--out", metavar="RUN", help="check that a run could be kept there")
     _add_json(parser)
+    _add_init(parser)
     _add_run_settings(parser)
     parser.set_defaults(multirun=False)
 
@@ -114,7 +135,6 @@ def _add_run_settings(parser: _Parser) -> Any:
     parser.add_argument(
         "words", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, such as model=small; see --cfg job"
     )
-    parser.add_argument("--init", metavar="MODEL", help="start from this model folder or run")
     hydra = parser.add_argument_group("Hydra's options")
     hydra.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the configuration")
     hydra.add_argument("--resolve", action="store_true", help="with --cfg, fill in references")
@@ -124,11 +144,11 @@ def _add_run_settings(parser: _Parser) -> Any:
 
 
 def _eval(commands: Any) -> None:
-    summary = "score held-out text with real, random and no neighbours"
+    summary = "score held-out text or answers with real, random and no neighbours"
     parser = _command(commands, "eval", "evaluate:run", summary)
     _add_model(parser)
-    parser.add_argument("--db", type=Path, required=True, help="the database to retrieve from")
-    _add_data(parser, "score this in place of the database's validation split")
+    parser.add_argument("--db", type=Path, help="the database to retrieve from")
+    _add_data(parser, "text, or prompts with completions, in place of the validation split")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page too")
     parser.add_argument(
         "--devices",
@@ -153,6 +173,15 @@ def _generate(commands: Any) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="UTF-8 text")
+    parser.add_argument(
+        "--align", action="store_true", help="pad the prompt, so that the first new token retrieves"
+    )
+    parser.add_argument(
+        "--context",
+        action="append",
+        metavar="TEXT",
+        help="read this, and search nothing; repeatable",
+    )
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 64")
     parser.add_argument("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
@@ -160,10 +189,12 @@ def _generate(commands: Any) -> None:
 
 
 def _convert(commands: Any) -> None:
-    summary = "import a NeMo model, or NeMo's or Megatron's token files"
+    summary = "import a Hugging Face or NeMo model, or NeMo's or Megatron's token files"
     parser = _command(commands, "convert", "convert:run", summary)
     parser.add_argument(
-        "source", type=Path, metavar="SOURCE", help="a .nemo archive, or a .bin and .idx's prefix"
+        "source",
+        metavar="SOURCE",
+        help="a Hugging Face name or folder, a .nemo archive, or a .bin and .idx's prefix",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     _add_json(parser)
@@ -249,7 +280,7 @@ def _add_reading_options(parser: _Parser) -> None:
 
 
 def _add_model(parser: _Parser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a model folder or a run")
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     parser.add_argument(
         "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
     )

@@ -1,4 +1,4 @@
-"""`retro train`."""
+"""`retro train` and `retro retrofit`."""
 
 import dataclasses
 import inspect
@@ -16,31 +16,48 @@ from hydra.types import RunMode
 
 from retro.cli.configuration import command_line, quoted, run_with_hydra
 from retro.cli.database import corpus_of
-from retro.cli.parser import flag_of, given
+from retro.cli.parser import flag_of, given, is_override
 from retro.cli.process import importing, keep_freed_memory, launching, quieten_lightning
-from retro.config import RunConfig
+from retro.config import DatabaseConfig, RunConfig
+from retro.data.pairs import read_pairs
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.retrieval.database import Database
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
 
-    from retro.checkpoint.model_folder import ModelFolder
+    from retro.checkpoint.stored_model import StoredModel
+
+_UNFROZEN_BASE_LR = 3e-5
 
 
 def run(arguments: Namespace) -> None:
     compose(_train, arguments)
 
 
-def compose(task: Callable[[Namespace, dict[str, Any]], None], arguments: Namespace) -> None:
-    """Call `task` with the configuration of each job that a training command line describes."""
+def retrofit(arguments: Namespace) -> None:
+    """It is `retro train --init BASE model=retrofit`, which is what further ranks run."""
+    base = arguments.init
+    require(base and not is_override(base), "BASE is missing; name a model after retro retrofit")
+    if arguments.unfreeze:
+        arguments.words.insert(0, f"optimizer.base_lr={_UNFROZEN_BASE_LR}")
+    compose(_train, arguments, preset="retrofit")
+
+
+def compose(
+    task: Callable[[Namespace, dict[str, Any]], None], arguments: Namespace, preset: str = "initial"
+) -> None:
+    """Call `task` with the configuration of each job that a training command line describes.
+
+    `preset` is the default for a run that starts from a model.
+    """
     places = given(arguments, "db", "out", "init")
     words = [f"++{key}={quoted(path)}" for key, path in places.items()]
     settings = dict(word.lstrip("+").partition("=")[::2] for word in [*words, *arguments.words])
     if settings.get("init", "null") != "null" and not (
         "model" in settings or arguments.config_name
     ):
-        words.append("model=initial")
+        words.append(f"model={preset}")
     flags = _flags(arguments, "cfg", "resolve", "config_dir", "config_name", "multirun")
     run_with_hydra(partial(task, arguments), [*words, *arguments.words], flags)
 
@@ -65,13 +82,17 @@ def split_settings(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     places, settings = split_settings(values)
-    require(places["db"], "--db is missing; give a database made by retro prepare")
+    corpus = corpus_of(arguments.data, arguments)
+    pairs = read_pairs(corpus)
+    require(
+        places["db"] or (pairs and places["init"]),
+        "--db is missing; give a database made by retro prepare",
+    )
     require(places["out"], "--out is missing; give a folder for the run")
     job = HydraConfig.get()
     out = Path(str(places["out"]))
-    database = Database.open(str(places["db"]))
+    database = Database.open(str(places["db"])) if places["db"] else None
     config, initial = run_config(settings, database, places["init"])
-    corpus = corpus_of(arguments.data, arguments)
     flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
     this_job = [*flags, *job.overrides.task]
     if job.mode == RunMode.MULTIRUN:
@@ -85,35 +106,35 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     loggers = _loggers(places["logger"], out)
     # Lightning runs this command line again for each other rank.
     with command_line(["train", *this_job]), launching():
-        train(config, database, out, corpus, loggers, places["logger"], initial)
+        train(config, database, out, pairs or corpus, loggers, places["logger"], initial)
 
 
 def run_config(
     settings: dict[str, Any], database: Database | None, init: object
-) -> tuple[RunConfig, "ModelFolder | None"]:
+) -> tuple[RunConfig, "StoredModel | None"]:
     """The checked settings, and the model that training starts from, if any."""
-    if init:
-        initial = _initial_model(str(init), database)
-        return RunConfig.continuing(settings, initial.config), initial
-    require(
-        HydraConfig.get().runtime.choices.get("model") != "initial",
-        "model=initial has no architecture of its own; give --init MODEL",
-    )
-    return RunConfig.from_dict(settings, database.model_settings() if database else {}), None
-
-
-def _initial_model(path: str, database: Database | None) -> "ModelFolder":
+    preset = HydraConfig.get().runtime.choices.get("model")
+    if not init:
+        require(
+            preset not in ("initial", "retrofit"),
+            f"model={preset} has no architecture of its own; give --init MODEL",
+        )
+        return RunConfig.from_dict(settings, database.model_settings() if database else {}), None
     with importing():
-        from retro.checkpoint.model_folder import ModelFolder
+        from retro.model.sources import open_model
 
-    stored = ModelFolder.open(Path(path))
-    if database is None:
-        return stored
-    database.check_model(stored.config, stored.tokenizer)
-    if stored.config.retrieves:
-        return stored
-    config = dataclasses.replace(stored.config, chunk_size=database.chunk_size)
-    return dataclasses.replace(stored, config=config)
+    initial = open_model(str(init))
+    model = initial.config
+    require(
+        preset != "retrofit" or not model.retrieves,
+        f"{init} retrieves already; to train it further, use retro train --init",
+    )
+    if database:
+        database.check_model(model, initial.tokenizer, str(init))
+    if not model.retrieves:  # and so is bound to no chunk size
+        chunk_size = database.chunk_size if database else DatabaseConfig.chunk_size
+        model = dataclasses.replace(model, chunk_size=chunk_size)
+    return RunConfig.continuing(settings, model), initial
 
 
 def train_in_new_process(words: list[str]) -> None:

@@ -20,6 +20,7 @@ class RetroConfig(Settings):
     vocab_size: int = 8192
     pad_id: int = 0
     eos_id: int = 1
+    bos_id: int | None = None
     eos_separates_documents: bool = True
     sequence_length: int = 2048  # of training, and so of the windows that evaluation scores
 
@@ -34,15 +35,29 @@ class RetroConfig(Settings):
     norm_epsilon: float = 1e-5
     norm_placement: Literal["pre", "post", "normformer"] = "pre"
     ffn_norm_groups: int = 1
+    parallel_residual: bool = False
     activation: Activation = "gelu"
     bias: bool = True
+    query_key_value_bias: bool | None = None
+    attention_output_bias: bool | None = None
+    tied_head: bool = True
     output_bias: bool = False
+
+    # Positions
     rotary_size: int | None = None
     rotary_base: float = 10000.0
+    rotary_scaling: Literal["linear", "llama3", "yarn"] = "linear"
+    rotary_factor: float = 1.0
+    rotary_slow_period: float | None = None
+    rotary_fast_period: float | None = None
+    rotary_amplitude: float = 1.0
     learned_positions: int = 0
+    positions_restart: bool = False
+    attention_window: int | None = None
 
     # Retrieval. Without cross-attention layers the model is a plain GPT.
     cross_attention_layers: tuple[int, ...] = (2, 5)
+    cross_attention_gate: bool = False
     chunk_size: int = 64
     num_neighbors: int = 2
     encoder_num_layers: int = 2
@@ -74,14 +89,20 @@ class RetroConfig(Settings):
         sizes = (name for name in vars(self) if name.endswith(("size", "heads", "groups")))
         self._check_at_least(1, *(name for name in sizes if name not in may_be_zero))
         self._check_at_least(1, "num_layers", "num_neighbors", "sequence_length", "rotary_base")
-        self._check_at_least(0, *may_be_zero)
+        self._check_at_least(1, "attention_window")
+        self._check_at_least(0, *may_be_zero, "bos_id")
+        self._check("bos_id", (self.bos_id or 0) < self.vocab_size, "below model.vocab_size")
         self._check_fraction("dropout", "attention_dropout")
-        for name in ("norm_epsilon", "init_std"):
+        for name in ("norm_epsilon", "init_std", "rotary_factor", "rotary_amplitude"):
             self._check(name, getattr(self, name) > 0, "above 0")
         self._check("pad_id", self.pad_id != self.eos_id, "different from model.eos_id")
         self._check_heads()
         self._check_ffn_norm()
-        self._check_learned_positions()
+        for name in ("parallel_residual", "cross_attention_gate"):
+            is_sound = self.norm_placement == "pre" or not getattr(self, name)
+            self._check(name, is_sound, "false unless model.norm_placement is pre")
+        self._check_rotary_scaling()
+        self._check_lengths()
         self._check_layers("cross_attention_layers", "num_layers")
         self._check_layers("encoder_cross_attention_layers", "encoder_num_layers")
 
@@ -104,15 +125,26 @@ class RetroConfig(Settings):
         expected = f"a divisor of the feed-forward's width ({self.ffn_width})"
         self._check("ffn_norm_groups", self.ffn_width % groups == 0, expected)
 
-    def _check_learned_positions(self) -> None:
-        if limit := self.learned_positions:
-            require(
-                self.sequence_length <= limit,
-                f"the sequence length is {self.sequence_length}; it must be at most the model's "
-                f"{limit} learned_positions",
-            )
-            fits = not self.retrieves or 2 * self.chunk_size <= limit
-            self._check("chunk_size", fits, f"at most half of model.learned_positions ({limit})")
+    def _check_rotary_scaling(self) -> None:
+        slow, fast = self.rotary_slow_period, self.rotary_fast_period
+        if self.rotary_scaling == "linear":
+            for name in ("rotary_slow_period", "rotary_fast_period"):
+                self._check(name, getattr(self, name) is None, "null under linear rotary_scaling")
+        else:
+            self._check("rotary_fast_period", (fast or 0) > 0, "above 0")
+            self._check("rotary_slow_period", (slow or 0) > (fast or 0), "above the fast period")
+            self._check("rotary_base", self.rotary_base > 1, "above 1 to be scaled")
+
+    def _check_lengths(self) -> None:
+        for name in ("learned_positions", "attention_window"):
+            if limit := getattr(self, name):
+                require(
+                    self.sequence_length <= limit,
+                    f"the sequence length is {self.sequence_length}; it must be at most the "
+                    f"model's {limit} {name}",
+                )
+                fits = not self.retrieves or 2 * self.chunk_size <= limit
+                self._check("chunk_size", fits, f"at most half of model.{name} ({limit})")
 
     def _check_divides(self, name: str, width: int, heads_name: str, heads: int) -> None:
         self._check(name, width % (2 * heads) == 0, f"a multiple of twice {heads_name} ({heads})")
@@ -128,6 +160,11 @@ class RetroConfig(Settings):
     @property
     def retrieves(self) -> bool:
         return bool(self.cross_attention_layers)
+
+    @property
+    def max_length(self) -> int | None:
+        """Of an input, if there is a limit."""
+        return min(filter(None, (self.learned_positions, self.attention_window)), default=None)
 
     @property
     def kv_heads(self) -> int:
@@ -173,4 +210,6 @@ class RetroConfig(Settings):
             rotary_size=head_size if self.rotary_size is None else min(self.rotary_size, head_size),
             ffn_hidden_size=self.encoder_ffn_hidden_size or scaled_ffn,
             cross_attention_layers=(0,) if cross_layers is None else cross_layers,
+            cross_attention_gate=False,
+            parallel_residual=False,
         )

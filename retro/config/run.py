@@ -17,6 +17,13 @@ _FREE_ON_INIT = {
     *("dropout", "attention_dropout", "activation_checkpointing"),
     *("num_neighbors", "eos_separates_documents", "sequence_length"),
 }
+# These too, where training adds retrieval to that model.
+_FREE_ON_RETROFIT = {
+    *("cross_attention_layers", "cross_attention_gate", "align_continuation", "init_std"),
+    *("match_bias", "shifted_keys", "copy_init", "copy_head"),
+    *(name for name in vars(RetroConfig()) if name.startswith("encoder_")),
+}
+_RETROFIT_SEQUENCE_LENGTH = 512
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +43,7 @@ class RunConfig:
         is_flag = isinstance(self.compile, bool)
         require(is_flag, f"compile is {self.compile!r}; it must be true or false")
         self.data.check_chunk_size(self.model.chunk_size)
+        self.optimizer.check_model(self.model)
         self.parallel.check_heads(self.model)
         self.parallel.check_model(self.model)
         require(
@@ -76,18 +84,30 @@ class RunConfig:
 
     @classmethod
     def continuing(cls, values: Mapping[str, Any], initial: RetroConfig) -> "RunConfig":
-        """For a run that starts from the weights of a model with the config `initial`."""
+        """For a run that starts from the weights of a model with the config `initial`.
+
+        If that has no cross-attention and `values` ask for some, the run adds retrieval to it.
+        """
         model, data = (values.get(name) for name in ("model", "data"))
         if not (isinstance(model, Mapping) and isinstance(data, Mapping)):
             return cls.from_dict(values, {})  # which says what is wrong
-        stored = initial.to_dict()
-        for name in sorted(model.keys() & stored.keys() - _FREE_ON_INIT):
+        stored, free = initial.to_dict(), _FREE_ON_INIT
+        length = stored.pop("sequence_length")
+        if not initial.retrieves and (layers := model.get("cross_attention_layers")):
+            require(
+                initial.norm_placement == "pre",
+                f"the model's norm_placement is {initial.norm_placement}, under which new layers "
+                "would change its output; retrofit one with pre",
+            )
+            model = {**model, "cross_attention_layers": _from_the_top(layers, initial.num_layers)}
+            free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
+            stored["cross_attention_bias_everywhere"] = False
+        for name in sorted(model.keys() & stored.keys() - free):
             require(
                 model[name] == stored[name],
                 f"model.{name} is {model[name]!r}, and the --init model has {stored[name]!r}; "
                 "leave it out, and any model= preset but model=initial",
             )
-        length = stored.pop("sequence_length")
         if data.get("sequence_length") is None:
             data = {
                 **data,
@@ -101,9 +121,21 @@ class RunConfig:
 
     def identity(self) -> dict[str, Any]:
         """The settings that a run must keep when it resumes, by their dotted keys."""
-        keyed = {
-            group.prefix + name: value
-            for group in (self.data, self.model, self.optimizer)
-            for name, value in group.to_dict().items()
-        }
-        return {"seed": self.seed} | {k: v for k, v in keyed.items() if k not in _FREE_ON_RESUME}
+        return {"seed": self.seed} | _kept_on_resume(self.data, self.model, self.optimizer)
+
+
+def default_identity() -> dict[str, Any]:
+    """What a run began with, for any setting that did not exist then."""
+    return _kept_on_resume(DataConfig(), RetroConfig(), OptimizerConfig())
+
+
+def _kept_on_resume(*groups: Settings) -> dict[str, Any]:
+    keyed = {x.prefix + name: value for x in groups for name, value in x.to_dict().items()}
+    return {key: value for key, value in keyed.items() if key not in _FREE_ON_RESUME}
+
+
+def _from_the_top(layers: Any, depth: int) -> Any:
+    """Negative `layers` count from the last, so that one preset suits any depth."""
+    if not isinstance(layers, list):
+        return layers
+    return [x + depth if type(x) is int and -depth <= x < 0 else x for x in layers]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from retro.config.model import RetroConfig
 from retro.config.settings import Settings
 
 
@@ -58,6 +59,7 @@ class OptimizerConfig(Settings):
     prefix = "optimizer."
 
     lr: float = 3e-3
+    base_lr: float | None = None  # for the weights that do not serve retrieval, if not `lr`
     beta1: float = 0.9
     beta2: float = 0.95
     weight_decay: float = 0.1
@@ -67,8 +69,16 @@ class OptimizerConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_at_least(0, "lr", "weight_decay", "warmup_steps")
+        self._check_at_least(0, "lr", "base_lr", "weight_decay", "warmup_steps")
         self._check_fraction("beta1", "beta2", "final_lr_ratio")
+
+    @property
+    def freezes_base(self) -> bool:
+        return self.base_lr == 0
+
+    def check_model(self, model: RetroConfig) -> None:
+        is_sound = model.retrieves or self.base_lr is None
+        self._check("base_lr", is_sound, "null for a model without retrieval, which is all base")
 
     def lr_factor(self, step: int, total_steps: int) -> float:
         """The share of `lr` that the 0-based `step` uses."""

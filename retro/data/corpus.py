@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 import logging
 import os
 import sysconfig
@@ -10,17 +9,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple
 
+from retro.data.records import JSON_LINES, Record, clean_text, field, json_lines, whole_text
 from retro.errors import RetroError, require
 from retro.storage import StrPath, is_our_output
 
 log = logging.getLogger(__name__)
 
-MAX_DOCUMENT_CHARACTERS = 1 << 28
-_JSON_LINES = {".jsonl", ".ndjson"}
 # Undecodable files of these kinds are errors. Others in a folder are taken to be binary.
-_TEXT = {".txt", ".text", ".md", ".markdown", ".rst", *_JSON_LINES}
+_TEXT = {".txt", ".text", ".md", ".markdown", ".rst", *JSON_LINES}
 _NOT_STANDARD_LIBRARY = {
     *("test", "tests", "idle_test", "encodings", "pydoc_data", "site-packages", "dist-packages")
 }
@@ -53,7 +51,7 @@ class Corpus:
         left_out: dict[str, list[str]] = defaultdict(list)
         seen: dict[str, Path] = {}
         has_records = False
-        for path, name, must_be_text in self._files():
+        for path, name, must_be_text in self.files():
             try:
                 holds_records = self._holds_records(path)
                 has_records |= holds_records
@@ -88,7 +86,7 @@ class Corpus:
         for reason, names in left_out.items():
             log.warning("Left out %d as %s, such as %s", len(names), reason, names[0])
 
-    def _files(self) -> Iterator[tuple[Path, str, bool]]:
+    def files(self) -> Iterator[tuple[Path, str, bool]]:
         """Each file, its name in the corpus, and whether it is an error for it not to be text."""
         for root in map(Path, self.paths):
             if not root.is_dir():
@@ -103,7 +101,7 @@ class Corpus:
     def _holds_records(self, path: Path) -> bool:
         """JSON Lines are often named `.json`, but so are files that are one document."""
         if path.suffix.lower() != ".json":
-            return path.suffix.lower() in _JSON_LINES
+            return path.suffix.lower() in JSON_LINES
         try:
             return any(itertools.islice(self._read(path, path.name, holds_records=True), 1))
         except RetroError:
@@ -111,61 +109,23 @@ class Corpus:
 
     def _read(self, path: Path, name: str, holds_records: bool) -> Iterator[Document]:
         with path.open(encoding=self.encoding) as file:
-            if holds_records:
-                yield from self._records(file, path, name)
-            else:
-                text = _without_nul(file.read(4096))  # a large binary file is not read further
-                text += file.read(MAX_DOCUMENT_CHARACTERS)
-                yield Document(name, _within_limit(text, path).removeprefix("\ufeff"))
+            if not holds_records:
+                yield Document(name, whole_text(file, path))
+                return
+            for number, record in json_lines(file, path):
+                yield self._document(record, f"{path}:{number}", default_id=f"{name}:{number}")
 
-    def _records(self, file: TextIO, path: Path, name: str) -> Iterator[Document]:
-        lines = iter(lambda: file.readline(MAX_DOCUMENT_CHARACTERS + 1), "")
-        for number, raw_line in enumerate(lines, start=1):
-            place = f"{path}:{number}"
-            if line := _within_limit(_without_nul(raw_line), place).removeprefix("\ufeff").strip():
-                yield self._record(line, place, default_id=f"{name}:{number}")
-
-    def _record(self, line: str, place: str, default_id: str) -> Document:
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        require(isinstance(record, dict), f"{place} is not a JSON object; put one on each line")
-        field = self.text_field or "text"
-        text, identifier = _field(record, field), _field(record, "id")
+    def _document(self, record: Record, place: str, default_id: str) -> Document:
+        name = self.text_field or "text"
+        text, identifier = field(record, name), field(record, "id")
         require(
             isinstance(text, str),
-            f"{place} has no text in a field {field!r}; choose one of "
+            f"{place} has no text in a field {name!r}; choose one of "
             f"{list(record)[:10]} with --text-field",
         )
         identifier = default_id if identifier in (None, "") else str(identifier)
-        try:
-            (identifier + text).encode()
-        except UnicodeError:
-            raise RetroError(f"{place} has half of a \\u surrogate pair; remove it") from None
-        return Document(identifier, text.replace("\r\n", "\n").replace("\r", "\n"))
-
-
-def _field(record: dict[str, Any], name: str) -> Any:
-    """The field, in any letter case; None if there is none. Exports write an empty one as null."""
-    for key in (name, *record):
-        if key in record and key.strip().lower() == name.lower():
-            return "" if record[key] is None else record[key]
-    return None
-
-
-def _without_nul(text: str) -> str:
-    if "\0" in text:
-        raise UnicodeError("it holds NUL characters")
-    return text
-
-
-def _within_limit(text: str, place: object) -> str:
-    require(
-        len(text) <= MAX_DOCUMENT_CHARACTERS,
-        f"{place} is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it",
-    )
-    return text
+        clean_text(identifier, place)
+        return Document(identifier, clean_text(text, place))
 
 
 def _printable(name: str) -> str:

@@ -90,27 +90,38 @@ def score(model: RetroModel, table: NeighborTable) -> Scores:
     chunks_per_window = max(1, config.sequence_length // store.chunk_size)
     sequences = Sequences(table, chunks_per_window * store.chunk_size, config)
     conditions = CONDITIONS if config.retrieves else CONDITIONS[-1:]
-    losses = {condition: _token_losses(model, sequences, condition) for condition in conditions}
+    losses = dict(zip(conditions, _token_losses(model, sequences, conditions), strict=True))
     # For a model that does not retrieve, the conditions are all the same.
     losses = {condition: losses.get(condition, losses["off"]) for condition in CONDITIONS}
     return Scores(table, config.num_neighbors, chunks_per_window, tokens, is_scored, losses)
 
 
 @torch.inference_mode()
-def _token_losses(model: RetroModel, sequences: Sequences, condition: Condition) -> Array:
+def _token_losses(
+    model: RetroModel, sequences: Sequences, conditions: tuple[Condition, ...]
+) -> Array:
+    """[conditions, chunks, m]"""
     batch_size = max(1, _TOKENS_PER_BATCH // sequences.length)
     numbers, groups = np.arange(len(sequences)), model.groups
     own_starts = numbers[::batch_size][groups.data.rank :: groups.data.size]
-    losses = torch.zeros(len(sequences), sequences.length, device=model.device)
+    losses = torch.zeros(len(conditions), len(sequences), sequences.length, device=model.device)
     is_quiet = groups.data.rank or groups.tensor.rank
-    for start in (
-        own_starts if is_quiet else progress(f"Scoring ({condition})", own_starts, unit="batch")
-    ):
+    for start in own_starts if is_quiet else progress("Scoring", own_starts, unit="batch"):
         batch = slice(start, start + batch_size)
-        arrays = sequences.read(numbers[batch], condition)
-        inputs = {name: torch.from_numpy(x).to(model.device) for name, x in arrays.items()}
-        losses[batch] = model(**inputs, return_logits=False).token_losses
+        losses[:, batch] = losses_under(
+            model, [sequences.read(numbers[batch], x) for x in conditions]
+        )
     # A position's loss is that of the token after it, so the first token's comes first.
-    by_token = np.pad(all_sum(losses, groups.data).flatten().cpu().numpy(), (1, 0))
+    by_token = np.pad(all_sum(losses, groups.data).flatten(1).cpu().numpy(), ((0, 0), (1, 0)))
     store = sequences.table.text
-    return by_token[: store.num_chunks * store.chunk_size].reshape(-1, store.chunk_size)
+    by_token = by_token[:, : store.num_chunks * store.chunk_size]
+    return by_token.reshape(len(conditions), -1, store.chunk_size)
+
+
+def losses_under(model: RetroModel, batches: list[dict[str, Array]]) -> torch.Tensor:
+    """The token losses [batches, b, n] of `batches` that differ only in their neighbours."""
+    inputs = [
+        {name: torch.from_numpy(x).to(model.device) for name, x in b.items()} for b in batches
+    ]
+    alternatives = [batch.pop("neighbor_ids", None) for batch in inputs]
+    return torch.stack(list(model.token_losses_under(alternatives, **inputs[0])))

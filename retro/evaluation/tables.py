@@ -23,6 +23,14 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     return rows
 
 
+def answer_rows(summary: dict[str, Any]) -> list[list[str]]:
+    return [["", "Exact match", "F1", "Loss"]] + [
+        [label, f"{x['exact_match']:.1%}", f"{x['f1']:.1%}", f"{x['loss']:.3f}"]
+        for name, label in _LABELS.items()
+        if (x := summary.get(name))
+    ]
+
+
 def overlap_rows(summary: dict[str, Any]) -> list[list[str]]:
     """Bits per byte on the chunks that overlap their neighbours no more than each threshold."""
     return [["Overlap at most", "Chunks", "Real", "Random", "Off"]] + [

@@ -4,10 +4,8 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 
-import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from retro.data.store import ABSENT
 from retro.errors import RetroError, require
 from retro.inference.allocator import Allocator
 from retro.inference.runner import Runner
@@ -16,23 +14,26 @@ from retro.inference.sequence import Completion, Sequence
 from retro.model.inputs import check_length
 from retro.model.loading import load_for_inference
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
+from retro.model.sources import ModelSource, open_model
 from retro.retrieval.database import Database
+from retro.retrieval.prompts import aligned, begun, given_passages, searched_passages
 from retro.storage import StrPath
 
-Prompt = str | Iterable[int]
+Text = str | Iterable[int]
+Contexts = Iterable[Text] | None
 
 
 class Engine:
     """Decodes from a paged cache, and searches `db` whenever a sequence completes a chunk.
 
-    A model given by its folder is loaded onto the best device, in `precision` ("32", "bf16" or
-    "16"; by default the fastest there). A model object stays as and where it is. An engine
-    serves one call at a time.
+    A model given by its folder or name is loaded onto the best device, in `precision` ("32",
+    "bf16" or "16"; by default the fastest there). A model object, ours or transformers', keeps its
+    device and precision. An engine serves one call at a time.
     """
 
     def __init__(
         self,
-        model: RetroModel | StrPath,
+        model: ModelSource,
         db: Database | StrPath | None = None,
         max_batch_size: int = 8,
         block_size: int = 16,
@@ -45,11 +46,7 @@ class Engine:
             "max_batch_size must be at least 1, and block_size from 1 to cache_tokens",
         )
         self.db = db if db is None or isinstance(db, Database) else Database.open(db)
-        if isinstance(model, RetroModel):
-            require(precision is None, "a model object keeps its precision; cast it yourself")
-        self.model = (
-            model if isinstance(model, RetroModel) else load_for_inference(model, precision)
-        )
+        self.model = self._load(model, precision)
         groups = self.model.groups
         require(groups.pipeline.size == groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
         self.tokenizer = self.model.tokenizer
@@ -59,16 +56,44 @@ class Engine:
         blocks = cache_tokens // block_size
         self._capacity = blocks * block_size
         self._allocator = Allocator(blocks, block_size, max_batch_size)
-        retrieves = self.db is not None and self.model.config.retrieves
-        self._runner = Runner(self.model, retrieves, blocks, block_size, max_batch_size)
+        self._runner = Runner(self.model, blocks, block_size, max_batch_size)
+
+    def _load(self, model: ModelSource, precision: str | None) -> RetroModel:
+        if not isinstance(model, nn.Module):
+            stored = open_model(model)
+            if self.db:  # before the weights are read
+                self.db.check_model(stored.config, stored.tokenizer, stored.name)
+            return load_for_inference(stored, precision)
+        require(precision is None, "a model object keeps its precision; cast it yourself")
+        if isinstance(model, RetroModel):
+            return model
+        return RetroModel.from_pretrained(model).to(next(model.parameters()).device)
 
     def generate(
-        self, prompts: Iterable[Prompt], params: SamplingParams | None = None
+        self,
+        prompts: Iterable[Text],
+        params: SamplingParams | None = None,
+        *,
+        align: bool = False,
+        contexts: Iterable[Contexts] | None = None,
     ) -> list[Completion]:
-        """Continue each prompt, which is a string or a list of ids. The order is kept."""
+        """Continue each prompt, which is a string or a list of ids. The order is kept.
+
+        `align` pads a prompt on the left to end with a chunk, so that the first new token already
+        reads neighbours. `contexts` has, for each prompt, a list of passages to read in place of a
+        search, or None.
+        """
         params = params or SamplingParams()
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        sequences = [self._sequence(prompt, params) for prompt in prompts]
+        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+        given = [None] * len(prompts) if contexts is None else list(contexts)
+        require(
+            len(given) == len(prompts) and not isinstance(contexts, str),
+            f"contexts has {len(given)} entries for {len(prompts)} prompts; give a list of "
+            "passages, or None, for each",
+        )
+        sequences = [self._sequence(*x, params, align) for x in zip(prompts, given, strict=True)]
+        has_passages = self.db is not None or any(s.contexts is not None for s in sequences)
+        self._runner.retrieves = has_passages and self.model.config.retrieves
         waiting = deque(sequence for sequence in sequences if not sequence.is_finished)
         running: list[Sequence] = []
         was_training = self.model.training
@@ -102,55 +127,67 @@ class Engine:
                 self._allocator.release(sequence)
 
     def _retrieve(self, sequences: list[Sequence]) -> None:
-        """Find passages for all the complete chunks that have none yet, in one search."""
+        """Give passages to all the complete chunks that have none yet, with one search."""
         config, size = self.model.config, self.model.config.chunk_size
         owners, chunks = [], []
         for sequence in sequences:
             for number in range(len(sequence.sources), len(sequence.tokens) // size):
-                owners.append(sequence)
-                chunks.append(sequence.tokens[number * size : (number + 1) * size])
-        if chunks and self.db and config.retrieves:
-            queries = np.array(chunks)
-            queries[queries == config.pad_id] = ABSENT
-            if config.eos_separates_documents:  # no one reads for a chunk that spans documents
-                queries[(queries[:, :-1] == config.eos_id).any(axis=1)] = ABSENT
-            found = self.db.search_chunks(queries, config.num_neighbors)
-        else:
-            found = [[] for _ in chunks]
-        for sequence, passages in zip(owners, found, strict=True):
-            sequence.sources.append(passages)
+                if sequence.contexts is not None or not (self.db and config.retrieves):
+                    sequence.sources.append(list(sequence.contexts or []))
+                else:
+                    owners.append(sequence)
+                    chunks.append(sequence.tokens[number * size : (number + 1) * size])
+        if self.db:
+            found = searched_passages(config, self.db, chunks)
+            for sequence, passages in zip(owners, found, strict=True):
+                sequence.sources.append(passages)
 
-    def _sequence(self, prompt: Prompt, params: SamplingParams) -> Sequence:
-        config = self.model.config
-        tokens = self._encode(prompt) or [config.eos_id]
-        require(
-            all(0 <= token < config.vocab_size or token == config.pad_id for token in tokens),
-            f"a prompt has ids outside the vocabulary; use 0 to {config.vocab_size - 1}",
-        )
+    def _sequence(
+        self, prompt: Text, contexts: Contexts, params: SamplingParams, align: bool
+    ) -> Sequence:
+        config, tokens, passages = self.model.config, self._encode(prompt, "prompt"), None
+        tokens = (begun(config, tokens) if isinstance(prompt, str) else tokens) or [config.eos_id]
+        self._check_ids(tokens, "prompt")
+        if contexts is not None:
+            require(config.retrieves, "this model cannot read contexts; retro retrofit adds that")
+            texts = [contexts] if isinstance(contexts, str) else contexts
+            encoded = [self._check_ids(self._encode(x, "context"), "context") for x in texts]
+            passages = given_passages(config, self.tokenizer, encoded, tokens)
+        tokens = aligned(config, tokens) if align else tokens
         check_length(config, "a prompt", len(tokens))
         length = len(tokens) + params.max_new_tokens
-        if config.learned_positions:  # the last token is never an input, so it needs none
-            length = min(length, config.learned_positions + 1)
+        if config.max_length:  # the last token is never an input, so it needs no position
+            length = min(length, config.max_length + 1)
         require(
             length <= self._capacity,
             f"a prompt of {len(tokens):,} tokens with {params.max_new_tokens:,} new ones does not "
             f"fit the cache of {self._capacity:,}; shorten it, or ask for fewer",
         )
-        return Sequence(tokens, len(tokens), length, params.generator())
+        return Sequence(tokens, len(tokens), length, params.generator(), passages)
 
-    def _encode(self, prompt: Prompt) -> list[int]:
-        if not isinstance(prompt, str):
+    def _check_ids(self, tokens: list[int], kind: str) -> list[int]:
+        config = self.model.config
+        require(
+            all(0 <= token < config.vocab_size or token == config.pad_id for token in tokens),
+            f"a {kind} has ids outside the vocabulary; use 0 to {config.vocab_size - 1}",
+        )
+        return tokens
+
+    def _encode(self, text: Text, kind: str) -> list[int]:
+        if not isinstance(text, str):
             try:
-                return [operator.index(token) for token in prompt]
+                return [operator.index(token) for token in text]
             except TypeError:
-                raise RetroError("give a list of prompts, each a string or a list of ids") from None
+                raise RetroError(
+                    f"give a list of {kind}s, each a string or a list of ids"
+                ) from None
         if self.tokenizer is None:
-            raise RetroError("the model has no tokenizer; give a database, or prompts as ids")
+            raise RetroError(f"the model has no tokenizer; give a database, or {kind}s as ids")
         try:
-            prompt.encode()
+            text.encode()
         except UnicodeError:
-            raise RetroError("a prompt is not valid Unicode; convert it to UTF-8") from None
-        return self.tokenizer.encode(prompt)
+            raise RetroError(f"a {kind} is not valid Unicode; convert it to UTF-8") from None
+        return self.tokenizer.encode(text)
 
     def _completion(self, sequence: Sequence) -> Completion:
         new, text = sequence.tokens[sequence.prompt_length :], ""

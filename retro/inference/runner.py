@@ -10,13 +10,13 @@ from retro.inference.sequence import Sequence
 from retro.model.copy_head import Candidates
 from retro.model.retro import RetroModel
 from retro.retrieval.database import Passage
+from retro.retrieval.prompts import neighbor_ids
 
 
 class Runner:
-    def __init__(
-        self, model: RetroModel, retrieves: bool, blocks: int, block_size: int, lanes: int
-    ) -> None:
-        self.model, self.config, self.retrieves = model, model.config, retrieves
+    def __init__(self, model: RetroModel, blocks: int, block_size: int, lanes: int) -> None:
+        self.model, self.config = model, model.config
+        self.retrieves = False  # may change only while no sequence is running
         self.cache = PagedCache(
             self.config, model.groups.tensor, blocks, block_size, lanes, like=model.embedding.weight
         )
@@ -58,15 +58,7 @@ class Runner:
         )
 
     def _neighbor_ids(self, chunks: list[list[Passage]]) -> Tensor:
-        """[chunks, r, 2m], with padding for the passages that were not found."""
-        count = self.config.num_neighbors
-        rows = [
-            passages[rank].token_ids if rank < len(passages) else []
-            for passages in chunks
-            for rank in range(count)
-        ]
-        ids = self._padded(rows, self.config.pad_id, 2 * self.config.chunk_size)
-        return ids.unflatten(0, (-1, count))
+        return torch.from_numpy(neighbor_ids(self.config, chunks)).to(self.model.device)
 
     def _padded(self, rows: list[list[int]], fill: int, min_length: int = 1) -> Tensor:
         padded = np.full((len(rows), max(min_length, *map(len, rows))), fill, dtype=np.int64)

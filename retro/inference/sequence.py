@@ -21,6 +21,7 @@ class Sequence:
     prompt_length: int
     max_length: int
     generator: torch.Generator | None = None
+    contexts: list[Passage] | None = None  # what every chunk reads, in place of a search
     sources: list[list[Passage]] = field(default_factory=list)
     stopped: bool = False
     lane: int = -1

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -33,7 +34,8 @@ class Block(nn.Module):
     """Self-attention, cross-attention if it has any, and feed-forward, each with a norm.
 
     That norm comes before its sublayer, or under post-norm after the residual sum. NormFormer also
-    normalises what each attention puts out.
+    normalises what each attention puts out. Under a parallel residual, the feed-forward reads the
+    block's input, as self-attention does, and cross-attention comes last.
     """
 
     def __init__(
@@ -42,12 +44,15 @@ class Block(nn.Module):
         super().__init__()
         size, is_normformer = config.hidden_size, config.norm_placement == "normformer"
         self.is_post_norm = config.norm_placement == "post"
+        self.is_parallel = config.parallel_residual
         self.attention_norm = make_norm(config, size)
         self.attention = SelfAttention(config, groups, layer)
         self.attention_output_norm = make_norm(config, size, is_normformer)
         self.cross_norm = make_norm(config, size, cross)
         self.cross_attention = cross
         self.cross_output_norm = make_norm(config, size, is_normformer and cross)
+        is_gated = cross and config.cross_attention_gate
+        self.cross_gate = nn.Parameter(torch.zeros(size)) if is_gated else None
         self.feed_forward_norm = make_norm(config, size)
         self.feed_forward = FeedForward(config, groups)
         self.dropout = nn.Dropout(config.dropout)
@@ -62,6 +67,10 @@ class Block(nn.Module):
     def begin(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Self-attention. Returns the residual stream, and the next sublayer's input."""
         attended = self.attention(self._input(self.attention_norm, x), context)
+        if self.is_parallel:
+            fed = self.feed_forward(self.feed_forward_norm(x))
+            x = self.dropout(fed) + self.dropout(attended) + x
+            return x, self.cross_norm(x)
         x = self._join(self.attention_norm, x, self.attention_output_norm(attended))
         return x, self._input(
             self.cross_norm if self.cross_attention else self.feed_forward_norm, x
@@ -70,8 +79,13 @@ class Block(nn.Module):
     def finish(self, x: Tensor, y: Tensor, context: Context, source: Source) -> Tensor:
         """Cross-attention and feed-forward, from what `begin` returns."""
         if self.cross_attention:
-            read = self.cross_attention(y, context, source)
-            x = self._join(self.cross_norm, x, self.cross_output_norm(read))
+            read = self.cross_output_norm(self.cross_attention(y, context, source))
+            if self.cross_gate is not None:
+                read = read * self.cross_gate
+            x = self._join(self.cross_norm, x, read)
+        if self.is_parallel:
+            return x
+        if self.cross_attention:
             y = self._input(self.feed_forward_norm, x)
         return self._join(self.feed_forward_norm, x, self.feed_forward(y))
 
@@ -109,9 +123,11 @@ class Stack(nn.ModuleList):
         """[b, n, hidden] -> [b, n, hidden]"""
         return self.carry(x, context, source)[0]
 
-    def carry(self, x: Tensor, context: Context, source: Source) -> tuple[Tensor, Source]:
-        """As `forward`, and also returns the source for later blocks."""
-        for block in self:
+    def carry(
+        self, x: Tensor, context: Context, source: Source, part: slice = slice(None)
+    ) -> tuple[Tensor, Source]:
+        """As `forward`, through a `part` of the blocks. Also returns the source for later ones."""
+        for block in list(self)[part]:
             x, source = self.run(block, x, context, source)
         return x, source
 

@@ -46,6 +46,11 @@ def check_length(config: RetroConfig, name: str, length: int) -> None:
             f"{name} has {length} tokens, and the model has learned {config.learned_positions} "
             "positions; shorten it"
         )
+    if 0 < (config.attention_window or 0) < length:
+        raise RetroError(
+            f"{name} has {length} tokens, and past its sliding window of {config.attention_window} "
+            "the model would compute differently here; shorten it"
+        )
 
 
 def _check_range(config: RetroConfig, name: str, ids: Tensor) -> None:

@@ -2,14 +2,14 @@
 
 import torch
 
-from retro.checkpoint.model_folder import ModelFolder
+from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig
 from retro.errors import require
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
+from retro.model.sources import ModelSource
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import shardings_of
-from retro.storage import StrPath
 
 
 def outline(config: RetroConfig, groups: Groups) -> RetroModel:
@@ -31,15 +31,15 @@ def resharded(model: RetroModel, groups: Groups) -> RetroModel:
     return copy
 
 
-def load_for_training(stored: ModelFolder, groups: Groups) -> RetroModel:
-    """Load this rank's shards, in fp32."""
-    model = outline(stored.config, groups)
-    stored.load_into(model, is_stage=groups.pipeline.size > 1)
-    return model.float()
+def check_weights(stored: StoredModel) -> int:
+    """Refuse missing or misshapen tensors, and keep none. Returns the number of parameters."""
+    model = outline(stored.config, Groups())
+    stored.load_into(model, device="meta")
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def load_for_inference(
-    folder: StrPath,
+    source: ModelSource,
     precision: str | None = None,
     groups: Groups | None = None,
     device: torch.device | None = None,
@@ -47,4 +47,4 @@ def load_for_inference(
     """Load onto `device` or the best one, in `precision` or else the fastest one there."""
     device = device or best_device()
     dtype = dtype_for(precision, device)
-    return RetroModel.from_pretrained(folder, groups).to(device, dtype)
+    return RetroModel.from_pretrained(source, groups, dtype=dtype).to(device)

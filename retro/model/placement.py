@@ -38,11 +38,11 @@ class Placement:
     def receives_encoded(self) -> bool:
         return self.stage in self.reading[1:]
 
-    def keep_own_parts(self, model: nn.Module) -> None:
+    def keep_own_parts(self, model: nn.Module, is_tied: bool) -> None:
         """Drop the other stages' parts of a `RetroModel`, and mark those that stages share."""
         last, encoding = {self.stages - 1}, set(self.reading[:1])
         holders = {
-            "embedding": {0} | encoding | last,
+            "embedding": {0} | encoding | (last if is_tied else set()),
             "positions": {0} | encoding,
             "encoder": encoding,
             **dict.fromkeys(("norm", "head", "copy_head"), last),

@@ -1,6 +1,7 @@
 """`RetroModel`: a decoder that reads encoded neighbours through chunked cross-attention."""
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from retro.attention.context import Context, Neighbors
 from retro.attention.local import LocalContext, LocalNeighbors
 from retro.attention.ring import RingContext, RingNeighbors
-from retro.checkpoint.model_folder import ModelFolder, write_model_folder
+from retro.checkpoint.model_folder import write_model_folder
 from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
 from retro.model.block import Source, Stack, final_norm
@@ -21,11 +22,12 @@ from retro.model.encoder import Encoder
 from retro.model.inputs import check_inputs
 from retro.model.placement import Placement
 from retro.model.positions import Positions
+from retro.model.sources import ModelSource, open_model
 from retro.model.weights import input_weight
 from retro.ops import masks
 from retro.parallel.collectives import join_shards, own_shard
 from retro.parallel.groups import Groups
-from retro.parallel.head import TiedHead
+from retro.parallel.head import Head
 from retro.parallel.layers import ShardedEmbedding
 from retro.parallel.sequence import POSITIONS
 from retro.parallel.sharding import stream_whole
@@ -55,18 +57,18 @@ class RetroModel(nn.Module):
         self.tokenizer: Tokenizer | None = None
         self._layout = groups.layout
         self.placement = placement = Placement.of(config, groups)
-        self.embedding = ShardedEmbedding(
-            input_weight(config, config.vocab_size, config.hidden_size), groups
-        )
+        draw_table = partial(input_weight, config, config.vocab_size, config.hidden_size)
+        self.embedding = ShardedEmbedding(draw_table(), groups)
         self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
         make_cross = partial(ChunkedCrossAttention, config, groups)
         self.layers = Stack(config, groups, make_cross, placement.layers)
         self.norm = final_norm(config, config.hidden_size)
-        self.head = TiedHead(self.embedding.vocabulary, config.output_bias)
+        own_table = None if config.tied_head else draw_table()
+        self.head = Head(self.embedding.vocabulary, config.output_bias, own_table)
         self.encoder = Encoder(config, groups) if config.retrieves else None
         self.copy_head = CopyHead(config) if config.retrieves and config.copy_head else None
-        placement.keep_own_parts(self)
+        placement.keep_own_parts(self, config.tied_head)
 
     def forward(
         self,
@@ -89,6 +91,30 @@ class RetroModel(nn.Module):
         context, documents = self._read(input_ids, neighbor_ids, targets, document_ids)
         hidden = self.decode(context.own(input_ids.long()), context)
         return self._predict(hidden, context, documents, targets, return_logits)
+
+    def token_losses_under(
+        self,
+        alternatives: Iterable[Tensor | None],
+        input_ids: Tensor,
+        targets: Tensor,
+        document_ids: Tensor | None = None,
+    ) -> Iterator[Tensor]:
+        """`forward`'s token losses [b, n] for each of several `neighbor_ids`.
+
+        The layers below the first cross-attention run once, which is most of a retrofitted model.
+        """
+        if self.groups.pipeline.size > 1:
+            raise RetroError(NEEDS_WHOLE_MODEL)
+        first = min(self.config.cross_attention_layers, default=0)
+        context, documents = self._read(input_ids, None, targets, document_ids)
+        embedded = self._embed(context.own(input_ids.long()), context.positions)
+        shared, _ = self.layers.carry(embedded, context, None, slice(first))
+        for neighbor_ids in alternatives:
+            context, _ = self._read(input_ids, neighbor_ids, targets, document_ids)
+            x, _ = self.layers.carry(shared, context, self._source(context), slice(first, None))
+            losses = self._predict(self.norm(x), context, documents, targets, False).token_losses
+            assert losses is not None
+            yield losses
 
     def run_stage(
         self,
@@ -176,7 +202,7 @@ class RetroModel(nn.Module):
 
     def logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
         """[b, n, hidden] -> [b, n, vocabulary], copying included."""
-        logits = self.head.logits(hidden, self.embedding.weight)
+        logits = self.head.logits(hidden, self._output_table)
         if candidates is None or self.copy_head is None:
             return logits
         return self.copy_head.logits(hidden, logits, candidates)
@@ -200,11 +226,15 @@ class RetroModel(nn.Module):
     def _log_likelihood(
         self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
     ) -> Tensor:
-        log_probabilities = partial(self.head.log_probabilities, hidden, self.embedding.weight)
+        log_probabilities = partial(self.head.log_probabilities, hidden, self._output_table)
         if candidates is None or self.copy_head is None:
             return log_probabilities(targets[..., None]).squeeze(-1)
         wanted = torch.cat([targets[..., None], candidates.tokens], dim=-1)
         return self.copy_head.log_likelihood(hidden, log_probabilities(wanted), targets, candidates)
+
+    @property
+    def _output_table(self) -> Tensor:
+        return self.embedding.weight if self.head.weight is None else self.head.weight
 
     @property
     def device(self) -> torch.device:
@@ -224,11 +254,17 @@ class RetroModel(nn.Module):
                 wait_for_all(group)
 
     @classmethod
-    def from_pretrained(cls, folder: StrPath, groups: Groups | None = None) -> "RetroModel":
-        """Load a model folder or a run, on the CPU and in evaluation mode."""
-        stored = ModelFolder.open(Path(folder))
+    def from_pretrained(
+        cls, folder: ModelSource, groups: Groups | None = None, *, dtype: torch.dtype | None = None
+    ) -> "RetroModel":
+        """Load a model folder, a run, or a Hugging Face name, folder or model object.
+
+        The result is on the CPU and in evaluation mode. Without a `dtype`, our own folders and
+        objects keep their precision, and Hugging Face's files are widened to fp32.
+        """
+        stored = open_model(folder)
         with torch.device("meta"):
             model = cls(stored.config, groups)
-        stored.load_into(model, is_stage=model.groups.pipeline.size > 1)
+        stored.load_into(model, is_stage=model.groups.pipeline.size > 1, dtype=dtype)
         model.tokenizer = stored.tokenizer
         return model.eval()

@@ -20,12 +20,16 @@ class SelfAttention(nn.Module):
         self.layer = layer
         self.head_size = size = config.head_width
         self.queries_per_key = queries = config.num_heads // config.kv_heads
+        input_bias, output_bias = (
+            config.bias if own is None else own
+            for own in (config.query_key_value_bias, config.attention_output_bias)
+        )
         # A key-value head's rows are its queries, its key and its value, and they shard together.
         unit = (queries + 2) * size
         weight = input_weight(config, config.kv_heads * unit, config.hidden_size)
-        self.query_key_value = ColumnLinear(weight, config.bias, groups, unit)
+        self.query_key_value = ColumnLinear(weight, input_bias, groups, unit)
         weight = output_weight(config, config.num_heads * size)
-        self.output = RowLinear(weight, config.bias, groups, queries * size)
+        self.output = RowLinear(weight, output_bias, groups, queries * size)
         self.dropout = AttentionDropout(config.attention_dropout, groups.tensor)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

@@ -1,10 +1,21 @@
 """Starting weights. All are drawn whole, and sharded by the layers that take them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from einops import repeat
 from torch import Tensor
 
 from retro.config import RetroConfig
+
+
+@contextmanager
+def drawing(seed: int) -> Iterator[None]:
+    """Draw on the CPU, whichever device is the default, so that `seed` gives one model anywhere."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def input_weight(config: RetroConfig, rows: int, columns: int) -> Tensor:

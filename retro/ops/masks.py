@@ -17,6 +17,15 @@ def number_documents(ends: Tensor, real: Tensor) -> Tensor:
     return (ends.cumsum(-1) - ends.long()).masked_fill(~real, PADDING)
 
 
+def document_positions(documents: Tensor) -> Tensor:
+    """For each position of `documents` [b, n], how many tokens of its document precede it."""
+    order = documents.argsort(stable=True)
+    ranked = documents.gather(1, order)
+    ranks = torch.arange(documents.shape[1], device=documents.device)
+    starts = (ranks * (ranked != ranked.roll(1, 1))).cummax(1).values
+    return torch.zeros_like(order).scatter(1, order, ranks - starts)
+
+
 def padding_mask(real_queries: Tensor, real_keys: Tensor) -> Tensor:
     """From [b, q] and [b, k], true at real tokens, make [b, q, k], true where forbidden."""
     return ~(real_queries[:, :, None] & real_keys[:, None, :])

@@ -1,9 +1,12 @@
 """Rotary positions. Channel j turns with channel j + width / 2."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from retro.config import RetroConfig
 
 
 class Rotation(NamedTuple):
@@ -13,15 +16,42 @@ class Rotation(NamedTuple):
     signed_sin: Tensor
 
 
+def _frequencies(width: int, base: float, device: torch.device) -> Tensor:
+    return 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32, device=device) / width)
+
+
 def rotary_angles(positions: Tensor, width: int, base: float) -> Tensor:
     """[..., n] -> [..., n, width / 2]. Always fp32: bf16 cannot tell 256 from 257."""
-    exponents = torch.arange(0, width, 2, dtype=torch.float32, device=positions.device) / width
-    return positions.float()[..., None] * (1.0 / base**exponents)
+    return positions.float()[..., None] * _frequencies(width, base, positions.device)
 
 
-def rotation_at(positions: Tensor, width: int, base: float) -> Rotation:
-    angles = rotary_angles(positions, width, base)[..., None, :]
-    return rotation_by(torch.cat([angles, angles], dim=-1))
+def rotation_for(config: RetroConfig, positions: Tensor) -> Rotation:
+    """For `positions` [..., n], under the model's rotary scaling."""
+    frequencies = _frequencies(config.rotary_width, config.rotary_base, positions.device)
+    if config.rotary_factor != 1:
+        slowed = frequencies / config.rotary_factor
+        frequencies = torch.lerp(frequencies, slowed, _slowed_share(config, frequencies))
+    rotation = rotation_by(positions.float()[..., None, None] * frequencies.repeat(2))
+    if config.rotary_amplitude == 1:
+        return rotation
+    return Rotation(*(config.rotary_amplitude * x for x in rotation))
+
+
+def _slowed_share(config: RetroConfig, frequencies: Tensor) -> Tensor:
+    """For each pair: 1 if its period is the slow one or longer, and 0 from the fast one down.
+
+    Between the two, Llama 3 is linear in the frequency, and YaRN in the pair's number.
+    """
+    slow, fast = config.rotary_slow_period, config.rotary_fast_period
+    if slow is None or fast is None:
+        return torch.ones_like(frequencies)
+    if config.rotary_scaling == "llama3":
+        return ((1 / fast - frequencies / math.tau) / (1 / fast - 1 / slow)).clamp(0, 1)
+    width, base = config.rotary_width, config.rotary_base
+    first, last = (width / 2 * math.log(x / math.tau) / math.log(base) for x in (fast, slow))
+    first, last = max(math.floor(first), 0), min(math.ceil(last), width - 1)
+    pairs = torch.arange(width // 2, dtype=torch.float32, device=frequencies.device)
+    return ((pairs - first) / (last - first or 1)).clamp(0, 1)
 
 
 def rotation_by(angles: Tensor) -> Rotation:
@@ -39,4 +69,5 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
         return torch.cat([rotate(x[..., :width], rotation), x[..., width:]], dim=-1)
     first, second = x.chunk(2, dim=-1)
     partners = torch.cat([second, first], dim=-1)
-    return torch.addcmul(x * rotation.cos.to(x.dtype), partners, rotation.signed_sin.to(x.dtype))
+    # Not addcmul, which rounds otherwise than transformers does. Pythia magnifies that to 0.1.
+    return (x * rotation.cos.to(x.dtype)).add_(partners * rotation.signed_sin.to(x.dtype))

@@ -8,14 +8,18 @@ from retro.parallel.collectives import enter_shards, join_shards, sum_shards
 from retro.parallel.sharding import Sharding
 
 
-class TiedHead(nn.Module):
-    """Scores `hidden` [..., hidden] against this rank's rows of the embedding's `table`."""
+class Head(nn.Module):
+    """Scores `hidden` [..., hidden] against this rank's rows of a `table`.
 
-    def __init__(self, vocabulary: Sharding, bias: bool) -> None:
+    That is the embedding's weight, or the head's own if it starts from a whole `weight`.
+    """
+
+    def __init__(self, vocabulary: Sharding, bias: bool, weight: Tensor | None = None) -> None:
         super().__init__()
         self.vocabulary, self.group = vocabulary, vocabulary.group
         self.bias = nn.Parameter(torch.zeros(vocabulary.local_size)) if bias else None
-        self.shardings = {"bias": vocabulary} if bias else {}
+        self.weight = None if weight is None else nn.Parameter(vocabulary.shard(weight))
+        self.shardings = {name: vocabulary for name, _ in self.named_parameters()}
 
     def forward(self, hidden: Tensor, table: Tensor) -> Tensor:
         """This rank's logits [..., its share of the vocabulary]."""

@@ -71,15 +71,6 @@ def shardings_of(model: nn.Module) -> dict[str, Sharding]:
     }
 
 
-def shard_state(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    """This rank's shards of whole tensors that are named like `model`'s parameters."""
-    shardings = shardings_of(model)
-    return {
-        name: shardings[name].shard(tensor) if name in shardings else tensor
-        for name, tensor in tensors
-    }
-
-
 def tied_stages(model: nn.Module) -> dict[str, tuple[int, ...]]:
     """The parameters that several pipeline stages hold. A module lists those in `stages`."""
     return {

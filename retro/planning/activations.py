@@ -8,6 +8,7 @@ from retro.model.placement import boundary_shapes
 from retro.model.retro import RetroModel
 from retro.parallel.layers import ColumnLinear, RowLinear
 from retro.parallel.sharding import Sharding
+from retro.planning.flops import first_learning_layer
 
 _FP32, _INDEX = 4, 8
 
@@ -31,11 +32,12 @@ class Activations:
     def peak(self) -> float:
         model, config = self.model, self.model.config
         placement, stream = model.placement, _Stack(config, self)
-        blocks = [self._block(layer) for layer in placement.layers]
+        first = first_learning_layer(model)
+        blocks = [self._block(layer) for layer in placement.layers if layer >= first]
         kept, passing = sum(blocks), stream.feed_forward_gradients()
         if config.activation_checkpointing:
             kept = len(blocks) * stream.width * self.arithmetic.stored
-            passing += max(blocks)
+            passing += max(blocks, default=0)
         passing = max(passing, stream.ring_scores(model.groups.context.size))
         if placement.is_last:
             head, head_gradients = self._head()
@@ -80,7 +82,7 @@ class Activations:
     def _head(self) -> tuple[float, float]:
         """For each token, what the loss keeps, and what its backward pass adds."""
         config, groups = self.model.config, self.model.groups
-        logits = self.model.embedding.vocabulary.local_size * _FP32
+        logits = self.model.head.vocabulary.local_size * _FP32
         kept = _Stack(config, self).norm + config.hidden_size * self.arithmetic.computed + logits
         if self.model.copy_head:
             kept += 2 * config.num_neighbors * config.chunk_size * (3 * _INDEX + 4 * _FP32)
@@ -95,8 +97,8 @@ class Activations:
         cast = sum(layer.weight.numel() for layer in layers)
         if model.config.activation_checkpointing:
             cast, in_flight = cast // len(model.layers), 1
-        table = model.embedding.weight.numel() if model.placement.is_last else 0
-        return (in_flight * cast + table) * self.arithmetic.computed
+        rows = model.head.vocabulary.local_size if model.placement.is_last else 0
+        return (in_flight * cast + rows * model.config.hidden_size) * self.arithmetic.computed
 
     def _buffers(self) -> int:
         """A pipeline stage has room to receive every micro-batch, in each direction."""

@@ -3,10 +3,11 @@
 import dataclasses
 from typing import Any
 
-from retro.config import RunConfig
+from retro.config import OptimizerConfig, RunConfig
 from retro.errors import require
 from retro.model.loading import outline
 from retro.model.retro import RetroModel
+from retro.model.retrofit import freeze_base
 from retro.parallel.groups import Group, Groups
 from retro.planning.activations import Activations, Arithmetic
 from retro.planning.flops import flops_per_token
@@ -37,7 +38,13 @@ def plan(config: RunConfig) -> dict[str, Any]:
     rows, count = config.data.micro_batches(data, layout.pipeline)
     arithmetic = Arithmetic(*_PRECISIONS[precision], on_cpu=on_cpu)
 
-    whole = outline(config.model, Groups())
+    def outline_for(groups: Groups) -> RetroModel:
+        model = outline(config.model, groups)
+        if config.optimizer.freezes_base:
+            freeze_base(model)
+        return model
+
+    whole = outline_for(Groups())
     flops, tensor = flops_per_token(whole), Group(size=layout.tensor)
     groups = Groups(
         tensor=tensor,
@@ -48,14 +55,14 @@ def plan(config: RunConfig) -> dict[str, Any]:
     stages: list[dict[str, Any]] = []
     for stage in range(layout.pipeline):
         pipeline = Group(size=layout.pipeline, rank=stage)
-        model = outline(config.model, dataclasses.replace(groups, pipeline=pipeline))
-        uncut = outline(config.model, Groups(pipeline=pipeline))
+        model = outline_for(dataclasses.replace(groups, pipeline=pipeline))
+        uncut = outline_for(Groups(pipeline=pipeline))
         stages.append(
             {
                 "layers": list(model.placement.layers),
                 "flops_share": flops_per_token(uncut) / flops,
                 "parameters": _parameters(model),
-                "memory": _memory(Activations(model, arithmetic, rows, count)),
+                "memory": _memory(Activations(model, arithmetic, rows, count), config.optimizer),
             }
         )
     return {
@@ -77,13 +84,13 @@ def _parameters(model: RetroModel) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _memory(activations: Activations) -> dict[str, int]:
+def _memory(activations: Activations, optimizer: OptimizerConfig) -> dict[str, int]:
     """In bytes, on the fullest rank of a stage."""
     model, size = activations.model, activations.arithmetic.stored
     parts = {
         "weights": _parameters(model) * size,
-        "gradients": _parameters(model) * size,
-        "optimizer": 2 * _largest_share(model) * size,
+        "gradients": sum(x.numel() for x in model.parameters() if x.requires_grad) * size,
+        "optimizer": 2 * _largest_share(model, optimizer) * size,
         "activations": round(activations.peak()),
     }
     total = sum(parts.values())
@@ -93,10 +100,10 @@ def _memory(activations: Activations) -> dict[str, int]:
     return parts | {"total": total, "resident": total + round(_HEAP_GAPS * freed)}
 
 
-def _largest_share(model: RetroModel) -> int:
+def _largest_share(model: RetroModel, optimizer: OptimizerConfig) -> int:
     """The optimizer deals whole parameters, the largest first, each to the emptiest replica."""
     shares = [0] * model.groups.replicas.size
-    for group in parameter_groups(model):
+    for group in parameter_groups(model, optimizer):
         for size in sorted((parameter.numel() for parameter in group["params"]), reverse=True):
             shares[shares.index(min(shares))] += size
     return max(shares)

@@ -1,6 +1,7 @@
 """The `Database`: a tokenizer, a token store in two splits, its index, and its neighbours."""
 
 import copy
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -98,9 +99,15 @@ class Database:
             "chunk_size": self.chunk_size,
         }
 
-    def check_model(self, config: RetroConfig, tokenizer: Tokenizer | None) -> None:
+    def check_model(
+        self, config: RetroConfig, tokenizer: Tokenizer | None, name: str = "MODEL"
+    ) -> None:
         """Refuse a model that would misread this database's tokens."""
-        remedy = f"make a database with --tokenizer MODEL --chunk-size {config.chunk_size}"
+        chunk_size = config.chunk_size if config.retrieves else self.chunk_size
+        remedy = (
+            f"make one that fits: retro prepare CORPUS --out NEW_DB --tokenizer "
+            f"{shlex.quote(name)} --chunk-size {chunk_size}"
+        )
         require(
             tokenizer is None or tokenizer.fingerprint == self.tokenizer.fingerprint,
             f"the model and {self.path} have different tokenizers; {remedy}",

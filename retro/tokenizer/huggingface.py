@@ -45,6 +45,12 @@ class HuggingFaceTokenizer(Tokenizer):
         model = import_extra("tokenizers", "hf").ByteLevelBPETokenizer(ids, pairs)
         return cls(model.to_str().encode(), ids["<|endoftext|>"], NO_PAD_ID)
 
+    @property
+    def bos_id(self) -> int | None:
+        """The token that transformers would put before a text, if any."""
+        first, *_ = self._model.encode("a").ids or [None]
+        return None if [first] == self.encode("a")[:1] else first
+
     def encode(self, text: str) -> list[int]:
         return list(self._model.encode(text, add_special_tokens=False).ids)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from retro.errors import RetroError, require
-from retro.storage import StrPath, fingerprint, is_our_output
+from retro.storage import StrPath, fingerprint, is_hub_name, is_our_output
 from retro.tokenizer.base import TOKENIZER_FORMAT, Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.ids import IdTokenizer
@@ -28,9 +28,8 @@ def load_tokenizer(source: StrPath) -> Tokenizer:
         return load_tokenizer(path.parent)  # its special tokens are named in the files beside it
     if path.is_file():
         return _load_sentencepiece(path)
-    is_hub_name = len(path.parts) <= 2 and not str(source).startswith(("/", "."))
     require(
-        path.is_dir() or (is_hub_name and path.suffix not in (".model", ".json")),
+        path.is_dir() or is_hub_name(source),
         f"the tokenizer {source} does not exist; check the path",
     )
     return HuggingFaceTokenizer.from_pretrained(str(source))

@@ -15,6 +15,7 @@ from torch import Tensor
 from retro.config import DataConfig
 from retro.data.store import Array
 from retro.parallel.groups import Group
+from retro.retrieval.pairs import PairSequences
 from retro.retrieval.sequences import Condition, Sequences
 
 Inputs = dict[str, Tensor]  # the arguments of `RetroModel.forward`
@@ -33,7 +34,7 @@ def _permutation(size: int, seed: int, epoch: int) -> Array:
 
 @dataclass(frozen=True)
 class _Batches:
-    sequences: Sequences
+    sequences: Sequences | PairSequences
     config: DataConfig
     group: Group
 

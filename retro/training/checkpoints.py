@@ -145,9 +145,12 @@ class RunCheckpoints(pl.Callback):
 
 
 def _own_tensors(trainer: pl.Trainer, module: RetroModule) -> dict[str, torch.Tensor]:
-    """Of equal replicas, the one that has a parameter's optimizer state writes its weight too."""
+    """Of equal replicas, the one that has a parameter's optimizer state writes its weight too.
+
+    A frozen base is left out, as a resumed run loads it from where it came.
+    """
     (optimizer,) = trainer.optimizers
-    names = own_names(module, groups_of(trainer))
+    names = own_names(module, groups_of(trainer)) & set(parameter_names(optimizer.state_dict()))
     weights = ((name, x) for name, x in module.named_parameters() if holds_state(optimizer, x))
     tensors = itertools.chain(weights, named_state(optimizer.state_dict()))
     return {key: tensor for key, tensor in tensors if key.partition("/")[0] in names}

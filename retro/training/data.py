@@ -1,4 +1,4 @@
-"""The Lightning data module."""
+"""The Lightning data modules."""
 
 import dataclasses
 from pathlib import Path
@@ -9,6 +9,7 @@ from retro.config import DataConfig, RetroConfig
 from retro.data.store import ABSENT
 from retro.errors import require
 from retro.retrieval.database import Database
+from retro.retrieval.pairs import PairSequences
 from retro.retrieval.sequences import Sequences
 from retro.storage import StrPath
 from retro.training.batches import TrainingBatches, ValidationBatches
@@ -16,33 +17,21 @@ from retro.training.module import RetroModule
 from retro.training.strategy import groups_of
 
 
-class RetroDataModule(pl.LightningDataModule):
-    """Feeds a `RetroModule` a database's splits with their neighbours.
+class BatchingDataModule(pl.LightningDataModule):
+    """Feeds a `RetroModule` the sequences that a subclass gives.
 
     It sets the trainer's gradient accumulation, which follows from the batch sizes in `config`.
     """
 
     trainer: pl.Trainer
+    database: Database | None
 
-    def __init__(
-        self, database: Database | StrPath, config: DataConfig | None = None, seed: int = 0
-    ) -> None:
+    def __init__(self, config: DataConfig | None, seed: int) -> None:
         super().__init__()
-        self.database = database if isinstance(database, Database) else Database.open(database)
-        self.config = config or DataConfig()
-        self.config.check_chunk_size(self.database.chunk_size)
-        self.seed = seed
-        self.joined_text: Path | None = None  # trained on in place of the training split
+        self.config, self.seed = config or DataConfig(), seed
 
-    def training_sequences(self, model: RetroConfig) -> Sequences:
-        database, joined = self.database, self.joined_text
-        table = database.open_joined(joined) if joined else database.table("train")
-        require(
-            not model.retrieves or (table.places[:, 0, 0] != ABSENT).any(),
-            f"{database.path} is too small to train on: no chunk has a neighbour, as those come "
-            "from other training documents; prepare a corpus of at least three documents",
-        )
-        return Sequences(table, self.config.sequence_length, model)
+    def training_sequences(self, model: RetroConfig) -> Sequences | PairSequences:
+        raise NotImplementedError
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
@@ -60,18 +49,67 @@ class RetroDataModule(pl.LightningDataModule):
         module = trainer.lightning_module
         assert isinstance(module, RetroModule), "this data module feeds a RetroModule"
         module.bind(self.database, self.config.sequence_length, micro_batches)
-        self._model = module.config
-        self._validation = Sequences(
-            self.database.table("validation"), self.config.sequence_length, self._model
-        )
-        if not len(self._validation):
-            trainer.limit_val_batches = 0
+        self._module = module
 
     def train_dataloader(self) -> TrainingBatches:
-        sequences = self.training_sequences(self._model)
+        sequences = self.training_sequences(self._module.config)
         return TrainingBatches(
             sequences, self._batching, self._group, self.seed, lambda: self.trainer.global_step
         )
 
+
+class RetroDataModule(BatchingDataModule):
+    """Feeds a `RetroModule` a database's splits with their neighbours."""
+
+    database: Database
+
+    def __init__(
+        self, database: Database | StrPath, config: DataConfig | None = None, seed: int = 0
+    ) -> None:
+        super().__init__(config, seed)
+        self.database = database if isinstance(database, Database) else Database.open(database)
+        self.config.check_chunk_size(self.database.chunk_size)
+        self.joined_text: Path | None = None  # trained on in place of the training split
+
+    def training_sequences(self, model: RetroConfig) -> Sequences:
+        database, joined = self.database, self.joined_text
+        table = database.open_joined(joined) if joined else database.table("train")
+        require(
+            not model.retrieves or (table.places[:, 0, 0] != ABSENT).any(),
+            f"{database.path} is too small to train on: no chunk has a neighbour, as those come "
+            "from other training documents; prepare a corpus of at least three documents",
+        )
+        return Sequences(table, self.config.sequence_length, model)
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._validation = Sequences(
+            self.database.table("validation"), self.config.sequence_length, self._module.config
+        )
+        if not len(self._validation):
+            self.trainer.limit_val_batches = 0
+
     def val_dataloader(self) -> ValidationBatches:
         return ValidationBatches(self._validation, self._batching, self._group)
+
+
+class PairsDataModule(BatchingDataModule):
+    """Feeds a `RetroModule` prompts with their completions. Nothing is held out."""
+
+    def __init__(self, pairs: PairSequences, config: DataConfig, seed: int) -> None:
+        super().__init__(config, seed)
+        self.pairs, self.database = pairs, pairs.database
+        pairs.require_fit(
+            config.sequence_length, "data.sequence_length", "shorten it, or raise that"
+        )
+
+    def training_sequences(self, model: RetroConfig) -> PairSequences:
+        return self.pairs
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self.trainer.limit_val_batches = 0
+        groups = groups_of(self.trainer)
+        splits_lengths = groups.pipeline.size * groups.context.size * groups.sequence.size > 1
+        if splits_lengths or self._module.compiles:  # which need one shape
+            self.pairs.length = self.config.sequence_length

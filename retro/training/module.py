@@ -10,11 +10,13 @@ import torch
 from pytorch_lightning.trainer.states import TrainerFn
 from torch import Tensor, nn
 
-from retro.checkpoint.model_folder import ModelFolder
+from retro.checkpoint.stored_model import StoredModel
 from retro.config import IGNORED, OptimizerConfig, RetroConfig
 from retro.errors import require
-from retro.model.loading import load_for_training, resharded
+from retro.model.loading import resharded
 from retro.model.retro import RetroModel, RetroOutput
+from retro.model.retrofit import freeze_base
+from retro.model.weights import drawing
 from retro.parallel.collectives import all_sum
 from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.retrieval.database import Database
@@ -40,7 +42,7 @@ class RetroModule(pl.LightningModule):
 
     def __init__(
         self,
-        model: RetroConfig | RetroModel | ModelFolder,
+        model: RetroConfig | RetroModel | StoredModel,
         optimizer: OptimizerConfig | None = None,
         *,
         seed: int = 0,
@@ -49,13 +51,13 @@ class RetroModule(pl.LightningModule):
         super().__init__()
         self.config = model if isinstance(model, RetroConfig) else model.config
         self.tokenizer: Tokenizer | None = getattr(model, "tokenizer", None)
-        self._stored = model if isinstance(model, ModelFolder) else None
+        self._stored = model if isinstance(model, StoredModel) else None
         if isinstance(model, RetroModel):
             self.model = model.train()
         self.optimizer_config = optimizer or OptimizerConfig()
         self.seed = seed
         self.meter = Meter()
-        self._compiles = compile
+        self.compiles = compile
         self._score: Callable[..., RetroOutput] = (
             torch.compile(self.forward, fullgraph=True, dynamic=False) if compile else self.forward
         )
@@ -63,11 +65,16 @@ class RetroModule(pl.LightningModule):
         self._pipeline: Pipeline | None = None
 
     def bind(
-        self, database: Database, sequence_length: int, micro_batches: tuple[int, int] | None = None
+        self,
+        database: Database | None,
+        sequence_length: int,
+        micro_batches: tuple[int, int] | None = None,
     ) -> None:
         """Take the tokenizer and the length to learn with, and micro-batches' size and count."""
-        database.check_model(self.config, self.tokenizer)
-        self.tokenizer, self._micro_batches = database.tokenizer, micro_batches
+        if database:
+            database.check_model(self.config, self.tokenizer)
+            self.tokenizer = database.tokenizer
+        self._micro_batches = micro_batches
         self.config = dataclasses.replace(self.config, sequence_length=sequence_length)
 
     def configure_model(self) -> None:
@@ -76,12 +83,16 @@ class RetroModule(pl.LightningModule):
         if given is not None:
             self.model = given if given.groups == groups else resharded(given, groups)
         elif self._stored:
-            self.model = load_for_training(self._stored, groups)
+            self.model = RetroModel.from_pretrained(
+                self._stored, groups, dtype=torch.float32
+            ).train()
         else:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(self.seed)
+            with drawing(self.seed):
                 self.model = RetroModel(self.config, groups)
         self.model.config, self.model.tokenizer = self.config, self.tokenizer
+        self.optimizer_config.check_model(self.config)
+        if self.optimizer_config.freezes_base:
+            freeze_base(self.model)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning leaves fp16 gradients scaled for a fused optimizer, too early to clip them.
@@ -114,7 +125,7 @@ class RetroModule(pl.LightningModule):
             self._micro_batches, "a pipeline takes its batches from a RetroDataModule; give one"
         )
         assert self._micro_batches is not None
-        stage: nn.Module = Stage(self.model, self._micro_batch_context, self._compiles)
+        stage: nn.Module = Stage(self.model, self._micro_batch_context, self.compiles)
         if self.trainer.state.fn == TrainerFn.FITTING:
             stage = strategy.replicate(stage)
         self._pipeline = Pipeline(stage, self.model, *self._micro_batches)
@@ -169,9 +180,10 @@ class RetroModule(pl.LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         settings = self.optimizer_config
-        self._lr = settings.lr * settings.lr_factor(self.global_step, self.total_steps)
+        factor = settings.lr_factor(self.global_step, self.total_steps)
+        self._lr = settings.lr * factor
         for group in optimizer.param_groups:
-            group["lr"] = self._lr
+            group["lr"] = (settings.base_lr or 0) * factor if group.get("is_base") else self._lr
         complete_gradients(self.model, self.model.groups)
         self._grad_norm = gradient_norm(self.model, self.model.groups)
 

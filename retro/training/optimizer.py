@@ -7,19 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from retro.config import OptimizerConfig
+from retro.model.retrofit import serves_retrieval
 from retro.parallel.groups import Group
 
 
-def parameter_groups(module: nn.Module) -> list[dict[str, Any]]:
-    """The matrices, which decay, and the rest."""
-    decayed: dict[str, Any] = {"params": [], "param_names": []}
-    kept: dict[str, Any] = {"params": [], "param_names": [], "weight_decay": 0.0}
+def parameter_groups(module: nn.Module, settings: OptimizerConfig) -> list[dict[str, Any]]:
+    """The matrices, which decay, and the rest; then the same for a base with a rate of its own."""
+    kinds: list[dict[str, Any]] = [{}, {"weight_decay": 0.0}]
+    kinds += [{**kind, "is_base": True} for kind in kinds] if settings.base_lr else []
+    groups = [{"params": [], "param_names": [], **kind} for kind in kinds]
     for name, parameter in module.named_parameters():
-        is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
-        group = decayed if is_matrix else kept
-        group["params"].append(parameter)
-        group["param_names"].append(name)
-    return [decayed, kept]
+        is_base = settings.base_lr is not None and not serves_retrieval(name)
+        if not (is_base and settings.freezes_base):
+            is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
+            group = groups[2 * is_base + (not is_matrix)]
+            group["params"].append(parameter)
+            group["param_names"].append(name)
+    return groups
 
 
 def make_optimizer(
@@ -31,12 +35,13 @@ def make_optimizer(
         "weight_decay": settings.weight_decay,
         "fused": fused,
     }
-    if replicas.size == 1:
-        return torch.optim.AdamW(parameter_groups(module), **options)
+    groups = parameter_groups(module, settings)
+    if replicas.size == 1 or not any(group["params"] for group in groups):  # as in a frozen stage
+        return torch.optim.AdamW(groups, **options)
 
     from retro.training.sharded_optimizer import ShardedAdamW  # which is slow to import
 
-    return ShardedAdamW(parameter_groups(module), replicas, **options)
+    return ShardedAdamW(groups, replicas, **options)
 
 
 def holds_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> bool:

@@ -13,17 +13,28 @@ import yaml
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from retro.checkpoint.model_folder import ModelFolder
+from retro.checkpoint.stored_model import StoredModel
 from retro.checkpoint.training_state import checkpoints_in
 from retro.config import RunConfig
+from retro.config.run import default_identity
 from retro.data.corpus import Corpus
+from retro.data.pairs import Pair
 from retro.data.spool import Spool, spooled
 from retro.errors import require
-from retro.model.loading import outline
-from retro.parallel.groups import Groups
+from retro.model.loading import check_weights
+from retro.model.retrofit import Retrofitted
 from retro.retrieval.database import Database
-from retro.storage import Format, is_vacant, locked, nearest_folder, staged_folder, write_text
-from retro.training.data import RetroDataModule
+from retro.retrieval.pairs import PairSequences
+from retro.storage import (
+    Format,
+    fingerprint,
+    is_vacant,
+    locked,
+    nearest_folder,
+    staged_folder,
+    write_text,
+)
+from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.trainer import make_trainer, reporting_trainer_errors
@@ -35,31 +46,39 @@ RUN_FORMAT = Format("run", "run.json", 1, made_by="retro train")
 
 def train(
     config: RunConfig,
-    database: Database,
+    database: Database | None,
     out: Path,
-    corpus: Corpus | None = None,
+    material: Corpus | list[Pair] | None = None,
     loggers: Sequence[Logger] = (),
     logger_settings: object = None,
-    initial: ModelFolder | None = None,
+    initial: StoredModel | None = None,
 ) -> None:
-    """Train on `corpus`, or else on the database's training split, and write `out/model`.
+    """Train on `material`, or else on the database's training split, and write `out/model`.
 
     The model is a new one, unless it starts from the weights of `initial`.
     """
     trainer = make_trainer(config, out, [MetricsFile(out / "metrics.csv"), *loggers])
-    data = RetroDataModule(database, config.data, config.seed)
-    if initial:  # whose shards are loaded once the ranks have their places
-        initial.load_into(outline(config.model, Groups()), device="meta")
-    model = dataclasses.replace(initial, config=config.model) if initial else config.model
+    corpus = material if isinstance(material, Corpus) else None
+    data: BatchingDataModule
+    if isinstance(material, list):
+        pairs = PairSequences(
+            material, config.model, initial.tokenizer if initial else None, database
+        )
+        data = PairsDataModule(pairs, config.data, config.seed)
+    else:
+        assert database is not None
+        data = RetroDataModule(database, config.data, config.seed)
+    model = _starting_weights(initial, config) if initial else config.model
     module = RetroModule(model, config.optimizer, seed=config.seed, compile=config.compile)
     with ExitStack() as stack:
         # The other ranks touch the folder only after the first has joined their process group.
         if trainer.is_global_zero:
             stack.enter_context(_opened_run(out, config, data, corpus, initial))
-            places = {"db": str(database.path), "init": str(initial.path) if initial else None}
+            places = {"db": database and str(database.path), "init": initial and initial.name}
             resolved = {**places, "logger": logger_settings, **config.to_dict()}
             write_text(out / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))
-        data.joined_text = out / "text" if corpus else None
+        if corpus and isinstance(data, RetroDataModule):
+            data.joined_text = out / "text"
         try:
             with reporting_trainer_errors():
                 trainer.fit(module, datamodule=data)
@@ -75,21 +94,29 @@ def train(
             log.info("Saved %s after %d steps", out / "model", trainer.global_step)
 
 
+def _starting_weights(initial: StoredModel, config: RunConfig) -> StoredModel:
+    """They are checked now, and their shards loaded once the ranks have their places."""
+    check_weights(initial)
+    if config.model.retrieves and not initial.config.retrieves:
+        return Retrofitted(initial.name, config.model, initial.tokenizer, initial, config.seed)
+    return dataclasses.replace(initial, config=config.model)
+
+
 @contextmanager
 def _opened_run(
     out: Path,
     config: RunConfig,
-    data: RetroDataModule,
+    data: BatchingDataModule,
     corpus: Corpus | None,
-    initial: ModelFolder | None,
+    initial: StoredModel | None,
 ) -> Iterator[None]:
     """Make the run's folder, or check that it holds this very run, and lock it."""
     RUN_FORMAT.require_room(out)
     with ExitStack() as stack:
         text = stack.enter_context(spooled(corpus, nearest_folder(out))) if corpus else None
         identity = {
-            "db": data.database.fingerprint,
-            "--data": text.fingerprint if text else None,
+            "db": data.database and data.database.fingerprint,
+            "--data": text.fingerprint if text else _pairs_fingerprint(data),
             "--init": initial.fingerprint() if initial else None,
             **config.identity(),
         }
@@ -111,15 +138,21 @@ def _opened_run(
         yield
 
 
+def _pairs_fingerprint(data: BatchingDataModule) -> str | None:
+    if not isinstance(data, PairsDataModule):
+        return None
+    return fingerprint(*((x.prompt, x.completion, x.contexts) for x in data.pairs.pairs))
+
+
 def _create(
     out: Path,
     identity: dict[str, Any],
     config: RunConfig,
-    data: RetroDataModule,
+    data: BatchingDataModule,
     text: Spool | None,
 ) -> None:
     with staged_folder(out) as staging:
-        if text:
+        if text and isinstance(data, RetroDataModule):
             data.joined_text = staging / "text"
             data.database.join(text, data.joined_text)
         data.training_sequences(config.model)  # refuses what cannot be trained on
@@ -128,7 +161,7 @@ def _create(
 
 
 def _first_change(stored: dict[str, Any], identity: dict[str, Any]) -> str | None:
-    for key, value in ({"--init": None} | stored).items():
+    for key, value in ({"--init": None, **stored} | default_identity() | stored).items():
         if identity.get(key) != value:
             if key == "--init":
                 return f"it began with {'another' if value else 'no'} --init"

@@ -75,7 +75,7 @@ class MegatronStrategy(DDPStrategy):
 
     def replicate(self, module: nn.Module) -> nn.Module:
         """`module`, with its gradients averaged over the replicas."""
-        if self.groups.replicas.size == 1:
+        if self.groups.replicas.size == 1 or not any(x.requires_grad for x in module.parameters()):
             return module
         self._ddp_kwargs["process_group"] = self.groups.replicas.handle
         original, self.model = self.model, self._setup_model(module)

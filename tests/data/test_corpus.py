@@ -2,6 +2,7 @@ import pytest
 
 from retro import RetroError
 from retro.data import corpus as corpus_module
+from retro.data import records
 from retro.data.corpus import Corpus, standard_library
 
 
@@ -83,7 +84,7 @@ def test_bad_input_is_named(tmp_path, files, message):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(corpus_module, "MAX_DOCUMENT_CHARACTERS", 5000)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_CHARACTERS", 5000)
     with pytest.raises(RetroError, match="over the limit of 5,000"):
         read(tmp_path, {name: "a" * 5001})
 

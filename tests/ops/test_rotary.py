@@ -1,8 +1,13 @@
 import pytest
 import torch
 
+from retro import RetroConfig
 from retro.ops import reference
-from retro.ops.rotary import rotate, rotation_at
+from retro.ops.rotary import rotate, rotation_for
+
+
+def rotation_at(positions, width, base):
+    return rotation_for(RetroConfig(rotary_size=width, rotary_base=base), positions)
 
 
 @pytest.mark.parametrize("width", [4, 8])

@@ -13,8 +13,7 @@ from retro.parallel.collectives import all_sum, join_shards
 from retro.parallel.dropout import AttentionDropout
 from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.parallel.groups import Group, Groups, initialize_groups
-from retro.parallel.sharding import shard_state
-from tests.helpers import AIDS, awkward_inputs, gather_state, gradients, small_config
+from tests.helpers import AIDS, awkward_inputs, gather_state, gradients, shard_state, small_config
 from tests.ranks import on_ranks
 
 CASES = [

@@ -24,7 +24,7 @@ from retro.model.inputs import check_ids, check_length
 from retro.model.positions import Positions
 from retro.model.weights import input_weight
 from retro.parallel.groups import Groups
-from retro.parallel.head import TiedHead
+from retro.parallel.head import Head
 from retro.parallel.layers import ShardedEmbedding
 from retro.pretrained.nemo_options import NemoOptions, first_crossing
 
@@ -113,7 +113,7 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
         )
         self.pre_decoder = stack(Decoder, before, post_process=False)
         self.post_decoder = stack(Decoder, after, pre_process=False)
-        self.tokens_head = TiedHead(self.encoder_embedding.word_embeddings.vocabulary, bias=True)
+        self.tokens_head = Head(self.encoder_embedding.word_embeddings.vocabulary, bias=True)
 
     def word_embeddings_weight(self) -> Tensor:
         return self.encoder_embedding.word_embeddings.weight

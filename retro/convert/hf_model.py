@@ -1,0 +1,31 @@
+"""Turning a Hugging Face model into a model folder."""
+
+import dataclasses
+from pathlib import Path
+
+from retro.checkpoint.model_folder import write_model_folder
+from retro.config import RetroConfig
+from retro.errors import require
+from retro.model.loading import check_weights
+from retro.model.sources import open_model, with_tokenizer
+from retro.storage import require_vacant
+from retro.tokenizer import Tokenizer
+
+
+def convert_hugging_face(
+    source: str, out: Path, tokenizer: Tokenizer | None
+) -> tuple[RetroConfig, int]:
+    """Write the model folder `out`. Returns its config, and how many parameters it has."""
+    require_vacant(out)
+    stored = open_model(source)
+    if tokenizer:
+        require(
+            tokenizer.vocab_size <= stored.config.vocab_size,
+            f"--tokenizer has {tokenizer.vocab_size} ids, and {source} only "
+            f"{stored.config.vocab_size}; give the one that it was trained with",
+        )
+        config = with_tokenizer(stored.config, tokenizer)
+        stored = dataclasses.replace(stored, config=config, tokenizer=tokenizer)
+    parameters = check_weights(stored)
+    write_model_folder(out, stored.config, stored.tensors(None), stored.tokenizer)
+    return stored.config, parameters

@@ -1,0 +1,96 @@
+"""Prompts with their completions, for fine-tuning and for scoring answers."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from retro.data.corpus import Corpus
+from retro.data.records import JSON_LINES, Record, clean_text, field, json_lines, parsed, whole_text
+from retro.errors import RetroError, require
+
+_FIELDS = ("prompt", "completion")
+
+
+class Pair(NamedTuple):
+    place: str  # its file and line
+    prompt: str
+    completion: str
+    contexts: tuple[str, ...] | None  # the passages to read, in place of a search
+
+
+def read_pairs(corpus: Corpus | None) -> list[Pair] | None:
+    """The pairs of `corpus`, or None if it is text. A file's first record says which it holds."""
+    if corpus is None or corpus.text_field:
+        return None
+    holds_pairs = {path: _holds_pairs(path, corpus.encoding) for path, _, _ in corpus.files()}
+    files = [path for path in holds_pairs if holds_pairs[path]]
+    if not files:
+        return None
+    for path, verdict in holds_pairs.items():
+        require(
+            verdict,
+            f"{files[0]} holds prompts with completions, and {path} does not; give --data only "
+            "one kind",
+        )
+    return [pair for path in files for pair in _pairs_in(path, corpus.encoding)]
+
+
+def _holds_pairs(path: Path, encoding: str) -> bool:
+    if path.suffix.lower() in (".csv", ".tsv"):
+        with path.open(encoding=encoding, errors="replace") as file:
+            columns = re.findall(r"\w+", file.readline(4096).lower())
+        require(
+            not set(_FIELDS) <= set(columns),
+            f"{path} has prompts and completions in a table; save them as JSON Lines",
+        )
+    with suppress(RetroError, UnicodeError):  # which reading it as text will report
+        for _, first in itertools.islice(_records(path, encoding), 1):
+            has_one = any(field(first, name) is not None for name in _FIELDS)
+            return has_one and field(first, "text") is None
+    return False
+
+
+def _records(path: Path, encoding: str) -> Iterator[tuple[str, Record]]:
+    """Of JSON Lines or of a JSON array, each with its place."""
+    if path.suffix.lower() not in (*JSON_LINES, ".json"):
+        return
+    with path.open(encoding=encoding) as file:
+        is_array = file.read(4096).lstrip("\ufeff \t\n").startswith("[")
+        file.seek(0)
+        if not is_array:
+            yield from ((f"{path}:{line}", record) for line, record in json_lines(file, path))
+            return
+        for number, record in enumerate(parsed(whole_text(file, path)) or [], start=1):
+            place = f"record {number} of {path}"
+            require(isinstance(record, dict), f"{place} is not a JSON object; make it one")
+            yield place, record
+
+
+def _pairs_in(path: Path, encoding: str) -> list[Pair]:
+    try:
+        return [_pair(place, record) for place, record in _records(path, encoding) if record]
+    except UnicodeError:
+        raise RetroError(
+            f"{path} is not {encoding} text; name its encoding with --encoding"
+        ) from None
+
+
+def _pair(place: str, record: Record) -> Pair:
+    prompt, completion = (_text(field(record, name), name, place) for name in _FIELDS)
+    require(completion, f"{place} has an empty completion; fill it in, or remove the record")
+    contexts = field(record, "contexts")
+    if contexts in (None, ""):
+        return Pair(place, prompt, completion, None)
+    contexts = contexts if isinstance(contexts, list) else [contexts]
+    texts = (field(item, "text") if isinstance(item, dict) else item for item in contexts)
+    return Pair(place, prompt, completion, tuple(_text(x, "contexts", place) for x in texts))
+
+
+def _text(value: Any, name: str, place: str) -> str:
+    if type(value) in (int, float):  # as an export writes an answer such as 1969
+        return str(value)
+    require(isinstance(value, str), f"{place} has no text in a field {name!r}; give it a string")
+    return clean_text(value, place)

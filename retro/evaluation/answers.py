@@ -1,0 +1,104 @@
+"""Scoring a model's answers to prompts, against their completions."""
+
+import math
+import string
+import unicodedata
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from retro.data.store import Array
+from retro.evaluation.scores import CONDITIONS, losses_under
+from retro.inference.engine import Engine
+from retro.inference.sampling import SamplingParams
+from retro.model.retro import RetroModel
+from retro.parallel.collectives import all_sum
+from retro.progress import progress
+from retro.retrieval.pairs import PairSequences
+from retro.retrieval.sequences import Condition
+
+_ARTICLES = {"a", "an", "the"}
+_BATCH_SIZE = 16
+_SPARE_TOKENS = 8  # beyond the longest completion, so that an answer that rambles on is wrong
+
+
+def answer_words(text: str) -> list[str]:
+    """As SQuAD compares answers: without letter case, punctuation or English articles."""
+    plain = "".join(x for x in text.casefold() if not _is_punctuation(x))
+    words = [word for word in plain.split() if word not in _ARTICLES]
+    return words or plain.split() or text.split()  # as for the answers "A" and "-"
+
+
+def _is_punctuation(character: str) -> bool:
+    return character in string.punctuation or unicodedata.category(character).startswith("P")
+
+
+def match_and_f1(answer: str, reference: str) -> tuple[float, float]:
+    """A `reference` of one line is held against the answer's first line that has text."""
+    if "\n" not in reference.strip():
+        answer = answer.strip().partition("\n")[0]
+    found, wanted = answer_words(answer), answer_words(reference)
+    if found == wanted:
+        return 1.0, 1.0
+    return 0.0, 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
+
+
+def score_answers(model: RetroModel, pairs: PairSequences) -> dict[str, Any]:
+    """The figures that `retro eval --json` prints. The data-parallel ranks share the pairs."""
+    groups, conditions = model.groups, CONDITIONS if model.config.retrieves else CONDITIONS[-1:]
+    own = np.arange(len(pairs))[groups.data.rank :: groups.data.size]
+    batches = [own[start : start + _BATCH_SIZE] for start in range(0, len(own), _BATCH_SIZE)]
+    answerer = _Answerer(model, pairs)
+    sums = torch.zeros(len(conditions), 3, dtype=torch.float64)  # loss, exact matches, F1
+    is_quiet = groups.data.rank or groups.tensor.rank
+    for numbers in batches if is_quiet else progress("Answering", batches, unit="batch"):
+        with torch.no_grad():
+            losses = losses_under(model, [pairs.read(numbers, x) for x in conditions])
+        sums[:, 0] += losses.sum((1, 2)).cpu()
+        for row, condition in enumerate(conditions):
+            for number, answer in zip(numbers, answerer.answers(numbers, condition), strict=True):
+                sums[row, 1:] += torch.tensor(match_and_f1(answer, pairs.pairs[number].completion))
+    totals = dict(
+        zip(conditions, all_sum(sums.to(model.device), groups.data).tolist(), strict=True)
+    )
+    tokens = pairs.count_targets(np.arange(len(pairs)))
+    size = sum(len(pair.completion.encode()) for pair in pairs.pairs)
+
+    def figures(loss: float, matches: float, f1: float) -> dict[str, float]:
+        return {
+            "exact_match": matches / len(pairs),
+            "f1": f1 / len(pairs),
+            "loss": loss / tokens,
+            "perplexity": math.exp(min(loss / tokens, 700)),
+            "bits_per_byte": loss / math.log(2) / size,
+        }
+
+    by_condition = {str(name): figures(*totals.get(name) or totals["off"]) for name in CONDITIONS}
+    return {**by_condition, "pairs": len(pairs), "tokens": tokens, "bytes": size}
+
+
+class _Answerer:
+    def __init__(self, model: RetroModel, pairs: PairSequences) -> None:
+        self._pairs = pairs
+        longest = max(len(x.tokens) - x.prompt_length for x in pairs.encoded)
+        self._params = SamplingParams(max_new_tokens=longest + _SPARE_TOKENS, temperature=0)
+        length = max(x.prompt_length for x in pairs.encoded) + self._params.max_new_tokens
+        model.tokenizer = pairs.tokenizer
+        self._searching, self._alone = (
+            Engine(model, db, _BATCH_SIZE, block_size=1, cache_tokens=_BATCH_SIZE * length)
+            for db in (pairs.database, None)
+        )
+
+    def answers(self, numbers: Array, condition: Condition) -> list[str]:
+        pairs = self._pairs
+        prompts = [pairs.pairs[number].prompt for number in numbers]
+        contexts: Any = None
+        if condition == "retrieval":
+            contexts = [pairs.pairs[number].contexts for number in numbers]
+        elif condition == "random":
+            contexts = [[x.token_ids for x in pairs.unrelated_passages(n)] for n in numbers]
+        engine = self._searching if condition == "retrieval" else self._alone
+        completions = engine.generate(prompts, self._params, align=True, contexts=contexts)
+        return [completion.text for completion in completions]

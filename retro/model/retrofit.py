@@ -1,0 +1,69 @@
+"""Adding retrieval to a model that has none."""
+
+from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from retro.checkpoint.stored_model import StoredModel
+from retro.model.block import Block
+from retro.model.copy_head import CopyHead
+from retro.model.cross_attention import ChunkedCrossAttention
+from retro.model.encoder import Encoder
+from retro.model.weights import drawing
+from retro.parallel.groups import Groups
+
+
+def serves_retrieval(parameter_name: str) -> bool:
+    """Whether the same model without retrieval would lack this parameter."""
+    parts = parameter_name.split(".")
+    return any(part in ("encoder", "copy_head") or part.startswith("cross_") for part in parts)
+
+
+def freeze_base(model: nn.Module) -> None:
+    """Autograd then keeps nothing, and goes back no further, below the first new layer."""
+    for name, parameter in model.named_parameters():
+        if not serves_retrieval(name):
+            parameter.requires_grad_(False)
+
+
+def has_frozen_base(model: nn.Module) -> bool:
+    return not any(
+        x.requires_grad for name, x in model.named_parameters() if not serves_retrieval(name)
+    )
+
+
+@dataclass(frozen=True)
+class Retrofitted(StoredModel):
+    """The weights of `base`, and starting ones for the retrieval that `config` adds."""
+
+    base: StoredModel
+    seed: int
+
+    def fingerprint(self) -> str:
+        return self.base.fingerprint()
+
+    def reading(self) -> AbstractContextManager[None]:
+        return self.base.reading()
+
+    def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
+        yield from self.base.tensors(wanted)
+        yield from (x for x in self._new_weights().items() if wanted is None or x[0] in wanted)
+
+    def _new_weights(self) -> dict[str, Tensor]:
+        config, whole = self.config, Groups()
+        weights: dict[str, Tensor] = {}
+
+        def keep(prefix: str, part: nn.Module) -> None:
+            state = part.state_dict(prefix=f"{prefix}.").items()
+            weights.update((name, x) for name, x in state if serves_retrieval(name))
+
+        with drawing(self.seed):
+            for layer in config.cross_attention_layers:
+                cross = ChunkedCrossAttention(config, whole, layer)
+                keep(f"layers.{layer}", Block(config, whole, layer, cross))
+            keep("encoder", Encoder(config, whole))
+            if config.copy_head:
+                keep("copy_head", CopyHead(config))
+        return weights

@@ -1,0 +1,127 @@
+"""Opening what a user names as a model: one of our folders, or one of Hugging Face's models."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Container, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from retro.checkpoint.model_folder import ModelFolder
+from retro.checkpoint.stored_model import StoredModel
+from retro.config import RetroConfig
+from retro.errors import RetroError, one_line, require
+from retro.pretrained.families import Family
+from retro.pretrained.hf_files import HuggingFaceFiles, open_tensors
+from retro.pretrained.hf_options import family_of, native_config
+from retro.pretrained.hf_weights import HuggingFaceWeights, Readers
+from retro.storage import PARSE_ERRORS, StrPath, file_digest, fingerprint, is_hub_name
+from retro.tokenizer import Tokenizer
+from retro.tokenizer.huggingface import HuggingFaceTokenizer
+
+ModelSource = StrPath | nn.Module | StoredModel
+
+
+def open_model(source: ModelSource) -> StoredModel:
+    if isinstance(source, StoredModel):
+        return source
+    if isinstance(source, nn.Module):
+        return HuggingFaceModel.of_object(source)
+    if is_hugging_face(source):
+        return HuggingFaceModel.of_files(HuggingFaceFiles(os.fspath(source)))
+    return ModelFolder.open(Path(source))
+
+
+def is_hugging_face(source: StrPath) -> bool:
+    path = Path(source)
+    if not path.exists():
+        # A mistyped name inside a folder that exists is not looked up.
+        return is_hub_name(source) and not (len(path.parts) == 2 and path.parent.exists())
+    with suppress(*PARSE_ERRORS):
+        return "model_type" in json.loads((path / "config.json").read_bytes())
+    return False
+
+
+def with_tokenizer(config: RetroConfig, tokenizer: Tokenizer) -> RetroConfig:
+    bos_id = tokenizer.bos_id if isinstance(tokenizer, HuggingFaceTokenizer) else None
+    return dataclasses.replace(config, eos_id=tokenizer.eos_id, bos_id=bos_id)
+
+
+@dataclasses.dataclass(frozen=True)
+class HuggingFaceModel(StoredModel):
+    weights: HuggingFaceWeights
+    files: list[Path]  # none for an object
+
+    @classmethod
+    def of_files(cls, files: HuggingFaceFiles) -> "HuggingFaceModel":
+        with _reading(files.name):
+            theirs = files.config()
+            config = native_config(theirs)  # which may refuse it, before the weights are fetched
+            paths = files.weight_files()
+            family, readers = family_of(theirs.model_type), open_tensors(paths)
+            return cls._of(files.name, family, config, files.tokenizer(), readers, paths)
+
+    @classmethod
+    def of_object(cls, model: Any) -> "HuggingFaceModel":
+        """It has the tokenizer of the name or folder that it was loaded from, if that has one."""
+        name = type(model).__name__
+        require(
+            hasattr(getattr(model, "config", None), "model_type"),
+            f"a {name} is not a transformers model; give one, or a name or folder",
+        )
+        tokenizer = None
+        if origin := model.config.name_or_path:
+            with suppress(RetroError):
+                tokenizer = (
+                    HuggingFaceFiles(origin).tokenizer() if is_hugging_face(origin) else None
+                )
+        with _reading(name):
+            family, config = family_of(model.config.model_type), native_config(model.config)
+            readers = {key: tensor.cpu for key, tensor in model.state_dict().items()}
+            return cls._of(name, family, config, tokenizer, readers, [])
+
+    @classmethod
+    def _of(
+        cls,
+        name: str,
+        family: Family,
+        config: RetroConfig,
+        tokenizer: HuggingFaceTokenizer | None,
+        readers: Readers,
+        files: list[Path],
+    ) -> "HuggingFaceModel":
+        weights = HuggingFaceWeights(family, config, readers)
+        config = dataclasses.replace(config, tied_head=not weights.has_own_head)
+        if tokenizer:
+            config = with_tokenizer(config, tokenizer)
+        return cls(name, config, tokenizer, weights, files)
+
+    def fingerprint(self) -> str:
+        return fingerprint(*map(file_digest, self.files))
+
+    def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in self.weights.tensors(wanted):
+            require(tensor.is_floating_point(), f"{name} is quantised; use the original weights")
+            yield name, tensor.to(torch.float32) if self.files else tensor
+
+    def reading(self) -> AbstractContextManager[None]:
+        return _reading(self.name)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RetroError as error:
+        raise RetroError(
+            str(error) if str(error).startswith(f"{name} ") else f"in {name}, {error}"
+        ) from error
+    except (*PARSE_ERRORS, ArithmeticError, RuntimeError, SafetensorError) as error:
+        raise RetroError(
+            f"the model {name} is damaged ({one_line(error)}); fetch or save it again"
+        ) from error

@@ -1,0 +1,92 @@
+"""How a prompt meets its neighbours. Fine-tuning and generation share this, so that they agree."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from retro.config import RetroConfig
+from retro.data.store import ABSENT, Array
+from retro.retrieval.database import Database, Passage
+from retro.tokenizer import Tokenizer
+
+
+def begun(config: RetroConfig, tokens: list[int]) -> list[int]:
+    """A prompt's text as the model expects it to start."""
+    return tokens if config.bos_id is None else [config.bos_id, *tokens]
+
+
+def aligned(config: RetroConfig, prompt: list[int]) -> list[int]:
+    """Padded on the left to end with a chunk, whose neighbours the next token then reads."""
+    padding = -len(prompt) % config.chunk_size if config.retrieves else 0
+    return [config.pad_id] * padding + prompt
+
+
+def searched_passages(
+    config: RetroConfig, database: Database, chunks: Sequence[Sequence[int]]
+) -> list[list[Passage]]:
+    """For each of `chunks`, in one search."""
+    if not chunks:
+        return []
+    queries = np.array(chunks)
+    queries[queries == config.pad_id] = ABSENT
+    if config.eos_separates_documents:  # no one reads for a chunk that spans documents
+        queries[(queries[:, :-1] == config.eos_id).any(axis=1)] = ABSENT
+    return database.search_chunks(queries, config.num_neighbors)
+
+
+def given_passages(
+    config: RetroConfig,
+    tokenizer: Tokenizer | None,
+    contexts: Sequence[list[int]],
+    prompt: list[int],
+) -> list[Passage]:
+    """`contexts` cut into neighbours of two chunks, in their order.
+
+    If those are more than the model reads, they overlap by a chunk as a database's do, and the
+    ones most like the prompt are kept.
+    """
+    size, room = config.chunk_size, config.num_neighbors
+
+    def cut(stride: int) -> list[tuple[int, list[int]]]:
+        return [
+            (number, tokens[start : start + 2 * size])
+            for number, tokens in enumerate(contexts, start=1)
+            for start in range(0, len(tokens), stride)
+            if not start or start + 2 * size - stride < len(tokens)
+        ]
+
+    pieces = cut(2 * size)
+    if len(pieces) > room:
+        pieces = cut(size)
+    scores = _likeness([tokens for _, tokens in pieces], prompt)
+    kept = sorted(sorted(range(len(pieces)), key=lambda index: -scores[index])[:room])
+    return [
+        Passage(f"context {number}", tokenizer.decode(ids) if tokenizer else "", ids, scores[index])
+        for index in kept
+        for number, ids in [pieces[index]]
+    ]
+
+
+def _likeness(pieces: list[list[int]], prompt: list[int]) -> list[float]:
+    """The tokens and pairs of them that each piece shares with the prompt, weighted by rarity."""
+
+    def terms(tokens: list[int]) -> set[object]:
+        return {*tokens, *itertools.pairwise(tokens)}
+
+    wanted = terms(prompt)
+    shared = [terms(piece) & wanted for piece in pieces]
+    counts = Counter(term for found in shared for term in found)
+    return [math.fsum(math.log1p(len(pieces) / counts[x]) for x in found) for found in shared]
+
+
+def neighbor_ids(config: RetroConfig, chunks: Sequence[Sequence[Passage]]) -> Array:
+    """[chunks, r, 2m], with padding for the passages that were not found."""
+    shape = len(chunks), config.num_neighbors, 2 * config.chunk_size
+    ids = np.full(shape, config.pad_id, dtype=np.int64)
+    for chunk, passages in enumerate(chunks):
+        for rank, passage in enumerate(passages):
+            ids[chunk, rank, : len(passage.token_ids)] = passage.token_ids
+    return ids
