@@ -7,7 +7,9 @@ from hypothesis import settings
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus
 from retro.retrieval.prepare import prepare
+from retro.tokenizer import load_tokenizer
 from tests.helpers import SMALL_RUN, documents, run_command
+from tests.hugging_face import save_with_tokenizer
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -15,6 +17,9 @@ settings.load_profile("quick")
 # The tensors are tiny, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+if not os.environ.get("RETRO_DOWNLOAD"):
+    os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Inductor would spend half a minute on trial builds for each instruction set.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
@@ -47,3 +52,16 @@ def trained(database, tmp_path_factory):
     )
     assert result.status == 0, result.stderr
     return out
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A Hugging Face folder, with an untied head and three key-value heads."""
+    return save_with_tokenizer(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llama_database(llama, corpus, tmp_path_factory):
+    settings = DatabaseConfig(chunk_size=8, validation_fraction=0.15)
+    folder = tmp_path_factory.mktemp("built") / "db"
+    return prepare(Corpus((corpus,)), folder, settings, load_tokenizer(llama))

@@ -9,13 +9,14 @@ model:
   shifted_keys: true
   copy_init: true
   copy_head: true
+  neighbor_ranks: 10
 
 data:
   sequence_length: null  # 512, or the model's own if that is shorter
   global_batch_size: 2
 
 optimizer:
-  lr: 1e-2
+  lr: 2e-3
   base_lr: 0
   warmup_steps: 10
 

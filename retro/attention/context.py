@@ -75,6 +75,7 @@ class Neighbors(ABC):
         owner = owners[:, None]
         self.tokens = (ids * real).flatten(1)  # [w, k], with 0 for padding
         self.real = real.flatten(1)  # [w, k]
+        self.ranks = torch.arange(self.real.shape[1], device=ids.device) // ids.shape[-1]  # [k]
         self.reads = (  # [w, s]
             (reading_documents == owner) & (owner != PADDING) & self.real.any(-1, keepdim=True)
         )

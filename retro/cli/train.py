@@ -129,6 +129,10 @@ def run_config(
         preset != "retrofit" or not model.retrieves,
         f"{init} retrieves already; to train it further, use retro train --init",
     )
+    require(
+        preset != "retrofit" or settings["model"].get("cross_attention_layers"),
+        "model.cross_attention_layers is empty; a retrofit needs at least one, such as [-1]",
+    )
     if database:
         database.check_model(model, initial.tokenizer, str(init))
     if not model.retrieves:  # and so is bound to no chunk size

@@ -72,6 +72,7 @@ class RetroConfig(Settings):
     shifted_keys: bool = False
     copy_init: bool = False
     copy_head: bool = False
+    neighbor_ranks: int = 0
 
     # Where NeMo departs from the paper
     align_continuation: bool = True
@@ -90,7 +91,7 @@ class RetroConfig(Settings):
         self._check_at_least(1, *(name for name in sizes if name not in may_be_zero))
         self._check_at_least(1, "num_layers", "num_neighbors", "sequence_length", "rotary_base")
         self._check_at_least(1, "attention_window")
-        self._check_at_least(0, *may_be_zero, "bos_id")
+        self._check_at_least(0, *may_be_zero, "bos_id", "neighbor_ranks")
         self._check("bos_id", (self.bos_id or 0) < self.vocab_size, "below model.vocab_size")
         self._check_fraction("dropout", "attention_dropout")
         for name in ("norm_epsilon", "init_std", "rotary_factor", "rotary_amplitude"):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from retro.attention.context import Neighbors
 from retro.config import RetroConfig
+from retro.model.weights import rank_table
 from retro.ops.chunks import MAX_MATCH
 
 _STARTING_BIAS = (-7.0, -4.0, -2.5, -1.5, -1.0, -0.5, 0.0, 0.0, 1.0)
@@ -20,6 +21,7 @@ class Candidates(NamedTuple):
     tokens: Tensor
     match: Tensor
     allowed: Tensor
+    ranks: Tensor  # of their neighbours, 0 for the nearest
 
     @classmethod
     def of(cls, neighbors: Neighbors) -> "Candidates":
@@ -29,13 +31,15 @@ class Candidates(NamedTuple):
             neighbors.match,
             neighbors.reads[:, :, None] & neighbors.real[:, None, :],
         )
-        return cls(*map(neighbors.from_windows, windows))
+        tokens, match, allowed = map(neighbors.from_windows, windows)
+        return cls(tokens, match, allowed, neighbors.ranks.expand_as(tokens))
 
 
 class CopyHead(nn.Module):
     """Gives candidate j the mass exp(w[l] . h + b[l] + t[l] log p(j)), where l is its match length.
 
     A token's new probability is p plus the mass of its occurrences, over 1 plus all the mass.
+    With `neighbor_ranks`, the exponent also has u[r] . h, where r is the rank of j's neighbour.
     """
 
     sees_all_positions = True  # even under sequence parallelism
@@ -45,12 +49,16 @@ class CopyHead(nn.Module):
         self.weight = nn.Parameter(torch.zeros(MAX_MATCH + 1, config.hidden_size))
         self.bias = nn.Parameter(torch.tensor(_STARTING_BIAS))
         self.trust = nn.Parameter(torch.full((MAX_MATCH + 1,), 0.3))
+        self.rank_weight = rank_table(config, config.hidden_size)
 
     def forward(self, hidden: Tensor, log_p: Tensor, candidates: Candidates) -> Tensor:
         """The masses [b, n, k], from `hidden` [b, n, hidden] and the candidates' `log_p`."""
         base = F.linear(hidden, self.weight).float() + self.bias
         trust = self.trust.float().expand_as(base).gather(-1, candidates.match)
         scores = torch.addcmul(base.gather(-1, candidates.match), trust, log_p)
+        if self.rank_weight is not None:
+            ranks = candidates.ranks.clamp(max=len(self.rank_weight) - 1)
+            scores = scores + F.linear(hidden, self.rank_weight).float().gather(-1, ranks)
         return scores.clamp(max=_MAX_SCORE).exp() * candidates.allowed
 
     def logits(self, hidden: Tensor, logits: Tensor, candidates: Candidates) -> Tensor:

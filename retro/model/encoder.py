@@ -1,12 +1,13 @@
 """The neighbour encoder."""
 
+import torch
 from torch import Tensor, nn
 
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
 from retro.model.block import Stack, final_norm
 from retro.model.cross_attention import EncoderCrossAttention
-from retro.model.weights import encoder_projection
+from retro.model.weights import encoder_projection, rank_table
 from retro.parallel.groups import Groups
 from retro.parallel.layers import RowLinear
 
@@ -26,6 +27,7 @@ class Encoder(nn.Module):
                 own, groups, lambda _: EncoderCrossAttention(own, groups, config.hidden_size)
             )
         self.norm = final_norm(config, config.encoder_width, config.encoder_final_norm)
+        self.rank_embedding = rank_table(config, config.encoder_width)
         if config.copy_init:
             # Random layers would blur the tokens that copying needs, so they start silent.
             for module in self.modules():
@@ -43,4 +45,7 @@ class Encoder(nn.Module):
         if self.layers is not None:
             context = EncoderContext(self.config, real.flatten(0, 1), real_states)
             x = self.layers(x.flatten(0, 1), context, states).view(x.shape)
-        return self.norm(x)
+        if self.rank_embedding is None:
+            return self.norm(x)
+        ranks = torch.arange(x.shape[1], device=x.device).clamp(max=len(self.rank_embedding) - 1)
+        return self.norm(x) + self.rank_embedding[ranks, None]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from einops import repeat
-from torch import Tensor
+from torch import Tensor, nn
 
 from retro.config import RetroConfig
 
@@ -49,6 +49,12 @@ def copying_weights(config: RetroConfig) -> tuple[Tensor, Tensor, Tensor]:
         g=config.num_heads // config.kv_heads,
     )
     return key.clone(), key_value, 0.1 * value.T
+
+
+def rank_table(config: RetroConfig, width: int) -> nn.Parameter | None:
+    """A vector for each of the nearest neighbours. Those further off share the last."""
+    count = config.neighbor_ranks
+    return nn.Parameter(torch.zeros(count, width)) if count else None
 
 
 def encoder_projection(config: RetroConfig) -> Tensor:

@@ -46,7 +46,7 @@ def given_passages(
     """`contexts` cut into neighbours of two chunks, in their order.
 
     If those are more than the model reads, they overlap by a chunk as a database's do, and the
-    ones most like the prompt are kept.
+    ones most like the prompt are kept, best first.
     """
     size, room = config.chunk_size, config.num_neighbors
 
@@ -59,14 +59,15 @@ def given_passages(
         ]
 
     pieces = cut(2 * size)
-    if len(pieces) > room:
+    are_too_many = len(pieces) > room
+    if are_too_many:
         pieces = cut(size)
-    scores = _likeness([tokens for _, tokens in pieces], prompt)
-    kept = sorted(sorted(range(len(pieces)), key=lambda index: -scores[index])[:room])
+    scored = list(zip(pieces, _likeness([tokens for _, tokens in pieces], prompt), strict=True))
+    if are_too_many:
+        scored.sort(key=lambda entry: -entry[1])
     return [
-        Passage(f"context {number}", tokenizer.decode(ids) if tokenizer else "", ids, scores[index])
-        for index in kept
-        for number, ids in [pieces[index]]
+        Passage(f"context {number}", tokenizer.decode(ids) if tokenizer else "", ids, score)
+        for (number, ids), score in scored[:room]
     ]
 
 

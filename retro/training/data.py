@@ -106,6 +106,9 @@ class PairsDataModule(BatchingDataModule):
     def training_sequences(self, model: RetroConfig) -> PairSequences:
         return self.pairs
 
+    def val_dataloader(self) -> list[object]:
+        return []
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.trainer.limit_val_batches = 0

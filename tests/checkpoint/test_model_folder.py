@@ -49,7 +49,7 @@ def test_a_database_is_not_overwritten(database):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_json(folder / "config.json", version=2), "model format 2"),
+        (lambda folder: edit_json(folder / "config.json", version=3), "model format 3"),
         (lambda folder: edit_json(folder / "config.json", hidden_size=32), "damaged"),
         (lambda folder: (folder / "config.json").write_text("[1"), "damaged"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "damaged"),

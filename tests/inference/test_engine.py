@@ -44,6 +44,8 @@ def full_logits(model, tokens, sources):
         AIDS | {"encoder_num_layers": 0, "eos_separates_documents": False},
         {"cross_attention_bias_everywhere": True, "align_continuation": False},
         {"cross_attention_layers": ()},
+        AIDS | {"parallel_residual": True, "cross_attention_gate": True, "neighbor_ranks": 1},
+        {"learned_positions": 2048, "positions_restart": True, "tied_head": False},
         {"norm_placement": "post", "rotary_size": 0, "learned_positions": 2048},
         {"norm_placement": "normformer", "ffn_norm_groups": 2, "attention_dropout": 0.5},
     ],

@@ -192,17 +192,37 @@ CHANGES = {
     "learned_positions": 2048,
     "encoder_final_norm": False,
     "init_std": 0.1,
+    "parallel_residual": True,
+    "query_key_value_bias": False,
+    "attention_output_bias": False,
+    "tied_head": False,
+    "rotary_scaling": "yarn",
+    "rotary_factor": 2.0,
+    "rotary_slow_period": 90.0,
+    "rotary_fast_period": 9.0,
+    "rotary_amplitude": 2.0,
+    "positions_restart": True,
+    "cross_attention_gate": True,
+    "neighbor_ranks": 2,
     **AIDS,
+}
+SCALED = {"rotary_scaling": "llama3", "rotary_factor": 4, "rotary_base": 10}
+SCALED |= {"rotary_slow_period": 30, "rotary_fast_period": 3}
+NEEDS = {
+    "ffn_norm_groups": {"norm_placement": "normformer"},
+    "positions_restart": {"learned_positions": 2048},
+    **dict.fromkeys(("rotary_scaling", "rotary_slow_period", "rotary_fast_period"), SCALED),
 }
 # These decide the inputs or the memory, and are tested with the engine, the scores and above.
 TESTED_ELSEWHERE = {"chunk_size", "num_neighbors", "sequence_length", "activation_checkpointing"}
+TESTED_ELSEWHERE |= {"bos_id", "attention_window"}
 
 
 @pytest.mark.parametrize("name", sorted(vars(RetroConfig()).keys() - TESTED_ELSEWHERE))
 def test_every_field_changes_the_output(name):
     inputs = awkward_inputs(small_config())
-    needs = {"norm_placement": "normformer"} if name == "ffn_norm_groups" else {}
-    usual, changed = lively_model(**needs), lively_model(**needs, **{name: CHANGES[name]})
+    needs = NEEDS.get(name, {})
+    usual, changed = lively_model(**needs), lively_model(**needs | {name: CHANGES[name]})
     if name not in ("copy_init", "init_std"):
         # Shared weights are made equal, so that a difference is not just another random draw.
         old, new = usual.state_dict(), changed.state_dict()

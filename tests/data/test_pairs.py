@@ -1,0 +1,78 @@
+import json
+
+import pytest
+
+from retro import RetroError
+from retro.data.corpus import Corpus
+from retro.data.pairs import read_pairs
+
+RECORDS = [
+    {"prompt": "Naïve\nquestion", "completion": " 7"},
+    {"prompt": "", "completion": "b", "contexts": ["c", "d"]},
+]
+EXPECTED = [("Naïve\nquestion", " 7", None), ("", "b", ("c", "d"))]
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def read(tmp_path, content, name="pairs.jsonl", **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    pairs = read_pairs(Corpus((tmp_path / name,), **options))
+    return pairs and [pair[1:] for pair in pairs]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("pairs.jsonl", lines(RECORDS)),
+        ("PAIRS.JSONL", "\ufeff\r\n" + lines(RECORDS).replace("\n", "\r\n\r\n").rstrip()),
+        ("pairs.json", lines(RECORDS).replace("\\n", "\\r\\n")),
+        ("pairs.json", "\ufeff" + json.dumps(RECORDS, indent=2)),
+        ("pairs.ndjson", lines({k.title(): v for k, v in x.items()} for x in RECORDS)),
+        ("pairs.jsonl", lines({"contexts": None, "id": 1} | x for x in RECORDS)),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
+    assert read(tmp_path, content, name) == EXPECTED
+
+
+def test_fields_take_the_forms_that_exports_give(tmp_path):
+    contexts = ["one", [{"title": "t", "text": "two"}], []]
+    records = [{"prompt": "Year?", "completion": 1969, "contexts": x} for x in contexts]
+    assert read(tmp_path, lines(records)) == [
+        ("Year?", "1969", x) for x in (("one",), ("two",), ())
+    ]
+    assert read(tmp_path, lines(RECORDS).encode("utf-16"), encoding="utf-16") == EXPECTED
+
+
+def test_text_stays_text(tmp_path):
+    assert read(tmp_path, lines([RECORDS[0] | {"text": "whole"}])) is None
+    assert read(tmp_path, lines(RECORDS), text_field="prompt") is None
+    assert read(tmp_path, lines(RECORDS), "notes.txt") is None
+    assert read(tmp_path, "[1, 2]", "list.json") is None
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": "a"}, ":3 has no text in a field 'completion'"),
+        ({"prompt": [{"role": "user"}], "completion": "a"}, ":3 has no text in a field 'prompt'"),
+        ({"prompt": "a", "completion": None}, ":3 has an empty completion"),
+        ({"prompt": "a", "completion": "b", "contexts": [["c"]]}, "field 'contexts'"),
+        ("a", ":3 is not a JSON object"),
+    ],
+)
+def test_a_bad_record_is_named(tmp_path, record, message):
+    with pytest.raises(RetroError, match=message):
+        read(tmp_path, lines([*RECORDS, record]))
+
+
+def test_pairs_are_never_taken_for_text(tmp_path):
+    with pytest.raises(RetroError, match="save them as JSON Lines"):
+        read(tmp_path, "Prompt;Completion\na;b\n", "pairs.csv")
+    (tmp_path / "pairs.csv").write_text("a,b\n")
+    (tmp_path / "pairs.jsonl").write_text(lines(RECORDS))
+    with pytest.raises(RetroError, match=r"pairs\.csv does not"):
+        read_pairs(Corpus((tmp_path,)))

@@ -1,0 +1,59 @@
+"""Tiny transformers models with random weights, and a tokenizer for them."""
+
+import torch
+
+from tests.helpers import documents
+
+VOCAB_SIZE = 331
+_LLAMA = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 40}
+_SIZES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2"), _LLAMA),
+    "gpt_neox": {"num_attention_heads": 3, "intermediate_size": 40},
+    "gpt2": {"num_attention_heads": 3},
+}
+
+
+def tiny_model(family="llama", **options):
+    """Every weight, bias and norm has a visible effect."""
+    import transformers  # which is slow, and which not every test process needs
+
+    sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 48, "num_hidden_layers": 3}
+    sizes |= {"max_position_embeddings": 128, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.AutoConfig.for_model(family, **sizes | _SIZES[family] | options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def save_tokenizer(folder, adds_bos=False, **special_tokens):
+    """Its end-of-text token is id 0, and by default it has no pad token."""
+    import tokenizers
+    import transformers
+
+    model = tokenizers.ByteLevelBPETokenizer()
+    texts = [text for _, text in documents()]
+    model.train_from_iterator(
+        texts, VOCAB_SIZE, special_tokens=["</s>", "<s>"], show_progress=False
+    )
+    if adds_bos:
+        template = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+        model.post_processor = template
+    backend = tokenizers.Tokenizer.from_str(model.to_str())
+    special_tokens = {"eos_token": "</s>", **special_tokens}
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special_tokens)
+    wrapped.save_pretrained(folder)
+    return wrapped
+
+
+def save_with_tokenizer(folder, family="llama", **options):
+    tiny_model(family, **options).save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+@torch.no_grad()
+def log_p(model, *inputs, **options):
+    return model(*inputs, **options).logits.log_softmax(-1)
