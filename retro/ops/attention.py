@@ -1,9 +1,15 @@
 """Attention under a given mask, as the encoder, cross-attention and cached decoding use."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# Not cuDNN's, which plans anew for each shape, and so at every step of decoding.
+_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attention(
@@ -38,7 +44,8 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: f
     if repeats > 1:
         key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, offset, dropout).transpose(1, 2)
+    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(query, key, value, offset, dropout).transpose(1, 2)
 
 
 def _by_matmul(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: float) -> Tensor:

@@ -10,12 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from retro.ops.attention import attention
-from retro.ops.blocks import empty_gradients, empty_results, wide_dtype
+from retro.ops.blocks import (
+    Visibility,
+    attend_block,
+    block_gradients,
+    empty_gradients,
+    empty_results,
+)
 from retro.ops.masks import PADDING, document_mask
+
+_CAUSAL = Visibility(is_causal=True)
 
 
 def causal_attention(
@@ -74,22 +81,15 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _public_kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    query, key, value = _heads_first(query, key, value)
-    return F.scaled_dot_product_attention(
-        query, key, value, is_causal=True, enable_gqa=query.shape != key.shape
-    ).transpose(1, 2)
-
-
-def _has_log_sum_exp(query: Tensor) -> bool:
-    """Whether the kernel hands out what its backward needs. If not, the backward recomputes."""
+def _uses_cpu_kernel(query: Tensor) -> bool:
+    """Elsewhere the ring's kernels serve. PyTorch's choice, cuDNN, plans anew for each shape."""
     return query.is_cpu
 
 
 def _kernel(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    if not _has_log_sum_exp(query):
-        unknown = query.new_zeros(query.shape[:3], dtype=wide_dtype(query))
-        return _public_kernel(query, key, value), unknown
+    if not _uses_cpu_kernel(query):
+        attended, log_sum_exp = attend_block(query, key, value, _CAUSAL)
+        return attended.to(query.dtype), log_sum_exp
     attended, log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         *_heads_first(query, key, value), is_causal=True
     )
@@ -97,8 +97,10 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _kernel_backward(grad: Tensor, *saved: Tensor) -> list[Tensor]:
-    if not _has_log_sum_exp(grad):
-        return list(torch.func.vjp(_public_kernel, *saved[:3])[1](grad))
+    if not _uses_cpu_kernel(grad):
+        query, key, value, attended, log_sum_exp = saved
+        grads = block_gradients(grad, query, key, value, attended, log_sum_exp, _CAUSAL)
+        return [x.to(grad.dtype) for x in grads]
     grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
         *_heads_first(grad, *saved), dropout_p=0.0, is_causal=True
     )

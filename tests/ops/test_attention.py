@@ -89,7 +89,7 @@ def test_causal_attention_on_one_document(length):
 
 @pytest.mark.parametrize("rows", [[[0] * 6], [[0, 0, 0, -1, 1, 1], [2, 2, 2, 2, 3, -1]]])
 def test_the_backward_pass_for_gpus_gives_the_same(rows, monkeypatch):
-    monkeypatch.setattr(causal, "_has_log_sum_exp", lambda query: False)
+    monkeypatch.setattr(causal, "_uses_cpu_kernel", lambda query: False)
     check_causal(torch.tensor(rows), kv_heads=2)
 
 

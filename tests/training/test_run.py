@@ -9,6 +9,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from retro import RetroModel
+from retro.model.weights import drawing
 from retro.storage import locked
 from retro.training import RetroModule
 from retro.training.metrics import read_metrics
@@ -17,6 +18,7 @@ from tests.helpers import (
     files_in,
     needs_cuda,
     run_command,
+    small_config,
 )
 from tests.training import runs
 from tests.training.runs import RUN, STEADY, assert_same_outcome, curve
@@ -152,6 +154,18 @@ def test_tensorboard_gets_the_same_figures(train, tmp_path):
         assert (event.step, event.value) == (10, pytest.approx(last[name]))
 
 
+def test_a_seed_gives_one_model_whichever_device_is_the_default():
+    """Lightning makes a GPU the default while the model is built."""
+
+    def build():
+        with drawing(3):
+            return RetroModel(small_config()).state_dict()
+
+    with torch.device("meta"):
+        elsewhere = build()
+    torch.testing.assert_close(elsewhere, build(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -159,6 +173,9 @@ def test_tensorboard_gets_the_same_figures(train, tmp_path):
         pytest.param(("trainer.accelerator=cuda", "trainer.precision=auto"), marks=needs_cuda),
         pytest.param(("trainer.accelerator=cuda", "trainer.precision=16"), marks=needs_cuda),
         pytest.param(("trainer.accelerator=cuda", "compile=true"), marks=needs_cuda),
+        pytest.param(
+            ("trainer.accelerator=cuda", "model.activation_checkpointing=true"), marks=needs_cuda
+        ),
     ],
 )
 def test_fast_paths_follow_the_plain_curve(train, plain, tmp_path, overrides):
