@@ -24,6 +24,6 @@ checkpoint:
   every_n_steps: 25
 
 trainer:
-  max_steps: 150
-  val_check_interval: 1000
+  max_steps: 100
+  val_check_interval: 100
   limit_val_batches: 8

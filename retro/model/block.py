@@ -12,11 +12,13 @@ from retro.config import RetroConfig
 from retro.model.cross_attention import CrossAttention
 from retro.model.feed_forward import FeedForward
 from retro.model.self_attention import SelfAttention
+from retro.ops.blocks import wide_dtype
 from retro.parallel.groups import Groups
 
 T = TypeVar("T")
 # What cross-attention reads, or a function that makes it from the first such layer's input.
 Source = Tensor | Callable[[Tensor], Tensor | None] | None
+_GATE_GAIN = 32  # so that a gate opens in tens of steps, at the rate that suits the matrices
 
 
 def make_norm(config: RetroConfig, size: int, wanted: object = True) -> nn.Module:
@@ -28,6 +30,14 @@ def make_norm(config: RetroConfig, size: int, wanted: object = True) -> nn.Modul
 def final_norm(config: RetroConfig, size: int, wanted: bool = True) -> nn.Module:
     """The norm after a stack. Post-norm blocks already end with one."""
     return make_norm(config, size, wanted and config.norm_placement != "post")
+
+
+def _gated(update: Tensor, gate: Tensor, stream: Tensor) -> Tensor:
+    """In units of the residual `stream`, whose size in a pretrained model may be anything."""
+    length = torch.linalg.vector_norm(
+        stream.detach(), dim=-1, keepdim=True, dtype=wide_dtype(stream)
+    )
+    return (update * gate * (length * _GATE_GAIN / len(gate) ** 0.5)).to(stream.dtype)
 
 
 class Block(nn.Module):
@@ -81,7 +91,7 @@ class Block(nn.Module):
         if self.cross_attention:
             read = self.cross_output_norm(self.cross_attention(y, context, source))
             if self.cross_gate is not None:
-                read = read * self.cross_gate
+                read = _gated(read, self.cross_gate, x)
             x = self._join(self.cross_norm, x, read)
         if self.is_parallel:
             return x
