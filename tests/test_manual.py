@@ -1,9 +1,11 @@
 """The wheel, and the README's commands and code, from outside the checkout."""
 
 import json
+import os
 import re
 import shlex
 import shutil
+import subprocess
 import zipfile
 
 import pytest
@@ -46,19 +48,53 @@ def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
     assert {key for key in retro if retro[key] != baseline[key]} == {"model.cross_attention_layers"}
 
 
-def test_the_readme_runs(corpus, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def run_page(corpus, llama, tmp_path, monkeypatch):
+    """Runs a page's commands briefly and then its code, with a tiny model for the published one."""
     shutil.copytree(corpus, tmp_path / "my-documents")
+    shutil.copytree(llama, tmp_path / "HuggingFaceTB/SmolLM2-135M")
     monkeypatch.chdir(tmp_path)
-    lines = [line for block in blocks("sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("retro ")]
-    assert {"prepare", "train", "eval", "generate"} <= {words[0] for words in commands}
-    for words in commands:
-        if words[0] != "quickstart":  # run above
-            result = run_command(*words, *(SHORT if words[0] == "train" else ()))
-            assert result.status == 0, result.stderr
-    (code,) = blocks("python")
-    exec(code, {})
+
+    def run(page):
+        lines = [line for block in blocks("sh", page) for line in block.splitlines()]
+        commands = [shlex.split(x, comments=True)[1:] for x in lines if x.startswith("retro ")]
+        assert {"prepare", "train", "retrofit", "eval", "generate"} <= {x[0] for x in commands}
+        for words in commands:
+            if words[0] == "retrofit" or "--init" in words:
+                words.append("trainer.max_steps=2")
+            elif words[0] == "train":
+                words += SHORT
+            if words[0] != "quickstart":  # run above
+                result = run_command(*words)
+                assert result.status == 0, result.stderr
+        (code,) = blocks("python", page)
+        exec(code, {})
+
+    return run
+
+
+def test_the_readme_runs(run_page, capsys):
+    run_page(README)
     assert ".txt" in capsys.readouterr().out
+
+
+def test_the_pretrained_page_runs(run_page, tmp_path, capsys):
+    page = (ROOT / "docs/pretrained.md").read_text()
+    (tmp_path / "pairs.jsonl").write_text(*blocks("json", page))
+    run_page(page)
+    assert "['context 1'" in capsys.readouterr().out
+
+
+def test_the_retrofit_example_ends_with_sources(llama, corpus, tmp_path):
+    # The script runs as it is. Its commands are noted, and run here, where PyTorch is loaded.
+    (tmp_path / "retro").write_text('#!/bin/sh\nprintf "%s\\0" "$@"; echo\n')
+    (tmp_path / "retro").chmod(0o755)
+    script = ROOT / "examples/retrofit.sh", llama, corpus, tmp_path / "my out", "-abc def"
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    noted = subprocess.check_output([*script, "trainer.max_steps=2"], env=environment, text=True)
+    results = [run_command(*line.split("\0")[:-1]) for line in noted.splitlines()]
+    assert [result.status for result in results] == [0, 0, 0], results
+    assert re.match(r"-abc def.*Sources:\n  chunk 1: \d\d.txt", results[-1].stdout, flags=re.DOTALL)
 
 
 def test_the_nemo_page_runs_and_names_every_import(capsys):
