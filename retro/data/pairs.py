@@ -12,6 +12,8 @@ from retro.data.records import JSON_LINES, Record, clean_text, field, json_lines
 from retro.errors import RetroError, require
 
 _FIELDS = ("prompt", "completion")
+_TABLES = (".csv", ".tsv")
+_SAMPLE_CHARACTERS = 1 << 16
 
 
 class Pair(NamedTuple):
@@ -25,45 +27,48 @@ def read_pairs(corpus: Corpus | None) -> list[Pair] | None:
     """The pairs of `corpus`, or None if it is text. A file's first record says which it holds."""
     if corpus is None or corpus.text_field:
         return None
-    holds_pairs = {path: _holds_pairs(path, corpus.encoding) for path, _, _ in corpus.files()}
-    files = [path for path in holds_pairs if holds_pairs[path]]
-    if not files:
-        return None
-    for path, verdict in holds_pairs.items():
+    paths = [path for path, _, _ in corpus.files()]
+    files = [path for path in paths if _holds_pairs(path, corpus.encoding)]
+    if len(files) == len(paths):
+        return [pair for path in files for pair in _pairs_in(path, corpus.encoding)] or None
+    other = next(iter(sorted(set(paths) - set(files))))
+    for path in files:  # in a folder of documents, a table or a JSON file is one more of them
         require(
-            verdict,
-            f"{files[0]} holds prompts with completions, and {path} does not; give --data only "
-            "one kind",
+            path.suffix.lower() not in JSON_LINES and path not in map(Path, corpus.paths),
+            f"{path} holds prompts with completions, and {other} does not; give --data only one kind",
         )
-    return [pair for path in files for pair in _pairs_in(path, corpus.encoding)]
+    return None
 
 
 def _holds_pairs(path: Path, encoding: str) -> bool:
-    if path.suffix.lower() in (".csv", ".tsv"):
-        with path.open(encoding=encoding, errors="replace") as file:
-            columns = re.findall(r"\w+", file.readline(4096).lower())
-        require(
-            not set(_FIELDS) <= set(columns),
-            f"{path} has prompts and completions in a table; save them as JSON Lines",
-        )
-    with suppress(RetroError, UnicodeError):  # which reading it as text will report
+    """Also if it does so in a form that we cannot read, which must not pass for text."""
+    kind = path.suffix.lower()
+    if kind not in (*JSON_LINES, ".json", *_TABLES):
+        return False
+    with suppress(RetroError, UnicodeError):
         for _, first in itertools.islice(_records(path, encoding), 1):
-            has_one = any(field(first, name) is not None for name in _FIELDS)
-            return has_one and field(first, "text") is None
-    return False
+            present = [field(first, name) is not None for name in _FIELDS]
+            return (any if kind in JSON_LINES else all)(present) and field(first, "text") is None
+    with path.open(encoding=encoding, errors="replace") as file:
+        start = (file.readline if kind in _TABLES else file.read)(_SAMPLE_CHARACTERS).lower()
+    return set(_FIELDS) <= set(re.findall(r"\w+" if kind in _TABLES else r'"(\w+)"\s*:', start))
 
 
 def _records(path: Path, encoding: str) -> Iterator[tuple[str, Record]]:
     """Of JSON Lines or of a JSON array, each with its place."""
-    if path.suffix.lower() not in (*JSON_LINES, ".json"):
-        return
+    require(
+        path.suffix.lower() not in _TABLES,
+        f"{path} has prompts and completions in a table; save them as JSON Lines",
+    )
     with path.open(encoding=encoding) as file:
         is_array = file.read(4096).lstrip("\ufeff \t\n").startswith("[")
         file.seek(0)
         if not is_array:
             yield from ((f"{path}:{line}", record) for line, record in json_lines(file, path))
             return
-        for number, record in enumerate(parsed(whole_text(file, path)) or [], start=1):
+        records = parsed(whole_text(file, path))
+        require(records is not None, f"{path} is not valid JSON; correct it")
+        for number, record in enumerate(records, start=1):
             place = f"record {number} of {path}"
             require(isinstance(record, dict), f"{place} is not a JSON object; make it one")
             yield place, record

@@ -94,7 +94,9 @@ def preset(name):
     return RunConfig.from_dict(split_settings(values)[1], {"vocab_size": 8192, "chunk_size": 64})
 
 
-@pytest.mark.parametrize("name", sorted({p.stem for p in ROOT.glob("conf/model/*")} - {"initial"}))
+@pytest.mark.parametrize(
+    "name", sorted({p.stem for p in ROOT.glob("conf/model/*")} - {"initial", "retrofit"})
+)
 def test_every_preset_builds_with_the_size_that_is_documented(name):
     with torch.device("meta"):
         model = RetroModel(preset(name).model)

@@ -69,10 +69,25 @@ def test_a_bad_record_is_named(tmp_path, record, message):
         read(tmp_path, lines([*RECORDS, record]))
 
 
-def test_pairs_are_never_taken_for_text(tmp_path):
-    with pytest.raises(RetroError, match="save them as JSON Lines"):
-        read(tmp_path, "Prompt;Completion\na;b\n", "pairs.csv")
-    (tmp_path / "pairs.csv").write_text("a,b\n")
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("pairs.csv", "Prompt;Completion\na;b\n", "save them as JSON Lines"),
+        ("pairs.json", json.dumps(RECORDS)[:-1] + ",]", "is not valid JSON"),
+        ("pairs.json", json.dumps({"data": RECORDS}, indent=1), "put one on each line"),
+        ("pairs.jsonl", "// mine\n" + lines(RECORDS), ":1 is not a JSON object"),
+        ("pairs.json", lines(RECORDS).encode("cp1252"), "--encoding"),
+    ],
+)
+def test_unreadable_pairs_are_not_taken_for_text(tmp_path, name, content, message):
+    with pytest.raises(RetroError, match=message):
+        read(tmp_path, content, name)
+
+
+def test_among_documents_only_json_lines_count_as_pairs(tmp_path):
+    (tmp_path / "notes.txt").write_text("text")
+    (tmp_path / "sample.json").write_text(json.dumps(RECORDS))
+    assert read_pairs(Corpus((tmp_path,))) is None
     (tmp_path / "pairs.jsonl").write_text(lines(RECORDS))
-    with pytest.raises(RetroError, match=r"pairs\.csv does not"):
+    with pytest.raises(RetroError, match=r"notes\.txt does not"):
         read_pairs(Corpus((tmp_path,)))
