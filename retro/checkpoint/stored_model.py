@@ -19,6 +19,11 @@ class StoredModel(ABC):
     config: RetroConfig
     tokenizer: Tokenizer | None
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What it loads as by default. None is as stored."""
+        return None
+
     @abstractmethod
     def fingerprint(self) -> str:
         """Of the weights, all of which it reads."""
@@ -44,5 +49,5 @@ class StoredModel(ABC):
             for name, whole in self.tensors(model.state_dict().keys() if is_stage else None):
                 shard = shardings[name].shard(whole) if name in shardings else whole
                 # Copied, so that the model does not depend on a mapped file that may be rewritten.
-                shards[name] = shard.to(device, dtype, copy=True).contiguous()
+                shards[name] = shard.to(device, dtype or self.dtype, copy=True).contiguous()
             model.load_state_dict(shards, assign=True)

@@ -15,17 +15,19 @@ from retro.storage import is_hub_name
 from retro.tokenizer import load_tokenizer
 
 _DATA_OPTIONS = ("train_data", "neighbors", "chunk_size", "validation_fraction")
+_ID_OPTIONS = ("vocab_size", "eos_id", "pad_id")
 
 
 def run(arguments: Namespace) -> None:
     source = Path(arguments.source)
     is_data = names_token_file(source)
+    options, ids = given(arguments, *_DATA_OPTIONS), given(arguments, *_ID_OPTIONS)
+    is_name = not source.exists() and is_hub_name(arguments.source) and not (options or ids)
     require(
-        is_data or source.exists() or is_hub_name(arguments.source),
-        f"{source} does not exist; give a Hugging Face name or folder, a .nemo archive, or the "
-        "prefix of a .bin and an .idx file",
+        is_data or source.exists() or is_name,
+        f"{source} does not exist; give a .nemo archive, the prefix of a .bin and an .idx file, or "
+        "a Hugging Face model with no option but --tokenizer",
     )
-    options = given(arguments, *_DATA_OPTIONS)
     flags = ", ".join(map(flag_of, options))
     require(is_data or not options, f"{source} is not a data set; leave out {flags}")
     tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None
@@ -39,8 +41,8 @@ def run(arguments: Namespace) -> None:
         from retro.convert.nemo_model import convert_model
         from retro.model.sources import is_hugging_face
 
-    if is_hugging_face(arguments.source) or not source.exists():
-        flags = ", ".join(map(flag_of, given(arguments, "vocab_size", "eos_id", "pad_id")))
+    if is_hugging_face(arguments.source):
+        flags = ", ".join(map(flag_of, ids))
         require(not flags, f"a Hugging Face model names its own ids; leave out {flags}")
         config, parameters = convert_hugging_face(arguments.source, arguments.out, tokenizer)
     else:

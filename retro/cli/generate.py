@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> None:
         precision=arguments.precision,
     )
     (completion,) = engine.generate(
-        [prompt], params, align=arguments.align, contexts=[arguments.context]
+        [prompt], params, align=arguments.align or None, contexts=[arguments.context]
     )
     config = engine.model.config
     if len(completion.sources) * config.chunk_size > config.sequence_length:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import subprocess
 import sys
 from argparse import Namespace
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
     from retro.checkpoint.stored_model import StoredModel
 
+log = logging.getLogger(__name__)
+
 _UNFROZEN_BASE_LR = 3e-5
 
 
@@ -39,9 +42,12 @@ def retrofit(arguments: Namespace) -> None:
     """It is `retro train --init BASE model=retrofit`, which is what further ranks run."""
     base = arguments.init
     require(base and not is_override(base), "BASE is missing; name a model after retro retrofit")
+    keys = {word.lstrip("+").partition("=")[0] for word in arguments.words}
+    require("init" not in keys, "BASE is the model to start from; leave out init=")
     if arguments.unfreeze:
+        require("optimizer.base_lr" not in keys, "--unfreeze sets optimizer.base_lr; give just one")
         arguments.words.insert(0, f"optimizer.base_lr={_UNFROZEN_BASE_LR}")
-    compose(_train, arguments, preset="retrofit")
+    compose(partial(_train, retrofits=True), arguments, preset="retrofit")
 
 
 def compose(
@@ -80,7 +86,7 @@ def split_settings(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
     return {key: rest.pop(key, None) for key in ("db", "out", "init", "logger")}, rest
 
 
-def _train(arguments: Namespace, values: dict[str, Any]) -> None:
+def _train(arguments: Namespace, values: dict[str, Any], retrofits: bool = False) -> None:
     places, settings = split_settings(values)
     corpus = corpus_of(arguments.data, arguments)
     pairs = read_pairs(corpus)
@@ -93,6 +99,11 @@ def _train(arguments: Namespace, values: dict[str, Any]) -> None:
     out = Path(str(places["out"]))
     database = Database.open(str(places["db"])) if places["db"] else None
     config, initial = run_config(settings, database, places["init"])
+    require(
+        not retrofits or (initial and config.model.retrieves and not initial.config.retrieves),
+        "these settings add no retrieval; leave out any model= preset, or set "
+        "model.cross_attention_layers, as in [-1]",
+    )
     flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
     this_job = [*flags, *job.overrides.task]
     if job.mode == RunMode.MULTIRUN:
@@ -129,14 +140,14 @@ def run_config(
         preset != "retrofit" or not model.retrieves,
         f"{init} retrieves already; to train it further, use retro train --init",
     )
-    require(
-        preset != "retrofit" or settings["model"].get("cross_attention_layers"),
-        "model.cross_attention_layers is empty; a retrofit needs at least one, such as [-1]",
-    )
     if database:
         database.check_model(model, initial.tokenizer, str(init))
+        if initial.tokenizer is None:
+            log.warning("%s has no tokenizer, so that of %s is taken on trust", init, database.path)
     if not model.retrieves:  # and so is bound to no chunk size
-        chunk_size = database.chunk_size if database else DatabaseConfig.chunk_size
+        own = settings.get("model")
+        chunk_size = own.get("chunk_size") if isinstance(own, dict) else None
+        chunk_size = database.chunk_size if database else chunk_size or DatabaseConfig.chunk_size
         model = dataclasses.replace(model, chunk_size=chunk_size)
     return RunConfig.continuing(settings, model), initial
 

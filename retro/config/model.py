@@ -21,6 +21,7 @@ class RetroConfig(Settings):
     pad_id: int = 0
     eos_id: int = 1
     bos_id: int | None = None
+    stop_ids: tuple[int, ...] = ()
     eos_separates_documents: bool = True
     sequence_length: int = 2048  # of training, and so of the windows that evaluation scores
 

@@ -106,7 +106,7 @@ class RunConfig:
             require(
                 model[name] == stored[name],
                 f"model.{name} is {model[name]!r}, and the --init model has {stored[name]!r}; "
-                "leave it out, and any model= preset but model=initial",
+                "leave it out, and any model= preset",
             )
         if data.get("sequence_length") is None:
             data = {

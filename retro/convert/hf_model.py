@@ -27,5 +27,6 @@ def convert_hugging_face(
         config = with_tokenizer(stored.config, tokenizer)
         stored = dataclasses.replace(stored, config=config, tokenizer=tokenizer)
     parameters = check_weights(stored)
-    write_model_folder(out, stored.config, stored.tensors(None), stored.tokenizer)
+    weights = ((name, tensor.float()) for name, tensor in stored.tensors(None))
+    write_model_folder(out, stored.config, weights, stored.tokenizer)
     return stored.config, parameters

@@ -1,6 +1,6 @@
 """Prompts with their completions, for fine-tuning and for scoring answers."""
 
-import itertools
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from retro.data.corpus import Corpus
 from retro.data.records import JSON_LINES, Record, clean_text, field, json_lines, parsed, whole_text
 from retro.errors import RetroError, require
+
+log = logging.getLogger(__name__)
 
 _FIELDS = ("prompt", "completion")
 _TABLES = (".csv", ".tsv")
@@ -27,16 +29,19 @@ def read_pairs(corpus: Corpus | None) -> list[Pair] | None:
     """The pairs of `corpus`, or None if it is text. A file's first record says which it holds."""
     if corpus is None or corpus.text_field:
         return None
-    paths = [path for path, _, _ in corpus.files()]
+    # A pipe can be read only once, so it is not looked into. It has no size, like an empty file.
+    paths = [path for path, _, _ in corpus.files() if path.stat().st_size]
     files = [path for path in paths if _holds_pairs(path, corpus.encoding)]
     if len(files) == len(paths):
         return [pair for path in files for pair in _pairs_in(path, corpus.encoding)] or None
-    other = next(iter(sorted(set(paths) - set(files))))
+    other = min(set(paths) - set(files))
     for path in files:  # in a folder of documents, a table or a JSON file is one more of them
         require(
             path.suffix.lower() not in JSON_LINES and path not in map(Path, corpus.paths),
-            f"{path} holds prompts with completions, and {other} does not; give --data only one kind",
+            f"{path} holds prompts with completions, and {other} does not; give --data one kind",
         )
+    if files:
+        log.warning("Reading %s as text, like the files beside it; for pairs, name it", files[0])
     return None
 
 
@@ -45,13 +50,20 @@ def _holds_pairs(path: Path, encoding: str) -> bool:
     kind = path.suffix.lower()
     if kind not in (*JSON_LINES, ".json", *_TABLES):
         return False
-    with suppress(RetroError, UnicodeError):
-        for _, first in itertools.islice(_records(path, encoding), 1):
-            present = [field(first, name) is not None for name in _FIELDS]
-            return (any if kind in JSON_LINES else all)(present) and field(first, "text") is None
+    first = _first_record(path, encoding)
+    if field(first, "text") is not None:
+        return False
+    if any(field(first, name) is not None for name in _FIELDS):
+        return True
     with path.open(encoding=encoding, errors="replace") as file:
         start = (file.readline if kind in _TABLES else file.read)(_SAMPLE_CHARACTERS).lower()
     return set(_FIELDS) <= set(re.findall(r"\w+" if kind in _TABLES else r'"(\w+)"\s*:', start))
+
+
+def _first_record(path: Path, encoding: str) -> Record:
+    with suppress(RetroError, UnicodeError, StopIteration):
+        return next(_records(path, encoding))[1]
+    return {}
 
 
 def _records(path: Path, encoding: str) -> Iterator[tuple[str, Record]]:
@@ -86,7 +98,7 @@ def _pairs_in(path: Path, encoding: str) -> list[Pair]:
 def _pair(place: str, record: Record) -> Pair:
     prompt, completion = (_text(field(record, name), name, place) for name in _FIELDS)
     require(completion, f"{place} has an empty completion; fill it in, or remove the record")
-    contexts = field(record, "contexts")
+    contexts = field(record, "context" if field(record, "contexts") is None else "contexts")
     if contexts in (None, ""):
         return Pair(place, prompt, completion, None)
     contexts = contexts if isinstance(contexts, list) else [contexts]

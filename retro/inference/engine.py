@@ -2,7 +2,7 @@
 
 import operator
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -15,12 +15,12 @@ from retro.model.inputs import check_length
 from retro.model.loading import load_for_inference
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
 from retro.model.sources import ModelSource, open_model
-from retro.retrieval.database import Database
+from retro.retrieval.database import Database, Passage
 from retro.retrieval.prompts import aligned, begun, given_passages, searched_passages
 from retro.storage import StrPath
 
 Text = str | Iterable[int]
-Contexts = Iterable[Text] | None
+Contexts = Iterable[Text | Passage] | None
 
 
 class Engine:
@@ -50,6 +50,7 @@ class Engine:
         groups = self.model.groups
         require(groups.pipeline.size == groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
         self.tokenizer = self.model.tokenizer
+        self._stop_ids = {self.model.config.eos_id, *self.model.config.stop_ids}
         if self.db:
             self.db.check_model(self.model.config, self.tokenizer)
             self.tokenizer = self.db.tokenizer
@@ -74,22 +75,23 @@ class Engine:
         prompts: Iterable[Text],
         params: SamplingParams | None = None,
         *,
-        align: bool = False,
+        align: bool | None = None,
         contexts: Iterable[Contexts] | None = None,
     ) -> list[Completion]:
         """Continue each prompt, which is a string or a list of ids. The order is kept.
 
         `align` pads a prompt on the left to end with a chunk, so that the first new token already
         reads neighbours. `contexts` has, for each prompt, a list of passages to read in place of a
-        search, or None.
+        search, or None. By default, just the prompts that have contexts are aligned.
         """
         params = params or SamplingParams()
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         given = [None] * len(prompts) if contexts is None else list(contexts)
         require(
-            len(given) == len(prompts) and not isinstance(contexts, str),
-            f"contexts has {len(given)} entries for {len(prompts)} prompts; give a list of "
-            "passages, or None, for each",
+            len(given) == len(prompts)
+            and not isinstance(contexts, str)
+            and all(isinstance(x, Iterable | None) and not isinstance(x, Mapping) for x in given),
+            f"contexts must have a list of passages, or None, for each of {len(prompts)} prompts",
         )
         sequences = [self._sequence(*x, params, align) for x in zip(prompts, given, strict=True)]
         has_passages = self.db is not None or any(s.contexts is not None for s in sequences)
@@ -121,7 +123,7 @@ class Engine:
         for sequence, row in list(zip(running, logits, strict=True)):
             token = sample(row, params.temperature, sequence.generator)
             sequence.tokens.append(token)
-            sequence.stopped = token == self.model.config.eos_id and not params.ignore_eos
+            sequence.stopped = token in self._stop_ids and not params.ignore_eos
             if sequence.is_finished:
                 running.remove(sequence)
                 self._allocator.release(sequence)
@@ -143,17 +145,19 @@ class Engine:
                 sequence.sources.append(passages)
 
     def _sequence(
-        self, prompt: Text, contexts: Contexts, params: SamplingParams, align: bool
+        self, prompt: Text, contexts: Contexts, params: SamplingParams, align: bool | None
     ) -> Sequence:
         config, tokens, passages = self.model.config, self._encode(prompt, "prompt"), None
         tokens = (begun(config, tokens) if isinstance(prompt, str) else tokens) or [config.eos_id]
         self._check_ids(tokens, "prompt")
         if contexts is not None:
             require(config.retrieves, "this model cannot read contexts; retro retrofit adds that")
-            texts = [contexts] if isinstance(contexts, str) else contexts
+            listed = [contexts] if isinstance(contexts, str) else contexts
+            texts = (x.token_ids if isinstance(x, Passage) else x for x in listed)
             encoded = [self._check_ids(self._encode(x, "context"), "context") for x in texts]
             passages = given_passages(config, self.tokenizer, encoded, tokens)
-        tokens = aligned(config, tokens) if align else tokens
+        if align or (align is None and passages):
+            tokens = aligned(config, tokens)
         check_length(config, "a prompt", len(tokens))
         length = len(tokens) + params.max_new_tokens
         if config.max_length:  # the last token is never an input, so it needs no position
@@ -193,7 +197,11 @@ class Engine:
         new, text = sequence.tokens[sequence.prompt_length :], ""
         if self.tokenizer:
             # Some tokenizers drop the space before a text's first word, so decode it in place.
-            whole = self.tokenizer.decode(sequence.tokens)
+            said = sequence.tokens[: len(sequence.tokens) - sequence.stopped]
+            whole = self.tokenizer.decode(said)
             prompt = self.tokenizer.decode(sequence.tokens[: sequence.prompt_length])
-            text = whole[len(prompt) :] if whole.startswith(prompt) else self.tokenizer.decode(new)
+            if whole.startswith(prompt):
+                text = whole[len(prompt) :]
+            else:
+                text = self.tokenizer.decode(said[sequence.prompt_length :])
         return Completion(text, new, "stop" if sequence.stopped else "length", sequence.sources)

@@ -1,7 +1,6 @@
 """Opening what a user names as a model: one of our folders, or one of Hugging Face's models."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -17,7 +16,7 @@ from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig
 from retro.errors import RetroError, one_line, require
 from retro.pretrained.families import Family
-from retro.pretrained.hf_files import HuggingFaceFiles, open_tensors
+from retro.pretrained.hf_files import HuggingFaceFiles, holds_their_files, open_tensors
 from retro.pretrained.hf_options import family_of, native_config
 from retro.pretrained.hf_weights import HuggingFaceWeights, Readers
 from retro.storage import PARSE_ERRORS, StrPath, file_digest, fingerprint, is_hub_name
@@ -39,17 +38,13 @@ def open_model(source: ModelSource) -> StoredModel:
 
 def is_hugging_face(source: StrPath) -> bool:
     path = Path(source)
-    if not path.exists():
-        # A mistyped name inside a folder that exists is not looked up.
-        return is_hub_name(source) and not (len(path.parts) == 2 and path.parent.exists())
-    with suppress(*PARSE_ERRORS):
-        return "model_type" in json.loads((path / "config.json").read_bytes())
-    return False
+    return holds_their_files(path) if path.exists() else is_hub_name(source)
 
 
 def with_tokenizer(config: RetroConfig, tokenizer: Tokenizer) -> RetroConfig:
     bos_id = tokenizer.bos_id if isinstance(tokenizer, HuggingFaceTokenizer) else None
-    return dataclasses.replace(config, eos_id=tokenizer.eos_id, bos_id=bos_id)
+    others = tuple(x for x in (config.eos_id, *config.stop_ids) if 0 <= x != tokenizer.eos_id)
+    return dataclasses.replace(config, eos_id=tokenizer.eos_id, bos_id=bos_id, stop_ids=others)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +56,7 @@ class HuggingFaceModel(StoredModel):
     def of_files(cls, files: HuggingFaceFiles) -> "HuggingFaceModel":
         with _reading(files.name):
             theirs = files.config()
-            config = native_config(theirs)  # which may refuse it, before the weights are fetched
+            config = native_config(theirs, files.generation_eos())  # before weights are fetched
             paths = files.weight_files()
             family, readers = family_of(theirs.model_type), open_tensors(paths)
             return cls._of(files.name, family, config, files.tokenizer(), readers, paths)
@@ -81,7 +76,11 @@ class HuggingFaceModel(StoredModel):
                     HuggingFaceFiles(origin).tokenizer() if is_hugging_face(origin) else None
                 )
         with _reading(name):
-            family, config = family_of(model.config.model_type), native_config(model.config)
+            family, generation = (
+                family_of(model.config.model_type),
+                getattr(model, "generation_config", None),
+            )
+            config = native_config(model.config, generation and generation.eos_token_id)
             readers = {key: tensor.cpu for key, tensor in model.state_dict().items()}
             return cls._of(name, family, config, tokenizer, readers, [])
 
@@ -101,13 +100,17 @@ class HuggingFaceModel(StoredModel):
             config = with_tokenizer(config, tokenizer)
         return cls(name, config, tokenizer, weights, files)
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return torch.float32 if self.files else None
+
     def fingerprint(self) -> str:
         return fingerprint(*map(file_digest, self.files))
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in self.weights.tensors(wanted):
             require(tensor.is_floating_point(), f"{name} is quantised; use the original weights")
-            yield name, tensor.to(torch.float32) if self.files else tensor
+            yield name, tensor
 
     def reading(self) -> AbstractContextManager[None]:
         return _reading(self.name)

@@ -3,6 +3,7 @@
 import json
 import pickle
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from safetensors import safe_open
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.pretrained.hf_options import family_of
 from retro.pretrained.hf_weights import Readers
+from retro.storage import PARSE_ERRORS
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 
 _CONFIG = "config.json"
@@ -49,13 +51,17 @@ class HuggingFaceFiles:
     def config(self) -> Any:
         path = self._find(_CONFIG)
         if path is None:
-            raise RetroError(f"{_CONFIG} is missing")
+            raise RetroError(f"{_CONFIG} is missing; give a whole model, with any adapter merged")
         family_of(json.loads(path.read_bytes()).get("model_type"))
         transformers = import_extra("transformers", "hf")
         try:
             return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
         except Exception as error:  # its validators have classes of their own
             raise RetroError(f"{_CONFIG} is not valid ({one_line(error)}); correct it") from error
+
+    def generation_eos(self) -> Any:
+        path = self._find("generation_config.json")
+        return path and json.loads(path.read_bytes()).get("eos_token_id")
 
     def tokenizer(self) -> HuggingFaceTokenizer | None:
         # Without a vocabulary, transformers would make up an empty tokenizer.
@@ -75,6 +81,15 @@ class HuggingFaceFiles:
         raise RetroError(f"there is no {' or '.join(_WEIGHTS)}; fetch the model's weights")
 
 
+def holds_their_files(folder: Path) -> bool:
+    """Even if its config is damaged or missing."""
+    with suppress(*PARSE_ERRORS):
+        return "model_type" in json.loads((folder / _CONFIG).read_bytes())
+    return any(
+        (folder / f"{x}_config.json").exists() for x in ("tokenizer", "generation", "adapter")
+    )
+
+
 def open_tensors(files: list[Path]) -> Readers:
     """Maps the files, so that nothing is in memory before it is used."""
     readers: dict[str, Any] = {}
@@ -87,6 +102,8 @@ def open_tensors(files: list[Path]) -> Readers:
         try:
             state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         except pickle.UnpicklingError as error:
-            raise RetroError(f"{path.name} holds more than tensors; use safetensors") from error
+            raise RetroError(
+                f"{path.name} is not a file of plain tensors; fetch it again, or use safetensors"
+            ) from error
         readers |= {name: tensor.detach for name, tensor in state.items()}
     return readers

@@ -23,8 +23,11 @@ def family_of(model_type: object) -> Family:
     return FAMILIES[str(model_type)]
 
 
-def native_config(theirs: Any) -> RetroConfig:
-    """A model without retrieval or dropout, in which no token of the vocabulary is padding."""
+def native_config(theirs: Any, generation_eos: int | list[int] | None) -> RetroConfig:
+    """A model without retrieval or dropout, in which no token of the vocabulary is padding.
+
+    `generation_eos` is from the generation config, which transformers prefers for stopping.
+    """
     family = family_of(theirs.model_type)
     for option, value in {**_DEMANDS, **family.demands}.items():
         _require_one_of(option, getattr(theirs, option, value), value)
@@ -48,12 +51,13 @@ def native_config(theirs: Any) -> RetroConfig:
         fields["attention_window"], length = (
             (window, min(window, length)) if is_used else (None, length)
         )
-    eos_id = theirs.eos_token_id
-    eos_id = next(iter(eos_id), None) if isinstance(eos_id, list) else eos_id
+    ends = theirs.eos_token_id if generation_eos is None else generation_eos
+    ends = [x for x in (ends if isinstance(ends, list) else [ends]) if x not in (None, NO_PAD_ID)]
     return RetroConfig(
         **fields,
         pad_id=NO_PAD_ID,
-        eos_id=NO_EOS_ID if eos_id in (None, NO_PAD_ID) else eos_id,
+        eos_id=ends[0] if ends else NO_EOS_ID,
+        stop_ids=tuple(ends[1:]),
         eos_separates_documents=False,
         sequence_length=min(length, _LONGEST_DEFAULT_SEQUENCE),
         cross_attention_layers=(),
@@ -71,7 +75,7 @@ def _require_one_of(option: str, value: object, *supported: object) -> None:
 
 def _rotary_fields(theirs: Any, family: Family, head_size: int) -> dict[str, Any]:
     rope = theirs.rope_parameters
-    kind, share = rope.get("rope_type"), rope.get("partial_rotary_factor") or 1.0
+    kind, share = rope.get("rope_type"), rope.get("partial_rotary_factor", 1.0)
     _require_one_of("rope_type", kind, *_ROTARY_KINDS)
     if not family.has_partial_rotary:
         _require_one_of("partial_rotary_factor", share, 1.0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from retro.config import RetroConfig
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.pretrained.families import Family
 
 Readers = Mapping[str, Callable[[], Tensor]]  # by name, so that a tensor is read when it is used
@@ -22,9 +22,14 @@ class HuggingFaceWeights:
         }
         self._sources = dict(self._find_sources())
         used = {name for names in self._sources.values() for name in names}
-        for name in sorted(self._readers.keys() ^ used):
-            require(name in used, f"the tensor {name} has no place here; use a plain causal model")
-            require(name not in used, f"the tensor {name} is missing; fetch the model again")
+        if spare := self._readers.keys() - used:
+            raise RetroError(f"the tensor {min(spare)} has no place here; use a plain causal model")
+        if missing := used - self._readers.keys():
+            raise RetroError(f"the tensor {min(missing)} is missing; fetch the model again")
+        require(
+            config.tied_head or "head.weight" in self._sources,
+            "there is no language-model head; use the model that AutoModelForCausalLM loads",
+        )
         # As in transformers, a head that is stored and differs is not tied, whatever the option.
         head, table = (self._sources.get(f"{name}.weight") for name in ("head", "embedding"))
         self.has_own_head = not config.tied_head or bool(

@@ -109,7 +109,7 @@ class Database:
             f"{shlex.quote(name)} --chunk-size {chunk_size}"
         )
         require(
-            tokenizer is None or tokenizer.fingerprint == self.tokenizer.fingerprint,
+            tokenizer is None or tokenizer.encodes_like(self.tokenizer),
             f"the model and {self.path} have different tokenizers; {remedy}",
         )
         require(

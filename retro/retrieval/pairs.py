@@ -1,5 +1,6 @@
 """Model inputs made from prompts with their completions."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from retro.retrieval.database import Database, Passage
 from retro.retrieval.prompts import aligned, begun, given_passages, neighbor_ids, searched_passages
 from retro.retrieval.sequences import Condition
 from retro.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 
 class EncodedPair(NamedTuple):
@@ -38,6 +41,8 @@ class PairSequences:
         if tokenizer is None:
             raise RetroError("the model has no tokenizer; give --db, which has one")
         self.pairs, self.config, self.tokenizer, self.database = pairs, config, tokenizer, database
+        if not config.retrieves and any(pair.contexts for pair in pairs):
+            log.warning("This model cannot read the pairs' contexts; retro retrofit adds that")
         self.encoded = [self._encode(pair) for pair in pairs]
         self.length: int | None = None  # of every batch; by default that of its longest pair
 

@@ -59,6 +59,9 @@ class Tokenizer(ABC):
         build: Callable[..., Self] = type(self)
         return build(self.serialized, self.eos_id if eos_id is None else eos_id, pad_id)
 
+    def encodes_like(self, other: "Tokenizer") -> bool:
+        return self.fingerprint == other.fingerprint
+
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.serialized, self.eos_id, self.pad_id)

@@ -45,6 +45,17 @@ class HuggingFaceTokenizer(Tokenizer):
         model = import_extra("tokenizers", "hf").ByteLevelBPETokenizer(ids, pairs)
         return cls(model.to_str().encode(), ids["<|endoftext|>"], NO_PAD_ID)
 
+    def encodes_like(self, other: Tokenizer) -> bool:
+        """A saved copy also records how its owner last padded and truncated, which is no matter."""
+        if super().encodes_like(other):
+            return True
+        return isinstance(other, HuggingFaceTokenizer) and self._rules() == other._rules()
+
+    def _rules(self) -> list[object]:
+        parts = json.loads(self._model.to_str())
+        added = {token["id"]: token["content"] for token in parts["added_tokens"]}
+        return [added, *(parts[name] for name in ("normalizer", "pre_tokenizer", "model"))]
+
     @property
     def bos_id(self) -> int | None:
         """The token that transformers would put before a text, if any."""

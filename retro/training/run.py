@@ -74,6 +74,9 @@ def train(
         # The other ranks touch the folder only after the first has joined their process group.
         if trainer.is_global_zero:
             stack.enter_context(_opened_run(out, config, data, corpus, initial))
+            if material:
+                kind = "text" if corpus else "prompts with completions"
+                log.info("Reading --data as %s", kind)
             places = {"db": database and str(database.path), "init": initial and initial.name}
             resolved = {**places, "logger": logger_settings, **config.to_dict()}
             write_text(out / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -44,10 +45,13 @@ def test_fields_take_the_forms_that_exports_give(tmp_path):
     assert read(tmp_path, lines(records)) == [
         ("Year?", "1969", x) for x in (("one",), ("two",), ())
     ]
+    assert read(tmp_path, lines([RECORDS[0] | {"context": "c"}]))[0][2] == ("c",)
     assert read(tmp_path, lines(RECORDS).encode("utf-16"), encoding="utf-16") == EXPECTED
 
 
 def test_text_stays_text(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jsonl")
+    assert read_pairs(Corpus((tmp_path / "pipe.jsonl",))) is None
     assert read(tmp_path, lines([RECORDS[0] | {"text": "whole"}])) is None
     assert read(tmp_path, lines(RECORDS), text_field="prompt") is None
     assert read(tmp_path, lines(RECORDS), "notes.txt") is None
@@ -75,6 +79,8 @@ def test_a_bad_record_is_named(tmp_path, record, message):
         ("pairs.csv", "Prompt;Completion\na;b\n", "save them as JSON Lines"),
         ("pairs.json", json.dumps(RECORDS)[:-1] + ",]", "is not valid JSON"),
         ("pairs.json", json.dumps({"data": RECORDS}, indent=1), "put one on each line"),
+        ("pairs.json", json.dumps({"data": RECORDS}), "no text in a field 'prompt'"),
+        ("pairs.json", json.dumps([{"prompt": "a", "response": "b"}]), "field 'completion'"),
         ("pairs.jsonl", "// mine\n" + lines(RECORDS), ":1 is not a JSON object"),
         ("pairs.json", lines(RECORDS).encode("cp1252"), "--encoding"),
     ],

@@ -40,6 +40,7 @@ MODELS = {
     "qwen2": ("qwen2", {"sliding_window": 4, "tie_word_embeddings": True}),
     "gpt_neox": ("gpt_neox", {}),
     "sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "no_rotary": ("gpt_neox", {"rotary_pct": 0.0}),
     "partial_yarn": ("gpt_neox", {"hidden_act": "gelu_fast", **rope("yarn")}),
     "gpt2": ("gpt2", {}),
     "untied": (

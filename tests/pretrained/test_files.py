@@ -92,6 +92,32 @@ def test_a_prompt_begins_as_it_does_in_transformers(folder, adds_bos):
     assert from_text == from_ids
 
 
+def test_a_tokenizer_that_was_used_and_saved_again_still_fits(folder, llama_database):
+    used = save_tokenizer(folder, pad_token="<s>")
+    used(["a", "b c"], padding=True, truncation=True, max_length=4)
+    used.save_pretrained(folder)
+    assert (
+        Engine(folder, llama_database).model.tokenizer.serialized
+        != llama_database.tokenizer.serialized
+    )
+    used.add_tokens(["abc def"])
+    used.save_pretrained(folder)
+    with pytest.raises(RetroError, match="different tokenizers"):
+        Engine(folder, llama_database)
+
+
+def test_each_of_the_models_end_tokens_stops_it(folder):
+    model, params = tiny_model(), SamplingParams(temperature=0)
+    free = model.generate(TOKENS, max_new_tokens=3, eos_token_id=None)[0, 20:].tolist()
+    model.generation_config.eos_token_id = [0, free[-1]]
+    model.save_pretrained(folder)
+    expected = model.generate(TOKENS, max_new_tokens=9)[0, 20:].tolist()
+    for engine in (Engine(model), Engine(folder, precision="32")):
+        (completion,) = engine.generate(TOKENS, params)
+        assert (completion.token_ids, completion.finish_reason) == (expected, "stop")
+    assert completion.text == engine.tokenizer.decode(expected[:-1])
+
+
 def test_older_files_load_alike(tmp_path):
     """GPT-2's own have no prefix, keep their masks, and may be pickled."""
     model = tiny_model("gpt2")
@@ -151,12 +177,14 @@ def with_options(**options):
         (with_options(hidden_size="wide"), "config.json is not valid"),
         (with_options(intermediate_size=41), "size mismatch"),
         (without("model.layers.1.self_attn.k_proj.weight"), "k_proj.weight is missing"),
-        (without("lm_head.weight"), "head.weight"),
+        (without("lm_head.weight"), "no language-model head"),
+        (lambda folder: (folder / "config.json").write_text("{"), "fetch or save it again"),
+        (lambda folder: (folder / "config.json").unlink(), "config.json is missing"),
         (with_tensor("score.weight", torch.ones(2)), "score.weight has no place here"),
         (with_tensor("model.norm.weight", torch.ones(48).char()), "norm.weight is quantised"),
         (lambda folder: (folder / "model.safetensors").unlink(), "there is no model.safetensors"),
         (lambda folder: (folder / "model.safetensors").write_text("version"), "is damaged"),
-        (pickle_code, "holds more than tensors"),
+        (pickle_code, "not a file of plain tensors"),
     ],
 )
 def test_a_faulty_folder_is_named(folder, tmp_path, spoil, message):

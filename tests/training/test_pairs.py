@@ -94,8 +94,12 @@ def test_the_first_new_token_of_an_aligned_prompt_reads_its_contexts(start, monk
     assert not torch.allclose(seen[0], seen[1])
     off = engine.model(torch.tensor(prompts[:1])).logits[0, -1]
     torch.testing.assert_close(seen[2:], [off, off])
-    with pytest.raises(RetroError, match="contexts has 1 entries for 4 prompts"):
-        engine.generate(prompts, contexts=[["abc"]])
+    # Contexts imply alignment, and may be passages.
+    engine.generate(prompts[:1], SamplingParams(max_new_tokens=1), contexts=found[1].sources[-1:])
+    torch.testing.assert_close(seen[-1], seen[1])
+    for wrong in ([["abc"]], "abcd", [3] * 4, [{"text": "abc"}] * 4):
+        with pytest.raises(RetroError, match="or None, for each of 4 prompts"):
+            engine.generate(prompts, contexts=wrong)
 
 
 def tune_under_each(layouts, folder, data, out):

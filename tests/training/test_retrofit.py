@@ -156,7 +156,10 @@ def test_what_cannot_be_retrofitted_is_refused(llama, llama_database, database, 
     attempt(run, db, out).assert_refused("retrieves already")
     attempt(llama, db, out, "model.hidden_size=8").assert_refused("model.hidden_size is 8")
     attempt(llama, db, out, "model.cross_attention_layers=[-4]").assert_refused("below model.num")
-    attempt(llama, db, out, "model.cross_attention_layers=[]").assert_refused("cross_attention")
+    attempt(llama, db, out, "model.cross_attention_layers=[]").assert_refused("without retrieval")
+    unchanged = run_command("retrofit", llama, "--db", db, "--out", out, "model=initial")
+    unchanged.assert_refused("add no retrieval")
+    attempt(llama, db, out, "--unfreeze", "optimizer.base_lr=0").assert_refused("give just one")
     run_command("retrofit", "--db", db, "--out", out, "seed=1").assert_refused("BASE is missing")
     changes = {"cross_attention_layers": (), "norm_placement": "post"}
     lively_model(**database.model_settings(), **changes).save_pretrained(tmp_path / "post")
