@@ -70,16 +70,12 @@ class HuggingFaceModel(StoredModel):
             f"a {name} is not a transformers model; give one, or a name or folder",
         )
         tokenizer = None
-        if origin := model.config.name_or_path:
+        if (origin := model.config.name_or_path) and is_hugging_face(origin):
             with suppress(RetroError):
-                tokenizer = (
-                    HuggingFaceFiles(origin).tokenizer() if is_hugging_face(origin) else None
-                )
+                tokenizer = HuggingFaceFiles(origin).tokenizer()
         with _reading(name):
-            family, generation = (
-                family_of(model.config.model_type),
-                getattr(model, "generation_config", None),
-            )
+            family = family_of(model.config.model_type)
+            generation = getattr(model, "generation_config", None)
             config = native_config(model.config, generation and generation.eos_token_id)
             readers = {key: tensor.cpu for key, tensor in model.state_dict().items()}
             return cls._of(name, family, config, tokenizer, readers, [])

@@ -59,15 +59,7 @@ def train(
     """
     trainer = make_trainer(config, out, [MetricsFile(out / "metrics.csv"), *loggers])
     corpus = material if isinstance(material, Corpus) else None
-    data: BatchingDataModule
-    if isinstance(material, list):
-        pairs = PairSequences(
-            material, config.model, initial.tokenizer if initial else None, database
-        )
-        data = PairsDataModule(pairs, config.data, config.seed)
-    else:
-        assert database is not None
-        data = RetroDataModule(database, config.data, config.seed)
+    data = _data_module(config, database, material, initial)
     model = _starting_weights(initial, config) if initial else config.model
     module = RetroModule(model, config.optimizer, seed=config.seed, compile=config.compile)
     with ExitStack() as stack:
@@ -91,10 +83,28 @@ def train(
             if trainer.local_rank:  # were it to fail, its launcher would kill the first rank
                 return
             raise SystemExit(128 + signal.SIGTERM) from None
+        if initial and (isinstance(model, Retrofitted) or config.optimizer.freezes_base):
+            # The base reads as far as it did, so both are scored in the same windows.
+            length = max(initial.config.sequence_length, config.model.sequence_length)
+            module.model.config = dataclasses.replace(config.model, sequence_length=length)
         module.model.save_pretrained(out / "model")
         trainer.strategy.barrier()  # so that no replica ends before the model is written
         if trainer.is_global_zero:
             log.info("Saved %s after %d steps", out / "model", trainer.global_step)
+
+
+def _data_module(
+    config: RunConfig,
+    database: Database | None,
+    material: Corpus | list[Pair] | None,
+    initial: StoredModel | None,
+) -> BatchingDataModule:
+    if isinstance(material, list):
+        tokenizer = initial.tokenizer if initial else None
+        pairs = PairSequences(material, config.model, tokenizer, database)
+        return PairsDataModule(pairs, config.data, config.seed)
+    assert database is not None, "only pairs do without one"
+    return RetroDataModule(database, config.data, config.seed)
 
 
 def _starting_weights(initial: StoredModel, config: RunConfig) -> StoredModel:

@@ -62,6 +62,7 @@ def test_the_base_is_left_as_it_was(family, llama_database, tmp_path):
 def test_the_defaults_learn_to_read_and_leave_the_base_alone(llama, llama_database, tmp_path):
     db = llama_database.path
     words = "trainer.accelerator=cpu", "trainer.precision=32", "trainer.max_steps=10"
+    words += ("data.sequence_length=64",)  # half of the base's, in whose windows both are scored
     assert run_command("retrofit", llama, "--db", db, "--out", tmp_path, *words).status == 0
     found, base = (run_command("eval", x, "--db", db, "--json").json() for x in (tmp_path, llama))
     assert found["off"] == pytest.approx(base["off"], rel=1e-6)
