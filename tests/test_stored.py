@@ -31,10 +31,12 @@ def test_a_database_gives_the_same_passages(release):
     assert [[passage.document, passage.text] for passage in passages] == expected["passages"]
 
 
-def test_a_model_gives_the_same_scores(release):
-    command = ("eval", release / "run/model", "--db", release / "db", "--precision", 32, "--json")
+@pytest.mark.parametrize(("version", "model"), [("v1", "run/model"), ("v2", "model")])
+def test_a_model_gives_the_same_scores(version, model, release):
+    folder = STORED / version
+    command = ("eval", folder / model, "--db", release / "db", "--precision", 32, "--json")
     scores = run_command(*command).json()
-    for condition, loss in recorded(release)["losses"].items():
+    for condition, loss in recorded(folder)["losses"].items():
         assert scores[condition]["loss"] == pytest.approx(loss, abs=1e-4)
 
 

@@ -1,5 +1,6 @@
 """`retro eval`."""
 
+import dataclasses
 import tempfile
 from argparse import Namespace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from retro.checkpoint.stored_model import StoredModel
 from retro.cli.database import corpus_of
 from retro.cli.output import show
+from retro.cli.parser import flag_of, given
 from retro.cli.process import keep_freed_memory
 from retro.cli.ranks import Ranks
 from retro.data.corpus import Corpus
@@ -30,8 +32,17 @@ def run(arguments: Namespace) -> None:
     corpus = corpus_of(arguments.data, arguments)
     pairs = read_pairs(corpus)
     require(database or pairs, "--db is missing; give a database made by retro prepare")
-    require(not (report and pairs), "--report draws scores of text; for answers, use --json")
+    for name in given(arguments, "report", "sequence_length"):
+        require(not pairs, f"{flag_of(name)} is for text, and --data holds pairs; leave it out")
     stored = open_model(arguments.model)
+    if (length := arguments.sequence_length) is not None:
+        size = database.chunk_size if database else 1
+        require(
+            length > 0 and length % size == 0,
+            f"--sequence-length is {length}; it must be a multiple of the chunk size, {size}",
+        )
+        config = dataclasses.replace(stored.config, sequence_length=length)
+        stored = dataclasses.replace(stored, config=config)
     if database:
         database.check_model(stored.config, stored.tokenizer, arguments.model)
     tensor, heads = arguments.tensor_parallel, stored.config.num_heads

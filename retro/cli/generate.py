@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> None:
     )
     config = engine.model.config
     if len(completion.sources) * config.chunk_size > config.sequence_length:
-        log.warning("This is longer than the model's %d training tokens", config.sequence_length)
+        log.warning("This is longer than the model's sequence_length of %d", config.sequence_length)
     show(arguments.json, dataclasses.asdict(completion), describe(prompt, completion))
 
 

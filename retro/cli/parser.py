@@ -149,6 +149,9 @@ def _eval(commands: Any) -> None:
     _add_model(parser)
     parser.add_argument("--db", type=Path, help="the database to retrieve from")
     _add_data(parser, "text, or prompts with completions, in place of the validation split")
+    parser.add_argument(
+        "--sequence-length", type=int, metavar="N", help="of the windows (default: the model's)"
+    )
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page too")
     parser.add_argument(
         "--devices",

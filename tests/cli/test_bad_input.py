@@ -102,6 +102,7 @@ def places(tmp_path_factory, corpus, database, trained):
         ("plan trainer.precision=7", "trainer.precision is '7'"),
         (f"{TRAIN} logger._target_=os.getcwd", "not a Lightning logger"),
         ("convert absent --out new/db --eos-id 0", "absent does not exist"),
+        ("eval {run} --db {db} --sequence-length 12", "multiple of the chunk size, 8"),
         ("eval {run}", "--db is missing"),
         (f"{TRAIN} model=retrofit", "give --init MODEL"),
         (f"{TRAIN} 'model.cross_attention_layers=[]' optimizer.base_lr=0", "is all base"),
