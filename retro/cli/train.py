@@ -98,12 +98,12 @@ def _train(arguments: Namespace, values: dict[str, Any], retrofits: bool = False
     job = HydraConfig.get()
     out = Path(str(places["out"]))
     database = Database.open(str(places["db"])) if places["db"] else None
-    config, initial = run_config(settings, database, places["init"])
     require(
-        not retrofits or (initial and config.model.retrieves and not initial.config.retrieves),
+        not retrofits or _model_setting(settings, "cross_attention_layers"),
         "these settings add no retrieval; leave out any model= preset, or set "
         "model.cross_attention_layers, as in [-1]",
     )
+    config, initial = run_config(settings, database, places["init"])
     flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
     this_job = [*flags, *job.overrides.task]
     if job.mode == RunMode.MULTIRUN:
@@ -145,11 +145,14 @@ def run_config(
         if initial.tokenizer is None:
             log.warning("%s has no tokenizer, so that of %s is taken on trust", init, database.path)
     if not model.retrieves:  # and so is bound to no chunk size
-        own = settings.get("model")
-        chunk_size = own.get("chunk_size") if isinstance(own, dict) else None
-        chunk_size = database.chunk_size if database else chunk_size or DatabaseConfig.chunk_size
-        model = dataclasses.replace(model, chunk_size=chunk_size)
+        chosen = _model_setting(settings, "chunk_size") or DatabaseConfig.chunk_size
+        model = dataclasses.replace(model, chunk_size=database.chunk_size if database else chosen)
     return RunConfig.continuing(settings, model), initial
+
+
+def _model_setting(settings: dict[str, Any], name: str) -> Any:
+    """From settings that are yet to be checked."""
+    return settings["model"].get(name) if isinstance(settings.get("model"), dict) else None
 
 
 def train_in_new_process(words: list[str]) -> None:

@@ -160,7 +160,7 @@ def test_what_cannot_be_retrofitted_is_refused(llama, llama_database, database, 
     attempt(run, db, out).assert_refused("retrieves already")
     attempt(llama, db, out, "model.hidden_size=8").assert_refused("model.hidden_size is 8")
     attempt(llama, db, out, "model.cross_attention_layers=[-4]").assert_refused("below model.num")
-    attempt(llama, db, out, "model.cross_attention_layers=[]").assert_refused("without retrieval")
+    attempt(llama, db, out, "model.cross_attention_layers=[]").assert_refused("add no retrieval")
     unchanged = run_command("retrofit", llama, "--db", db, "--out", out, "model=initial")
     unchanged.assert_refused("add no retrieval")
     attempt(llama, db, out, "--unfreeze", "optimizer.base_lr=0").assert_refused("give just one")
