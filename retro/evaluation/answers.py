@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from retro.data.store import Array
-from retro.evaluation.scores import CONDITIONS, losses_under
+from retro.evaluation.scores import CONDITIONS, losses_under, perplexity
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams
 from retro.model.retro import RetroModel
@@ -71,7 +71,7 @@ def score_answers(model: RetroModel, pairs: PairSequences) -> dict[str, Any]:
             "exact_match": matches / len(pairs),
             "f1": f1 / len(pairs),
             "loss": loss / tokens,
-            "perplexity": math.exp(min(loss / tokens, 700)),
+            "perplexity": perplexity(loss / tokens),
             "bits_per_byte": loss / math.log(2) / size,
         }
 
@@ -98,7 +98,7 @@ class _Answerer:
         if condition == "retrieval":
             contexts = [pairs.pairs[number].contexts for number in numbers]
         elif condition == "random":
-            contexts = [[x.token_ids for x in pairs.unrelated_passages(n)] for n in numbers]
+            contexts = [pairs.unrelated_passages(number) for number in numbers]
         engine = self._searching if condition == "retrieval" else self._alone
         completions = engine.generate(prompts, self._params, align=True, contexts=contexts)
         return [completion.text for completion in completions]

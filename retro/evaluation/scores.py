@@ -50,7 +50,7 @@ class Scores:
             loss = float(chunk_losses[condition].sum() / count)
             return {
                 "loss": loss,
-                "perplexity": math.exp(min(loss, 700)),
+                "perplexity": perplexity(loss),
                 "bits_per_byte": bits_per_byte(condition, overlaps <= 1),
             }
 
@@ -68,6 +68,10 @@ class Scores:
             "tokens": count,
             "bytes": int(chunk_bytes.sum()),
         }
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))  # which stays finite
 
 
 def require_text(table: NeighborTable) -> None:
