@@ -43,7 +43,9 @@ def info(arguments: Namespace) -> None:
 
 
 def search(arguments: Namespace) -> None:
-    passages = Database.open(arguments.db).search(arguments.text, arguments.k)
+    passages = Database.open(arguments.db).search(
+        arguments.text, arguments.k, document_prefixes=arguments.document_prefix
+    )
     texts = [f"{p.document} ({p.score:.1f})\n{textwrap.indent(p.text, '    ')}" for p in passages]
     value = [dataclasses.asdict(passage) for passage in passages]
     show(arguments.json, value, "\n\n".join(texts) or "No passage shares a token with that text.")

@@ -1,6 +1,5 @@
 """`retro generate`."""
 
-import dataclasses
 import logging
 from argparse import Namespace
 from pathlib import Path
@@ -9,36 +8,53 @@ from retro.cli.output import show
 from retro.cli.parser import given
 from retro.errors import RetroError
 from retro.inference.engine import Engine
+from retro.inference.request import Completion
 from retro.inference.sampling import SamplingParams
-from retro.inference.sequence import Completion
 from retro.model.sources import open_model
+from retro.parallel.groups import Group
 
 log = logging.getLogger(__name__)
 
 _MAX_PROMPT_CHARACTERS = 1 << 22
 _MAX_CACHE_TOKENS = 1 << 16
+_SAMPLING = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+    "stop",
+    "seed",
+)
 
 
 def run(arguments: Namespace) -> None:
-    params = SamplingParams(**given(arguments, "max_new_tokens", "temperature", "seed"))
+    params = SamplingParams(**given(arguments, *_SAMPLING))
     prompt = _read(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
     stored = open_model(arguments.model)
     # A character is at most four tokens, and a large model's whole default cache would not fit.
     room = 4 * len(prompt) + stored.config.chunk_size + params.max_new_tokens + 32
-    engine = Engine(
+    with Engine(
         stored,
         arguments.db,
         max_batch_size=1,
         cache_tokens=min(room, _MAX_CACHE_TOKENS),
         precision=arguments.precision,
-    )
-    (completion,) = engine.generate(
-        [prompt], params, align=arguments.align or None, contexts=[arguments.context]
-    )
+        tensor_parallel=arguments.tensor_parallel,
+    ) as engine:
+        (completion,) = engine.generate(
+            [prompt],
+            params,
+            align=arguments.align or None,
+            contexts=[arguments.context],
+            document_prefixes=arguments.document_prefix,
+        )
+    if Group.world().rank:
+        return
     config = engine.model.config
     if len(completion.sources) * config.chunk_size > config.sequence_length:
         log.warning("This is longer than the model's sequence_length of %d", config.sequence_length)
-    show(arguments.json, dataclasses.asdict(completion), describe(prompt, completion))
+    show(arguments.json, completion.to_dict(), describe(prompt, completion))
 
 
 def _read(path: Path) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from retro.config import DatabaseConfig
+from retro.config.serving import ServerConfig
 from retro.errors import RetroError, require, require_known
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+(@[\w.]+)?=|hydra/\w+=|~[\w.]+$")
@@ -54,7 +55,19 @@ def parse(words: list[str]) -> argparse.Namespace:
         "--version", action="version", version=importlib.metadata.version("retro-lm")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_quickstart, _prepare, _train, _retrofit, _plan, _eval, _generate, _convert, _db):
+    adders = (
+        _quickstart,
+        _prepare,
+        _train,
+        _retrofit,
+        _plan,
+        _eval,
+        _generate,
+        _serve,
+        _convert,
+        _db,
+    )
+    for add in adders:
         add(commands)
     return parser.parse_args(words)
 
@@ -159,13 +172,6 @@ def _eval(commands: Any) -> None:
         metavar="N",
         help="in this node (default: torchrun's, or one model's)",
     )
-    parser.add_argument(
-        "--tensor-parallel",
-        type=int,
-        default=1,
-        metavar="N",
-        help="devices that share one copy (default: 1)",
-    )
     _add_json(parser)
 
 
@@ -185,10 +191,47 @@ def _generate(commands: Any) -> None:
         metavar="TEXT",
         help="read this, and search nothing; repeatable",
     )
+    _add_document_prefix(parser)
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 64")
     parser.add_argument("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, metavar="P", help="or from those that make up P")
+    parser.add_argument("--repetition-penalty", type=float, metavar="F", help="default: 1, or none")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
     _add_json(parser)
+
+
+def _serve(commands: Any) -> None:
+    summary = "answer OpenAI's HTTP API, with sources; set RETRO_API_KEY to require a key"
+    parser = _command(commands, "serve", "serve:run", summary)
+    _add_model(parser)
+    parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
+    defaults = ServerConfig()
+    for name, meaning in {
+        "host": "the address to listen on",
+        "port": "0 takes a free one",
+        "max_batch_size": "requests that run at once",
+        "max_queue": "requests that may wait beyond those; more get 429",
+        "cache_tokens": "of all running requests, and so the limit for one; more gets 400",
+        "block_size": "tokens in a block of the cache",
+        "prefill_tokens": "of prompts in one step, which running requests wait for",
+        "max_body_bytes": "more gets 413",
+    }.items():
+        default = getattr(defaults, name)
+        kind, text = type(default), f"{meaning} (default: {default})"
+        parser.add_argument(
+            flag_of(name), type=kind, metavar="N" if kind is int else "H", help=text
+        )
+
+
+def _add_document_prefix(parser: _Parser) -> None:
+    parser.add_argument(
+        "--document-prefix",
+        action="append",
+        metavar="TEXT",
+        help="search only documents whose ids start so; repeatable",
+    )
 
 
 def _convert(commands: Any) -> None:
@@ -246,6 +289,7 @@ def _db(commands: Any) -> None:
         _add_json(action)
     search.add_argument("text", metavar="TEXT")
     search.add_argument("-k", type=int, default=5, metavar="N", help="passages (default: 5)")
+    _add_document_prefix(search)
 
 
 def _add_database_options(parser: _Parser) -> None:
@@ -286,6 +330,13 @@ def _add_model(parser: _Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     parser.add_argument(
         "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
+    )
+    parser.add_argument(
+        "--tensor-parallel",
+        type=int,
+        default=1,
+        metavar="N",
+        help="devices that share one copy (default: 1)",
     )
 
 

@@ -8,8 +8,9 @@ import platform
 import signal
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
+
+from retro.launcher import is_torchrun_rank
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _PR_SET_PDEATHSIG = 1
@@ -43,14 +44,6 @@ def launching() -> Iterator[None]:
         yield
     finally:
         del os.environ[_HAS_LAUNCHER]
-
-
-def is_torchrun_rank() -> bool:
-    """A command that one of torchrun's ranks has started inherits its variables, and is no rank."""
-    with suppress(OSError):
-        if b"\0LOCAL_RANK=" in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes():
-            return False
-    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def end_with_launcher() -> None:

@@ -1,6 +1,5 @@
 """`retro quickstart`: the whole pipeline, beside a model that does not retrieve."""
 
-import dataclasses
 import logging
 import time
 from argparse import Namespace
@@ -26,8 +25,8 @@ from retro.evaluation import tables
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import Scores, score
 from retro.inference.engine import Engine
+from retro.inference.request import Completion
 from retro.inference.sampling import SamplingParams
-from retro.inference.sequence import Completion
 from retro.model.loading import load_for_inference
 from retro.model.retro import RetroModel
 from retro.retrieval.database import Database
@@ -69,7 +68,7 @@ def run(arguments: Namespace) -> None:
     report |= {
         "seconds": seconds,
         "training_seconds": {name: rows[-1]["seconds"] for name, rows in metrics.items()},
-        "sample": {"prompt": prompt, **dataclasses.asdict(completion)},
+        "sample": {"prompt": prompt, **completion.to_dict()},
     }
     REPORT_FORMAT.write(out, report)
     write_report(out / "report.html", report, scores, metrics)

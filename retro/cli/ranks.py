@@ -5,9 +5,10 @@ from typing import TypeVar
 
 import torch
 
-from retro.cli.process import is_torchrun_rank, launching, quieten_lightning
+from retro.cli.process import launching, quieten_lightning
 from retro.config import ParallelConfig
 from retro.errors import require
+from retro.launcher import is_torchrun_rank
 from retro.ops.hardware import best_device
 from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.parallel.transfers import from_every_rank

@@ -10,7 +10,13 @@ from typing import Any, ClassVar, Literal, Self
 
 from retro.errors import RetroError, require, require_known
 
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", type(None): "null"}
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    type(None): "null",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,7 +74,7 @@ def _converted(value: Any, hint: Any) -> Any:
         return value
     if is_number and math.isfinite(value) and hint in (int, float) and hint(value) == value:
         return hint(value)
-    if hint is bool and isinstance(value, bool):
+    if hint in (bool, str) and isinstance(value, hint):
         return value
     raise TypeError
 
@@ -79,4 +85,6 @@ def _describe(hint: Any) -> str:
         return " or ".join(map(_describe, arguments))
     if origin is Literal:
         return f"one of {', '.join(arguments)}"
-    return "a list of whole numbers" if origin is tuple else _KINDS[hint]
+    if origin is tuple:
+        return f"a list of {'strings' if arguments[0] is str else 'whole numbers'}"
+    return _KINDS[hint]

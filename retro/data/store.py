@@ -149,6 +149,12 @@ class TokenStore:
         number = int(np.searchsorted(self.first_document, document, side="right")) - 1
         return self.segments[number].ids[document - int(self.first_document[number])]
 
+    def chunks_of(self, prefixes: tuple[str, ...]) -> Array:
+        """The ranges [count, 2] of chunks in documents whose ids start with one of `prefixes`."""
+        chosen = [name.startswith(prefixes) for segment in self.segments for name in segment.ids]
+        edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
+        return self.first_chunk[edges].reshape(-1, 2)
+
     def chunk_batches(self, tokens: int) -> Iterator[Array]:
         """The numbers of all chunks, in runs that hold about `tokens` tokens."""
         step = max(1, tokens // self.chunk_size)

@@ -1,26 +1,65 @@
-"""Lending the cache's blocks and lanes to sequences."""
+"""Lending the cache's blocks, and finding those that already hold a prefix."""
 
-from retro.inference.sequence import Sequence
+from collections import OrderedDict
+from collections.abc import Iterable
 
 
 class Allocator:
-    """A sequence gets all the blocks that it could need when it starts, so it always finishes."""
+    """A full block has a key for all that it depends on. A free one keeps it until evicted."""
 
-    def __init__(self, blocks: int, block_size: int, lanes: int) -> None:
-        self.block_size = block_size
-        self.free_blocks = list(range(blocks))
-        self.free_lanes = list(range(lanes))
+    def __init__(self, blocks: int) -> None:
+        self._users = [0] * blocks
+        self._blank = list(reversed(range(blocks)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # free and keyed, longest unused first
+        self._blocks: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
 
-    def admit(self, sequence: Sequence) -> bool:
-        """Give `sequence` its room, if there is enough."""
-        needed = -(-sequence.max_length // self.block_size)
-        if not self.free_lanes or needed > len(self.free_blocks):
-            return False
-        sequence.lane = self.free_lanes.pop()
-        sequence.blocks = [self.free_blocks.pop() for _ in range(needed)]
-        return True
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
 
-    def release(self, sequence: Sequence) -> None:
-        self.free_lanes.append(sequence.lane)
-        self.free_blocks += sequence.blocks
-        sequence.lane, sequence.blocks = -1, []
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the leading `keys`, as far as all are there."""
+        found = []
+        for key in keys:
+            if key not in self._blocks:
+                break
+            found.append(self._blocks[key])
+        return found
+
+    def lend(self, count: int, shared: Iterable[int] = (), spare: int = 0) -> list[int] | None:
+        """The `shared` blocks and `count` more, if that leaves `spare` ones free."""
+        blocks = list(shared)
+        if count + spare + sum(block in self._idle for block in blocks) > self.free:
+            return None
+        for block in blocks:
+            self._idle.pop(block, None)
+        blocks += [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._users[block] += 1
+        return blocks
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._blocks:
+            self._blocks[key], self._keys[block] = block, key
+
+    def release(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # a prefix is evicted from its end
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            if block in self._keys:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def forget(self) -> None:
+        """Share nothing that has been computed so far."""
+        self._blank += self._idle
+        for table in (self._idle, self._blocks, self._keys):
+            table.clear()
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._blocks[self._keys.pop(block)]
+        return block

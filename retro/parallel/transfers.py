@@ -76,5 +76,12 @@ def from_every_rank(item: T, group: Group) -> list[T]:
     return items
 
 
+def from_first_rank(item: T, group: Group) -> T:
+    box = [item]
+    if group.size > 1:
+        dist.broadcast_object_list(box, group=group.handle, group_src=0)
+    return box[0]
+
+
 def wait_for_all(group: Group) -> None:
     from_every_rank(None, group)

@@ -12,7 +12,7 @@ import numpy as np
 from retro.config import RetroConfig
 from retro.data.corpus import Document
 from retro.data.store import ABSENT, Array, Segment, TokenStore, write_segments
-from retro.errors import require
+from retro.errors import one_line, require
 from retro.retrieval.lexical import LexicalIndex
 from retro.retrieval.neighbors import NeighborTable
 from retro.storage import Format, StrPath, fingerprint
@@ -23,6 +23,8 @@ DATABASE_FORMAT = Format("database", "database.json", 1, made_by="retro prepare"
 SPLITS = ("train", "validation")
 # Documents to retrieve from, in an imported database that keeps them apart from its splits.
 RETRIEVAL = "retrieval"
+
+Prefixes = str | Iterable[str] | None
 
 
 def describe_stores(stores: Mapping[str, TokenStore]) -> dict[str, object]:
@@ -130,23 +132,45 @@ class Database:
                 f"give both the same one, where the database now has {ours}",
             )
 
-    def search(self, text: str, k: int = 2) -> list[Passage]:
-        """Up to `k` passages that share tokens with `text`, best first, from all documents."""
+    def search(self, text: str, k: int = 2, *, document_prefixes: Prefixes = None) -> list[Passage]:
+        """Up to `k` passages that share tokens with `text`, best first.
+
+        With `document_prefixes`, it is as if there were only the documents whose ids start so.
+        """
         text = text.encode(errors="replace").decode()  # a command line can hold stray bytes
         # A word is tokenized differently after a space, and the query does not say which it means.
         plain, spaced = self.tokenizer.encode(text), self.tokenizer.encode(" " + text)
         query = [*plain, ABSENT, *([] if spaced[1:] == plain else spaced)]
-        return self._passages(np.array([query]), k, continuing=False)[0]
+        return self._passages(np.array([query]), k, document_prefixes, continuing=False)[0]
 
-    def search_chunks(self, chunks: Array, k: int) -> list[list[Passage]]:
+    def search_chunks(
+        self, chunks: Array, k: int, document_prefixes: Prefixes = None
+    ) -> list[list[Passage]]:
         """The passages to read after each of `chunks` [count, m], found as in training."""
-        return self._passages(chunks, k, continuing=True)
+        return self._passages(chunks, k, document_prefixes, continuing=True)
 
-    def _passages(self, queries: Array, k: int, continuing: bool) -> list[list[Passage]]:
+    def checked_prefixes(self, prefixes: Prefixes) -> tuple[str, ...] | None:
+        """Refuse a filter that lets no document through, which is most likely misspelt."""
+        if prefixes is None:
+            return None
+        listed = (prefixes,) if isinstance(prefixes, str) else tuple(prefixes)
+        require(all(isinstance(x, str) for x in listed), "a document prefix must be a string")
+        require(
+            len(self._index.chunks_of(listed)),
+            f"no document's id starts with {one_line(list(listed))}; "
+            f"ids look like {self._index.store.document_id(0)!r}",
+        )
+        return listed
+
+    def _passages(
+        self, queries: Array, k: int, prefixes: Prefixes, continuing: bool
+    ) -> list[list[Passage]]:
         require(k >= 1, f"k is {k}; ask for at least one passage")
         store = self._index.store
+        prefixes = self.checked_prefixes(prefixes)
+        within = self._index.chunks_of(prefixes) if prefixes else None
         chunks, scores = self._index.search(
-            queries, min(k, store.num_chunks), continuing=continuing
+            queries, min(k, store.num_chunks), continuing=continuing, within=within
         )
 
         def passage(place: Array, score: float) -> Passage:

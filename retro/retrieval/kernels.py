@@ -1,5 +1,7 @@
 """The inner loops of lexical search, compiled by Numba on first use and cached."""
 
+from typing import Any
+
 import numba
 import numpy as np
 
@@ -44,13 +46,44 @@ def hash_terms(tokens: Array, orders: Array) -> Array:
 
 
 @_compiled
+def _next_run(postings: Array, start: int, stop: int, edges: Array | None) -> tuple[int, int]:
+    """The first run of `postings[start:stop]` in a range of chunks `edges[2i]:edges[2i + 1]`."""
+    if edges is None:
+        return start, stop
+    while start < stop:
+        edge = np.searchsorted(edges, postings[start], side="right")
+        if edge == len(edges):
+            break
+        end = start + int(np.searchsorted(postings[start:stop], edges[edge]))
+        if edge % 2:
+            return start, end
+        start = end
+    return stop, stop
+
+
+@_compiled
+def _count(postings: Array, start: int, stop: int, edges: Array | None) -> int:
+    count = 0
+    while start < stop:
+        first, start = _next_run(postings, start, stop, edges)
+        count += start - first
+    return count
+
+
+@_compiled
 def find_postings(
-    terms: Array, excluded: Array, buckets: Array, keys: Array, starts: Array, postings: Array
+    terms: Array,
+    excluded: Array,
+    edges: Array | None,
+    buckets: Array,
+    keys: Array,
+    starts: Array,
+    postings: Array,
 ) -> tuple[Array, Array]:
     """Look `terms` [queries, terms] up in one segment.
 
     Returns the spans [queries, terms, 4] of the postings before and after the range of chunks
-    `excluded` [queries, 2], and how many postings those hold [queries, terms].
+    `excluded` [queries, 2], and how many of those lie within any `edges`: [queries, terms].
     """
     spans = np.zeros((*terms.shape, 4), dtype=np.uint32)
     counts = np.zeros(terms.shape, dtype=np.int64)
@@ -69,14 +102,21 @@ def find_postings(
                         cut = start + np.searchsorted(postings[start:stop], low)
                         resume = cut + np.searchsorted(postings[cut:stop], high)
                     spans[query, column] = (start, cut, resume, stop)
-                    counts[query, column] = (cut - start) + (stop - resume)
+                    counts[query, column] = _count(postings, start, cut, edges)
+                    counts[query, column] += _count(postings, resume, stop, edges)
                     break
     return spans, counts
 
 
 @_compiled
 def best_chunks(
-    spans: Array, limits: Array, weights: Array, postings: Array, num_chunks: int, k: int
+    spans: Array,
+    edges: Array | None,
+    limits: Array,
+    weights: Array,
+    postings: Array,
+    num_chunks: int,
+    k: int,
 ) -> tuple[Array, Array]:
     """Add each term's weight to the chunks of its first `limits` postings, and keep the top `k`.
 
@@ -91,14 +131,17 @@ def best_chunks(
         for column in range(spans.shape[1]):
             left, weight = limits[query, column], weights[query, column]
             for side in (0, 2):
-                start = np.int64(spans[query, column, side])
-                stop = min(np.int64(spans[query, column, side + 1]), start + left)
-                left -= stop - start
-                for posting in range(start, stop):
-                    chunk = postings[posting]
-                    touched[count] = chunk
-                    count += totals[chunk] == 0
-                    totals[chunk] += weight
+                start: Any = np.int64(spans[query, column, side])
+                stop: Any = np.int64(spans[query, column, side + 1])
+                while left and start < stop:
+                    first, start = _next_run(postings, start, stop, edges)
+                    end = min(start, first + left)
+                    left -= end - first
+                    for posting in range(first, end):
+                        chunk = postings[posting]
+                        touched[count] = chunk
+                        count += totals[chunk] == 0
+                        totals[chunk] += weight
         best, best_scores = chunks[query], scores[query]
         for chunk in touched[:count]:
             score, rank = totals[chunk], k

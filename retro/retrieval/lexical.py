@@ -4,6 +4,8 @@ Each segment of a store has an inverted index of its own. A term's weight comes 
 all the segments searched, and scores are integers, so results do not depend on the segmentation.
 """
 
+from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ POSTINGS_PER_QUERY = 4096
 _CHUNK_BITS = 64 - TERM_BITS
 _SCORE_UNIT = 256
 _TOKENS_PER_PASS = 1 << 19
+_REMEMBERED_FILTERS = 64
 
 
 class _SegmentIndex:
@@ -41,10 +44,11 @@ class _SegmentIndex:
                 manifest["segment"] == segment.fingerprint,
                 f"{folder} was built for other tokens; run retro prepare again",
             )
-            self.buckets, self.keys, self.starts, self.postings = (
+            self.arrays = [
                 map_array(folder / f"{name}.npy")
                 for name in ("buckets", "keys", "starts", "postings")
-            )
+            ]
+        self.postings = self.arrays[-1]
 
 
 def _index_folder(segment: Segment) -> Path:
@@ -98,38 +102,48 @@ class LexicalIndex:
         self.store = store
         self._indexes = [_SegmentIndex(segment, store.chunk_size) for segment in store.segments]
         self._first_chunk = store.first_chunk[store.first_document]  # of each segment
+        self.chunks_of = lru_cache(_REMEMBERED_FILTERS)(store.chunks_of)
 
     def search(
-        self, queries: Array, k: int, exclude: Array | None = None, *, continuing: bool = True
+        self,
+        queries: Array,
+        k: int,
+        exclude: Array | None = None,
+        *,
+        continuing: bool = True,
+        within: Array | None = None,
     ) -> tuple[Array, Array]:
         """The best chunks for the tokens `queries` [q, length], and their scores, both [q, k].
 
         `exclude` [q] names a document that each query must not be given. Where fewer than `k`
         chunks share a term with a query, the rest are `ABSENT`. With `continuing`, a query's last
-        tokens count most, as suits a search for the text that follows it.
+        tokens count most, as suits a search for the text that follows it. `within` [ranges, 2]
+        searches as if the store held only those ranges of chunks.
         """
         terms = hash_terms(np.ascontiguousarray(queries, dtype=np.int64), ORDERS)
         excluded = np.zeros((len(terms), 2), dtype=np.int64)
         if exclude is not None:
             rows = exclude != ABSENT
             excluded[rows] = self.store.first_chunk[exclude[rows, None] + [0, 1]]
-        ranges = list(zip(self._indexes, self._first_chunk, self._first_chunk[1:], strict=False))
+        ranges = [
+            (index, first, end, None if within is None else within.flatten() - first)
+            for index, (first, end) in zip(self._indexes, pairwise(self._first_chunk), strict=True)
+        ]
         found = [
-            find_postings(
-                terms, excluded.clip(first, end) - first, i.buckets, i.keys, i.starts, i.postings
-            )
-            for i, first, end in ranges
+            find_postings(terms, excluded.clip(first, end) - first, edges, *index.arrays)
+            for index, first, end, edges in ranges
         ]
         frequencies = np.sum([counts for _, counts in found], axis=0)
         emphasis = _emphasis(queries.shape[1]) if continuing else np.ones(terms.shape[1])
         limits = _reading_limits(frequencies, emphasis)
-        rarity = np.log1p(self.store.num_chunks / np.maximum(frequencies, 1))
+        searched = self.store.num_chunks if within is None else np.diff(within).sum()
+        rarity = np.log1p(searched / np.maximum(frequencies, 1))
         weights = np.ceil(rarity * emphasis * _SCORE_UNIT).astype(np.int32)
 
         chunks, scores = [], []
-        for (index, first, end), (spans, counts) in zip(ranges, found, strict=True):
+        for (index, first, end, edges), (spans, counts) in zip(ranges, found, strict=True):
             local, local_scores = best_chunks(
-                spans, limits, weights, index.postings, end - first, k
+                spans, edges, limits, weights, index.postings, end - first, k
             )
             chunks.append(np.where(local == ABSENT, ABSENT, local + first))
             scores.append(local_scores)

@@ -9,7 +9,7 @@ import numpy as np
 
 from retro.config import RetroConfig
 from retro.data.store import ABSENT, Array
-from retro.retrieval.database import Database, Passage
+from retro.retrieval.database import Database, Passage, Prefixes
 from retro.tokenizer import Tokenizer
 
 
@@ -25,7 +25,10 @@ def aligned(config: RetroConfig, prompt: list[int]) -> list[int]:
 
 
 def searched_passages(
-    config: RetroConfig, database: Database, chunks: Sequence[Sequence[int]]
+    config: RetroConfig,
+    database: Database,
+    chunks: Sequence[Sequence[int]],
+    document_prefixes: Prefixes = None,
 ) -> list[list[Passage]]:
     """For each of `chunks`, in one search."""
     if not chunks:
@@ -34,7 +37,7 @@ def searched_passages(
     queries[queries == config.pad_id] = ABSENT
     if config.eos_separates_documents:  # no one reads for a chunk that spans documents
         queries[(queries[:, :-1] == config.eos_id).any(axis=1)] = ABSENT
-    return database.search_chunks(queries, config.num_neighbors)
+    return database.search_chunks(queries, config.num_neighbors, document_prefixes)
 
 
 def given_passages(

@@ -1,10 +1,11 @@
 """What every tokenizer offers."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -21,6 +22,8 @@ class Tokenizer(ABC):
     """Encoding adds no special token, and the spelling of one in the text stays text."""
 
     file_name: ClassVar[str]
+    # A chat template, as `chat_template`, and the special tokens that it may name.
+    chat: dict[str, str] | None = None
 
     def __init__(self, serialized: bytes, vocab_size: int, eos_id: int, pad_id: int) -> None:
         self.serialized = serialized
@@ -42,8 +45,19 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Padding and end-of-text have none."""
         tokens = ids if isinstance(ids, np.ndarray) else np.fromiter(ids, np.int64)
-        tokens = tokens[(tokens >= 0) & (tokens < self.vocab_size)]
-        return self._decode(tokens[(tokens != self.pad_id) & (tokens != self.eos_id)].tolist())
+        return self._decode(tokens[self.has_text(tokens)].tolist())
+
+    def has_text(self, ids: Any) -> Any:
+        """For an id, or for each of an array's."""
+        return (ids >= 0) & (ids < self.vocab_size) & (ids != self.pad_id) & (ids != self.eos_id)
+
+    def chatting_like(self, other: "Tokenizer | None") -> Self:
+        """With the chat template of `other`, if that has one."""
+        if other is None or other.chat in (None, self.chat):
+            return self
+        result = copy.copy(self)
+        result.chat = other.chat
+        return result
 
     def with_ids(self, eos_id: int | None, pad_id: int | None) -> Self:
         """With other special tokens. One that pads from outside the vocabulary is no token."""
@@ -57,7 +71,8 @@ class Tokenizer(ABC):
         elif not 0 <= pad_id < self.vocab_size:
             pad_id = NO_PAD_ID
         build: Callable[..., Self] = type(self)
-        return build(self.serialized, self.eos_id if eos_id is None else eos_id, pad_id)
+        eos_id = self.eos_id if eos_id is None else eos_id
+        return build(self.serialized, eos_id, pad_id).chatting_like(self)
 
     def encodes_like(self, other: "Tokenizer") -> bool:
         return self.fingerprint == other.fingerprint
@@ -69,5 +84,10 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         with replacing(folder / self.file_name) as partial:
             partial.write_bytes(self.serialized)
-        manifest = {"file": self.file_name, "eos_id": self.eos_id, "pad_id": self.pad_id}
+        manifest: dict[str, object] = {
+            "file": self.file_name,
+            "eos_id": self.eos_id,
+            "pad_id": self.pad_id,
+        }
+        manifest |= {"chat": self.chat} if self.chat else {}
         TOKENIZER_FORMAT.write(folder, {**manifest, "fingerprint": self.fingerprint})

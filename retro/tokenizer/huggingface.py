@@ -34,7 +34,10 @@ class HuggingFaceTokenizer(Tokenizer):
             f"the tokenizer {name} has no end-of-text token; use that of a generative model",
         )
         pad_id = NO_PAD_ID if loaded.pad_token_id is None else loaded.pad_token_id
-        return cls(serialized, loaded.eos_token_id, pad_id)
+        tokenizer, template = cls(serialized, loaded.eos_token_id, pad_id), loaded.chat_template
+        if template := template.get("default") if isinstance(template, dict) else template:
+            tokenizer.chat = {**loaded.special_tokens_map, "chat_template": template}
+        return tokenizer
 
     @classmethod
     def from_gpt2_files(cls, vocabulary: bytes, merges: bytes) -> "HuggingFaceTokenizer":

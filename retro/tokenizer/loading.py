@@ -45,7 +45,9 @@ def open_tokenizer(folder: Path) -> Tokenizer:
             fingerprint(*content) == manifest["fingerprint"],
             f"the tokenizer {path} changed after {folder} was made; restore it",
         )
-        return kind(*content)
+        tokenizer = kind(*content)
+        tokenizer.chat = manifest.get("chat")
+        return tokenizer
 
 
 def _load_sentencepiece(path: Path) -> Tokenizer:

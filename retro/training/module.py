@@ -73,7 +73,7 @@ class RetroModule(pl.LightningModule):
         """Take the tokenizer and the length to learn with, and micro-batches' size and count."""
         if database:
             database.check_model(self.config, self.tokenizer)
-            self.tokenizer = database.tokenizer
+            self.tokenizer = database.tokenizer.chatting_like(self.tokenizer)
         self._micro_batches = micro_batches
         self.config = dataclasses.replace(self.config, sequence_length=sequence_length)
 

@@ -1,28 +1,10 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from retro import Engine, RetroError, SamplingParams
-from retro.inference import engine as engine_module
-from retro.inference.sampling import sample
-from tests.helpers import AIDS, EOS, PAD, documents, lively_model, needs_cuda
-
-GREEDY = SamplingParams(max_new_tokens=20, temperature=0, ignore_eos=True)
-
-
-def model_for(database, **changes):
-    return lively_model(**database.model_settings(), **changes)
-
-
-@pytest.fixture(scope="module")
-def text(database):
-    return database.tokenizer.encode("".join(document.text for document in documents(5)))
-
-
-@pytest.fixture(scope="module")
-def model(database):
-    return model_for(database, **AIDS)
+from retro.inference import runner
+from tests.helpers import AIDS, EOS, PAD, lively_model, needs_cuda
+from tests.inference.engines import GREEDY, model_for, poisoned
 
 
 def full_logits(model, tokens, sources):
@@ -35,7 +17,9 @@ def full_logits(model, tokens, sources):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-@pytest.mark.parametrize("prompt_length", [1, 7, 8, 9, 21])
+@pytest.mark.parametrize(
+    ("prompt_length", "prefill_tokens"), [(1, 9), (7, 3), (8, 8), (9, 99), (21, 99), (45, 11)]
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -51,51 +35,36 @@ def full_logits(model, tokens, sources):
     ],
 )
 def test_cached_logits_equal_a_full_pass(
-    database, text, monkeypatch, options, prompt_length, device
+    database, text, monkeypatch, options, prompt_length, prefill_tokens, device
 ):
     model = model_for(database, **options).to(device)
     tokens = text[:60]
     tokens[18], tokens[35], tokens[36] = EOS, PAD, PAD
     seen = []
 
-    def follow_the_text(logits, temperature, generator):
-        seen.append(logits)
+    def follow_the_text(logits, params, generator):
+        seen.append(logits.cpu())
         return tokens[prompt_length + len(seen) - 1]
 
-    monkeypatch.setattr(engine_module, "sample", follow_the_text)
-    engine = Engine(model, database, block_size=7, cache_tokens=100)
-    engine._runner.cache.keys_and_values.fill_(torch.nan)
-    params = SamplingParams(max_new_tokens=60 - prompt_length, ignore_eos=True)
+    monkeypatch.setattr(runner, "sample", follow_the_text)
+    engine = poisoned(Engine(model, database, 2, 7, 100, prefill_tokens=prefill_tokens))
+    params = SamplingParams(max_new_tokens=60 - prompt_length, ignore_eos=True, prompt_logprobs=1)
     (completion,) = engine.generate([tokens[:prompt_length]], params)
     wanted = [model.config.num_neighbors * model.config.retrieves] * 7
     if model.config.eos_separates_documents:
         wanted[2] = 0
     assert [len(passages) for passages in completion.sources] == wanted
-    expected = full_logits(model, tokens, completion.sources)[prompt_length - 1 : -1]
-    torch.testing.assert_close(torch.stack(seen), expected, atol=1e-4, rtol=0)
-
-
-@pytest.fixture(scope="module")
-def alone(model, database, text):
-    engine = Engine(model, database)
-    return [engine.generate([text[n : 2 * n]], GREEDY)[0] for n in range(20)]
-
-
-@given(
-    lengths=st.lists(st.integers(0, 19), min_size=1, max_size=5),
-    block_size=st.sampled_from([1, 7, 16, 64]),
-    batch_size=st.integers(1, 4),
-    cache_tokens=st.integers(64, 160),
-)
-def test_batches_and_cache_layouts_change_no_token(
-    model, database, text, alone, lengths, block_size, batch_size, cache_tokens
-):
-    engine = Engine(model, database, batch_size, block_size, cache_tokens)
-    engine._runner.cache.keys_and_values.fill_(torch.nan)
-    assert engine.generate([text[n : 2 * n] for n in lengths], GREEDY) == [
-        alone[n] for n in lengths
+    expected = full_logits(model, tokens, completion.sources)
+    torch.testing.assert_close(
+        torch.stack(seen), expected[prompt_length - 1 : -1], atol=1e-4, rtol=0
+    )
+    log_p = expected.log_softmax(-1).tolist()
+    assert [entry.logprob for entry in completion.prompt_logprobs] == [
+        None
+        if not n or PAD in tokens[n - 1 : n + 1]
+        else pytest.approx(log_p[n - 1][token], abs=1e-4)
+        for n, token in enumerate(tokens[:prompt_length])
     ]
-    assert len(engine._allocator.free_blocks) == cache_tokens // block_size
 
 
 def test_without_a_database_retrieval_is_off(model, text):
@@ -108,7 +77,7 @@ def test_without_a_database_retrieval_is_off(model, text):
 def test_end_of_text_stops_generation(model, database, monkeypatch):
     planned = [*database.tokenizer.encode(" naïve"), EOS]
     remaining = iter(planned)
-    monkeypatch.setattr(engine_module, "sample", lambda *arguments: next(remaining))
+    monkeypatch.setattr(runner, "sample", lambda *arguments: next(remaining))
     (completion,) = Engine(model, database).generate(["a"])
     assert (completion.text, completion.token_ids) == (" naïve", planned)
     assert completion.finish_reason == "stop"
@@ -128,14 +97,6 @@ def test_a_seed_repeats_a_sample_in_any_batch(model, database):
         return Engine(model, database).generate(prompts, params)[-1].token_ids
 
     assert tokens(["abc"], 1) == tokens(["other", "abc"], 1) != tokens(["abc"], 2)
-
-
-def test_temperature_scales_the_logits():
-    logits = torch.tensor([0.25, 0.75]).log()
-    assert sum(sample(logits, 0.5, None) for _ in range(2000)) / 2000 == pytest.approx(
-        0.9, abs=0.03
-    )
-    assert sample(logits, 1e-300, None) == 1
 
 
 def test_dropout_is_off_while_generating_and_the_mode_is_kept(database, text):
@@ -171,3 +132,36 @@ def test_a_bad_request_is_refused_at_once(model, prompts, message):
 def test_a_model_that_would_misread_the_database_is_refused(database, change, message):
     with pytest.raises(RetroError, match=message):
         Engine(lively_model(**database.model_settings() | change), database)
+
+
+def test_a_model_that_was_trained_meanwhile_shares_no_old_prefix(database, text):
+    model = model_for(database)
+    engine = Engine(model, database, block_size=2)
+    (before,) = engine.generate([text[:20]], GREEDY)
+    model.layers[0].attention.query_key_value.weight.data.mul_(-3)
+    assert (
+        engine.generate([text[:20]], GREEDY)
+        == Engine(model, database).generate([text[:20]], GREEDY)
+        != [before]
+    )
+
+
+def test_document_prefixes_limit_the_sources(model, database, text):
+    def found(prefixes):
+        (completion,) = Engine(model, database).generate(
+            [text[:40]], GREEDY, document_prefixes=prefixes
+        )
+        return {passage.document[0] for chunk in completion.sources for passage in chunk}
+
+    assert found(iter(["1", "3"])) == {"1", "3"} != found(None)
+    with pytest.raises(RetroError, match=r"no document's id starts with \['x'\]"):
+        found("x")
+    with pytest.raises(RetroError, match="needs a database"):
+        Engine(model).generate([[5]], document_prefixes="1")
+
+
+def test_an_output_that_is_not_finite_is_an_error(database):
+    model = model_for(database)
+    model.norm.weight.data[0] = torch.nan
+    with pytest.raises(RetroError, match="not finite"):
+        Engine(model).generate([[5]], GREEDY)

@@ -8,13 +8,8 @@ from torch import Tensor, nn
 
 from retro.attention.context import Context
 from retro.attention.local import LocalContext, LocalNeighbors
-from retro.attention.paged import (
-    CachedBatch,
-    DecodeContext,
-    LatestNeighbors,
-    PagedCache,
-    PrefillContext,
-)
+from retro.attention.paged import FillingContext, PagedCache, PagedContext, Pieces
+from retro.attention.paged_neighbors import PackedNeighbors
 from retro.compat.nemo.basics import LayerType
 from retro.compat.nemo.options import require_unused
 from retro.compat.nemo.stack import StackView
@@ -143,19 +138,17 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
 
     def _context(self, call: Call, real: Tensor, ends: Tensor, ids: Tensor | None) -> Context:
         config, tokens, documents = self.config, real.long(), number_documents(ends, real)
-        rows = torch.arange(len(real), device=real.device)
-        lengths = torch.full_like(rows, real.shape[1])
-        batch = CachedBatch(tokens, documents, lengths, block_tables=rows[:, None], lanes=rows)
-        context: Context
-        if call is Call.ORDINARY:
-            context = LocalContext(config, documents, None)
-        else:
-            kind = DecodeContext if call is Call.STEP else PrefillContext
-            context = kind(config, self._cache, batch, None)
-        if ids is not None and call is Call.STEP:
-            context.neighbors = LatestNeighbors(config, batch, ids[:, -1])
-        elif ids is not None:
-            context.neighbors = LocalNeighbors(config, tokens, documents, ids)
+        if call is not Call.STEP:
+            neighbors = None if ids is None else LocalNeighbors(config, tokens, documents, ids)
+            if call is Call.ORDINARY:
+                return LocalContext(config, documents, neighbors)
+            return FillingContext(config, documents, neighbors, self._cache)
+        rows, length = real.shape
+        lengths, tables = torch.full((rows,), length), torch.arange(rows)[:, None]
+        pieces = Pieces(tokens.cpu(), documents.cpu(), lengths - 1, lengths, tables)
+        context = PagedContext(config, self._cache, pieces, rows)
+        if ids is not None:
+            context.neighbors = PackedNeighbors(config, pieces, ids[:, -1], rows)
         return context
 
     def _decode(

@@ -1,0 +1,72 @@
+"""`retro serve`."""
+
+import dataclasses
+import logging
+import os
+import signal
+from argparse import Namespace
+from contextlib import closing
+from typing import Any
+
+from retro.cli.parser import given
+from retro.cli.process import keep_freed_memory
+from retro.config.serving import ServerConfig
+from retro.errors import RetroError, import_extra, one_line, require
+from retro.inference.batcher import Batcher
+from retro.inference.launch import open_batcher
+from retro.inference.peers import Led, Peers
+from retro.parallel.joining import has_peers
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Namespace) -> None:
+    config = ServerConfig(**given(arguments, *(x.name for x in dataclasses.fields(ServerConfig))))
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        import_extra(module, "serve")
+    from retro.server.server import Server, bind
+
+    key = os.environ.get("RETRO_API_KEY")
+    require(key is None or key.strip(), "RETRO_API_KEY is empty; give it a value, or unset it")
+    if has_peers() and int(os.environ["RANK"]):
+        return _follow(_open(arguments, config))
+    with bind(config) as listener, closing((batcher := _open(arguments, config)).executor):
+        server = Server(batcher, config, listener, arguments.model, key and key.strip())
+
+        def drain(*_: object) -> None:
+            _on_signals(signal.default_int_handler)
+            log.info("Finishing the open requests; press Ctrl-C to drop them")
+            server.stop()
+
+        _on_signals(drain)
+        if not (key or server.is_local):
+            log.warning("Anyone who reaches this port can read the database; set RETRO_API_KEY")
+        log.info("Serving %s at %s", arguments.model, server.url)
+        server.run()
+
+
+def _open(arguments: Namespace, config: ServerConfig) -> Batcher:
+    ranks = arguments.tensor_parallel
+    launched = int(os.environ["WORLD_SIZE"]) if has_peers() else ranks
+    require(
+        ranks == launched, f"torchrun started {launched} ranks; give --tensor-parallel {launched}"
+    )
+    keep_freed_memory()
+    batcher = open_batcher(arguments.model, arguments.db, config, arguments.precision, ranks)
+    if isinstance(batcher.executor, Peers):
+        batcher.executor = Led(batcher.executor.runner)
+    return batcher
+
+
+def _follow(batcher: Batcher) -> None:
+    assert isinstance(batcher.executor, Led)
+    _on_signals(signal.SIG_IGN)  # the first rank may have requests to finish, and then says stop
+    try:
+        batcher.executor.follow()
+    except RuntimeError as error:
+        raise RetroError(f"this rank lost the others ({one_line(error)}); start again") from error
+
+
+def _on_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)

@@ -1,0 +1,39 @@
+"""The sizes of an engine, and the settings of a server."""
+
+from dataclasses import dataclass
+
+from retro.config.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity(Settings):
+    max_batch_size: int = 8
+    block_size: int = 16
+    cache_tokens: int = 65536
+    prefill_tokens: int = 1024  # of prompts in one step, which running requests have to wait for
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_at_least(1, "max_batch_size", "block_size", "prefill_tokens")
+        self._check_at_least(self.block_size, "cache_tokens")
+
+    @property
+    def blocks(self) -> int:
+        return self.cache_tokens // self.block_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(Capacity):
+    prefix = "--"
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    max_batch_size: int = 32
+    max_queue: int = 256
+    max_body_bytes: int = 1 << 20
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("port", 0 <= self.port < 1 << 16, "from 0 to 65535")
+        self._check_at_least(0, "max_queue")
+        self._check_at_least(1, "max_body_bytes")

@@ -1,0 +1,25 @@
+"""What the tests of inference share."""
+
+import torch
+
+from retro import SamplingParams
+from tests.helpers import lively_model
+
+GREEDY = SamplingParams(max_new_tokens=20, temperature=0, ignore_eos=True)
+
+
+def model_for(database, **changes):
+    return lively_model(**database.model_settings(), **changes)
+
+
+def poisoned(engine):
+    """With NaN in every slot of the cache, so that reading an unwritten one shows."""
+    cache = engine._batcher.executor.cache
+    for slots in (cache.keys_and_values, cache.states, *cache.neighbors.values()):
+        slots.fill_(torch.nan)
+    return engine
+
+
+def is_all_free(engine):
+    scheduler = engine._batcher.scheduler
+    return scheduler.is_idle and scheduler.allocator.free == engine._batcher.capacity.blocks
