@@ -22,9 +22,10 @@ types:
 pytest:
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-benchmark: $(VENV)/.installed
+benchmark: $(VENV)/.installed-dev
 	bash benchmarks/peers/setup.sh $(VENV)-peers
 	$(BIN)/python benchmarks/train.py --peers $(VENV)-peers $(ARGS)
+	$(BIN)/python benchmarks/decode.py --peers $(VENV)-peers $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -13,6 +13,13 @@ _SIZES = {
 }
 
 
+CHAT_TEMPLATE = (
+    "{% for x in messages %}{% if not x.content %}{{ raise_exception('it is empty') }}{% endif %}"
+    "<s>{{ x.role }}\n{{ x.content | trim }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
 def tiny_model(family="llama", **options):
     """Every weight, bias and norm has a visible effect."""
     import transformers  # which is slow, and which not every test process needs
@@ -42,7 +49,7 @@ def save_tokenizer(folder, adds_bos=False, **special_tokens):
         template = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
         model.post_processor = template
     backend = tokenizers.Tokenizer.from_str(model.to_str())
-    special_tokens = {"eos_token": "</s>", **special_tokens}
+    special_tokens = {"eos_token": "</s>", "chat_template": CHAT_TEMPLATE, **special_tokens}
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special_tokens)
     wrapped.save_pretrained(folder)
     return wrapped

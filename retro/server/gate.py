@@ -64,7 +64,7 @@ class Gate:
             if self.is_local and not is_loopback(request.url.hostname or ""):
                 raise ApiError(
                     403,
-                    "this server answers only as localhost; to put it behind a proxy, set RETRO_API_KEY",
+                    "this server answers only as localhost; behind a proxy, set RETRO_API_KEY",
                 )
         elif request.scope["path"].startswith("/v1"):
             scheme, _, key = request.headers.get("authorization", "").partition(" ")

@@ -45,7 +45,7 @@ Prefixes = Annotated[
     list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), _one_or_more
 ]
 Stops = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16), _one_or_more]
-Count = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
@@ -94,7 +94,7 @@ class Generation(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     temperature: float = 1.0
-    top_k: int = Field(0, ge=-1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0

@@ -4,8 +4,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from retro.config import DatabaseConfig
+from retro.data.corpus import Corpus
 from retro.retrieval import lexical
 from retro.retrieval.kernels import hash_terms
+from retro.retrieval.prepare import prepare
+from tests.helpers import documents
 
 
 def terms_of(tokens):
@@ -47,3 +51,25 @@ def test_the_hash_is_part_of_the_stored_format():
     assert hash_terms(np.array([[7, 70000]]), np.array([1, 2])).tolist() == [
         [810736745820, 166095781656, 232757827755, -1]
     ]
+
+
+@pytest.mark.parametrize("budget", [5, 4096])
+def test_prefixes_search_as_if_there_were_no_other_documents(
+    database, tmp_path, monkeypatch, budget
+):
+    prefixes = ("00", "1", "25", "39")
+    (tmp_path / "few").mkdir()
+    for name, text in documents():
+        if name.startswith(prefixes):
+            (tmp_path / "few" / name).write_text(text)
+    few = prepare(
+        Corpus((tmp_path / "few",)),
+        tmp_path / "db",
+        DatabaseConfig(chunk_size=8),
+        database.tokenizer,
+    )
+    monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", budget)
+    for _, text in documents()[:12]:
+        found = database.search(text[:30], 999, document_prefixes=prefixes)
+        assert {x.document[:2] for x in found} <= {"00", "25", "39", *map(str, range(10, 20))}
+        assert [x.score for x in found] == [x.score for x in few.search(text[:30], 999)] != []

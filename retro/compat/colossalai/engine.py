@@ -65,7 +65,7 @@ class TPInferEngine:
         mask = options.pop("attention_mask", inputs.get("attention_mask"))
         require(
             ids.shape[1] <= self.max_input_len,
-            f"the input has {ids.shape[1]} tokens; give at most max_input_len ({self.max_input_len})",
+            f"the input has {ids.shape[1]} tokens, and max_input_len is {self.max_input_len}",
         )
         new = self._new_tokens(ids.shape[1], options)
         settings = self._settings(options)

@@ -1,0 +1,131 @@
+"""Time `Engine` and its peers in alternation, each in a process of its own.
+
+RETRO decodes 8 prompts of 128 tokens and 128 new ones each, prefill included. We search a real
+database and make text; a peer is given its neighbours. A plain model answers 32 requests of mixed
+lengths, which transformers takes in batches of 8. No prompts share a prefix, in a run or between runs.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import yaml
+from rounds import PEERS, Entrants, baselines_of, compare, output_of, peer_entrants
+
+from retro import Database, Engine, RetroConfig, RetroModel, SamplingParams
+from retro.config import DatabaseConfig
+from retro.data.corpus import standard_library
+from retro.ops.hardware import best_precision, dtype_for
+from retro.retrieval.prepare import prepare
+
+PLAIN_MODEL = "HuggingFaceTB/SmolLM2-135M"
+REQUESTS, THEIR_BATCH, GENERATIONS = 32, 8, 3
+CPU = torch.device("cpu")
+
+
+def rate(tokens: int, work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return tokens / (time.perf_counter() - start)
+
+
+def greedy(count: int) -> SamplingParams:
+    return SamplingParams(max_new_tokens=count, temperature=0, ignore_eos=True)
+
+
+def time_retro(db: Database, dtype: torch.dtype) -> float:
+    preset = yaml.safe_load((Path(__file__).parents[1] / "conf/model/benchmark.yaml").read_text())
+    torch.manual_seed(0)
+    model = RetroModel(RetroConfig(**preset["model"], **db.model_settings())).eval().to(dtype)
+    engine, text = Engine(model, db), db.table("validation").text
+    documents = [n for n in range(text.num_documents) if text.lengths[n] > 1024][:8]
+
+    def generation(number: int) -> None:
+        places = torch.tensor([[document, 128 * (number + 1)] for document in documents]).numpy()
+        completions = engine.generate(text.read(places, 128).tolist(), greedy(128))
+        assert [all(x.sources) for x in completions] == [True] * 8, "every chunk has neighbours"
+
+    rates = [rate(8 * 128, lambda n=n: generation(n)) for n in range(1 + GENERATIONS)]
+    return statistics.median(rates[1:])
+
+
+def mixed_requests() -> list[tuple[list[int], int]]:
+    """Prompts of 16 to 128 tokens, each with the 16 to 128 new ones that it wants."""
+    rng = random.Random(0)
+    lengths = [(rng.randint(16, 128), rng.randint(16, 128)) for _ in range(REQUESTS)]
+    return [([rng.randrange(100, 30000) for _ in range(given)], new) for given, new in lengths]
+
+
+def time_plain(precision: str) -> float:
+    engine = Engine(PLAIN_MODEL, max_batch_size=REQUESTS, precision=precision)
+    engine.generate([[5] * 9] * THEIR_BATCH, greedy(3))
+    prompts, counts = zip(*mixed_requests(), strict=True)
+    return rate(sum(counts), lambda: engine.generate(prompts, map(greedy, counts)))
+
+
+def time_transformers(dtype: torch.dtype, sorts: bool) -> float:
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(PLAIN_MODEL, dtype=dtype)
+    requests = sorted(mixed_requests(), key=lambda x: x[1]) if sorts else mixed_requests()
+
+    def answer(batch: list[tuple[list[int], int]]) -> None:
+        longest, new = max(len(ids) for ids, _ in batch), max(new for _, new in batch)
+        ids = torch.tensor([[0] * (longest - len(ids)) + ids for ids, _ in batch])
+        options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        output = model.generate(ids, attention_mask=(ids > 0).long(), max_new_tokens=new, **options)
+        assert output.shape[1] == longest + new
+
+    answer([([5] * 9, 3)] * THEIR_BATCH)
+    batches = [requests[n : n + THEIR_BATCH] for n in range(0, REQUESTS, THEIR_BATCH)]
+    return rate(sum(new for _, new in requests), lambda: [answer(batch) for batch in batches])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", type=Path, help="made by peers/setup.sh; without, skip RETRO")
+    parser.add_argument("--precision", choices=["32", "bf16"], help="default: the faster here")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", help="time this one entrant here, and print its rate")
+    parser.add_argument("--db", help="for --only=retro")
+    arguments = parser.parse_args()
+    precision = arguments.precision or best_precision(CPU)
+    dtype = dtype_for(precision, CPU)
+    if arguments.only:
+        timers = {
+            "retro": lambda: time_retro(Database.open(arguments.db), dtype),
+            "plain": lambda: time_plain(precision),
+            "transformers": lambda: time_transformers(dtype, sorts=False),
+            "sorted": lambda: time_transformers(dtype, sorts=True),
+        }
+        return print(timers[arguments.only]())
+
+    def entrants(name: str, only: str, *words: str) -> Entrants:
+        command = [sys.executable, __file__, f"--precision={precision}", f"--only={only}", *words]
+        return {
+            name: lambda: float(output_of(command)),
+            f"{name}, tuned allocator": lambda: float(output_of(command, tuned=True)),
+        }
+
+    if arguments.peers:
+        with tempfile.TemporaryDirectory() as folder:
+            db = Path(folder, "db")
+            prepare(standard_library(), db, DatabaseConfig(vocab_size=8192, chunk_size=64))
+            retros = entrants("retro", "retro", f"--db={db}")
+            retros |= peer_entrants(arguments.peers, "decode", precision, GENERATIONS)
+            compare(f"RETRO, precision {precision}", retros, arguments.rounds, baselines_of(*PEERS))
+    plain = entrants("retro", "plain") | entrants("transformers", "transformers")
+    plain["transformers, sorted by new tokens"] = entrants("", "sorted")[""]
+    compare(
+        f"SmolLM2, precision {precision}", plain, arguments.rounds, baselines_of("transformers")
+    )
+
+
+if __name__ == "__main__":
+    main()

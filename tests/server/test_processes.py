@@ -1,0 +1,88 @@
+"""`retro serve` itself, on several ranks."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx2 as httpx
+import openai
+import pytest
+
+from benchmarks.load import serving
+from retro import Engine, SamplingParams
+from tests.helpers import run_command
+from tests.ranks import free_port, on_ranks
+from tests.server.servers import client_of, wait_for
+
+ASKED = {"prompt": "abc def ghij abc de fgh", "max_tokens": 20, "seed": 3, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def expected(trained, database):
+    params = SamplingParams(max_new_tokens=20, seed=3, ignore_eos=True)
+    return (
+        Engine(trained, database, precision="32").generate([ASKED["prompt"]], params)[0].token_ids
+    )
+
+
+def test_when_a_worker_dies_open_requests_fail_and_the_server_exits(trained, database, expected):
+    words = trained, "--db", database.path, "--precision=32", "--tensor-parallel=2"
+    with serving(*words) as (url, process), client_of(url) as http, ThreadPoolExecutor() as pool:
+        assert (
+            http.post("/v1/completions", json=ASKED).json()["choices"][0]["token_ids"] == expected
+        )
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=http)
+        endless = {
+            "model": "",
+            "prompt": "a",
+            "max_tokens": 60000,
+            "extra_body": {"ignore_eos": True},
+        }
+        whole = pool.submit(client.completions.create, **endless)
+        events = client.completions.create(**endless, stream=True)
+        wait_for(url, running=2)
+        workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+        os.kill(int(workers[1]), signal.SIGKILL)
+
+        with pytest.raises(openai.APIError, match="worker 1 ended by signal 9"):
+            list(events)
+        with pytest.raises(openai.InternalServerError, match="worker 1 ended"):
+            whole.result()
+        assert process.wait(120) == 2
+        (line,) = process.stderr.read().splitlines()
+        assert line.startswith("retro: error: tensor-parallel worker 1 ended")
+        assert [Path(f"/proc/{pid}").exists() for pid in workers] == [False, False]
+
+
+def serve_and_ask(model, db, port):
+    found = []
+
+    def ask():
+        """The signal comes in mid-stream, and the answer must still be whole."""
+        transport = httpx.HTTPTransport(retries=9)
+        with httpx.Client(transport=transport, timeout=120, trust_env=False) as http:
+            client = openai.OpenAI(
+                base_url=f"http://127.0.0.1:{port}/v1", api_key="key", http_client=http
+            )
+            for event in client.completions.create(
+                model="", prompt="", stream=True, extra_body=ASKED
+            ):
+                if not found:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                found.extend(event.choices[0].token_ids)
+
+    os.environ["RETRO_API_KEY"] = "key"
+    asking = threading.Thread(target=ask if os.environ["RANK"] == "0" else None)
+    asking.start()
+    result = run_command(
+        "serve", model, "--db", db, "--port", port, "--precision=32", "--tensor-parallel=2"
+    )
+    asking.join()
+    return result.status, found
+
+
+def test_under_torchrun_the_first_rank_serves_and_drains_on_a_signal(trained, database, expected):
+    results = on_ranks(2, serve_and_ask, trained, database.path, free_port())
+    assert results == [(0, expected), (0, [])]
