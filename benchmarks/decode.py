@@ -1,8 +1,8 @@
 """Time `Engine` and its peers in alternation, each in a process of its own.
 
-RETRO decodes 8 prompts of 128 tokens and 128 new ones each, prefill included. We search a real
-database and make text; a peer is given its neighbours. A plain model answers 32 requests of mixed
-lengths, which transformers takes in batches of 8. No prompts share a prefix, in a run or between runs.
+RETRO decodes 8 prompts of 128 tokens and 128 new ones each, greedily, prefill included, with
+neighbours given. A plain model answers 32 requests of mixed lengths, which transformers takes in
+batches of 8. No two prompts share a prefix.
 """
 
 import argparse
@@ -12,8 +12,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import yaml
 from rounds import PEERS, Entrants, baselines_of, compare, output_of, peer_entrants
@@ -39,19 +41,22 @@ def greedy(count: int) -> SamplingParams:
     return SamplingParams(max_new_tokens=count, temperature=0, ignore_eos=True)
 
 
-def time_retro(db: Database, dtype: torch.dtype) -> float:
+def time_retro(db: Database, dtype: torch.dtype, searches: bool) -> float:
     preset = yaml.safe_load((Path(__file__).parents[1] / "conf/model/benchmark.yaml").read_text())
+    config = RetroConfig(**preset["model"], **db.model_settings(), eos_separates_documents=False)
     torch.manual_seed(0)
-    model = RetroModel(RetroConfig(**preset["model"], **db.model_settings())).eval().to(dtype)
-    engine, text = Engine(model, db), db.table("validation").text
-    documents = [n for n in range(text.num_documents) if text.lengths[n] > 1024][:8]
+    engine, text = Engine(RetroModel(config).eval().to(dtype), db), db.table("validation").text
+    documents = np.flatnonzero(text.lengths > 1024)[:8]
+    # Untrained and greedy, it repeats one token, for which a search may find nothing to encode.
+    params = SamplingParams(max_new_tokens=128, ignore_eos=True) if searches else greedy(128)
 
     def generation(number: int) -> None:
-        places = torch.tensor([[document, 128 * (number + 1)] for document in documents]).numpy()
-        completions = engine.generate(text.read(places, 128).tolist(), greedy(128))
-        assert [all(x.sources) for x in completions] == [True] * 8, "every chunk has neighbours"
+        prompts = text.read(np.stack([documents, np.full(8, 128 * (number + 1))], axis=1), 128)
+        contexts = None if searches else torch.randint(2, config.vocab_size, (8, 2, 128)).tolist()
+        completions = engine.generate(prompts, params, contexts=contexts)
+        assert [list(map(len, x.sources)) for x in completions] == [[2] * 4] * 8
 
-    rates = [rate(8 * 128, lambda n=n: generation(n)) for n in range(1 + GENERATIONS)]
+    rates = [rate(8 * 128, partial(generation, number)) for number in range(1 + GENERATIONS)]
     return statistics.median(rates[1:])
 
 
@@ -99,29 +104,32 @@ def main() -> None:
     dtype = dtype_for(precision, CPU)
     if arguments.only:
         timers = {
-            "retro": lambda: time_retro(Database.open(arguments.db), dtype),
+            "retro": lambda: time_retro(Database.open(arguments.db), dtype, searches=False),
+            "searching": lambda: time_retro(Database.open(arguments.db), dtype, searches=True),
             "plain": lambda: time_plain(precision),
             "transformers": lambda: time_transformers(dtype, sorts=False),
             "sorted": lambda: time_transformers(dtype, sorts=True),
         }
         return print(timers[arguments.only]())
 
-    def entrants(name: str, only: str, *words: str) -> Entrants:
+    def measure(only: str, *words: str, tuned: bool = False) -> float:
         command = [sys.executable, __file__, f"--precision={precision}", f"--only={only}", *words]
-        return {
-            name: lambda: float(output_of(command)),
-            f"{name}, tuned allocator": lambda: float(output_of(command, tuned=True)),
-        }
+        return float(output_of(command, tuned))
+
+    def entrants(name: str, *words: str) -> Entrants:
+        plain = partial(measure, *words)
+        return {name: plain, f"{name}, tuned allocator": partial(plain, tuned=True)}
 
     if arguments.peers:
         with tempfile.TemporaryDirectory() as folder:
             db = Path(folder, "db")
             prepare(standard_library(), db, DatabaseConfig(vocab_size=8192, chunk_size=64))
             retros = entrants("retro", "retro", f"--db={db}")
+            retros["retro, searching and sampling"] = partial(measure, "searching", f"--db={db}")
             retros |= peer_entrants(arguments.peers, "decode", precision, GENERATIONS)
             compare(f"RETRO, precision {precision}", retros, arguments.rounds, baselines_of(*PEERS))
     plain = entrants("retro", "plain") | entrants("transformers", "transformers")
-    plain["transformers, sorted by new tokens"] = entrants("", "sorted")[""]
+    plain["transformers, sorted by new tokens"] = partial(measure, "sorted")
     compare(
         f"SmolLM2, precision {precision}", plain, arguments.rounds, baselines_of("transformers")
     )

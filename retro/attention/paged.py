@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from retro.attention.context import Context, Neighbors, positions_of
 from retro.attention.local import LocalContext
 from retro.config import RetroConfig
-from retro.ops.paged import PagedAttention, packed_positions
+from retro.ops.paged import Indexes, on, packed_positions
+from retro.ops.paged_attention import PagedAttention
 from retro.parallel.groups import Group
 from retro.parallel.sharding import Sharding
 
@@ -43,25 +46,25 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class Pieces:
-    """A pass computes each of b sequences from `starts` to its end. All this is on the CPU."""
+    """A pass computes each of b sequences from `starts` to its end."""
 
-    tokens: Tensor  # [b, n], padded on the right to the longest
-    documents: Tensor  # [b, n]
-    starts: Tensor  # [b]
-    lengths: Tensor  # [b]
-    block_tables: Tensor  # [b, blocks]
+    tokens: Indexes  # [b, n], padded on the right to the longest
+    documents: Indexes  # [b, n]
+    starts: Indexes  # [b]
+    lengths: Indexes  # [b]
+    block_tables: Indexes  # [b, blocks]
 
-    def pack(self, x: Tensor) -> Tensor:
+    def pack(self, x: Indexes) -> Indexes:
         """[b or 1, n] -> [t]: the entries at the positions that are computed."""
-        return x.expand_as(self.tokens)[packed_positions(self.starts, self.lengths)]
+        return np.broadcast_to(x, self.tokens.shape)[packed_positions(self.starts, self.lengths)]
 
 
 class PagedContext(Context):
     """The pieces' t tokens, in order, as a batch of `rows` rows."""
 
     def __init__(self, config: RetroConfig, cache: PagedCache, pieces: Pieces, rows: int = 1):
-        positions = pieces.pack(positions_of(config, pieces.documents))
-        super().__init__(config, positions.view(rows, -1).to(cache.device))
+        positions = pieces.pack(positions_of(config, torch.from_numpy(pieces.documents)).numpy())
+        super().__init__(config, on(cache.device, positions.reshape(rows, -1)))
         self._cache = cache
         self.paged = PagedAttention(
             pieces.block_tables,
@@ -77,7 +80,7 @@ class PagedContext(Context):
     ) -> Tensor:
         caches = self._cache.keys_and_values[layer]
         packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
-        return self.paged(*packed, caches, dropout).view(query.shape)
+        return self.paged(*packed, caches, dropout).reshape(query.shape)
 
 
 class FillingContext(LocalContext):

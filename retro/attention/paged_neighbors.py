@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from retro.attention.context import KeysAndValues, Neighbors
@@ -11,7 +11,7 @@ from retro.attention.paged import PagedCache, Pieces
 from retro.config import RetroConfig
 from retro.ops.chunks import MAX_MATCH, chunk_owners, recent_tokens
 from retro.ops.masks import PADDING
-from retro.ops.paged import cache_slots, packed_positions, read_cache, write_cache
+from retro.ops.paged import Indexes, cache_slots, on, packed_positions, read_cache, write_cache
 
 
 def chunks_read(start: int, length: int, chunk_size: int) -> range:
@@ -31,39 +31,45 @@ class PackedNeighbors(Neighbors):
         self._pieces, chunks = packed_positions((starts + 1) // size - 1, lengths // size)
         self._chunk_starts = chunks * size
         opening = self._chunk_starts + size - 1
-        first = torch.maximum(opening, starts[self._pieces])
-        counts = torch.minimum(opening + size, lengths[self._pieces]) - first
-        steps = torch.arange(int(counts.max()))
+        first = np.maximum(opening, starts[self._pieces])
+        counts = np.minimum(opening + size, lengths[self._pieces]) - first
+        steps = np.arange(counts.max())
 
-        def around(x: Tensor, start: Tensor, count: int) -> Tensor:
+        def around(x: Indexes, start: Indexes, count: int) -> Tensor:
             """[b, n] -> [w, count], with `PADDING` outside a sequence."""
-            positions = start[:, None] + torch.arange(count)
+            positions = start[:, None] + np.arange(count)
             inside = (positions >= 0) & (positions < lengths[self._pieces, None])
-            return x[self._pieces[:, None], positions * inside].masked_fill(~inside, PADDING)
+            return on(
+                device, np.where(inside, x[self._pieces[:, None], positions * inside], PADDING)
+            )
 
-        is_used = steps < counts[:, None]
+        lead = MAX_MATCH - 1
         tokens, documents = (
-            around(x, first - MAX_MATCH + 1, len(steps) + MAX_MATCH - 1)
-            for x in (pieces.tokens, pieces.documents)
+            around(x, first - lead, lead + len(steps)) for x in (pieces.tokens, pieces.documents)
         )
         two_chunks = around(pieces.documents, self._chunk_starts, 2 * size)
-        described = (
+        super().__init__(
+            config,
+            ids,
             chunk_owners(two_chunks, size)[:, 0],
-            documents[:, MAX_MATCH - 1 :],
-            (first - opening)[:, None] + steps,
-            recent_tokens(tokens, documents)[:, MAX_MATCH - 1 :],
+            documents[:, lead:],
+            on(device, (first - opening)[:, None] + steps),
+            recent_tokens(tokens, documents)[:, lead:],
         )
-        super().__init__(config, ids, *(x.to(device) for x in described))
-        self.new_ids, self.new_real_context = ids, (two_chunks[:, :size] != PADDING).to(device)
+        self.new_ids, self.new_real_context = ids, two_chunks[:, :size] != PADDING
+        is_used = steps < counts[:, None]
         self._rows = rows
-        self._packed = ((counts.cumsum(0) - counts)[:, None] + steps * is_used).to(device)
-        self._used = is_used.flatten().nonzero()[:, 0].to(device)
+        self._packed = on(device, (counts.cumsum() - counts)[:, None] + steps * is_used)
+        self._used = None if is_used.all() else on(device, np.flatnonzero(is_used))
 
     def to_windows(self, x: Tensor) -> Tensor:
+        if self._used is None:
+            return x.reshape(*self._packed.shape, *x.shape[2:])
         return x.flatten(0, 1)[self._packed]
 
     def from_windows(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, self._used).unflatten(0, (self._rows, -1))
+        used = x if self._used is None else x.flatten(0, 1).index_select(0, self._used)
+        return used.reshape(self._rows, -1, *x.shape[2:])
 
 
 class CachedNeighbors(PackedNeighbors):
@@ -77,26 +83,25 @@ class CachedNeighbors(PackedNeighbors):
         config: RetroConfig,
         pieces: Pieces,
         ids: Tensor,
-        new: Tensor,
-        lanes: Tensor,
+        new: Indexes,
+        lanes: Indexes,
         cache: PagedCache,
         slots: Tensor,
     ) -> None:
         super().__init__(config, pieces, ids)
         self._cache, self._slots, device = cache, slots, cache.device
         owners = self._pieces[new]
-        positions = self._chunk_starts[new, None] + torch.arange(config.chunk_size)
+        positions = self._chunk_starts[new, None] + np.arange(config.chunk_size)
         chunk_slots = cache_slots(pieces.block_tables, owners[:, None], positions, cache.block_size)
-        is_last = F.pad(owners[1:] != owners[:-1], (0, min(1, len(owners))), value=True)
+        kept = np.flatnonzero(np.diff(owners, append=-1))
         self._chunk_slots, self._new, self._kept, self._kept_lanes = (
-            x.to(device)
-            for x in (chunk_slots, new.nonzero()[:, 0], is_last, lanes[owners[is_last]])
+            on(device, x) for x in (chunk_slots, np.flatnonzero(new), kept, lanes[owners[kept]])
         )
         self.new_ids, self.new_real_context = ids[self._new], self.new_real_context[self._new]
-        self._lanes: Tensor | slice = lanes[self._pieces].to(device)
-        first = int(lanes[0])
-        if not len(owners) and lanes[self._pieces].tolist() == [*range(first, first + len(ids))]:
-            self._lanes = slice(first, first + len(ids))  # which is read without a copy
+        own = lanes[self._pieces]
+        # Consecutive lanes are read without a copy.
+        is_run = not len(owners) and (np.diff(own) == 1).all()
+        self._lanes = slice(own[0], own[-1] + 1) if is_run else on(device, own)
 
     def chunk_states(self, states: Tensor) -> Tensor:
         write_cache(self._cache.states, self._slots, states.flatten(0, 1))

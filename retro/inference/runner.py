@@ -15,6 +15,7 @@ from retro.inference.sampling import logprobs, penalised, sample
 from retro.inference.step import Outcome, Piece
 from retro.model.copy_head import Candidates
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
+from retro.ops.paged import Indexes, on
 from retro.retrieval.prompts import neighbor_ids
 
 _SCORED_AT_ONCE = 256  # positions, whose logits all exist together
@@ -60,16 +61,16 @@ class Runner:
         tokens = _padded([piece.tokens for piece in pieces], self.config.pad_id)
         batch = Pieces(
             tokens,
-            self.model.documents_of(tokens),
-            torch.tensor([piece.start for piece in pieces]),
-            torch.tensor([len(piece.tokens) for piece in pieces]),
+            self.model.documents_of(torch.from_numpy(tokens)).numpy(),
+            np.array([piece.start for piece in pieces]),
+            np.array([len(piece.tokens) for piece in pieces]),
             _padded([piece.blocks for piece in pieces], 0),
         )
         context = PagedContext(self.config, self.cache, batch)
         if any(piece.neighbor_ids is not None for piece in pieces):
             context.neighbors = self._neighbors(pieces, batch, context.paged.slots)
         with _evaluating(self.model):
-            hidden = self.model.decode(batch.pack(tokens)[None].to(self.cache.device), context)
+            hidden = self.model.decode(on(self.cache.device, batch.pack(tokens)[None]), context)
         candidates = self.model.candidates(context.neighbors)
 
         def logits_at(places: Sequence[int]) -> Tensor:
@@ -89,11 +90,9 @@ class Runner:
             else:
                 ids.append(piece.neighbor_ids)
                 new += piece.new_neighbors
-        joined = torch.from_numpy(np.concatenate(ids)).to(self.cache.device)
-        lanes = torch.tensor([piece.lane for piece in pieces])
-        return CachedNeighbors(
-            self.config, batch, joined, torch.tensor(new), lanes, self.cache, slots
-        )
+        joined = on(self.cache.device, np.concatenate(ids))
+        lanes = np.array([piece.lane for piece in pieces])
+        return CachedNeighbors(self.config, batch, joined, np.array(new), lanes, self.cache, slots)
 
 
 def _draw(logits: Tensor, piece: Piece) -> Outcome:
@@ -123,11 +122,11 @@ def _are_finite(logits: Tensor) -> list[bool]:
     return logits.amax(-1).isfinite().tolist()
 
 
-def _padded(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
+def _padded(rows: Sequence[Sequence[int]], fill: int) -> Indexes:
     padded = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
-    return torch.from_numpy(padded)
+    return padded
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from einops import rearrange
 from torch import Tensor, nn
 
 from retro.attention.context import Context
@@ -34,12 +33,10 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[b, n, hidden] -> [b, n, hidden]"""
-        query, key, value = rearrange(
-            self.query_key_value(x),
-            "b n (kv part e) -> b n kv part e",
-            part=self.queries_per_key + 2,
-            e=self.head_size,
-        ).split([self.queries_per_key, 1, 1], dim=3)
+        parts = self.query_key_value(x).unflatten(
+            -1, (-1, self.queries_per_key + 2, self.head_size)
+        )
+        query, key, value = parts.split_with_sizes([self.queries_per_key, 1, 1], dim=3)
         attended = self.dropout(
             partial(context.attend, self.layer),
             rotate(query.flatten(2, 3), context.rotation),

@@ -39,13 +39,17 @@ def attention(
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: float) -> Tensor:
-    # CUDA's kernels take a mask or grouped heads, but not both.
-    repeats = query.shape[2] // key.shape[2]
-    if repeats > 1:
-        key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
+    (batch, length, heads, size), kv_heads = query.shape, key.shape[2]
+    if length == 1 and offset.shape[1] == 1:
+        # The heads that share a key become its queries, so that each key is read once.
+        query = query.reshape(batch, kv_heads, -1, size).transpose(1, 2)
+        offset = offset.expand(-1, -1, query.shape[1], -1)
+    elif heads > kv_heads:  # CUDA's kernels take a mask or grouped heads, but not both
+        key, value = (x.repeat_interleave(heads // kv_heads, 2) for x in (key, value))
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(query, key, value, offset, dropout).transpose(1, 2)
+        attended = F.scaled_dot_product_attention(query, key, value, offset, dropout)
+    return attended.reshape(batch, 1, heads, size) if length == 1 else attended.transpose(1, 2)
 
 
 def _by_matmul(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: float) -> Tensor:

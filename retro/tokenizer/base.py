@@ -36,7 +36,8 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]: ...
 
     @abstractmethod
-    def _decode(self, ids: list[int]) -> str: ...
+    def decode_plain(self, ids: list[int]) -> str:
+        """As `decode`, for ids that all have text."""
 
     @abstractmethod
     def byte_lengths(self) -> Sequence[int]:
@@ -45,7 +46,7 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`. Padding and end-of-text have none."""
         tokens = ids if isinstance(ids, np.ndarray) else np.fromiter(ids, np.int64)
-        return self._decode(tokens[self.has_text(tokens)].tolist())
+        return self.decode_plain(tokens[self.has_text(tokens)].tolist())
 
     def has_text(self, ids: Any) -> Any:
         """For an id, or for each of an array's."""

@@ -68,7 +68,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return list(self._model.encode(text, add_special_tokens=False).ids)
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode_plain(self, ids: list[int]) -> str:
         return str(self._model.decode(ids, skip_special_tokens=False))
 
     def byte_lengths(self) -> list[int]:

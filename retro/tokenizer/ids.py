@@ -25,7 +25,7 @@ class IdTokenizer(Tokenizer):
         )
         return [int(word) for word in words]
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode_plain(self, ids: list[int]) -> str:
         return "".join(f" {token}" for token in ids)
 
     def byte_lengths(self) -> list[int]:

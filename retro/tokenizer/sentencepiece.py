@@ -44,7 +44,7 @@ class SentencePieceTokenizer(Tokenizer):
                 ids += self._model.encode(block)
         return ids
 
-    def _decode(self, ids: list[int]) -> str:
+    def decode_plain(self, ids: list[int]) -> str:
         return str(self._model.decode(ids)) if ids else ""
 
     def byte_lengths(self) -> list[int]:

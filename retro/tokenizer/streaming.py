@@ -31,7 +31,7 @@ class Detokenizer:
         self._new += filter(self._tokenizer.has_text, tokens)
         if not self._new:
             return ""
-        decode = self._tokenizer.decode
+        decode = self._tokenizer.decode_plain
         old, whole = decode(self._old), decode(self._old + self._new)
         if whole.endswith(_BROKEN) and not is_last and len(self._new) < _MAX_HELD_TOKENS:
             return ""

@@ -4,11 +4,13 @@ A cache is [blocks, heads, size, block size], and `block_tables` [b, blocks per 
 [b] count each sequence's tokens, a new one included.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from retro.errors import require
-from retro.ops import paged
+from retro.ops import paged, paged_attention
+from retro.ops.paged import Indexes, on
 from retro.ops.rotary import rotary_angles, rotate, rotation_by
 
 _ROTARY_BASE = 10000.0
@@ -19,22 +21,22 @@ def copy_to_cache(
 ) -> Tensor:
     """Write `source` [b, n, heads, size], padded on the right, or when decoding its one token."""
     require(type in ("prefill", "decoding"), f"type is {type!r}; it must be prefill or decoding")
-    lengths, tables = _checked(cache, lengths, block_tables)
-    starts = lengths - 1 if type == "decoding" else torch.zeros_like(lengths)
-    places = paged.packed_positions(starts, lengths)
-    slots = paged.cache_slots(tables, *places, cache.shape[-1]).to(cache.device)
-    paged.write_cache(_native(cache), slots, source[_real(source, starts, lengths)])
+    ends, tables = _checked(cache, lengths, block_tables)
+    starts = ends - 1 if type == "decoding" else np.zeros_like(lengths)
+    places = paged.packed_positions(starts, ends)
+    slots = on(cache.device, paged.cache_slots(tables, *places, cache.shape[-1]))
+    paged.write_cache(_native(cache), slots, source[_real(source, starts, ends)])
     return cache
 
 
 def convert_kvcache(source: Tensor, cache: Tensor, lengths: Tensor, block_tables: Tensor) -> Tensor:
     """The cached tokens and then `source` [b, 1, heads, size], as [b, longest, heads, size]."""
-    lengths, tables = _checked(cache, lengths, block_tables, unstored=1)
-    rows, positions = paged.packed_positions(torch.zeros_like(lengths), lengths - 1)
-    slots = paged.cache_slots(tables, rows, positions, cache.shape[-1]).to(cache.device)
-    whole = source.new_zeros(len(lengths), int(lengths.max()), *source.shape[2:])
+    ends, tables = _checked(cache, lengths, block_tables, unstored=1)
+    rows, positions = paged.packed_positions(np.zeros_like(ends), ends - 1)
+    slots = on(cache.device, paged.cache_slots(tables, rows, positions, cache.shape[-1]))
+    whole = source.new_zeros(len(ends), int(ends.max()), *source.shape[2:])
     whole[rows, positions] = paged.read_cache(_native(cache), slots).to(source.dtype)
-    whole[torch.arange(len(lengths)), lengths - 1] = source[_real(source, lengths - 1, lengths)]
+    whole[np.arange(len(ends)), ends - 1] = source[_real(source, ends - 1, ends)]
     return whole
 
 
@@ -58,11 +60,11 @@ class PagedAttention:
         block_tables: Tensor,
     ) -> Tensor:
         """Packed prompts [tokens, heads, size] -> [tokens, heads * size]"""
-        lengths, tables = _checked(k_cache, lengths, block_tables)
-        total = int(lengths.sum())
+        ends, tables = _checked(k_cache, lengths, block_tables)
+        total = int(ends.sum())
         require(len(q) == total, f"q has {len(q)} tokens, and lengths add up to {total}")
-        starts = torch.zeros_like(lengths)
-        return self._packed((q, k, v), (k_cache, v_cache), starts, lengths, tables)
+        starts = np.zeros_like(ends)
+        return self._packed((q, k, v), (k_cache, v_cache), starts, ends, tables)
 
     def pad_context_forward(
         self,
@@ -75,9 +77,9 @@ class PagedAttention:
         block_tables: Tensor,
     ) -> Tensor:
         """Prompts [b, n, heads, size] -> [b, n, heads * size], with zeros at the padding."""
-        lengths, tables = _checked(k_cache, lengths, block_tables)
-        starts = torch.zeros_like(lengths)
-        return self._padded((q, k, v), (k_cache, v_cache), starts, lengths, tables)
+        ends, tables = _checked(k_cache, lengths, block_tables)
+        starts = np.zeros_like(ends)
+        return self._padded((q, k, v), (k_cache, v_cache), starts, ends, tables)
 
     def pad_decoding_forward(
         self,
@@ -90,16 +92,16 @@ class PagedAttention:
         block_tables: Tensor,
     ) -> Tensor:
         """Each sequence's last token [b, 1, heads, size] -> [b, 1, heads * size]"""
-        lengths, tables = _checked(k_cache, lengths, block_tables)
-        return self._padded((q, k, v), (k_cache, v_cache), lengths - 1, lengths, tables)
+        ends, tables = _checked(k_cache, lengths, block_tables)
+        return self._padded((q, k, v), (k_cache, v_cache), ends - 1, ends, tables)
 
     def _padded(
         self,
         inputs: tuple[Tensor, ...],
         caches: tuple[Tensor, Tensor],
-        starts: Tensor,
-        lengths: Tensor,
-        tables: Tensor,
+        starts: Indexes,
+        lengths: Indexes,
+        tables: Indexes,
     ) -> Tensor:
         real = _real(inputs[0], starts, lengths)
         packed = self._packed(tuple(x[real] for x in inputs), caches, starts, lengths, tables)
@@ -110,18 +112,18 @@ class PagedAttention:
         self,
         inputs: tuple[Tensor, ...],
         caches: tuple[Tensor, Tensor],
-        starts: Tensor,
-        lengths: Tensor,
-        tables: Tensor,
+        starts: Indexes,
+        lengths: Indexes,
+        tables: Indexes,
     ) -> Tensor:
         (query, key, value), (keys, values) = inputs, caches
         heads = [self.num_heads, self.head_size]
         require(list(query.shape[1:]) == heads, f"q ends in {list(query.shape[1:])}; give {heads}")
-        positions = paged.packed_positions(starts, lengths)[1].to(query.device)
+        positions = on(query.device, paged.packed_positions(starts, lengths)[1])
         angles = rotary_angles(positions[:, None], self.head_size, _ROTARY_BASE)
         rotation = rotation_by(angles.repeat(1, 1, 2))
-        documents = lengths.new_zeros(len(lengths), int(lengths.max()))
-        attend = paged.PagedAttention(
+        documents = np.zeros((len(lengths), lengths.max()), dtype=np.int64)
+        attend = paged_attention.PagedAttention(
             tables, starts, lengths, documents, keys.shape[-1], query.device
         )
         query, key = rotate(query, rotation), rotate(key, rotation)
@@ -135,30 +137,27 @@ def _native(cache: Tensor) -> Tensor:
 
 def _checked(
     cache: Tensor, lengths: Tensor, block_tables: Tensor, unstored: int = 0
-) -> tuple[Tensor, Tensor]:
-    """Both on the CPU. A table's entries past its sequence's end may be anything, such as -1."""
-    lengths, tables = (torch.as_tensor(x).long().cpu() for x in (lengths, block_tables))
+) -> tuple[Indexes, Indexes]:
+    """A table's entries past its sequence's end may be anything, such as -1."""
+    ends, tables = (torch.as_tensor(x).long().cpu().numpy() for x in (lengths, block_tables))
     require(
-        tables.ndim == 2
-        and lengths.shape == tables.shape[:1]
-        and len(lengths)
-        and lengths.min() > 0,
+        tables.ndim == 2 and ends.shape == tables.shape[:1] and len(ends) and ends.min() > 0,
         "give a length of at least 1 for each row of block_tables",
     )
-    needed = -((unstored - lengths) // cache.shape[-1])
-    used = tables[torch.arange(tables.shape[1]) < needed[:, None]]
+    needed = -((unstored - ends) // cache.shape[-1])
+    used = tables[np.arange(tables.shape[1]) < needed[:, None]]
     require(
         needed.max() <= tables.shape[1] and ((used >= 0) & (used < len(cache))).all(),
         f"block_tables must give each token one of the cache's {len(cache)} blocks",
     )
-    return lengths, tables
+    return ends, tables
 
 
-def _real(padded: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:
+def _real(padded: Tensor, starts: Indexes, lengths: Indexes) -> Tensor:
     """Which of `padded` [b, n, ...] are tokens: [b, n]."""
     counts = lengths - starts
     require(
         len(padded) == len(counts) and padded.shape[1] >= counts.max(),
         f"the input has shape {list(padded.shape)}; give {len(counts)} rows of {int(counts.max())}",
     )
-    return (torch.arange(padded.shape[1]) < counts[:, None]).to(padded.device)
+    return on(padded.device, np.arange(padded.shape[1]) < counts[:, None])

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -144,8 +145,8 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
                 return LocalContext(config, documents, neighbors)
             return FillingContext(config, documents, neighbors, self._cache)
         rows, length = real.shape
-        lengths, tables = torch.full((rows,), length), torch.arange(rows)[:, None]
-        pieces = Pieces(tokens.cpu(), documents.cpu(), lengths - 1, lengths, tables)
+        lengths, tables = np.full(rows, length), np.arange(rows)[:, None]
+        pieces = Pieces(tokens.cpu().numpy(), documents.cpu().numpy(), lengths - 1, lengths, tables)
         context = PagedContext(config, self._cache, pieces, rows)
         if ids is not None:
             context.neighbors = PackedNeighbors(config, pieces, ids[:, -1], rows)
