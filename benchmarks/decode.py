@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import yaml
-from rounds import PEERS, Entrants, baselines_of, compare, output_of, peer_entrants
+from rounds import PEER_BASELINES, Entrants, compare, output_of, peer_entrants
 
 from retro import Database, Engine, RetroConfig, RetroModel, SamplingParams
 from retro.config import DatabaseConfig
@@ -97,6 +97,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, help="made by peers/setup.sh; without, skip RETRO")
     parser.add_argument("--precision", choices=["32", "bf16"], help="default: the faster here")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plain-rounds", type=int, default=2)
     parser.add_argument("--only", help="time this one entrant here, and print its rate")
     parser.add_argument("--db", help="for --only=retro")
     arguments = parser.parse_args()
@@ -112,27 +113,27 @@ def main() -> None:
         }
         return print(timers[arguments.only]())
 
-    def measure(only: str, *words: str, tuned: bool = False) -> float:
+    def measure(only: str, *words: str) -> float:
         command = [sys.executable, __file__, f"--precision={precision}", f"--only={only}", *words]
-        return float(output_of(command, tuned))
-
-    def entrants(name: str, *words: str) -> Entrants:
-        plain = partial(measure, *words)
-        return {name: plain, f"{name}, tuned allocator": partial(plain, tuned=True)}
+        return float(output_of(command))
 
     if arguments.peers:
         with tempfile.TemporaryDirectory() as folder:
             db = Path(folder, "db")
             prepare(standard_library(), db, DatabaseConfig(vocab_size=8192, chunk_size=64))
-            retros = entrants("retro", "retro", f"--db={db}")
-            retros["retro, searching and sampling"] = partial(measure, "searching", f"--db={db}")
-            retros |= peer_entrants(arguments.peers, "decode", precision, GENERATIONS)
-            compare(f"RETRO, precision {precision}", retros, arguments.rounds, baselines_of(*PEERS))
-    plain = entrants("retro", "plain") | entrants("transformers", "transformers")
-    plain["transformers, sorted by new tokens"] = partial(measure, "sorted")
-    compare(
-        f"SmolLM2, precision {precision}", plain, arguments.rounds, baselines_of("transformers")
-    )
+            retros: Entrants = {
+                "retro": partial(measure, "retro", f"--db={db}"),
+                "retro, searching and sampling": partial(measure, "searching", f"--db={db}"),
+                **peer_entrants(arguments.peers, "decode", precision, GENERATIONS),
+            }
+            compare(f"RETRO, precision {precision}", retros, arguments.rounds, PEER_BASELINES)
+    plain: Entrants = {
+        "retro": partial(measure, "plain"),
+        "transformers": partial(measure, "transformers"),
+        "transformers, sorted by new tokens": partial(measure, "sorted"),
+    }
+    baselines = {"To transformers": ["transformers"]}
+    compare(f"SmolLM2, precision {precision}", plain, arguments.plain_rounds, baselines)
 
 
 if __name__ == "__main__":

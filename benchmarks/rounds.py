@@ -9,6 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 PEERS = ("nemo", "retro-pytorch")
+PEER_BASELINES = {
+    "To the faster peer": list(PEERS),
+    "To it, tuned": [f"{peer}, tuned allocator" for peer in PEERS],
+}
 # What the `retro` commands set for themselves.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
@@ -58,8 +62,3 @@ def compare(
         spread = f"{min(speeds[name]):,.0f} to {max(speeds[name]):,.0f}"
         ratios = " | ".join(f"{median / speed:.2f}" for speed in fastest)
         print(f"| {name} | {median:,.0f} | {spread} | {ratios} |", flush=True)
-
-
-def baselines_of(*names: str) -> dict[str, list[str]]:
-    title = "the faster peer" if len(names) > 1 else names[0]
-    return {f"To {title}": list(names), "To it, tuned": [f"{x}, tuned allocator" for x in names]}

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from rounds import PEERS, Entrants, baselines_of, compare, output_of, peer_entrants
+from rounds import PEER_BASELINES, Entrants, compare, output_of, peer_entrants
 
 from retro.config import DatabaseConfig
 from retro.data.corpus import standard_library
@@ -59,7 +59,7 @@ def main() -> None:
             "retro, compile=true": partial(ours, compiled=True),
             **peer_entrants(arguments.peers, "train", precision, arguments.steps),
         }
-        compare(f"Precision {precision}", entrants, arguments.rounds, baselines_of(*PEERS))
+        compare(f"Precision {precision}", entrants, arguments.rounds, PEER_BASELINES)
 
 
 if __name__ == "__main__":

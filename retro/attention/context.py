@@ -13,7 +13,7 @@ from torch import Tensor
 from retro.config import RetroConfig
 from retro.ops.chunks import match_lengths, to_chunks
 from retro.ops.masks import PADDING, document_positions
-from retro.ops.rotary import rotation_for
+from retro.ops.rotary import Rotation, rotation_for
 
 KeysAndValues = tuple[Tensor, Tensor]
 
@@ -70,7 +70,7 @@ class Neighbors(ABC):
         positions have `reading_documents` [w, s], lie at `slots` [s] or [w, s] of the window, and
         follow the tokens `recent` [w, s, MAX_MATCH].
         """
-        self._pad_id, self._chunk_size = config.pad_id, config.chunk_size
+        self._config, self._chunk_size = config, config.chunk_size
         real = ids != config.pad_id
         owner = owners[:, None]
         self.tokens = (ids * real).flatten(1)  # [w, k], with 0 for padding
@@ -82,16 +82,18 @@ class Neighbors(ABC):
         wants_matches = config.match_bias or config.copy_head
         self.match = match_lengths(recent, ids, real) if wants_matches else None  # [w, s, k]
 
-        # A window starts at its chunk's last token, level with the neighbour's token m - 1.
-        lead = config.chunk_size - 1 if config.align_continuation else 0
         self.query_rotation = rotation_for(config, slots)
-        self.key_rotation = rotation_for(
-            config, torch.arange(ids.shape[-1], device=ids.device) - lead
-        )
+
+    @property
+    def key_rotation(self) -> Rotation:
+        """A window starts at its chunk's last token, level with the neighbour's token m - 1."""
+        config, ids = self._config, self.new_ids
+        lead = config.chunk_size - 1 if config.align_continuation else 0
+        return rotation_for(config, torch.arange(ids.shape[-1], device=ids.device) - lead)
 
     @property
     def new_real(self) -> Tensor:
-        return self.new_ids != self._pad_id
+        return self.new_ids != self._config.pad_id
 
     def chunk_states(self, states: Tensor) -> Tensor:
         """From the decoder's `states` [b, n, d], those of the retrieving chunks: [c, m, d]."""

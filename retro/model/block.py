@@ -103,7 +103,7 @@ class Block(nn.Module):
         return x if self.is_post_norm else norm(x)
 
     def _join(self, norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
-        x = x + self.dropout(update)
+        x = x + (self.dropout(update) if self.training else update)
         return norm(x) if self.is_post_norm else x
 
 

@@ -14,7 +14,8 @@ from retro.ops.paged import Indexes, cache_slots, on, packed_positions, read_cac
 # Pieces share a call while padding them to one shape adds at most this many scores, or a quarter.
 _FREE_SCORES = 512
 
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta", module=__name__)
+with warnings.catch_warnings(action="ignore"):  # the first of its kind warns that it is in beta
+    torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
 class PagedAttention:

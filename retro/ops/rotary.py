@@ -66,8 +66,8 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     if not width:
         return x
     if width < x.shape[-1]:
-        return torch.cat([rotate(x[..., :width], rotation), x[..., width:]], dim=-1)
-    first, second = x.chunk(2, dim=-1)
-    partners = torch.cat([second, first], dim=-1)
+        turned, rest = x.split_with_sizes([width, x.shape[-1] - width], -1)
+        return torch.cat([rotate(turned, rotation), rest], -1)
+    cos, sin = rotation if x.dtype == rotation.cos.dtype else (y.to(x.dtype) for y in rotation)
     # Not addcmul, which rounds otherwise than transformers does. Pythia magnifies that to 0.1.
-    return (x * rotation.cos.to(x.dtype)).add_(partners * rotation.signed_sin.to(x.dtype))
+    return (x * cos).add_(x.roll(width // 2, -1).mul_(sin))
