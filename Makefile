@@ -5,6 +5,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # pip compiles on one core. A few packages ship files that do not compile, which it passes over too.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib >/dev/null 2>&1 || true
 
+# The tests load a small part of what is installed, so Python compiles it on import and keeps it.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: quickstart test types pytest benchmark
 
 quickstart: $(VENV)/.installed
@@ -33,7 +36,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(COMPILE)
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.installed
+# pip uses one core, so two of them first fetch half of the pinned packages each. The last one
+# checks the result, and installs whatever they could not.
+$(VENV)/.installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	awk '/^[^#]/ { half[NR % 2] = half[NR % 2] " " $$1 } END { print half[0]; print half[1] }' \
+		constraints.txt | xargs -L 1 -P 2 $(INSTALL) --no-deps || true
 	$(INSTALL) --editable ".[dev]"
-	$(COMPILE)
-	touch $@
+	touch $(VENV)/.installed $@
