@@ -10,6 +10,7 @@ from retro.retrieval.prepare import prepare
 from retro.tokenizer import load_tokenizer
 from tests.helpers import SMALL_RUN, documents, run_command
 from tests.hugging_face import save_with_tokenizer
+from tests.speed import speed_up
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -22,6 +23,7 @@ if not os.environ.get("RETRO_DOWNLOAD"):
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Inductor would spend half a minute on trial builds for each instruction set.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+speed_up()
 
 
 @pytest.fixture(autouse=True)

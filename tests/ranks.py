@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 import torch.distributed as dist
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.helpers", "torch.distributed.optim"])
+_FORKS.set_forkserver_preload(["tests.warm"])
 
 
 def free_port():

@@ -1,5 +1,7 @@
 """`retro plan` against counted operations and measured memory."""
 
+import gc
+
 import pytest
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
@@ -11,6 +13,7 @@ from retro.parallel.groups import initialize_groups
 from retro.planning.flops import flops_per_token
 from tests.helpers import lively_model, random_inputs, run_command
 from tests.ranks import on_ranks
+from tests.speed import USUAL_GC_THRESHOLD
 
 LARGE = ("model=paper_7_5b", "trainer.accelerator=gpu", "trainer.devices=8", "trainer.num_nodes=8")
 MEASURED = (
@@ -39,6 +42,12 @@ def test_flops_equal_those_that_pytorch_counts(changes):
     assert flops_per_token(model) == counter.get_total_flops() / 16 - hidden_by_causality
 
 
+def with_usual_gc(measure, *arguments):
+    """Garbage counts towards a peak, so it is collected as often as in a real run."""
+    gc.set_threshold(*USUAL_GC_THRESHOLD)
+    return measure(*arguments)
+
+
 def plan_large():
     found = []
     words = ("plan", *LARGE, "parallel.tensor=4", "parallel.pipeline=2", "--json")
@@ -46,7 +55,7 @@ def plan_large():
 
 
 def test_a_large_run_is_planned_without_its_memory_or_its_devices():
-    ((used, plan),) = on_ranks(1, plan_large)
+    ((used, plan),) = on_ranks(1, with_usual_gc, plan_large)
     assert used < 200 * 2**20
     assert round(plan["parameters"], -5) == 6_836_700_000
     assert (plan["precision"], plan["layout"]["data"]) == ("bf16-mixed", 8)
@@ -66,7 +75,9 @@ def test_a_large_run_is_planned_without_its_memory_or_its_devices():
 )
 def test_planned_memory_is_within_a_fifth_of_a_real_runs(layout, database, tmp_path):
     words = ("plan", "--db", database.path, *MEASURED, *layout, "trainer.devices=2", "--json")
-    used = on_ranks(2, tensor_bytes, str(database.path), tmp_path, *MEASURED, *layout)
+    used = on_ranks(
+        2, with_usual_gc, tensor_bytes, str(database.path), tmp_path, *MEASURED, *layout
+    )
     assert run_command(*words).json()["memory"]["total"] == pytest.approx(max(used), rel=0.2)
 
 
@@ -79,5 +90,5 @@ def measure_long_sequence():
 
 
 def test_a_ring_of_four_needs_little_over_a_quarter_of_the_activations():
-    alone, ring = (max(on_ranks(count, measure_long_sequence)) for count in (1, 4))
+    alone, ring = (max(on_ranks(count, with_usual_gc, measure_long_sequence)) for count in (1, 4))
     assert 0.2 < ring / alone < 0.35
