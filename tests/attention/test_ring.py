@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from retro import RetroError
 from retro.attention import ring_attention as ring
+from retro.cli.process import keep_freed_memory
 from retro.compat.paddlenlp import RingFlashAttention, get_chunk_id
 from retro.ops import reference
 from retro.ops.masks import PADDING
@@ -99,6 +100,7 @@ def count_blocks(**options):
 
 
 def measure():
+    keep_freed_memory()
     dist.init_process_group("gloo")
     short_documents = torch.arange(8 * dist.get_world_size())[None] // 4
     return {

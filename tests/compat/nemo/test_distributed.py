@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 
 from retro import RetroError
+from retro.cli.process import keep_freed_memory
 from retro.compat import nemo
 from retro.compat.nemo import LayerType, distributed
 from retro.parallel.collectives import join_shards
@@ -197,6 +198,7 @@ def compare_and_train(folder):
 
 
 if __name__ == "__main__":  # a process that no launcher has started
+    keep_freed_memory()
     set_up(devices=1)
     run_at_nemos_sizes(torch.float32)
     run_at_nemos_sizes(torch.float16)
