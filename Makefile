@@ -23,7 +23,7 @@ types:
 	$(BIN)/mypy
 
 pytest:
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 benchmark: $(VENV)/.installed-dev
 	bash benchmarks/peers/setup.sh $(VENV)-peers

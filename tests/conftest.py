@@ -8,7 +8,7 @@ from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus
 from retro.retrieval.prepare import prepare
 from retro.tokenizer import load_tokenizer
-from tests.helpers import SMALL_RUN, documents, run_command
+from tests.helpers import ROOT, SMALL_RUN, documents, run_command
 from tests.hugging_face import save_with_tokenizer
 from tests.speed import speed_up
 
@@ -24,6 +24,34 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Inductor would spend half a minute on trial builds for each instruction set.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 speed_up()
+
+# These start first, so that short files fill the end and the workers finish together.
+LONG_FILES = (
+    "training/test_run.py",
+    "training/test_layouts.py",
+    "parallel/test_split_models.py",
+    "training/test_pairs.py",
+    "compat/nemo/test_distributed.py",
+    "test_manual.py",
+    "training/test_launching.py",
+    "inference/test_engine.py",
+    "training/test_lightning.py",
+    "model/test_retro.py",
+    "cli/test_commands.py",
+    "training/test_interruptions.py",
+    "training/test_retrofit.py",
+    "planning/test_plan.py",
+    "pretrained/test_families.py",
+    "attention/test_ring.py",
+    "cli/test_bad_input.py",
+    "convert/test_nemo_model.py",
+)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {ROOT / "tests" / name: place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(autouse=True)
