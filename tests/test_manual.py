@@ -10,10 +10,11 @@ import zipfile
 
 import pytest
 
-from retro import RetroConfig
+from retro import RetroConfig, SamplingParams
 from retro.cli.parser import parse
-from retro.compat import nemo
+from retro.compat import colossalai, nemo
 from tests.helpers import ROOT, SMALL_RUN, run_command, run_python
+from tests.server.servers import serving
 
 README = (ROOT / "README.md").read_text()
 SHORT = (*SMALL_RUN, "trainer.max_steps=4")
@@ -29,6 +30,7 @@ def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
+    assert (tmp_path / "site/retro/server/page/index.html").is_file()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     monkeypatch.chdir(tmp_path)
     assert str(tmp_path) in run_python("-c", "import retro; print(retro.__file__)").stdout
@@ -64,7 +66,9 @@ def run_page(corpus, llama, tmp_path, monkeypatch):
                 words.append("trainer.max_steps=2")
             elif words[0] == "train":
                 words += SHORT
-            if words[0] != "quickstart":  # run above
+            if words[0] == "serve":  # run below
+                assert parse(words).handler
+            elif words[0] != "quickstart":  # run above
                 result = run_command(*words)
                 assert result.status == 0, result.stderr
         (code,) = blocks("python", page)
@@ -83,6 +87,22 @@ def test_the_pretrained_page_runs(run_page, tmp_path, capsys):
     (tmp_path / "pairs.jsonl").write_text(*blocks("json", page))
     run_page(page)
     assert "['context 1'" in capsys.readouterr().out
+
+
+def test_the_serving_page_runs(trained, database, tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs/serving.md").read_text()
+    (tmp_path / "run").symlink_to(trained)
+    (tmp_path / "db").symlink_to(database.path)
+    monkeypatch.chdir(tmp_path)
+    (command,), (client, engine) = blocks("sh", page), blocks("python", page)
+    arguments = parse(shlex.split(command)[1:])
+    with serving(arguments.model, arguments.db) as url:
+        exec(client.replace("http://127.0.0.1:8000", url), {})
+    assert ".txt" in capsys.readouterr().out
+    exec(engine, {})
+    assert re.match("length|stop", capsys.readouterr().out)
+    names = [*vars(SamplingParams()), *colossalai.__all__]
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_the_retrofit_example_ends_with_sources(llama, corpus, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -86,3 +87,13 @@ def serve_and_ask(model, db, port):
 def test_under_torchrun_the_first_rank_serves_and_drains_on_a_signal(trained, database, expected):
     results = on_ranks(2, serve_and_ask, trained, database.path, free_port())
     assert results == [(0, expected), (0, [])]
+
+
+def test_a_taken_port_or_an_empty_key_is_refused(trained, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        run_command("serve", trained, "--port", port).assert_refused(
+            port, "another --host or --port"
+        )
+        monkeypatch.setenv("RETRO_API_KEY", "")
+        run_command("serve", trained, "--port", port).assert_refused("RETRO_API_KEY is empty")
