@@ -133,7 +133,8 @@ def main() -> None:
         "transformers, sorted by new tokens": partial(measure, "sorted"),
     }
     baselines = {"To transformers": ["transformers"]}
-    compare(f"SmolLM2, precision {precision}", plain, arguments.plain_rounds, baselines)
+    if arguments.plain_rounds:
+        compare(f"SmolLM2, precision {precision}", plain, arguments.plain_rounds, baselines)
 
 
 if __name__ == "__main__":

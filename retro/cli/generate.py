@@ -8,8 +8,8 @@ from retro.cli.output import show
 from retro.cli.parser import given
 from retro.errors import RetroError
 from retro.inference.engine import Engine
-from retro.inference.request import Completion
 from retro.inference.sampling import SamplingParams
+from retro.inference.sequence import Completion
 from retro.model.sources import open_model
 from retro.parallel.groups import Group
 

@@ -25,8 +25,8 @@ from retro.evaluation import tables
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import Scores, score
 from retro.inference.engine import Engine
-from retro.inference.request import Completion
 from retro.inference.sampling import SamplingParams
+from retro.inference.sequence import Completion
 from retro.model.loading import load_for_inference
 from retro.model.retro import RetroModel
 from retro.retrieval.database import Database

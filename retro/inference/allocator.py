@@ -5,18 +5,23 @@ from collections.abc import Iterable
 
 
 class Allocator:
-    """A full block has a key for all that it depends on. A free one keeps it until evicted."""
+    """A full block has a key for all that it depends on. A free one keeps it until evicted.
 
-    def __init__(self, blocks: int) -> None:
-        self._users = [0] * blocks
-        self._blank = list(reversed(range(blocks)))
+    On a CPU, a block takes memory only once it is written. So old prefixes may fill no more than
+    requests have ever held at once, plus the blocks `always_kept`.
+    """
+
+    def __init__(self, blocks: int, always_kept: int) -> None:
+        self._count, self._always_kept, self._most_held = blocks, always_kept, 0
+        self._users: list[int] = []  # for each block that has ever been lent
+        self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # free and keyed, longest unused first
         self._blocks: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return self._count - len(self._users) + len(self._blank) + len(self._idle)
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the leading `keys`, as far as all are there."""
@@ -34,7 +39,8 @@ class Allocator:
             return None
         for block in blocks:
             self._idle.pop(block, None)
-        blocks += [self._blank.pop() if self._blank else self._evict() for _ in range(count)]
+        self._most_held = max(self._most_held, self._count - self.free + count)
+        blocks += [self._take() for _ in range(count)]
         for block in blocks:
             self._users[block] += 1
         return blocks
@@ -59,7 +65,12 @@ class Allocator:
         for table in (self._idle, self._blocks, self._keys):
             table.clear()
 
-    def _evict(self) -> int:
+    def _take(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        if len(self._users) < min(self._count, 2 * self._most_held + self._always_kept):
+            self._users.append(0)
+            return len(self._users) - 1
         block, _ = self._idle.popitem(last=False)
         del self._blocks[self._keys.pop(block)]
         return block

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 from retro.config.serving import Capacity
 from retro.errors import require
 from retro.inference.prompts import PromptReader
-from retro.inference.request import Prompt, Request
 from retro.inference.sampling import SamplingParams
 from retro.inference.scheduler import Scheduler
+from retro.inference.sequence import Prompt, Request
 from retro.inference.step import Executor
 from retro.retrieval.database import Database
 from retro.retrieval.prompts import searched_passages
@@ -45,11 +46,9 @@ class Batcher:
         )
         return request
 
-    def submit(self, request: Request) -> None:
-        if request.is_finished:  # it asks for no token
-            self._retrieve([request])
-        else:
-            self.scheduler.waiting.append(request)
+    def submit(self, *requests: Request) -> None:
+        self._retrieve(x for x in requests if x.is_finished)  # which ask for no token
+        self.scheduler.waiting += (x for x in requests if not x.is_finished)
 
     def cancel(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -88,17 +87,20 @@ class Batcher:
     def _retrieve(self, requests: Iterable[Request]) -> None:
         """Give passages to the complete chunks that have none, with one search for each filter."""
         size, db = self.config.chunk_size, self.reader.db
-        wanted = defaultdict(list)
+        wanted: dict[Any, list[tuple[Request, tuple[int, ...]]]] = defaultdict(list)
         for request in requests:
             prompt = request.prompt
             for number in range(len(request.sources), len(request.tokens) // size):
                 if db and prompt.reads and prompt.contexts is None:
-                    chunk = request.tokens[number * size : (number + 1) * size]
+                    chunk = tuple(request.tokens[number * size : (number + 1) * size])
                     wanted[prompt.document_prefixes].append((request, chunk))
                 else:
                     request.sources.append(list(prompt.contexts or []))
         for prefixes, entries in wanted.items():
             assert db is not None
-            found = searched_passages(self.config, db, [chunk for _, chunk in entries], prefixes)
-            for (request, _), passages in zip(entries, found, strict=True):
-                request.sources.append(passages)
+            chunks = list(dict.fromkeys(chunk for _, chunk in entries))
+            found = dict(
+                zip(chunks, searched_passages(self.config, db, chunks, prefixes), strict=True)
+            )
+            for request, chunk in entries:
+                request.sources.append(list(found[chunk]))

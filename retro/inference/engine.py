@@ -1,5 +1,6 @@
 """`Engine`: prompts in, completions with their sources out."""
 
+import dataclasses
 from collections.abc import Generator, Iterable, Mapping
 from typing import Self
 
@@ -9,8 +10,8 @@ from retro.config.serving import Capacity
 from retro.errors import require
 from retro.inference.launch import open_batcher
 from retro.inference.prompts import Contexts, Text
-from retro.inference.request import Completion, Request
 from retro.inference.sampling import SamplingParams
+from retro.inference.sequence import Completion, Request
 from retro.model.retro import RetroModel
 from retro.model.sources import ModelSource
 from retro.retrieval.database import Database, Prefixes
@@ -53,11 +54,16 @@ class Engine:
     @property
     def model(self) -> RetroModel:
         """If workers hold the weights, this has none."""
+        self._shares_weights = True
         return self._batcher.executor.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._batcher.reader.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        self._batcher.reader = dataclasses.replace(self._batcher.reader, tokenizer=tokenizer)
 
     @property
     def db(self) -> Database | None:
@@ -148,8 +154,7 @@ class Engine:
         scheduler = self._batcher.scheduler
         if self._shares_weights and scheduler.is_idle:  # they may have been trained meanwhile
             scheduler.allocator.forget()
-        for request in requests:
-            self._batcher.submit(request)
+        self._batcher.submit(*requests)
 
     def _parts(self, request: Request) -> Generator[Completion, None, None]:
         try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from retro.config import RetroConfig
 from retro.errors import RetroError, require
-from retro.inference.request import Prompt
+from retro.inference.sequence import Prompt
 from retro.model.inputs import check_length
 from retro.retrieval.database import Database, Passage, Prefixes
 from retro.retrieval.prompts import aligned, begun, given_passages
@@ -25,7 +25,7 @@ class PromptReader:
     def read(
         self, prompt: Text, align: bool | None, contexts: Contexts, prefixes: Prefixes
     ) -> Prompt:
-        config, given = self.config, self._encode(prompt, "prompt")
+        config, given = self.config, self.encode(prompt, "prompt")
         tokens = (begun(config, given) if isinstance(prompt, str) else given) or [config.eos_id]
         passages = None if contexts is None else self._passages(contexts, tokens)
         searches = passages is None and self.db is not None and config.retrieves
@@ -50,10 +50,10 @@ class PromptReader:
             "this model cannot read contexts; retro retrofit adds that",
         )
         texts = (x.token_ids if isinstance(x, Passage) else x for x in listed)
-        encoded = [self._encode(text, "context") for text in texts]
+        encoded = [self.encode(text, "context") for text in texts]
         return given_passages(self.config, self.tokenizer, encoded, prompt)
 
-    def _encode(self, text: Text, kind: str) -> list[int]:
+    def encode(self, text: Text, kind: str) -> list[int]:
         config, tokens = self.config, self._ids(text, kind)
         require(
             all(0 <= token < config.vocab_size or token == config.pad_id for token in tokens),

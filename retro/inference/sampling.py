@@ -85,7 +85,8 @@ def sample(logits: Tensor, params: SamplingParams, generator: torch.Generator | 
     """
     if params.temperature == 0:
         return int(logits.argmax())
-    probabilities = ((logits.double() - logits.max()) / params.temperature).softmax(-1)
+    temperature = max(params.temperature, 1e-30)  # a GPU multiplies by its inverse
+    probabilities = ((logits.double() - logits.max()) / temperature).softmax(-1)
     if 0 < params.top_k < len(logits):
         probabilities *= probabilities >= probabilities.topk(params.top_k).values[-1]
     if params.top_p < 1:

@@ -7,9 +7,11 @@ from itertools import islice
 from retro.config import RetroConfig
 from retro.config.serving import Capacity
 from retro.inference.allocator import Allocator
-from retro.inference.request import Request
 from retro.inference.seat import Seat
+from retro.inference.sequence import Request
 from retro.inference.step import Piece
+
+_ALWAYS_KEPT_TOKENS = 4096  # of prefixes, however small the requests are
 
 
 class Scheduler:
@@ -20,7 +22,7 @@ class Scheduler:
 
     def __init__(self, config: RetroConfig, capacity: Capacity) -> None:
         self._config, self._capacity = config, capacity
-        self.allocator = Allocator(capacity.blocks)
+        self.allocator = Allocator(capacity.blocks, _ALWAYS_KEPT_TOKENS // capacity.block_size)
         self.waiting: deque[Request] = deque()
         self.running: list[Seat] = []
         self.preemptions = self.reused_tokens = 0
@@ -31,8 +33,14 @@ class Scheduler:
         return not (self.waiting or self.running)
 
     def next_in_line(self) -> list[Request]:
-        """The waiting requests that the next step could admit."""
-        return list(islice(self.waiting, len(self._lanes)))
+        """The waiting requests that the next step could admit, once they have their sources."""
+        line, tokens = [], 0
+        for request in islice(self.waiting, len(self._lanes)):
+            tokens += len(request.tokens)
+            if tokens > self._capacity.cache_tokens:
+                break
+            line.append(request)
+        return line
 
     def plan(self) -> list[tuple[Request, Piece]]:
         """A token for every request that is decoding, and pieces of prompts up to the budget."""
@@ -75,7 +83,10 @@ class Scheduler:
     def _admit(self) -> bool:
         if not (self.waiting and self._lanes):
             return False
-        seat = Seat(self.waiting[0], self._config, self._capacity.block_size)
+        request = self.waiting[0]
+        if len(request.sources) < len(request.tokens) // self._config.chunk_size:
+            return False
+        seat = Seat(request, self._config, self._capacity.block_size)
         shared = self.allocator.find(seat.reusable_keys())
         # Without a spare block for each of the others, it would soon be pre-empted.
         blocks = self.allocator.lend(seat.missing_blocks - len(shared), shared, len(self.running))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from retro.attention.paged_neighbors import chunks_read
 from retro.config import RetroConfig
 from retro.data.store import Array
-from retro.inference.request import Request
+from retro.inference.sequence import Request
 from retro.inference.step import Piece
 from retro.retrieval.prompts import neighbor_ids
 

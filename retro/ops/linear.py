@@ -8,7 +8,7 @@ _CPU_HAS_FP16 = any(
     torch.cpu.get_capabilities().get(x) for x in ("avx512_fp16", "amx_fp16", "fp16_arith")
 )
 _ROWS_WORTH_WIDENING = 32
-_FEW_ROWS = range(4, 257)
+_ROWS_WORTH_ONEDNN = 4
 _PRODUCTS_WORTH_ONEDNN = 3_000_000  # which takes 50 microseconds longer to start
 
 
@@ -30,7 +30,7 @@ def _suits_onednn(rows: int, weight: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and torch.is_inference_mode_enabled()
         and weight.dtype == torch.float32
-        and rows in _FEW_ROWS
+        and rows >= _ROWS_WORTH_ONEDNN
         and rows * weight.numel() >= _PRODUCTS_WORTH_ONEDNN
         and torch.backends.mkldnn.is_available()
         and not torch.is_autocast_enabled("cpu")

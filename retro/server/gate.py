@@ -12,6 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retro.server.errors import ApiError
 
+UNREAD_SECONDS = 60  # after which a caller who takes no more of a response counts as gone
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -54,8 +56,14 @@ class Gate:
                 await receive()  # after the body, nothing comes but the end of the connection
                 tasks.cancel_scope.cancel()
 
+            async def impatiently(message: Message) -> None:
+                with anyio.move_on_after(UNREAD_SECONDS) as waiting:
+                    await counting(message)
+                if waiting.cancelled_caught:  # it would hold its places in the queue for ever
+                    tasks.cancel_scope.cancel()
+
             tasks.start_soon(watch)
-            await self.app(scope, silence, counting)
+            await self.app(scope, silence, impatiently)
             tasks.cancel_scope.cancel()
 
     def _check_caller(self, request: Request) -> None:

@@ -40,7 +40,9 @@ _EXPECTED = {
 }
 
 _one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-Text = str | list[StrictInt]
+_fail_fast = Field(fail_fast=True)  # or a long list would get an error for each entry
+Ids = Annotated[list[StrictInt], _fail_fast]
+Texts = Annotated[list[str | Ids], _fail_fast]
 Prefixes = Annotated[
     list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), _one_or_more
 ]
@@ -64,7 +66,7 @@ class Body(BaseModel):
         try:
             return cls.model_validate_json(content.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
-            first = error.errors()[0]
+            first = error.errors(include_url=False, include_input=False)[0]
         place = [str(part)[:100] for part in first["loc"]]
         if first["type"] == "extra_forbidden" and "content" not in place:
             raise ApiError(400, f"{'.'.join(place)} is not supported; leave it out", place[0])
@@ -103,7 +105,7 @@ class Generation(Body):
     ignore_eos: bool = False
     seed: int | None = None
     align: bool | None = None
-    contexts: Annotated[list[Text], _one_or_more] | None = None
+    contexts: Annotated[Texts, _one_or_more] | None = None
     document_prefixes: Prefixes | None = None
 
     def _params(self, choice: int, **own: Any) -> SamplingParams:
@@ -114,7 +116,7 @@ class Generation(Body):
 
 
 class Completions(Generation):
-    prompt: list[StrictInt] | str | list[Text]
+    prompt: Ids | str | Texts
     max_tokens: Count = 16
     logprobs: Top | None = None
 
@@ -141,7 +143,7 @@ class TextPart(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Annotated[list[TextPart], _fail_fast]
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -154,7 +156,7 @@ class Message(Body):
 
 
 class Chat(Generation):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from retro.inference.request import Completion
+from retro.inference.sequence import Completion
 from retro.server.choices import ChatChoice, Choice, Json
 from retro.server.errors import ApiError
 from retro.server.protocol import Generation
@@ -38,13 +38,21 @@ class Reply:
     async def _events(self, job: Job) -> AsyncIterator[str]:
         try:
             async for index, part in job.parts():
-                yield _event(self._object([self._choices[index].format(index, part, True)]))
+                is_large = part.prompt_logprobs or len(part.sources) > 1  # as a prompt can be
+                yield (
+                    await run_in_threadpool(self._part, index, part)
+                    if is_large
+                    else self._part(index, part)
+                )
         except ApiError as error:
             yield _event(error.body())
             return
         if self._body.stream_options.include_usage:
             yield _event(self._object([]) | {"usage": self._usage()})
         yield "data: [DONE]\n\n"
+
+    def _part(self, index: int, part: Completion) -> str:
+        return _event(self._object([self._choices[index].format(index, part, True)]))
 
     def _object(self, choices: list[Json]) -> Json:
         """The `sources` at the top are the first choice's."""

@@ -16,6 +16,8 @@ from retro.server.replies import Reply
 from retro.server.service import Service
 from retro.tokenizer.chat import ChatEncoder
 
+_MAX_CALL_TOKENS = 1 << 18  # unless the cache is larger
+
 
 async def _until_answered() -> AsyncIterator[ExitStack]:
     """It unwinds once the response has been sent, or its caller has gone."""
@@ -47,6 +49,7 @@ class Routes:
             raise ApiError(404, f"there is no such model; this one is {self._name}", "model")
         limits = self._batcher.max_length, self._batcher.config.max_length
         own = {"max_model_len": min(filter(None, limits)), "chat": self._chat is not None}
+        own["sequence_length"] = self._batcher.config.sequence_length
         return {"id": name, "object": "model", "created": self._created, "owned_by": "retro", **own}
 
     async def search(self, request: Request, call: Call) -> Json:
@@ -60,31 +63,41 @@ class Routes:
         return {"object": "list", "data": [passage_json(passage) for passage in found]}
 
     async def completions(self, request: Request, call: Call) -> Response:
-        body = Completions.parse(request.state.body)
+        body = await run_in_threadpool(Completions.parse, request.state.body)
         prompts = body.prompts
         return await self._answer(
-            call,
-            body,
-            len(prompts),
-            lambda: [x for prompt in prompts for x in self._choices(TextChoice, body, prompt)],
+            call, body, len(prompts), lambda: self._choices(TextChoice, body, prompts)
         )
 
     async def chat(self, request: Request, call: Call) -> Response:
-        body, chat = Chat.parse(request.state.body), self._chat
+        body, chat = await run_in_threadpool(Chat.parse, request.state.body), self._chat
         if chat is None:
             raise ApiError(400, "this model's tokenizer has no chat template; use /v1/completions")
         messages = (message.for_template() for message in body.messages)
         return await self._answer(
-            call, body, 1, lambda: self._choices(ChatChoice, body, chat.encode(messages))
+            call, body, 1, lambda: self._choices(ChatChoice, body, [chat.encode(messages)])
         )
 
-    def _choices(self, kind: type[Choice], body: Completions | Chat, given: Text) -> list[Choice]:
+    def _choices(
+        self, kind: type[Choice], body: Completions | Chat, prompts: list[Text]
+    ) -> list[Choice]:
         batcher, tokenizer = self._batcher, self._tokenizer
-        prompt = batcher.reader.read(given, body.align, body.contexts, body.document_prefixes)
-        room = batcher.max_length - len(prompt.tokens)
-        requests = [batcher.request(prompt, body.params(n, room)) for n in range(body.n)]
-        text = given if isinstance(given, str) else tokenizer.decode(given) if tokenizer else ""
-        return [kind(request, tokenizer, text, body.echo) for request in requests]
+        contexts = body.contexts and [batcher.reader.encode(x, "context") for x in body.contexts]
+        limit = max(_MAX_CALL_TOKENS, batcher.max_length)
+        tokens = len(prompts) * sum(map(len, contexts or []))
+        choices = []
+        for given in prompts:
+            prompt = batcher.reader.read(given, body.align, contexts, body.document_prefixes)
+            if (tokens := tokens + body.n * len(prompt.tokens)) > limit:
+                raise ApiError(
+                    400,
+                    f"the choices' prompts and contexts have over {limit:,} tokens; split the call",
+                )
+            room = batcher.max_length - len(prompt.tokens)
+            requests = [batcher.request(prompt, body.params(n, room)) for n in range(body.n)]
+            text = given if isinstance(given, str) else tokenizer.decode(given) if tokenizer else ""
+            choices += [kind(request, tokenizer, text, body.echo) for request in requests]
+        return choices
 
     async def _answer(
         self,

@@ -2,6 +2,8 @@
 
 import socket
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import uvicorn
 
@@ -18,19 +20,25 @@ DRAINING_SECONDS = 30
 
 def bind(config: ServerConfig) -> socket.socket:
     """Take the port before the model loads. Connections are refused until the server runs."""
-    try:
+    with _claiming(config):
         family, kind, protocol, _, address = socket.getaddrinfo(
             config.host, config.port, type=socket.SOCK_STREAM
         )[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
+    return listener
+
+
+@contextmanager
+def _claiming(config: ServerConfig) -> Iterator[None]:
+    try:
+        yield
     except (OSError, UnicodeError) as error:
         raise RetroError(
             f"cannot listen on {config.host}, port {config.port} ({one_line(error)}); "
             "give another --host or --port"
         ) from error
-    return listener
 
 
 class Server:
@@ -60,10 +68,11 @@ class Server:
             lifespan="off",
             ws="none",
             log_level="warning",
-            timeout_graceful_shutdown=DRAINING_SECONDS,
+            timeout_graceful_shutdown=DRAINING_SECONDS + 5,
         )
         self._http = uvicorn.Server(settings)
-        listener.listen(settings.backlog)
+        with _claiming(config):  # another server may have been loading on the same port
+            listener.listen(settings.backlog)
 
     def run(self) -> None:
         """Run the engine in this thread, and HTTP in another, until `stop` or an error."""
@@ -79,7 +88,7 @@ class Server:
             self._service.fail(ApiError(500, failure))
             raise RetroError(failure) from error
         except KeyboardInterrupt:
-            self._service.fail(ApiError(503, "the server was stopped"))
+            self._drop_open_calls()
             raise
         finally:
             self.stop()
@@ -87,7 +96,14 @@ class Server:
 
     def stop(self) -> None:
         """Take no more calls, and end once the open ones are answered."""
-        self._http.should_exit = True
+        if not self._http.should_exit:
+            self._http.should_exit = True
+            deadline = threading.Timer(DRAINING_SECONDS, self._drop_open_calls)
+            deadline.daemon = True
+            deadline.start()
+
+    def _drop_open_calls(self) -> None:
+        self._service.fail(ApiError(503, "the server was stopped"))
 
     def _answer(self) -> None:
         try:

@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 
 from retro.errors import RetroError
 from retro.inference.batcher import Batcher
-from retro.inference.request import Completion, Request
+from retro.inference.sequence import Completion, Request
 from retro.server.errors import ApiError
 from retro.server.metrics import Metrics
 
@@ -105,10 +105,10 @@ class Service:
             job.tell(failure)
 
     def _submit(self, job: Job) -> None:
+        self.batcher.submit(*job.requests)
         for choice, request in enumerate(job.requests):
             self._owners[request] = job, choice
             self.metrics.prompt_tokens.inc(len(request.prompt.tokens))
-            self.batcher.submit(request)
             self._report(request)
 
     def _cancel(self, job: Job) -> None:

@@ -1,11 +1,13 @@
 """Text from tokens that arrive a few at a time."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import islice
 
 from retro.tokenizer.base import Tokenizer
 
 _BROKEN = "\ufffd"  # what a part of a character decodes to
-_MAX_CHARACTER_BYTES = 4
+_MAX_OLD_TOKENS = 8
 _MAX_HELD_TOKENS = 64  # of bytes that never make a character
 
 
@@ -19,11 +21,12 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._old: list[int] = []
+        self._old_text = ""
         self._new: list[int] = []
-        for token in filter(tokenizer.has_text, reversed(before)):
+        for token in islice(filter(tokenizer.has_text, reversed(before)), _MAX_OLD_TOKENS):
             self._old.insert(0, token)
-            is_whole = not tokenizer.decode(self._old).startswith(_BROKEN)
-            if is_whole or len(self._old) == _MAX_CHARACTER_BYTES:
+            self._old_text = tokenizer.decode_plain(self._old)
+            if self._old_text[:1] not in ("", _BROKEN):
                 break
 
     def add(self, tokens: Iterable[int], is_last: bool = False) -> str:
@@ -31,14 +34,22 @@ class Detokenizer:
         self._new += filter(self._tokenizer.has_text, tokens)
         if not self._new:
             return ""
-        decode = self._tokenizer.decode_plain
-        old, whole = decode(self._old), decode(self._old + self._new)
+        decode, joined, old_text = (
+            self._tokenizer.decode_plain,
+            self._old + self._new,
+            self._old_text,
+        )
+        whole = decode(joined)
         if whole.endswith(_BROKEN) and not is_last and len(self._new) < _MAX_HELD_TOKENS:
             return ""
-        self._old, self._new = self._new, []
-        return whole[len(old) :] if whole.startswith(old) else decode(self._old)
+        alone = decode(self._new)
+        # Tokens that decode to nothing alone would leave the next word at the start of a text.
+        self._old = self._new if alone else joined[-_MAX_OLD_TOKENS:]
+        self._old_text, self._new = alone or decode(self._old), []
+        return whole[len(old_text) :] if whole.startswith(old_text) else alone
 
 
+@lru_cache(1 << 16)
 def token_name(tokenizer: Tokenizer | None, token: int) -> str:
     """A token's text within a line, or `token_id:N` if it has none of its own."""
     text = Detokenizer(tokenizer, [token]).add([token]) if tokenizer else ""

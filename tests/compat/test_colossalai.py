@@ -146,7 +146,7 @@ def test_options_mean_what_they_do_in_transformers():
     ends = engine.generate(ids)[[0, 1], [14, 17]].tolist()
     for options in (
         {"max_new_tokens": 9, "eos_token_id": ends, "pad_token_id": 1},
-        {"max_length": 30, "repetition_penalty": 1.5},
+        {"max_length": 30, "repetition_penalty": 1.5, "temperature": None, "top_p": None},
         {"max_new_tokens": 9, "do_sample": True, "top_k": 1, "temperature": 5.0},
     ):
         assert torch.equal(engine.generate(ids.tolist(), **options), model.generate(ids, **options))
@@ -154,3 +154,6 @@ def test_options_mean_what_they_do_in_transformers():
     for options in ({"num_beams": 2}, {"max_new_tokens": 21}, {"min_length": 3}):
         with pytest.raises(RetroError, match=r"num_beams|max_output_len|min_length"):
             engine.generate(ids, **options)
+    model.generation_config.no_repeat_ngram_size = 2
+    with pytest.raises(RetroError, match="no_repeat_ngram_size=2"):
+        engine.generate(ids)

@@ -10,6 +10,7 @@ from retro import Engine, SamplingParams
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus
 from retro.inference import runner
+from retro.inference.allocator import Allocator
 from retro.retrieval.prepare import prepare
 from tests.helpers import documents
 from tests.inference.engines import GREEDY, is_all_free, poisoned
@@ -138,7 +139,7 @@ def test_a_boundary_takes_one_search_and_each_chunk_is_encoded_once(
         engine.generate(
             [text[n : n + 5] for n in range(3)], dataclasses.replace(GREEDY, max_new_tokens=14)
         )
-    assert [len(call.args[0]) for call in search.call_args_list] == [3, 3]
+    assert [len(call.args[0]) for call in search.call_args_list] == [3, 1]  # three alike
     assert [shape[0] for shape in encoded] == [shape[0] for shape in projected] == [3, 3]
 
 
@@ -203,3 +204,14 @@ def test_an_interrupted_step_leaves_nothing_half_computed(model, database, text)
     assert engine.generate([text[:20]], GREEDY) == [again]
     assert tokens + [token for part in other for token in part.token_ids] == rest.token_ids
     assert is_all_free(engine)
+
+
+def test_old_prefixes_take_memory_in_proportion_to_what_requests_need():
+    allocator, written = Allocator(1000, always_kept=5), set()
+    for request in range(200):
+        written.update(blocks := allocator.lend(3))
+        for block in blocks:
+            allocator.publish(block, bytes([request, block]))
+        allocator.release(blocks)
+    assert (len(written), allocator.free) == (2 * 3 + 5, 1000)
+    assert len(set(allocator.lend(1000))) == 1000

@@ -134,15 +134,17 @@ def test_a_model_that_would_misread_the_database_is_refused(database, change, me
         Engine(lively_model(**database.model_settings() | change), database)
 
 
-def test_a_model_that_was_trained_meanwhile_shares_no_old_prefix(database, text):
-    model = model_for(database)
-    engine = Engine(model, database, block_size=2)
-    (before,) = engine.generate([text[:20]], GREEDY)
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_model_that_was_trained_meanwhile_shares_no_old_prefix(database, text, tmp_path, by_name):
+    (model := model_for(database)).save_pretrained(tmp_path)
+    engine = Engine(tmp_path if by_name else model, database, block_size=2)
+    before = engine.generate([text[:20]], GREEDY)
+    model = engine.model if by_name else model
     model.layers[0].attention.query_key_value.weight.data.mul_(-3)
     assert (
         engine.generate([text[:20]], GREEDY)
         == Engine(model, database).generate([text[:20]], GREEDY)
-        != [before]
+        != before
     )
 
 

@@ -1,11 +1,13 @@
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from retro import Engine, SamplingParams
 from retro.inference import runner
+from retro.server import gate, routes, server
 from tests.helpers import AIDS
 from tests.inference.engines import model_for
 from tests.server.servers import client_of, serving, wait_for
@@ -274,3 +276,32 @@ def test_a_key_guards_the_api_of_a_bare_model(database):
             right.chat.completions.create(model="", messages=QUESTION)
         with pytest.raises(openai.BadRequestError, match="--db"):
             right.post("/search", cast_to=object, body={"query": "a"})
+
+
+def test_a_calls_tokens_are_limited_over_all_its_choices(client, monkeypatch):
+    monkeypatch.setattr(routes, "_MAX_CALL_TOKENS", 5000)
+    for asked in (
+        {"prompt": [5] * 2000, "n": 3},
+        {"prompt": ["a"] * 3, "extra_body": {"contexts": [[5] * 2000]}},
+    ):
+        with pytest.raises(openai.BadRequestError, match="over 5,000 tokens"):
+            client.completions.create(model="", **asked)
+
+
+def test_a_caller_who_stops_reading_is_dropped(url, http, monkeypatch):
+    monkeypatch.setattr(gate, "UNREAD_SECONDS", 1)
+    before = wait_for(url, running=0)["retro_generated_tokens_total"]
+    body = ENDLESS | {"n": 4, "stream": True}
+    monkeypatch.setattr("retro.server.replies._event", lambda _: " " * 2**20)  # fills the socket
+    with http.stream("POST", "/v1/completions", json=body):
+        wait_for(url, running=4)
+        assert wait_for(url, running=0)["retro_generated_tokens_total"] - before < 3900
+
+
+def test_calls_that_outlast_a_shutdown_get_an_error(engine, monkeypatch):
+    monkeypatch.setattr(server, "DRAINING_SECONDS", 0)
+    with ThreadPoolExecutor() as pool:
+        with serving(engine.model) as url:
+            reply = pool.submit(client_of(url).post, "/v1/completions", json=ENDLESS)
+            wait_for(url, running=1)
+        assert reply.result().json()["error"]["message"] == "the server was stopped"

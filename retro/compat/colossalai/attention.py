@@ -22,7 +22,7 @@ def copy_to_cache(
     """Write `source` [b, n, heads, size], padded on the right, or when decoding its one token."""
     require(type in ("prefill", "decoding"), f"type is {type!r}; it must be prefill or decoding")
     ends, tables = _checked(cache, lengths, block_tables)
-    starts = ends - 1 if type == "decoding" else np.zeros_like(lengths)
+    starts = ends - 1 if type == "decoding" else np.zeros_like(ends)
     places = paged.packed_positions(starts, ends)
     slots = on(cache.device, paged.cache_slots(tables, *places, cache.shape[-1]))
     paged.write_cache(_native(cache), slots, source[_real(source, starts, ends)])

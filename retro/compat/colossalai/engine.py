@@ -24,6 +24,15 @@ _DEFAULTS = {
     "pad_token_id": None,
 }
 _ONLY_VALUES = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+# What a generation config may hold besides, as it changes no token or the call overrides it.
+_HARMLESS = {
+    "bos_token_id",
+    "do_sample",
+    "max_length",
+    "max_new_tokens",
+    "transformers_version",
+    "use_cache",
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +78,7 @@ class TPInferEngine:
         )
         new = self._new_tokens(ids.shape[1], options)
         settings = self._settings(options)
-        eos, pad = settings.pop("eos_token_id"), settings.pop("pad_token_id")
+        eos, pad = settings.pop("eos_token_id", None), settings.pop("pad_token_id", None)
         ends = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
         if mask is None:
             mask = torch.ones_like(ids) if pad is None or pad in ends else ids != pad
@@ -95,10 +104,13 @@ class TPInferEngine:
 
     def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
         require_known(options, [*_DEFAULTS, *_ONLY_VALUES, "max_new_tokens", "max_length"])
-        for name, only in _ONLY_VALUES.items():
-            require(options.get(name, only) == only, f"{name} must be {only} here")
-        settings = {}
-        for name, default in _DEFAULTS.items():
-            own = getattr(self.model.generation_config, name, None)
-            settings[name] = options.get(name, default if own is None else own)
-        return settings | {"top_k": settings["top_k"] or 0}
+        own = self.model.generation_config.to_diff_dict()
+        given = {name: x for name, x in own.items() if x and name not in _HARMLESS} | options
+        for name in given.keys() - _DEFAULTS.keys():
+            require(
+                name.startswith("_") or given[name] == _ONLY_VALUES.get(name),
+                f"{name}={given[name]} is not supported, in a call or in a generation config",
+            )
+        settings = {name: options.get(name, own.get(name, x)) for name, x in _DEFAULTS.items()}
+        # None switches an option off, as is the default in SamplingParams.
+        return {name: x for name, x in settings.items() if x is not None}
