@@ -85,7 +85,8 @@ async def load(url: str, known: list[Case], requests: int, clients: int) -> Coun
 
 
 def metrics(url: str) -> dict[str, float]:
-    lines = httpx.get(f"{url}/metrics", trust_env=False).text.splitlines()
+    # Plain HTTP: `verify` would only load the certificates, at every call.
+    lines = httpx.get(f"{url}/metrics", trust_env=False, verify=False).text.splitlines()
     return {name: float(x) for name, x in (line.split() for line in lines if line[0] != "#")}
 
 

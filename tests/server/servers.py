@@ -32,7 +32,8 @@ def client_of(url):
 
 def wait_for(url, **wanted):
     """Until the metrics `retro_NAME` have these values."""
-    for _ in range(3000):
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline:
         found = metrics(url)
         if all(found[f"retro_{name}"] == value for name, value in wanted.items()):
             return found

@@ -1,7 +1,9 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import httpx2 as httpx
 import openai
 import pytest
 
@@ -301,7 +303,8 @@ def test_a_caller_who_stops_reading_is_dropped(url, http, monkeypatch):
 def test_calls_that_outlast_a_shutdown_get_an_error(engine, monkeypatch):
     monkeypatch.setattr(server, "DRAINING_SECONDS", 0)
     with ThreadPoolExecutor() as pool:
-        with serving(engine.model) as url:
-            reply = pool.submit(client_of(url).post, "/v1/completions", json=ENDLESS)
+        with serving(engine.model, engine.db, cache_tokens=4000) as url:
+            asking = partial(httpx.post, json=ENDLESS, timeout=120, trust_env=False)
+            reply = pool.submit(asking, f"{url}/v1/completions")
             wait_for(url, running=1)
         assert reply.result().json()["error"]["message"] == "the server was stopped"
