@@ -1,0 +1,1 @@
+"""Triton kernels. Only `retro.ops.kernels` imports them, as Triton is an extra."""

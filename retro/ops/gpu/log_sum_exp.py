@@ -1,0 +1,60 @@
+"""The two passes over the logits that cross-entropy makes."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from retro.ops.gpu.tiles import fold, launch_on_rows, load_wide, nothing_folded, own_rows, run_from
+
+
+def log_sum_exp(logits: Tensor) -> Tensor:
+    """[n, v] -> [n], in fp32."""
+    totals = logits.new_empty(len(logits), dtype=torch.float32)
+    launch_on_rows(_log_sum_exp, logits.shape, logits, logits.stride(), totals)
+    return totals
+
+
+def log_sum_exp_backward(logits: Tensor, totals: Tensor, grad: Tensor) -> None:
+    """Overwrite contiguous `logits` [n, v] with exp(logits - `totals` [n]) * `grad` [n]."""
+    arguments = logits, totals, totals.stride(0), grad, grad.stride(0)
+    launch_on_rows(_log_sum_exp_backward, logits.shape, *arguments)
+
+
+@triton.jit
+def _log_sum_exp(
+    logits: tl.tensor,
+    strides: tl.tuple,
+    totals: tl.tensor,
+    shape: tl.tuple,
+    height: tl.constexpr,
+    span: tl.constexpr,
+) -> None:
+    rows, exists = own_rows(shape, height)
+    peak, total = nothing_folded(height)
+    for start in range(0, shape[1], span):
+        ids = run_from(start, span)[None, :]
+        inside = exists & (ids < shape[1])
+        x = load_wide(logits + rows * strides[0] + ids * strides[1], inside)
+        peak, total = fold(tl.where(inside, x, float("-inf")), peak, total)
+    tl.store(totals + rows, peak + tl.log(tl.where(total == 0, 1.0, total)), exists)
+
+
+@triton.jit
+def _log_sum_exp_backward(
+    logits: tl.tensor,
+    totals: tl.tensor,
+    totals_stride: tl.tensor,
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    shape: tl.tuple,
+    height: tl.constexpr,
+    span: tl.constexpr,
+) -> None:
+    rows, exists = own_rows(shape, height)
+    total = load_wide(totals + rows * totals_stride, exists)
+    factor = load_wide(grad + rows * grad_stride, exists)
+    for start in range(0, shape[1], span):
+        ids = run_from(start, span)[None, :]
+        places, inside = logits + rows * shape[1] + ids, exists & (ids < shape[1])
+        tl.store(places, tl.exp(load_wide(places, inside) - total) * factor, inside)

@@ -1,0 +1,120 @@
+"""Attention over a paged cache, which is read in place.
+
+A program serves one token and one key-value head, so grouped heads read their keys only once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from retro.ops.gpu.tiles import (
+    TILE,
+    fold,
+    launch,
+    load_wide,
+    nothing_folded,
+    reciprocal,
+    run_from,
+    shifted_exp,
+)
+
+_LEAST_SIDE = 16  # of a matrix that `tl.dot` takes
+_MOST_KEYS = 64  # in a tile; more would spill from the registers
+
+
+def paged_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    block_tables: Tensor,
+    documents: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    """`query` [t, heads, size] and caches [blocks, block size, kv heads, size] -> like `query`."""
+    attended = query.new_empty(query.shape)
+    (tokens, heads, size), (block_size, kv_heads) = query.shape, keys.shape[1:3]
+    if attended.numel():
+        launch(
+            _paged_attention,
+            tokens * kv_heads,
+            *(query, query.stride(), keys, keys.stride(), values, values.stride(), attended),
+            *(block_tables, block_tables.shape[1], documents, documents.shape[1], rows, positions),
+            scale=size**-0.5,
+            block_size=block_size,
+            kv_heads=kv_heads,
+            group=heads // kv_heads,
+            size=size,
+            height=_side(heads // kv_heads),
+            width=_side(size),
+            span=_side(min(_MOST_KEYS, TILE // _side(size))),
+        )
+    return attended
+
+
+def _side(length: int) -> int:
+    return max(_LEAST_SIDE, triton.next_power_of_2(length))
+
+
+# These grow as a text does, and would each time call for another compilation.
+@triton.jit(do_not_specialize=["table_length", "documents_length"])
+def _paged_attention(
+    query: tl.tensor,
+    query_strides: tl.tuple,
+    keys: tl.tensor,
+    key_strides: tl.tuple,
+    values: tl.tensor,
+    value_strides: tl.tuple,
+    attended: tl.tensor,
+    block_tables: tl.tensor,
+    table_length: tl.tensor,
+    documents: tl.tensor,
+    documents_length: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    scale: tl.tensor,
+    block_size: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    size: tl.constexpr,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    span: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    token, kv_head = program // kv_heads, program % kv_heads
+    row, position = tl.load(rows + token), tl.load(positions + token)
+    block_tables += row * table_length
+    documents += row * documents_length
+    document = tl.load(documents + position)
+
+    heads, channels = run_from(kv_head * group, height)[:, None], run_from(0, width)[None, :]
+    inside = (heads < (kv_head + 1) * group) & (channels < size)
+    query += token * query_strides[0] + heads * query_strides[1] + channels * query_strides[2]
+    asking = load_wide(query, inside)
+    keys += kv_head * key_strides[2] + channels
+    values += kv_head * value_strides[2] + channels
+
+    peak, total = nothing_folded(height)
+    mixed = tl.zeros((height, width), tl.float32)
+    for start in range(0, tl.where(document == -1, 0, position + 1), span):
+        places = run_from(start, span)
+        seen = tl.load(documents + places, places <= position, other=-1) == document
+        blocks = tl.load(block_tables + places // block_size, seen, other=0)[:, None]
+        slots = (places % block_size)[:, None]
+        # Other slots may hold NaN, which a weight of zero would not hide.
+        wanted = seen[:, None] & (channels < size)
+        key = load_wide(keys + blocks * key_strides[0] + slots * key_strides[1], wanted)
+        value = load_wide(values + blocks * value_strides[0] + slots * value_strides[1], wanted)
+        scores = tl.where(seen[None, :], _product(asking, tl.trans(key)) * scale, float("-inf"))
+        higher, total = fold(scores, peak, total)
+        mixed = mixed * shifted_exp(peak, higher) + _product(shifted_exp(scores, higher), value)
+        peak = higher
+    attended += (token * kv_heads * group + heads) * size + channels
+    tl.store(attended, mixed * reciprocal(total), inside)
+
+
+@triton.jit
+def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """On the tensor cores, in three passes that come close to fp32. One would keep 10 bits."""
+    return tl.dot(a, b, input_precision="tf32x3")
