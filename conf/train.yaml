@@ -9,6 +9,7 @@ out: null
 init: null
 seed: 0
 compile: false
+apex_norms: false
 
 data:
   sequence_length: 2048
@@ -24,6 +25,7 @@ optimizer:
   warmup_steps: 750
   decay: linear
   final_lr_ratio: 0.02
+  apex: false
 
 parallel:
   tensor: 1

@@ -10,8 +10,8 @@ from retro.config.settings import Settings
 from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig
 from retro.errors import require, require_known
 
-# These change how a step is computed, and of its result only the draw of dropout masks.
-_FREE_ON_RESUME = {"model.activation_checkpointing", "data.micro_batch_size"}
+# These change how a step is computed, and of its result only rounding and dropout masks.
+_FREE_ON_RESUME = {"model.activation_checkpointing", "data.micro_batch_size", "optimizer.apex"}
 # These may differ from those of the model that training starts from.
 _FREE_ON_INIT = {
     *("dropout", "attention_dropout", "activation_checkpointing"),
@@ -36,12 +36,13 @@ class RunConfig:
     trainer: Mapping[str, Any]  # Lightning's own arguments
     seed: int
     compile: bool
+    apex_norms: bool
 
     def __post_init__(self) -> None:
         is_seed = type(self.seed) is int and 0 <= self.seed < 2**63
         require(is_seed, f"seed is {self.seed!r}; it must be a whole number, at least 0")
-        is_flag = isinstance(self.compile, bool)
-        require(is_flag, f"compile is {self.compile!r}; it must be true or false")
+        for name, flag in (("compile", self.compile), ("apex_norms", self.apex_norms)):
+            require(isinstance(flag, bool), f"{name} is {flag!r}; it must be true or false")
         self.data.check_chunk_size(self.model.chunk_size)
         self.optimizer.check_model(self.model)
         self.parallel.check_heads(self.model)
@@ -55,6 +56,7 @@ class RunConfig:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], database: Mapping[str, int]) -> "RunConfig":
         """`database` holds the fields of the model that the database decides."""
+        values = {"apex_norms": False, **values}  # which an older run's config.yaml lacks
         names = [field.name for field in dataclasses.fields(cls)]
         require_known(values, names)
         for name in names:
@@ -80,6 +82,7 @@ class RunConfig:
             trainer=values["trainer"],
             seed=values["seed"],
             compile=values["compile"],
+            apex_norms=values["apex_norms"],
         )
 
     @classmethod

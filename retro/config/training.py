@@ -66,6 +66,7 @@ class OptimizerConfig(Settings):
     warmup_steps: int = 50
     decay: Literal["linear", "cosine", "constant"] = "linear"
     final_lr_ratio: float = 0.02
+    apex: bool = False  # NVIDIA Apex's `FusedAdam` takes the steps
 
     def __post_init__(self) -> None:
         super().__post_init__()

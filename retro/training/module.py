@@ -22,6 +22,7 @@ from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.retrieval.database import Database
 from retro.retrieval.sequences import Condition
 from retro.tokenizer import Tokenizer
+from retro.training.apex import check_apex, fuse_norms
 from retro.training.batches import Inputs, MicroBatch
 from retro.training.metrics import Meter, publish
 from retro.training.optimizer import make_optimizer
@@ -47,6 +48,7 @@ class RetroModule(pl.LightningModule):
         *,
         seed: int = 0,
         compile: bool = False,
+        apex_norms: bool = False,
     ) -> None:
         super().__init__()
         self.config = model if isinstance(model, RetroConfig) else model.config
@@ -58,6 +60,7 @@ class RetroModule(pl.LightningModule):
         self.seed = seed
         self.meter = Meter()
         self.compiles = compile
+        self.apex_norms = apex_norms
         self._score: Callable[..., RetroOutput] = (
             torch.compile(self.forward, fullgraph=True, dynamic=False) if compile else self.forward
         )
@@ -78,6 +81,7 @@ class RetroModule(pl.LightningModule):
         self.config = dataclasses.replace(self.config, sequence_length=sequence_length)
 
     def configure_model(self) -> None:
+        check_apex(self.trainer, optimizer=self.optimizer_config.apex, norms=self.apex_norms)
         groups, given = groups_of(self.trainer), getattr(self, "model", None)
         groups.layout.check_model(self.config)
         if given is not None:
@@ -93,6 +97,8 @@ class RetroModule(pl.LightningModule):
         self.optimizer_config.check_model(self.config)
         if self.optimizer_config.freezes_base:
             freeze_base(self.model)
+        if self.apex_norms:
+            fuse_norms(self.model)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning leaves fp16 gradients scaled for a fused optimizer, too early to clip them.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from retro.config import OptimizerConfig
 from retro.model.retrofit import serves_retrieval
 from retro.parallel.groups import Group
+from retro.training.apex import fused_adam
 
 
 def parameter_groups(module: nn.Module, settings: OptimizerConfig) -> list[dict[str, Any]]:
@@ -33,15 +34,16 @@ def make_optimizer(
         "lr": settings.lr,
         "betas": (settings.beta1, settings.beta2),
         "weight_decay": settings.weight_decay,
-        "fused": fused,
+        **({"adam_w_mode": True} if settings.apex else {"fused": fused}),
     }
+    kind = fused_adam() if settings.apex else torch.optim.AdamW
     groups = parameter_groups(module, settings)
     if replicas.size == 1 or not any(group["params"] for group in groups):  # as in a frozen stage
-        return torch.optim.AdamW(groups, **options)
+        return kind(groups, **options)
 
     from retro.training.sharded_optimizer import ShardedAdamW  # which is slow to import
 
-    return ShardedAdamW(groups, replicas, **options)
+    return ShardedAdamW(groups, kind, replicas, **options)
 
 
 def holds_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> bool:

@@ -34,6 +34,7 @@ from retro.storage import (
     staged_folder,
     write_text,
 )
+from retro.training.apex import check_apex
 from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
@@ -58,10 +59,17 @@ def train(
     The model is a new one, unless it starts from the weights of `initial`.
     """
     trainer = make_trainer(config, out, [MetricsFile(out / "metrics.csv"), *loggers])
+    check_apex(trainer, optimizer=config.optimizer.apex, norms=config.apex_norms)
     corpus = material if isinstance(material, Corpus) else None
     data = _data_module(config, database, material, initial)
     model = _starting_weights(initial, config) if initial else config.model
-    module = RetroModule(model, config.optimizer, seed=config.seed, compile=config.compile)
+    module = RetroModule(
+        model,
+        config.optimizer,
+        seed=config.seed,
+        compile=config.compile,
+        apex_norms=config.apex_norms,
+    )
     with ExitStack() as stack:
         # The other ranks touch the folder only after the first has joined their process group.
         if trainer.is_global_zero:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.optim import AdamW, Optimizer
+from torch.optim import Optimizer
 
 from retro.parallel.groups import Group
 
@@ -16,8 +16,10 @@ class ShardedAdamW(ZeroRedundancyOptimizer):
     Its state dict has an ordinary optimizer's form, with state for those parameters alone.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], replicas: Group, **options: Any) -> None:
-        super().__init__(groups, AdamW, replicas.handle, parameters_as_bucket_view=True, **options)
+    def __init__(
+        self, groups: list[dict[str, Any]], kind: type[Optimizer], replicas: Group, **options: Any
+    ) -> None:
+        super().__init__(groups, kind, replicas.handle, parameters_as_bucket_view=True, **options)
         self.held = {x for group in self.optim.param_groups for x in group["params"]}
         self.state = self.optim.state
 
