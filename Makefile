@@ -8,7 +8,7 @@ COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib >/dev/null 2>&1 || t
 # The tests load a small part of what is installed, so Python compiles it on import and keeps it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test types pytest benchmark
+.PHONY: quickstart test test-gpu types pytest benchmark
 
 quickstart: $(VENV)/.installed
 	$(BIN)/retro quickstart $(ARGS)
@@ -25,10 +25,18 @@ types:
 pytest:
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# The first check spares a machine without a GPU the installation. The second finds a PyTorch that
+# cannot use the GPU, under which every test would be skipped.
+test-gpu:
+	$(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),,$(error test-gpu needs an NVIDIA GPU, and nvidia-smi finds none))
+	$(MAKE) --no-print-directory $(VENV)/.installed-dev
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"PyTorch {torch.__version__} cannot use the GPU; install a CUDA build that suits the driver")'
+	$(BIN)/pytest -m 'skipif(reason="needs a CUDA device")' $(ARGS)
+	RETRO_KERNELS=triton $(BIN)/python benchmarks/kernels.py --device cuda
+
 benchmark: $(VENV)/.installed-dev
 	bash benchmarks/peers/setup.sh $(VENV)-peers
-	$(BIN)/python benchmarks/train.py --peers $(VENV)-peers $(ARGS)
-	$(BIN)/python benchmarks/decode.py --peers $(VENV)-peers $(ARGS)
+	$(BIN)/python benchmarks/speed.py --peers $(VENV)-peers $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
