@@ -1,6 +1,7 @@
 """The transformer block, and the stack of them that both the encoder and the decoder are."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from retro.attention.context import Context
 from retro.config import RetroConfig
 from retro.model.cross_attention import CrossAttention
 from retro.model.feed_forward import FeedForward
+from retro.model.norm import make_norm
 from retro.model.self_attention import SelfAttention
 from retro.ops.blocks import wide_dtype
 from retro.parallel.groups import Groups
@@ -19,17 +21,6 @@ T = TypeVar("T")
 # What cross-attention reads, or a function that makes it from the first such layer's input.
 Source = Tensor | Callable[[Tensor], Tensor | None] | None
 _GATE_GAIN = 32  # so that a gate opens in tens of steps, at the rate that suits the matrices
-
-
-def make_norm(config: RetroConfig, size: int, wanted: object = True) -> nn.Module:
-    if not wanted:
-        return nn.Identity()
-    return (nn.RMSNorm if config.norm == "rmsnorm" else nn.LayerNorm)(size, config.norm_epsilon)
-
-
-def final_norm(config: RetroConfig, size: int, wanted: bool = True) -> nn.Module:
-    """The norm after a stack. Post-norm blocks already end with one."""
-    return make_norm(config, size, wanted and config.norm_placement != "post")
 
 
 def _gated(update: Tensor, gate: Tensor, stream: Tensor) -> Tensor:
@@ -55,15 +46,16 @@ class Block(nn.Module):
         size, is_normformer = config.hidden_size, config.norm_placement == "normformer"
         self.is_post_norm = config.norm_placement == "post"
         self.is_parallel = config.parallel_residual
-        self.attention_norm = make_norm(config, size)
+        sublayer_norm = partial(make_norm, config, size, feeds_products=not self.is_post_norm)
+        self.attention_norm = sublayer_norm()
         self.attention = SelfAttention(config, groups, layer)
         self.attention_output_norm = make_norm(config, size, is_normformer)
-        self.cross_norm = make_norm(config, size, cross)
+        self.cross_norm = sublayer_norm(cross)
         self.cross_attention = cross
         self.cross_output_norm = make_norm(config, size, is_normformer and cross)
         is_gated = cross and config.cross_attention_gate
         self.cross_gate = nn.Parameter(torch.zeros(size)) if is_gated else None
-        self.feed_forward_norm = make_norm(config, size)
+        self.feed_forward_norm = sublayer_norm()
         self.feed_forward = FeedForward(config, groups)
         self.dropout = nn.Dropout(config.dropout)
 

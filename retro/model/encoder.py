@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
-from retro.model.block import Stack, final_norm
+from retro.model.block import Stack
 from retro.model.cross_attention import EncoderCrossAttention
+from retro.model.norm import final_norm
 from retro.model.weights import encoder_projection, rank_table
 from retro.parallel.groups import Groups
 from retro.parallel.layers import RowLinear

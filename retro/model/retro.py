@@ -15,11 +15,12 @@ from retro.attention.ring import RingContext, RingNeighbors
 from retro.checkpoint.model_folder import write_model_folder
 from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
-from retro.model.block import Source, Stack, final_norm
+from retro.model.block import Source, Stack
 from retro.model.copy_head import Candidates, CopyHead
 from retro.model.cross_attention import ChunkedCrossAttention
 from retro.model.encoder import Encoder
 from retro.model.inputs import check_inputs
+from retro.model.norm import final_norm
 from retro.model.placement import Placement
 from retro.model.positions import Positions
 from retro.model.sources import ModelSource, open_model

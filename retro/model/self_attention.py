@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from retro.attention.context import Context
 from retro.config import RetroConfig
 from retro.model.weights import input_weight, output_weight
-from retro.ops.rotary import Rotation, rotate
+from retro.ops.rotary import rotate
 from retro.parallel.dropout import AttentionDropout
 from retro.parallel.groups import Groups
 from retro.parallel.layers import ColumnLinear, RowLinear
@@ -33,19 +33,13 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[b, n, hidden] -> [b, n, hidden]"""
-        parts = self.query_key_value(x).unflatten(
-            -1, (-1, self.queries_per_key + 2, self.head_size)
-        )
-        query, key, value = self._rotated(parts, context.rotation)
-        attend = partial(context.attend, self.layer)
-        attended = self.dropout(attend, query.flatten(2, 3), key.squeeze(3), value.squeeze(3))
+        queries, size = self.queries_per_key, self.head_size
+        parts = self.query_key_value(x)
+        parts = parts.view(*parts.shape[:2], -1, (queries + 2) * size)
+        query, key, value = parts.split_with_sizes([queries * size, size, size], 3)
+        query = query.reshape(*parts.shape[:2], -1, size)
+        if value.requires_grad:  # as a view, it would keep the other two for the backward pass
+            value = value.contiguous()
+        query, key = rotate(query, context.rotation), rotate(key, context.rotation)
+        attended = self.dropout(partial(context.attend, self.layer), query, key, value)
         return self.output(attended.flatten(2))
-
-    def _rotated(self, parts: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries and keys turn in one go. `parts` is [b, n, kv heads, queries + 2, size]."""
-        turning, value = parts.split_with_sizes([self.queries_per_key + 1, 1], 3)
-        turned = rotate(
-            turning, Rotation(rotation.cos[..., None, :], rotation.signed_sin[..., None, :])
-        )
-        query, key = turned.split_with_sizes([self.queries_per_key, 1], 3)
-        return query, key, value

@@ -1,12 +1,17 @@
 """Attention under a given mask, as the encoder, cross-attention and cached decoding use."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from retro.ops.cpu import kernels
+from retro.ops.kernels import needs_gradient, suits_cpu_kernels
 
 # Not cuDNN's, which plans anew for each shape, and so at every step of decoding.
 _CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -25,6 +30,11 @@ def attention(
     `allowed` [b, k] or [b, q, k] is false at hidden keys, and `bias` [b, heads, q, k] is added to
     the scores. Returns [b, q, heads, size], with zeros in rows that have no allowed key.
     """
+    if not dropout and suits_kernel(query, key, value, allowed):
+        if bias is not None:
+            bias = bias.expand(len(query), query.shape[2], query.shape[1], key.shape[1])
+        run = _Attention.apply if needs_gradient(query, key, value, bias) else kernels.attention
+        return run(query, key, value, allowed.bool(), bias)
     allowed = allowed[:, None] if allowed.ndim == 2 else allowed
     # A row without keys attends to its padding instead, which keeps every gradient finite.
     has_keys = allowed.any(-1, keepdim=True)
@@ -36,6 +46,36 @@ def attention(
     unfused = query.is_cpu and (bias is not None or query.dtype == torch.bfloat16)
     attended = (_by_matmul if unfused else _fused)(query, key, value, offset, dropout)
     return attended * has_keys[..., None]
+
+
+def suits_kernel(query: Tensor, key: Tensor, value: Tensor, labels: Tensor) -> bool:
+    """The C++ kernel takes one flag or document number for each key, and broadcasts nothing."""
+    (batch, _, heads, size), shape = query.shape, key.shape
+    return (
+        suits_cpu_kernels(query)
+        and query.dtype == key.dtype == value.dtype
+        and shape == value.shape
+        and labels.shape == shape[:2]
+        and (shape[0], shape[3]) == (batch, size)
+        and 0 not in shape
+        and heads % shape[2] == 0
+    )
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, *others: Any) -> Tensor:
+        totals = query.new_empty(query.shape[:3], dtype=torch.float32)
+        key, value, allowed, bias = others
+        attended = kernels.attention(query, key, value, allowed, bias, totals)
+        ctx.save_for_backward(query, *others, attended, totals)
+        return attended
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = kernels.attention_backward(grad, *ctx.saved_tensors)
+        return *grads[:3], None, grads[3] if len(grads) > 3 else None
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: float) -> Tensor:

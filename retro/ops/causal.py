@@ -1,8 +1,8 @@
 """Causal attention within documents, on fused kernels and with no [n, n] mask.
 
-A batch with one document per row goes straight to the kernel. Otherwise each document's tokens
-are gathered into a row of their own, and rows of similar length share a call. That depends on the
-data, so it is a custom operator: `torch.compile` sees one node of fixed shape.
+Our C++ kernel knows of documents. PyTorch's do not, so for them each document's tokens are gathered
+into a row of their own, and rows of similar length share a call. That depends on the data, so it is
+a custom operator: `torch.compile` sees one node of fixed shape.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retro.ops.attention import attention
+from retro.ops.attention import attention, suits_kernel
 from retro.ops.blocks import (
     Visibility,
     attend_block,
@@ -20,6 +20,7 @@ from retro.ops.blocks import (
     empty_gradients,
     empty_results,
 )
+from retro.ops.cpu import kernels
 from retro.ops.masks import PADDING, document_mask
 
 _CAUSAL = Visibility(is_causal=True)
@@ -81,6 +82,11 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
+def _suits_own_kernel(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> bool:
+    """By the tensors alone, so that both passes make the same choice."""
+    return query.dtype != torch.float32 and suits_kernel(query, key, value, documents)
+
+
 def _uses_cpu_kernel(query: Tensor) -> bool:
     """Elsewhere the ring's kernels serve. PyTorch's choice, cuDNN, plans anew for each shape."""
     return query.is_cpu
@@ -109,6 +115,9 @@ def _kernel_backward(grad: Tensor, *saved: Tensor) -> list[Tensor]:
 
 @torch.library.custom_op("retro::causal_attention", mutates_args=())
 def _forward(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> list[Tensor]:
+    if _suits_own_kernel(query, key, value, documents):
+        totals = query.new_empty(query.shape[:3], dtype=torch.float32)
+        return [kernels.attention(query, key, value, documents.long(), None, totals), totals]
     if _is_plain(documents):
         return [x.contiguous() for x in _kernel(query, key, value)]
     outputs = [x.zero_() for x in empty_results(query, key, value, documents)]
@@ -121,6 +130,9 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> li
 
 @torch.library.custom_op("retro::causal_attention_backward", mutates_args=())
 def _backward(grad: Tensor, saved: list[Tensor], documents: Tensor) -> list[Tensor]:
+    query, key, value, *results = saved
+    if _suits_own_kernel(query, key, value, documents):
+        return kernels.attention_backward(grad, query, key, value, documents.long(), None, *results)
     if _is_plain(documents):
         return [x.contiguous() for x in _kernel_backward(grad, *saved)]
     grads = [x.zero_() for x in empty_gradients(grad, saved, documents)]

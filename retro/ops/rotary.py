@@ -1,12 +1,13 @@
 """Rotary positions. Channel j turns with channel j + width / 2."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from retro.config import RetroConfig
+from retro.ops.kernels import Kernels, kernels_for, needs_gradient
 
 
 class Rotation(NamedTuple):
@@ -65,9 +66,50 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     width = rotation.cos.shape[-1]
     if not width:
         return x
+    kernels = kernels_for(x)
+    if kernels and _suits_kernel(x, rotation):
+        return _rotate_fused(x, rotation, kernels)
     if width < x.shape[-1]:
         turned, rest = x.split_with_sizes([width, x.shape[-1] - width], -1)
         return torch.cat([rotate(turned, rotation), rest], -1)
     cos, sin = rotation if x.dtype == rotation.cos.dtype else (y.to(x.dtype) for y in rotation)
     # Not addcmul, which rounds otherwise than transformers does. Pythia magnifies that to 0.1.
     return (x * cos).add_(x.roll(width // 2, -1).mul_(sin))
+
+
+def _suits_kernel(x: Tensor, rotation: Rotation) -> bool:
+    """All heads turn alike, and the rotation is neither learned nor larger than `x`."""
+    shape, table = x.shape, rotation.cos.shape
+    return (
+        3 <= len(table) <= len(shape)
+        and table[-2] == 1
+        and table[-1] <= shape[-1]
+        and table[-1] % 2 == 0
+        and all(table[dim] in (1, shape[dim]) for dim in range(-len(table), -2))
+        and (len(shape) <= 4 or len(table) == 3)
+        and not needs_gradient(*rotation)
+    )
+
+
+def _rotate_fused(x: Tensor, rotation: Rotation, kernels: Kernels) -> Tensor:
+    if x.ndim != 4:
+        rows = x.reshape(x.shape[:-3].numel(), *x.shape[-3:])
+        return _rotate_fused(rows, rotation, kernels).view(x.shape)
+    cos, sin = (y.squeeze(2) if y.ndim == 4 else y.transpose(0, 1) for y in rotation)
+    if needs_gradient(x):
+        return _Rotate.apply(x, cos, sin, False, kernels)
+    return kernels.rotate(x, cos, sin, False)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, backward: bool, kernels: Kernels
+    ) -> Tensor:
+        ctx.options = not backward, kernels
+        ctx.save_for_backward(cos, sin)
+        return kernels.rotate(x, cos, sin, backward)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Rotate.apply(grad, *ctx.saved_tensors, *ctx.options), None, None, None, None

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from retro.ops.cross_entropy import chosen_and_total
 from retro.ops.linear import linear
 from retro.parallel.collectives import enter_shards, join_shards, sum_shards
 from retro.parallel.sharding import Sharding
@@ -35,11 +36,12 @@ class Head(nn.Module):
         return join_shards(self(hidden, table), self.group)[..., : self.vocabulary.size]
 
     def log_probabilities(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
-        """log p of `ids` [..., k], in fp32. Gathers no logits."""
-        logits = self(hidden, table).float()
-        if self.group.size == 1:
-            return logits.log_softmax(-1).gather(-1, ids)
-        is_held, rows = self.vocabulary.locate(ids)
-        chosen = sum_shards(logits.gather(-1, rows) * is_held, self.group)
-        totals = join_shards(logits.logsumexp(-1, keepdim=True), self.group)
-        return chosen - totals.logsumexp(-1, keepdim=True)
+        """log p of `ids` [..., k], in fp32 at least. No rank holds all of its logits at once."""
+        bias, real = self.bias, self.vocabulary.real_size
+        if real < len(table):
+            table, bias = table[:real], None if bias is None else bias[:real]
+        chosen, total = chosen_and_total(
+            enter_shards(hidden, self.group), table, bias, ids - self.vocabulary.start
+        )
+        totals = join_shards(total, self.group)
+        return sum_shards(chosen, self.group) - totals.logsumexp(-1, keepdim=True)

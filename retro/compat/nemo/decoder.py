@@ -17,8 +17,9 @@ from retro.compat.nemo.stack import StackView
 from retro.compat.nemo.steps import Call
 from retro.compat.nemo.view import require_shape
 from retro.errors import require
-from retro.model.block import Stack, final_norm
+from retro.model.block import Stack
 from retro.model.cross_attention import ChunkedCrossAttention
+from retro.model.norm import final_norm
 from retro.ops.masks import document_mask, number_documents
 from retro.pretrained.nemo_names import below, block_names
 

@@ -1,0 +1,127 @@
+"""The `Kernels` of a CPU, then those that only it has."""
+
+import torch
+from torch import Tensor
+
+from retro.ops.cpu.calls import call
+
+NAME = "C++"
+_ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
+
+
+def _like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def softmax(scores: Tensor, scale: float, forbidden: Tensor | None, causal: bool) -> Tensor:
+    call("softmax", scores, float(scale), forbidden, causal, weights := _like(scores))
+    return weights
+
+
+def softmax_backward(grad: Tensor, weights: Tensor, scale: float) -> Tensor:
+    call("softmax_backward", grad, weights, float(scale), result := _like(weights))
+    return result
+
+
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, backward: bool) -> Tensor:
+    call("rotate", x, cos, signed_sin, backward, result := _like(x))
+    return result
+
+
+def paged_attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    block_tables: Tensor,
+    documents: Tensor,
+    rows: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    result = _like(query)
+    call("paged_attention", query, keys, values, block_tables, documents, rows, positions, result)
+    return result
+
+
+def log_sum_exp(logits: Tensor) -> Tensor:
+    call("log_sum_exp", logits, totals := logits.new_empty(len(logits), dtype=torch.float32))
+    return totals
+
+
+def log_sum_exp_backward(logits: Tensor, totals: Tensor, grad: Tensor) -> None:
+    call("log_sum_exp_backward", logits, totals, grad)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a few rows. The weight's own are contiguous."""
+    call("linear", x, weight, bias, result := x.new_empty((*x.shape[:-1], weight.shape[0])))
+    return result
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    centred: bool,
+    epsilon: float,
+    dtype: torch.dtype,
+) -> Tensor:
+    call("norm", x, weight, bias, centred, float(epsilon), result := _like(x, dtype))
+    return result
+
+
+def norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, centred: bool, epsilon: float
+) -> tuple[Tensor, ...]:
+    """The gradients of `x`, the weight and a bias."""
+    sums = x.new_zeros(torch.get_num_threads(), 2, len(weight), dtype=torch.float32)
+    call("norm_backward", grad, x, weight, centred, float(epsilon), result := _like(x), sums)
+    return result, *sums.sum(0)
+
+
+def activate(kind: str, x: Tensor, up: Tensor | None) -> Tensor:
+    """Both are contiguous."""
+    call("activate", _ACTIVATIONS.index(kind), x, up, result := _like(x))
+    return result
+
+
+def activate_backward(
+    kind: str, grad: Tensor, x: Tensor, up: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    grads = _like(x), None if up is None else _like(up)
+    call("activate_backward", _ACTIVATIONS.index(kind), grad.contiguous(), x, up, *grads)
+    return grads
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    totals: Tensor | None = None,
+) -> Tensor:
+    """Among tensors [b, n, heads, size]. Each row's log-sum-exp goes into `totals` [b, q, heads].
+
+    `labels` [b, k] are true at the keys to attend to or, for causal attention, number documents.
+    """
+    key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (key, value))
+    call("attention", query, key, value, labels, bias, result := _like(query), totals)
+    return result
+
+
+def attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    result: Tensor,
+    totals: Tensor,
+) -> list[Tensor]:
+    """The gradients of the query, key, value and any bias."""
+    grads = [_like(x) for x in (query, key, value)]
+    bias_grads = [] if bias is None else [_like(bias).zero_()]
+    inputs = grad, query, key, value, labels, bias, result, totals
+    call("attention_backward", *inputs, *grads, *(bias_grads or [None]))
+    return grads + bias_grads

@@ -1,0 +1,138 @@
+// Tensors as Python describes them, their rows as floats, and sharing work among threads.
+#pragma once
+
+#include <omp.h>
+
+#include <memory>
+
+#include "vector.h"
+
+enum Type : Index { FLOAT, BFLOAT, HALF, BOOL, LONG };  // as in calls.py
+
+struct Tensor {
+  char* data;  // null for None
+  Type type;
+  Index dimensions;
+  const Index *size, *stride;
+
+  explicit operator bool() const { return data; }
+  Index width() const { return size[dimensions - 1]; }
+  Index step() const { return stride[dimensions - 1]; }
+
+  template <class T>
+  T* as(Index offset = 0) const { return reinterpret_cast<T*>(data) + offset; }
+
+  template <class... Indexes>
+  Index at(Indexes... indexes) const {
+    Index offset = 0, dimension = 0;
+    return ((offset += indexes * stride[dimension++]), ...);
+  }
+
+  // A row is a run along the last dimension.
+  Index rows() const {
+    Index count = 1;
+    for (Index d = 0; d < dimensions - 1; d++) count *= size[d];
+    return count;
+  }
+
+  Index row(Index number) const {
+    Index offset = 0;
+    for (Index d = dimensions - 2; d > 0; d--) {
+      offset += number % size[d] * stride[d];
+      number /= size[d];
+    }
+    return offset + number * stride[0];
+  }
+};
+
+// Calls `use` with a pointer of the tensor's own floating type.
+template <class Use>
+INLINE void typed(const Tensor& x, Index offset, Use use) {
+  if (x.type == FLOAT) use(x.as<float>(offset));
+  else if (x.type == BFLOAT) use(x.as<BFloat>(offset));
+  else use(x.as<Half>(offset));
+}
+
+// Kernels work on rows that are widened into the nearest cache, so one form serves every type.
+// Zeros follow, up to a whole vector.
+inline void read(const Tensor& x, Index offset, Index count, float* row) {
+  auto widen = [=, step = x.step()](auto* from) {
+    Index i = 0;
+    for (; step == 1 && i + LANES <= count; i += LANES) store(row + i, load(from + i));
+    for (; i < count; i += LANES) store(row + i, gather(from + i * step, count - i, step));
+  };
+  x.type == BOOL ? widen(x.as<bool>(offset)) : typed(x, offset, widen);
+}
+
+// The tensor's rows are contiguous.
+inline void write(const Tensor& x, Index offset, Index count, const float* row) {
+  typed(x, offset, [=](auto* to) {
+    Index i = 0;
+    for (; i + LANES <= count; i += LANES) store(to + i, load(row + i));
+    if (i == count) return;
+    std::remove_pointer_t<decltype(to)> rest[LANES];
+    store(rest, load(row + i));
+    std::memcpy(to + i, rest, (count - i) * sizeof *to);
+  });
+}
+
+// Floats with no starting value, and room for a vector to run past their end.
+class Buffer {
+  std::unique_ptr<Floats[]> vectors;
+
+ public:
+  explicit Buffer(Index count) : vectors(new Floats[count_of(count, LANES) + 1]) {}
+  operator float*() const { return reinterpret_cast<float*>(vectors.get()); }
+};
+
+inline void clear(float* values, Index count) { std::memset(values, 0, count * sizeof *values); }
+
+inline thread_local int threads = 1;
+constexpr Index WORTH_THREADS = 32768;  // values touched
+
+// `work(first, end, thread)` takes one equal share of `count` items on each thread.
+template <class Work>
+void in_shares(Index count, Index values, Work work) {
+  if (threads == 1 || count < 2 || values < WORTH_THREADS) return work(0, count, 0);
+#pragma omp parallel num_threads(threads)
+  {
+    Index thread = omp_get_thread_num(), team = omp_get_num_threads();
+    work(count * thread / team, count * (thread + 1) / team, thread);
+  }
+}
+
+// For items of unequal size: a thread takes the next when it is free.
+template <class Work>
+void in_turns(Index count, Index values, Work work) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads) \
+    if (count > 1 && values >= WORTH_THREADS)
+  for (Index item = 0; item < count; item++) work(item);
+}
+
+template <class T>
+T next_argument(const Index*& words) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    const Index *start = words, dimensions = words[2];
+    words += 3 + 2 * dimensions;
+    char* data = reinterpret_cast<char*>(start[0]);
+    return {data, Type(start[1]), dimensions, start + 3, start + 3 + dimensions};
+  } else if constexpr (std::is_floating_point_v<T>) {
+    return bits_at<double>(words++);
+  } else {
+    return T(*words++);
+  }
+}
+
+template <class... Arguments>
+void invoke(void (*kernel)(Arguments...), const Index* words) {
+  struct InOrder {  // braces, unlike a call, evaluate from left to right
+    InOrder(void (*kernel)(Arguments...), Arguments... arguments) { kernel(arguments...); }
+  };
+  threads = *words++;
+  InOrder{kernel, next_argument<Arguments>(words)...};
+}
+
+#define EXPORT(kernel) \
+  extern "C" __attribute__((visibility("default"))) void retro_##kernel(const Index* words) { \
+    invoke(kernel, words); \
+  }

@@ -1,0 +1,20 @@
+// The library's entry points. Nothing here depends on PyTorch's or Python's headers.
+#include "activation.h"
+#include "attention_backward.h"
+#include "linear.h"
+#include "norm.h"
+#include "rotary.h"
+
+EXPORT(activate)
+EXPORT(activate_backward)
+EXPORT(attention)
+EXPORT(attention_backward)
+EXPORT(linear)
+EXPORT(log_sum_exp)
+EXPORT(log_sum_exp_backward)
+EXPORT(norm)
+EXPORT(norm_backward)
+EXPORT(paged_attention)
+EXPORT(rotate)
+EXPORT(softmax)
+EXPORT(softmax_backward)

@@ -1,0 +1,34 @@
+// Rotary positions.
+#pragma once
+
+#include "call.h"
+
+inline void rotate(Tensor x, Tensor cos, Tensor signed_sin, bool backward, Tensor result) {
+  const Index length = x.size[1], heads = x.size[2], size = x.size[3];
+  const Index tokens = x.size[0] * length, width = cos.width(), half = width / 2;
+  in_shares(tokens, tokens * heads * size, [&](Index first, Index end, Index) {
+    Buffer cosines(width), sines(width), head(size), turned(heads * size);
+    for (Index token = first; token < end; token++) {
+      const Index b = token / length, n = token % length;
+      auto read_table = [&](const Tensor& table, float* row) {
+        read(table, table.at(table.size[0] > 1 ? b : 0, table.size[1] > 1 ? n : 0), width, row);
+      };
+      read_table(cos, cosines);
+      read_table(signed_sin, sines);
+      for (Index h = 0; h < heads; h++) {
+        read(x, x.at(b, n, h), size, head);
+        // What a part writes past its end, the next one overwrites.
+        float* to = turned + h * size;
+        for (Index own : {Index(0), half}) {
+          const Index other = half - own;
+          const float* sin = sines + (backward ? other : own);
+          for (Index i = 0; i < half; i += LANES)
+            store(to + own + i, load(head + own + i) * load(cosines + own + i) +
+                                    load(head + other + i) * load(sin + i));
+        }
+        for (Index i = width; i < size; i += LANES) store(to + i, load(head + i));
+      }
+      write(result, token * heads * size, heads * size, turned);
+    }
+  });
+}

@@ -1,0 +1,194 @@
+// Vectors as wide as the processor's, and arithmetic on them.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include <immintrin.h>
+#ifdef __AVX512BW__
+#define VECTOR_BITS 512
+#else
+#define VECTOR_BITS 256
+#endif
+#else
+#define VECTOR_BITS 128
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+using Index = int64_t;
+constexpr int LANES = VECTOR_BITS / 32;
+constexpr float NOTHING = -std::numeric_limits<float>::infinity();  // a hidden key's score
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
+struct BFloat { uint16_t bits; };
+struct Half { uint16_t bits; };
+
+constexpr Index count_of(Index n, Index unit) { return (n + unit - 1) / unit; }
+constexpr Index round_up(Index n, Index unit) { return count_of(n, unit) * unit; }
+constexpr Index least(Index a, Index b) { return a < b ? a : b; }
+constexpr Index most(Index a, Index b) { return a > b ? a : b; }
+
+template <class To>
+INLINE To bits_at(const void* place) {
+  To value;
+  std::memcpy(&value, place, sizeof value);
+  return value;
+}
+
+INLINE Floats all(float x) { return x - Floats{}; }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// The compiler is told to fuse nothing by itself, so that rotary positions round as PyTorch's do.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if VECTOR_BITS == 512
+  return _mm512_fmadd_ps(a, b, c);
+#elif VECTOR_BITS == 256
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Floats load(const float* from) { return bits_at<Floats>(from); }
+INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+
+INLINE Floats load(const BFloat* from) {
+#if VECTOR_BITS == 512
+  return Floats(Words(_mm512_cvtepu16_epi32(bits_at<__m256i>(from))) << 16);
+#elif VECTOR_BITS == 256
+  return Floats(Words(_mm256_cvtepu16_epi32(bits_at<__m128i>(from))) << 16);
+#else
+  return Floats(__builtin_convertvector(bits_at<Shorts>(from), Words) << 16);
+#endif
+}
+
+INLINE void store(BFloat* to, Floats x) {
+#ifdef __AVX512BF16__
+  auto narrow = _mm512_cvtneps_pbh(x);
+#else
+  Words to_even = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
+  auto narrow = __builtin_convertvector(x == x ? to_even : Words{} + 0x7fc0, Shorts);
+#endif
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+INLINE Floats load(const Half* from) {
+#if VECTOR_BITS == 512
+  return _mm512_cvtph_ps(bits_at<__m256i>(from));
+#elif VECTOR_BITS == 256
+  return _mm256_cvtph_ps(bits_at<__m128i>(from));
+#else
+  Floats wide;
+  for (int i = 0; i < LANES; i++) wide[i] = bits_at<_Float16>(from + i);
+  return wide;
+#endif
+}
+
+INLINE void store(Half* to, Floats x) {
+#if VECTOR_BITS == 512
+  auto narrow = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif VECTOR_BITS == 256
+  auto narrow = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  _Float16 narrow[LANES];
+  for (int i = 0; i < LANES; i++) narrow[i] = x[i];
+#endif
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+INLINE Floats load(const bool* from) {
+#if VECTOR_BITS == 512
+  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bits_at<__m128i>(from)));
+#elif VECTOR_BITS == 256
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_at<int64_t>(from))));
+#else
+  return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+#endif
+}
+
+// Up to `count` values that lie `step` apart, followed by zeros.
+template <class T>
+__attribute__((noinline)) Floats gather(const T* from, Index count, Index step) {
+  T values[LANES] = {};
+  for (Index i = 0; i < least(count, LANES); i++) values[i] = from[i * step];
+  return load(values);
+}
+
+template <class T>
+INLINE Floats load(const T* from, Index count) {
+  return __builtin_expect(count >= LANES, 1) ? load(from) : gather(from, count, 1);
+}
+
+template <int first, int... lane>
+INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * lane + first)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(2 * lane + first)...});
+#endif
+}
+
+// The even or the odd lanes of `a`, then those of `b`.
+INLINE Floats evens(Floats a, Floats b) {
+  return alternate<0>(a, b, std::make_integer_sequence<int, LANES>{});
+}
+INLINE Floats odds(Floats a, Floats b) {
+  return alternate<1>(a, b, std::make_integer_sequence<int, LANES>{});
+}
+
+INLINE Ints lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return bits_at<Ints>(numbers);
+}
+
+INLINE float sum_of(Floats x) {
+  UNROLLED for (int n = LANES; n > 1; n /= 2) x = evens(x, x) + odds(x, x);
+  return x[0];
+}
+
+INLINE float largest_of(Floats x) {
+  UNROLLED for (int n = LANES; n > 1; n /= 2) x = larger(evens(x, x), odds(x, x));
+  return x[0];
+}
+
+// Lane i is the sum of vectors[i].
+template <int count = LANES>
+INLINE Floats sum_of_each(const Floats* vectors) {
+  if constexpr (count == 1) {
+    return vectors[0];
+  } else {
+    Floats a = sum_of_each<count / 2>(vectors), b = sum_of_each<count / 2>(vectors + count / 2);
+    return evens(a, b) + odds(a, b);
+  }
+}
+
+INLINE void transpose(Floats (&square)[LANES]) {
+  UNROLLED for (int round = 0; round < __builtin_ctz(LANES); round++) {
+    Floats next[LANES];
+    UNROLLED for (int i = 0; i < LANES / 2; i++) {
+      next[i] = evens(square[2 * i], square[2 * i + 1]);
+      next[i + LANES / 2] = odds(square[2 * i], square[2 * i + 1]);
+    }
+    UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
+  }
+}
+
+// e^x = 2^n e^r, with Taylor's series for |r| <= ln(2) / 2. It is exactly 0 below -87.
+INLINE Floats exponential(Floats x) {
+  constexpr float rounder = 12582912;  // 1.5 * 2^23: adding it leaves n in the lowest bits
+  x = x > 88.f ? all(88) : x;
+  Floats shifted = multiply_add(x, all(1.44269504f), all(rounder)), n = shifted - rounder;
+  Floats r = multiply_add(n, all(2.12194440e-4f), multiply_add(n, all(-0.693359375f), x));
+  Floats series = all(1.f / 720);
+  constexpr float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
+  UNROLLED for (float term : terms) series = multiply_add(series, r, all(term));
+  return x < -87.f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}

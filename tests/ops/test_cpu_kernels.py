@@ -1,0 +1,111 @@
+"""The operations that only the C++ kernels have, against plain forms in fp64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from retro.ops import activation, attention, causal, linear, norm, reference
+from retro.ops.cpu import kernels
+from retro.ops.masks import document_mask
+from tests.ops.comparing import DTYPES, assert_matches, strided
+
+pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+seeds = st.integers(0, 2**31)
+lengths = st.sampled_from([1, 3, 4, 17, 33, 64, 127, 200])
+head_shapes = st.sampled_from([(1, 1, 1), (4, 2, 5), (2, 2, 64), (3, 1, 80)])
+
+
+@pytest.fixture(autouse=True)
+def kernels_on_three_threads(monkeypatch):
+    """Even in fp32, which an ordinary pass leaves to PyTorch."""
+    for module in (activation, attention, linear, norm):
+        monkeypatch.setattr(module, "suits_cpu_kernels", lambda x: x.dtype != torch.float64)
+    monkeypatch.setattr(causal, "_suits_own_kernel", attention.suits_kernel)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    called, call = [], kernels.call
+    monkeypatch.setattr(kernels, "call", lambda *words: (called.append(1), call(*words)))
+    yield
+    assert called
+
+
+def heads_of(seed, queries, keys, shape, dtype):
+    torch.manual_seed(seed)
+    heads, kv_heads, size = shape
+    query = torch.randn(2, queries, heads, size, dtype=dtype)
+    key, value = torch.randn(2, keys, kv_heads, 2, size, dtype=dtype).unbind(3)
+    return [strided(x) if seed % 2 else x for x in (query, key, value)]
+
+
+@given(seeds, lengths, lengths, head_shapes, st.booleans())
+def test_masked_attention(dtype, seed, queries, keys, shape, has_bias):
+    tensors = heads_of(seed, queries, keys, shape, dtype)
+    if has_bias:
+        tensors.append(torch.randn(1, shape[0], queries, keys, dtype=dtype))
+    allowed = torch.rand(2, keys) < torch.tensor([[seed % 3 / 2], [0.7]])
+    allowed[1, : keys // 3] = False
+    assert_matches(
+        lambda q, k, v, *bias: attention.attention(q, k, v, allowed, *bias),
+        lambda q, k, v, *bias: reference.attention(q, k, v, ~allowed[:, None], *bias),
+        *tensors,
+        least_scale=2,
+    )
+
+
+@given(seeds, lengths, head_shapes)
+def test_causal_attention(dtype, seed, length, shape):
+    tensors = heads_of(seed, length, length, shape, dtype)
+    documents = (torch.rand(2, length) < 0.02).cumsum(1)
+    documents[0] = documents[0] % 2 << 32  # they come back, and differ only in their upper bits
+    documents[torch.rand(2, length) < 0.1] = -1
+    assert_matches(
+        lambda *heads: causal.causal_attention(*heads, documents),
+        lambda *heads: reference.attention(*heads, document_mask(documents)),
+        *tensors,
+        least_scale=2,
+    )
+
+
+def test_attention_over_many_keys(dtype):
+    allowed = torch.rand(2, 4097) < 0.9
+    assert_matches(
+        lambda *heads: attention.attention(*heads, allowed),
+        lambda *heads: reference.attention(*heads, ~allowed[:, None]),
+        *heads_of(0, 70, 4097, (2, 1, 16), dtype),
+    )
+
+
+@given(seeds, st.integers(1, 32), st.integers(1, 300), st.integers(1, 300), st.booleans())
+def test_linear(dtype, seed, rows, inputs, outputs, has_bias):
+    torch.manual_seed(seed)
+    shapes = [(1, rows, inputs), (outputs, inputs), (outputs,)][: 2 + has_bias]
+    x, *weights = (torch.randn(shape, dtype=dtype) for shape in shapes)
+    assert_matches(linear.linear, F.linear, strided(x), *weights, gradients=False, least_scale=2)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.parametrize("shape", [(5,), (2, 3, 17), (301, 130)])
+def test_norm(dtype, shape, centred):
+    x = strided(torch.randn(shape, dtype=dtype) + 1)
+    weights = torch.randn(1 + centred, shape[-1], dtype=dtype)
+
+    def by(function):
+        return lambda x, weight, bias=None: function(x, weight, bias, centred, 1e-2)
+
+    assert_matches(by(norm.norm), by(reference.norm), x, *weights)
+
+
+@pytest.mark.parametrize("kind", reference.ACTIVATIONS)
+@pytest.mark.parametrize("is_gated", [True, False])
+def test_activation(dtype, kind, is_gated):
+    x, up = 2 * torch.randn(2, 301, 131, dtype=dtype)
+    assert_matches(
+        lambda *tensors: activation.activate(kind, *tensors),
+        lambda *tensors: reference.activate(kind, *tensors),
+        *[strided(x), up][: 1 + is_gated],
+    )
+    far = torch.tensor([-200, -90, 0, 90, 200, torch.nan], dtype=dtype)
+    torch.testing.assert_close(
+        activation.activate(kind, far), reference.activate(kind, far), equal_nan=True
+    )
