@@ -3,6 +3,7 @@
 A program serves one token and one key-value head, so grouped heads read their keys only once.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -48,6 +49,8 @@ def paged_attention(
             height=_side(heads // kv_heads),
             width=_side(size),
             span=_side(min(_MOST_KEYS, TILE // _side(size))),
+            # Three passes on the tensor cores come close to fp32, where one would keep 10 bits.
+            precision="ieee" if query.dtype == torch.float32 else "tf32x3",
         )
     return attended
 
@@ -80,6 +83,7 @@ def _paged_attention(
     height: tl.constexpr,
     width: tl.constexpr,
     span: tl.constexpr,
+    precision: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     token, kv_head = program // kv_heads, program % kv_heads
@@ -106,15 +110,11 @@ def _paged_attention(
         wanted = seen[:, None] & (channels < size)
         key = load_wide(keys + blocks * key_strides[0] + slots * key_strides[1], wanted)
         value = load_wide(values + blocks * value_strides[0] + slots * value_strides[1], wanted)
-        scores = tl.where(seen[None, :], _product(asking, tl.trans(key)) * scale, float("-inf"))
+        scores = tl.dot(asking, tl.trans(key), input_precision=precision) * scale
+        scores = tl.where(seen[None, :], scores, float("-inf"))
         higher, total = fold(scores, peak, total)
-        mixed = mixed * shifted_exp(peak, higher) + _product(shifted_exp(scores, higher), value)
+        mixed *= shifted_exp(peak, higher)
+        mixed += tl.dot(shifted_exp(scores, higher), value, input_precision=precision)
         peak = higher
     attended += (token * kv_heads * group + heads) * size + channels
     tl.store(attended, mixed * reciprocal(total), inside)
-
-
-@triton.jit
-def _product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """On the tensor cores, in three passes that come close to fp32. One would keep 10 bits."""
-    return tl.dot(a, b, input_precision="tf32x3")
