@@ -32,7 +32,7 @@ test-gpu:
 	$(MAKE) --no-print-directory $(VENV)/.installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"PyTorch {torch.__version__} cannot use the GPU; install a CUDA build that suits the driver")'
 	$(BIN)/pytest -m 'skipif(reason="needs a CUDA device")' $(ARGS)
-	RETRO_KERNELS=triton $(BIN)/python benchmarks/kernels.py --device cuda
+	RETRO_KERNELS=triton $(BIN)/python benchmarks/fused.py --device cuda
 
 benchmark: $(VENV)/.installed-dev
 	bash benchmarks/peers/setup.sh $(VENV)-peers
