@@ -1,64 +1,86 @@
-"""Timing entrants in alternation, since a shared machine's speed drifts."""
+"""Running entrants in alternation, since a shared machine's speed drifts."""
 
+import importlib
+import inspect
 import json
 import os
-import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
-PEERS = ("nemo", "retro-pytorch")
-PEER_BASELINES = {
-    "To the faster peer": list(PEERS),
-    "To it, tuned": [f"{peer}, tuned allocator" for peer in PEERS],
-}
+from results import Figures, Samples, add_round
+
 # What the `retro` commands set for themselves.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
 
-Entrants = dict[str, Callable[[], float]]
+Entrants = dict[str, Callable[[], Figures]]
 
 
-def output_of(command: list[str], tuned: bool = False) -> str:
-    environment = os.environ | (TUNED_ALLOCATOR if tuned else {})
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return done.stdout
-
-
-def peer_entrants(venv: Path, task: str, precision: str, steps: int) -> Entrants:
-    def entrant(peer: str, tuned: bool) -> Callable[[], float]:
-        command = [
-            str(venv / "bin/python"),
-            str(Path(__file__).parent / "peers/run.py"),
-            peer,
-            task,
-        ]
-        command += [f"--dtype={'fp32' if precision == '32' else precision}", f"--steps={steps}"]
-        return lambda: json.loads(output_of(command, tuned).splitlines()[-1])["tokens_per_second"]
-
-    return {
-        peer + ", tuned allocator" * tuned: entrant(peer, tuned)
-        for peer in PEERS
-        for tuned in (False, True)
-    }
-
-
-def compare(
-    title: str, entrants: Entrants, rounds: int, baselines: Mapping[str, list[str]]
-) -> None:
-    """Print a table, with a column of ratios to the fastest of each list of `baselines`."""
-    speeds: dict[str, list[float]] = {name: [] for name in entrants}
+def alternate(entrants: Entrants, rounds: int, once: Sequence[str] = ()) -> Samples:
+    """The entrants named in `once` take part in the first round only."""
+    samples: Samples = {}
     for number in range(1, rounds + 1):
         for name, measure in entrants.items():
-            speeds[name].append(measure())
-            print(f"round {number}: {name}: {speeds[name][-1]:,.1f}", file=sys.stderr)
-    medians = {name: statistics.median(values) for name, values in speeds.items()}
-    fastest = [max(medians[name] for name in names) for names in baselines.values()]
-    print(f"| {title} | Tokens/s | Range | {' | '.join(baselines)} |")
-    print("|---" * (3 + len(baselines)) + "|")
-    for name, median in medians.items():
-        spread = f"{min(speeds[name]):,.0f} to {max(speeds[name]):,.0f}"
-        ratios = " | ".join(f"{median / speed:.2f}" for speed in fastest)
-        print(f"| {name} | {median:,.0f} | {spread} | {ratios} |", flush=True)
+            if number == 1 or name not in once:
+                figures = measure()
+                add_round(samples, name, figures)
+                shown = ", ".join(f"{metric} {value:,.1f}" for metric, value in figures.items())
+                print(f"round {number}: {name}: {shown}", file=sys.stderr)
+    return samples
+
+
+def run(command: Sequence[object], tuned: bool = False) -> subprocess.CompletedProcess[str]:
+    """On the CPU, and with the default allocator unless `tuned`."""
+    words = list(map(str, command))
+    environment = {name: x for name, x in os.environ.items() if name not in TUNED_ALLOCATOR}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} | (TUNED_ALLOCATOR if tuned else {})
+    done = subprocess.run(
+        words, input="", capture_output=True, text=True, errors="replace", env=environment
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
+    return done
+
+
+def json_from(command: Sequence[object], tuned: bool = False) -> Any:
+    """The last line that `command` prints."""
+    return json.loads(run(command, tuned).stdout.strip().splitlines()[-1])
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object, tuned: bool = False) -> Any:
+    """Call a function of this folder. Values travel as JSON, and so paths as strings."""
+    names = Path(inspect.getfile(function)).stem, function.__name__
+    return json_from([sys.executable, __file__, *names, json.dumps(arguments, default=str)], tuned)
+
+
+def seconds_of(work: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+@contextmanager
+def timed_calls(owner: object, method: str) -> Iterator[list[tuple[float, float]]]:
+    """Yield a list that gains the start and the end of each call of a method."""
+    spans, original = [], getattr(owner, method)
+
+    @wraps(original)
+    def timed(*arguments: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        result = original(*arguments, **options)
+        spans.append((start, time.perf_counter()))
+        return result
+
+    with mock.patch.object(owner, method, timed):
+        yield spans
+
+
+if __name__ == "__main__":
+    module, name, values = sys.argv[1:]
+    print(json.dumps(getattr(importlib.import_module(module), name)(*json.loads(values))))

@@ -1,66 +1,93 @@
-"""Time `retro train model=benchmark` and its peers in alternation, at one shape.
+"""The speed and memory of `retro train model=benchmark` and of its peers, at one shape.
 
-Our figure is the command's own: wall clock, with data loading, clipping and logging, on real text,
+Our speed is the command's own: wall clock, with data loading, clipping and logging, on real text,
 and counting only the tokens that are not padding. A peer's is a bare step on random tokens.
 """
 
-import argparse
-import csv
+import importlib
 import statistics
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
-import torch
-from rounds import PEER_BASELINES, Entrants, compare, output_of, peer_entrants
+from bench import Bench
+from other_retros import PEERS, SPEED_COLUMNS, TUNED_PEERS, peer_entrants
+from peak import measure_peak
+from peers.resident import memory_since, peak_mib
+from results import Column, Figures, Table, ratio
+from rounds import Entrants, alternate, in_new_process
 
-from retro.config import DatabaseConfig
-from retro.data.corpus import standard_library
-from retro.ops.hardware import best_precision
-from retro.retrieval.prepare import prepare
-
-WARM_UP_STEPS = 2
+WARM_UP_STEPS, TIMED_STEPS = 2, 6
 
 
-def time_ours(db: Path, precision: str, steps: int, compiled: bool) -> float:
+def flops_per_token() -> int:
+    """105 million: two for each multiplication, forwards and twice backwards."""
+    width, vocabulary, length, chunk = 256, 8192, 1024, 64
+    read = 4  # neighbours' tokens for each of the text's
+
+    def layer(keys: int) -> int:
+        return 12 * width**2 + 2 * keys * width
+
+    def crossing(queries: int, sources: int, keys: int) -> int:
+        return 2 * (queries + sources) * width**2 + 2 * queries * keys * width
+
+    decoder = 6 * layer(length // 2) + 2 * crossing(1, read, read * chunk)
+    encoder = 2 * read * layer(2 * chunk) + crossing(read, 1, chunk)
+    return 6 * (decoder + encoder + vocabulary * width)
+
+
+def train_here(db: str, precision: str, steps: int, *overrides: str) -> Figures:
+    """Run the whole command in this process, which must be a new one."""
+    from retro.cli.main import main
+    from retro.cli.process import importing
+
+    with importing():  # these bring Hydra, Lightning and megatron-core
+        importlib.import_module("retro.cli.train")
+        importlib.import_module("retro.training.run")
+        from retro.training.metrics import read_metrics
+
+    imports = peak_mib()
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
-        command = [sys.executable, "-m", "retro", "train", f"--db={db}", f"--out={run}"]
-        command += [
-            "model=benchmark",
-            f"compile={compiled}",
+        sys.argv = [
+            *("retro", "train", f"--db={db}", f"--out={run}", "model=benchmark", *overrides),
             "trainer.accelerator=cpu",
             f"trainer.precision={precision}",
             f"trainer.max_steps={WARM_UP_STEPS + steps}",
             "trainer.log_every_n_steps=1",
             "trainer.limit_val_batches=0",
         ]
-        output_of(command)
-        rows = list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
-    return statistics.median(float(row["tokens_per_second"]) for row in rows[WARM_UP_STEPS:])
+        main()
+        rows = read_metrics(run / "metrics.csv")[WARM_UP_STEPS:]
+    speed = statistics.median(row["tokens_per_second"] for row in rows)
+    return {"speed": speed, **memory_since(imports)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, required=True, help="made by peers/setup.sh")
-    parser.add_argument("--precision", choices=["32", "bf16"], help="default: the faster here")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=6, help="timed steps in each round")
-    arguments = parser.parse_args()
-    precision = arguments.precision or best_precision(torch.device("cpu"))
-
-    with tempfile.TemporaryDirectory() as folder:
-        db = Path(folder, "db")
-        prepare(standard_library(), db, DatabaseConfig(vocab_size=8192, chunk_size=64))
-        ours = partial(time_ours, db, precision, arguments.steps)
-        entrants: Entrants = {
-            "retro": partial(ours, compiled=False),
-            "retro, compile=true": partial(ours, compiled=True),
-            **peer_entrants(arguments.peers, "train", precision, arguments.steps),
-        }
-        compare(f"Precision {precision}", entrants, arguments.rounds, PEER_BASELINES)
-
-
-if __name__ == "__main__":
-    main()
+def section(bench: Bench) -> list[Table]:
+    ours = partial(in_new_process, train_here, bench.db, bench.precision, TIMED_STEPS)
+    entrants: Entrants = {
+        "peak": partial(measure_peak, bench.precision),
+        "retro": partial(ours, "compile=false"),
+        "retro, compile=true": partial(ours, "compile=true"),
+        **peer_entrants(bench, "train", TIMED_STEPS),
+    }
+    samples = alternate(entrants, bench.rounds)
+    peaks, flops = samples.pop("peak")["gigaflops"], flops_per_token()
+    for row in samples.values():
+        row["share"] = [x * flops / (1e9 * y) for x, y in zip(row["speed"], peaks, strict=True)]
+    speed = [*SPEED_COLUMNS, Column("Share of the peak", "share", ".0%")]
+    note = (
+        f"A share counts {flops / 1e6:.0f} MFLOP per token, against the peak in the same round: "
+        f"{', '.join(f'{x:.0f}' for x in peaks)} GFLOP/s."
+    )
+    memory = [
+        Column("Whole, MiB", "whole"),
+        Column("Above imports, MiB", "above_imports"),
+        ratio("To the smaller peer", "above_imports", *PEERS, less_is_better=True),
+        ratio("To it, tuned", "above_imports", *TUNED_PEERS, less_is_better=True),
+    ]
+    return [
+        Table(f"RETRO training, {bench.dtype}", speed, samples, [note]),
+        Table(f"Peak memory in training, {bench.dtype}", memory, samples),
+    ]

@@ -1,0 +1,95 @@
+"""The share of generation that goes to searching and to reading passages, at the quickstart's size.
+
+Prompts are held-out text, which the search leaves out. A trained model continues them as it likes.
+An untrained one would write rare tokens, which are cheap to search for, so each token that it
+samples is replaced with the one that the text really has.
+"""
+
+import time
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from bench import Bench, untrained
+from results import Column, Figures, Samples, Table, add_round
+from rounds import in_new_process, timed_calls
+
+from retro import Database, Engine, SamplingParams
+from retro.config import DatabaseConfig
+from retro.data.corpus import standard_library
+from retro.inference.batcher import Batcher
+from retro.inference.sequence import Request
+from retro.inference.step import Outcome
+from retro.retrieval.prepare import prepare
+
+BATCHES, TEXTS, PROMPT, NEW_TOKENS = (1, 8), 16, 32, 96  # the last two fill a window of `tiny`
+PARAMS = SamplingParams(max_new_tokens=NEW_TOKENS, temperature=0.6, seed=0, ignore_eos=True)
+
+
+def held_out(db: Database, rng: np.random.Generator) -> list[list[int]]:
+    store, length = db.table("validation").text, PROMPT + NEW_TOKENS
+    documents = rng.choice(np.flatnonzero(store.lengths > 4 * length), TEXTS)
+    starts = rng.integers(store.lengths[documents] - length)
+    return store.read(np.stack([documents, starts], axis=1), length).tolist()
+
+
+def following(texts: list[list[int]]) -> AbstractContextManager[object]:
+    """Make each request take its next token from the text that it began with."""
+    by_prompt, record = {tuple(text[:PROMPT]): text for text in texts}, Request.record
+
+    def replace(request: Request, outcome: Outcome) -> None:
+        outcome.token = by_prompt[tuple(request.prompt.tokens)][len(request.tokens)]
+        record(request, outcome)
+
+    return mock.patch.object(Request, "record", replace)
+
+
+def time_batches(engine: Engine, texts: list[list[int]], batch: int) -> Figures:
+    prompts = [text[:PROMPT] for text in texts]
+    batches = [prompts[first : first + batch] for first in range(0, len(texts), batch)]
+    with timed_calls(Batcher, "_retrieve") as calls:
+        start = time.perf_counter()
+        completions = [x for together in batches for x in engine.generate(together, PARAMS)]
+        seconds = time.perf_counter() - start
+    retrieving = sum(end - start for start, end in calls)
+    found = [len(passages) for x in completions for passages in x.sources]
+    return {
+        "share": retrieving / seconds,
+        "milliseconds": 1e3 * retrieving / len(found),
+        "speed": len(texts) * NEW_TOKENS / seconds,
+        "found": sum(found) / len(found),
+    }
+
+
+def measure(path: str, run: str | None, precision: str, rounds: int) -> Samples:
+    db, rng = Database.open(path), np.random.default_rng(0)
+    model = run or untrained("tiny", db, precision)
+    engine = Engine(model, db.without_validation(), precision=precision if run else None)
+    samples: Samples = {}
+    for number in range(1 + rounds):  # the first warms up
+        for batch in BATCHES:
+            texts = held_out(db, rng)
+            with nullcontext() if run else following(texts):
+                figures = time_batches(engine, texts if number else texts[:batch], batch)
+            if number:
+                add_round(samples, f"batch {batch}", figures)
+    return samples
+
+
+def section(bench: Bench) -> list[Table]:
+    run: Path | None = None
+    if bench.quickstart:
+        db, run = bench.quickstart / "db", bench.quickstart / "retro"
+        note = "The quickstart's trained model samples its own text."
+    else:
+        db = prepare(standard_library(), bench.scratch / "quickstart", DatabaseConfig()).path
+        note = "An untrained `tiny` samples each token, and is then given that of held-out text."
+    columns = [
+        Column("Share of the time", "share", ".1%"),
+        Column("Milliseconds per chunk", "milliseconds", ".2f"),
+        Column("Tokens/s", "speed"),
+        Column("Neighbours found per chunk", "found", ".1f"),
+    ]
+    samples = in_new_process(measure, db, run, bench.precision, bench.rounds)
+    return [Table(f"Live retrieval, {bench.dtype}", columns, samples, [note])]
