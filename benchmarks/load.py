@@ -21,7 +21,7 @@ import httpx2 as httpx
 
 from retro import Engine, SamplingParams
 
-SMALL = {"cache_tokens": 256, "block_size": 4, "max_batch_size": 16, "max_queue": 44}
+SMALL = {"cache_tokens": 96, "block_size": 4, "max_batch_size": 16, "max_queue": 44}
 _DISTINCT = 40
 _PATIENCE_SECONDS = 300
 _TLS = ssl.create_default_context()  # unused, and slow to make for each client

@@ -66,6 +66,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         _serve,
         _convert,
         _db,
+        _doctor,
     )
     for add in adders:
         add(commands)
@@ -142,6 +143,13 @@ def _plan(commands: Any) -> None:
     _add_init(parser)
     _add_run_settings(parser)
     parser.set_defaults(multirun=False)
+
+
+def _doctor(commands: Any) -> None:
+    summary = "Show which kernel each operation uses on this machine, and check it"
+    parser = _command(commands, "doctor", "doctor:run", summary)
+    _add_precision(parser)
+    _add_json(parser)
 
 
 def _add_run_settings(parser: _Parser) -> Any:
@@ -328,15 +336,19 @@ def _add_reading_options(parser: _Parser) -> None:
 
 def _add_model(parser: _Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    parser.add_argument(
-        "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
-    )
+    _add_precision(parser)
     parser.add_argument(
         "--tensor-parallel",
         type=int,
         default=1,
         metavar="N",
         help="devices that share one copy (default: 1)",
+    )
+
+
+def _add_precision(parser: _Parser) -> None:
+    parser.add_argument(
+        "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
     )
 
 

@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> None:
     if has_peers() and int(os.environ["RANK"]):
         return _follow(_open(arguments, config))
     with bind(config) as listener, closing((batcher := _open(arguments, config)).executor):
-        server = Server(batcher, config, listener, arguments.model, key and key.strip())
+        server = Server(batcher, config, listener, _name_of(arguments.model), key and key.strip())
 
         def drain(*_: object) -> None:
             _on_signals(signal.default_int_handler)
@@ -43,6 +43,11 @@ def run(arguments: Namespace) -> None:
             log.warning("Anyone who reaches this port can read the database; set RETRO_API_KEY")
         log.info("Serving %s at %s", arguments.model, server.url)
         server.run()
+
+
+def _name_of(model: str) -> str:
+    """Clients are not told where a folder lies."""
+    return os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model
 
 
 def _open(arguments: Namespace, config: ServerConfig) -> Batcher:

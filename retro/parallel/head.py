@@ -37,8 +37,8 @@ class Head(nn.Module):
 
     def log_probabilities(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
         """log p of `ids` [..., k], in fp32 at least. No rank holds all of its logits at once."""
-        bias, real = self.bias, self.vocabulary.real_size
-        if real < len(table):
+        bias: Tensor | None = self.bias
+        if (real := self.vocabulary.real_size) < len(table):
             table, bias = table[:real], None if bias is None else bias[:real]
         chosen, total = chosen_and_total(
             enter_shards(hidden, self.group), table, bias, ids - self.vocabulary.start

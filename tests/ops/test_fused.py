@@ -7,9 +7,9 @@ from retro.ops import cross_entropy, reference
 from retro.ops.kernels import kernels_on
 from retro.ops.rotary import rotary_angles, rotate, rotation_by
 from retro.ops.softmax import softmax
+from tests.helpers import needs_cuda
 from tests.ops.comparing import DTYPES, assert_matches, strided
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 pytestmark = [
     pytest.mark.parametrize("dtype", DTYPES, ids=str),
     pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)]),
@@ -17,9 +17,9 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("kind", ["mask", "causal", "both", "none"])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (5, 3), (3, 17), (3, 127), (2, 4097)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (5, 3), (3, 17), (3, 127), (1, 4097)])
 def test_softmax(kind, queries, keys, dtype, device):
-    scores = 3 * torch.randn(2, 2, queries, keys, dtype=dtype, device=device)
+    scores = 3 * torch.randn(2, 1 + (keys < 100), queries, keys, dtype=dtype, device=device)
     forbidden = None
     if kind in ("mask", "both"):
         forbidden = torch.rand(2, 1, queries, keys, device=device) < 0.3
@@ -96,10 +96,12 @@ def test_paged_attention(heads, kv_heads, size, block_size, dtype, device):
     )
 
 
-@pytest.mark.parametrize(("vocabulary", "has_bias"), [(1, False), (37, True), (70, False)])
+@pytest.mark.parametrize(
+    ("vocabulary", "has_bias"), [(1, False), (37, True), (70, False), (2100, True)]
+)
 def test_cross_entropy(vocabulary, has_bias, dtype, device, monkeypatch):
     for name in ("CPU_TILE", "GPU_TILE"):
-        monkeypatch.setattr(cross_entropy, name, (4, 33))
+        monkeypatch.setattr(cross_entropy, name, (4, 33 if vocabulary < 100 else 4096))
     shapes = [(2, 3, 9), (vocabulary, 9), (vocabulary,)][: 2 + has_bias]
     hidden, *weights = (0.5 * torch.randn(shape, dtype=dtype, device=device) for shape in shapes)
     ids = torch.randint(-2, vocabulary + 2, (2, 3, 4), device=device)

@@ -121,7 +121,7 @@ def attention_backward(
 ) -> list[Tensor]:
     """The gradients of the query, key, value and any bias."""
     grads = [_like(x) for x in (query, key, value)]
-    bias_grads = [] if bias is None else [_like(bias).zero_()]
+    bias_grad = None if bias is None else _like(bias).zero_()
     inputs = grad, query, key, value, labels, bias, result, totals
-    call("attention_backward", *inputs, *grads, *(bias_grads or [None]))
-    return grads + bias_grads
+    call("attention_backward", *inputs, *grads, bias_grad)
+    return grads if bias_grad is None else [*grads, bias_grad]

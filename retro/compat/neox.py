@@ -1,0 +1,94 @@
+"""GPT-NeoX's fused softmax and rotary embedding, under its own names."""
+
+import enum
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from retro.errors import require
+from retro.ops.hardware import best_device
+from retro.ops.kernels import kernels_on
+from retro.ops.rotary import rotate, rotation_by
+from retro.ops.softmax import softmax
+
+__all__ = [
+    "FusedScaleMaskSoftmax",
+    "SoftmaxFusionTypes",
+    "fused_apply_rotary_pos_emb",
+    "gpt2_attention_mask_func",
+    "load",
+]
+
+
+class SoftmaxFusionTypes(enum.Enum):
+    upper_triang = 1
+    general = 2
+    none = 3
+
+
+def gpt2_attention_mask_func(attention_scores: Tensor, ltor_mask: Tensor) -> Tensor:
+    """The scores, with the lowest value of their dtype wherever the mask is true."""
+    return attention_scores.masked_fill(ltor_mask.bool(), torch.finfo(attention_scores.dtype).min)
+
+
+class FusedScaleMaskSoftmax(nn.Module):
+    """The fused kinds always sum in fp32, and give zeros in a row that sees no key."""
+
+    def __init__(
+        self,
+        input_in_fp16: bool,
+        input_in_bf16: bool,
+        fusion_type: SoftmaxFusionTypes,
+        mask_func: Callable[[Tensor, Tensor], Tensor] | None,
+        softmax_in_fp32: bool,
+        scale: float | None,
+    ) -> None:
+        super().__init__()
+        require(
+            not (input_in_fp16 and input_in_bf16), "set input_in_fp16 or input_in_bf16, not both"
+        )
+        require(
+            isinstance(fusion_type, SoftmaxFusionTypes),
+            f"fusion_type is {fusion_type!r}; give one of SoftmaxFusionTypes",
+        )
+        require(scale is None or softmax_in_fp32, "a scale needs softmax_in_fp32; set that too")
+        self.fusion_type, self.mask_func, self.scale = fusion_type, mask_func, scale
+        self._widens = softmax_in_fp32 and (input_in_fp16 or input_in_bf16)
+
+    def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`input` is [b, heads, queries, keys], and `mask` is true where attention is forbidden."""
+        require(input.ndim == 4, f"the scores have shape {list(input.shape)}; give 4 dimensions")
+        scale = 1.0 if self.scale is None else self.scale
+        if self.fusion_type is SoftmaxFusionTypes.upper_triang:
+            return softmax(input, scale, causal=True)
+        if self.fusion_type is SoftmaxFusionTypes.general:
+            return softmax(input, scale, mask)
+        scores = input.float() if self._widens else input
+        if self.scale is not None:
+            scores = scores * scale
+        if mask is not None:
+            require(self.mask_func, "SoftmaxFusionTypes.none needs a mask_func for its mask")
+            assert self.mask_func is not None
+            scores = self.mask_func(scores, mask)
+        return scores.softmax(-1).to(input.dtype)
+
+
+def fused_apply_rotary_pos_emb(t: Tensor, freqs: Tensor) -> Tensor:
+    """Turn the leading channels of `t` [n, b, heads, size] by angles [n or more, 1, 1, width]."""
+    shape = list(freqs.shape)
+    require(
+        t.ndim == freqs.ndim == 4
+        and shape[0] >= len(t)
+        and shape[3] <= t.shape[3]
+        and shape[3] % 2 == 0,
+        f"freqs has shape {shape} and t {list(t.shape)}; for t [n, b, heads, size], give "
+        "[n, 1, 1, width], with an even width of at most size",
+    )
+    return rotate(t, rotation_by(freqs[: len(t)]))
+
+
+def load() -> None:
+    """Build the CPU's kernels now, not at their first use."""
+    for device_type in {"cpu", best_device().type}:
+        kernels_on(device_type)
