@@ -1,15 +1,15 @@
 """Contexts for generation, which keep what later tokens need in a cache that the caller owns."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from retro.attention.context import Context, Neighbors, positions_of
 from retro.attention.local import LocalContext
 from retro.config import RetroConfig
-from retro.ops.paged import Indexes, on, packed_positions
+from retro.ops.paged import Indexes, packed_positions
 from retro.ops.paged_attention import PagedAttention
 from retro.parallel.groups import Group
 from retro.parallel.sharding import Sharding
@@ -56,31 +56,37 @@ class Pieces:
 
     def pack(self, x: Indexes) -> Indexes:
         """[b or 1, n] -> [t]: the entries at the positions that are computed."""
-        return np.broadcast_to(x, self.tokens.shape)[packed_positions(self.starts, self.lengths)]
+        rows, positions = self._places
+        return x[rows % len(x), positions]
+
+    @cached_property
+    def _places(self) -> tuple[Indexes, Indexes]:
+        return packed_positions(self.starts, self.lengths)
+
+    def positions(self, config: RetroConfig) -> Indexes:
+        """[t], as the model counts them."""
+        return self.pack(positions_of(config, torch.from_numpy(self.documents)).numpy())
+
+    def attention(self, cache: PagedCache) -> PagedAttention:
+        places = self.block_tables, self.starts, self.lengths, self.documents
+        return PagedAttention(*places, cache.block_size, cache.device)
 
 
 class PagedContext(Context):
-    """The pieces' t tokens, in order, as a batch of `rows` rows."""
+    """Pieces' t tokens, in order, as a batch with the shape of their `positions`."""
 
-    def __init__(self, config: RetroConfig, cache: PagedCache, pieces: Pieces, rows: int = 1):
-        positions = pieces.pack(positions_of(config, torch.from_numpy(pieces.documents)).numpy())
-        super().__init__(config, on(cache.device, positions.reshape(rows, -1)))
-        self._cache = cache
-        self.paged = PagedAttention(
-            pieces.block_tables,
-            pieces.starts,
-            pieces.lengths,
-            pieces.documents,
-            cache.block_size,
-            cache.device,
-        )
+    def __init__(
+        self, config: RetroConfig, cache: PagedCache, paged: PagedAttention, positions: Tensor
+    ) -> None:
+        super().__init__(config, positions)
+        self._cache, self._paged = cache, paged
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
     ) -> Tensor:
         caches = self._cache.keys_and_values[layer]
         packed = query.flatten(0, 1), key.flatten(0, 1), value.flatten(0, 1)
-        return self.paged(*packed, caches, dropout).reshape(query.shape)
+        return self._paged(*packed, caches, dropout).reshape(query.shape)
 
 
 class FillingContext(LocalContext):

@@ -1,6 +1,11 @@
-"""The neighbours that packed pieces of sequences read."""
+"""The neighbours that packed pieces of sequences read.
+
+`Windows` and `Lanes` are worked out in NumPy. What is made of them depends only on their shapes,
+so it can be recorded.
+"""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,54 +18,98 @@ from retro.ops.chunks import MAX_MATCH, chunk_owners, recent_tokens
 from retro.ops.masks import PADDING
 from retro.ops.paged import Indexes, cache_slots, on, packed_positions, read_cache, write_cache
 
+_LEAD = MAX_MATCH - 1
+
 
 def chunks_read(start: int, length: int, chunk_size: int) -> range:
     """The chunks whose neighbours the positions from `start` read. Chunk -1 has none."""
     return range((start + 1) // chunk_size - 1, length // chunk_size)
 
 
-class PackedNeighbors(Neighbors):
-    """A window for each of each piece's `chunks_read`, in order. Their neighbours are all new.
+def _pieces_and_chunks(pieces: Pieces, size: int) -> tuple[Indexes, Indexes]:
+    return packed_positions((pieces.starts + 1) // size - 1, pieces.lengths // size)
 
-    `ids` [w, r, l] are on the device. The pass has the pieces' tokens in `rows` rows.
-    """
 
-    def __init__(self, config: RetroConfig, pieces: Pieces, ids: Tensor, rows: int = 1) -> None:
-        size, device = config.chunk_size, ids.device
-        starts, lengths = pieces.starts, pieces.lengths
-        self._pieces, chunks = packed_positions((starts + 1) // size - 1, lengths // size)
-        self._chunk_starts = chunks * size
-        opening = self._chunk_starts + size - 1
-        first = np.maximum(opening, starts[self._pieces])
-        counts = np.minimum(opening + size, lengths[self._pieces]) - first
+class Windows(NamedTuple):
+    """One for each of each piece's `chunks_read`, in order."""
+
+    tokens: Tensor  # [w, lead + s]: their own, after those that a match looks back on
+    documents: Tensor  # the same
+    two_chunks: Tensor  # [w, 2m]: the documents of the retrieving chunk and the next
+    slots: Tensor  # [w, s]
+    packed: Tensor  # [w, s]: where each lies among the pass's tokens
+    used: Tensor | None  # the flattened slots that hold a token, unless all do
+
+    @classmethod
+    def of(cls, pieces: Pieces, size: int, device: torch.device) -> "Windows":
+        rows, chunks = _pieces_and_chunks(pieces, size)
+        lengths, opening = pieces.lengths[rows], (chunks + 1) * size - 1
+        first = np.maximum(opening, pieces.starts[rows])
+        counts = np.minimum(opening + size, lengths) - first
         steps = np.arange(counts.max())
 
-        def around(x: Indexes, start: Indexes, count: int) -> Tensor:
+        def around(start: Indexes, count: int, *sources: Indexes) -> list[Indexes]:
             """[b, n] -> [w, count], with `PADDING` outside a sequence."""
             positions = start[:, None] + np.arange(count)
-            inside = (positions >= 0) & (positions < lengths[self._pieces, None])
-            return on(
-                device, np.where(inside, x[self._pieces[:, None], positions * inside], PADDING)
-            )
+            inside = (positions >= 0) & (positions < lengths[:, None])
+            places = positions * inside + rows[:, None] * pieces.tokens.shape[1]
+            return [np.where(inside, x.take(places), PADDING) for x in sources]
 
-        lead = MAX_MATCH - 1
-        tokens, documents = (
-            around(x, first - lead, lead + len(steps)) for x in (pieces.tokens, pieces.documents)
+        is_used = steps < counts[:, None]
+        tokens, documents, two_chunks, slots, packed = (
+            on(device, x)
+            for x in (
+                *around(first - _LEAD, _LEAD + len(steps), pieces.tokens, pieces.documents),
+                *around(chunks * size, 2 * size, pieces.documents),
+                (first - opening)[:, None] + steps,
+                (counts.cumsum() - counts)[:, None] + steps * is_used,
+            )
         )
-        two_chunks = around(pieces.documents, self._chunk_starts, 2 * size)
+        used = None if is_used.all() else on(device, np.flatnonzero(is_used))
+        return cls(tokens, documents, two_chunks, slots, packed, used)
+
+
+class Lanes(NamedTuple):
+    """Where windows' keys and values are kept. A lane is left with its piece's last new window."""
+
+    own: Tensor | range  # [w]; consecutive lanes are read without a copy
+    new: Tensor  # [c]: the windows to encode
+    chunk_slots: Tensor  # [c, m]: of their chunks' tokens
+    kept: Tensor  # those of the c that stay in a lane
+    kept_lanes: Tensor
+
+    @classmethod
+    def of(
+        cls, pieces: Pieces, size: int, is_new: Indexes, lanes: Indexes, cache: PagedCache
+    ) -> "Lanes":
+        """From flags `is_new` [w] and the pieces' `lanes` [b]."""
+        rows, chunks = _pieces_and_chunks(pieces, size)
+        own, new, device = lanes[rows], np.flatnonzero(is_new), cache.device
+        if not len(new):
+            none, run = on(device, new), range(own[0], own[-1] + 1)
+            read = run if list(run) == own.tolist() else on(device, own)
+            return cls(read, none, none.view(0, size), none, none)
+        owners, positions = rows[new], chunks[new, None] * size + np.arange(size)
+        slots = cache_slots(pieces.block_tables, owners[:, None], positions, cache.block_size)
+        kept = np.flatnonzero(np.diff(owners, append=-1))
+        return cls(*(on(device, x) for x in (own, new, slots, kept, lanes[owners[kept]])))
+
+
+class PackedNeighbors(Neighbors):
+    """The windows' neighbours `ids` [w, r, l] are all new. The pass has its tokens in `rows`."""
+
+    def __init__(self, config: RetroConfig, windows: Windows, ids: Tensor, rows: int = 1) -> None:
+        size = config.chunk_size
         super().__init__(
             config,
             ids,
-            chunk_owners(two_chunks, size)[:, 0],
-            documents[:, lead:],
-            on(device, (first - opening)[:, None] + steps),
-            recent_tokens(tokens, documents)[:, lead:],
+            chunk_owners(windows.two_chunks, size)[:, 0],
+            windows.documents[:, _LEAD:],
+            windows.slots,
+            recent_tokens(windows.tokens, windows.documents)[:, _LEAD:],
         )
-        self.new_ids, self.new_real_context = ids, two_chunks[:, :size] != PADDING
-        is_used = steps < counts[:, None]
-        self._rows = rows
-        self._packed = on(device, (counts.cumsum() - counts)[:, None] + steps * is_used)
-        self._used = None if is_used.all() else on(device, np.flatnonzero(is_used))
+        self.new_ids, self.new_real_context = ids, windows.two_chunks[:, :size] != PADDING
+        self._packed, self._used, self._rows = windows.packed, windows.used, rows
 
     def to_windows(self, x: Tensor) -> Tensor:
         if self._used is None:
@@ -73,45 +122,33 @@ class PackedNeighbors(Neighbors):
 
 
 class CachedNeighbors(PackedNeighbors):
-    """Only the windows that are `new` [w] are encoded. The others are in the pieces' `lanes` [b].
-
-    `slots` [t] are those of the pass's tokens. A lane is left with its piece's last new window.
-    """
+    """Only the new windows are encoded. `slots` [t] are those of the pass's tokens."""
 
     def __init__(
         self,
         config: RetroConfig,
-        pieces: Pieces,
+        windows: Windows,
         ids: Tensor,
-        new: Indexes,
-        lanes: Indexes,
+        lanes: Lanes,
         cache: PagedCache,
         slots: Tensor,
     ) -> None:
-        super().__init__(config, pieces, ids)
-        self._cache, self._slots, device = cache, slots, cache.device
-        owners = self._pieces[new]
-        positions = self._chunk_starts[new, None] + np.arange(config.chunk_size)
-        chunk_slots = cache_slots(pieces.block_tables, owners[:, None], positions, cache.block_size)
-        kept = np.flatnonzero(np.diff(owners, append=-1))
-        self._chunk_slots, self._new, self._kept, self._kept_lanes = (
-            on(device, x) for x in (chunk_slots, np.flatnonzero(new), kept, lanes[owners[kept]])
-        )
-        self.new_ids, self.new_real_context = ids[self._new], self.new_real_context[self._new]
-        own = lanes[self._pieces]
-        # Consecutive lanes are read without a copy.
-        is_run = not len(owners) and (np.diff(own) == 1).all()
-        self._lanes = slice(own[0], own[-1] + 1) if is_run else on(device, own)
+        super().__init__(config, windows, ids)
+        self._lanes, self._cache, self._slots = lanes, cache, slots
+        self.new_ids, self.new_real_context = ids[lanes.new], self.new_real_context[lanes.new]
 
     def chunk_states(self, states: Tensor) -> Tensor:
         write_cache(self._cache.states, self._slots, states.flatten(0, 1))
-        return read_cache(self._cache.states, self._chunk_slots)
+        return read_cache(self._cache.states, self._lanes.chunk_slots)
 
     def keys_and_values(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
-        lanes = self._cache.neighbors[layer]
-        windows = lanes[:, self._lanes]
-        if len(self._new):
-            projected = torch.stack(project()).to(lanes.dtype)
-            windows[:, self._new] = projected
-            lanes[:, self._kept_lanes] = projected[:, self._kept]
+        stored, (own, new, _, kept, kept_lanes) = self._cache.neighbors[layer], self._lanes
+        if isinstance(own, range):
+            windows = stored[:, own.start : own.stop]
+        else:
+            windows = stored.index_select(1, own)
+        if len(new):
+            projected = torch.stack(project()).to(stored.dtype)
+            windows.index_copy_(1, new, projected)
+            stored.index_copy_(1, kept_lanes, projected.index_select(1, kept))
         return windows[0], windows[1]

@@ -1,26 +1,54 @@
 """Running the model on one step's pieces, in this process."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from retro.attention.paged import PagedCache, PagedContext, Pieces
-from retro.attention.paged_neighbors import CachedNeighbors, chunks_read
+from retro.attention.paged_neighbors import CachedNeighbors, Lanes, Windows, chunks_read
 from retro.config.serving import Capacity
 from retro.errors import RetroError, require
+from retro.inference.replays import Replays
 from retro.inference.sampling import logprobs, penalised, sample
 from retro.inference.step import Outcome, Piece
 from retro.model.copy_head import Candidates
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
+from retro.ops.blocks import wide_dtype
 from retro.ops.paged import Indexes, on
+from retro.ops.paged_attention import PagedAttention
 from retro.retrieval.prompts import neighbor_ids
 
 _SCORED_AT_ONCE = 256  # positions, whose logits all exist together
+_WIDTH_STEP = 256
 
 LogitsAt = Callable[[Sequence[int]], Tensor]
+
+
+class _Plan(NamedTuple):
+    """All that the model needs to know of a step."""
+
+    ids: Tensor  # [1, t]
+    positions: Tensor  # [1, t]
+    paged: PagedAttention
+    neighbors: tuple[Windows, Tensor, Lanes] | None
+
+    @property
+    def is_routine(self) -> bool:
+        """Each piece is one token, and nothing is encoded."""
+        return self.paged.is_decoding and not (self.neighbors and len(self.neighbors[2].new))
+
+    @property
+    def inputs(self) -> list[Hashable]:
+        inputs: list[Hashable] = [self.ids, self.positions, self.paged.slots, *self.paged.indexes]
+        if self.neighbors:
+            windows, ids, lanes = self.neighbors
+            inputs += (*windows, ids, lanes.own)
+        return inputs
 
 
 class Runner:
@@ -28,6 +56,7 @@ class Runner:
         self.model, self.config = model, model.config
         groups = model.groups
         require(groups.pipeline.size == groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
+        self._replays = Replays(model)
         sizes = capacity.blocks, capacity.block_size, capacity.max_batch_size
         try:
             self.cache = PagedCache(self.config, groups.tensor, *sizes, like=model.embedding.weight)
@@ -58,41 +87,69 @@ class Runner:
 
     def _forward(self, pieces: list[Piece]) -> LogitsAt:
         """Fill the cache. The result gives logits [n, vocabulary] for n of the packed tokens."""
-        tokens = _padded([piece.tokens for piece in pieces], self.config.pad_id)
+        if any(piece.start < piece.prompt_length for piece in pieces):
+            self._replays.check_model()
+        plan = self._plan(pieces)
+        if self._replays.are_possible and plan.is_routine and not torch.is_autocast_enabled("cpu"):
+            logits = self._replays.run(lambda: self._logits(*self._decode(plan)), plan.inputs)
+            return lambda places: logits if len(places) == len(logits) else logits[list(places)]
+        hidden, candidates = self._decode(plan)
+
+        def logits_at(places: Sequence[int]) -> Tensor:
+            wanted = torch.tensor(places, device=hidden.device)
+            own = candidates and Candidates(*(x[:, wanted] for x in candidates))
+            return self._logits(hidden[:, wanted], own)
+
+        return logits_at
+
+    def _decode(self, plan: _Plan) -> tuple[Tensor, Candidates | None]:
+        config, cache = self.config, self.cache
+        context = PagedContext(config, cache, plan.paged, plan.positions)
+        if plan.neighbors:
+            context.neighbors = CachedNeighbors(config, *plan.neighbors, cache, plan.paged.slots)
+        with _evaluating(self.model):
+            return self.model.decode(plan.ids, context), self.model.candidates(context.neighbors)
+
+    def _logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
+        logits = self.model.logits(hidden, candidates)[0]
+        return logits.to(wide_dtype(logits))
+
+    def _plan(self, pieces: list[Piece]) -> _Plan:
+        config, cache = self.config, self.cache
+        # A width that seldom changes lets one recording serve many steps.
+        width = -(-max(len(piece.tokens) for piece in pieces) // _WIDTH_STEP) * _WIDTH_STEP
+        tokens = _padded([piece.tokens for piece in pieces], width, config.pad_id)
         batch = Pieces(
             tokens,
             self.model.documents_of(torch.from_numpy(tokens)).numpy(),
             np.array([piece.start for piece in pieces]),
             np.array([len(piece.tokens) for piece in pieces]),
-            _padded([piece.blocks for piece in pieces], 0),
+            _padded([piece.blocks for piece in pieces], -(-width // cache.block_size), 0),
         )
-        context = PagedContext(self.config, self.cache, batch)
-        if any(piece.neighbor_ids is not None for piece in pieces):
-            context.neighbors = self._neighbors(pieces, batch, context.paged.slots)
-        with _evaluating(self.model):
-            hidden = self.model.decode(on(self.cache.device, batch.pack(tokens)[None]), context)
-        candidates = self.model.candidates(context.neighbors)
+        reads = any(piece.neighbor_ids is not None for piece in pieces)
+        return _Plan(
+            on(cache.device, batch.pack(tokens)[None]),
+            on(cache.device, batch.positions(config)[None]),
+            batch.attention(cache),
+            self._neighbors(pieces, batch) if reads else None,
+        )
 
-        def logits_at(places: Sequence[int]) -> Tensor:
-            wanted = torch.tensor(places, device=hidden.device)
-            own = candidates and Candidates(*(x[:, wanted] for x in candidates))
-            return self.model.logits(hidden[:, wanted], own)[0]
-
-        return logits_at
-
-    def _neighbors(self, pieces: list[Piece], batch: Pieces, slots: Tensor) -> CachedNeighbors:
-        ids, new = [], []
+    def _neighbors(self, pieces: list[Piece], batch: Pieces) -> tuple[Windows, Tensor, Lanes]:
+        ids, new, size, cache = [], [], self.config.chunk_size, self.cache
         for piece in pieces:
             if piece.neighbor_ids is None:
-                windows = len(chunks_read(piece.start, len(piece.tokens), self.config.chunk_size))
+                windows = len(chunks_read(piece.start, len(piece.tokens), size))
                 ids.append(neighbor_ids(self.config, [[]] * windows))
                 new += [False] * windows
             else:
                 ids.append(piece.neighbor_ids)
                 new += piece.new_neighbors
-        joined = on(self.cache.device, np.concatenate(ids))
         lanes = np.array([piece.lane for piece in pieces])
-        return CachedNeighbors(self.config, batch, joined, np.array(new), lanes, self.cache, slots)
+        return (
+            Windows.of(batch, size, cache.device),
+            on(cache.device, np.concatenate(ids)),
+            Lanes.of(batch, size, np.array(new), lanes, cache),
+        )
 
 
 def _draw(logits: Tensor, piece: Piece) -> Outcome:
@@ -119,13 +176,14 @@ def _score(logits_at: LogitsAt, piece: Piece, first: int, outcome: Outcome) -> N
 
 
 def _are_finite(logits: Tensor) -> list[bool]:
-    return logits.amax(-1).isfinite().tolist()
+    return [math.isfinite(x) for x in logits.amax(-1).tolist()]
 
 
-def _padded(rows: Sequence[Sequence[int]], fill: int) -> Indexes:
-    padded = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        target[: len(row)] = row
+def _padded(rows: Sequence[Sequence[int]], width: int, fill: int) -> Indexes:
+    """[rows, width]. A prompt that is computed in pieces already has its later blocks."""
+    padded = np.full((len(rows), width), fill, dtype=np.int64)
+    for number, row in enumerate(rows):
+        padded[number, : len(row)] = row[:width]
     return padded
 
 

@@ -84,7 +84,9 @@ def sample(logits: Tensor, params: SamplingParams, generator: torch.Generator | 
     only in a near tie. A single number held against cumulative sums would be far more sensitive.
     """
     if params.temperature == 0:
-        return int(logits.argmax())
+        # NumPy's is vectorised, and many times faster.
+        is_plain = logits.is_cpu and logits.dtype == torch.float32
+        return int((logits.numpy(force=True) if is_plain else logits).argmax())
     temperature = max(params.temperature, 1e-30)  # a GPU multiplies by its inverse
     probabilities = ((logits.double() - logits.max()) / temperature).softmax(-1)
     if 0 < params.top_k < len(logits):

@@ -24,6 +24,7 @@ class Seat:
     computed: int = 0  # positions, including those of the step that is being planned
     _keys: list[bytes] = field(default_factory=list)
     _chunk_in_lane: int | None = None
+    _latest_ids: tuple[range, Array] | None = None
 
     @property
     def pending(self) -> int:
@@ -77,6 +78,7 @@ class Seat:
         )
 
     def _neighbor_ids(self, chunks: range) -> Array:
-        return neighbor_ids(
-            self.config, [self.request.sources[n] if n >= 0 else [] for n in chunks]
-        )
+        if self._latest_ids is None or self._latest_ids[0] != chunks:
+            passages = [self.request.sources[n] if n >= 0 else [] for n in chunks]
+            self._latest_ids = chunks, neighbor_ids(self.config, passages)
+        return self._latest_ids[1]

@@ -33,12 +33,11 @@ class PagedAttention:
         rows, positions = packed_positions(starts, lengths)
         self.slots = on(device, cache_slots(block_tables, rows, positions, block_size))  # [t]
         self._layout = block_tables, starts, lengths, documents, block_size, device
-        self._indexes = [
+        self.indexes = [
             on(device, np.ascontiguousarray(x, np.int64))
             for x in (block_tables, documents, rows, positions)
         ]
-        # A GPU's kernel takes one query at a time, which would be slow for a prompt.
-        self._suits_kernel = device.type == "cpu" or len(rows) == len(starts)
+        self.is_decoding = len(rows) == len(starts)
 
     def __call__(
         self,
@@ -58,12 +57,12 @@ class PagedAttention:
         kernels = kernels_for(query)
         if (
             kernels
-            and self._suits_kernel
+            and (query.is_cpu or self.is_decoding)  # a GPU's takes one query at a time
             and not (dropout or needs_gradient(query))
             and query.dtype == keys.dtype == values.dtype
             and keys.stride(-1) == values.stride(-1) == 1
         ):
-            return kernels.paged_attention(query, keys, values, *self._indexes)
+            return kernels.paged_attention(query, keys, values, *self.indexes)
         return self._gathering(query, keys, values, dropout)
 
     @cached_property

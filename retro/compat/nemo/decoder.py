@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from retro.attention.context import Context
 from retro.attention.local import LocalContext, LocalNeighbors
 from retro.attention.paged import FillingContext, PagedCache, PagedContext, Pieces
-from retro.attention.paged_neighbors import PackedNeighbors
+from retro.attention.paged_neighbors import PackedNeighbors, Windows
 from retro.compat.nemo.basics import LayerType
 from retro.compat.nemo.options import require_unused
 from retro.compat.nemo.stack import StackView
@@ -21,6 +21,7 @@ from retro.model.block import Stack
 from retro.model.cross_attention import ChunkedCrossAttention
 from retro.model.norm import final_norm
 from retro.ops.masks import document_mask, number_documents
+from retro.ops.paged import on
 from retro.pretrained.nemo_names import below, block_names
 
 Pair = tuple[Tensor, Tensor]  # the residual stream and the next sublayer's input, each [n, b, d]
@@ -148,9 +149,11 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         rows, length = real.shape
         lengths, tables = np.full(rows, length), np.arange(rows)[:, None]
         pieces = Pieces(tokens.cpu().numpy(), documents.cpu().numpy(), lengths - 1, lengths, tables)
-        context = PagedContext(config, self._cache, pieces, rows)
+        positions = on(real.device, pieces.positions(config)[:, None])
+        context = PagedContext(config, self._cache, pieces.attention(self._cache), positions)
         if ids is not None:
-            context.neighbors = PackedNeighbors(config, pieces, ids[:, -1], rows)
+            windows = Windows.of(pieces, config.chunk_size, ids.device)
+            context.neighbors = PackedNeighbors(config, windows, ids[:, -1], rows)
         return context
 
     def _decode(

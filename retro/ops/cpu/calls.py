@@ -2,8 +2,10 @@
 
 import struct
 from array import array
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -11,6 +13,9 @@ from torch import Tensor
 from retro.ops.cpu.build import library
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3, torch.int64: 4}
+
+Listener = Callable[[Callable[[], object], Sequence[object]], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def call(kernel: str, *arguments: Tensor | float | None) -> None:
@@ -27,7 +32,20 @@ def call(kernel: str, *arguments: Tensor | float | None) -> None:
             words += (x.data_ptr(), _TYPES[x.dtype], x.ndim, *x.shape, *x.stride())
         else:
             raise RuntimeError(f"{kernel} was given tensors on both the CPU and {x.device}")
-    _entry_point(kernel)(array("q", words).tobytes())
+    entry_point, packed = _entry_point(kernel), array("q", words).tobytes()
+    entry_point(packed)
+    if listener := _listener.get():
+        listener(partial(entry_point, packed), arguments)
+
+
+@contextmanager
+def reported_to(listener: Listener) -> Iterator[None]:
+    """Give `listener` a way to repeat each call made within, and its arguments."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @cache

@@ -75,12 +75,20 @@ void attend_in_place(const Scene& scene, Index q, Index first_head, Index heads,
   for (Index k = 0; k < count; k += LANES)
     for (Index h = 0; h < heads; h++) {
       Floats sums[LANES] = {};
-      const Index offset = (first_head + h) / group * key_step;
-      for (Index c = 0; c < size; c += LANES) {
+      const Index key_head = (first_head + h) / group, offset = key_head * key_step;
+      const Seen* now = &seen[k];
+      // Blocks lie anywhere, so the processor cannot foresee the next keys, or these values.
+      if ((first_head + h) % group == 0)
+        for (int i = 0; i < LANES; i++)
+          for (Index c = 0; c < size; c += 64 / sizeof(T)) {
+            __builtin_prefetch(now[k + LANES < count ? i + LANES : i].key + offset + c);
+            __builtin_prefetch(now[i].value + key_head * value_step + c, 0, 2);
+          }
+      over_vectors(size, [&](Index c, Index rest) ALWAYS_INLINE {
         const Floats own = load(rows[h] + c);
         UNROLLED for (int i = 0; i < LANES; i++)
-          sums[i] = multiply_add(own, load(seen[k + i].key + offset + c, size - c), sums[i]);
-      }
+          sums[i] = multiply_add(own, load(now[i].key + offset + c, rest), sums[i]);
+      });
       store(scores[h] + k, sum_of_each(sums));
     }
   Buffer bias(scene.keys);
@@ -97,14 +105,16 @@ void attend_in_place(const Scene& scene, Index q, Index first_head, Index heads,
   for (Index k = 0; k < count; k += LANES)
     for (Index h = 0; h < heads; h++) {
       const Index offset = (first_head + h) / group * value_step;
-      for (Index c = 0; c < size; c += LANES) {
-        Floats sums[2] = {load(rows[h] + c)};
+      const Seen* now = &seen[k];
+      float *row = rows[h], *weights = scores[h] + k;
+      over_vectors(size, [=](Index c, Index rest) ALWAYS_INLINE {
+        Floats sums[2] = {load(row + c)};
         UNROLLED for (int i = 0; i < LANES; i++) {
-          const Floats value = load(seen[k + i].value + offset + c, size - c);
-          sums[i % 2] = multiply_add(all(scores[h][k + i]), value, sums[i % 2]);
+          const Floats value = load(now[i].value + offset + c, rest);
+          sums[i % 2] = multiply_add(all(weights[i]), value, sums[i % 2]);
         }
-        store(rows[h] + c, sums[0] + sums[1]);
-      }
+        store(row + c, sums[0] + sums[1]);
+      });
     }
   for (Index h = 0; h < heads; h++) scene.result.write_from(rows.from(h, 0), q, 1, first_head + h);
 }

@@ -9,9 +9,10 @@ constexpr Index TILE_OUTPUTS = LANES / TILE_ROWS, OUTPUTS_AT_ONCE = 64, READ_AHE
 template <class Word, class T>
 INLINE Floats tile_of_products(Matrix x, const T* const* weights, Index width, const char*& ahead,
                                Index advance) {
-  constexpr Index span = LANES * Word::PER_WORD;
   Floats sums[LANES] = {};
-  auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+  over_vectors<LANES * Word::PER_WORD>(width, [&](Index k, Index count) ALWAYS_INLINE {
+    for (Index byte = 0; byte < advance; byte += 64) __builtin_prefetch(ahead + byte);
+    ahead += advance;
     Floats right[TILE_OUTPUTS];
     UNROLLED for (int j = 0; j < TILE_OUTPUTS; j++) right[j] = Word::words(weights[j] + k, count);
     UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
@@ -19,14 +20,7 @@ INLINE Floats tile_of_products(Matrix x, const T* const* weights, Index width, c
       UNROLLED for (int j = 0; j < TILE_OUTPUTS; j++)
         sums[i * TILE_OUTPUTS + j] = Word::add_product(sums[i * TILE_OUTPUTS + j], left, right[j]);
     }
-  };
-  Index k = 0;
-  for (; k + span <= width; k += span) {
-    for (Index byte = 0; byte < advance; byte += 64) __builtin_prefetch(ahead + byte);
-    ahead += advance;
-    add(k, span);
-  }
-  if (k < width) add(k, width - k);
+  });
   return sum_of_each(sums);
 }
 

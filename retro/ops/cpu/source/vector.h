@@ -17,7 +17,8 @@
 #define VECTOR_BITS 128
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 #define UNROLLED _Pragma("GCC unroll 16")
 
 using Index = int64_t;
@@ -125,6 +126,14 @@ __attribute__((noinline)) Floats gather(const T* from, Index count, Index step) 
 template <class T>
 INLINE Floats load(const T* from, Index count) {
   return __builtin_expect(count >= LANES, 1) ? load(from) : gather(from, count, 1);
+}
+
+// Calls `use(start, count)` for each `span` of a row. Only the last call has a varying count.
+template <Index span = LANES, class Use>
+INLINE void over_vectors(Index width, Use use) {
+  Index start = 0;
+  for (; start + span <= width; start += span) use(start, span);
+  if (start < width) use(start, width - start);
 }
 
 template <int first, int... lane>
