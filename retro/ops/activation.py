@@ -1,5 +1,6 @@
 """The feed-forward's activation."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,14 +10,17 @@ from torch.autograd.function import once_differentiable
 from retro.ops import reference
 from retro.ops.cpu import kernels
 from retro.ops.kernels import needs_gradient, suits_cpu_kernels
+from retro.ops.recipes import with_recipe
 
 
 def activate(kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:
     """One of `reference.ACTIVATIONS` of `x`, times any `up` of the same shape."""
     if not suits_cpu_kernels(x) or (up is not None and up.shape != x.shape):
         return reference.activate(kind, x, up)
-    run = _Activate.apply if needs_gradient(x, up) else kernels.activate
-    return run(kind, x.contiguous(), None if up is None else up.contiguous())
+    x, up = x.contiguous(), None if up is None else up.contiguous()
+    if not needs_gradient(x, up):
+        return kernels.activate(kind, x, up)
+    return with_recipe(_Activate.apply(kind, x, up), partial(kernels.activate, kind), x, up)
 
 
 class _Activate(torch.autograd.Function):

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from retro.ops.blocks import wide_dtype
 from retro.ops.kernels import kernels_for, product_dtype
-from retro.ops.linear import linear
+from retro.ops.linear import product
 
 # Tokens by vocabulary. A CPU's tile stays in its cache, and a GPU's is worth a launch.
-CPU_TILE, GPU_TILE = (2048, 1024), (8192, 8192)
+CPU_TILE, GPU_TILE = (1024, 1024), (8192, 8192)
 
 
 def chosen_and_total(
@@ -37,28 +37,25 @@ def _tiles(
     height, width = CPU_TILE if hidden.is_cpu else GPU_TILE
     for left in range(0, len(table), width):
         columns = slice(left, left + width)
-        weight = table[columns].to(hidden.dtype)
-        shift = None if bias is None else bias[columns].to(hidden.dtype)
+        weight, shift = table[columns], None if bias is None else bias[columns]
         for top in range(0, len(hidden), height):
             rows = slice(top, top + height)
             places = ids[rows] - left
             inside = (places >= 0) & (places < len(weight))
-            logits = linear(hidden[rows], weight, shift)
+            logits = product(hidden[rows], weight.T, hidden.dtype, shift)
             yield rows, columns, weight, logits, places * inside, inside
 
 
 def _log_sum_exp(logits: Tensor) -> Tensor:
     kernels = kernels_for(logits)
-    return kernels.log_sum_exp(logits) if kernels else logits.to(wide_dtype(logits)).logsumexp(-1)
+    return kernels.log_sum_exp(logits) if kernels else logits.logsumexp(-1)
 
 
 def _log_sum_exp_backward(logits: Tensor, totals: Tensor, grad: Tensor) -> Tensor:
-    """In fp32 at least, as a confident token's two terms nearly cancel."""
-    wide = logits.to(wide_dtype(logits))
-    if kernels := kernels_for(wide):
-        kernels.log_sum_exp_backward(wide, totals, grad)
-        return wide
-    return wide.sub_(totals[:, None]).exp_().mul_(grad[:, None])
+    if kernels := kernels_for(logits):
+        kernels.log_sum_exp_backward(logits, totals, grad)
+        return logits
+    return logits.sub_(totals[:, None]).exp_().mul_(grad[:, None])
 
 
 def _empty_results(hidden: Tensor, table: Tensor, bias: Tensor | None, ids: Tensor) -> list[Tensor]:
@@ -99,14 +96,14 @@ def _backward(
     sums = [x.zero_() for x in _empty_gradients(grads, hidden, table, bias, wants_table)]
     hidden_grad, table_grad, bias_grad = sums
     for rows, columns, weight, logits, places, inside in _tiles(hidden, table, bias, ids):
-        wide = _log_sum_exp_backward(logits, totals[rows], total_grad[rows].contiguous())
-        wide.scatter_add_(1, places, chosen_grad[rows] * inside)
+        grad = _log_sum_exp_backward(logits, totals[rows], total_grad[rows].contiguous())
+        # Before any rounding, as a confident token's two terms nearly cancel.
+        grad.scatter_add_(1, places, chosen_grad[rows] * inside)
         if bias is not None:
-            bias_grad[columns] += wide.sum(0)
-        grad = logits.copy_(wide)
-        hidden_grad[rows] += grad @ weight
+            bias_grad[columns] += grad.sum(0)
+        hidden_grad[rows] += product(grad, weight, hidden.dtype)
         if wants_table:
-            table_grad[columns] += grad.T @ hidden[rows]
+            table_grad[columns] += product(grad.T, hidden[rows], hidden.dtype)
     return sums
 
 

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 from retro.ops import reference
 from retro.ops.cpu import kernels
 from retro.ops.kernels import needs_gradient, product_dtype, suits_cpu_kernels
+from retro.ops.recipes import with_recipe
 
 
 def norm(
@@ -23,8 +24,11 @@ def norm(
     if not suits_cpu_kernels(x) or x.shape[-1:] != weight.shape:
         return reference.norm(x, weight, bias, centred, epsilon)
     dtype = product_dtype(x) if feeds_products and x.dtype == torch.float32 else x.dtype
-    run = _Norm.apply if needs_gradient(x, weight, bias) else kernels.norm
-    return run(x, weight, bias, centred, epsilon, dtype)
+    tensors, options = (x, weight, bias), (centred, epsilon, dtype)
+    if not needs_gradient(*tensors):
+        return kernels.norm(*tensors, *options)
+    result = _Norm.apply(*tensors, *options)
+    return with_recipe(result, lambda *kept: kernels.norm(*kept, *options), *tensors)
 
 
 class _Norm(torch.autograd.Function):

@@ -18,7 +18,7 @@ Listener = Callable[[Callable[[], object], Sequence[object]], None]
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
-def call(kernel: str, *arguments: Tensor | float | None) -> None:
+def call(kernel: str, *arguments: Tensor | torch.dtype | float | None) -> None:
     """The kernel takes shapes on trust. A float parameter must be given a `float`."""
     words = [torch.get_num_threads()]
     for x in arguments:
@@ -28,6 +28,8 @@ def call(kernel: str, *arguments: Tensor | float | None) -> None:
             words.append(x)
         elif isinstance(x, float):
             words += struct.unpack("q", struct.pack("d", x))
+        elif isinstance(x, torch.dtype):
+            words.append(_TYPES[x])
         elif x.is_cpu:
             words += (x.data_ptr(), _TYPES[x.dtype], x.ndim, *x.shape, *x.stride())
         else:

@@ -13,6 +13,10 @@ def _like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+def _with_runs(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
 def softmax(scores: Tensor, scale: float, forbidden: Tensor | None, causal: bool) -> Tensor:
     call("softmax", scores, float(scale), forbidden, causal, weights := _like(scores))
     return weights
@@ -54,6 +58,25 @@ def log_sum_exp_backward(logits: Tensor, totals: Tensor, grad: Tensor) -> None:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a few rows. The weight's own are contiguous."""
     call("linear", x, weight, bias, result := x.new_empty((*x.shape[:-1], weight.shape[0])))
+    return result
+
+
+def product(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    precision: torch.dtype,
+    dtype: torch.dtype,
+    row_sums: Tensor | None = None,
+) -> Tensor:
+    """`a` [m, k] times `b` [k, n], with k > 0, rounded to `precision` first and `dtype` last.
+
+    `row_sums` [m] take those of an `a` that is a transposed view.
+    """
+    result = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
+    flips_a, flips_b = row_sums is not None or a.stride(1) != 1, b.stride(1) == 1
+    left, right = _with_runs(a.T if flips_a else a), _with_runs(b if flips_b else b.T)
+    call("product", left, flips_a, right, flips_b, bias, precision, result, row_sums)
     return result
 
 
@@ -104,7 +127,7 @@ def attention(
 
     `labels` [b, k] are true at the keys to attend to or, for causal attention, number documents.
     """
-    key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (key, value))
+    key, value = _with_runs(key), _with_runs(value)
     call("attention", query, key, value, labels, bias, result := _like(query), totals)
     return result
 

@@ -71,8 +71,8 @@ class _Recorder(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        assert not isinstance(result, int | float), f"a replay could not act on what {func} says"
         reads, makes = self._storages([args, kwargs]), self._storages(result)
+        assert makes or not reads or func._schema.is_mutable, f"a replay could not act on {func}"
         if func._schema.is_mutable:
             self.calls.append(_Call(partial(func._op, *args, **kwargs), reads, None))
         elif not (makes <= reads or func.overloadpacket in _ALLOCATIONS):  # as a view's are

@@ -3,6 +3,7 @@
 #include "attention_backward.h"
 #include "linear.h"
 #include "norm.h"
+#include "product.h"
 #include "rotary.h"
 
 EXPORT(activate)
@@ -15,6 +16,7 @@ EXPORT(log_sum_exp_backward)
 EXPORT(norm)
 EXPORT(norm_backward)
 EXPORT(paged_attention)
+EXPORT(product)
 EXPORT(rotate)
 EXPORT(softmax)
 EXPORT(softmax_backward)

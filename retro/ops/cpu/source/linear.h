@@ -1,7 +1,7 @@
 // The product of a few rows with a weight matrix, which is read once, in order, where it lies.
 #pragma once
 
-#include "product.h"
+#include "words.h"
 
 constexpr Index TILE_OUTPUTS = LANES / TILE_ROWS, OUTPUTS_AT_ONCE = 64, READ_AHEAD_BYTES = 4096;
 

@@ -1,137 +1,197 @@
-// Matrix products of words. A word is one float or, where the processor multiplies those, a pair
-// of bf16 values that follow each other in the dimension that is summed.
+// The product of two large matrices. It casts and transposes them, adds the bias and sums the
+// bias's gradient on the way, each of which would otherwise be a pass through memory.
 #pragma once
 
-#include "call.h"
+#include "words.h"
 
-struct Singles {
-  static constexpr Index PER_WORD = 1;
-  static INLINE Floats add_product(Floats sum, Floats a, Floats b) { return multiply_add(a, b, sum); }
+constexpr Index STRIP = TILE_VECTORS * LANES;  // of columns, and a multiple of PACKED
+constexpr Index BLOCK_ROWS = 512, BLOCK_COLUMNS = 256, BLOCK_WORDS = 128, ROWS_PER_PASS = 64;
 
-  template <class T>
-  static INLINE Floats words(const T* from, Index count) { return load(from, count); }
+// A part of a factor: `count` rows of the left one or columns of the right one, by `depth`.
+struct Part {
+  Tensor tensor;  // whose last dimension is contiguous
+  bool is_depth_last;
+  Index first, count, start, depth;
 
-  // A vector of words from PER_WORD vectors that lie `apart`: one after another, or lane by lane.
-  static INLINE Floats in_order(const float* from) { return load(from); }
-  static INLINE Floats across(const float* from, Index) { return load(from); }
-};
-
-#ifdef __AVX512BF16__
-struct Pairs {
-  static constexpr Index PER_WORD = 2;
-  static INLINE Floats add_product(Floats sum, Floats a, Floats b) {
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  Index lines() const { return is_depth_last ? count : depth; }
+  Index length() const { return is_depth_last ? depth : count; }
+  Index at(Index line) const {
+    return is_depth_last ? tensor.at(first + line, start) : tensor.at(start + line, first);
   }
 
-  static INLINE Floats words(const BFloat* from, Index count) {
-    if (__builtin_expect(count >= 2 * LANES, 1)) return bits_at<Floats>(from);
-    return Floats(_mm512_maskz_loadu_epi16((1u << count) - 1, from));
+  // PACKED of its lines as floats, with zeros around them up to `wide`.
+  void read_into(Matrix to, Index from, Index wide) const {
+    for (Index i = 0; i < PACKED; i++) {
+      const Index size = from + i < lines() ? length() : 0;
+      if (size) read(tensor, at(from + i), size, to[i]);
+      if (size < wide) clear(to[i] + size, wide - size);
+    }
   }
 
-  static INLINE Floats in_order(const float* from) {
-    return Floats(_mm512_cvtne2ps_pbh(load(from + LANES), load(from)));
-  }
-
-  static INLINE Floats across(const float* from, Index apart) {
-    const auto halves = __m512i(_mm512_cvtne2ps_pbh(load(from + apart), load(from)));
-    const Ints lane_by_lane = lane_numbers() | (lane_numbers() + LANES) << 16;
-    return Floats(_mm512_permutexvar_epi16(__m512i(lane_by_lane), halves));
-  }
-};
-#endif
-
-// Calls `use` with the kind of word that suits values of this type.
-template <class Use>
-INLINE void with_words(Type type, Use use) {
-#ifdef __AVX512BF16__
-  if (type == BFLOAT) return use(Pairs{});
-#endif
-  use(Singles{});
-}
-
-// A view of floats or words.
-struct Matrix {
-  float* data;
-  Index down, along = 1;  // its strides
-
-  float* operator[](Index row) const { return data + row * down; }
-  Matrix from(Index row, Index column) const { return {(*this)[row] + column * along, down, along}; }
-  Matrix transposed() const { return {data, along, down}; }
-};
-
-// Room for a matrix. Its rows are an odd number of vectors apart, or they would evict each other.
-struct Sheet : Matrix {
-  Buffer buffer;
-  Sheet(Index rows, Index columns)
-      : Matrix{nullptr, (count_of(columns, LANES) | 1) * LANES}, buffer(rows * down) {
-    data = buffer;
-  }
-};
-
-constexpr int TILE_ROWS = 4, TILE_VECTORS = VECTOR_BITS == 512 ? 4 : 2;
-
-template <class Word, int vectors>
-__attribute__((noinline)) void multiply_strip(Matrix a, Matrix b, Matrix c, Index rows, Index depth,
-                                              bool adds) {
-  for (Index row = 0; row < rows; row += TILE_ROWS) {
-    Floats sums[TILE_ROWS][vectors];
-    UNROLLED for (int i = 0; i < TILE_ROWS; i++)
-      UNROLLED for (int j = 0; j < vectors; j++)
-        sums[i][j] = adds ? load(c[row + i] + j * LANES) : Floats{};
-    for (Index k = 0; k < depth; k++) {
-      Floats right[vectors];
-      UNROLLED for (int j = 0; j < vectors; j++) right[j] = load(b[k] + j * LANES);
-      UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-        const Floats left = Floats(Ints{} + bits_at<int32_t>(a[row + i] + k * a.along));
-        UNROLLED for (int j = 0; j < vectors; j++)
-          sums[i][j] = Word::add_product(sums[i][j], left, right[j]);
+  // With the depth first, calls `put(word, column, vector)` for `deep` lines of `wide` values.
+  template <class Word, class Put>
+  INLINE void in_words(Index deep, Index wide, Put put) const {
+    typed(tensor, at(0), [=, pitch = tensor.stride[0], depth = depth, count = count](auto* from) {
+      for (Index line = 0; line < deep; line += Word::PER_WORD) {
+        const auto *first = from + line * pitch, *second = first + pitch;
+        Index j = 0;
+        for (; line + 1 < depth && j + LANES <= count; j += LANES)
+          put(line / Word::PER_WORD, j, Word::across(load(first + j), load(second + j)));
+        for (; j < wide; j += LANES)
+          put(line / Word::PER_WORD, j,
+              Word::across(load(first + j, line < depth ? count - j : 0),
+                           load(second + j, line + 1 < depth ? count - j : 0)));
       }
-    }
-    UNROLLED for (int i = 0; i < TILE_ROWS; i++)
-      UNROLLED for (int j = 0; j < vectors; j++) store(c[row + i] + j * LANES, sums[i][j]);
+    });
   }
-}
+};
 
-// c [rows, columns] becomes, or `adds`, a [rows, depth] times b [depth, columns]. `depth` counts
-// values, and the others are whole tiles and vectors. Only `a` may be transposed.
-template <class Word>
-void multiply(Matrix a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool adds) {
-  Index j = 0, words = depth / Word::PER_WORD;
-  for (; j + TILE_VECTORS * LANES <= columns; j += TILE_VECTORS * LANES)
-    multiply_strip<Word, TILE_VECTORS>(a, b.from(0, j), c.from(0, j), rows, words, adds);
-  for (; j + 2 * LANES <= columns; j += 2 * LANES)
-    multiply_strip<Word, 2>(a, b.from(0, j), c.from(0, j), rows, words, adds);
-  if (j < columns) multiply_strip<Word, 1>(a, b.from(0, j), c.from(0, j), rows, words, adds);
-}
+// Brings a part into the cache, a little at each of `steps` calls, while another is multiplied.
+class Fetcher {
+  const char* line = nullptr;
+  Index lines = 0, pitch = 0, bytes = 0, byte = 0, each = 0;
 
-// The three ways to make words of floats [rows, columns]. Both sizes are multiples of this.
-constexpr Index PACKED = 2 * LANES;
+ public:
+  Fetcher(const Part& part, Index steps) {
+    if (part.count <= 0 || part.depth <= 0) return;
+    const Index size = part.tensor.type == FLOAT ? 4 : 2;
+    line = part.tensor.data + part.at(0) * size;
+    lines = part.lines(), pitch = part.tensor.stride[0] * size, bytes = part.length() * size;
+    each = count_of(lines * count_of(bytes, 64), steps);
+  }
 
-// -> [rows, columns / PER_WORD]: a left factor. It may overwrite its source.
-template <class Word>
-void pack_rows(Matrix from, Matrix to, Index rows, Index columns) {
-  for (Index i = 0; i < rows; i++)
-    for (Index j = 0; j < columns / Word::PER_WORD; j += LANES)
-      store(to[i] + j, Word::in_order(from[i] + j * Word::PER_WORD));
-}
-
-// -> [rows / PER_WORD, columns]: a right factor or, transposed, a left one.
-template <class Word>
-void pack_columns(Matrix from, Matrix to, Index rows, Index columns) {
-  for (Index i = 0; i < rows / Word::PER_WORD; i++)
-    for (Index j = 0; j < columns; j += LANES)
-      store(to[i] + j, Word::across(from[i * Word::PER_WORD] + j, from.down));
-}
-
-// -> [columns / PER_WORD, rows]: the transpose, as a right factor.
-template <class Word>
-void pack_transposed(Matrix from, Matrix to, Index rows, Index columns) {
-  for (Index i = 0; i < rows; i += LANES)
-    for (Index j = 0; j < columns / Word::PER_WORD; j += LANES) {
-      Floats square[LANES];
-      UNROLLED for (int k = 0; k < LANES; k++)
-        square[k] = Word::in_order(from[i + k] + j * Word::PER_WORD);
-      transpose(square);
-      UNROLLED for (int k = 0; k < LANES; k++) store(to[j + k] + i, square[k]);
+  INLINE void step() {
+    for (Index n = 0; n < each && lines; n++) {
+      __builtin_prefetch(line + byte, 0, 2);
+      if ((byte += 64) >= bytes) byte = 0, line += pitch, lines--;
     }
+  }
+};
+
+template <class Word>
+class Block {
+  static constexpr Index DEPTH = BLOCK_WORDS * Word::PER_WORD;
+  Sheet floats{PACKED, DEPTH}, partial{BLOCK_ROWS, BLOCK_COLUMNS};
+  Sheet left_rows{BLOCK_ROWS, BLOCK_WORDS}, left_columns{BLOCK_WORDS, BLOCK_ROWS};
+  Buffer right{BLOCK_WORDS * BLOCK_COLUMNS}, shifts{BLOCK_COLUMNS}, row_sums{BLOCK_ROWS};
+
+  // The right factor is kept a strip after another. This is the rest of one, from a column.
+  static Matrix strip(float* right, size_t column) {
+    return {right + column / STRIP * STRIP * BLOCK_WORDS + column % STRIP, STRIP};
+  }
+
+  Matrix pack_left(const Part& a, bool sums_rows) {
+    const Index deep = round_up(a.depth, PACKED);
+    const Tensor& x = a.tensor;
+    if (!a.is_depth_last) {
+      const Floats ones = Word::across(all(1), all(1));
+      auto put = [=, to = Matrix(left_columns), sums = +row_sums](Index k, Index i, Floats words) {
+        store(to[k] + i, words);
+        if (sums_rows) store(sums + i, Word::add_product(load(sums + i), words, ones));
+      };
+      a.in_words<Word>(deep, a.count, put);
+      return left_columns.transposed();
+    }
+    if (x.type == Word::TYPE && deep == a.depth && a.count % TILE_ROWS == 0 &&
+        x.stride[0] % Word::PER_WORD == 0)  // it is made of words as it lies
+      return {reinterpret_cast<float*>(x.data + a.at(0) * 4 / Word::PER_WORD),
+              x.stride[0] / Word::PER_WORD};
+    for (Index line = 0; line < a.count; line += PACKED) {
+      a.read_into(floats, line, deep);
+      pack_rows<Word>(floats, left_rows.from(line, 0), PACKED, deep);
+    }
+    return left_rows;
+  }
+
+  void pack_right(const Part& b) {
+    const Index deep = round_up(b.depth, PACKED), wide = round_up(b.count, STRIP);
+    if (!b.is_depth_last)
+      return b.in_words<Word>(deep, wide, [to = +right](Index k, Index j, Floats words) {
+        store(strip(to, j)[k], words);
+      });
+    for (Index line = 0; line < wide; line += PACKED) {
+      b.read_into(floats, line, deep);
+      pack_transposed<Word>(floats, strip(right, line), PACKED, deep);
+    }
+  }
+
+  // One tile's share of one run of the depth. The last run writes it out.
+  INLINE void advance(Matrix left, const Part& a, const Part& b, Index i, Index j,
+                      const Tensor& result, bool is_last) {
+    Floats sums[TILE_ROWS][TILE_VECTORS];
+    const Matrix kept = partial.from(i, j), from = a.start ? kept : Matrix{shifts + j, 0};
+    auto each = [&](auto use) ALWAYS_INLINE {
+      UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) use(sums[r][v], r, v * LANES);
+    };
+    each([&](Floats& sum, int r, int c) ALWAYS_INLINE { sum = load(from[r] + c); });
+    add_tile<Word>(sums, left.from(i, 0), strip(right, j), count_of(a.depth, Word::PER_WORD));
+    const Index place = result.at(a.first + i, b.first + j), down = result.stride[0];
+    if (is_last && i + TILE_ROWS <= a.count && j + STRIP <= b.count)
+      return typed(result, place, [&](auto* to) ALWAYS_INLINE {
+        each([&](Floats& sum, int r, int c) ALWAYS_INLINE { store(to + r * down + c, sum); });
+      });
+    each([&](Floats& sum, int r, int c) ALWAYS_INLINE { store(kept[r] + c, sum); });
+    for (Index r = 0; is_last && r < least(TILE_ROWS, a.count - i); r++)
+      write(result, place + r * down, least(STRIP, b.count - j), kept[r]);
+  }
+
+ public:
+  // `a` and `b` have their whole depth. The two after them are those of the next block.
+  void compute(Part a, Part b, Part next_a, Part next_b, Tensor bias, Tensor result, Tensor sums) {
+    const Index depth = a.depth;
+    const Index tiles = count_of(a.count, TILE_ROWS) * count_of(b.count, STRIP);
+    const bool sums_rows = sums && b.first == 0;
+    clear(shifts, BLOCK_COLUMNS);
+    clear(row_sums, BLOCK_ROWS);
+    if (bias) read(bias, bias.at(b.first), b.count, shifts);
+    auto run = [depth](Part part, Index start) {
+      return part.start = start, part.depth = least(DEPTH, depth - start), part;
+    };
+    for (Index start = 0; start < depth; start += DEPTH) {
+      const bool is_last = start + DEPTH >= depth;
+      a = run(a, start), b = run(b, start);
+      const Matrix left = pack_left(a, sums_rows);
+      pack_right(b);
+      Fetcher coming_a(is_last ? run(next_a, 0) : run(a, start + DEPTH), tiles);
+      Fetcher coming_b(is_last ? run(next_b, 0) : run(b, start + DEPTH), tiles);
+      for (Index top = 0; top < a.count; top += ROWS_PER_PASS)
+        for (Index j = 0; j < b.count; j += STRIP)
+          for (Index i = top; i < least(top + ROWS_PER_PASS, a.count); i += TILE_ROWS) {
+            coming_a.step();
+            coming_b.step();
+            advance(left, a, b, i, j, result, is_last);
+          }
+    }
+    if (sums_rows) write(sums, a.first, a.count, row_sums);
+  }
+};
+
+// `a` is [rows, depth] and `b` [columns, depth], unless they are `flipped`. They are multiplied in
+// the given `type`. A flipped `a` may have its `sums` [rows] taken.
+inline void product(Tensor a, bool is_a_flipped, Tensor b, bool is_b_flipped, Tensor bias,
+                    Type type, Tensor result, Tensor sums) {
+  const Index rows = result.size[0], columns = result.size[1], depth = a.size[!is_a_flipped];
+  const Index across = count_of(columns, BLOCK_COLUMNS);
+  const Index width = round_up(count_of(columns, across), STRIP);
+  // Threads get equal numbers of blocks, if that leaves the blocks worth their packing.
+  Index down = count_of(rows, is_a_flipped ? BLOCK_ROWS / 2 : BLOCK_ROWS);
+  while (down * across % threads && down * across < 8 * threads && rows / down > 64) down++;
+  const Index height = round_up(count_of(rows, down), TILE_ROWS);
+  auto left = [&](Index block) {
+    const Index first = block / across * height;
+    return Part{a, !is_a_flipped, first, least(height, rows - first), 0, depth};
+  };
+  auto right = [&](Index block) {
+    const Index first = block % across * width;
+    return Part{b, !is_b_flipped, first, least(width, columns - first), 0, depth};
+  };
+  in_shares(down * across, rows * columns * depth / 64, [&](Index first, Index end, Index) {
+    with_words(type, [&](auto word) {
+      static thread_local Block<decltype(word)> block;  // whose pages are slow to come by
+      for (Index n = first; n < end; n++)
+        if (left(n).count > 0 && right(n).count > 0)
+          block.compute(left(n), right(n), left(n + 1), right(n + 1), bias, result, sums);
+    });
+  });
 }

@@ -5,7 +5,7 @@
 #include <map>
 #include <vector>
 
-#include "product.h"
+#include "words.h"
 
 constexpr int32_t NO_LABEL = -1;
 
