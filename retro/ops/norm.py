@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from retro.ops import reference
 from retro.ops.cpu import kernels
+from retro.ops.cpu.memory import empty_like
 from retro.ops.kernels import needs_gradient, product_dtype, suits_cpu_kernels
 from retro.ops.recipes import with_recipe
 
@@ -24,19 +25,30 @@ def norm(
     if not suits_cpu_kernels(x) or x.shape[-1:] != weight.shape:
         return reference.norm(x, weight, bias, centred, epsilon)
     dtype = product_dtype(x) if feeds_products and x.dtype == torch.float32 else x.dtype
-    tensors, options = (x, weight, bias), (centred, epsilon, dtype)
-    if not needs_gradient(*tensors):
-        return kernels.norm(*tensors, *options)
-    result = _Norm.apply(*tensors, *options)
-    return with_recipe(result, lambda *kept: kernels.norm(*kept, *options), *tensors)
+    if not needs_gradient(x, weight, bias):
+        return kernels.norm(x, weight, bias, centred, epsilon, dtype)
+    standard = empty_like(x, dtype)
+    result = _Norm.apply(x, weight, bias, centred, epsilon, standard)
+    return with_recipe(result, kernels.norm_again, standard, weight, bias)
 
 
 class _Norm(torch.autograd.Function):
+    """Keeps the `standard` rows, in the result's precision, which may be half of the input's."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-        ctx.options, ctx.has_bias = options[:2], bias is not None
-        ctx.save_for_backward(x, weight)
-        return kernels.norm(x, weight, bias, *options)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        centred: bool,
+        epsilon: float,
+        standard: Tensor,
+    ) -> Tensor:
+        kept = standard, x.new_empty(x.shape[:-1].numel(), dtype=torch.float32)
+        ctx.options, ctx.has_bias = (centred, x.dtype), bias is not None
+        ctx.save_for_backward(*kept, weight)
+        return kernels.norm(x, weight, bias, centred, epsilon, standard.dtype, kept)
 
     @staticmethod
     @once_differentiable

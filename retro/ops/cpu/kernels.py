@@ -4,13 +4,10 @@ import torch
 from torch import Tensor
 
 from retro.ops.cpu.calls import call
+from retro.ops.cpu.memory import empty, empty_like
 
 NAME = "C++"
 _ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
-
-
-def _like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def _with_runs(x: Tensor) -> Tensor:
@@ -18,17 +15,17 @@ def _with_runs(x: Tensor) -> Tensor:
 
 
 def softmax(scores: Tensor, scale: float, forbidden: Tensor | None, causal: bool) -> Tensor:
-    call("softmax", scores, float(scale), forbidden, causal, weights := _like(scores))
+    call("softmax", scores, float(scale), forbidden, causal, weights := empty_like(scores))
     return weights
 
 
 def softmax_backward(grad: Tensor, weights: Tensor, scale: float) -> Tensor:
-    call("softmax_backward", grad, weights, float(scale), result := _like(weights))
+    call("softmax_backward", grad, weights, float(scale), result := empty_like(weights))
     return result
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, backward: bool) -> Tensor:
-    call("rotate", x, cos, signed_sin, backward, result := _like(x))
+    call("rotate", x, cos, signed_sin, backward, result := empty_like(x))
     return result
 
 
@@ -41,7 +38,7 @@ def paged_attention(
     rows: Tensor,
     positions: Tensor,
 ) -> Tensor:
-    result = _like(query)
+    result = empty_like(query)
     call("paged_attention", query, keys, values, block_tables, documents, rows, positions, result)
     return result
 
@@ -73,7 +70,7 @@ def product(
 
     `row_sums` [m] take those of an `a` that is a transposed view.
     """
-    result = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
+    result = empty((a.shape[0], b.shape[1]), dtype)
     flips_a, flips_b = row_sums is not None or a.stride(1) != 1, b.stride(1) == 1
     left, right = _with_runs(a.T if flips_a else a), _with_runs(b if flips_b else b.T)
     call("product", left, flips_a, right, flips_b, bias, precision, result, row_sums)
@@ -87,30 +84,37 @@ def norm(
     centred: bool,
     epsilon: float,
     dtype: torch.dtype,
+    kept: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
 ) -> Tensor:
-    call("norm", x, weight, bias, centred, float(epsilon), result := _like(x, dtype))
+    """The two `kept` take the standardised rows, and the factor [rows] that made each so."""
+    call("norm", x, weight, bias, centred, float(epsilon), result := empty_like(x, dtype), *kept)
     return result
 
 
+def norm_again(standard: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return norm(standard, weight, bias, False, -1, standard.dtype)
+
+
 def norm_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, centred: bool, epsilon: float
+    grad: Tensor, standard: Tensor, factors: Tensor, weight: Tensor, centred: bool, dtype: torch.dtype
 ) -> tuple[Tensor, ...]:
-    """The gradients of `x`, the weight and a bias."""
-    sums = x.new_zeros(torch.get_num_threads(), 2, len(weight), dtype=torch.float32)
-    call("norm_backward", grad, x, weight, centred, float(epsilon), result := _like(x), sums)
+    """The gradients of the input, which had the `dtype`, of the weight and of a bias."""
+    sums = factors.new_zeros(torch.get_num_threads(), 2, len(weight))
+    result = empty_like(grad, dtype)
+    call("norm_backward", grad, standard, factors, weight, centred, result, sums)
     return result, *sums.sum(0)
 
 
 def activate(kind: str, x: Tensor, up: Tensor | None) -> Tensor:
     """Both are contiguous."""
-    call("activate", _ACTIVATIONS.index(kind), x, up, result := _like(x))
+    call("activate", _ACTIVATIONS.index(kind), x, up, result := empty_like(x))
     return result
 
 
 def activate_backward(
     kind: str, grad: Tensor, x: Tensor, up: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    grads = _like(x), None if up is None else _like(up)
+    grads = empty_like(x), None if up is None else empty_like(up)
     call("activate_backward", _ACTIVATIONS.index(kind), grad.contiguous(), x, up, *grads)
     return grads
 
@@ -128,7 +132,7 @@ def attention(
     `labels` [b, k] are true at the keys to attend to or, for causal attention, number documents.
     """
     key, value = _with_runs(key), _with_runs(value)
-    call("attention", query, key, value, labels, bias, result := _like(query), totals)
+    call("attention", query, key, value, labels, bias, result := empty_like(query), totals)
     return result
 
 
@@ -143,8 +147,8 @@ def attention_backward(
     totals: Tensor,
 ) -> list[Tensor]:
     """The gradients of the query, key, value and any bias."""
-    grads = [_like(x) for x in (query, key, value)]
-    bias_grad = None if bias is None else _like(bias).zero_()
+    grads = [empty_like(x) for x in (query, key, value)]
+    bias_grad = None if bias is None else empty_like(bias).zero_()
     inputs = grad, query, key, value, labels, bias, result, totals
     call("attention_backward", *inputs, *grads, bias_grad)
     return grads if bias_grad is None else [*grads, bias_grad]

@@ -53,12 +53,17 @@ INLINE void typed(const Tensor& x, Index offset, Use use) {
   else use(x.as<Half>(offset));
 }
 
+constexpr Index PAGE_BYTES = 4096;  // the processor itself fetches ahead only within a page
+
 // Kernels work on rows that are widened into the nearest cache, so one form serves every type.
 // Zeros follow, up to a whole vector.
 inline void read(const Tensor& x, Index offset, Index count, float* row) {
   auto widen = [=, step = x.step()](auto* from) {
     Index i = 0;
-    for (; step == 1 && i + LANES <= count; i += LANES) store(row + i, load(from + i));
+    for (; step == 1 && i + LANES <= count; i += LANES) {
+      __builtin_prefetch(reinterpret_cast<const char*>(from + i) + PAGE_BYTES);
+      store(row + i, load(from + i));
+    }
     for (; i < count; i += LANES) store(row + i, gather(from + i * step, count - i, step));
   };
   x.type == BOOL ? widen(x.as<bool>(offset)) : typed(x, offset, widen);
@@ -68,7 +73,10 @@ inline void read(const Tensor& x, Index offset, Index count, float* row) {
 inline void write(const Tensor& x, Index offset, Index count, const float* row) {
   typed(x, offset, [=](auto* to) {
     Index i = 0;
-    for (; i + LANES <= count; i += LANES) store(to + i, load(row + i));
+    for (; i + LANES <= count; i += LANES) {
+      __builtin_prefetch(reinterpret_cast<char*>(to + i) + PAGE_BYTES, 1);
+      store(to + i, load(row + i));
+    }
     if (i == count) return;
     std::remove_pointer_t<decltype(to)> rest[LANES];
     store(rest, load(row + i));
@@ -101,10 +109,11 @@ void in_shares(Index count, Index values, Work work) {
   }
 }
 
-// For items of unequal size: a thread takes the next when it is free.
+// For items of unequal size: a thread takes the next few when it is free.
 template <class Work>
 void in_turns(Index count, Index values, Work work) {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) \
+  const Index together = most(1, count / (16 * threads));
+#pragma omp parallel for schedule(dynamic, together) num_threads(threads) \
     if (count > 1 && values >= WORTH_THREADS)
   for (Index item = 0; item < count; item++) work(item);
 }

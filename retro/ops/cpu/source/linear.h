@@ -3,7 +3,7 @@
 
 #include "words.h"
 
-constexpr Index TILE_OUTPUTS = LANES / TILE_ROWS, OUTPUTS_AT_ONCE = 64, READ_AHEAD_BYTES = 4096;
+constexpr Index TILE_OUTPUTS = LANES / TILE_ROWS, OUTPUTS_AT_ONCE = 64;
 
 // Lane i * TILE_OUTPUTS + j is the product of row i of `x` with `weights[j]`.
 template <class Word, class T>
@@ -46,7 +46,7 @@ void linear_of(const Tensor& x, const Tensor& weight, const Tensor& bias, const 
         for (int k = 0; k < TILE_OUTPUTS; k++)
           weights[k] = weight.as<T>(weight.at(least(start + j + k, outputs - 1)));
         auto ahead = reinterpret_cast<const char*>(weights[0] + TILE_OUTPUTS * width);
-        ahead += READ_AHEAD_BYTES;
+        ahead += PAGE_BYTES;
         for (Index i = 0; i < tall; i += TILE_ROWS) {
           float tile[LANES];
           store(tile, tile_of_products<Word>(inputs.from(i, 0), weights, width, ahead, advance));

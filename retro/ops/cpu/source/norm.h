@@ -17,7 +17,10 @@ inline float standardise(float* row, Index width, bool centred, float epsilon) {
   return factor;
 }
 
-inline void norm(Tensor x, Tensor weight, Tensor bias, bool centred, float epsilon, Tensor result) {
+// Any `standard` rows and `factors` [rows] are filled for the backward pass. Given a negative
+// `epsilon`, the rows are taken to be standard already.
+inline void norm(Tensor x, Tensor weight, Tensor bias, bool centred, float epsilon, Tensor result,
+                 Tensor standard, Tensor factors) {
   const Index width = x.width(), rows = x.rows();
   in_shares(rows, rows * width, [&](Index first, Index end, Index) {
     Buffer row(width), gains(width), shifts(width);
@@ -25,7 +28,8 @@ inline void norm(Tensor x, Tensor weight, Tensor bias, bool centred, float epsil
     bias ? read(bias, 0, width, shifts) : clear(shifts, round_up(width, LANES));
     for (Index r = first; r < end; r++) {
       read(x, x.row(r), width, row);
-      standardise(row, width, centred, epsilon);
+      const float factor = epsilon < 0 ? 1 : standardise(row, width, centred, epsilon);
+      if (standard) write(standard, r * width, width, row), *factors.as<float>(r) = factor;
       for (Index i = 0; i < width; i += LANES)
         store(row + i, multiply_add(load(row + i), load(gains + i), load(shifts + i)));
       write(result, r * width, width, row);
@@ -34,18 +38,18 @@ inline void norm(Tensor x, Tensor weight, Tensor bias, bool centred, float epsil
 }
 
 // `sums` [threads, 2, width] take each thread's part of the weight's and the bias's gradients.
-inline void norm_backward(Tensor grad, Tensor x, Tensor weight, bool centred, float epsilon,
+inline void norm_backward(Tensor grad, Tensor standard, Tensor factors, Tensor weight, bool centred,
                           Tensor result, Tensor sums) {
-  const Index width = x.width(), rows = x.rows(), padded = round_up(width, LANES);
+  const Index width = grad.width(), rows = grad.rows(), padded = round_up(width, LANES);
   in_shares(rows, rows * width, [&](Index first, Index end, Index thread) {
     Buffer row(width), own(width), gains(width), gain_sums(width), shift_sums(width);
     read(weight, 0, width, gains);
     clear(gain_sums, padded);
     clear(shift_sums, padded);
     for (Index r = first; r < end; r++) {
-      read(x, x.row(r), width, row);
+      read(standard, r * width, width, row);
       read(grad, grad.row(r), width, own);
-      const float factor = standardise(row, width, centred, epsilon);
+      const float factor = *factors.as<float>(r);
       Floats sum = {}, along = {};
       for (Index i = 0; i < width; i += LANES) {
         const Floats given = load(own + i), inner = given * load(gains + i);
