@@ -74,7 +74,8 @@ class Scheduler:
         number = 0
         while number < len(self.running):
             seat = self.running[number]
-            if (blocks := self.allocator.lend(seat.missing_blocks)) is None:
+            missing = seat.missing_blocks
+            if (blocks := self.allocator.lend(missing) if missing else []) is None:
                 self._preempt_latest()
             else:
                 seat.blocks += blocks

@@ -55,8 +55,9 @@ INLINE void along_curve(Activation kind, const float* row, Index count, Use use)
 template <class Work>
 void in_runs(const Tensor& x, Work work) {
   const Index total = x.rows() * x.width();
-  in_shares(count_of(total, ACTIVATED_AT_ONCE), total, [&](Index first, Index end, Index) {
-    for (Index at = first * ACTIVATED_AT_ONCE; first++ < end; at += ACTIVATED_AT_ONCE)
+  in_turns(count_of(total, WORTH_THREADS), total, [&](Index item) {
+    const Index end = least(total, (item + 1) * WORTH_THREADS);
+    for (Index at = item * WORTH_THREADS; at < end; at += ACTIVATED_AT_ONCE)
       work(at, least(ACTIVATED_AT_ONCE, total - at));
   });
 }

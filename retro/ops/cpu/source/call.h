@@ -3,7 +3,9 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <memory>
+#include <vector>
 
 #include "vector.h"
 
@@ -109,13 +111,19 @@ void in_shares(Index count, Index values, Work work) {
   }
 }
 
-// For items of unequal size: a thread takes the next few when it is free.
+// As items and cores differ in speed, a thread that is done with its share helps with the others.
 template <class Work>
 void in_turns(Index count, Index values, Work work) {
-  const Index together = most(1, count / (16 * threads));
-#pragma omp parallel for schedule(dynamic, together) num_threads(threads) \
-    if (count > 1 && values >= WORTH_THREADS)
-  for (Index item = 0; item < count; item++) work(item);
+  struct alignas(64) Share { std::atomic<Index> next; Index end; };
+  const Index team = values < WORTH_THREADS ? 1 : most(1, least(threads, count));
+  std::vector<Share> shares(team);
+  for (Index n = 0; n < team; n++)
+    shares[n].next = count * n / team, shares[n].end = count * (n + 1) / team;
+#pragma omp parallel num_threads(threads) if (team > 1)
+  for (Index turn = 0; turn < team; turn++) {
+    Share& share = shares[(omp_get_thread_num() + turn) % team];
+    for (Index item; (item = share.next++) < share.end;) work(item);
+  }
 }
 
 template <class T>

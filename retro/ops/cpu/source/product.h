@@ -145,16 +145,17 @@ class Block {
     clear(shifts, BLOCK_COLUMNS);
     clear(row_sums, BLOCK_ROWS);
     if (bias) read(bias, bias.at(b.first), b.count, shifts);
-    auto run = [depth](Part part, Index start) {
-      return part.start = start, part.depth = least(DEPTH, depth - start), part;
+    const Index each = a.is_depth_last ? DEPTH : DEPTH / 2;  // so that its packed copy stays near
+    auto run = [=](Part part, Index start) {
+      return part.start = start, part.depth = least(each, depth - start), part;
     };
-    for (Index start = 0; start < depth; start += DEPTH) {
-      const bool is_last = start + DEPTH >= depth;
+    for (Index start = 0; start < depth; start += each) {
+      const bool is_last = start + each >= depth;
       a = run(a, start), b = run(b, start);
       const Matrix left = pack_left(a, sums_rows);
       pack_right(b);
-      Fetcher coming_a(is_last ? run(next_a, 0) : run(a, start + DEPTH), tiles);
-      Fetcher coming_b(is_last ? run(next_b, 0) : run(b, start + DEPTH), tiles);
+      Fetcher coming_a(is_last ? run(next_a, 0) : run(a, start + each), tiles);
+      Fetcher coming_b(is_last ? run(next_b, 0) : run(b, start + each), tiles);
       for (Index top = 0; top < a.count; top += ROWS_PER_PASS)
         for (Index j = 0; j < b.count; j += STRIP)
           for (Index i = top; i < least(top + ROWS_PER_PASS, a.count); i += TILE_ROWS) {
@@ -186,12 +187,11 @@ inline void product(Tensor a, bool is_a_flipped, Tensor b, bool is_b_flipped, Te
     const Index first = block % across * width;
     return Part{b, !is_b_flipped, first, least(width, columns - first), 0, depth};
   };
-  in_shares(down * across, rows * columns * depth / 64, [&](Index first, Index end, Index) {
+  in_turns(down * across, rows * columns * depth / 64, [&](Index n) {
     with_words(type, [&](auto word) {
       static thread_local Block<decltype(word)> block;  // whose pages are slow to come by
-      for (Index n = first; n < end; n++)
-        if (left(n).count > 0 && right(n).count > 0)
-          block.compute(left(n), right(n), left(n + 1), right(n + 1), bias, result, sums);
+      if (left(n).count > 0 && right(n).count > 0)
+        block.compute(left(n), right(n), left(n + 1), right(n + 1), bias, result, sums);
     });
   });
 }
