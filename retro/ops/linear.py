@@ -14,7 +14,7 @@ from retro.ops.recipes import recipe_of
 _CPU = torch.cpu.get_capabilities()
 _CPU_HAS_FP16 = any(_CPU.get(x) for x in ("avx512_fp16", "amx_fp16", "fp16_arith"))
 # With AMX, which our kernel does not use, oneDNN is several times as fast.
-_OWN_BF16_IS_FASTEST = bool(_CPU.get("avx512_bf16") and not _CPU.get("amx_bf16"))
+OWN_BF16_IS_FASTEST = bool(_CPU.get("avx512_bf16") and not _CPU.get("amx_bf16"))
 _FEW_ROWS = 64
 _PRODUCTS_WORTH_ONEDNN = 3_000_000  # which takes 50 microseconds longer to start
 
@@ -48,7 +48,7 @@ def product(a: Tensor, b: Tensor, precision: torch.dtype, bias: Tensor | None = 
 
 
 def _is_own_fastest(dtype: torch.dtype) -> bool:
-    return _OWN_BF16_IS_FASTEST and dtype == torch.bfloat16
+    return OWN_BF16_IS_FASTEST and dtype == torch.bfloat16
 
 
 def _are_matched(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:

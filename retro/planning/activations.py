@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from retro.config import RetroConfig
 from retro.model.placement import boundary_shapes
 from retro.model.retro import RetroModel
+from retro.ops.cross_entropy import CPU_TILE, GPU_TILE
 from retro.parallel.layers import ColumnLinear, RowLinear
 from retro.parallel.sharding import Sharding
 from retro.planning.flops import first_learning_layer
@@ -18,6 +19,8 @@ class Arithmetic:
     stored: int  # bytes in a weight, and in a unit of the residual stream
     computed: int  # bytes in the result of a matrix product
     on_cpu: bool
+    is_fused: bool = False  # by the C++ kernels
+    remakes: bool = False  # a product keeps no cast copy, nor a norm's or an activation's result
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,11 @@ class Activations:
             kept = len(blocks) * stream.width * self.arithmetic.stored
             passing += max(blocks, default=0)
         passing = max(passing, stream.ring_scores(model.groups.context.size))
+        tokens = self.rows * config.sequence_length // model.groups.context.size
         if placement.is_last:
-            head, head_gradients = self._head()
-            kept, passing = kept + head, max(passing, head_gradients)
+            kept, passing = kept + self._head(), max(passing, self._head_tile(tokens) / tokens)
         alternates = self.count >= placement.stages
         in_flight = placement.stages - placement.stage if alternates else self.count
-        tokens = self.rows * config.sequence_length // model.groups.context.size
         return (
             tokens * (in_flight * kept + passing) + self._weight_copies(in_flight) + self._buffers()
         )
@@ -79,26 +81,31 @@ class Activations:
             total += own.config.num_layers * layer + len(own.config.cross_attention_layers) * cross
         return total
 
-    def _head(self) -> tuple[float, float]:
-        """For each token, what the loss keeps, and what its backward pass adds."""
-        config, groups = self.model.config, self.model.groups
-        logits = self.model.head.vocabulary.local_size * _FP32
-        kept = _Stack(config, self).norm + config.hidden_size * self.arithmetic.computed + logits
+    def _head(self) -> float:
+        """For each token, what the loss keeps."""
+        config, sizes = self.model.config, self.arithmetic
+        kept = _Stack(config, self).final_norm + config.hidden_size * sizes.computed
         if self.model.copy_head:
             kept += 2 * config.num_neighbors * config.chunk_size * (3 * _INDEX + 4 * _FP32)
-        return kept, logits * (2 if groups.tensor.size == 1 else 3)
+        return kept
+
+    def _head_tile(self, tokens: int) -> int:
+        """What the loss's backward pass holds: two tiles of logits, and the table's gradient."""
+        height, width = CPU_TILE if self.arithmetic.on_cpu else GPU_TILE
+        rows = self.model.head.vocabulary.local_size
+        tile = min(height, tokens) * min(width, rows)
+        return (2 * tile + rows * self.model.config.hidden_size) * _FP32
 
     def _weight_copies(self, in_flight: int) -> int:
         """Mixed precision casts the matrices anew for each micro-batch."""
-        if self.arithmetic.computed == self.arithmetic.stored:
+        if self.arithmetic.computed == self.arithmetic.stored or self.arithmetic.remakes:
             return 0
         model = self.model
         layers = (x for x in model.modules() if isinstance(x, ColumnLinear | RowLinear))
         cast = sum(layer.weight.numel() for layer in layers)
         if model.config.activation_checkpointing:
             cast, in_flight = cast // len(model.layers), 1
-        rows = model.head.vocabulary.local_size if model.placement.is_last else 0
-        return (in_flight * cast + rows * model.config.hidden_size) * self.arithmetic.computed
+        return in_flight * cast * self.arithmetic.computed
 
     def _buffers(self) -> int:
         """A pipeline stage has room to receive every micro-batch, in each direction."""
@@ -119,38 +126,46 @@ class _Stack:
         self._channels = Sharding(groups.tensor, config.ffn_width).local_size
         self._split = groups.sequence.size
         self.width = config.hidden_size / self._split
-        is_unfused = config.norm == "rmsnorm" and self._sizes.on_cpu
-        self.norm = self.width * self._sizes.stored * (2 if is_unfused else 1)
+        sizes = self._sizes
+        is_unfused = config.norm == "rmsnorm" and sizes.on_cpu and not sizes.is_fused
+        self.final_norm = self.width * sizes.stored * (2 if is_unfused else 1)
+        is_narrow = sizes.is_fused and config.norm_placement != "post"
+        self.norm = self.width * sizes.computed if is_narrow else self.final_norm
 
     def _around_sublayer(self) -> float:
         """Its norm's input, its own input, and its dropout mask."""
         sizes = self._sizes
         mask = (sizes.computed if sizes.on_cpu else 1) if self.config.dropout else 0
-        return self.norm + self.width * (sizes.computed + mask)
+        is_remade = sizes.remakes and self._split == 1
+        return self.norm + self.width * (sizes.computed * (not is_remade) + mask)
 
-    def _attention(self, vectors: float, keys: int, has_scores: bool) -> float:
+    def _attention(self, vectors: float, keys: int, is_masked: bool, is_biased: bool) -> float:
+        """`vectors` are its keys and values. There are also the queries and the output."""
         config, sizes = self.config, self._sizes
+        vectors += self._heads * (3 if is_masked and not sizes.is_fused else 2)
         total = self._around_sublayer() + vectors * config.head_width * sizes.computed
         if sizes.on_cpu and config.attention_dropout:
             total += 3 * self._heads * keys * _FP32
-        elif sizes.on_cpu and has_scores:
+        elif sizes.is_fused:
+            total += is_biased * self._heads * keys * sizes.stored
+        elif sizes.on_cpu and (is_biased or (is_masked and sizes.computed < _FP32)):
             total += self._heads * keys * sizes.computed
         return total + (self.norm if config.norm_placement == "normformer" else 0)
 
     def self_attention(self, keys: int, is_masked: bool) -> float:
-        # The projection's result, the turned queries and keys, and the output.
-        vectors = (3 + is_masked) * self._heads + 3 * self._kv_heads
-        return self._attention(vectors, keys, is_masked and self._sizes.computed < _FP32)
+        return self._attention(2 * self._kv_heads, keys, is_masked, is_biased=False)
 
     def cross_attention(self, keys: int, source_tokens: float, source_width: int) -> float:
-        vectors = 3 * self._heads + source_tokens * (3 + self.config.shifted_keys) * self._kv_heads
-        has_scores = self.config.match_bias or self._sizes.computed < _FP32
-        is_cast = self._sizes.computed != self._sizes.stored
-        source = is_cast * source_tokens * source_width * self._sizes.computed / self._split
-        return self._attention(vectors, keys, has_scores) + source
+        sizes, config = self._sizes, self.config
+        vectors = source_tokens * (3 + config.shifted_keys) * self._kv_heads
+        is_cast = sizes.computed != sizes.stored and not sizes.remakes
+        source = is_cast * source_tokens * source_width * sizes.computed / self._split
+        return self._attention(vectors, keys, True, config.match_bias) + source
 
     def feed_forward(self) -> float:
-        inner = self._channels * (4 if self.config.is_gated else 2) * self._sizes.computed
+        sizes = self._sizes
+        copies = (4 - sizes.is_fused if self.config.is_gated else 2) - sizes.remakes
+        inner = self._channels * copies * sizes.computed
         if self.config.norm_placement == "normformer":
             inner += 3 * self._channels * _FP32
         return self._around_sublayer() + inner

@@ -8,6 +8,8 @@ from retro.errors import require
 from retro.model.loading import outline
 from retro.model.retro import RetroModel
 from retro.model.retrofit import freeze_base
+from retro.ops.kernels import kernels_on
+from retro.ops.linear import OWN_BF16_IS_FASTEST
 from retro.parallel.groups import Group, Groups
 from retro.planning.activations import Activations, Arithmetic
 from retro.planning.flops import flops_per_token
@@ -36,7 +38,10 @@ def plan(config: RunConfig) -> dict[str, Any]:
     layout.check_precision(precision == "16-mixed")
     data = layout.data_ranks(devices)
     rows, count = config.data.micro_batches(data, layout.pipeline)
-    arithmetic = Arithmetic(*_PRECISIONS[precision], on_cpu=on_cpu)
+    stored, computed = _PRECISIONS[precision]
+    is_fused = on_cpu and computed == 2 and kernels_on("cpu") is not None
+    remakes = is_fused and precision.startswith("bf16") and OWN_BF16_IS_FASTEST
+    arithmetic = Arithmetic(stored, computed, on_cpu, is_fused, remakes)
 
     def outline_for(groups: Groups) -> RetroModel:
         model = outline(config.model, groups)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from retro.ops import activation, attention, causal, linear, norm, reference
 from retro.ops.cpu import kernels
 from retro.ops.masks import document_mask
+from retro.ops.softmax import softmax
 from tests.ops.comparing import DTYPES, assert_matches, strided
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -76,12 +77,40 @@ def test_attention_over_many_keys(dtype):
     )
 
 
-@given(seeds, st.integers(1, 32), st.integers(1, 300), st.integers(1, 300), st.booleans())
+@given(seeds, st.integers(1, 64), st.integers(1, 300), st.integers(1, 300), st.booleans())
 def test_linear(dtype, seed, rows, inputs, outputs, has_bias):
     torch.manual_seed(seed)
     shapes = [(1, rows, inputs), (outputs, inputs), (outputs,)][: 2 + has_bias]
     x, *weights = (torch.randn(shape, dtype=dtype) for shape in shapes)
     assert_matches(linear.linear, F.linear, strided(x), *weights, gradients=False, least_scale=2)
+
+
+def test_a_softmax_too_large_for_the_cache(dtype):
+    rows, direction = torch.randn(2, 1, 1, 5, 1024, dtype=dtype)
+    found = []
+    for heads in (1, 3400):
+        scores = rows.expand(1, heads, 5, -1).requires_grad_()
+        weights = softmax(scores, 0.5, causal=True)
+        found.append([weights, *torch.autograd.grad(weights, scores, direction.expand_as(scores))])
+    assert all((small == large).all() for small, large in zip(*found, strict=True))
+
+
+sizes = st.sampled_from([1, 3, 32, 65, 256, 300, 700])
+
+
+@given(seeds, sizes, sizes, sizes, st.sampled_from(list(DTYPES)))
+def test_product(dtype, seed, rows, depth, columns, stored):
+    torch.manual_seed(seed)
+
+    def draw(layout, *shape):
+        x = torch.randint(-8, 9, shape).to(stored)  # every sum is exact
+        return [x, x.T.contiguous().T, strided(x)][layout % 3]
+
+    a, b = draw(seed, rows, depth), draw(seed // 3, depth, columns)
+    bias, sums = draw(0, 1, columns)[0], torch.empty(rows) if seed % 2 else None
+    exact = (a.double() @ b.double() + bias).to(dtype)
+    assert torch.equal(kernels.product(a, b, bias, dtype, dtype, sums), exact)
+    assert sums is None or torch.equal(sums, a.float().sum(1))
 
 
 @pytest.mark.parametrize("centred", [True, False])

@@ -36,8 +36,8 @@ def test_flops_equal_those_that_pytorch_counts(changes):
     model = lively_model(sequence_length=16, attention_dropout=0.1, **changes).train()
     config = model.config
     tokens, neighbors = random_inputs(config, batch=1, length=16)
-    with FlopCounterMode(display=False) as counter:
-        model(tokens, neighbors, tokens, return_logits=False).loss.backward()
+    with FlopCounterMode(display=False) as counter:  # which cannot see into the fused loss
+        model(tokens, neighbors).logits.sum().backward()
     hidden_by_causality = config.num_layers * 3 * 2 * 16 * config.hidden_size
     assert flops_per_token(model) == counter.get_total_flops() / 16 - hidden_by_causality
 

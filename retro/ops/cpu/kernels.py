@@ -96,7 +96,12 @@ def norm_again(standard: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def norm_backward(
-    grad: Tensor, standard: Tensor, factors: Tensor, weight: Tensor, centred: bool, dtype: torch.dtype
+    grad: Tensor,
+    standard: Tensor,
+    factors: Tensor,
+    weight: Tensor,
+    centred: bool,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
     """The gradients of the input, which had the `dtype`, of the weight and of a bias."""
     sums = factors.new_zeros(torch.get_num_threads(), 2, len(weight))

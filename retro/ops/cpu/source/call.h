@@ -18,6 +18,7 @@ struct Tensor {
   const Index *size, *stride;
 
   explicit operator bool() const { return data; }
+  Index bytes() const { return type == FLOAT ? 4 : 2; }  // of a floating value
   Index width() const { return size[dimensions - 1]; }
   Index step() const { return stride[dimensions - 1]; }
 
@@ -85,6 +86,26 @@ inline void write(const Tensor& x, Index offset, Index count, const float* row) 
     std::memcpy(to + i, rest, (count - i) * sizeof *to);
   });
 }
+
+// As `write`, for a result too large for any cache, whose old bytes then need not be fetched. It
+// spoils the `row`. A thread must `finish_streaming` before another reads.
+inline void stream(const Tensor& x, Index offset, Index count, float* row) {
+#if VECTOR_BITS > 128
+  const Index size = x.bytes(), bytes = count * size;
+  char* to = x.data + offset * size;
+  if (x.size[0] * x.stride[0] * size > 32 << 20 && (Index(to) | bytes) % 64 == 0) {
+    Tensor narrow = x;
+    narrow.data = reinterpret_cast<char*>(row);
+    if (x.type != FLOAT) write(narrow, 0, count, row);
+    for (Index i = 0; i < bytes; i += 32)
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i), bits_at<__m256i>(narrow.data + i));
+    return;
+  }
+#endif
+  write(x, offset, count, row);
+}
+
+inline void finish_streaming() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
 // Floats with no starting value, and room for a vector to run past their end.
 class Buffer {

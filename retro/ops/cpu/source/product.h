@@ -54,7 +54,7 @@ class Fetcher {
  public:
   Fetcher(const Part& part, Index steps) {
     if (part.count <= 0 || part.depth <= 0) return;
-    const Index size = part.tensor.type == FLOAT ? 4 : 2;
+    const Index size = part.tensor.bytes();
     line = part.tensor.data + part.at(0) * size;
     lines = part.lines(), pitch = part.tensor.stride[0] * size, bytes = part.length() * size;
     each = count_of(lines * count_of(bytes, 64), steps);

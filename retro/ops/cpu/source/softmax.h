@@ -11,14 +11,17 @@ struct Exponentials {
   float log_sum() const { return largest + std::log(sum); }
 };
 
-// Turns `count` scores into e^(score - largest), followed by zeros up to a whole vector.
-inline Exponentials exponentiate(float* row, Index count) {
+// Turns `count` scores into e^(score - largest), followed by zeros up to a whole vector. That takes
+// long enough to fetch as many `coming` floats meanwhile.
+inline Exponentials exponentiate(float* row, Index count, const char* coming = nullptr) {
   for (Index i = count; i % LANES; i++) row[i] = NOTHING;
   Floats peak = all(NOTHING), sum = {};
-  for (Index i = 0; i < count; i += LANES) peak = larger(peak, load(row + i));
+  for (Index i = 0; i < count; i += 2 * LANES)
+    peak = larger(peak, larger(load(row + i), load(row + (i + LANES < count ? i + LANES : i))));
   float largest = largest_of(peak);
   if (largest == NOTHING) largest = 0;
   for (Index i = 0; i < count; i += LANES) {
+    if (coming) __builtin_prefetch(coming + i * sizeof(float), 0, 2);
     Floats weights = exponential(load(row + i) - largest);
     store(row + i, weights);
     sum += weights;
@@ -50,10 +53,12 @@ inline void softmax(Tensor scores, float scale, Tensor forbidden, bool causal, T
       } else {
         scale_by(row, seen, scale);
       }
-      scale_by(row, seen, exponentiate(row, seen).inverse());
+      const char* coming = scores.data + scores.row(r + 2) * scores.bytes();
+      scale_by(row, seen, exponentiate(row, seen, coming).inverse());
       clear(row + seen, keys - seen);
-      write(weights, r * keys, keys, row);
+      stream(weights, r * keys, keys, row);
     }
+    finish_streaming();
   });
 }
 
@@ -67,8 +72,9 @@ inline void softmax_backward(Tensor grad, Tensor weights, float scale, Tensor re
       const float mean = dot(row, own, keys);
       for (Index i = 0; i < keys; i += LANES)
         store(row + i, (load(row + i) - mean) * load(own + i) * scale);
-      write(result, r * keys, keys, row);
+      stream(result, r * keys, keys, row);
     }
+    finish_streaming();
   });
 }
 
