@@ -26,7 +26,8 @@ if TYPE_CHECKING:  # run alone, this needs neither the model nor its dependencie
 BATCH, HEADS, TOKENS, HEAD_SIZE = 4, 12, 1024, 64
 SCALE = HEAD_SIZE**-0.5
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-LEAST_SECONDS = 0.15  # of the calls behind one figure
+# A figure is the best of some batches of calls, as the first ones pay for the heap's growth.
+BATCHES, LEAST_SECONDS = 3, 0.05
 
 
 class Case(NamedTuple):
@@ -79,8 +80,8 @@ def milliseconds(work: Callable[[], object], device: torch.device) -> float:
         torch.get_device_module(device).synchronize(device)
         return time.perf_counter() - start
 
-    calls = math.ceil(LEAST_SECONDS / seconds(1))
-    return 1e3 * seconds(calls) / calls
+    calls = math.ceil(LEAST_SECONDS / min(seconds(1) for _ in range(BATCHES)))
+    return 1e3 * min(seconds(calls) for _ in range(BATCHES)) / calls
 
 
 def passes(case: Case, grad: Tensor) -> dict[str, list[Callable[[], Tensor]]]:

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus
+from retro.ops.cpu.build import library
 from retro.retrieval.prepare import prepare
 from retro.tokenizer import load_tokenizer
 from tests.helpers import ROOT, SMALL_RUN, documents, run_command
@@ -34,12 +35,14 @@ LONG_FILES = (
     "compat/nemo/test_distributed.py",
     "test_manual.py",
     "training/test_launching.py",
+    "cli/test_doctor.py",
     "server/test_processes.py",
     "inference/test_tensor_parallel.py",
     "server/test_load.py",
     "inference/test_batching.py",
     "inference/test_engine.py",
     "training/test_lightning.py",
+    "ops/test_triton.py",
     "model/test_retro.py",
     "cli/test_commands.py",
     "training/test_interruptions.py",
@@ -50,6 +53,10 @@ LONG_FILES = (
     "cli/test_bad_input.py",
     "convert/test_nemo_model.py",
 )
+
+
+def pytest_sessionstart(session):
+    library()  # before any worker or rank starts, or each would compile the kernels
 
 
 @pytest.hookimpl(trylast=True)

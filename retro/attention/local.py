@@ -38,15 +38,21 @@ class LocalNeighbors(Neighbors):
 class LocalContext(Context):
     """Whole sequences, whose positions have the document ids `documents` [b, n]."""
 
-    def __init__(self, config: RetroConfig, documents: Tensor, neighbors: Neighbors | None) -> None:
+    def __init__(
+        self,
+        config: RetroConfig,
+        documents: Tensor,
+        neighbors: Neighbors | None,
+        trains: bool = False,
+    ) -> None:
         super().__init__(config, positions_of(config, documents))
-        self.neighbors = neighbors
+        self.neighbors, self._trains = neighbors, trains
         self._documents = documents.cpu()
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
     ) -> Tensor:
-        return causal_attention(query, key, value, self._documents, dropout)
+        return causal_attention(query, key, value, self._documents, dropout, self._trains)
 
 
 class EncoderContext(Context):

@@ -22,8 +22,8 @@ def run(arguments: Namespace) -> None:
         processor = torch.cpu.get_capabilities().get("cpu_name") or "unnamed"
         name = f"{processor}, {torch.get_num_threads()} threads"
     machine = {"device": device.type, "name": name, "precision": precision}
-    rows = [["Operation", "Kernel", "Difference from reference", "Check"]] + [
-        [x.operation, x.kernel, f"{x.difference:.1e}", "passed" if x.passed else "FAILED"]
+    rows = [["Operation", "In", "Kernel", "Difference from reference", "Check"]] + [
+        [x.operation, x.use, x.kernel, f"{x.difference:.1e}", "passed" if x.passed else "FAILED"]
         for x in checks
     ]
     show(
@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> None:
         machine | {"operations": [dataclasses.asdict(check) for check in checks]},
         f"Device: {device.type} ({name})\nPrecision: {precision}\n\n{as_text(rows)}",
     )
-    failed = ", ".join(check.operation for check in checks if not check.passed)
+    failed = ", ".join(dict.fromkeys(check.operation for check in checks if not check.passed))
     require(
         not failed, f"wrong results from {failed}; set RETRO_KERNELS=reference, and report this"
     )

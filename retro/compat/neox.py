@@ -53,6 +53,7 @@ class FusedScaleMaskSoftmax(nn.Module):
             f"fusion_type is {fusion_type!r}; give one of SoftmaxFusionTypes",
         )
         require(scale is None or softmax_in_fp32, "a scale needs softmax_in_fp32; set that too")
+        require(not isinstance(scale, Tensor), "scale is a tensor; give a number")
         self.fusion_type, self.mask_func, self.scale = fusion_type, mask_func, scale
         self._widens = softmax_in_fp32 and (input_in_fp16 or input_in_bf16)
 

@@ -4,13 +4,13 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from retro.model.retro import RetroModel
 from retro.ops.cpu import kernels
 from retro.ops.cpu.recording import Recording
-from retro.ops.kernels import kernels_for
+from retro.ops.kernels import is_plain, kernels_for
 
 _STEPS_BEFORE_RECORDING = 3  # which costs about what replaying so many would have saved
 _MAX_RECORDINGS = 8  # each holds one step's activations
@@ -23,24 +23,21 @@ class Replays:
         self._model = model
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self._seen: Counter[Hashable] = Counter()
-        self._addresses: list[int] = []
+        self._state: list[object] = []
         self.are_possible = False
 
     def check_model(self) -> None:
-        """Its owner may have replaced weights, or added hooks, which a replay would not call."""
+        """Its owner may have changed it, or added code of their own, which a replay would skip."""
         model = self._model
         self.are_possible = (
             kernels_for(model.embedding.weight) is kernels
             and model.groups.tensor.size == 1
             and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)
+            and all(map(_runs_our_code, model.modules()))
         )
-        addresses: list[int] = []
-        for module in model.modules() if self.are_possible else ():
-            addresses += (x.data_ptr() for x in module._parameters.values() if x is not None)
-            if module._forward_hooks or module._forward_pre_hooks:
-                self.are_possible = False
-        if addresses != self._addresses:
-            self._addresses = addresses
+        state = list(map(_state_of, model.modules())) if self.are_possible else []
+        if state != self._state:
+            self._state = state
             self._recordings.clear()
 
     def run(self, compute: Callable[[], Tensor], inputs: Iterable[Hashable]) -> Tensor:
@@ -65,3 +62,18 @@ class Replays:
         if len(self._recordings) > _MAX_RECORDINGS:
             self._recordings.popitem(last=False)
         return recording.result
+
+
+def _runs_our_code(module: nn.Module) -> bool:
+    return (
+        type(module).__module__.startswith(("retro.", "torch.nn.modules."))
+        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        and all(map(is_plain, module._parameters.values()))
+    )
+
+
+def _state_of(module: nn.Module) -> object:
+    """What a recording has built in: the module's settings, and where its tensors lie."""
+    public = (x for name, x in vars(module).items() if name[0] != "_")
+    values = (*public, *module._parameters.values(), *module._buffers.values())
+    return module, [(x.data_ptr(), x.dtype) if isinstance(x, Tensor) else x for x in values]

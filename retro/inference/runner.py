@@ -19,6 +19,7 @@ from retro.inference.step import Outcome, Piece
 from retro.model.copy_head import Candidates
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
 from retro.ops.blocks import wide_dtype
+from retro.ops.linear import FEW_ROWS
 from retro.ops.paged import Indexes, on
 from retro.ops.paged_attention import PagedAttention
 from retro.retrieval.prompts import neighbor_ids
@@ -39,8 +40,9 @@ class _Plan(NamedTuple):
 
     @property
     def is_routine(self) -> bool:
-        """Each piece is one token, and nothing is encoded."""
-        return self.paged.is_decoding and not (self.neighbors and len(self.neighbors[2].new))
+        """There are few pieces, each of one token, and nothing is encoded."""
+        encodes = self.neighbors and len(self.neighbors[2].new)
+        return self.paged.is_decoding and self.ids.shape[1] <= FEW_ROWS and not encodes
 
     @property
     def inputs(self) -> list[Hashable]:

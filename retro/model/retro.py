@@ -161,7 +161,7 @@ class RetroModel(nn.Module):
             own = RingNeighbors(config, ring, *found) if found else None
             return RingContext(config, ring, documents, own), documents
         neighbors = LocalNeighbors(config, *found) if found else None
-        return LocalContext(config, documents, neighbors), documents
+        return LocalContext(config, documents, neighbors, self.training), documents
 
     def _predict(
         self,

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from retro.ops.cpu import kernels
-from retro.ops.kernels import needs_gradient, suits_cpu_kernels
+from retro.ops.kernels import kernels_for, needs_gradient
 
 # Not cuDNN's, which plans anew for each shape, and so at every step of decoding.
 _CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -52,7 +52,7 @@ def suits_kernel(query: Tensor, key: Tensor, value: Tensor, labels: Tensor) -> b
     """The C++ kernel takes one flag or document number for each key, and broadcasts nothing."""
     (batch, _, heads, size), shape = query.shape, key.shape
     return (
-        suits_cpu_kernels(query)
+        kernels_for(query) is kernels
         and query.dtype == key.dtype == value.dtype
         and shape == value.shape
         and labels.shape == shape[:2]

@@ -27,16 +27,23 @@ _CAUSAL = Visibility(is_causal=True)
 
 
 def causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, documents: Tensor, dropout: float = 0.0
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Tensor,
+    dropout: float = 0.0,
+    trains: bool = False,
 ) -> Tensor:
     """Attend from `query` [b, n, heads, size] to `key` and `value` [b, n, kv heads, size].
 
-    `documents` [b, n] is on the CPU. Returns [b, n, heads, size], with zeros at padding.
+    `documents` [b, n] is on the CPU. Returns [b, n, heads, size], with zeros at padding. Unless
+    the caller `trains`, fp32 is rounded just as transformers rounds it, which is slower.
     """
     if dropout:  # the CPU's fused kernel has none, so this case takes the [n, n] mask
         allowed = ~document_mask(documents.to(query.device))
         return attention(query, key, value, allowed, dropout=dropout)
-    attended: Tensor = _forward(query, key, value, documents)[0]
+    is_exact = query.dtype == torch.float32 and not trains
+    attended: Tensor = _forward(query, key, value, documents, is_exact)[0]
     return attended
 
 
@@ -82,11 +89,6 @@ def _heads_first(*tensors: Tensor) -> list[Tensor]:
     return [x.transpose(1, 2) for x in tensors]
 
 
-def _suits_own_kernel(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> bool:
-    """By the tensors alone, so that both passes make the same choice."""
-    return query.dtype != torch.float32 and suits_kernel(query, key, value, documents)
-
-
 def _uses_cpu_kernel(query: Tensor) -> bool:
     """Elsewhere the ring's kernels serve. PyTorch's choice, cuDNN, plans anew for each shape."""
     return query.is_cpu
@@ -114,8 +116,10 @@ def _kernel_backward(grad: Tensor, *saved: Tensor) -> list[Tensor]:
 
 
 @torch.library.custom_op("retro::causal_attention", mutates_args=())
-def _forward(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> list[Tensor]:
-    if _suits_own_kernel(query, key, value, documents):
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, documents: Tensor, is_exact: bool
+) -> list[Tensor]:
+    if not is_exact and suits_kernel(query, key, value, documents):
         totals = query.new_empty(query.shape[:3], dtype=torch.float32)
         return [kernels.attention(query, key, value, documents.long(), None, totals), totals]
     if _is_plain(documents):
@@ -129,9 +133,9 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> li
 
 
 @torch.library.custom_op("retro::causal_attention_backward", mutates_args=())
-def _backward(grad: Tensor, saved: list[Tensor], documents: Tensor) -> list[Tensor]:
+def _backward(grad: Tensor, saved: list[Tensor], documents: Tensor, is_exact: bool) -> list[Tensor]:
     query, key, value, *results = saved
-    if _suits_own_kernel(query, key, value, documents):
+    if not is_exact and suits_kernel(query, key, value, documents):
         return kernels.attention_backward(grad, query, key, value, documents.long(), None, *results)
     if _is_plain(documents):
         return [x.contiguous() for x in _kernel_backward(grad, *saved)]
@@ -145,13 +149,14 @@ def _backward(grad: Tensor, saved: list[Tensor], documents: Tensor) -> list[Tens
     return grads
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *heads, documents, ctx.is_exact = inputs
+    ctx.save_for_backward(*heads, *output, documents)
 
 
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     *saved, documents = ctx.saved_tensors
-    return *_backward(grads[0], saved, documents), None
+    return *_backward(grads[0], saved, documents, ctx.is_exact), None, None
 
 
 _forward.register_fake(empty_results)

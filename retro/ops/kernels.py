@@ -10,10 +10,11 @@ from functools import cache
 from typing import Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from retro.errors import import_extra, require
-from retro.ops.cpu import build
+from retro.ops.cpu import build, calls
 from retro.ops.cpu import kernels as cpu_kernels
 
 VARIABLE = "RETRO_KERNELS"
@@ -70,7 +71,24 @@ def kernels_for(x: Tensor) -> Kernels | None:
     """None calls for the reference path, which is also what `torch.compile` fuses for itself."""
     if x.dtype not in _DTYPES or torch.compiler.is_compiling():
         return None
+    if not is_plain(x) or _is_transformed():
+        return None
     return kernels_on("cpu" if x.is_cpu else x.device.type)
+
+
+def is_plain(x: Tensor | None) -> bool:
+    """A subclass, such as a fake or a quantised tensor, may have no memory to point a kernel at."""
+    return x is None or type(x) in (Tensor, nn.Parameter)
+
+
+def _is_transformed() -> bool:
+    """Tracers, `torch.func` and forward-mode derivatives would not see what a kernel does."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > calls.are_reported()  # as to a recording's mode
+    )
 
 
 def suits_cpu_kernels(x: Tensor) -> bool:

@@ -8,14 +8,21 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from retro.ops.cpu import kernels
-from retro.ops.kernels import needs_gradient, product_dtype, suits_cpu_kernels
+from retro.ops.kernels import (
+    is_plain,
+    kernels_for,
+    needs_gradient,
+    product_dtype,
+    suits_cpu_kernels,
+)
 from retro.ops.recipes import recipe_of
 
 _CPU = torch.cpu.get_capabilities()
 _CPU_HAS_FP16 = any(_CPU.get(x) for x in ("avx512_fp16", "amx_fp16", "fp16_arith"))
-# With AMX, which our kernel does not use, oneDNN is several times as fast.
-OWN_BF16_IS_FASTEST = bool(_CPU.get("avx512_bf16") and not _CPU.get("amx_bf16"))
-_FEW_ROWS = 64
+# With AMX, which our kernel does not use, oneDNN is several times as fast. With no bf16
+# instructions at all, PyTorch is dozens of times slower than our kernel, which widens to fp32.
+OWN_BF16_IS_FASTEST = bool(_CPU.get("avx2") and not _CPU.get("amx_bf16"))
+FEW_ROWS = 64
 _PRODUCTS_WORTH_ONEDNN = 3_000_000  # which takes 50 microseconds longer to start
 
 
@@ -26,11 +33,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows, dtype = x.shape[:-1].numel(), product_dtype(x)
     learns = needs_gradient(x, weight, bias)
     if suits_cpu_kernels(x) and _are_matched(x, weight, bias, dtype):
-        if rows <= _FEW_ROWS and not learns and x.dtype == weight.dtype == dtype:
+        if rows <= FEW_ROWS and not learns and x.dtype == weight.dtype == dtype:
             return kernels.linear(x, weight, bias)
         if _is_own_fastest(dtype):
             return _Linear.apply(x, weight, bias) if learns else _by_kernel(x, weight, bias)
-    if x.dtype == weight.dtype == torch.float16 and not _CPU_HAS_FP16 and rows > _FEW_ROWS // 2:
+    if x.dtype == weight.dtype == torch.float16 and not _CPU_HAS_FP16 and rows > FEW_ROWS // 2:
         # Such a CPU is many times faster in fp32, which sums the same.
         return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).half()
     if x.dtype == weight.dtype == dtype == torch.float32 and _suits_onednn(rows, weight):
@@ -41,7 +48,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def product(a: Tensor, b: Tensor, precision: torch.dtype, bias: Tensor | None = None) -> Tensor:
     """`a` [m, k] times `b` [k, n] in `precision`, as fp32 at least. It has no gradient."""
     wide = torch.promote_types(precision, torch.float32)
-    if _is_own_fastest(precision) and suits_cpu_kernels(a.new_empty(0, dtype=precision)):
+    if _is_own_fastest(precision) and kernels_for(a) is kernels_for(b) is kernels:
         return kernels.product(a, b, bias, precision, wide)
     shift = None if bias is None else bias.to(precision)
     return linear(a.to(precision), b.to(precision).T, shift).to(wide)
@@ -54,7 +61,9 @@ def _is_own_fastest(dtype: torch.dtype) -> bool:
 def _are_matched(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
     """Anything else is for PyTorch to broadcast, or to refuse."""
     return (
-        x.shape[-1:] == weight.shape[1:]
+        is_plain(weight)
+        and is_plain(bias)
+        and x.shape[-1:] == weight.shape[1:]
         and x.numel() > 0 < weight.numel()
         and product_dtype(weight) == dtype
         and weight.is_contiguous()
@@ -67,6 +76,7 @@ def _suits_onednn(rows: int, weight: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and torch.is_inference_mode_enabled()
+        and is_plain(weight)
         and rows >= 4
         and rows * weight.numel() >= _PRODUCTS_WORTH_ONEDNN
         and weight.is_contiguous()

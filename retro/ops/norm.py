@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from retro.ops import reference
 from retro.ops.cpu import kernels
 from retro.ops.cpu.memory import empty_like
-from retro.ops.kernels import needs_gradient, product_dtype, suits_cpu_kernels
+from retro.ops.kernels import is_plain, needs_gradient, product_dtype, suits_cpu_kernels
 from retro.ops.recipes import with_recipe
 
 
@@ -22,7 +22,7 @@ def norm(
     feeds_products: bool = False,
 ) -> Tensor:
     """LayerNorm is `centred`. What only `feeds_products` may come in their precision at once."""
-    if not suits_cpu_kernels(x) or x.shape[-1:] != weight.shape:
+    if not (suits_cpu_kernels(x) and is_plain(weight) and x.shape[-1:] == weight.shape):
         return reference.norm(x, weight, bias, centred, epsilon)
     dtype = product_dtype(x) if feeds_products and x.dtype == torch.float32 else x.dtype
     if not needs_gradient(x, weight, bias):

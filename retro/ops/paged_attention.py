@@ -61,6 +61,9 @@ class PagedAttention:
             and not (dropout or needs_gradient(query))
             and query.dtype == keys.dtype == values.dtype
             and keys.stride(-1) == values.stride(-1) == 1
+            and keys.shape == values.shape
+            and keys.shape[3] == query.shape[2]
+            and keys.shape[2] > 0 == query.shape[1] % keys.shape[2]
         ):
             return kernels.paged_attention(query, keys, values, *self.indexes)
         return self._gathering(query, keys, values, dropout)

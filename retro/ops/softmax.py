@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from retro.ops import reference
 from retro.ops.kernels import Kernels, kernels_for
@@ -41,7 +40,11 @@ class _Softmax(torch.autograd.Function):
         return weights
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (weights,) = ctx.saved_tensors
-        return ctx.kernels.softmax_backward(grad, weights, ctx.scale), None, None, None, None
+        if torch.is_grad_enabled():  # a second derivative may follow
+            shares = weights.float() * grad
+            result = (shares - weights * shares.sum(-1, keepdim=True)) * ctx.scale
+        else:
+            result = ctx.kernels.softmax_backward(grad, weights, ctx.scale)
+        return result, None, None, None, None

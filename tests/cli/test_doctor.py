@@ -1,16 +1,21 @@
 """`retro doctor`, and through it the building of the kernels."""
 
 import platform
+from pathlib import Path
 
 import pytest
+import torch
 
-from retro.ops import checks
-from tests.helpers import ROOT, run_command, run_python
+from retro import Engine
+from retro.ops.cpu import build, kernels
+from retro.ops.hardware import dtype_for
+from tests.helpers import AIDS, ROOT, random_inputs, run_command, run_python
+from tests.inference.engines import GREEDY, model_for
 
 
 def kernels_in(report):
     assert all(x["passed"] for x in report["operations"])
-    return {x["operation"]: x["kernel"] for x in report["operations"]}
+    return {(x["operation"], x["use"]): x["kernel"] for x in report["operations"]}
 
 
 def doctor_in_a_new_process(*words):
@@ -22,32 +27,39 @@ def on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture
+def called(monkeypatch):
+    names, call = set(), kernels.call
+    monkeypatch.setattr(kernels, "call", lambda name, *words: (names.add(name), call(name, *words)))
+    return names
+
+
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])
-def test_the_kernels_named_are_those_that_run(precision, monkeypatch):
-    from retro.ops.cpu import kernels
-
-    called, call, named = [], kernels.call, {}
-    monkeypatch.setattr(kernels, "call", lambda *words: (called.append(1), call(*words)))
-    difference = checks._difference
-
-    def observing(*arguments):
-        called.clear()
-        result = difference(*arguments)
-        named[len(named)] = bool(called)
-        return result
-
-    monkeypatch.setattr(checks, "_difference", observing)
+def test_every_kernel_that_a_model_uses_is_checked(precision, database, called, monkeypatch):
+    model = model_for(database, **AIDS).to(dtype_for(precision, torch.device("cpu"))).train()
+    tokens, neighbors = random_inputs(model.config, batch=4, length=23)
+    model(tokens, neighbors, tokens, return_logits=False).loss.backward()
+    Engine(model, database).generate(["abc def ghij abc de fgh"], GREEDY)
+    used = set(called)
+    assert {"attention_backward", "paged_attention", "norm"} <= used
     report = run_command("doctor", "--json", "--precision", precision).json()
     assert report["precision"] == precision
-    assert [x == "C++" for x in kernels_in(report).values()] == list(named.values())
+    assert kernels_in(report)["norm", "decoding"] == "C++"
+    assert kernels_in(report)["norm", "training"] == ("PyTorch" if precision == "32" else "C++")
 
+    call = kernels.call
+    for broken in used:
 
-def test_a_wrong_kernel_fails(monkeypatch):
-    monkeypatch.setattr(checks, "rotate", lambda x, rotation: 1 * x)
-    result = run_command("doctor")
-    assert result.status == 2
-    assert result.stdout.count("FAILED") == 1
-    assert "wrong results from rotary;" in result.stderr
+        def spoiling(name, *words, broken=broken):
+            tensors = [x for x in words if torch.is_tensor(x) and x.is_floating_point()]
+            call(name, *words)
+            if name == broken:  # a result comes last, unless it replaces an input
+                tensors[{"log_sum_exp_backward": 0}.get(name, -1)].data.mul_(2)
+
+        monkeypatch.setattr(kernels, "call", spoiling)
+        result = run_command("doctor", "--precision", precision)
+        assert (result.status, "FAILED" in result.stdout) == (2, True), broken
+        assert "wrong results from " in result.stderr
 
 
 def test_without_a_compiler_it_says_so_once(monkeypatch, tmp_path):
@@ -59,8 +71,10 @@ def test_without_a_compiler_it_says_so_once(monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
-def test_narrower_processors_build_once_and_agree(flag, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("flag", "feature"), [("-mno-avx512f", "avx512_f"), ("-mno-avx", "avx2")])
+def test_narrower_processors_build_once_and_agree(flag, feature, monkeypatch, tmp_path):
+    if not torch.cpu.get_capabilities()[feature]:
+        pytest.skip("this processor's own build is that narrow")
     compiler = tmp_path / "my compiler"
     compiler.write_text(f'#!/bin/sh\necho >> "$0.log"\nexec c++ "$@" {flag}\n')
     compiler.chmod(0o755)
@@ -72,3 +86,18 @@ def test_narrower_processors_build_once_and_agree(flag, monkeypatch, tmp_path):
     assert run_python("-c", "from retro.ops.cpu.build import library; assert library()").status == 0
     assert (tmp_path / "my compiler.log").read_text() == "\n"
     assert len(list((tmp_path / "retro").iterdir())) == 1
+
+
+def test_a_build_that_was_cut_short_is_made_again(monkeypatch, tmp_path):
+    compiler = tmp_path / "copier"  # which is quicker than compiling
+    (tmp_path / "whole.so").write_bytes(whole := Path(build._load()._name).read_bytes())
+    compiler.write_text(f'#!/bin/sh\nfor last; do :; done\ncp {tmp_path}/whole.so "$last"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    build._load()
+    (kept,) = (tmp_path / "retro").iterdir()
+    kept.unlink()  # this process has it mapped
+    kept.write_bytes(whole[: len(whole) // 2])
+    build._load()
+    assert kept.read_bytes() == whole

@@ -43,7 +43,7 @@ def test_cached_logits_equal_a_full_pass(
     seen = []
 
     def follow_the_text(logits, params, generator):
-        seen.append(logits.cpu())
+        seen.append(logits.to("cpu", copy=True))  # the next replay overwrites them
         return tokens[prompt_length + len(seen) - 1]
 
     monkeypatch.setattr(runner, "sample", follow_the_text)

@@ -36,7 +36,7 @@ def test_a_replay_repeats_what_varies_and_matters():
         result = recording.replay([other])
         assert torch.equal(log[1:], before[1:] + result)
         assert torch.equal(result, compute(other))
-    assert len(recording._repeats) == 7
+    assert len(recording._repeats) == 8  # of ten: neither the cosine nor the range
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -45,8 +45,9 @@ def test_a_replay_repeats_what_varies_and_matters():
     [
         {},
         AIDS,
-        {"cross_attention_layers": (), "num_kv_heads": 2, "learned_positions": 400},
-        {"positions_restart": True, "cross_attention_gate": True, "norm_placement": "normformer"},
+        {"cross_attention_layers": (), "num_kv_heads": 2, "learned_positions": 2048},
+        {"positions_restart": True, "cross_attention_gate": True},
+        {"norm_placement": "normformer"},
     ],
 )
 def test_replayed_steps_are_bit_identical(changes, dtype, database, replayed, monkeypatch):
@@ -63,7 +64,12 @@ def test_replayed_steps_are_bit_identical(changes, dtype, database, replayed, mo
     assert not replayed
 
 
-@pytest.mark.parametrize("change", ["in place", "replaced", "hook"])
+class ThroughNumpy(torch.nn.Sequential):
+    def forward(self, x):
+        return torch.from_numpy(-3 * super().forward(x).numpy())
+
+
+@pytest.mark.parametrize("change", ["in place", "replaced", "hook", "setting", "wrapped"])
 def test_a_model_may_be_changed_between_calls(change, database, replayed):
     model = model_for(database)
     engine = Engine(model, database)
@@ -72,6 +78,10 @@ def test_a_model_may_be_changed_between_calls(change, database, replayed):
     layer = model.layers[0].feed_forward.output
     if change == "hook":
         layer.register_forward_hook(lambda module, inputs, output: -3 * output)
+    elif change == "setting":
+        model.layers[0].feed_forward.activation = "squared_relu"
+    elif change == "wrapped":
+        model.layers[0].feed_forward.output = ThroughNumpy(layer)
     elif change == "replaced":
         layer.weight.data = -3 * layer.weight.data
     else:

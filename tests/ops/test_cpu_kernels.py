@@ -21,9 +21,8 @@ head_shapes = st.sampled_from([(1, 1, 1), (4, 2, 5), (2, 2, 64), (3, 1, 80)])
 @pytest.fixture(autouse=True)
 def kernels_on_three_threads(monkeypatch):
     """Even in fp32, which an ordinary pass leaves to PyTorch."""
-    for module in (activation, attention, linear, norm):
+    for module in (activation, linear, norm):
         monkeypatch.setattr(module, "suits_cpu_kernels", lambda x: x.dtype != torch.float64)
-    monkeypatch.setattr(causal, "_suits_own_kernel", attention.suits_kernel)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     called, call = [], kernels.call
     monkeypatch.setattr(kernels, "call", lambda *words: (called.append(1), call(*words)))
@@ -61,7 +60,7 @@ def test_causal_attention(dtype, seed, length, shape):
     documents[0] = documents[0] % 2 << 32  # they come back, and differ only in their upper bits
     documents[torch.rand(2, length) < 0.1] = -1
     assert_matches(
-        lambda *heads: causal.causal_attention(*heads, documents),
+        lambda *heads: causal.causal_attention(*heads, documents, trains=True),
         lambda *heads: reference.attention(*heads, document_mask(documents)),
         *tensors,
         least_scale=2,

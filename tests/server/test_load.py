@@ -19,7 +19,9 @@ def test_many_clients_on_a_small_cache_are_answered_in_full_or_refused(database)
     known, before = cases(Engine(model, database, 1)), alive()
     with serving(model, database, **SMALL) as url:
         ends = asyncio.run(load(url, known, requests=1000, clients=64))
-        metrics = wait_for(url, running=0, waiting=0, free_blocks=64)
+        metrics = wait_for(
+            url, running=0, waiting=0, free_blocks=SMALL["cache_tokens"] // SMALL["block_size"]
+        )
         assert alive() - before <= 2  # which the loops' variables may still name
     assert ends.keys() <= {"answered", "hung up", "429"}
     assert ends["answered"] > 500

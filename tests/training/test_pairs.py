@@ -10,7 +10,7 @@ import torch
 from retro import Engine, RetroError, RetroModel, SamplingParams
 from retro.data.pairs import Pair
 from retro.evaluation.answers import match_and_f1
-from retro.inference import engine as engine_module
+from retro.inference import runner
 from retro.retrieval.pairs import PairSequences
 from tests.helpers import AIDS, documents, lively_model, run_command
 from tests.ranks import on_ranks
@@ -60,7 +60,7 @@ def losses_in_engine(model, database, pair, monkeypatch):
         losses.append(-logits.log_softmax(-1)[wanted[len(losses)]].item())
         return wanted[len(losses) - 1]
 
-    monkeypatch.setattr(engine_module, "sample", follow)
+    monkeypatch.setattr(runner, "sample", follow)
     Engine(model, database).generate([pair.prompt], align=True, contexts=[pair.contexts])
     return losses
 
@@ -83,7 +83,7 @@ def test_training_scores_what_the_engine_would_of_the_completions_alone(
 @pytest.mark.parametrize("length", [1, 7, 8, 9])
 def test_the_first_new_token_of_an_aligned_prompt_reads_its_contexts(start, monkeypatch, length):
     seen = []
-    monkeypatch.setattr(engine_module, "sample", lambda logits, *others: seen.append(logits) or 5)
+    monkeypatch.setattr(runner, "sample", lambda logits, *others: seen.append(logits) or 5)
     prompts, contexts = [list(range(10, 10 + length))] * 4, [["abc"], [[20, 21]], [], None]
     engine = Engine(start[0], precision="32")
     found = engine.generate(

@@ -144,7 +144,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         if call is not Call.STEP:
             neighbors = None if ids is None else LocalNeighbors(config, tokens, documents, ids)
             if call is Call.ORDINARY:
-                return LocalContext(config, documents, neighbors)
+                return LocalContext(config, documents, neighbors, self.training)
             return FillingContext(config, documents, neighbors, self._cache)
         rows, length = real.shape
         lengths, tables = np.full(rows, length), np.arange(rows)[:, None]

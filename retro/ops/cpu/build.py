@@ -7,6 +7,7 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -47,18 +48,25 @@ def _load() -> ctypes.CDLL:
     features = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
     processor = platform.machine(), platform.libc_ver(), features
     sources = [file_digest(path) for path in sorted(_SOURCE.iterdir())]
-    name = f"kernels-{fingerprint(compiler, _FLAGS, processor, *sources)}.so"
+    stem = f"kernels-{fingerprint(compiler, _FLAGS, processor, *sources)}"
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "retro")
-    if (folder / name).exists():
-        return ctypes.CDLL(str(folder / name))
+
+    def name_for(path: Path) -> str:
+        """With its digest, as loading a file that was cut short would kill the process."""
+        return f"{stem}-{file_digest(path).hex()[:16]}.so"
+
+    for kept in folder.glob(f"{stem}-*.so"):
+        with suppress(OSError):
+            if kept.name == name_for(kept):
+                return ctypes.CDLL(str(kept))
     # Ranks may build at the same time. Each renames a whole file into place.
     with _workshop(folder) as workshop:
-        built = Path(workshop, name)
+        built = Path(workshop, "kernels.so")
         command = [*compiler, *_FLAGS.split(), str(_SOURCE / "kernels.cpp"), "-o", str(built)]
         subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
         loaded = ctypes.CDLL(str(built))
         if built.parent.parent == folder:
-            built.replace(folder / name)
+            built.replace(folder / name_for(built))
         return loaded
 
 

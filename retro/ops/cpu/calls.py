@@ -20,7 +20,7 @@ _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 def call(kernel: str, *arguments: Tensor | torch.dtype | float | None) -> None:
     """The kernel takes shapes on trust. A float parameter must be given a `float`."""
-    words = [torch.get_num_threads()]
+    words, spelled_out = [torch.get_num_threads()], []
     for x in arguments:
         if x is None:
             words += (0, 0, 0)
@@ -31,6 +31,8 @@ def call(kernel: str, *arguments: Tensor | torch.dtype | float | None) -> None:
         elif isinstance(x, torch.dtype):
             words.append(_TYPES[x])
         elif x.is_cpu:
+            if x.is_neg() or (not x.data_ptr() and x.numel()):
+                spelled_out.append(x := _spelled_out(x))
             words += (x.data_ptr(), _TYPES[x.dtype], x.ndim, *x.shape, *x.stride())
         else:
             raise RuntimeError(f"{kernel} was given tensors on both the CPU and {x.device}")
@@ -38,6 +40,18 @@ def call(kernel: str, *arguments: Tensor | torch.dtype | float | None) -> None:
     entry_point(packed)
     if listener := _listener.get():
         listener(partial(entry_point, packed), arguments)
+
+
+def _spelled_out(x: Tensor) -> Tensor:
+    """PyTorch may only note that a tensor is negated, or that it is all zeros."""
+    copy = x.clone()
+    if not copy.data_ptr():
+        raise RuntimeError(f"a {type(x).__name__} has no memory; set RETRO_KERNELS=reference")
+    return copy
+
+
+def are_reported() -> bool:
+    return _listener.get() is not None
 
 
 @contextmanager

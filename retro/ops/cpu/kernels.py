@@ -14,6 +14,11 @@ def _with_runs(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
+def _flat(*tensors: Tensor | None) -> list[Tensor | None]:
+    """Even a contiguous tensor may have any stride in a dimension of size 1."""
+    return [x if x is None or x.stride(-1) == 1 else x.view(-1) for x in tensors]
+
+
 def softmax(scores: Tensor, scale: float, forbidden: Tensor | None, causal: bool) -> Tensor:
     call("softmax", scores, float(scale), forbidden, causal, weights := empty_like(scores))
     return weights
@@ -112,7 +117,7 @@ def norm_backward(
 
 def activate(kind: str, x: Tensor, up: Tensor | None) -> Tensor:
     """Both are contiguous."""
-    call("activate", _ACTIVATIONS.index(kind), x, up, result := empty_like(x))
+    call("activate", _ACTIVATIONS.index(kind), *_flat(x, up), result := empty_like(x))
     return result
 
 
@@ -120,7 +125,7 @@ def activate_backward(
     kind: str, grad: Tensor, x: Tensor, up: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     grads = empty_like(x), None if up is None else empty_like(up)
-    call("activate_backward", _ACTIVATIONS.index(kind), grad.contiguous(), x, up, *grads)
+    call("activate_backward", _ACTIVATIONS.index(kind), *_flat(grad.contiguous(), x, up), *grads)
     return grads
 
 

@@ -14,9 +14,10 @@ INLINE Floats tile_of_products(Matrix x, const T* const* weights, Index width, c
     for (Index byte = 0; byte < advance; byte += 64) __builtin_prefetch(ahead + byte);
     ahead += advance;
     Floats right[TILE_OUTPUTS];
-    UNROLLED for (int j = 0; j < TILE_OUTPUTS; j++) right[j] = Word::words(weights[j] + k, count);
+    UNROLLED for (int j = 0; j < TILE_OUTPUTS; j++)
+      right[j] = in_register(Word::words(weights[j] + k, count));
     UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
-      const Floats left = load(x[i] + k / Word::PER_WORD);
+      const Floats left = in_register(load(x[i] + k / Word::PER_WORD));
       UNROLLED for (int j = 0; j < TILE_OUTPUTS; j++)
         sums[i * TILE_OUTPUTS + j] = Word::add_product(sums[i * TILE_OUTPUTS + j], left, right[j]);
     }

@@ -58,6 +58,14 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// For a vector that is used several times. GCC would load it anew for each use.
+INLINE Floats in_register(Floats x) {
+#if VECTOR_BITS > 128
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 INLINE Floats load(const float* from) { return bits_at<Floats>(from); }
 INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 

@@ -76,7 +76,7 @@ template <class Word, int vectors>
 INLINE void add_tile(Floats (&sums)[TILE_ROWS][vectors], Matrix a, Matrix b, Index words) {
   for (Index k = 0; k < words; k++) {
     Floats right[vectors];
-    UNROLLED for (int j = 0; j < vectors; j++) right[j] = load(b[k] + j * LANES);
+    UNROLLED for (int j = 0; j < vectors; j++) right[j] = in_register(load(b[k] + j * LANES));
     UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
       const Floats left = Floats(Ints{} + bits_at<int32_t>(a[i] + k * a.along));
       UNROLLED for (int j = 0; j < vectors; j++)
@@ -104,8 +104,9 @@ __attribute__((noinline)) void multiply_strip(Matrix a, Matrix b, Matrix c, Inde
 template <class Word>
 void multiply(Matrix a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool adds) {
   Index j = 0, words = depth / Word::PER_WORD;
-  for (; j + TILE_VECTORS * LANES <= columns; j += TILE_VECTORS * LANES)
-    multiply_strip<Word, TILE_VECTORS>(a, b.from(0, j), c.from(0, j), rows, words, adds);
+  constexpr int widest = VECTOR_BITS == 512 ? 4 : 3;  // for which there are registers
+  for (; j + widest * LANES <= columns && j + (widest + 1) * LANES != columns; j += widest * LANES)
+    multiply_strip<Word, widest>(a, b.from(0, j), c.from(0, j), rows, words, adds);
   for (; j + 2 * LANES <= columns; j += 2 * LANES)
     multiply_strip<Word, 2>(a, b.from(0, j), c.from(0, j), rows, words, adds);
   if (j < columns) multiply_strip<Word, 1>(a, b.from(0, j), c.from(0, j), rows, words, adds);
