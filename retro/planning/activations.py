@@ -19,8 +19,13 @@ class Arithmetic:
     stored: int  # bytes in a weight, and in a unit of the residual stream
     computed: int  # bytes in the result of a matrix product
     on_cpu: bool
-    is_fused: bool = False  # by the C++ kernels
+    has_kernels: bool = False  # the C++ ones
     remakes: bool = False  # a product keeps no cast copy, nor a norm's or an activation's result
+
+    @property
+    def is_fused(self) -> bool:
+        """Of norms and activations, which fp32 leaves to PyTorch."""
+        return self.has_kernels and self.computed < _FP32
 
 
 @dataclass(frozen=True)
@@ -142,11 +147,11 @@ class _Stack:
     def _attention(self, vectors: float, keys: int, is_masked: bool, is_biased: bool) -> float:
         """`vectors` are its keys and values. There are also the queries and the output."""
         config, sizes = self.config, self._sizes
-        vectors += self._heads * (3 if is_masked and not sizes.is_fused else 2)
+        vectors += self._heads * (3 if is_masked and not sizes.has_kernels else 2)
         total = self._around_sublayer() + vectors * config.head_width * sizes.computed
         if sizes.on_cpu and config.attention_dropout:
             total += 3 * self._heads * keys * _FP32
-        elif sizes.is_fused:
+        elif sizes.has_kernels:
             total += is_biased * self._heads * keys * sizes.stored
         elif sizes.on_cpu and (is_biased or (is_masked and sizes.computed < _FP32)):
             total += self._heads * keys * sizes.computed

@@ -39,9 +39,9 @@ def plan(config: RunConfig) -> dict[str, Any]:
     data = layout.data_ranks(devices)
     rows, count = config.data.micro_batches(data, layout.pipeline)
     stored, computed = _PRECISIONS[precision]
-    is_fused = on_cpu and computed == 2 and kernels_on("cpu") is not None
-    remakes = is_fused and precision.startswith("bf16") and OWN_BF16_IS_FASTEST
-    arithmetic = Arithmetic(stored, computed, on_cpu, is_fused, remakes)
+    has_kernels = on_cpu and kernels_on("cpu") is not None
+    remakes = has_kernels and precision.startswith("bf16") and OWN_BF16_IS_FASTEST
+    arithmetic = Arithmetic(stored, computed, on_cpu, has_kernels, remakes)
 
     def outline_for(groups: Groups) -> RetroModel:
         model = outline(config.model, groups)

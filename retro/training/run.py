@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import shutil
 import signal
 from collections.abc import Iterator, Sequence
@@ -60,6 +61,9 @@ def train(
     """
     trainer = make_trainer(config, out, [MetricsFile(out / "metrics.csv"), *loggers])
     check_apex(trainer, optimizer=config.optimizer.apex, norms=config.apex_norms)
+    if config.compile and trainer.strategy.root_device.type == "cpu":
+        compiler = os.environ.get("CXX", "g++")  # as Inductor chooses it
+        require(shutil.which(compiler), f"compile=true needs {compiler}; install it, or set CXX")
     corpus = material if isinstance(material, Corpus) else None
     data = _data_module(config, database, material, initial)
     model = _starting_weights(initial, config) if initial else config.model

@@ -137,3 +137,10 @@ def test_a_mistake_is_named(places, tmp_path, monkeypatch, command, message):
     assert len(result.stderr.splitlines()) == 1
     assert not list(tmp_path.iterdir())
     assert [files_in(place) for place in places.values()] == before
+
+
+def test_compiling_without_a_compiler_is_refused(database, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    words = "--db", database.path, "--out", tmp_path / "run", "trainer.accelerator=cpu"
+    run_command("train", *words, "compile=true").assert_refused("needs no-such-compiler")
+    assert not list(tmp_path.iterdir())
