@@ -12,7 +12,7 @@ import pytest
 
 from retro import RetroConfig, SamplingParams
 from retro.cli.parser import parse
-from retro.compat import colossalai, nemo
+from retro.compat import colossalai, nemo, neox
 from tests.helpers import ROOT, SMALL_RUN, run_command, run_python
 from tests.server.servers import serving
 
@@ -30,7 +30,8 @@ def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    assert (tmp_path / "site/retro/server/page/index.html").is_file()
+    for shipped in ("server/page/index.html", "ops/cpu/source/kernels.cpp"):
+        assert (tmp_path / "site/retro" / shipped).is_file()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     monkeypatch.chdir(tmp_path)
     assert str(tmp_path) in run_python("-c", "import retro; print(retro.__file__)").stdout
@@ -125,6 +126,14 @@ def test_the_nemo_page_runs_and_names_every_import(capsys):
     assert [name for name in nemo.__all__ if f"`{name}`" not in page] == []
     for line in filter(None, "".join(blocks("sh", page)).splitlines()):
         assert parse(shlex.split(line, comments=True)[1:]).handler
+
+
+def test_the_kernels_page_runs_and_names_every_import():
+    page = (ROOT / "docs/kernels.md").read_text()
+    (command,), (code,) = blocks("sh", page), blocks("python", page)
+    assert run_command(*shlex.split(command, comments=True)[1:]).status == 0
+    exec(code, {})
+    assert [name for name in neox.__all__ if f"neox.{name}" not in code] == []
 
 
 def test_every_model_field_is_documented():

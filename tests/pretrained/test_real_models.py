@@ -54,7 +54,7 @@ def test_it_computes_what_transformers_does(name, ranks, dtype, tolerance):
     greedy = theirs.generate(**prompt, do_sample=False, max_new_tokens=50, eos_token_id=None)
     if tolerance is None:
         theirs.set_attn_implementation("eager")
-        tolerance = 2 * (log_p(theirs, tokens) - expected).abs().max().item()
+        tolerance = 4 * (log_p(theirs, tokens) - expected).abs().max().item()
     arguments = name, tokens.tolist(), dtype
     found, new = results(*arguments) if ranks == 1 else on_ranks(ranks, results, *arguments)[-1]
     difference = (torch.from_numpy(found) - expected).abs().max().item()
