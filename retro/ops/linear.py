@@ -72,9 +72,10 @@ def _are_matched(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
 
 
 def _suits_onednn(rows: int, weight: Tensor) -> bool:
-    """In fp32 it is up to twice as fast as MKL. It has no gradient."""
+    """In fp32 it is up to twice as fast as MKL with AVX-512, and slower without. No gradient."""
     return (
-        not torch.compiler.is_compiling()
+        bool(_CPU.get("avx512_f"))
+        and not torch.compiler.is_compiling()
         and torch.is_inference_mode_enabled()
         and is_plain(weight)
         and rows >= 4
