@@ -34,9 +34,13 @@ inline void scale_by(float* row, Index count, float factor) {
 }
 
 inline float dot(const float* a, const float* b, Index count) {
-  Floats sum = {};
-  for (Index i = 0; i < count; i += LANES) sum = multiply_add(load(a + i), load(b + i), sum);
-  return sum_of(sum);
+  Floats sums[4] = {};  // as one would wait for its own last addition
+  Index i = 0;
+  for (; i + 4 * LANES <= count; i += 4 * LANES)
+    UNROLLED for (int k = 0; k < 4; k++)
+      sums[k] = multiply_add(load(a + i + k * LANES), load(b + i + k * LANES), sums[k]);
+  for (; i < count; i += LANES) sums[0] = multiply_add(load(a + i), load(b + i), sums[0]);
+  return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
 inline void softmax(Tensor scores, float scale, Tensor forbidden, bool causal, Tensor weights) {

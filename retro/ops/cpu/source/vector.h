@@ -84,7 +84,13 @@ INLINE void store(BFloat* to, Floats x) {
   auto narrow = _mm512_cvtneps_pbh(x);
 #else
   Words to_even = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
-  auto narrow = __builtin_convertvector(x == x ? to_even : Words{} + 0x7fc0, Shorts);
+  to_even = x == x ? to_even : Words{} + 0x7fc0;
+#if VECTOR_BITS == 256
+  const auto wide = __m256i(to_even);
+  auto narrow = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+#else
+  auto narrow = __builtin_convertvector(to_even, Shorts);
+#endif
 #endif
   std::memcpy(to, &narrow, sizeof narrow);
 }
