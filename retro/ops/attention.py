@@ -50,15 +50,24 @@ def attention(
 
 def suits_kernel(query: Tensor, key: Tensor, value: Tensor, labels: Tensor) -> bool:
     """The C++ kernel takes one flag or document number for each key, and broadcasts nothing."""
-    (batch, _, heads, size), shape = query.shape, key.shape
     return (
         kernels_for(query) is kernels
-        and query.dtype == key.dtype == value.dtype
-        and shape == value.shape
-        and labels.shape == shape[:2]
-        and (shape[0], shape[3]) == (batch, size)
-        and 0 not in shape
-        and heads % shape[2] == 0
+        and heads_match(query, key, value)
+        and labels.shape == key.shape[:2]
+        and len(key) == len(query)
+        and key.numel() > 0
+    )
+
+
+def heads_match(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Of tensors [..., heads, size]. Every attention kernel takes this on trust."""
+    (heads, size), (kv_heads, key_size) = query.shape[-2:], key.shape[-2:]
+    return (
+        query.dtype == key.dtype == value.dtype
+        and key.shape == value.shape
+        and key_size == size
+        and kv_heads > 0
+        and heads % kv_heads == 0
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retro.ops.attention import attention
+from retro.ops.attention import attention, heads_match
 from retro.ops.kernels import kernels_for, needs_gradient
 from retro.ops.masks import PADDING
 from retro.ops.paged import Indexes, cache_slots, on, packed_positions, read_cache, write_cache
@@ -59,11 +59,8 @@ class PagedAttention:
             kernels
             and (query.is_cpu or self.is_decoding)  # a GPU's takes one query at a time
             and not (dropout or needs_gradient(query))
-            and query.dtype == keys.dtype == values.dtype
+            and heads_match(query, keys, values)
             and keys.stride(-1) == values.stride(-1) == 1
-            and keys.shape == values.shape
-            and keys.shape[3] == query.shape[2]
-            and keys.shape[2] > 0 == query.shape[1] % keys.shape[2]
         ):
             return kernels.paged_attention(query, keys, values, *self.indexes)
         return self._gathering(query, keys, values, dropout)
