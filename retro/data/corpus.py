@@ -1,45 +1,44 @@
-"""Documents from text files, JSON Lines and folders of them."""
+"""Documents from files, folders, patterns and standard input."""
 
 import io
 import itertools
-import logging
 import os
+import sqlite3
 import sysconfig
-from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from retro.data.records import JSON_LINES, Record, clean_text, field, json_lines, whole_text
+from retro.data.documents import Document, DocumentReader
+from retro.data.finding import find_sources, require_exists
+from retro.data.source import STANDARD_INPUT, Source
+from retro.data.summary import Summary
 from retro.errors import RetroError, require
-from retro.storage import StrPath, is_our_output
+from retro.storage import StrPath
 
-log = logging.getLogger(__name__)
+__all__ = ["Corpus", "Document", "standard_library"]
 
-# Undecodable files of these kinds are errors. Others in a folder are taken to be binary.
-_TEXT = {".txt", ".text", ".md", ".markdown", ".rst", *JSON_LINES}
 _NOT_STANDARD_LIBRARY = {
     *("test", "tests", "idle_test", "encodings", "pydoc_data", "site-packages", "dist-packages")
 }
-
-
-class Document(NamedTuple):
-    id: str
-    text: str
 
 
 @dataclass(frozen=True)
 class Corpus:
     """Where documents come from, and how to read them. Iteration order is fixed."""
 
-    paths: tuple[StrPath, ...]
-    text_field: str | None = None  # of JSON Lines; None means "text"
+    paths: tuple[StrPath, ...]  # "-" is standard input
+    text_field: str | None = None  # of records; None means "text"
     encoding: str = "utf-8"
+    id_field: str | None = None  # None means "id" where there is one, and "" means FILE:LINE
+    skip_bad_records: bool = False
+    stdin_name: str = "stdin"  # the FILE in the ids of standard input
 
     def __post_init__(self) -> None:
-        for path in self.paths:
-            require(os.path.exists(path), f"{path} does not exist; give a text file or a folder")
+        for path in self._paths:
+            require_exists(path)
+        require(self._paths.count(STANDARD_INPUT) < 2, "- is standard input; give it only once")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
@@ -48,101 +47,72 @@ class Corpus:
             ) from None
 
     def __iter__(self) -> Iterator[Document]:
-        left_out: dict[str, list[str]] = defaultdict(list)
-        seen: dict[str, Path] = {}
-        has_records = False
-        for path, name, must_be_text in self.files():
-            try:
-                holds_records = self._holds_records(path)
-                has_records |= holds_records
-                for document in self._read(path, name, holds_records):
-                    if not document.text.strip():
-                        left_out["empty"].append(document.id)
-                        continue
-                    require(
-                        document.id not in seen,
-                        f"two documents have the id {document.id!r}, in {seen.get(document.id)} "
-                        f"and {path}; make the ids unique, or give a folder that holds both files",
-                    )
-                    seen[document.id] = path
-                    yield document
-            except UnicodeError as error:
-                require(
-                    not must_be_text,
-                    f"{path} is not {self.encoding} text ({getattr(error, 'reason', error)}); "
-                    "name its encoding with --encoding, or leave the file out",
-                )
-                left_out[f"binary or not {self.encoding} (see --encoding)"].append(name)
-        require(
-            seen,
-            f"there is no {self.encoding} text in {', '.join(map(str, self.paths))}; give text "
-            "files, JSON Lines, or a folder of them",
-        )
-        require(
-            has_records or self.text_field is None,
-            "--text-field is for JSON Lines, and no file holds one JSON object with that field on "
-            "each line; convert the corpus, or drop the option",
-        )
-        for reason, names in left_out.items():
-            log.warning("Left out %d as %s, such as %s", len(names), reason, names[0])
+        summary = Summary(self.skip_bad_records)
+        reader = DocumentReader(self.text_field, self.id_field, self.skip_bad_records, summary)
+        has_text = False
+        with closing(_Ids()) as ids:
+            for number, source in enumerate(self.sources(summary)):
+                for place, document in reader.documents(source):
+                    if not document.text or document.text.isspace():
+                        summary.left_out("empty", document.id)
+                    elif (earlier := ids.add(document.id, number)) is None:
+                        has_text = True
+                        yield document
+                    elif self.skip_bad_records:
+                        summary.left_out("repeating an id", place)
+                    else:
+                        raise self._repeated(document.id, earlier, place)
+        if self.text_field and reader.first_miss and not reader.found_records:
+            raise reader.first_miss
+        advice = ". ".join(summary.lines()) or "give text files, records, or a folder of them"
+        require(has_text, f"there is no {self.encoding} text in {', '.join(self._paths)}; {advice}")
+        for flag, name in (("--text-field", self.text_field), ("--id-field", self.id_field)):
+            require(
+                reader.found_records or name is None,
+                f"{flag} is for JSON Lines, JSON arrays and tables, and no file holds records "
+                f"with a field {self.text_field or 'text'!r}; drop the option",
+            )
+        summary.log()
 
-    def files(self) -> Iterator[tuple[Path, str, bool]]:
-        """Each file, its name in the corpus, and whether it is an error for it not to be text."""
-        for root in map(Path, self.paths):
-            if not root.is_dir():
-                yield root, _printable(root.name), True
-                continue
-            # Several folders may hold the same names, so then the folder is part of the id.
-            prefix = Path(root.resolve().name if sum(map(os.path.isdir, self.paths)) > 1 else "")
-            for path in _walk(root):
-                name = _printable((prefix / path.relative_to(root)).as_posix())
-                yield path, name, path.suffix.lower() in _TEXT
+    def sources(self, summary: Summary) -> Iterator[Source]:
+        """Each file, not yet opened."""
+        return find_sources(self._paths, self.encoding, self.stdin_name, summary)
 
-    def _holds_records(self, path: Path) -> bool:
-        """JSON Lines are often named `.json`, but so are files that are one document."""
-        if path.suffix.lower() != ".json":
-            return path.suffix.lower() in JSON_LINES
+    @property
+    def _paths(self) -> list[str]:
+        return [os.fspath(path) for path in self.paths]
+
+    def _repeated(self, identifier: str, earlier: int, place: str) -> RetroError:
+        first = next(itertools.islice(self.sources(Summary()), earlier, None), "another file")
+        return RetroError(
+            f"two documents have the id {identifier!r}, in {first} and {place}; make the ids "
+            "unique, give a folder that holds both files, or number records with --id-field ''"
+        )
+
+
+class _Ids:
+    """The ids so far, in a temporary database that moves to disk as it grows."""
+
+    def __init__(self) -> None:
+        self._table = sqlite3.connect("", check_same_thread=False)
+        self._table.execute("PRAGMA cache_size = -32768")  # KiB
+        self._table.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, file INTEGER) WITHOUT ROWID")
+
+    def add(self, identifier: str, file: int) -> int | None:
+        """The number of the file that has this id already, if one does."""
         try:
-            return any(itertools.islice(self._read(path, path.name, holds_records=True), 1))
-        except RetroError:
-            return False
+            self._table.execute("INSERT INTO ids VALUES (?, ?)", (identifier, file))
+        except sqlite3.IntegrityError:
+            query = "SELECT file FROM ids WHERE id = ?"
+            return self._table.execute(query, (identifier,)).fetchone()[0]
+        except sqlite3.OperationalError as error:
+            raise RetroError(
+                f"cannot keep the documents' ids ({error}); set TMPDIR to a folder with room"
+            ) from None
+        return None
 
-    def _read(self, path: Path, name: str, holds_records: bool) -> Iterator[Document]:
-        with path.open(encoding=self.encoding) as file:
-            if not holds_records:
-                yield Document(name, whole_text(file, path))
-                return
-            for number, record in json_lines(file, path):
-                yield self._document(record, f"{path}:{number}", default_id=f"{name}:{number}")
-
-    def _document(self, record: Record, place: str, default_id: str) -> Document:
-        name = self.text_field or "text"
-        text, identifier = field(record, name), field(record, "id")
-        require(
-            isinstance(text, str),
-            f"{place} has no text in a field {name!r}; choose one of "
-            f"{list(record)[:10]} with --text-field",
-        )
-        identifier = default_id if identifier in (None, "") else str(identifier)
-        clean_text(identifier, place)
-        return Document(identifier, clean_text(text, place))
-
-
-def _printable(name: str) -> str:
-    return os.fsencode(name).decode(errors="backslashreplace")
-
-
-def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """The files below `folder` in name order, without hidden ones or our own databases and runs."""
-    if folder.resolve() in ancestors:  # a link back up the tree
-        return
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not is_our_output(path):
-            yield from _walk(path, (*ancestors, folder.resolve()))
+    def close(self) -> None:
+        self._table.close()
 
 
 def standard_library() -> Iterator[Document]:

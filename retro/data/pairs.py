@@ -1,21 +1,22 @@
 """Prompts with their completions, for fine-tuning and for scoring answers."""
 
 import logging
-import re
-from collections.abc import Iterator
+import os
+from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from retro.data.corpus import Corpus
-from retro.data.records import JSON_LINES, Record, clean_text, field, json_lines, parsed, whole_text
+from retro.data.formats import JSON, format_of, records_of
+from retro.data.json_records import JSON_LINES, mentions, parsed
+from retro.data.records import Fields, NoRecordsError, Record, Records, clean_text, field
+from retro.data.source import Source
+from retro.data.summary import Summary
 from retro.errors import RetroError, require
 
 log = logging.getLogger(__name__)
 
 _FIELDS = ("prompt", "completion")
-_TABLES = (".csv", ".tsv")
-_SAMPLE_CHARACTERS = 1 << 16
 
 
 class Pair(NamedTuple):
@@ -29,85 +30,102 @@ def read_pairs(corpus: Corpus | None) -> list[Pair] | None:
     """The pairs of `corpus`, or None if it is text. A file's first record says which it holds."""
     if corpus is None or corpus.text_field:
         return None
-    # A pipe can be read only once, so it is not looked into. It has no size, like an empty file.
-    paths = [path for path, _, _ in corpus.files() if path.stat().st_size]
-    files = [path for path in paths if _holds_pairs(path, corpus.encoding)]
-    if len(files) == len(paths):
-        return [pair for path in files for pair in _pairs_in(path, corpus.encoding)] or None
-    other = min(set(paths) - set(files))
-    for path in files:  # in a folder of documents, a table or a JSON file is one more of them
+    summary = Summary(corpus.skip_bad_records)
+    files, other = [], None
+    for source in corpus.sources(summary):
+        # A pipe can be read only once, so it is not looked into.
+        if not source.is_pipe and _holds_pairs(source):
+            files.append(source)
+        elif source.is_pipe or os.path.getsize(source.path):
+            other = other or source
+    if files and not other:
+        require(corpus.id_field is None, "--id-field is for documents, and pairs have no ids")
+        pairs = [pair for source in files for pair in _pairs_in(source, summary)]
+        require(pairs, f"{files[0]} has no usable pairs; {'. '.join(summary.lines())}")
+        summary.log()
+        return pairs
+    for source in files:  # in a folder of documents, a table or a JSON file is one more of them
         require(
-            path.suffix.lower() not in JSON_LINES and path not in map(Path, corpus.paths),
-            f"{path} holds prompts with completions, and {other} does not; give --data one kind",
+            not source.is_named and (source.suffix not in JSON_LINES or source.is_compressed),
+            f"{source} holds prompts with completions, and {other} does not; give --data one kind",
         )
     if files:
-        log.warning("Reading %s as text, like the files beside it; for pairs, name it", files[0])
+        log.warning("%s is among documents, so its pairs are not used; name it alone", files[0])
     return None
 
 
-def _holds_pairs(path: Path, encoding: str) -> bool:
+def _holds_pairs(source: Source) -> bool:
     """Also if it does so in a form that we cannot read, which must not pass for text."""
-    kind = path.suffix.lower()
-    if kind not in (*JSON_LINES, ".json", *_TABLES):
-        return False
-    first = _first_record(path, encoding)
-    if field(first, "text") is not None:
-        return False
-    if any(field(first, name) is not None for name in _FIELDS):
-        return True
-    with path.open(encoding=encoding, errors="replace") as file:
-        start = (file.readline if kind in _TABLES else file.read)(_SAMPLE_CHARACTERS).lower()
-    return set(_FIELDS) <= set(re.findall(r"\w+" if kind in _TABLES else r'"(\w+)"\s*:', start))
+    with suppress(RetroError):  # reading it as text will say what is wrong
+        kind = format_of(source)
+        if kind not in JSON:
+            has_pairs = kind is not None and all(_has_column(source, name) for name in _FIELDS)
+            return has_pairs and not _has_column(source, "text")
+        fields = _first_fields(source)
+        return field(fields, "text") is None and (
+            any(field(fields, name) is not None for name in _FIELDS)
+            or all(mentions(source.sample(), name) for name in _FIELDS)
+        )
+    return False
 
 
-def _first_record(path: Path, encoding: str) -> Record:
-    with suppress(RetroError, UnicodeError, StopIteration):
-        return next(_records(path, encoding))[1]
+def _has_column(source: Source, name: str) -> bool:
+    try:
+        next(_records(source, [name], Summary()), None)
+    except NoRecordsError:
+        return False
+    return True
+
+
+def _first_fields(source: Source) -> Fields:
+    with suppress(RetroError):
+        for record in _records(source, [*_FIELDS, "text"], Summary()):
+            if isinstance(record, Record):
+                return record.fields
     return {}
 
 
-def _records(path: Path, encoding: str) -> Iterator[tuple[str, Record]]:
-    """Of JSON Lines or of a JSON array, each with its place."""
-    require(
-        path.suffix.lower() not in _TABLES,
-        f"{path} has prompts and completions in a table; save them as JSON Lines",
-    )
-    with path.open(encoding=encoding) as file:
-        is_array = file.read(4096).lstrip("\ufeff \t\n").startswith("[")
-        file.seek(0)
-        if not is_array:
-            yield from ((f"{path}:{line}", record) for line, record in json_lines(file, path))
-            return
-        records = parsed(whole_text(file, path))
-        require(records is not None, f"{path} is not valid JSON; correct it")
-        for number, record in enumerate(records, start=1):
-            place = f"record {number} of {path}"
-            require(isinstance(record, dict), f"{place} is not a JSON object; make it one")
-            yield place, record
+def _records(source: Source, names: Sequence[str], summary: Summary) -> Records:
+    kind = format_of(source)
+    assert kind, "only files of records are looked into"
+    return records_of(source, kind, names, ("contexts", "context"), summary)
 
 
-def _pairs_in(path: Path, encoding: str) -> list[Pair]:
+def _pairs_in(source: Source, summary: Summary) -> list[Pair]:
+    pairs = []
     try:
-        return [_pair(place, record) for place, record in _records(path, encoding) if record]
-    except UnicodeError:
+        for record in _records(source, _FIELDS, summary):
+            try:
+                if isinstance(record, RetroError):
+                    raise record
+                if record.fields:
+                    pairs.append(_pair(record))
+            except RetroError as error:
+                summary.bad_record(error)
+    except NoRecordsError:
         raise RetroError(
-            f"{path} is not {encoding} text; name its encoding with --encoding"
+            f"{source} has prompts and completions, but not as valid records; save them as "
+            "JSON Lines"
         ) from None
+    return pairs
 
 
-def _pair(place: str, record: Record) -> Pair:
-    prompt, completion = (_text(field(record, name), name, place) for name in _FIELDS)
+def _pair(record: Record) -> Pair:
+    place, fields = record.place, record.fields
+    prompt, completion = (_text(field(fields, name), name, place) for name in _FIELDS)
     require(completion, f"{place} has an empty completion; fill it in, or remove the record")
-    contexts = field(record, "context" if field(record, "contexts") is None else "contexts")
+    contexts = field(fields, "context" if field(fields, "contexts") is None else "contexts")
     if contexts in (None, ""):
         return Pair(place, prompt, completion, None)
+    if record.is_row and isinstance(listed := parsed(contexts), list):  # a cell can hold only text
+        contexts = listed
     contexts = contexts if isinstance(contexts, list) else [contexts]
     texts = (field(item, "text") if isinstance(item, dict) else item for item in contexts)
     return Pair(place, prompt, completion, tuple(_text(x, "contexts", place) for x in texts))
 
 
 def _text(value: Any, name: str, place: str) -> str:
-    if type(value) in (int, float):  # as an export writes an answer such as 1969
-        return str(value)
-    require(isinstance(value, str), f"{place} has no text in a field {name!r}; give it a string")
-    return clean_text(value, place)
+    text = clean_text(value, place)
+    if text is None:
+        raise RetroError(f"{place} has no text in a field {name!r}; give it a string")
+    return text

@@ -1,68 +1,123 @@
-"""Records in JSON Lines, and the limits on what is read."""
+"""What the readers of all formats share: records, their fields, and the limit on their size."""
 
-import json
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, TextIO
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TextIO
 
-from retro.errors import RetroError, require
+from retro.errors import RetroError
 
 MAX_DOCUMENT_CHARACTERS = 1 << 28
-JSON_LINES = {".jsonl", ".ndjson"}
-Record = dict[str, Any]
+BLOCK = 1 << 16  # characters read at a time
+Fields = dict[str, Any]
 
 
-def whole_text(file: TextIO, path: Path) -> str:
-    text = _without_nul(file.read(4096))  # a large binary file is not read further
-    text += file.read(MAX_DOCUMENT_CHARACTERS)
-    return _within_limit(text, path).removeprefix("\ufeff")
+class Record(NamedTuple):
+    place: str  # for messages
+    number: int  # its line, or its position in a JSON array or a Parquet file
+    fields: Fields
+    is_doubtful: bool = False  # a lone object or a string may as well be a program's settings
+    is_row: bool = False  # of a CSV or TSV file, where every value is a string
 
 
-def json_lines(file: TextIO, path: Path) -> Iterator[tuple[int, Record]]:
-    """Each record, with the number of its line."""
-    lines = iter(lambda: file.readline(MAX_DOCUMENT_CHARACTERS + 1), "")
-    for number, raw_line in enumerate(lines, start=1):
-        place = f"{path}:{number}"
-        if line := _within_limit(_without_nul(raw_line), place).removeprefix("\ufeff").strip():
-            record = parsed(line)
-            require(isinstance(record, dict), f"{place} is not a JSON object; put one on each line")
-            yield number, record
+# A reader yields the error for a bad record, and goes on if it is asked for more.
+Records = Iterator[Record | RetroError]
 
 
-def parsed(text: str) -> Any:
-    """The JSON value, or None if `text` is not one."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+class UnreadableError(RetroError):
+    """Reading a file cannot go on."""
+
+    reason = "damaged"  # as the summary gives it
 
 
-def field(record: Record, name: str) -> Any:
-    """The field, in any letter case; None if there is none. Exports write an empty one as null."""
-    for key in (name, *record):
-        if key in record and key.strip().lower() == name.lower():
-            return "" if record[key] is None else record[key]
-    return None
+class TooLargeError(UnreadableError):
+    reason = "too large"
+
+    def __init__(self, place: str) -> None:
+        super().__init__(
+            f"{place} is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it"
+        )
 
 
-def clean_text(text: str, place: str) -> str:
-    """A field's text, with the line ends that reading a file gives."""
-    try:
-        text.encode()
-    except UnicodeError:
-        raise RetroError(f"{place} has half of a \\u surrogate pair; remove it") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+class UndecodableError(UnreadableError):
+    def __init__(self, place: str, encoding: str, cause: object = "invalid bytes") -> None:
+        super().__init__(
+            f"{place} is not {encoding} text ({cause}); name its encoding with --encoding"
+        )
+        self.reason = f"binary or not {encoding} (see --encoding)"
 
 
-def _without_nul(text: str) -> str:
+class NoRecordsError(RetroError):
+    """A file has no records with the field that was asked for. It may still be a document."""
+
+    def __init__(self, place: str, name: str, fields: Iterable[str], is_table: bool) -> None:
+        self.fields = list(fields)[:20]
+        self.is_table = is_table  # it does hold records, only with other fields
+        super().__init__(
+            f"{place} has no text in a field {name!r}; choose one of "
+            f"{[field[:40] for field in self.fields]} with --text-field"
+        )
+
+
+def is_too_large(characters: int) -> bool:
+    return characters > MAX_DOCUMENT_CHARACTERS
+
+
+def whole_text(file: TextIO, place: str) -> str:
+    blocks = [without_nul(file.read(4096))]  # a large binary file is not read further
+    size = len(blocks[0])
+    while not is_too_large(size) and (block := file.read(BLOCK)):
+        blocks.append(block)
+        size += len(block)
+    if is_too_large(size):
+        raise TooLargeError(place)
+    return "".join(blocks).removeprefix("\ufeff")
+
+
+def bounded_lines(file: TextIO) -> Iterator[str]:
+    """Each line, cut just past the limit. Joined files have byte-order marks on later lines too."""
+    while line := file.readline(MAX_DOCUMENT_CHARACTERS + 1):
+        yield line if is_too_large(len(line)) else line.removeprefix("\ufeff")
+        while line and not line.endswith("\n"):
+            line = file.readline(BLOCK)
+
+
+def without_nul(text: str) -> str:
     if "\0" in text:
         raise UnicodeError("it holds NUL characters")
     return text
 
 
-def _within_limit(text: str, place: object) -> str:
-    require(
-        len(text) <= MAX_DOCUMENT_CHARACTERS,
-        f"{place} is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it",
-    )
-    return text
+def is_unicode(text: str) -> bool:
+    """Whether it has no surrogates, which stand for undecodable bytes or half of a character."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeError:
+        return False
+
+
+def key_of(keys: Iterable[str], *names: str) -> str | None:
+    """The first key that is one of `names`, whatever its letter case and the spaces around it."""
+    plain = [name.strip().lower() for name in names]
+    return next((key for key in keys if key.strip().lower() in plain), None)
+
+
+def field(fields: Fields, name: str) -> Any:
+    """The field, or None if there is none. Exports write an empty one as null or NaN."""
+    key = name if name in fields else key_of(fields, name)
+    if key is None:
+        return None
+    value = fields[key]
+    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else value
+
+
+def clean_text(value: Any, place: str) -> str | None:
+    """A field's text, with the line ends that reading a file gives; None if it is not text."""
+    if type(value) in (int, float):  # as an export writes a text such as 1969
+        return str(value)
+    if not isinstance(value, str):
+        return None
+    if not is_unicode(value):
+        raise RetroError(f"{place} has half of a \\u surrogate pair; remove it")
+    if is_too_large(len(value)):
+        raise TooLargeError(place)
+    return value.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,16 +1,25 @@
+import gzip
+import io
+import json
+import subprocess
+import sys
+
 import pytest
 
 from retro import RetroError
-from retro.data import corpus as corpus_module
 from retro.data import records
 from retro.data.corpus import Corpus, standard_library
+from tests.data.corpora import (
+    parquet,
+    read,
+    read_named,
+    read_piped,
+    summary_of,
+    write,
+    zstd_compress,
+)
 
-
-def read(folder, files, **options):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return dict(Corpus((folder,), **options))
+LINES = b'{"text": "one"}\n{"text": "two"}\n'
 
 
 def test_ids_are_paths_or_fields_or_lines(tmp_path):
@@ -38,12 +47,15 @@ def test_json_lines_read_the_same_however_they_were_saved(tmp_path):
 
 
 def test_hidden_and_binary_files_are_left_out_and_counted(tmp_path, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(corpus_module.log, "warning", lambda *parts: warnings.append(parts[1:]))
+    summary = summary_of(monkeypatch)
     files = {"a.txt": "a", ".git/x": "b", "c.png": b"\x89PNG", "d.bin": b"a\0", "e.txt": " \n"}
     (tmp_path / "loop").symlink_to(tmp_path)
     assert read(tmp_path, files) == {"a.txt": "a"}
-    assert [(count, name) for count, _, name in warnings] == [(2, "c.png"), (1, "e.txt")]
+    assert summary == [
+        "Left out 1 as hidden, such as .git",
+        "Left out 2 as binary or not utf-8 (see --encoding), such as c.png",
+        "Left out 1 as empty, such as e.txt",
+    ]
 
 
 def test_our_own_output_inside_the_corpus_is_not_part_of_it(tmp_path, database, trained):
@@ -75,6 +87,10 @@ def test_two_folders_may_hold_the_same_names(tmp_path):
         ({"a.jsonl": '{"body": "a"}'}, r"a.jsonl:1 has no text.*\['body'\] with --text-field"),
         ({"a.jsonl": r'{"text": "\ud800"}'}, "a.jsonl:1 has half"),
         ({"a.jsonl": '{"id": 1, "text": "a"}\n' * 2}, "two documents have the id '1'"),
+        ({"a.jsonl": b'{"text": "a"}\n"\xe9"'}, "a.jsonl:2 is not utf-8 text.*--encoding"),
+        ({"a.jsonl.gz": gzip.compress(LINES)[:-9]}, "a.jsonl.gz is a damaged or incomplete"),
+        ({"a.jsonl.zst": zstd_compress(LINES)[:-3]}, "a.jsonl.zst is a damaged or incomplete"),
+        ({"a.parquet": parquet([{"text": "a"}])[:-9]}, "damaged or incomplete Parquet file"),
     ],
 )
 def test_bad_input_is_named(tmp_path, files, message):
@@ -82,11 +98,113 @@ def test_bad_input_is_named(tmp_path, files, message):
         read(tmp_path, files)
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
-def test_a_document_over_the_limit_is_refused(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "start", "filling"),
+    [
+        ("a.txt", "", "a"),
+        ("a.jsonl", "", "a"),
+        ("a.json", '[{"text": "', "a"),
+        ("a.json", '{"text": "a", ', '"b": 1, '),
+        ("a.csv", "text\n", "a"),
+        ("a.csv", 'text\n"', "a\n"),
+        ("a.html", "", "a"),
+        ("a.pdf", "", "a"),
+    ],
+)
+def test_a_record_over_the_limit_is_refused_unread(tmp_path, monkeypatch, name, start, filling):
     monkeypatch.setattr(records, "MAX_DOCUMENT_CHARACTERS", 5000)
+    # Reading to the end would find the file cut short.
+    bomb = gzip.compress((start + filling * (9_000_000 // len(filling))).encode(), 1)[:-9]
     with pytest.raises(RetroError, match="over the limit of 5,000"):
-        read(tmp_path, {name: "a" * 5001})
+        read_named(tmp_path, f"{name}.gz", bomb)
+
+
+def test_bad_records_can_be_skipped_and_are_counted(tmp_path, monkeypatch):
+    summary = summary_of(monkeypatch)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_CHARACTERS", 50)
+    files = {
+        "a.jsonl": b'{"text\n{"text": "\xe9"}\n' + b"x" * 200 + b'\n{"b": 1}\n{"text": "a"}',
+        "b.csv": 'id,text\n1,"open\n2,b\n3,too,many\n2,again\n',
+        "c.json": '[{"text": "c"}, 7, {"text": "d"}, {"te',
+    }
+    found = read(tmp_path, files, skip_bad_records=True)
+    assert found == {"a.jsonl:5": "a", "2": "b", "c.json:1": "c", "c.json:3": "d"}
+    assert [line.split(", such as")[0] for line in summary] == [
+        "Left out 7 as bad records",
+        "Left out 1 as repeating an id",
+        "Left out 1 as damaged, in part",
+    ]
+
+
+def test_the_id_field_can_be_chosen(tmp_path):
+    files = {"a.jsonl": '{"id": 1, "Key": 7.0, "text": "a"}\n{"id": 1, "key": null, "text": "b"}'}
+    assert read(tmp_path, files, id_field="key") == {"7": "a", "a.jsonl:2": "b"}
+    assert list(read(tmp_path, files, id_field="")) == ["a.jsonl:1", "a.jsonl:2"]
+    with pytest.raises(RetroError, match=r"a.jsonl:1 has no field 'url'.*'Key'.*--id-field"):
+        read(tmp_path, files, id_field="url")
+    with pytest.raises(RetroError, match="--id-field is for"):
+        read_named(tmp_path, "a.txt", "a", id_field="key")
+
+
+def test_files_without_the_text_field_stay_documents_in_a_folder(tmp_path, monkeypatch):
+    summary = summary_of(monkeypatch)
+    files = {
+        "a.csv": "name,kind\nnotes,text\n",
+        "b.json": '[{"body": "b"}]',
+        "c.json": '["word", "list"]',
+        "d.json": '// settings\n{"text": 1}',
+        "package.json": '{"files": ["x"], "authors": [{"name": "Ada"}]}',
+    }
+    write(tmp_path, {"e.parquet": parquet([{"body": "e"}]), "f.txt.gz": gzip.compress(b"f")[:-9]})
+    assert read(tmp_path, files) == files
+    assert [line[:20] for line in summary] == [
+        "Read 5 as plain text",
+        "Left out 1 as having",
+        "Left out 1 as damage",
+    ]
+    assert "--text-field" in summary[0]
+    assert list(read_named(tmp_path, "package.json", files["package.json"])) == ["package.json"]
+    with pytest.raises(RetroError, match=r"no text in a field 'words'.*\['name', 'kind'\]"):
+        read(tmp_path, files, text_field="words")
+
+
+def test_a_pattern_names_files_below_its_fixed_folder(tmp_path):
+    write(tmp_path, dict.fromkeys(["x/b.md", "x/a/c.md", "x/d.txt", "x/.e.md", "x/[f].txt"], "a"))
+    (tmp_path / "x/a/loop").symlink_to(tmp_path / "x")
+
+    def ids(*patterns):
+        return [document.id for document in Corpus(tuple(tmp_path / x for x in patterns))]
+
+    assert ids("x/**/*.md") == ["a/c.md", "b.md"]
+    assert ids("x/**") == ids("x/*") == ids("x") == ["[f].txt", "a/c.md", "b.md", "d.txt"]
+    assert ids("x/*.md", "x/d*", "x/[f].txt") == ["b.md", "d.txt", "[f].txt"]
+    with pytest.raises(RetroError, match=r"no file matches .*\*\.rst"):
+        ids("x/*.rst")
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, zstd_compress])
+@pytest.mark.parametrize(
+    ("content", "text_field", "expected"),
+    [
+        (b"[1] A note\r\n" * 9000, None, {"in": "[1] A note\n" * 9000}),
+        (b"{ braces }", None, {"in": "{ braces }"}),
+        (LINES, None, {"in:1": "one", "in:2": "two"}),
+        (json.dumps(["one", "two"], indent=1).encode(), None, {"in:1": "one", "in:2": "two"}),
+        (b"id;body\n7;one\n", "body", {"7": "one"}),
+        (parquet([{"text": "one"}]), None, {"in:1": "one"}),
+    ],
+    ids=["text", "braces", "lines", "array", "table", "parquet"],
+)
+def test_pipes_are_known_by_their_content(monkeypatch, compress, content, text_field, expected):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(compress(content))))
+    assert dict(Corpus(("-",), text_field, stdin_name="in")) == expected
+    assert read_piped(compress(content), text_field=text_field) == list(expected.values())
+
+
+def test_parsers_are_imported_only_when_needed():
+    parsers = {"pyarrow", "lxml", "pypdf", "docx", "inscriptis"}
+    code = f"import sys, retro.data.corpus; print({parsers} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_the_standard_library_comes_without_tests():

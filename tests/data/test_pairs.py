@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 
@@ -6,6 +7,7 @@ import pytest
 from retro import RetroError
 from retro.data.corpus import Corpus
 from retro.data.pairs import read_pairs
+from tests.data.corpora import parquet
 
 RECORDS = [
     {"prompt": "Naïve\nquestion", "completion": " 7"},
@@ -33,7 +35,12 @@ def read(tmp_path, content, name="pairs.jsonl", **options):
         ("pairs.json", "\ufeff" + json.dumps(RECORDS, indent=2)),
         ("pairs.ndjson", lines({k.title(): v for k, v in x.items()} for x in RECORDS)),
         ("pairs.jsonl", lines({"contexts": None, "id": 1} | x for x in RECORDS)),
+        ("pairs.json", json.dumps({"data": RECORDS}, indent=1)),
+        ("pairs.jsonl.gz", gzip.compress(lines(RECORDS).encode(), mtime=0)),
+        ("pairs.parquet", parquet([{"contexts": None} | x for x in RECORDS])),
+        ("pairs.csv", 'Prompt;Completion;Contexts\n"Naïve\nquestion"; 7;\n;b;["c", "d"]\n'),
     ],
+    ids=lambda value: value[:16] if isinstance(value, str) else "bytes",
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
     assert read(tmp_path, content, name) == EXPECTED
@@ -52,6 +59,7 @@ def test_fields_take_the_forms_that_exports_give(tmp_path):
 def test_text_stays_text(tmp_path):
     os.mkfifo(tmp_path / "pipe.jsonl")
     assert read_pairs(Corpus((tmp_path / "pipe.jsonl",))) is None
+    assert read_pairs(Corpus(("-",))) is None  # pytest refuses any read of standard input
     assert read(tmp_path, lines([RECORDS[0] | {"text": "whole"}])) is None
     assert read(tmp_path, lines(RECORDS), text_field="prompt") is None
     assert read(tmp_path, lines(RECORDS), "notes.txt") is None
@@ -76,10 +84,10 @@ def test_a_bad_record_is_named(tmp_path, record, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("pairs.csv", "Prompt;Completion\na;b\n", "save them as JSON Lines"),
+        ("pairs.csv", "prompt,completion\na,b,c\n", ":2 has 3 cells"),
+        ("pairs.csv", "prompt,completion\n", "has no usable pairs"),
+        ("pairs.json", json.dumps({"a": {"b": RECORDS}}), "save them as JSON Lines"),
         ("pairs.json", json.dumps(RECORDS)[:-1] + ",]", "is not valid JSON"),
-        ("pairs.json", json.dumps({"data": RECORDS}, indent=1), "put one on each line"),
-        ("pairs.json", json.dumps({"data": RECORDS}), "no text in a field 'prompt'"),
         ("pairs.json", json.dumps([{"prompt": "a", "response": "b"}]), "field 'completion'"),
         ("pairs.jsonl", "// mine\n" + lines(RECORDS), ":1 is not a JSON object"),
         ("pairs.json", lines(RECORDS).encode("cp1252"), "--encoding"),
@@ -97,3 +105,9 @@ def test_among_documents_only_json_lines_count_as_pairs(tmp_path):
     (tmp_path / "pairs.jsonl").write_text(lines(RECORDS))
     with pytest.raises(RetroError, match=r"notes\.txt does not"):
         read_pairs(Corpus((tmp_path,)))
+
+
+def test_reading_options_apply_to_pairs_or_are_refused(tmp_path):
+    assert read(tmp_path, "{\n\n" + "x\n" + lines(RECORDS), skip_bad_records=True) == EXPECTED
+    with pytest.raises(RetroError, match="--id-field is for documents"):
+        read(tmp_path, lines(RECORDS), id_field="key")

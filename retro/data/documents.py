@@ -1,0 +1,161 @@
+"""The documents of one file, and what becomes of a file that is not what its name says."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from retro.data import extraction
+from retro.data.formats import PARQUET, format_of, records_of
+from retro.data.json_records import JSON_LINES
+from retro.data.records import (
+    NoRecordsError,
+    Record,
+    Records,
+    UndecodableError,
+    UnreadableError,
+    clean_text,
+    field,
+    whole_text,
+)
+from retro.data.source import Source
+from retro.data.summary import Summary
+from retro.errors import RetroError, require
+
+# Undecodable files of these kinds are errors. Others in a folder are taken to be binary.
+_TEXT = (".txt", ".text", ".md", ".markdown", ".rst", *JSON_LINES)
+_ONLY_RECORDS = (*JSON_LINES, PARQUET)
+
+
+class Document(NamedTuple):
+    id: str
+    text: str
+
+
+class DocumentReader:
+    def __init__(
+        self, text_field: str | None, id_field: str | None, skips_damage: bool, summary: Summary
+    ) -> None:
+        self._text_field, self._id_field = text_field, id_field
+        self._name = text_field or "text"
+        self._skips_damage, self._summary = skips_damage, summary
+        self.found_records = False
+        self.first_miss: NoRecordsError | None = None  # a file that has other fields
+
+    def documents(self, source: Source) -> Iterator[tuple[str, Document]]:
+        """Each with its place."""
+        has_begun = False
+        try:
+            for found in self._documents(source):
+                has_begun = True
+                yield found
+        except UndecodableError as error:
+            is_text = source.suffix in _TEXT and not source.is_compressed
+            if source.is_named or has_begun or is_text:
+                raise
+            self._summary.left_out(error.reason, source.name)
+        except UnreadableError as error:
+            is_packed = source.is_compressed or source.suffix in extraction.PARSERS
+            is_stray = is_packed and not source.is_named and source.suffix not in _ONLY_RECORDS
+            if not (self._skips_damage or (is_stray and not has_begun)):
+                raise
+            self._summary.left_out(f"{error.reason}{', in part' if has_begun else ''}", error)
+        finally:
+            source.close()
+
+    def _documents(self, source: Source) -> Iterator[tuple[str, Document]]:
+        kind = format_of(source, may_be_table=bool(self._text_field))
+        if not kind:
+            return self._whole(source)
+        try:
+            return self._each(self._records(source, kind), source)
+        except NoRecordsError as miss:
+            return self._without_records(source, kind, miss)
+
+    def _each(self, records: Records, source: Source) -> Iterator[tuple[str, Document]]:
+        source.commit()
+        self.found_records = True
+        for record in records:
+            try:
+                if isinstance(record, RetroError):
+                    raise record
+                document = self._document(record, source)
+            except RetroError as error:
+                self._summary.bad_record(error)
+            else:
+                yield record.place, document
+
+    def _records(self, source: Source, kind: str) -> Records:
+        """In a folder, the first record must show that the file is not one document."""
+        records = records_of(source, kind, [self._name], [self._id_field or "id"], self._summary)
+        first = next(records, None)
+        if first is None:
+            self._summary.left_out("empty", source.name)
+            return records
+        if not source.is_named and (kind not in JSON_LINES or source.is_compressed):
+            if isinstance(first, UnreadableError) and kind == ".json":
+                raise first
+            if isinstance(first, Record):
+                has_text = isinstance(field(first.fields, self._name), str)
+                if not has_text or (first.is_doubtful and not self._text_field):
+                    raise NoRecordsError(first.place, self._name, first.fields, is_table=True)
+            elif kind == ".json":
+                raise NoRecordsError(str(source), self._name, [], is_table=False)
+        return itertools.chain([first], records)
+
+    def _without_records(
+        self, source: Source, kind: str, miss: NoRecordsError
+    ) -> Iterator[tuple[str, Document]]:
+        """A file without the text field is one document, if it can be."""
+        if source.is_named and miss.is_table:
+            raise miss
+        if miss.fields and not self.first_miss:
+            self.first_miss = miss
+        reason = f"no records with a field {self._name!r} (see --text-field)"
+        if kind in _ONLY_RECORDS:
+            self._summary.left_out(f"having {reason}", source.name)
+            return
+        for place, document in self._whole(source):
+            if document.text and (miss.fields or source.suffix):
+                self._summary.note(f"Read # as plain text, finding {reason}", source.name)
+            yield place, document
+
+    def _whole(self, source: Source) -> Iterator[tuple[str, Document]]:
+        source.commit()
+        if (text := self._text(source)) is not None:
+            yield str(source), Document(source.name, text)
+
+    def _text(self, source: Source) -> str | None:
+        if source.suffix in extraction.PARSERS:
+            remedy = extraction.missing_parser(source.suffix)
+            if not remedy:
+                return extraction.extracted_text(source)
+            if source.suffix not in extraction.HTML:
+                require(not source.is_named, f"cannot read {source}: {remedy}")
+                self._summary.left_out(f"{source.suffix[1:].upper()} ({remedy})", source.name)
+                return None
+            self._summary.note(f"Read # as HTML source, tags and all ({remedy})", source.name)
+        with source.open_text() as file:
+            return whole_text(file, str(source))
+
+    def _document(self, record: Record, source: Source) -> Document:
+        place, fields = record.place, record.fields
+        text = clean_text(field(fields, self._name), place) if fields else ""
+        if text is None:
+            raise NoRecordsError(place, self._name, fields, is_table=True)
+        identifier = None if self._id_field == "" else field(fields, self._id_field or "id")
+        if identifier is None and self._id_field and fields:
+            raise RetroError(
+                f"{place} has no field {self._id_field!r}; choose one of {list(fields)[:20]} "
+                "with --id-field"
+            )
+        return Document(_id(identifier, record) or f"{source.name}:{record.number}", text)
+
+
+def _id(value: Any, record: Record) -> str | None:
+    """Exports turn the id 7 into 7.0 where a column has gaps."""
+    if value is None:
+        return None
+    if record.is_row or isinstance(value, float):
+        return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+    return clean_text(str(value), record.place)

@@ -1,0 +1,97 @@
+"""The files that paths, folders and patterns stand for, and their names in the corpus."""
+
+import functools
+import glob
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from retro.data.source import STANDARD_INPUT, Source, printable
+from retro.data.summary import Summary
+from retro.errors import RetroError, require
+from retro.storage import is_our_output
+
+
+def require_exists(path: str) -> None:
+    if _is_pattern(path):
+        found = any(glob.iglob(path, recursive=True))
+        require(found, f"no file matches {path}; correct the pattern, or give a folder")
+    elif path != STANDARD_INPUT:
+        require(os.path.exists(path), f"{path} does not exist; give a text file or a folder")
+
+
+def find_sources(
+    paths: Sequence[str], encoding: str, stdin_name: str, summary: Summary
+) -> Iterator[Source]:
+    folders = {path: folder for path in paths if (folder := _folder_of(path))}
+    are_several = len({folder.resolve() for folder in folders.values()}) > 1
+    for path in paths:
+        if path not in folders:
+            name = stdin_name if path == STANDARD_INPUT else printable(Path(path).name)
+            yield Source(path, name, encoding, is_named=True)
+            continue
+        folder = folders[path]
+        # Several folders may hold the same names, so then the folder is part of the id.
+        prefix = Path(folder.resolve().name if are_several else "")
+        for match in _matches(path, folder) if _is_pattern(path) else [folder]:
+            below = match.relative_to(folder)
+            ancestors = tuple(os.path.realpath(folder / parent) for parent in below.parents)
+            for file, name in _walk(str(match), (prefix / below).as_posix(), summary, ancestors):
+                yield Source(file, printable(name), encoding, is_named=False)
+
+
+def _is_pattern(path: str) -> bool:
+    return glob.has_magic(path) and not os.path.exists(path)
+
+
+def _folder_of(path: str) -> Path | None:
+    """The folder that ids are relative to, if `path` stands for several files."""
+    if _is_pattern(path):
+        return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(path).parts))
+    return Path(path) if path != STANDARD_INPUT and os.path.isdir(path) else None
+
+
+def _matches(pattern: str, top: Path) -> Iterator[Path]:
+    """In name order, without those that are inside another or that a walk would not reach."""
+
+    @functools.cache
+    def is_reached(folder: Path) -> bool:
+        if folder == top:
+            return True
+        is_loop = folder.resolve() in folder.parent.resolve().joinpath("_").parents
+        return is_reached(folder.parent) and not is_loop and not is_our_output(folder)
+
+    last = None
+    for match in sorted(map(Path, glob.iglob(pattern, recursive=True))):
+        is_new = last is None or not match.is_relative_to(last)
+        if is_new and is_reached(match if match.is_dir() else match.parent):
+            yield (last := match)
+
+
+def _walk(
+    path: str, name: str, summary: Summary, ancestors: tuple[str, ...]
+) -> Iterator[tuple[str, str]]:
+    """The files at or below `path` in name order, each with its name."""
+    if os.path.isfile(path):
+        yield path, name
+    elif not os.path.isdir(path):
+        summary.left_out("a broken link, a pipe or a device", printable(name))
+    elif ancestors and is_our_output(Path(path)):
+        summary.left_out("retro's own output", printable(name))
+    elif (real := os.path.realpath(path)) not in ancestors:  # or it links back up the tree
+        for entry in _entries(path):
+            below = entry if name == "." else f"{name}/{entry}"
+            if entry.startswith("."):
+                summary.left_out("hidden", printable(below))
+            else:
+                yield from _walk(os.path.join(path, entry), below, summary, (*ancestors, real))
+
+
+def _entries(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError as error:
+        raise RetroError(
+            f"cannot read {folder} ({error.strerror}); make it readable, or leave it out"
+        ) from None

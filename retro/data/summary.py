@@ -1,0 +1,40 @@
+"""The account of what reading a corpus left out, or read otherwise than one might expect."""
+
+import logging
+from collections import Counter
+
+from retro.errors import RetroError
+
+log = logging.getLogger(__name__)
+
+
+class Summary:
+    """Keeps a count and one example for each reason."""
+
+    def __init__(self, skips_bad_records: bool = False) -> None:
+        self._skips_bad_records = skips_bad_records
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, str] = {}
+
+    def note(self, line: str, example: object) -> None:
+        """Count one more for `line`, in which # stands for the count."""
+        self._counts[line] += 1
+        self._examples.setdefault(line, str(example))
+
+    def left_out(self, reason: str, example: object) -> None:
+        self.note(f"Left out # as {reason}", example)
+
+    def bad_record(self, error: RetroError) -> None:
+        if not self._skips_bad_records:
+            raise RetroError(f"{error} (--skip-bad-records goes on without it)") from None
+        self.left_out("bad records", error)
+
+    def lines(self) -> list[str]:
+        return [
+            f"{line.replace('#', f'{count:,}', 1)}, such as {self._examples[line]}"
+            for line, count in self._counts.items()
+        ]
+
+    def log(self) -> None:
+        for line in self.lines():
+            log.warning("%s", line)

@@ -1,0 +1,62 @@
+"""Writes small corpora, and reads them back."""
+
+import io
+import os
+import sys
+import threading
+
+import pyarrow
+import pyarrow.parquet
+
+from retro.data.corpus import Corpus
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def read(folder, files, **options):
+    write(folder, files)
+    return dict(Corpus((folder,), **options))
+
+
+def read_named(folder, name, content, **options):
+    write(folder, {name: content})
+    return dict(Corpus((folder / name,), **options))
+
+
+def read_piped(content, **options):
+    """As the shell's <(...) hands it over."""
+    outlet, inlet = os.pipe()
+
+    def fill():
+        with open(inlet, "wb") as file:
+            file.write(content)
+
+    threading.Thread(target=fill, daemon=True).start()
+    with open(outlet, "rb"):
+        return [document.text for document in Corpus((f"/dev/fd/{outlet}",), **options)]
+
+
+def parquet(records):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file, row_group_size=2)
+    return file.getvalue()
+
+
+def zstd_compress(content):
+    return zstd.compress(content)
+
+
+def summary_of(monkeypatch):
+    """The lines that reading logs from now on."""
+    lines = []
+    monkeypatch.setattr("retro.data.summary.log.warning", lambda _, line: lines.append(line))
+    return lines
