@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from retro.data import records
 from retro.data.records import BLOCK, TooLargeError, UnreadableError, is_too_large, is_unicode
 
 _DECODER = json.JSONDecoder()
@@ -101,7 +102,8 @@ class Cursor:
 
     def _read_more(self) -> bool:
         """What is held doubles, so a long value is parsed only a few times over."""
-        more = self._file.read(max(BLOCK, len(self._window) - self._at + 1))
+        held = len(self._window) - self._at
+        more = self._file.read(max(BLOCK, min(held, records.MAX_DOCUMENT_CHARACTERS - held + 1)))
         if more:
             self._window, self._at = self._window[self._at :] + more, 0
         return bool(more)
