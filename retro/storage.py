@@ -3,20 +3,23 @@
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from retro.errors import RetroError, one_line, require
 
+log = logging.getLogger(__name__)
+
 StrPath = str | os.PathLike[str]
-_INNER_STAGING = ".partial"
-_UNCOUNTED = {_INNER_STAGING, "lost+found"}
+INNER_STAGING = ".partial"
+_UNCOUNTED = {INNER_STAGING, "lost+found"}
 PARSE_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -81,7 +84,7 @@ class Format:
 
 def is_our_output(folder: Path) -> bool:
     """Whether `folder` is a database, model, run or quickstart, by how its manifest begins."""
-    for name in ("database.json", "config.json", "run.json", "report.json"):
+    for name in ("database.json", "build.json", "config.json", "run.json", "report.json"):
         if (folder / name).is_file():
             with (folder / name).open("rb") as file:
                 if b'"format": "retro ' in file.read(32):
@@ -109,11 +112,11 @@ def file_digest(path: Path) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _partial_name(path: Path) -> Path:
+def partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -121,16 +124,27 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def delete(*paths: Path) -> None:
+    """Files or folders, if they exist."""
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary name, and rename it to `path` if the block succeeds."""
-    partial = _partial_name(path)
+    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds."""
+    partial = partial_name(path)
+    delete(partial)
     try:
         yield partial
-        _sync(partial)
+        for written in (*partial.rglob("*"), partial):
+            sync(written)
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        delete(partial)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -156,19 +170,34 @@ def nearest_folder(path: Path) -> Path:
 
 
 @contextmanager
-def locked(folder: Path, shown_as: Path | None = None) -> Iterator[None]:
+def locked(folder: Path, shown_as: Path | None = None, waits: bool = False) -> Iterator[None]:
     """Keep other processes from writing `folder`. The lock ends with its process."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise RetroError(
-                f"another process is writing {shown_as or folder}; wait for it, or write elsewhere"
-            ) from None
+            busy = f"another process is writing {shown_as or folder}"
+            require(waits, f"{busy}; wait for it, or write elsewhere")
+            log.info("Waiting, as %s", busy)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def made_folder(folder: Path) -> Iterator[None]:
+    """If the block fails, the folders made for it go again, unless they hold something."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in new:
+                path.rmdir()
+        raise
 
 
 @contextmanager
@@ -183,23 +212,19 @@ def staged_folder(
     """
     target = folder.resolve()
     # A folder that exists may be a mount point or in use, so it is filled and not replaced.
-    staging = staging or (target / _INNER_STAGING if target.is_dir() else _partial_name(target))
-    new_parents = [parent for parent in target.parents if not parent.exists()]
-    target.parent.mkdir(parents=True, exist_ok=True)
-    staging.mkdir(exist_ok=True)
-    with locked(staging, shown_as=folder):
-        try:
-            for stale in staging.iterdir():
-                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-            yield staging
-            for path in staging.rglob("*"):
-                _sync(path)
-            _move_in(staging, target, replaces)
-        except BaseException:
-            shutil.rmtree(staging, ignore_errors=True)
-            for parent in filter(is_vacant, new_parents):
-                parent.rmdir()
-            raise
+    staging = staging or (target / INNER_STAGING if target.is_dir() else partial_name(target))
+    with made_folder(target.parent):
+        staging.mkdir(exist_ok=True)
+        with locked(staging, shown_as=folder):
+            try:
+                delete(*staging.iterdir())
+                yield staging
+                for path in staging.rglob("*"):
+                    sync(path)
+                _move_in(staging, target, replaces)
+            except BaseException:
+                shutil.rmtree(staging, ignore_errors=True)
+                raise
 
 
 def _move_in(staging: Path, target: Path, replaces: Sequence[str]) -> None:

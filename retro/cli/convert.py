@@ -3,9 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
+from retro.cli.arguments import flag_of, given
 from retro.cli.database import describe
 from retro.cli.output import show
-from retro.cli.parser import flag_of, given
 from retro.cli.process import importing
 from retro.convert.database import convert_data
 from retro.convert.token_files import names_token_file

@@ -6,36 +6,50 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from retro.cli.arguments import flag_of, given
+from retro.cli.database_arguments import READING_OPTIONS
 from retro.cli.output import show
-from retro.cli.parser import given
+from retro.cli.team import launched_team
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus, Document
+from retro.data.team import Team
 from retro.errors import require
 from retro.retrieval import prepare as preparation
-from retro.retrieval.database import RETRIEVAL, SPLITS, Database
+from retro.retrieval import verifying
+from retro.retrieval.database import Database
+from retro.retrieval.manifest import RETRIEVAL, SPLITS
 from retro.tokenizer import load_tokenizer
 
 
 def corpus_of(paths: Sequence[str] | None, arguments: Namespace) -> Corpus | None:
-    options = given(arguments, "text_field", "encoding")
-    require(paths or not options, "--text-field and --encoding describe a corpus; give one")
+    options = given(arguments, *READING_OPTIONS)
+    for name in options:
+        require(paths, f"{flag_of(name)} is one of the options that describe a corpus; give one")
     return Corpus(tuple(paths), **options) if paths else None
 
 
 def database_settings(arguments: Namespace) -> DatabaseConfig:
-    return DatabaseConfig(**given(arguments, "vocab_size", "chunk_size", "validation_fraction"))
+    return DatabaseConfig(**given(arguments, *(x.name for x in dataclasses.fields(DatabaseConfig))))
 
 
-def build_database(documents: Iterable[Document], out: Path, arguments: Namespace) -> Database:
+def build_database(
+    documents: Iterable[Document], out: Path, arguments: Namespace, team: Team | None = None
+) -> Database:
     settings = database_settings(arguments)
     tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None
-    return preparation.prepare(documents, out, settings, tokenizer)
+    exclude = None
+    if arguments.exclude:
+        exclude = Corpus(tuple(arguments.exclude), **given(arguments, *READING_OPTIONS))
+    return preparation.prepare(documents, out, settings, tokenizer, exclude=exclude, team=team)
 
 
 def prepare(arguments: Namespace) -> None:
     corpus = corpus_of(arguments.words, arguments)
     assert corpus is not None, "the parser requires one"
-    describe(build_database(corpus, arguments.out, arguments), arguments.json)
+    with launched_team() as team:
+        database = build_database(corpus, arguments.out, arguments, team)
+    if team.leads:
+        describe(database, arguments.json)
 
 
 def info(arguments: Namespace) -> None:
@@ -48,14 +62,44 @@ def search(arguments: Namespace) -> None:
     )
     texts = [f"{p.document} ({p.score:.1f})\n{textwrap.indent(p.text, '    ')}" for p in passages]
     value = [dataclasses.asdict(passage) for passage in passages]
-    show(arguments.json, value, "\n\n".join(texts) or "No passage shares a token with that text.")
+    show(arguments.json, value, "\n\n".join(texts) or "No passage is like that text.")
 
 
-def describe(database: Database, as_json: bool) -> None:
-    facts = database.info()
+def add(arguments: Namespace) -> None:
+    database = Database.open(arguments.db)
+    counts = database.add(arguments.words, **given(arguments, *READING_OPTIONS))
+    describe(database, arguments.json, counts)
+
+
+def remove(arguments: Namespace) -> None:
+    database = Database.open(arguments.db)
+    describe(database, arguments.json, database.remove(arguments.words))
+
+
+def compact(arguments: Namespace) -> None:
+    database = Database.open(arguments.db)
+    describe(database, arguments.json, database.compact())
+
+
+def verify(arguments: Namespace) -> None:
+    counts = verifying.verify(arguments.db)  # which names the damage that opening would trip over
+    show(arguments.json, counts, f"{arguments.db} is sound")
+
+
+def describe(database: Database, as_json: bool, changes: dict[str, int] | None = None) -> None:
+    facts, lines = database.info(), []
+    if changes:
+        done = ", ".join(f"{count:,} {name}" for name, count in changes.items() if count)
+        lines.append(f"Documents: {done}" if done else "There was nothing to do")
     counts = "{documents:,} documents, {tokens:,} tokens, {chunks:,} chunks"
     settings = "{retriever} index, chunks of {chunk_size} tokens, vocabulary of {vocab_size:,}"
-    lines = [f"{database.path}: {settings.format_map(facts)}"]
+    lines.append(f"{database.path}: {settings.format_map(facts)}")
     parts = (part for part in (RETRIEVAL, *SPLITS) if part in facts)
     lines += [f"  {part}: {counts.format_map(facts[part])}" for part in parts]
-    show(as_json, facts, "\n".join(lines))
+    if "embedder" in facts:
+        lines.append(
+            "  {embedder} in {faiss_index}, recall@10 {recall_at_10:.3f}".format_map(facts)
+        )
+    if count := facts["awaiting_compaction"]:
+        lines.append(f"  removed, and on disk until retro db compact: {count:,}")
+    show(as_json, facts | (changes or {}), "\n".join(lines))

@@ -6,9 +6,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from retro.checkpoint.stored_model import StoredModel
+from retro.cli.arguments import flag_of, given
 from retro.cli.database import corpus_of
 from retro.cli.output import show
-from retro.cli.parser import flag_of, given
 from retro.cli.process import keep_freed_memory
 from retro.cli.ranks import Ranks
 from retro.data.corpus import Corpus

@@ -4,8 +4,8 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
+from retro.cli.arguments import given
 from retro.cli.output import show
-from retro.cli.parser import given
 from retro.errors import RetroError
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams

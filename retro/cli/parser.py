@@ -2,47 +2,24 @@
 
 import argparse
 import importlib.metadata
-import itertools
 import os
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from retro.config import DatabaseConfig
+from retro.cli.arguments import Parser, add_command, add_json, flag_of
+from retro.cli.database_arguments import (
+    add_convert,
+    add_database_options,
+    add_db,
+    add_document_prefix,
+    add_prepare,
+    add_reading_options,
+)
 from retro.config.serving import ServerConfig
-from retro.errors import RetroError, require, require_known
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+(@[\w.]+)?=|hydra/\w+=|~[\w.]+$")
 _MODEL_HELP = "a model folder, a run, or a Hugging Face name or folder"
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise RetroError(f"{message}; see {self.prog} --help")
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Name a misspelt option first, and let a list of words stand on both sides of options."""
-        if not self.get_default("handler"):
-            return super().parse_known_args(args, namespace)
-        words = args[: args.index("--")] if "--" in args else args
-        flags = (word.split("=")[0] for word in words if re.fullmatch(r"--[\w-]+(=.*)?", word))
-        require_known(flags, self._option_string_actions)
-        for flag, value in itertools.pairwise(words):  # as from a shell variable that is not set
-            require(
-                value or flag == "--prompt" or not self._takes_value(flag),
-                f"{flag} is empty; give it a value, or leave it out",
-            )
-        namespace, rest = super().parse_known_args(args, namespace)
-        if hasattr(namespace, "words"):
-            namespace.words += [word for word in rest if not word.startswith("-")]
-            rest = [word for word in rest if word.startswith("-")]
-        return namespace, rest
-
-    def _takes_value(self, flag: str) -> bool:
-        return flag in self._option_string_actions and self._option_string_actions[flag].nargs != 0
 
 
 def is_override(word: str) -> bool:
@@ -50,22 +27,22 @@ def is_override(word: str) -> bool:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog="retro", description="Language models that read a text database.")
+    parser = Parser(prog="retro", description="Language models that read a text database.")
     parser.add_argument(
         "--version", action="version", version=importlib.metadata.version("retro-lm")
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     adders = (
         _quickstart,
-        _prepare,
+        add_prepare,
         _train,
         _retrofit,
         _plan,
         _eval,
         _generate,
         _serve,
-        _convert,
-        _db,
+        add_convert,
+        add_db,
         _doctor,
     )
     for add in adders:
@@ -73,15 +50,9 @@ def parse(words: list[str]) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
-def _command(commands: Any, name: str, handler: str, summary: str) -> _Parser:
-    parser: _Parser = commands.add_parser(name, help=summary, description=summary)
-    parser.set_defaults(handler=handler)
-    return parser
-
-
 def _quickstart(commands: Any) -> None:
     summary = "prepare, train with and without retrieval, and compare"
-    parser = _command(commands, "quickstart", "quickstart:run", summary)
+    parser = add_command(commands, "quickstart", "quickstart:run", summary)
     parser.add_argument(
         "words",
         nargs="*",
@@ -91,29 +62,19 @@ def _quickstart(commands: Any) -> None:
     parser.add_argument(
         "--out", type=Path, default="runs/quickstart", metavar="DIR", help="default: %(default)s"
     )
-    _add_database_options(parser)
-    _add_json(parser)
-
-
-def _prepare(commands: Any) -> None:
-    parser = _command(commands, "prepare", "database:prepare", "build a database from text")
-    parser.add_argument(
-        "words", nargs="+", metavar="CORPUS", help="text files, JSON Lines, or folders of them"
-    )
-    parser.add_argument("--out", type=Path, required=True, metavar="DB", help="a new folder")
-    _add_database_options(parser)
-    _add_json(parser)
+    add_database_options(parser)
+    add_json(parser)
 
 
 def _train(commands: Any) -> None:
-    parser = _command(commands, "train", "train:run", "train a model, or resume its training")
+    parser = add_command(commands, "train", "train:run", "train a model, or resume its training")
     _add_init(parser)
     _add_training(parser)
 
 
 def _retrofit(commands: Any) -> None:
     summary = "add retrieval to a pretrained model, and train the new weights"
-    parser = _command(commands, "retrofit", "train:retrofit", summary)
+    parser = add_command(commands, "retrofit", "train:retrofit", summary)
     parser.add_argument("init", metavar="BASE", help=_MODEL_HELP)
     parser.add_argument(
         "--unfreeze", action="store_true", help="train the model's own weights too, gently"
@@ -121,11 +82,11 @@ def _retrofit(commands: Any) -> None:
     _add_training(parser)
 
 
-def _add_init(parser: _Parser) -> None:
+def _add_init(parser: Parser) -> None:
     parser.add_argument("--init", metavar="MODEL", help=f"start from {_MODEL_HELP}")
 
 
-def _add_training(parser: _Parser) -> None:
+def _add_training(parser: Parser) -> None:
     parser.add_argument("--db", help="the database to retrieve from")
     parser.add_argument("--out", metavar="RUN", help="the folder for checkpoints and the model")
     _add_data(parser, "text, or prompts with completions, in place of the training split")
@@ -136,10 +97,10 @@ def _add_training(parser: _Parser) -> None:
 
 def _plan(commands: Any) -> None:
     summary = "check a run's layout, and calculate its size and memory"
-    parser = _command(commands, "plan", "plan:run", summary)
+    parser = add_command(commands, "plan", "plan:run", summary)
     parser.add_argument("--db", help="gives model.vocab_size and model.chunk_size")
     parser.add_argument("--out", metavar="RUN", help="check that a run could be kept there")
-    _add_json(parser)
+    add_json(parser)
     _add_init(parser)
     _add_run_settings(parser)
     parser.set_defaults(multirun=False)
@@ -147,12 +108,12 @@ def _plan(commands: Any) -> None:
 
 def _doctor(commands: Any) -> None:
     summary = "Show which kernel each operation uses on this machine, and check it"
-    parser = _command(commands, "doctor", "doctor:run", summary)
+    parser = add_command(commands, "doctor", "doctor:run", summary)
     _add_precision(parser)
-    _add_json(parser)
+    add_json(parser)
 
 
-def _add_run_settings(parser: _Parser) -> Any:
+def _add_run_settings(parser: Parser) -> Any:
     parser.add_argument(
         "words", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, such as model=small; see --cfg job"
     )
@@ -166,7 +127,7 @@ def _add_run_settings(parser: _Parser) -> Any:
 
 def _eval(commands: Any) -> None:
     summary = "score held-out text or answers with real, random and no neighbours"
-    parser = _command(commands, "eval", "evaluate:run", summary)
+    parser = add_command(commands, "eval", "evaluate:run", summary)
     _add_model(parser)
     parser.add_argument("--db", type=Path, help="the database to retrieve from")
     _add_data(parser, "text, or prompts with completions, in place of the validation split")
@@ -180,11 +141,11 @@ def _eval(commands: Any) -> None:
         metavar="N",
         help="in this node (default: torchrun's, or one model's)",
     )
-    _add_json(parser)
+    add_json(parser)
 
 
 def _generate(commands: Any) -> None:
-    parser = _command(commands, "generate", "generate:run", "continue a prompt, with sources")
+    parser = add_command(commands, "generate", "generate:run", "continue a prompt, with sources")
     _add_model(parser)
     parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
     prompt = parser.add_mutually_exclusive_group(required=True)
@@ -199,7 +160,7 @@ def _generate(commands: Any) -> None:
         metavar="TEXT",
         help="read this, and search nothing; repeatable",
     )
-    _add_document_prefix(parser)
+    add_document_prefix(parser)
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 64")
     parser.add_argument("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
@@ -207,12 +168,12 @@ def _generate(commands: Any) -> None:
     parser.add_argument("--repetition-penalty", type=float, metavar="F", help="default: 1, or none")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    _add_json(parser)
+    add_json(parser)
 
 
 def _serve(commands: Any) -> None:
     summary = "answer OpenAI's HTTP API, with sources; set RETRO_API_KEY to require a key"
-    parser = _command(commands, "serve", "serve:run", summary)
+    parser = add_command(commands, "serve", "serve:run", summary)
     _add_model(parser)
     parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
     defaults = ServerConfig()
@@ -233,108 +194,12 @@ def _serve(commands: Any) -> None:
         )
 
 
-def _add_document_prefix(parser: _Parser) -> None:
-    parser.add_argument(
-        "--document-prefix",
-        action="append",
-        metavar="TEXT",
-        help="search only documents whose ids start so; repeatable",
-    )
-
-
-def _convert(commands: Any) -> None:
-    summary = "import a Hugging Face or NeMo model, or NeMo's or Megatron's token files"
-    parser = _command(commands, "convert", "convert:run", summary)
-    parser.add_argument(
-        "source",
-        metavar="SOURCE",
-        help="a Hugging Face name or folder, a .nemo archive, or a .bin and .idx's prefix",
-    )
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
-    _add_json(parser)
-    tokens = parser.add_argument_group("What the files do not say")
-    _add_tokenizer(tokens)
-    tokens.add_argument(
-        "--pad-id", type=int, metavar="N", help="default: the data's or tokenizer's"
-    )
-    tokens.add_argument("--eos-id", type=int, metavar="N", help="default: the tokenizer's")
-    tokens.add_argument(
-        "--vocab-size", type=int, metavar="N", help="without a tokenizer (default: the ids in use)"
-    )
-    data = parser.add_argument_group("For data sets")
-    data.add_argument(
-        "--train-data", type=Path, metavar="PREFIX", help="train on this, and retrieve from SOURCE"
-    )
-    data.add_argument(
-        "--neighbors",
-        type=Path,
-        nargs="+",
-        action="extend",
-        metavar="MAP",
-        help="NeMo's map between the two, or its shards (default: search anew)",
-    )
-    data.add_argument(
-        "--chunk-size",
-        type=int,
-        metavar="M",
-        help=f"for Megatron's files, which have none (default: {DatabaseConfig.chunk_size})",
-    )
-    data.add_argument(
-        "--validation-fraction",
-        type=float,
-        metavar="F",
-        help=f"the last documents, to hold out (default: {DatabaseConfig.validation_fraction})",
-    )
-
-
-def _db(commands: Any) -> None:
-    parser = commands.add_parser("db", help="inspect or search a database")
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
-    info = _command(actions, "info", "database:info", "count what a database holds")
-    search = _command(actions, "search", "database:search", "find passages like a text")
-    for action in (info, search):
-        action.add_argument("db", type=Path, metavar="DB")
-        _add_json(action)
-    search.add_argument("text", metavar="TEXT")
-    search.add_argument("-k", type=int, default=5, metavar="N", help="passages (default: 5)")
-    _add_document_prefix(search)
-
-
-def _add_database_options(parser: _Parser) -> None:
-    defaults = DatabaseConfig()
-    tokenizer = parser.add_mutually_exclusive_group()
-    _add_tokenizer(tokenizer)
-    for group, name, metavar, meaning in (
-        (tokenizer, "vocab_size", "N", "of the tokenizer trained otherwise"),
-        (parser, "chunk_size", "M", "tokens between two searches"),
-        (parser, "validation_fraction", "F", "share of the documents to hold out"),
-    ):
-        default = getattr(defaults, name)
-        text = f"{meaning} (default: {default})"
-        group.add_argument(flag_of(name), type=type(default), metavar=metavar, help=text)
-    parser.add_argument("--retriever", choices=["lexical"], help="default: lexical")
-    _add_reading_options(parser)
-
-
-def _add_tokenizer(group: Any) -> None:
-    group.add_argument(
-        "--tokenizer",
-        metavar="NAME_OR_PATH",
-        help="a model or database folder, a SentencePiece file, or a Hugging Face name",
-    )
-
-
-def _add_data(parser: _Parser, meaning: str) -> None:
+def _add_data(parser: Parser, meaning: str) -> None:
     parser.add_argument("--data", action="append", metavar="CORPUS", help=f"{meaning}; repeatable")
-    _add_reading_options(parser)
+    add_reading_options(parser)
 
 
-def _add_reading_options(parser: _Parser) -> None:
-    parser.add_argument("--text-field", metavar="NAME", help="of JSON Lines (default: text)")
-    parser.add_argument("--encoding", metavar="NAME", help="of the files (default: utf-8)")
-
-
-def _add_model(parser: _Parser) -> None:
+def _add_model(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     _add_precision(parser)
     parser.add_argument(
@@ -346,20 +211,7 @@ def _add_model(parser: _Parser) -> None:
     )
 
 
-def _add_precision(parser: _Parser) -> None:
+def _add_precision(parser: Parser) -> None:
     parser.add_argument(
         "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
     )
-
-
-def _add_json(parser: _Parser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON value")
-
-
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Those of the options `names` that the user set."""
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}

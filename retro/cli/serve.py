@@ -8,7 +8,7 @@ from argparse import Namespace
 from contextlib import closing
 from typing import Any
 
-from retro.cli.parser import given
+from retro.cli.arguments import given
 from retro.cli.process import keep_freed_memory
 from retro.config.serving import ServerConfig
 from retro.errors import RetroError, import_extra, one_line, require

@@ -15,9 +15,11 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
+from retro.cli.arguments import flag_of, given
 from retro.cli.configuration import command_line, quoted, run_with_hydra
 from retro.cli.database import corpus_of
-from retro.cli.parser import flag_of, given, is_override
+from retro.cli.database_arguments import READING_OPTIONS
+from retro.cli.parser import is_override
 from retro.cli.process import importing, keep_freed_memory, launching, quieten_lightning
 from retro.config import DatabaseConfig, RunConfig
 from retro.data.pairs import read_pairs
@@ -104,7 +106,7 @@ def _train(arguments: Namespace, values: dict[str, Any], retrofits: bool = False
         "model.cross_attention_layers, as in [-1]",
     )
     config, initial = run_config(settings, database, places["init"])
-    flags = _flags(arguments, "config_dir", "config_name", "data", "text_field", "encoding")
+    flags = _flags(arguments, "config_dir", "config_name", "data", *READING_OPTIONS)
     this_job = [*flags, *job.overrides.task]
     if job.mode == RunMode.MULTIRUN:
         return train_in_new_process([*this_job, f"++out={quoted(out / str(job.job.num))}"])

@@ -1,12 +1,19 @@
 """How a database is built."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from retro.config.settings import Settings
+from retro.errors import require
 
 _MAX_CHUNK_SIZE = 4096
 _MIN_VOCAB_SIZE = 300  # 259 ids stand for bytes and special tokens
 MAX_VOCAB_SIZE = 1 << 22
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_FOR_DENSE_SEARCH = ("embedder", "query_prefix", "passage_prefix", "faiss_index")
+
+Retriever = Literal["lexical", "dense", "hybrid"]
+NearDuplicates = Literal["apart", "ignore"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +23,12 @@ class DatabaseConfig(Settings):
     vocab_size: int = 4096  # of a tokenizer trained on the corpus
     chunk_size: int = 16
     validation_fraction: float = 0.05  # of the documents
+    near_duplicates: NearDuplicates = "apart"
+    retriever: Retriever = "lexical"
+    embedder: str | None = None  # None is `DEFAULT_EMBEDDER`
+    query_prefix: str | None = None  # None is the embedder's own
+    passage_prefix: str | None = None
+    faiss_index: str | None = None  # a factory string; None chooses by size
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -28,3 +41,8 @@ class DatabaseConfig(Settings):
             "chunk_size", 2 <= self.chunk_size <= _MAX_CHUNK_SIZE, f"from 2 to {_MAX_CHUNK_SIZE}"
         )
         self._check_fraction("validation_fraction")
+        for name in _FOR_DENSE_SEARCH:
+            require(
+                getattr(self, name) is None or self.retriever != "lexical",
+                f"{self._option(name)} is for dense search; add --retriever dense or hybrid",
+            )

@@ -13,12 +13,13 @@ from retro.convert.documents import Documents, padding_of
 from retro.convert.neighbor_maps import NeighborMaps
 from retro.convert.token_files import TokenFile
 from retro.convert.vocabulary import Vocabulary
-from retro.data.store import ABSENT, Array, TokenStore, write_encoded
+from retro.data.arrays import ABSENT, Array, numbers_in
+from retro.data.store import TokenStore
 from retro.errors import require
-from retro.progress import progress
-from retro.retrieval.database import DATABASE_FORMAT, RETRIEVAL, SPLITS, Database, describe_stores
-from retro.retrieval.lexical import LexicalIndex, build_index
-from retro.retrieval.neighbors import TABLE_WIDTH, NeighborTable
+from retro.retrieval.building import Builder
+from retro.retrieval.database import Database
+from retro.retrieval.manifest import RETRIEVAL, SPLITS, Manifest
+from retro.retrieval.neighbors import TABLE_WIDTH
 from retro.storage import require_vacant, staged_folder
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_PAD_ID
@@ -54,26 +55,19 @@ def convert_data(
 
     with staged_folder(out) as folder:
         tokenizer.save(folder)
-        stores = {}
+        imported = [shard.fingerprint for shard in maps.shards] if maps else []
+        manifest = Manifest(chunk_size=settings.chunk_size, neighbor_maps=imported)
+        builder, stores, given = Builder(folder, manifest, tokenizer), {}, {}
         for name, part in parts.items():
             # The two files may have one name, and a document is not given others of its own id.
-            encoded = part.encoded(tokenizer, "train/" if train_data and name in SPLITS else "")
-            shown = progress(f"Copying ({name})", encoded, total=len(part), unit=" documents")
-            segments = write_encoded(folder / "segments", shown, tokenizer)
-            stores[name] = TokenStore(segments, settings.chunk_size, tokenizer)
-            if name == RETRIEVAL or not train_data:
-                build_index(stores[name])
-        searched = stores[RETRIEVAL if train_data else "train"]
-        for split in SPLITS:
-            place, text = folder / "neighbors" / split, stores[split]
-            if maps:
+            prefix = "train/" if train_data and name in SPLITS else ""
+            encoded = partial(part.encoded, tokenizer, prefix)
+            stores[name] = text = builder.store("Copying", 2 * part.lengths, encoded)
+            if maps and name in SPLITS:
                 width = max(maps.width, TABLE_WIDTH)
-                find = partial(_mapped_places, maps, width, text, parts[split], parts[RETRIEVAL])
-                NeighborTable.write(place, text, searched, find, width, "imported")
-            else:
-                NeighborTable.build(place, text, LexicalIndex(searched))
-        imported = {"neighbor_maps": [shard.fingerprint for shard in maps.shards]} if maps else {}
-        DATABASE_FORMAT.write(folder, describe_stores(stores) | imported)
+                find = partial(_mapped_places, maps, width, text, part, parts[RETRIEVAL])
+                given[name] = width, find
+        builder.finish(stores, given=given).commit(folder)
     if maps:
         log.info(
             "Kept the map's %d neighbours for each chunk; any further ones are empty", maps.width
@@ -142,8 +136,8 @@ def _mapped_places(
     text: TokenStore,
     part: Documents,
     source: Documents,
-    chunks: Array,
+    chunks: slice,
 ) -> Array:
-    """The places [c, width, 2] in `source` that `maps` give for `chunks` [c] of `text`."""
-    places = source.places(maps.neighbors(part.chunks_at(text.places(chunks))))
+    """The places [c, width, 2] in `source` that `maps` give for a run of `chunks` of `text`."""
+    places = source.places(maps.neighbors(part.chunks_at(text.places(numbers_in(chunks)))))
     return np.pad(places, [(0, 0), (0, width - maps.width), (0, 0)], constant_values=ABSENT)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from retro.convert.token_files import TokenFile
+from retro.data.arrays import ABSENT, Array
+from retro.data.segments import EncodedDocument, token_type
 from retro.data.spool import count_held_out, text_digest
-from retro.data.store import ABSENT, Array, EncodedDocument, token_type
 from retro.errors import RetroError, require
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.ids import IdTokenizer
@@ -65,9 +66,13 @@ class Documents:
         train, validation = (Documents(self.file, self.numbers[p], self.lengths[p]) for p in parts)
         return train, validation
 
-    def encoded(self, tokenizer: Tokenizer, id_prefix: str = "") -> Iterator[EncodedDocument]:
+    def encoded(
+        self, tokenizer: Tokenizer, id_prefix: str, rows: slice
+    ) -> Iterator[EncodedDocument]:
         prefix, has_text = self.file.prefix, not isinstance(tokenizer, IdTokenizer)
-        for number, length in zip(self.numbers.tolist(), self.lengths.tolist(), strict=True):
+        for number, length in zip(
+            self.numbers[rows].tolist(), self.lengths[rows].tolist(), strict=True
+        ):
             tokens = self.file.document(number)[:length]
             is_valid = (tokens >= 0) & (tokens < tokenizer.vocab_size) & (tokens == tokens // 1)
             if not is_valid.all():

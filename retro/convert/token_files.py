@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from retro.data.store import Array
+from retro.data.arrays import Array
 from retro.errors import RetroError, require
 
 RETRIEVAL_MAGIC, MEGATRON_MAGIC, MAP_MAGIC = b"MMIDRET\0\0", b"MMIDIDX\0\0", b"KNNRETM\0\0"

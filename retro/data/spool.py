@@ -1,15 +1,21 @@
-"""A corpus read once into a temporary file, so that it can be split and read again."""
+"""A corpus read once into a file, so that it can be split and read again."""
 
+import array
 import hashlib
+import json
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
+import numpy as np
+
+from retro.data.arrays import Array
 from retro.data.corpus import Document
-from retro.storage import fingerprint
+from retro.progress import progress
 
 
 def text_digest(text: str) -> int:
@@ -21,50 +27,59 @@ def count_held_out(total: int, fraction: float) -> int:
     return min(max(1, round(fraction * total)), total - 1) if fraction else 0
 
 
-class _Entry(NamedTuple):
-    id: str
-    digest: int
-    start: int
-    size: int
-
-
 @dataclass(frozen=True)
 class Spool:
-    _file: IO[bytes]
-    _entries: list[_Entry]
+    """Threads may read it at once."""
+
+    file: IO[bytes]
+    entries: Array  # [documents, 4]: the start, the bytes of id and of text, and the text's digest
+
+    @classmethod
+    def write(cls, documents: Iterable[Document], file: IO[bytes]) -> "Spool":
+        entries = array.array("q")
+        for name, text in progress("Reading", documents, unit=" documents"):
+            start = file.tell()
+            sizes = file.write(name.encode()), file.write(text.encode())
+            entries.extend((start, *sizes, text_digest(text)))
+        file.flush()
+        return cls(file, np.array(entries, dtype=np.int64).reshape(-1, 4))
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
+
+    def __getitem__(self, chosen: slice | Array) -> "Spool":
+        return Spool(self.file, self.entries[chosen])
 
     def __iter__(self) -> Iterator[Document]:
-        for entry in self._entries:
-            self._file.seek(entry.start)
-            yield Document(entry.id, self._file.read(entry.size).decode())
+        for name, (start, id_size, size, _) in zip(self.ids(), self.entries, strict=True):
+            yield Document(name, self._read(start + id_size, size))
+
+    def ids(self) -> Iterator[str]:
+        return (self._read(start, size) for start, size, _, _ in self.entries)
+
+    def _read(self, start: int, size: int) -> str:
+        return os.pread(self.file.fileno(), size, start).decode()
 
     @property
-    def size(self) -> int:
-        return sum(entry.size for entry in self._entries)
+    def sizes(self) -> Array:
+        return self.entries[:, 2]
+
+    @property
+    def digests(self) -> Array:
+        return self.entries[:, 3]
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint([(entry.id, entry.digest) for entry in self._entries])
-
-    def split(self, fraction: float) -> tuple["Spool", "Spool"]:
-        """The documents to train on, and the `fraction` of them to hold out.
-
-        The choice follows the texts' digests, so it ignores names and order, and identical
-        documents fall on the same side.
-        """
-        digests = sorted({entry.digest for entry in self._entries})
-        held_out = set(digests[: count_held_out(len(digests), fraction)])
-        return (
-            Spool(self._file, [entry for entry in self._entries if entry.digest not in held_out]),
-            Spool(self._file, [entry for entry in self._entries if entry.digest in held_out]),
-        )
+        """`storage.fingerprint` of the list of ids with their digests, without making that list."""
+        listed = hashlib.sha256(b"[")
+        for number, entry in enumerate(zip(self.ids(), map(int, self.digests), strict=True)):
+            listed.update((", " * bool(number) + json.dumps(entry)).encode())
+        listed.update(b"]")
+        return hashlib.sha256(listed.digest()).hexdigest()[:16]
 
     def sample(self, size: int, piece: int = 4096) -> Iterator[str]:
         """About `size` bytes of text, in pieces spread evenly over the corpus."""
-        share, owed = size / self.size, 1.0
+        share, owed = size / int(self.sizes.sum()), 1.0
         for document in self:
             for start in range(0, len(document.text), piece):
                 if owed >= 1:
@@ -76,8 +91,8 @@ class Spool:
 @contextmanager
 def spooled(documents: Iterable[Document], folder: Path) -> Iterator[Spool]:
     """Read `documents` into a nameless file on the disk that holds `folder`."""
+    if isinstance(documents, Spool):
+        yield documents
+        return
     with tempfile.TemporaryFile(dir=folder) as file:
-        entries = []
-        for name, text in documents:
-            entries.append(_Entry(name, text_digest(text), file.tell(), file.write(text.encode())))
-        yield Spool(file, entries)
+        yield Spool.write(documents, file)

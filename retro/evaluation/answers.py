@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from retro.data.store import Array
+from retro.data.arrays import Array
 from retro.evaluation.scores import CONDITIONS, losses_under, perplexity
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from retro.data.store import ABSENT, Array
+from retro.data.arrays import ABSENT, Array
 from retro.retrieval.neighbors import NeighborTable
 
 _TOKENS_PER_PASS = 1 << 15

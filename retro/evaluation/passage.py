@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retro.data.store import ABSENT, Array
+from retro.data.arrays import ABSENT, Array
 from retro.evaluation.scores import Scores
 from retro.tokenizer import Tokenizer
 
@@ -62,7 +62,7 @@ def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[Piece]]]
     pairs = set(itertools.pairwise(text))
     shown = []
     found = table.neighbors(np.array(chunk - 1), count)
-    for (document, _), tokens in zip(table.places[chunk - 1], found, strict=False):
+    for (document, _), tokens in zip(table.places_for(np.array(chunk - 1)), found, strict=False):
         if document != ABSENT:
             shared = np.array([False, *(pair in pairs for pair in itertools.pairwise(tokens))])
             pieces = _pieces(table.text.tokenizer, tokens, shared)

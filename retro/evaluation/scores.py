@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 import torch
 
-from retro.data.store import ABSENT, Array
+from retro.data.arrays import ABSENT, Array
 from retro.errors import require
 from retro.evaluation.overlap import chunk_overlaps
 from retro.model.retro import RetroModel
@@ -64,7 +64,7 @@ class Scores:
                 }
                 for alpha in ALPHAS
             ],
-            "documents": self.table.text.num_documents,
+            "documents": self.table.text.num_present,
             "tokens": count,
             "bytes": int(chunk_bytes.sum()),
         }
@@ -90,7 +90,7 @@ def score(model: RetroModel, table: NeighborTable) -> Scores:
     store, config = table.text, model.config
     tokens = store.read(store.places(np.arange(store.num_chunks)), store.chunk_size)
     is_scored = tokens != ABSENT
-    is_scored[store.first_chunk[:-1], 0] = False
+    is_scored[store.first_chunk[store.present], 0] = False
     chunks_per_window = max(1, config.sequence_length // store.chunk_size)
     sequences = Sequences(table, chunks_per_window * store.chunk_size, config)
     conditions = CONDITIONS if config.retrieves else CONDITIONS[-1:]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from retro.attention.paged_neighbors import chunks_read
 from retro.config import RetroConfig
-from retro.data.store import Array
+from retro.data.arrays import Array
 from retro.inference.sequence import Request
 from retro.inference.step import Piece
 from retro.retrieval.prompts import neighbor_ids

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from retro.data.store import Array
+from retro.data.arrays import Array
 from retro.inference.sampling import Logprob, SamplingParams
 from retro.model.retro import RetroModel
 

@@ -1,8 +1,10 @@
 """The `Database`: a tokenizer, a token store in two splits, its index, and its neighbours."""
 
 import copy
+import dataclasses
+import logging
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,30 +12,26 @@ from typing import Any
 import numpy as np
 
 from retro.config import RetroConfig
+from retro.data.arrays import ABSENT, Array
 from retro.data.corpus import Document
-from retro.data.store import ABSENT, Array, Segment, TokenStore, write_segments
-from retro.errors import one_line, require
-from retro.retrieval.lexical import LexicalIndex
-from retro.retrieval.neighbors import NeighborTable
-from retro.storage import Format, StrPath, fingerprint
-from retro.tokenizer import Tokenizer, open_tokenizer
+from retro.data.segments import Segment
+from retro.data.spool import spooled
+from retro.errors import RetroError, one_line, require
+from retro.retrieval.additions import Additions, documents_of
+from retro.retrieval.building import Builder
+from retro.retrieval.edits import editing
+from retro.retrieval.index import MOST_RESULTS, Index
+from retro.retrieval.minhash import signatures_of
+from retro.retrieval.neighbors import NeighborTable, open_places
+from retro.retrieval.snapshot import Snapshot, stamp_of
+from retro.retrieval.verifying import verify
+from retro.storage import StrPath, nearest_folder
+from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID
 
-DATABASE_FORMAT = Format("database", "database.json", 1, made_by="retro prepare")
-SPLITS = ("train", "validation")
-# Documents to retrieve from, in an imported database that keeps them apart from its splits.
-RETRIEVAL = "retrieval"
+log = logging.getLogger(__name__)
 
 Prefixes = str | Iterable[str] | None
-
-
-def describe_stores(stores: Mapping[str, TokenStore]) -> dict[str, object]:
-    """The manifest of a database with these splits, and perhaps a retrieval set."""
-    return {
-        "chunk_size": stores["train"].chunk_size,
-        "retriever": "lexical",
-        **{name: [s.folder.name for s in store.segments] for name, store in stores.items()},
-    }
 
 
 @dataclass(frozen=True)
@@ -47,49 +45,41 @@ class Passage:
 
 
 class Database:
-    """A folder made by `retro prepare` or `convert`. Opening it maps its large files."""
+    """A folder made by `retro prepare` or `convert`. Opening it maps its large files.
+
+    Each call sees the latest edit, whichever process made it.
+    """
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
-        manifest = DATABASE_FORMAT.read(self.path)
-        with DATABASE_FORMAT.reading(self.path):
-            self.tokenizer = open_tokenizer(self.path)
-            self.chunk_size: int = manifest["chunk_size"]
-            self._retriever: str = manifest["retriever"]
-            segments = {
-                part: [Segment(self.path / "segments" / name) for name in manifest[part]]
-                for part in (*SPLITS, *({RETRIEVAL} & manifest.keys()))
-            }
-            self._parts = {part: self._store(found) for part, found in segments.items()}
-            self._source = self._parts.get(RETRIEVAL, self._parts["train"])  # of stored neighbours
-            searched = segments.get(RETRIEVAL, segments["train"] + segments["validation"])
-            self._index = LexicalIndex(self._store(searched))
-        contents = [[segment.fingerprint for segment in found] for found in segments.values()]
-        maps = manifest.get("neighbor_maps", [])
-        self.fingerprint = fingerprint(contents, self.chunk_size, self._retriever, *maps)
+        self._snapshot = snapshot = Snapshot.open(self.path)
+        self.tokenizer, self.chunk_size = snapshot.tokenizer, snapshot.manifest.chunk_size
+        self._seen, self._hides_validation = snapshot.stamp, False
 
     @classmethod
     def open(cls, path: StrPath) -> "Database":
         return cls(path)
 
-    def _store(self, segments: list[Segment]) -> TokenStore:
-        return TokenStore(segments, self.chunk_size, self.tokenizer)
+    def _latest(self) -> Snapshot:
+        """If the folder has gone or become unusable, what is mapped still serves."""
+        if (stamp := stamp_of(self._snapshot.folder)) != self._seen:
+            try:
+                self._snapshot = self._snapshot.latest()
+            except RetroError as error:
+                log.warning("Going on with %s as it was: %s", self.path, error)
+            self._seen = stamp
+        return self._snapshot
+
+    def _index(self) -> Index:
+        snapshot = self._latest()
+        return snapshot.source if self._hides_validation else snapshot.searched
+
+    @property
+    def fingerprint(self) -> str:
+        return self._latest().fingerprint
 
     def info(self) -> dict[str, Any]:
-        def counts(store: TokenStore) -> dict[str, int]:
-            return {
-                "documents": store.num_documents,
-                "tokens": store.num_tokens,
-                "chunks": store.num_chunks,
-            }
-
-        return {
-            **counts(self._index.store),
-            "chunk_size": self.chunk_size,
-            "vocab_size": self.tokenizer.vocab_size,
-            "retriever": self._retriever,
-            **{part: counts(store) for part, store in self._parts.items()},
-        }
+        return self._latest().info(self._index())
 
     def model_settings(self) -> dict[str, int]:
         """The fields of `RetroConfig` that a model takes from its database."""
@@ -133,72 +123,113 @@ class Database:
             )
 
     def search(self, text: str, k: int = 2, *, document_prefixes: Prefixes = None) -> list[Passage]:
-        """Up to `k` passages that share tokens with `text`, best first.
+        """Up to `k` different passages that are like `text`, best first.
 
         With `document_prefixes`, it is as if there were only the documents whose ids start so.
         """
+        index, prefixes = self._index(), self.checked_prefixes(document_prefixes)
         text = text.encode(errors="replace").decode()  # a command line can hold stray bytes
         # A word is tokenized differently after a space, and the query does not say which it means.
         plain, spaced = self.tokenizer.encode(text), self.tokenizer.encode(" " + text)
-        query = [*plain, ABSENT, *([] if spaced[1:] == plain else spaced)]
-        return self._passages(np.array([query]), k, document_prefixes, continuing=False)[0]
+        query = np.array([[*plain, ABSENT, *(spaced if plain and spaced[1:] != plain else [])]])
+        vectors = index.embedder.embed([text], "query") if index.embedder else None
+        return self._passages(
+            index, query, k, vectors=vectors, prefixes=prefixes, continuing=False
+        )[0]
 
     def search_chunks(
         self, chunks: Array, k: int, document_prefixes: Prefixes = None
     ) -> list[list[Passage]]:
-        """The passages to read after each of `chunks` [count, m], found as in training."""
-        return self._passages(chunks, k, document_prefixes, continuing=True)
+        """The passages to read after each of `chunks` [count, m], found as in training.
+
+        A filter may match nothing, as its documents can be removed in the middle of a generation.
+        """
+        return self._passages(self._index(), chunks, k, prefixes=_listed(document_prefixes))
 
     def checked_prefixes(self, prefixes: Prefixes) -> tuple[str, ...] | None:
         """Refuse a filter that lets no document through, which is most likely misspelt."""
-        if prefixes is None:
-            return None
-        listed = (prefixes,) if isinstance(prefixes, str) else tuple(prefixes)
-        require(all(isinstance(x, str) for x in listed), "a document prefix must be a string")
-        require(
-            len(self._index.chunks_of(listed)),
-            f"no document's id starts with {one_line(list(listed))}; "
-            f"ids look like {self._index.store.document_id(0)!r}",
-        )
+        listed, index = _listed(prefixes), self._index()
+        if listed is not None and not index.count_chunks(listed):
+            examples = [index.store.document_id(number) for number in index.store.present[:1]]
+            hint = f"ids look like {examples[0]!r}" if examples else "the database is empty"
+            raise RetroError(f"no document's id starts with {one_line(list(listed))}; {hint}")
         return listed
 
     def _passages(
-        self, queries: Array, k: int, prefixes: Prefixes, continuing: bool
+        self, index: Index, queries: Array, k: int, **options: Any
     ) -> list[list[Passage]]:
         require(k >= 1, f"k is {k}; ask for at least one passage")
-        store = self._index.store
-        prefixes = self.checked_prefixes(prefixes)
-        within = self._index.chunks_of(prefixes) if prefixes else None
-        chunks, scores = self._index.search(
-            queries, min(k, store.num_chunks), continuing=continuing, within=within
-        )
+        store = index.store
+        places, scores = index.search(queries, min(k, MOST_RESULTS), **options)
+        tokens = store.read(places, 2 * self.chunk_size)
 
-        def passage(place: Array, score: float) -> Passage:
-            ids = [t for t in store.read(place, 2 * self.chunk_size).tolist() if t != ABSENT]
-            return Passage(store.document_id(place[0]), self.tokenizer.decode(ids), ids, score)
+        def passage(document: int, row: Array, score: float) -> Passage:
+            ids = row[row != ABSENT].tolist()
+            return Passage(store.document_id(document), self.tokenizer.decode(ids), ids, score)
 
         return [
-            [passage(*found) for found in zip(places, row, strict=True) if found[0][0] != ABSENT]
-            for places, row in zip(store.places(chunks), scores.tolist(), strict=True)
+            [passage(*found) for found in zip(*query, strict=True) if found[0] != ABSENT]
+            for query in zip(places[..., 0].tolist(), tokens, scores.tolist(), strict=True)
         ]
 
     def without_validation(self) -> "Database":
         """This database, with searches that leave out the validation split."""
         view = copy.copy(self)
-        view._index = LexicalIndex(self._source)
+        view._hides_validation = True
         return view
+
+    def add(self, documents: Additions, **reading: Any) -> dict[str, int]:
+        """Add a corpus's path, a list of paths, a dictionary from ids to texts, or such pairs.
+
+        A known id replaces its document. Paths take `text_field`, `id_field`, `encoding` and
+        `skip_bad_records`. Returns how many were `added`, `replaced`, `unchanged` and `excluded`.
+        """
+        documents = documents_of(documents, reading)
+        with editing(self._latest()) as edit:
+            return edit.add(documents)
+
+    def remove(self, ids: str | Iterable[str]) -> dict[str, int]:
+        """Never return these documents again. If one is unknown, none is removed."""
+        with editing(self._latest()) as edit:
+            return edit.remove([ids] if isinstance(ids, str) else list(ids))
+
+    def compact(self) -> dict[str, int]:
+        """Erase removed documents from disk, and let stored neighbours include the added ones."""
+        with editing(self._latest()) as edit:
+            counts = edit.compact()
+        self._latest()  # which lets go of the deleted files
+        return counts
+
+    def verify(self) -> dict[str, int]:
+        """Check every file against its checksum. Damage raises a `RetroError`."""
+        return verify(self._snapshot.folder)
 
     def table(self, split: str) -> NeighborTable:
         """A split's chunks with their stored neighbours, of which none is held out."""
-        folder = self.path / "neighbors" / split
-        return NeighborTable.open(folder, self._parts[split], self._source)
+        return self._latest().table(split)
 
     def join(self, documents: Iterable[Document], folder: Path) -> NeighborTable:
         """Tokenize other `documents` into `folder`, with neighbours as the splits have."""
-        text = self._store(write_segments(folder / "segments", documents, self.tokenizer))
-        return NeighborTable.build(folder / "neighbors", text, LexicalIndex(self._source))
+        snapshot = self._latest()
+        manifest, source = dataclasses.replace(snapshot.manifest, revision=0), snapshot.source
+        builder = Builder(folder, manifest, self.tokenizer, snapshot.embedder)
+        with spooled(documents, nearest_folder(folder)) as spool:
+            texts = (text for _, text in spool)
+            signatures = signatures_of(texts) if builder.finds_near_duplicates else None
+            text = builder.tokenize(spool, np.arange(len(spool)), signatures)
+        builder.neighbors("neighbors", text, source, source.store.find(text))
+        return self.open_joined(folder)
 
     def open_joined(self, folder: Path) -> NeighborTable:
         """Open what `join` wrote."""
-        text = self._store([Segment(path) for path in sorted(folder.glob("segments/*"))])
-        return NeighborTable.open(folder / "neighbors", text, self._source)
+        source = self._latest().source.store
+        text = source.of([Segment(path) for path in sorted(folder.glob("segments/*"))])
+        return NeighborTable(text, source, [open_places(folder / "neighbors", text, source)])
+
+
+def _listed(prefixes: Prefixes) -> tuple[str, ...] | None:
+    if prefixes is None:
+        return None
+    listed = (prefixes,) if isinstance(prefixes, str) else tuple(prefixes)
+    require(all(isinstance(x, str) for x in listed), "a document prefix must be a string")
+    return listed

@@ -1,155 +1,204 @@
-"""The inner loops of lexical search, compiled by Numba on first use and cached."""
+"""The inner loops of search, compiled by Numba on first use and cached.
 
-from typing import Any
+They call each other, and Numba's cache watches only a function's own file, so they share one.
+"""
+
+from typing import NamedTuple
 
 import numba
 import numpy as np
 
-from retro.data.store import ABSENT, Array
+from retro.data.arrays import ABSENT, Array
 
-TERM_BITS = 40
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_SCORE_BITS = 28  # of an entry in the table of sums. The others hold its chunk
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
+_END = 1 << 62
 
-_compiled = numba.njit(nogil=True, cache=True)
-
-
-@_compiled
-def hash_terms(tokens: Array, orders: Array) -> Array:
-    """Hash the n-grams of `tokens` [rows, length] into [rows, length * orders].
-
-    The terms that end latest come first. One that would leave the text, or that a row has
-    already had, is `ABSENT`. The hash is part of the stored format.
-    """
-    rows, length = tokens.shape
-    terms = np.full((rows, length * len(orders)), ABSENT, dtype=np.int64)
-    slots = 4 * terms.shape[1] + 1
-    seen = np.empty(slots, dtype=np.int64)
-    for row in range(rows):
-        seen[:] = ABSENT
-        for end in range(length - 1, -1, -1):
-            state, taken = np.uint64(0), 0
-            for number, order in enumerate(orders):
-                while taken < order and taken <= end and tokens[row, end - taken] != ABSENT:
-                    state = (state + np.uint64(tokens[row, end - taken] + 1)) * _MULTIPLIER
-                    state ^= state >> np.uint64(32)
-                    taken += 1
-                if taken < order:
-                    break
-                term = np.int64((state * _MULTIPLIER) >> np.uint64(64 - TERM_BITS))
-                slot = term % slots
-                while seen[slot] != ABSENT and seen[slot] != term:
-                    slot = (slot + 1) % slots
-                if seen[slot] == ABSENT:
-                    seen[slot] = term
-                    terms[row, (length - 1 - end) * len(orders) + number] = term
-    return terms
+# They allocate nothing, so they are spared the counting of references to their arrays.
+_compiled = numba.njit(nogil=True, cache=True, _nrt=False)
+_inlined = numba.njit(inline="always")
 
 
-@_compiled
-def _next_run(postings: Array, start: int, stop: int, edges: Array | None) -> tuple[int, int]:
-    """The first run of `postings[start:stop]` in a range of chunks `edges[2i]:edges[2i + 1]`."""
-    if edges is None:
-        return start, stop
+class Hidden(NamedTuple):
+    """Chunks that a search passes over, as ascending edges: a start, an end, a start, and so on."""
+
+    for_all: Array
+    own: Array
+    spans: Array  # [queries, 2]: each query's part of `own`
+
+    def rows(self, queries: slice | Array) -> "Hidden":
+        return self._replace(spans=self.spans[queries])
+
+
+class Ranking(NamedTuple):
+    """Each query's best chunks so far, all [queries, k]. The lower chunk wins a tie."""
+
+    chunks: Array
+    scores: Array
+    passages: Array  # hashes, of which a row holds none twice
+
+    @classmethod
+    def empty(cls, queries: int, k: int) -> "Ranking":
+        shape = queries, k
+        return cls(np.full(shape, ABSENT), np.full(shape, -np.inf), np.full(shape, ABSENT))
+
+
+@_inlined
+def _first_from(values: Array, start: int, stop: int, least: int) -> int:
+    """Where the ascending `values[start:stop]` reach `least`."""
+    if start < stop and np.int64(values[stop - 1]) < least:
+        return stop
     while start < stop:
-        edge = np.searchsorted(edges, postings[start], side="right")
-        if edge == len(edges):
-            break
-        end = start + int(np.searchsorted(postings[start:stop], edges[edge]))
-        if edge % 2:
-            return start, end
-        start = end
+        middle = (start + stop) >> 1
+        if np.int64(values[np.uint64(middle)]) < least:
+            start = middle + 1
+        else:
+            stop = middle
+    return start
+
+
+@_inlined
+def _stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int]:
+    """Whether `edges[start:stop]` hide `chunk`, and the chunk at which that changes."""
+    edge = _first_from(edges, start, stop, chunk + 1)
+    return (edge - start) & 1 == 1, edges[edge] if edge < stop else _END
+
+
+@_compiled
+def _hides(hidden: Hidden, query: int, chunk: int) -> tuple[bool, int]:
+    """Whether `chunk` is hidden, and a chunk up to which the same holds."""
+    from_all, end = _stretch(hidden.for_all, 0, len(hidden.for_all), chunk)
+    if from_all:
+        return True, end
+    start, stop = hidden.spans[query, 0], hidden.spans[query, 1]
+    from_one, own_end = _stretch(hidden.own, start, stop, chunk)
+    return from_one, own_end if from_one else min(end, own_end)
+
+
+@_compiled
+def _visible_run(
+    postings: Array, first: int, start: int, stop: int, most: int, hidden: Hidden, query: int
+) -> tuple[int, int]:
+    """The first run of up to `most` of `postings[start:stop]`, which count from chunk `first`."""
+    while start < stop:
+        is_hidden, end = _hides(hidden, query, first + np.int64(postings[start]))
+        if not is_hidden:
+            return start, _first_from(postings, start, min(stop, start + most), end - first)
+        start = _first_from(postings, start, stop, end - first)
     return stop, stop
 
 
-@_compiled
-def _count(postings: Array, start: int, stop: int, edges: Array | None) -> int:
-    count = 0
-    while start < stop:
-        first, start = _next_run(postings, start, stop, edges)
-        count += start - first
-    return count
+@_inlined
+def _beats(ranking: Ranking, query: int, rank: int, chunk: int, score: float) -> bool:
+    held = ranking.scores[query, rank]
+    return bool(score > held or (score == held and chunk < ranking.chunks[query, rank]))
 
 
 @_compiled
-def find_postings(
-    terms: Array,
-    excluded: Array,
-    edges: Array | None,
-    buckets: Array,
-    keys: Array,
-    starts: Array,
-    postings: Array,
-) -> tuple[Array, Array]:
-    """Look `terms` [queries, terms] up in one segment.
+def _insert(ranking: Ranking, query: int, chunk: int, score: float, passage: int) -> None:
+    """Put `chunk` in its place. It takes that of a worse copy, or else of the last."""
+    chunks, scores, passages = ranking
+    rank = 0
+    while rank + 1 < chunks.shape[1] and passages[query, rank] not in (passage, ABSENT):
+        rank += 1
+    if not _beats(ranking, query, rank, chunk, score):
+        return
+    while rank and _beats(ranking, query, rank - 1, chunk, score):
+        chunks[query, rank], scores[query, rank] = chunks[query, rank - 1], scores[query, rank - 1]
+        passages[query, rank] = passages[query, rank - 1]
+        rank -= 1
+    chunks[query, rank], scores[query, rank], passages[query, rank] = chunk, score, passage
 
-    Returns the spans [queries, terms, 4] of the postings before and after the range of chunks
-    `excluded` [queries, 2], and how many of those lie within any `edges`: [queries, terms].
-    """
-    spans = np.zeros((*terms.shape, 4), dtype=np.uint32)
-    counts = np.zeros(terms.shape, dtype=np.int64)
-    terms_per_bucket = (1 << TERM_BITS) // (len(buckets) - 1)
+
+@_compiled
+def offer(ranking: Ranking, candidates: Ranking, hidden: Hidden) -> None:
+    """Enter `candidates` [queries, any number], which need be in no order, into `ranking`."""
+    last = ranking.chunks.shape[1] - 1
+    for query in range(len(candidates.chunks)):
+        for column in range(candidates.chunks.shape[1]):
+            chunk, score = candidates.chunks[query, column], candidates.scores[query, column]
+            is_better = chunk != ABSENT and _beats(ranking, query, last, chunk, score)
+            if is_better and not _hides(hidden, query, chunk)[0]:
+                _insert(ranking, query, chunk, score, candidates.passages[query, column])
+
+
+@_compiled
+def find_terms(
+    terms: Array, shift: int, buckets: Array, keys: Array, starts: Array, spans: Array
+) -> None:
+    """Fill `spans` [queries, terms, 2] with the ranges of postings of `terms` [queries, terms]."""
     for query in range(terms.shape[0]):
-        low, high = excluded[query]
-        for column, term in enumerate(terms[query]):
-            if term == ABSENT:
-                continue
-            bucket = term // terms_per_bucket
-            for entry in range(buckets[bucket], buckets[bucket + 1]):
-                if keys[entry] == term & 0xFFFFFFFF:
+        # In a loop without branches, the processor waits for many reads at once.
+        for column in range(terms.shape[1]):
+            bucket = max(terms[query, column], 0) >> shift
+            spans[query, column, 0], spans[query, column, 1] = buckets[bucket], buckets[bucket + 1]
+        for column in range(terms.shape[1]):
+            term, start, stop = terms[query, column], np.int64(0), np.int64(0)
+            for entry in range(spans[query, column, 0], spans[query, column, 1]):
+                if term != ABSENT and keys[entry] == term & 0xFFFFFFFF:
                     start, stop = np.int64(starts[entry]), np.int64(starts[entry + 1])
-                    cut = resume = stop
-                    if low < high:
-                        cut = start + np.searchsorted(postings[start:stop], low)
-                        resume = cut + np.searchsorted(postings[cut:stop], high)
-                    spans[query, column] = (start, cut, resume, stop)
-                    counts[query, column] = _count(postings, start, cut, edges)
-                    counts[query, column] += _count(postings, resume, stop, edges)
-                    break
-    return spans, counts
+            spans[query, column, 0], spans[query, column, 1] = start, stop
 
 
 @_compiled
-def best_chunks(
+def count_visible(
+    spans: Array, postings: Array, first: int, hidden: Hidden, most: int, counts: Array
+) -> None:
+    """Add each span's visible postings to `counts` [queries, terms], until those reach `most`."""
+    for query in range(spans.shape[0]):
+        for column in range(spans.shape[1]):
+            start, stop = spans[query, column, 0], spans[query, column, 1]
+            while start < stop and counts[query, column] < most:
+                left = most - counts[query, column]
+                begin, start = _visible_run(postings, first, start, stop, left, hidden, query)
+                counts[query, column] += start - begin
+
+
+@_inlined
+def _add(sums: Array, used: Array, count: int, chunk: int, weight: int) -> int:
+    """Add to a chunk's entry in the hash table `sums`, and return how many slots are `used`."""
+    mask, key = np.uint64(len(sums) - 1), (np.int64(chunk) + 1) << _SCORE_BITS
+    slot = (np.uint64(chunk) * _SCRAMBLER >> np.uint64(40)) & mask
+    while min(sums[slot], (sums[slot] ^ key) >> _SCORE_BITS):  # neither free nor its own
+        slot = (slot + np.uint64(1)) & mask
+    entry = sums[slot]
+    used[np.uint64(count)], sums[slot] = slot, (entry | key) + weight
+    return int(count + (entry == 0))
+
+
+@_compiled
+def rank_postings(
+    ranking: Ranking,
     spans: Array,
-    edges: Array | None,
+    postings: Array,
+    passages: Array,
+    first: int,
+    hidden: Hidden,
     limits: Array,
     weights: Array,
-    postings: Array,
-    num_chunks: int,
-    k: int,
-) -> tuple[Array, Array]:
-    """Add each term's weight to the chunks of its first `limits` postings, and keep the top `k`.
+    sums: Array,
+    used: Array,
+) -> None:
+    """Give each term's weight to its first `limits` visible chunks, and use those limits up.
 
-    Returns chunks and scores, both [queries, k], best first and the lower chunk first on a tie.
+    `sums` and `used` are room for a hash table of one query's chunks, which stays in the cache.
     """
-    chunks = np.full((len(spans), k), ABSENT, dtype=np.int64)
-    scores = np.zeros((len(spans), k), dtype=np.int32)
-    totals = np.zeros(num_chunks, dtype=np.int32)
-    touched = np.empty(num_chunks + 1, dtype=np.int32)
-    for query in range(len(spans)):
+    last = ranking.chunks.shape[1] - 1
+    for query in range(spans.shape[0]):
         count = 0
         for column in range(spans.shape[1]):
+            start, stop = spans[query, column, 0], spans[query, column, 1]
             left, weight = limits[query, column], weights[query, column]
-            for side in (0, 2):
-                start: Any = np.int64(spans[query, column, side])
-                stop: Any = np.int64(spans[query, column, side + 1])
-                while left and start < stop:
-                    first, start = _next_run(postings, start, stop, edges)
-                    end = min(start, first + left)
-                    left -= end - first
-                    for posting in range(first, end):
-                        chunk = postings[posting]
-                        touched[count] = chunk
-                        count += totals[chunk] == 0
-                        totals[chunk] += weight
-        best, best_scores = chunks[query], scores[query]
-        for chunk in touched[:count]:
-            score, rank = totals[chunk], k
-            totals[chunk] = 0
-            while rank and (score, -chunk) > (best_scores[rank - 1], -best[rank - 1]):
-                rank -= 1
-                if rank + 1 < k:
-                    best[rank + 1], best_scores[rank + 1] = best[rank], best_scores[rank]
-            if rank < k:
-                best[rank], best_scores[rank] = chunk, score
-    return chunks, scores
+            while left and start < stop:
+                begin, start = _visible_run(postings, first, start, stop, left, hidden, query)
+                left -= start - begin
+                for posting in range(begin, start):
+                    count = _add(sums, used, count, postings[np.uint64(posting)], weight)
+            limits[query, column] = left
+        worst = ranking.scores[query, last]
+        for number in range(count):
+            entry, sums[used[number]] = sums[used[number]], 0
+            chunk, score = (entry >> _SCORE_BITS) - 1, float(entry & ((1 << _SCORE_BITS) - 1))
+            if score >= worst and _beats(ranking, query, last, first + chunk, score):
+                _insert(ranking, query, first + chunk, score, np.int64(passages[chunk]))
+                worst = ranking.scores[query, last]

@@ -1,110 +1,137 @@
 """Neighbour tables, which join the chunks of any token store to places in a database."""
 
-import itertools
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from retro.data.store import ABSENT, Array, TokenStore, map_array
+from retro.data.arrays import ABSENT, Array, batches, map_array, numbers_in
+from retro.data.store import TokenStore
+from retro.data.team import Team
 from retro.errors import require
-from retro.progress import progress
-from retro.retrieval.lexical import LexicalIndex
+from retro.retrieval.duplicates import Exclusions
+from retro.retrieval.index import Index
 from retro.storage import Format
 
 TABLE_FORMAT = Format("neighbour table", "neighbors.json", 1, made_by="retro prepare")
 TABLE_WIDTH = 10
-_TOKENS_PER_SEARCH = 1 << 15
-_SEARCHES_IN_FLIGHT = 256
+IMPORTED = "imported"  # the retriever of a table that another project found
+_TOKENS_PER_STEP = 1 << 17
+_TOKENS_PER_SEARCH = 1 << 13
 
 
-def _inputs(text: TokenStore, source: TokenStore) -> dict[str, object]:
-    return {
-        "chunk_size": text.chunk_size,
-        "text": [segment.fingerprint for segment in text.segments],
-        "source": [segment.fingerprint for segment in source.segments],
-    }
+def find_neighbors(
+    folder: Path,
+    text: TokenStore,
+    index: Index,
+    exclusions: Exclusions,
+    team: Team,
+    vectors_at: Callable[[Array], Array] | None = None,
+) -> None:
+    """Search `index` for every chunk of `text`. `vectors_at` has its places' stored embeddings."""
+    reuses = index.embedder and index.embedder.is_symmetric
+
+    def search(chunks: slice) -> Array:
+        places, queries = text.places(numbers_in(chunks)), text.scan(chunks, text.chunk_size)
+        found = [
+            index.search(
+                queries[rows],
+                TABLE_WIDTH,
+                vectors=vectors_at(places[rows]) if vectors_at and reuses else None,
+                excluded=exclusions.of(places[rows, 0]),
+            )[0]
+            for rows in batches(len(queries), _TOKENS_PER_SEARCH // text.chunk_size)
+        ]
+        return np.concatenate(found)
+
+    threads = 1 if index.embedder else team.threads  # PyTorch and faiss have their own
+    write_table(folder, text, index.store, search, TABLE_WIDTH, index.retriever, team, threads)
+
+
+def write_table(
+    folder: Path,
+    text: TokenStore,
+    source: TokenStore,
+    find: Callable[[slice], Array],
+    width: int,
+    retriever: str,
+    team: Team,
+    threads: int = 1,
+) -> None:
+    """Store the places [c, width, 2] that `find` gives for a run of chunks."""
+    shape, step = (text.num_chunks, width, 2), _TOKENS_PER_STEP // text.chunk_size
+    team.array("Finding neighbours", folder / "places.npy", find, shape, np.int32, step, threads)
+    if team.leads:
+        inputs = {"text": text.fingerprints, "source": source.fingerprints}
+        TABLE_FORMAT.write(
+            folder, {"retriever": retriever, "chunk_size": text.chunk_size, **inputs}
+        )
+    team.wait()
+
+
+def open_places(folder: Path, text: TokenStore, source: TokenStore) -> Array:
+    """`source` may have gained segments since."""
+    manifest = TABLE_FORMAT.read(folder)
+    with TABLE_FORMAT.reading(folder):
+        searched = source.fingerprints[: len(manifest["source"])]
+        require(
+            [manifest[key] for key in ("chunk_size", "text", "source")]
+            == [text.chunk_size, text.fingerprints, searched],
+            f"{folder} was made for other tokens or chunks; run retro prepare again",
+        )
+        return map_array(folder / "places.npy")
 
 
 @dataclass(frozen=True)
 class NeighborTable:
-    """For each chunk of `text`, the places [chunks, width, 2] of its neighbours in `source`."""
+    """For each chunk of `text`, the places of its neighbours in `source`."""
 
     text: TokenStore
     source: TokenStore
-    places: Array
-
-    @classmethod
-    def build(cls, folder: Path, text: TokenStore, index: LexicalIndex) -> "NeighborTable":
-        """Search `index` for every chunk of `text`, leaving out the chunk's own document."""
-        source = index.store
-        own = np.arange(text.num_documents) if text is source else source.find(text)
-
-        def search(chunks: Array) -> Array:
-            places = text.places(chunks)
-            queries = text.read(places, text.chunk_size)
-            found, _ = index.search(queries, TABLE_WIDTH, exclude=own[places[:, 0]])
-            return source.places(found)
-
-        return cls.write(folder, text, source, search, TABLE_WIDTH, "lexical")
-
-    @classmethod
-    def write(
-        cls,
-        folder: Path,
-        text: TokenStore,
-        source: TokenStore,
-        find: Callable[[Array], Array],
-        width: int,
-        retriever: str,
-    ) -> "NeighborTable":
-        """Store the places [c, width, 2] that `find` gives for the numbers [c] of chunks."""
-        folder.mkdir(parents=True)
-        shape = (text.num_chunks, width, 2)
-        with (
-            (folder / "places.npy").open("wb") as file,
-            ThreadPoolExecutor(os.cpu_count()) as pool,
-            progress("Finding neighbours", total=shape[0], unit=" chunks") as bar,
-        ):
-            header = {"descr": "<i4", "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
-            batches = text.chunk_batches(_TOKENS_PER_SEARCH)
-            while some := list(itertools.islice(batches, _SEARCHES_IN_FLIGHT)):
-                for places in pool.map(find, some):
-                    file.write(places.astype("<i4").tobytes())
-                    bar.update(len(places))
-        TABLE_FORMAT.write(folder, {"retriever": retriever, **_inputs(text, source)})
-        return cls.open(folder, text, source)
-
-    @classmethod
-    def open(cls, folder: Path, text: TokenStore, source: TokenStore) -> "NeighborTable":
-        manifest = TABLE_FORMAT.read(folder)
-        with TABLE_FORMAT.reading(folder):
-            require(
-                all(manifest[key] == value for key, value in _inputs(text, source).items()),
-                f"{folder} was made for other tokens or chunks; run retro prepare again",
-            )
-            return cls(text, source, map_array(folder / "places.npy"))
+    parts: Sequence[Array]  # [chunks, width, 2], which together cover `text.stored`
 
     @property
     def width(self) -> int:
-        return int(self.places.shape[1])
+        return int(self.parts[0].shape[1]) if self.parts else TABLE_WIDTH
+
+    @cached_property
+    def places(self) -> Array:
+        """All of them, [chunks, width, 2]. After an edit, this is a copy."""
+        if len(self.parts) == 1 and not len(self.text.removed) + len(self.source.removed):
+            return self.parts[0]
+        return self.places_for(np.arange(self.text.num_chunks))
+
+    @property
+    def has_neighbors(self) -> bool:
+        steps = self.text.chunk_batches(_TOKENS_PER_SEARCH)
+        return any((self.places_for(chunks) != ABSENT).any() for chunks in steps)
+
+    def places_for(self, chunks: Array) -> Array:
+        """[..., width, 2], best first. Those in removed documents give way to the later ones."""
+        rows = self.text.stored.chunks_at(self.text.places(chunks))
+        places = np.full((*chunks.shape, self.width, 2), ABSENT, np.int32)
+        for part in self.parts:
+            inside = (rows >= 0) & (rows < len(part))
+            places[inside] = part[rows[inside]]
+            rows = rows - len(part)
+        if not len(self.source.removed):
+            return places
+        is_gone = self.source.lengths[places[..., 0]] == 0
+        places[is_gone] = ABSENT
+        order = np.argsort(is_gone, axis=-1, kind="stable")
+        return np.take_along_axis(places, order[..., None], axis=-2)
 
     def neighbors(self, chunks: Array, count: int) -> Array:
         """The nearest neighbours of `chunks` [...] with their continuations: [..., count, 2m]."""
-        return self._read(chunks, self.places[chunks.clip(0, len(self.places) - 1), :count])
+        return self.source.read(self.places_for(chunks)[..., :count, :], 2 * self.text.chunk_size)
 
     def random_neighbors(self, chunks: Array, count: int) -> Array:
         """As `neighbors`, but unrelated passages. A chunk gets the same ones in any batch."""
         numbers = (chunks[..., None] * self.width + np.arange(count) + 1).astype(np.uint64)
         scrambled = (numbers * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(16)
-        picks = scrambled.astype(np.int64) % self.source.num_chunks
-        return self._read(chunks, self.source.places(picks))
-
-    def _read(self, chunks: Array, places: Array) -> Array:
+        picks = scrambled.astype(np.int64) % max(1, self.source.num_chunks)
         exists = (chunks >= 0) & (chunks < self.text.num_chunks)
-        places = np.where(exists[..., None, None], places, ABSENT)
-        return self.source.read(places, 2 * self.source.chunk_size)
+        places = self.source.places(np.where(exists[..., None], picks, ABSENT))
+        return self.source.read(places, 2 * self.text.chunk_size)

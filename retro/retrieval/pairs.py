@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from retro.config import IGNORED, RetroConfig
+from retro.data.arrays import Array
 from retro.data.pairs import Pair
-from retro.data.store import Array
 from retro.errors import RetroError, require
 from retro.retrieval.database import Database, Passage
 from retro.retrieval.prompts import aligned, begun, given_passages, neighbor_ids, searched_passages

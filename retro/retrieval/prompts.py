@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from retro.config import RetroConfig
-from retro.data.store import ABSENT, Array
+from retro.data.arrays import ABSENT, Array
 from retro.retrieval.database import Database, Passage, Prefixes
 from retro.tokenizer import Tokenizer
 

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from retro.config import IGNORED, RetroConfig
-from retro.data.store import ABSENT, Array
+from retro.data.arrays import ABSENT, Array
 from retro.errors import require
 from retro.retrieval.neighbors import NeighborTable
 

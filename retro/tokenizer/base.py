@@ -35,6 +35,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
 
+    def pieces(self, text: str) -> Iterable[str]:
+        """Parts of `text` that can be encoded apart, with the same result."""
+        return [text]
+
     @abstractmethod
     def decode_plain(self, ids: list[int]) -> str:
         """As `decode`, for ids that all have text."""

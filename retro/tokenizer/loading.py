@@ -9,7 +9,7 @@ from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.ids import IdTokenizer
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 
-_KINDS = {
+TOKENIZER_FILES = {
     kind.file_name: kind for kind in (SentencePieceTokenizer, HuggingFaceTokenizer, IdTokenizer)
 }
 
@@ -39,7 +39,7 @@ def open_tokenizer(folder: Path) -> Tokenizer:
     """Open the tokenizer that `Tokenizer.save` wrote into `folder`."""
     manifest = TOKENIZER_FORMAT.read(folder)
     with TOKENIZER_FORMAT.reading(folder):
-        kind, path = _KINDS[manifest["file"]], folder / manifest["file"]
+        kind, path = TOKENIZER_FILES[manifest["file"]], folder / manifest["file"]
         content = path.read_bytes(), manifest["eos_id"], manifest["pad_id"]
         require(
             fingerprint(*content) == manifest["fingerprint"],

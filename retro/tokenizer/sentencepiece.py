@@ -36,13 +36,16 @@ class SentencePieceTokenizer(Tokenizer):
         if not self._can_cut_text:
             return list(self._model.encode(text))
         ids: list[int] = []
-        # A literal space mark would come back as a space, so it is spelt in bytes.
-        for index, part in enumerate(text.split(SPACE_MARK)):
-            if index:
-                ids += self._mark_ids
-            for block in _blocks(part, _ENCODING_BLOCK):
-                ids += self._model.encode(block)
+        for piece in self.pieces(text):
+            # A literal space mark would come back as a space, so it is spelt in bytes.
+            ids += self._mark_ids if piece == SPACE_MARK else self._model.encode(piece)
         return ids
+
+    def pieces(self, text: str) -> Iterable[str]:
+        if not self._can_cut_text:
+            return [text]
+        parts = re.split(f"({SPACE_MARK})", text)
+        return (block for part in parts for block in _blocks(part, _ENCODING_BLOCK))
 
     def decode_plain(self, ids: list[int]) -> str:
         return str(self._model.decode(ids)) if ids else ""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from retro.config import DataConfig
-from retro.data.store import Array
+from retro.data.arrays import Array
 from retro.parallel.groups import Group
 from retro.retrieval.pairs import PairSequences
 from retro.retrieval.sequences import Condition, Sequences

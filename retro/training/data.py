@@ -6,7 +6,6 @@ from pathlib import Path
 import pytorch_lightning as pl
 
 from retro.config import DataConfig, RetroConfig
-from retro.data.store import ABSENT
 from retro.errors import require
 from retro.retrieval.database import Database
 from retro.retrieval.pairs import PairSequences
@@ -75,7 +74,7 @@ class RetroDataModule(BatchingDataModule):
         database, joined = self.database, self.joined_text
         table = database.open_joined(joined) if joined else database.table("train")
         require(
-            not model.retrieves or (table.places[:, 0, 0] != ABSENT).any(),
+            not model.retrieves or table.has_neighbors,
             f"{database.path} is too small to train on: no chunk has a neighbour, as those come "
             "from other training documents; prepare a corpus of at least three documents",
         )

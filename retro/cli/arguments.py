@@ -1,0 +1,62 @@
+"""What the parsers of all commands share."""
+
+import argparse
+import itertools
+import re
+from typing import Any, NoReturn
+
+from retro.errors import RetroError, require, require_known
+
+_MAY_BE_EMPTY = ("--prompt", "--id-field", "--query-prefix", "--passage-prefix")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise RetroError(f"{message}; see {self.prog} --help")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Name a misspelt option first, and let a list of words stand on both sides of options."""
+        if not self.get_default("handler"):
+            return super().parse_known_args(args, namespace)
+        words = args[: args.index("--")] if "--" in args else args
+        flags = (word.split("=")[0] for word in words if re.fullmatch(r"--[\w-]+(=.*)?", word))
+        require_known(flags, self._option_string_actions)
+        for flag, value in itertools.pairwise(words):  # as from a shell variable that is not set
+            require(
+                value or flag in _MAY_BE_EMPTY or not self._takes_value(flag),
+                f"{flag} is empty; give it a value, or leave it out",
+            )
+        namespace, rest = super().parse_known_args(args, namespace)
+        if hasattr(namespace, "words"):
+            namespace.words += [word for word in rest if not _is_flag(word)]
+            rest = [word for word in rest if _is_flag(word)]
+        return namespace, rest
+
+    def _takes_value(self, flag: str) -> bool:
+        return flag in self._option_string_actions and self._option_string_actions[flag].nargs != 0
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and word != "-"
+
+
+def add_command(commands: Any, name: str, handler: str, summary: str) -> Parser:
+    parser: Parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(handler=handler)
+    return parser
+
+
+def add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of the options `names` that the user set."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}

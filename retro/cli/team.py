@@ -1,0 +1,41 @@
+"""The team that builds a database: torchrun's ranks, or else this process alone."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from retro.data.team import Team, count_cores
+from retro.launcher import is_torchrun_rank
+
+log = logging.getLogger(__name__)
+
+_PATIENCE = timedelta(days=30)  # one rank reads and merges alone, and a dead one is seen at once
+
+
+@contextmanager
+def launched_team() -> Iterator[Team]:
+    if not is_torchrun_rank() or os.environ["WORLD_SIZE"] == "1":
+        yield Team()
+        return
+    import torch
+    import torch.distributed as dist
+
+    def wait() -> None:
+        try:
+            dist.barrier()
+        except RuntimeError:
+            log.warning("Stopping, as another rank has")
+            sys.exit(2)
+
+    threads = max(1, count_cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
+    torch.set_num_threads(threads)
+    if gpus := torch.cuda.device_count():  # for the embedder
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    dist.init_process_group("gloo", timeout=_PATIENCE)
+    if dist.get_rank():
+        logging.getLogger("retro").setLevel(logging.ERROR)
+    yield Team(dist.get_rank(), dist.get_world_size(), threads, wait)
+    dist.destroy_process_group()

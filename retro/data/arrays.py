@@ -1,0 +1,94 @@
+"""Arrays in files: mapped to be read, and written a piece at a time."""
+
+import ctypes
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array = NDArray[Any]
+ABSENT = -1  # in arrays of tokens, documents or chunks: nothing is here
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+
+
+class _Mapping:
+    """Unlike Python's own, it keeps no descriptor, of which a process often may have just 1024."""
+
+    def __init__(self, descriptor: int) -> None:
+        size = os.fstat(descriptor).st_size
+        address = _libc.mmap(
+            None, ctypes.c_size_t(size), mmap.PROT_READ, mmap.MAP_SHARED, descriptor, None
+        )
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.extent = ctypes.c_void_p(address), ctypes.c_size_t(size)
+        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1"}
+        weakref.finalize(self, _libc.munmap, *self.extent).atexit = False
+
+
+def map_bytes(path: Path) -> Array:
+    """They stay readable after the file is deleted."""
+    with path.open("rb") as file:
+        return np.asarray(_Mapping(file.fileno()))
+
+
+def map_array(path: Path) -> Array:
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        data = np.asarray(_Mapping(file.fileno()))[file.tell() :]
+    return data[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+
+
+def release(*arrays: Array) -> None:
+    """Give up the pages that have been read of mapped arrays. They come back when read again."""
+    for array in arrays:
+        owner: object = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, _Mapping):
+            _libc.madvise(*owner.extent, mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def appending(
+    path: Path, dtype: DTypeLike, row_shape: Sequence[int] = ()
+) -> Iterator[Callable[[Array], None]]:
+    """Yield a function that adds rows to a new `.npy` file."""
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (0, *row_shape)}
+    count = 0
+
+    def append(rows: Array) -> None:
+        nonlocal count
+        file.write(np.ascontiguousarray(rows, dtype).reshape(-1).data)
+        count += len(rows)
+
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)  # which leaves room for any count
+        yield append
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (count, *row_shape)})
+
+
+def save_array(path: Path, array: Array) -> None:
+    """`np.save` would change the name, and not say that a disk is full."""
+    with appending(path, array.dtype, array.shape[1:]) as append:
+        append(array)
+
+
+def batches(count: int, size: int) -> list[slice]:
+    size = max(1, size)
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def numbers_in(rows: slice) -> Array:
+    return np.arange(rows.start, rows.stop)

@@ -1,0 +1,115 @@
+"""Building in steps, which ranks share and a second start does not repeat.
+
+A step writes one file or folder under a temporary name, so it is done if its name exists.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from numpy.typing import DTypeLike
+
+from retro.data.arrays import Array, appending, batches, map_array, save_array
+from retro.progress import progress
+from retro.storage import replacing
+
+Step = Callable[[Path], object]
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def in_threads(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
+    """As `map`. An error or an interrupt drops the calls that have not begun."""
+    if threads == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class Team:
+    """Ranks that see the same disk. All of them make the same calls, which return together."""
+
+    rank: int = 0
+    size: int = 1
+    threads: int = field(default_factory=count_cores)  # of each rank
+    wait: Callable[[], object] = lambda: None  # for all the others
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, title: str, steps: Mapping[Path, Step], threads: int = 1) -> None:
+        """Each rank takes its turn of `steps`, and does `threads` of them at a time."""
+        own = list(steps)[self.rank :: self.size]
+        left = [path for path in own if not path.exists()]
+
+        def take(path: Path) -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial_path:
+                steps[path](partial_path)
+
+        shown = {"total": len(own), "initial": len(own) - len(left), "disable": not self.leads}
+        for _ in progress(title, in_threads(take, left, threads), unit=" steps", **shown):
+            pass
+        self.wait()
+
+    def once(self, path: Path, step: Step) -> None:
+        self.share(f"Writing {path.name}", {path: step})
+
+    def from_pieces(
+        self,
+        title: str,
+        path: Path,
+        pieces: Sequence[Callable[[], Array]],
+        join: Callable[[Path, list[Path]], object],
+        threads: int,
+    ) -> None:
+        """Share the work on `pieces`, and have the first rank `join` their files into `path`."""
+        folder = path.with_name(f".{path.name}.pieces")
+
+        def save(piece: Callable[[], Array], file: Path) -> None:
+            save_array(file, piece())
+
+        steps = {folder / f"{n}-of-{len(pieces)}": partial(save, x) for n, x in enumerate(pieces)}
+        self.share(title, {} if path.exists() else dict(steps), threads)
+        self.once(path, lambda joined: join(joined, list(steps)))
+        if self.leads and folder.exists():
+            shutil.rmtree(folder)
+
+    def array(
+        self,
+        title: str,
+        path: Path,
+        compute: Callable[[slice], Array],
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        rows_per_step: int,
+        threads: int,
+    ) -> Array:
+        """The array at `path`, whose rows `compute` gives."""
+
+        def piece(rows: slice) -> Array:
+            return compute(rows).astype(dtype, copy=False)
+
+        def join(joined: Path, files: list[Path]) -> None:
+            with appending(joined, dtype, shape[1:]) as append:
+                for file in files:
+                    append(map_array(file))
+
+        pieces = [partial(piece, rows) for rows in batches(shape[0], rows_per_step)]
+        self.from_pieces(title, path, pieces, join, threads)
+        return map_array(path)

@@ -1,0 +1,196 @@
+"""Adding, removing and compacting. An edit writes new files, and then a manifest to name them."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from retro.data.arrays import ABSENT, Array, map_array, numbers_in, release
+from retro.data.corpus import Corpus, Document
+from retro.data.segments import EncodedDocument
+from retro.data.spool import Spool, spooled
+from retro.data.store import TokenStore
+from retro.errors import require
+from retro.retrieval import duplicates, minhash
+from retro.retrieval.building import Builder
+from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
+from retro.retrieval.part import Part
+from retro.retrieval.snapshot import Snapshot
+from retro.storage import locked
+
+# An addition is indexed together with the one before while that is small, so parts stay few.
+TOKENS_TO_ABSORB = 1 << 17
+
+
+@contextmanager
+def editing(snapshot: Snapshot) -> Iterator["Edit"]:
+    """Wait for other edits, and start from the state that they have left."""
+    folder = snapshot.folder
+    with locked(folder, waits=True):
+        snapshot = snapshot.latest()
+        snapshot.manifest.sweep(folder)
+        try:
+            yield Edit(snapshot)
+        finally:
+            Manifest.read(folder).sweep(folder)
+
+
+class Edit:
+    def __init__(self, old: Snapshot) -> None:
+        self.old, self.stores, self.sets = old, dict(old.stores), dict(old.manifest.sets)
+        manifest = dataclasses.replace(
+            old.manifest, revision=old.manifest.revision + 1, inputs=None
+        )
+        self.builder = Builder(old.folder, manifest, old.tokenizer, old.embedder)
+
+    def _commit(self) -> None:
+        dataclasses.replace(self.builder.manifest, sets=self.sets).commit(self.old.folder)
+
+    def _mark_removed(self, name: str, documents: Array) -> None:
+        store = self.stores[name]
+        removed = np.union1d(store.removed, documents[documents != ABSENT]).tolist()
+        self.stores[name] = store.of(store.segments, removed)
+        self.sets[name] = dataclasses.replace(self.sets[name], removed=removed)
+
+    def remove(self, ids: Sequence[str]) -> dict[str, int]:
+        found = {name: store.find_ids(ids) for name, store in self.stores.items()}
+        unknown = np.flatnonzero(np.all([x == ABSENT for x in found.values()], axis=0))
+        require(
+            not len(unknown),
+            f"{self.old.folder} has no document {ids[unknown[0]] if len(unknown) else ''!r}, so "
+            "nothing was removed; retro db search shows the ids of what it finds",
+        )
+        for name, documents in found.items():
+            self._mark_removed(name, documents)
+        if ids:
+            self._commit()
+        return {"removed": len(set(ids))}
+
+    def add(self, documents: Iterable[Document]) -> dict[str, int]:
+        if isinstance(documents, Corpus):  # or its lines would replace those piped in before
+            name = f"stdin-{self.builder.manifest.revision}"
+            documents = dataclasses.replace(documents, stdin_name=name)
+        with spooled(documents, self.old.folder) as spool:
+            return self._add(spool)
+
+    def _add(self, spool: Spool) -> dict[str, int]:
+        searched, excluded = self.old.searched.store, self.old.folder / EXCLUDED
+        known = searched.find_ids(list(spool.ids()))
+        is_unchanged = np.zeros(len(spool), bool)
+        is_known = known != ABSENT
+        is_unchanged[is_known] = searched.digests[known[is_known]] == spool.digests[is_known]
+        signatures, is_excluded = None, np.zeros_like(is_known)
+        if self.builder.finds_near_duplicates or excluded.exists():
+            signatures = minhash.signatures_of(text for _, text in spool)
+            if excluded.exists():
+                is_excluded = duplicates.resemble(signatures, map_array(excluded)) & ~is_unchanged
+        is_new = ~is_unchanged & ~is_excluded
+        if is_new.any():
+            kept = signatures if self.builder.finds_near_duplicates else None
+            self._insert(spool[is_new], None if kept is None else kept[is_new], known[is_new])
+            self._commit()
+        counts = is_new & ~is_known, is_new & is_known, is_unchanged, is_excluded
+        names = "added", "replaced", "unchanged", "excluded"
+        return {name: int(chosen.sum()) for name, chosen in zip(names, counts, strict=True)}
+
+    def _insert(self, spool: Spool, signatures: Array | None, replaced: Array) -> None:
+        """`replaced` has documents of the searched store, or `ABSENT`."""
+        old, first = self.old, 0
+        for name in old.indexes:
+            count = old.stores[name].num_documents
+            self._mark_removed(
+                name, replaced[(replaced >= first) & (replaced < first + count)] - first
+            )
+            first += count
+        order, is_held_out = self._arrange(signatures, replaced)
+        source = old.source
+        for side, name in enumerate(old.indexes):
+            parts = old.indexes[name].parts
+            if len(documents := order[is_held_out[order] == side]):
+                new = self.builder.tokenize(spool, documents, signatures)
+                parts = self._extend(name, new)
+            index = self.builder.index(self.stores[name], parts)
+            source = source if side else index
+            if len(documents) and name in SPLITS:
+                text = parts[-1].store
+                same = np.arange(-text.num_documents, 0) + index.store.num_documents
+                folder = self.builder.name("neighbors", name)
+                own = self.builder.index(text, parts[-1:])
+                same = np.full_like(same, ABSENT) if side else same
+                self.builder.neighbors(folder, text, source, same, own)
+
+    def _arrange(self, signatures: Array | None, replaced: Array) -> tuple[Array, Array]:
+        """An order for the new documents, and whether each is to be held out.
+
+        One goes where its near-duplicates are, or else where the one that it replaces was.
+        """
+        searched, order = self.old.searched.store, np.arange(len(replaced))
+        first_held_out = self.old.source.store.num_documents
+        was_held_out = replaced >= first_held_out
+        if signatures is None:
+            return order, was_held_out
+        ours, new = duplicates.relate(searched.signatures, signatures, removed=searched.removed)
+        is_near_training = np.isin(new, ours[:first_held_out])
+        is_held_out = np.isin(new, ours[first_held_out:])
+        is_held_out |= np.isin(new, new[was_held_out]) & ~is_near_training
+        return duplicates.side_by_side(new, order), is_held_out
+
+    def _extend(self, name: str, new: TokenStore) -> list[Part]:
+        """Append `new` to a set and index it. Returns the set's parts, of which the last has it."""
+        found, index = self.sets[name], self.old.indexes[name]
+        parts, indexes, neighbors = list(index.parts), dict(found.indexes), dict(found.neighbors)
+        text = new
+        if found.last_part_is_added and parts[-1].store.num_tokens <= TOKENS_TO_ABSORB:
+            text = parts.pop().store + new
+            indexes.popitem()
+            neighbors = dict(list(neighbors.items())[:-1])
+        count, before = len(text.segments), index.store.num_documents
+        origins = np.arange(-text.num_documents, 0) + before + new.num_documents
+        origins[origins >= before] = ABSENT
+        folder = self.builder.name("indexes", ADDED + name)
+        parts.append(self.builder.part(folder, text, (index, origins), is_added=True))
+        self.stores[name] += new
+        self.sets[name] = DocumentSet(
+            found.segments + self.builder.names_of(new),
+            indexes | {folder: count},
+            neighbors | ({self.builder.name("neighbors", name): count} if name in SPLITS else {}),
+            found.removed,
+        )
+        return parts
+
+    def compact(self) -> dict[str, int]:
+        """Write the database again without what was removed, and find all neighbours anew."""
+        old, builder = self.old, self.builder
+        erased = sum(len(store.removed) for store in old.stores.values())
+        if not erased and not old.manifest.has_additions:
+            return {"erased": 0}
+        kept, stores = {}, {}
+        for name, store in old.stores.items():
+            documents, signatures = store.present, None
+            if builder.finds_near_duplicates:
+                signatures = duplicates.joined(store.signatures)
+                labels = minhash.group(signatures[documents])
+                documents = documents[np.argsort(labels, kind="stable")]
+            kept[name], sizes = documents, 2 * store.lengths[documents]
+            copy = partial(_copied, store, documents)
+            stores[name] = builder.store("Copying", sizes, copy, signatures, documents)
+        origins = {name: (index, kept[name]) for name, index in old.indexes.items()}
+        given = None
+        if old.manifest.neighbor_maps:  # which no search of ours would give
+            given = {x: (old.table(x).width, partial(_renumbered, old, x)) for x in SPLITS}
+        builder.finish(stores, origins, given).commit(old.folder)
+        return {"erased": erased}
+
+
+def _copied(store: TokenStore, documents: Array, rows: slice) -> Iterator[EncodedDocument]:
+    release(*(segment.tokens for segment in store.segments))
+    return map(store.document, documents[rows].tolist())
+
+
+def _renumbered(old: Snapshot, split: str, chunks: slice) -> Array:
+    table = old.table(split)
+    places = table.places_for(numbers_in(chunks))
+    places[..., 0] -= np.searchsorted(table.source.removed, places[..., 0]).astype(np.int32)
+    return places

@@ -1,0 +1,51 @@
+"""Checking a database's files against their checksums."""
+
+import logging
+from pathlib import Path
+
+from retro.data.team import count_cores, in_threads
+from retro.errors import require
+from retro.progress import progress
+from retro.retrieval.manifest import DATABASE_FORMAT, SPLITS, Manifest
+from retro.retrieval.snapshot import Snapshot
+from retro.storage import file_digest, locked
+
+log = logging.getLogger(__name__)
+
+
+def verify(folder: Path) -> dict[str, int]:
+    """Count the files and bytes checked, or raise an error that names the damaged ones."""
+    Manifest.read(folder)
+    with locked(folder, waits=True):
+        manifest = Manifest.read(folder)
+        faults = _faults(folder, manifest) if manifest.checksum else _faults_of_format_1(folder)
+        others = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        require(
+            not faults,
+            f"{folder} is damaged: {', '.join(faults[:3])}{others}; restore it, or make it again "
+            "with retro prepare",
+        )
+        snapshot = Snapshot.open(folder)
+        for split in SPLITS:
+            snapshot.table(split)
+        sizes = [(folder / name).stat().st_size for name in manifest.files]
+        return {"files": len(sizes), "bytes": sum(sizes)}
+
+
+def _faults(folder: Path, manifest: Manifest) -> list[str]:
+    def fault(name: str) -> str | None:
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        is_sound = file_digest(folder / name).hex() == manifest.files[name]
+        return None if is_sound else f"{name} has changed"
+
+    if manifest.checksum != manifest.content_checksum:
+        return [f"{DATABASE_FORMAT.manifest} has changed"]
+    found = in_threads(fault, manifest.files, count_cores())
+    return [*filter(None, progress("Verifying", found, total=len(manifest.files), unit=" files"))]
+
+
+def _faults_of_format_1(folder: Path) -> list[str]:
+    log.warning("%s has checksums only for its text and tokenizer, until it is edited", folder)
+    segments = (x for store in Snapshot.open(folder).stores.values() for x in store.segments)
+    return [f"segments/{x.folder.name} has changed" for x in segments if not x.is_intact]
