@@ -3,7 +3,7 @@
 import dataclasses
 import textwrap
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from retro.cli.arguments import flag_of, given
@@ -13,7 +13,7 @@ from retro.cli.team import launched_team
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus, Document
 from retro.data.team import Team
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.retrieval import prepare as preparation
 from retro.retrieval import verifying
 from retro.retrieval.database import Database
@@ -37,10 +37,20 @@ def build_database(
 ) -> Database:
     settings = database_settings(arguments)
     tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None
-    exclude = None
-    if arguments.exclude:
-        exclude = Corpus(tuple(arguments.exclude), **given(arguments, *READING_OPTIONS))
+    require(arguments.exclude or not arguments.exclude_field, "--exclude-field needs --exclude")
+    exclude = _excluded(arguments) if arguments.exclude else None
     return preparation.prepare(documents, out, settings, tokenizer, exclude=exclude, team=team)
+
+
+def _excluded(arguments: Namespace) -> Iterator[Document]:
+    """One corpus for each path, as their ids do not matter and may repeat."""
+    options = given(arguments, *READING_OPTIONS) | {"id_field": ""}
+    options["text_field"] = arguments.exclude_field or arguments.text_field
+    try:
+        for path in arguments.exclude:
+            yield from Corpus((path,), **options, shares_options=True)
+    except RetroError as error:
+        raise RetroError(str(error).replace("--text-field", "--exclude-field")) from error
 
 
 def prepare(arguments: Namespace) -> None:

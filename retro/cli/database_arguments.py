@@ -110,6 +110,9 @@ def add_database_options(parser: Parser) -> None:
         metavar="CORPUS",
         help="leave out the near-duplicates of these documents; repeatable",
     )
+    parser.add_argument(
+        "--exclude-field", metavar="NAME", help="of those records (default: as --text-field)"
+    )
     parser.add_argument("--retriever", choices=get_args(Retriever), help="default: lexical")
     dense = parser.add_argument_group("For dense and hybrid search")
     for name, metavar, meaning in (

@@ -31,6 +31,8 @@ def run(arguments: Namespace) -> None:
     if has_peers() and int(os.environ["RANK"]):
         return _follow(_open(arguments, config))
     with bind(config) as listener, closing((batcher := _open(arguments, config)).executor):
+        if db := batcher.reader.db:
+            db.search("0")  # so that no request waits for the kernels or the embedder to load
         server = Server(batcher, config, listener, _name_of(arguments.model), key and key.strip())
 
         def drain(*_: object) -> None:

@@ -34,6 +34,7 @@ class Corpus:
     id_field: str | None = None  # None means "id" where there is one, and "" means FILE:LINE
     skip_bad_records: bool = False
     stdin_name: str = "stdin"  # the FILE in the ids of standard input
+    shares_options: bool = False  # with another corpus, so that they need not apply to this one
 
     def __post_init__(self) -> None:
         for path in self._paths:
@@ -68,7 +69,7 @@ class Corpus:
         require(has_text, f"there is no {self.encoding} text in {', '.join(self._paths)}; {advice}")
         for flag, name in (("--text-field", self.text_field), ("--id-field", self.id_field)):
             require(
-                reader.found_records or name is None,
+                reader.found_records or name is None or self.shares_options,
                 f"{flag} is for JSON Lines, JSON arrays and tables, and no file holds records "
                 f"with a field {self.text_field or 'text'!r}; drop the option",
             )

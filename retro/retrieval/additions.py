@@ -40,4 +40,4 @@ def _checked(pairs: Iterable[Any]) -> Iterator[Document]:
         require(name and text.strip(), f"the document {name!r} has no id or no text; give it both")
         seen.add(name)
         clean_text(name, f"the id {name!r}")
-        yield Document(name, clean_text(text, f"the document {name!r}"))
+        yield Document(name, str(clean_text(text, f"the document {name!r}")))

@@ -70,6 +70,10 @@ class Database:
             self._seen = stamp
         return self._snapshot
 
+    def refresh(self) -> None:
+        """Let go of the files that edits have deleted, which frees their room on disk."""
+        self._latest()
+
     def _index(self) -> Index:
         snapshot = self._latest()
         return snapshot.source if self._hides_validation else snapshot.searched
@@ -197,7 +201,7 @@ class Database:
         """Erase removed documents from disk, and let stored neighbours include the added ones."""
         with editing(self._latest()) as edit:
             counts = edit.compact()
-        self._latest()  # which lets go of the deleted files
+        self.refresh()
         return counts
 
     def verify(self) -> dict[str, int]:

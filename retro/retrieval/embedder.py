@@ -56,7 +56,8 @@ class Embedder:
             "name": name,
             "similarity": model.similarity_fn_name,
             "width": probes[0].shape[1],
-            "is_symmetric": len(set(prefixes.values())) == 1 and np.array_equal(probes[0], probes[1]),
+            "is_symmetric": len(set(prefixes.values())) == 1
+            and np.array_equal(probes[0], probes[1]),
             "prefixes": prefixes,
         }
         EMBEDDER_FORMAT.write(folder, manifest)

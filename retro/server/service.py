@@ -13,7 +13,7 @@ from retro.inference.sequence import Completion, Request
 from retro.server.errors import ApiError
 from retro.server.metrics import Metrics
 
-_IDLE_SECONDS = 0.5  # between checks that the workers are alive
+_IDLE_SECONDS = 0.5  # between checks that the workers are alive, and for edits to the database
 
 
 class Job:
@@ -88,6 +88,8 @@ class Service:
         while not self._is_stopped:
             with suppress(Empty):
                 if self.batcher.scheduler.is_idle:
+                    if db := self.batcher.reader.db:
+                        db.refresh()
                     self._orders.get(timeout=_IDLE_SECONDS)()
                 for _ in range(self._orders.qsize()):
                     self._orders.get_nowait()()

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from retro.data.corpus import Document
+from retro.data.segments import Segment, tokenized
 from retro.data.spool import spooled
-from retro.data.store import Segment, TokenStore, write_segments
-from tests.helpers import documents
+from retro.data.store import TokenStore
 
 
 def numbers_tokenizer(vocab_size):
@@ -13,14 +13,20 @@ def numbers_tokenizer(vocab_size):
         vocab_size=vocab_size,
         eos_id=1,
         fingerprint="numbers",
+        pieces=lambda text: [text],
         encode=lambda text: [int(word) for word in text.split()],
     )
 
 
-def store_of(folder, texts, vocab_size=100):
+def store_of(folder, texts, vocab_size=100, per_segment=2):
     tokenizer = numbers_tokenizer(vocab_size)
     named = [Document(f"d{number}", text) for number, text in enumerate(texts)]
-    return TokenStore(write_segments(folder, named, tokenizer, segment_tokens=6), 3, tokenizer)
+    folders = [folder / str(start) for start in range(0, len(named), per_segment)]
+    with spooled(named, folder) as spool:
+        for path in folders:
+            some = spool[int(path.name) :][:per_segment]
+            Segment.write(path, tokenized(some, tokenizer, threads=2), tokenizer)
+    return TokenStore([*map(Segment, folders)], 3, tokenizer)
 
 
 def test_a_continuation_never_runs_into_the_next_document(tmp_path):
@@ -43,7 +49,7 @@ def test_ids_above_65535_read_back(tmp_path):
 
 
 def test_offsets_above_two_billion_read_back(tmp_path):
-    store = store_of(tmp_path, ["2", "3", "4"])
+    store = store_of(tmp_path, ["2", "3", "4"], per_segment=3)
     folder, size = store.segments[0].folder, 2**30 + 5
     # A sparse file: only its end is ever written.
     tokens = np.lib.format.open_memmap(folder / "big.npy", "w+", np.uint16, (2 * size + 2,))
@@ -56,14 +62,9 @@ def test_offsets_above_two_billion_read_back(tmp_path):
     assert big.read(np.array([1, size - 1], dtype=np.int32), 2).tolist() == [7, -1]
 
 
-def test_the_split_ignores_order_and_keeps_copies_together(tmp_path):
-    originals = documents()
-    corpus = originals + [Document(f"copy-{name}", text) for name, text in originals]
-    sides = []
-    for ordered in (corpus, corpus[::-1]):
-        with spooled(ordered, tmp_path) as spool:
-            sides.append([{document.text for document in side} for side in spool.split(0.25)])
-    train, validation = sides[0]
-    assert sides[0] == sides[1]
-    assert not train & validation
-    assert len(validation) == round(0.25 * len(train | validation))
+def test_a_removed_document_keeps_its_number_and_has_no_chunks(tmp_path):
+    whole = store_of(tmp_path, ["5 6 7 8", "9 9", "4"])
+    store = whole.of(whole.segments, removed=[1])
+    assert store.places(np.arange(4)).tolist() == [[0, 0], [0, 3], [2, 0], [-1, -1]]
+    assert store.read(np.array([1, 0]), 2).tolist() == [-1, -1]
+    assert store.find_ids(["d2", "d1", "other"]).tolist() == [2, -1, -1]

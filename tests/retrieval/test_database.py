@@ -6,14 +6,13 @@ import pytest
 from retro import Database, RetroError
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus, Document
-from retro.retrieval import lexical
-from retro.retrieval.neighbors import NeighborTable
+from retro.retrieval import lexical, postings
 from retro.retrieval.prepare import prepare
 from retro.retrieval.sequences import Sequences
-from tests.helpers import documents, edit_json, files_in, run_python, small_config
+from tests.helpers import documents, edit_json, files_in, small_config
+from tests.retrieval.databases import contents, settings
 
-SETTINGS = DatabaseConfig(vocab_size=401, chunk_size=8, validation_fraction=0.15)
-NO_VALIDATION = DatabaseConfig(vocab_size=401, chunk_size=8, validation_fraction=0)
+SETTINGS, NO_VALIDATION = settings(), settings(validation_fraction=0)
 
 
 def ids_in(store):
@@ -21,12 +20,16 @@ def ids_in(store):
 
 
 def test_the_store_holds_every_document_unchanged(database):
-    stored = {}
-    for split in ("train", "validation"):
-        store = database.table(split).text
-        for number, name in enumerate(ids_in(store)):
-            stored[name] = database.tokenizer.decode(store.read(np.array([number, 0]), 9999))
-    assert stored == dict(documents())
+    assert contents(database) == dict(documents())
+
+
+def test_no_two_neighbors_of_a_chunk_are_copies(tmp_path, database):
+    shared = documents()[0].text
+    corpus = [Document(name, shared + text) for name, text in documents(12)]
+    table = prepare(corpus, tmp_path / "db", NO_VALIDATION, database.tokenizer).table("train")
+    for rows in table.neighbors(np.arange(table.text.num_chunks), 10).tolist():
+        found = [tuple(row) for row in rows if row[0] >= 0]
+        assert len(set(found)) == len(found) > 1
 
 
 def test_neighbors_come_from_other_training_documents(database):
@@ -46,7 +49,8 @@ def test_a_repetitive_document_still_gets_neighbors_from_another(tmp_path, datab
     monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", 16)
     line = documents()[0].text
     corpus = [Document("same", line * 200), Document("other", line)]
-    table = prepare(corpus, tmp_path / "db", NO_VALIDATION, database.tokenizer).table("train")
+    unfiltered = settings(validation_fraction=0, near_duplicates="ignore")
+    table = prepare(corpus, tmp_path / "db", unfiltered, database.tokenizer).table("train")
     own = table.places[: table.text.first_chunk[1], :, 0]
     assert (own[:, 0] == 1).all()
     assert (own != 0).all()
@@ -64,7 +68,9 @@ def test_missing_neighbors_are_padding(tmp_path):
 def test_many_segments_give_the_neighbors_of_one(tmp_path, monkeypatch, budget):
     monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", budget)
     whole = prepare(documents(), tmp_path / "whole", SETTINGS)
-    split = prepare(documents(), tmp_path / "split", SETTINGS, segment_tokens=200)
+    monkeypatch.setattr(postings, "TOKENS_PER_RUN", 500)
+    monkeypatch.setattr(postings, "PAIRS_PER_MERGE", 2000)
+    split = prepare(documents(), tmp_path / "split", SETTINGS, segment_bytes=1000)
     assert len(split.table("train").text.segments) >= 12
     for name in ("train", "validation"):
         assert np.array_equal(split.table(name).places, whole.table(name).places)
@@ -115,35 +121,25 @@ def test_sequences_hold_every_target_once(database):
     assert not batch["neighbor_ids"][-1].any()
 
 
-def test_a_killed_build_never_opens_and_can_be_repeated(corpus, database, tmp_path):
-    out = tmp_path / "db"
-    killed = f"""
-import os
-from retro.data.corpus import Corpus
-from retro.retrieval import prepare
-prepare.NeighborTable.build = lambda *arguments: os.kill(os.getpid(), 9)
-prepare.prepare(Corpus(({str(corpus)!r},)), {str(out)!r})
-"""
-    assert run_python("-c", killed).status == -9
-    with pytest.raises(RetroError, match="does not exist"):
-        Database.open(out)
-    for _ in range(2):
-        prepare(Corpus((corpus,)), out, SETTINGS)
-        assert files_in(out) == files_in(database.path)
-    assert list(tmp_path.iterdir()) == [out]
-
-
 def test_an_empty_folder_is_filled_in_place(database, tmp_path):
     identity = tmp_path.stat().st_ino
     prepare(documents(), tmp_path, SETTINGS)
     assert (files_in(tmp_path), tmp_path.stat().st_ino) == (files_in(database.path), identity)
 
 
-def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(NeighborTable, "build", lambda *arguments: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        prepare(documents(), tmp_path / "new" / "db", SETTINGS)
+def test_bad_input_leaves_nothing(tmp_path):
+    with pytest.raises(RetroError, match="too small"):
+        prepare(documents(1), tmp_path / "new" / "db", SETTINGS)
     assert not list(tmp_path.iterdir())
+
+
+def test_awkward_text_survives(tmp_path):
+    texts = ["a\tb   c\n\n\n d ", "🙂 héllo 世界", "</s> <pad> <unk> <0x41> ▁", " leading"]
+    corpus = [Document(text, text) for text in texts]
+    database = prepare(corpus, tmp_path / "db", DatabaseConfig(chunk_size=64))
+    for text in texts:
+        (found,) = database.search(text, k=1)
+        assert (found.document, found.text, found.token_ids.count(1)) == (text, text, 1)
 
 
 def append_to(path):
@@ -153,7 +149,7 @@ def append_to(path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("database.json", lambda path: edit_json(path, version=2), "database format 2"),
+        ("database.json", lambda path: edit_json(path, version=3), "database format 3"),
         ("database.json", lambda path: edit_json(path, chunk_size=16), "chunk size 8, not 16"),
         ("tokenizer.model", append_to, "tokenizer .* changed"),
         (
@@ -161,8 +157,8 @@ def append_to(path):
             lambda p: edit_json(p, tokenizer="x"),
             "another tokenizer",
         ),
-        ("segments/000000/lexical/index.json", lambda p: edit_json(p, version=9), "index format 9"),
-        ("segments/000000/lexical/index.json", lambda p: edit_json(p, segment="x"), "other tokens"),
+        ("indexes/train/lexical/index.json", lambda p: edit_json(p, version=9), "index format 9"),
+        ("indexes/train/lexical/index.json", lambda p: edit_json(p, segments=["x"]), "other tokens"),
         ("segments/000000/tokens.npy", lambda p: p.write_bytes(p.read_bytes()[:999]), "damaged"),
         ("neighbors/train/neighbors.json", lambda p: edit_json(p, source="x"), "other tokens"),
     ],

@@ -7,8 +7,10 @@ import pytest
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus
 from retro.retrieval import lexical
-from retro.retrieval.kernels import hash_terms
+from retro.retrieval.duplicates import Exclusions
 from retro.retrieval.prepare import prepare
+from retro.retrieval.snapshot import Snapshot
+from retro.retrieval.terms import hash_terms
 from tests.helpers import documents
 
 
@@ -27,7 +29,9 @@ def test_scores_equal_a_brute_force_search(database):
     places = store.places(np.arange(store.num_chunks))
     chunks = store.read(places, store.chunk_size)
     terms = [terms_of(chunk) for chunk in chunks.tolist()]
-    found, scores = lexical.LexicalIndex(store).search(chunks, 5, exclude=places[:, 0])
+    passages = [row.tobytes() for row in store.read(places, 2 * store.chunk_size)]
+    own = Exclusions(store, *[np.arange(store.num_documents)] * 2).of(places[:, 0])
+    found, scores = Snapshot.open(database.path).source.search(chunks, 5, excluded=own)
     for query in range(0, store.num_chunks, 13):
         others = np.flatnonzero(places[:, 0] != places[query, 0])
         frequency = Counter(term for other in others for term in terms[other])
@@ -37,8 +41,11 @@ def test_scores_equal_a_brute_force_search(database):
                 emphasis = 1 + 2 * math.exp(-terms[query][term] / 4)
                 rarity = math.log1p(store.num_chunks / frequency[term])
                 expected[other] += math.ceil(256 * rarity * emphasis) / 256
-        best = np.argsort(-expected, kind="stable")[:5]
-        assert found[query].tolist() == best.tolist()
+        firsts = {}
+        for other in np.argsort(-expected, kind="stable"):
+            firsts.setdefault(passages[other], other)
+        best = list(firsts.values())[:5]
+        assert found[query].tolist() == places[best].tolist()
         assert scores[query] == pytest.approx(expected[best])
 
 

@@ -1,0 +1,49 @@
+"""What the tests of databases share."""
+
+import random
+
+import numpy as np
+
+from retro.config import DatabaseConfig
+
+SPLITS = ("train", "validation")
+
+
+def settings(**changes):
+    sizes = {"vocab_size": 401, "chunk_size": 8, "validation_fraction": 0.15}
+    return DatabaseConfig(**sizes | changes)
+
+
+def prose(seed, words=60):
+    """No two seeds give texts with a long run of words in common."""
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices("abcdefghij", k=rng.randint(2, 4))) for _ in range(words))
+
+
+def texts_in(store):
+    return {
+        store.document_id(number): store.tokenizer.decode(store.read(np.array([number, 0]), 9999))
+        for number in store.present
+    }
+
+
+def contents(database):
+    return {name: x for split in SPLITS for name, x in texts_in(database.table(split).text).items()}
+
+
+def neighbors_by_name(database):
+    """For each document and chunk, its stored neighbours' documents and offsets."""
+    found = {}
+    for table in map(database.table, SPLITS):
+        chunks = table.text.places(np.arange(table.text.num_chunks)).tolist()
+        for (owner, offset), places in zip(chunks, table.places.tolist(), strict=True):
+            names = [(table.source.document_id(number), at) for number, at in places if number >= 0]
+            found[table.text.document_id(owner), offset] = names
+    return found
+
+
+def documents_read_by(database):
+    found = {}
+    for (name, _), places in neighbors_by_name(database).items():
+        found.setdefault(name, set()).update(other for other, _ in places)
+    return found

@@ -1,0 +1,227 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import settings as searching
+from hypothesis import strategies as st
+
+from retro import Database, RetroError
+from retro.data.corpus import Document
+from retro.retrieval import edits
+from retro.retrieval.prepare import prepare
+from tests.helpers import ROOT, SMALL_RUN, documents, edit_json, files_in, run_command
+from tests.retrieval.databases import (
+    contents,
+    documents_read_by,
+    neighbors_by_name,
+    prose,
+    settings,
+    texts_in,
+)
+from tests.server.servers import client_of, serving
+
+SECRET = "jjj iii hhh ggg fff eee ddd ccc bbb aaa jihg fedc"
+
+
+@pytest.fixture
+def copy(database, tmp_path):
+    return Database.open(shutil.copytree(database.path, tmp_path / "db"))
+
+
+def found_in(database, text, k=999):
+    return [passage.document for passage in database.search(text, k)]
+
+
+names = st.sampled_from([f"{number}" for number in range(9)])
+steps = st.one_of(
+    st.tuples(st.just("add"), st.dictionaries(names, st.integers(0, 12).map(prose), min_size=1)),
+    st.tuples(st.just("remove"), st.sets(names, min_size=1)),
+    st.tuples(st.just("compact"), st.none()),
+)
+
+
+@searching(max_examples=20)
+@given(st.lists(steps, min_size=2, max_size=6), st.sampled_from([0, edits.TOKENS_TO_ABSORB]))
+def test_any_edits_give_what_a_new_build_would(database, tmp_path_factory, steps, absorbed):
+    folder, expected = tmp_path_factory.mktemp("edited"), {f"{n}": prose(n) for n in range(5)}
+
+    def build(name):
+        corpus = map(Document._make, expected.items())
+        return prepare(corpus, folder / name, settings(validation_fraction=0), database.tokenizer)
+
+    edited = build("edited")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(edits, "TOKENS_TO_ABSORB", absorbed)
+        for action, given_to_it in steps:
+            if action == "add":
+                edited.add(given_to_it)
+                expected |= given_to_it
+            elif action == "remove":
+                edited.remove(given_to_it & set(expected))
+                expected = {name: x for name, x in expected.items() if name not in given_to_it}
+            else:
+                edited.compact()
+            assert contents(edited) == expected
+            for name, read in documents_read_by(edited).items():
+                assert read <= {other for other in expected if expected[other] != expected[name]}
+    edited.verify()
+    assert edited.info()["documents"] == len(expected)
+    if not expected:
+        assert edited.search(prose(0)) == []
+        return
+    ours, anew = (x.search(prose(3)[:40], 999) for x in (edited, build("anew")))
+    assert sorted((x.score, x.text) for x in ours) == sorted((x.score, x.text) for x in anew)
+
+
+def test_a_known_id_replaces_its_document_on_its_side(copy):
+    held_out = next(iter(texts_in(copy.table("validation").text)))
+    kept, trained_on = list(texts_in(copy.table("train").text).items())[:2]
+    counts = copy.add([kept, (trained_on[0], SECRET), (held_out, prose(1)), ("new", prose(2))])
+    assert counts == {"added": 1, "replaced": 2, "unchanged": 1, "excluded": 0}
+    assert found_in(copy, SECRET, 1) == [trained_on[0]]
+    assert texts_in(copy.table("validation").text)[held_out] == prose(1)
+    assert texts_in(copy.table("train").text)["new"] == prose(2)
+    read = documents_read_by(copy)
+    assert read["new"]
+    assert read[held_out]
+    assert held_out not in set().union(*read.values())
+
+
+def test_later_neighbors_take_the_place_of_a_removed_one(copy):
+    before, name = neighbors_by_name(copy), copy.table("train").text.document_id(3)
+    assert name in set().union(*documents_read_by(copy).values())
+    copy.remove(name)
+    assert neighbors_by_name(copy) == {
+        chunk: [place for place in places if place[0] != name]
+        for chunk, places in before.items()
+        if chunk[0] != name
+    }
+    table = copy.table("train")
+    assert (table.neighbors(np.arange(table.text.num_chunks), 2)[:, :, 0] >= 0).all()
+    assert (table.random_neighbors(np.arange(table.text.num_chunks), 2)[:, :, 0] >= 0).all()
+    assert name not in found_in(copy, dict(documents())[name])
+
+
+def test_compacting_erases_the_text_and_the_id(copy):
+    tokens = np.array(copy.tokenizer.encode(SECRET), np.uint16).tobytes()
+
+    def traces():
+        stored = files_in(copy.path).values()
+        return [any(trace in data for data in stored) for trace in (tokens, b"my-secret")]
+
+    before = neighbors_by_name(copy)
+    copy.add({"my-secret": SECRET})
+    copy.remove("my-secret")
+    assert (traces(), copy.info()["awaiting_compaction"]) == ([True, True], 1)
+    assert copy.compact() == {"erased": 1}
+    assert (traces(), copy.info()["awaiting_compaction"]) == ([False, False], 0)
+    assert neighbors_by_name(copy) == before
+    assert f"{copy.path}/segments/000000/" not in Path("/proc/self/maps").read_text()
+
+
+def test_compacting_lets_old_chunks_read_what_was_added(copy):
+    copy.add({"new": " ".join(text[:60] for _, text in documents(10))})
+    assert "new" not in set().union(*documents_read_by(copy).values())
+    copy.compact()
+    assert "new" in set().union(*documents_read_by(copy).values())
+
+
+def test_a_table_in_use_outlives_edits(copy):
+    table, chunks = copy.table("train"), np.arange(50)
+    before = table.neighbors(chunks, 2)
+    copy.remove(list(texts_in(table.text))[:9])
+    copy.compact()
+    assert np.array_equal(table.neighbors(chunks, 2), before)
+
+
+def test_edits_wait_for_each_other_and_readers_see_them_whole(copy):
+    def edit(number):
+        database = Database.open(copy.path)
+        database.add({f"{number}{half}": prose(f"{number}{half}") for half in "ab"})
+        database.compact()
+
+    with ThreadPoolExecutor(3) as pool:
+        edited = [pool.submit(edit, number) for number in range(3)]
+        while not all(future.done() for future in edited):
+            assert Database.open(copy.path).info()["documents"] in (40, 42, 44, 46)
+        for future in edited:
+            future.result()
+    assert len(contents(copy)) == 46
+
+
+def test_a_running_server_follows_edits(trained, copy):
+    def answers(client):
+        found = client.post("/v1/search", json={"query": SECRET, "k": 1}).json()["data"]
+        body = {"model": "any", "prompt": SECRET, "max_tokens": 1}
+        sources = client.post("/v1/completions", json=body).json()["choices"][0]["sources"]
+        return [passages[0]["document"] == "new" for passages in (found, sources[0])]
+
+    with serving(trained, str(copy.path)) as url, client_of(url) as client:
+        assert answers(client) == [False, False]
+        copy.add({"new": SECRET})
+        assert answers(client) == [True, True]
+        copy.remove("new")
+        copy.compact()
+        assert answers(client) == [False, False]
+
+
+def test_the_commands_edit_and_a_model_trains_on_the_result(copy, tmp_path):
+    (tmp_path / "more.csv").write_text(f"Key;Body\r\nnew;{SECRET}\r\n00.txt;{prose(0)}\r\n")
+    fields = "--text-field", "body", "--id-field", "key"
+    added = run_command("db", "add", copy.path, tmp_path / "more.csv", *fields, "--json").json()
+    assert (added["added"], added["replaced"], added["documents"]) == (1, 1, 41)
+    assert "2 removed" in run_command("db", "remove", copy.path, "01.txt", "02.txt").stdout
+    run = tmp_path / "run"
+    training = "train", "--db", copy.path, "--out", run, *SMALL_RUN, "trainer.max_steps=2"
+    assert run_command(*training).status == 0
+    scores = run_command("eval", run, "--db", copy.path, "--json").json()
+    assert scores["documents"] == copy.info()["validation"]["documents"]
+    assert run_command("db", "compact", copy.path, "--json").json()["erased"] == 3
+    checked = run_command("db", "verify", copy.path, "--json").json()
+    assert checked["files"] == len(files_in(copy.path)) - 1
+
+
+def test_a_refused_edit_changes_nothing(copy, tmp_path):
+    before = files_in(copy.path)
+    (tmp_path / "bad.jsonl").write_text('{"text": "abc"}\n{"text": \n')
+    run_command("db", "add", copy.path, tmp_path / "bad.jsonl").assert_refused("bad.jsonl", "2")
+    run_command("db", "remove", copy.path, "00.txt", "0.txt").assert_refused("'0.txt'")
+    for bad in ({"a": " "}, [("a", "x"), ("a", "y")], [("a", 1)], {"a": "\ud800"}):
+        with pytest.raises(RetroError):
+            copy.add(bad)
+    assert copy.compact() == {"erased": 0}
+    assert files_in(copy.path) == before
+
+
+def test_verify_names_any_changed_or_missing_file(copy):
+    copy.add({"new": SECRET})
+    for name, data in files_in(copy.path).items():
+        if name != "database.json":
+            (copy.path / name).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+            run_command("db", "verify", copy.path).assert_refused(f"{name} has changed")
+            (copy.path / name).write_bytes(data)
+    (copy.path / "neighbors/train/places.npy").unlink()
+    run_command("db", "verify", copy.path).assert_refused("places.npy is missing")
+    edit_json(copy.path / "database.json", revision=7)
+    run_command("db", "verify", copy.path).assert_refused("database.json has changed")
+
+
+@pytest.mark.parametrize("stored", ["v1/db", "v1/converted/db"])
+def test_a_database_of_the_first_format_can_be_edited(stored, tmp_path):
+    database = Database.open(shutil.copytree(ROOT / "tests/stored" / stored, tmp_path / "db"))
+    database.verify()
+    before, source = neighbors_by_name(database), database.table("train").source
+    name, count = source.document_id(0), database.info()["documents"]
+    database.remove(name)
+    assert neighbors_by_name(database) != before
+    if "converted" not in stored:  # which has no tokenizer
+        database.add({"new": SECRET})
+        assert found_in(database, SECRET, 1) == ["new"]
+        count += 1
+    database.compact()
+    database.verify()
+    assert database.info()["documents"] == count - 1
+    assert name not in set().union(*documents_read_by(database).values())
