@@ -86,7 +86,8 @@ class DenseSearch:
             if before == through and before % 2:  # all of them are hidden
                 continue
             scores = self._scores(queries, self.rows[rows])
-            each = (np.broadcast_to(x, scores.shape) for x in (chunks, self.passages[rows]))
+            passages = self.passages[rows].astype(np.int64)
+            each = (np.broadcast_to(x, scores.shape) for x in (chunks, passages))
             offer(ranking, Ranking(next(each), scores, next(each)), hidden)
 
     def _scores(self, queries: Array, vectors: Array) -> Array:

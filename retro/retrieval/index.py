@@ -1,7 +1,7 @@
 """Searching a store with its retriever: lexical, dense, or the two fused."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -33,19 +33,11 @@ class Index:
         self.retriever, self.embedder = retriever, embedder
         self._first_chunks = np.cumsum([0, *(part.store.num_chunks for part in parts)])
         self._placed = list(zip(self._first_chunks.tolist(), parts, strict=False))
-        self._hidden_edges = lru_cache(_REMEMBERED_FILTERS)(self._find_hidden_edges)
+        self._hidden_edges = lru_cache(_REMEMBERED_FILTERS)(partial(_hidden_edges, store))
 
     def __add__(self, other: "Index") -> "Index":
         parts = self.parts + other.parts
         return Index(self.store + other.store, parts, self.retriever, self.embedder)
-
-    def _find_hidden_edges(self, prefixes: tuple[str, ...] | None) -> Array:
-        is_hidden = np.zeros(self.store.num_documents, dtype=bool)
-        if prefixes is not None:
-            is_hidden[:] = [not name.startswith(prefixes) for name in self.store.ids()]
-        is_hidden[self.store.removed] = True
-        changes = np.flatnonzero(np.diff(is_hidden, prepend=False, append=False))
-        return self.store.stored.first_chunk[changes]
 
     def count_chunks(self, prefixes: tuple[str, ...] | None) -> int:
         """Of the documents whose ids start with one of `prefixes`."""
@@ -104,6 +96,15 @@ class Index:
             rows = (chunks >= first) & (chunks < first + part.store.num_chunks)
             vectors[rows] = part.vectors.rows[chunks[rows] - first]
         return vectors
+
+
+def _hidden_edges(store: TokenStore, prefixes: tuple[str, ...] | None) -> Array:
+    is_hidden = np.zeros(store.num_documents, dtype=bool)
+    if prefixes is not None:
+        is_hidden[:] = [not name.startswith(prefixes) for name in store.ids()]
+    is_hidden[store.removed] = True
+    changes = np.flatnonzero(np.diff(is_hidden, prepend=False, append=False))
+    return store.stored.first_chunk[changes]
 
 
 def _fuse(first: Ranking, second: Ranking, k: int, hidden: Hidden) -> Ranking:

@@ -26,8 +26,9 @@ class Sequences:
     config: RetroConfig
 
     def __post_init__(self) -> None:
+        reads = self.config.retrieves and self.table.text.num_chunks
         require(
-            not self.config.retrieves or self.config.num_neighbors <= self.table.width,
+            not reads or self.config.num_neighbors <= self.table.width,
             f"model.num_neighbors is {self.config.num_neighbors}; it must be at most the "
             f"{self.table.width} that the database stores for each chunk",
         )

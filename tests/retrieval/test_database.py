@@ -5,7 +5,7 @@ import pytest
 
 from retro import Database, RetroError
 from retro.config import DatabaseConfig
-from retro.data.corpus import Corpus, Document
+from retro.data.corpus import Document
 from retro.retrieval import lexical, postings
 from retro.retrieval.prepare import prepare
 from retro.retrieval.sequences import Sequences
@@ -158,7 +158,11 @@ def append_to(path):
             "another tokenizer",
         ),
         ("indexes/train/lexical/index.json", lambda p: edit_json(p, version=9), "index format 9"),
-        ("indexes/train/lexical/index.json", lambda p: edit_json(p, segments=["x"]), "other tokens"),
+        (
+            "indexes/train/lexical/index.json",
+            lambda p: edit_json(p, segments=["x"]),
+            "other tokens",
+        ),
         ("segments/000000/tokens.npy", lambda p: p.write_bytes(p.read_bytes()[:999]), "damaged"),
         ("neighbors/train/neighbors.json", lambda p: edit_json(p, source="x"), "other tokens"),
     ],

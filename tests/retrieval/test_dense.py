@@ -40,8 +40,12 @@ def build(database, tmp_path):
     save_embedder(tmp_path / "embedder")
 
     def build(corpus=None, name="db", team=None, **changes):
-        chosen = settings(**{"retriever": "dense", "embedder": str(tmp_path / "embedder")} | changes)
-        return prepare(corpus or documents(), tmp_path / name, chosen, database.tokenizer, team=team)
+        chosen = settings(
+            **{"retriever": "dense", "embedder": str(tmp_path / "embedder")} | changes
+        )
+        return prepare(
+            corpus or documents(), tmp_path / name, chosen, database.tokenizer, team=team
+        )
 
     return build
 
@@ -68,7 +72,9 @@ def test_search_is_the_embedders_own(build, tmp_path, name, options, prefixes):
 
     def similarities(queries):
         texts = queries, chunk_texts(database.table("train").text)
-        vectors = (model.encode(x, prompt=prefix) for x, prefix in zip(texts, prefixes, strict=True))
+        vectors = (
+            model.encode(x, prompt=prefix) for x, prefix in zip(texts, prefixes, strict=True)
+        )
         return model.similarity(*vectors).numpy()
 
     (found,) = Database.open(database.path).without_validation().search(QUERY, k=1)

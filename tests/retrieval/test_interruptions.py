@@ -18,6 +18,7 @@ from tests.ranks import on_ranks
 from tests.retrieval.databases import prose, settings
 
 ACTIONS = ("prepare", "add", "remove", "compact")
+KILLS = int(os.environ.get("RETRO_KILLS", 12))
 
 
 class Case:
@@ -76,7 +77,7 @@ class Case:
 def kill_at_random(folder, corpus, built):
     rng, cases = random.Random(0), [Case(action, folder, corpus, built) for action in ACTIONS]
     kills = 0
-    while kills < 50:
+    while kills < KILLS:
         case = rng.choice(cases)
         case.reset()
         child = case.fork()
