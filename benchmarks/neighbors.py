@@ -7,6 +7,7 @@ python benchmarks/neighbors.py retrievers FOLDER OUT
 import argparse
 import dataclasses
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +27,13 @@ APPROXIMATE = ("HNSW32,SQ8", "IVF512,PQ192x4fs")  # the two kinds that are chose
 COLUMNS = [
     Column("Seconds", "seconds", ".1f"),
     Column("Index, MB", "size", ".1f"),
-    Column("Covered by 2", "2", ".1%"),
-    Column("By 10", "10", ".1%"),
+    Column("Covered by 2", "2", ".2%"),
+    Column("By 10", "10", ".2%"),
 ]
 
 
 def coverage(store: TokenStore, places: Array) -> dict[str, float]:
-    """The share of each next chunk's trigrams that the continuations at `places` [c, 10, 2] have."""
+    """The share of next chunks' trigrams that the continuations at `places` [c, 10, 2] have."""
     size, hits, total = store.chunk_size, np.zeros(places.shape[1]), 0
 
     def trigrams(starts: Array) -> Array:
@@ -49,7 +50,7 @@ def coverage(store: TokenStore, places: Array) -> dict[str, float]:
     return {"2": hits[1] / total, "10": hits[9] / total}
 
 
-def peers(corpus: Corpus, out: Path) -> list[Table]:
+def peers(corpus: Corpus, out: Path, only: str) -> list[Table]:
     from other_searches import terms_of, with_bm25s, with_tantivy
 
     settings = DatabaseConfig(validation_fraction=0, near_duplicates="ignore")
@@ -60,7 +61,6 @@ def peers(corpus: Corpus, out: Path) -> list[Table]:
     def note(name: str, seconds: float, index: Path, places: Array) -> None:
         figures = {"seconds": seconds, "size": megabytes_in(index)}
         add_round(samples, name, figures | coverage(store, places))
-        print(name, samples[name], flush=True)
 
     start = time.perf_counter()
     Builder(out / "ours", snapshot.manifest, store.tokenizer).finish(snapshot.stores)
@@ -73,6 +73,8 @@ def peers(corpus: Corpus, out: Path) -> list[Table]:
         terms = terms_of(tokens, orders)
         texts = [" ".join(map(str, row)) for row in terms]
         for name, search, given in (("bm25s", with_bm25s, terms), ("tantivy", with_tantivy, texts)):
+            if only not in f"{name}, {kind}":
+                continue
             start, folder = time.perf_counter(), out / f"{name}-{kind}"
             chunks = search(given, store.first_chunk, folder)
             note(f"{name}, {kind}", time.perf_counter() - start, folder, store.places(chunks))
@@ -128,11 +130,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--megabytes", type=float, help="of a sample (default: all)")
+    parser.add_argument("--only", default="", help="the peers whose rows have these words")
     arguments = parser.parse_args()
     folder, out = arguments.folder, arguments.out
     if arguments.megabytes:
         folder = link(folder, sample(folder, arguments.megabytes), out / "text")
-    compare = peers if arguments.comparison == "peers" else retrievers
+    compare = partial(peers, only=arguments.only) if arguments.comparison == "peers" else retrievers
     print(*(table.markdown() for table in compare(Corpus((folder,)), out)), sep="\n\n")
 
 

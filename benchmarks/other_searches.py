@@ -5,6 +5,7 @@ They are given their terms ready-made, and neither is asked to leave out copies 
 
 import multiprocessing
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import bm25s
@@ -31,7 +32,7 @@ def with_bm25s(terms: list[list[int]], first_chunk: Array, folder: Path) -> Arra
     index.index((terms, vocabulary), show_progress=False)
     index.save(folder, show_progress=False)
     found = []
-    for start, stop in zip(first_chunk, first_chunk[1:], strict=False):
+    for start, stop in pairwise(first_chunk):
         mask = np.ones(len(terms), np.float32)
         mask[start:stop] = 0
         chunks, scores = index.retrieve(

@@ -5,6 +5,7 @@ import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from retro.cli.arguments import flag_of, given
 from retro.cli.database_arguments import READING_OPTIONS
@@ -44,7 +45,7 @@ def build_database(
 
 def _excluded(arguments: Namespace) -> Iterator[Document]:
     """One corpus for each path, as their ids do not matter and may repeat."""
-    options = given(arguments, *READING_OPTIONS) | {"id_field": ""}
+    options: dict[str, Any] = given(arguments, *READING_OPTIONS) | {"id_field": ""}
     options["text_field"] = arguments.exclude_field or arguments.text_field
     try:
         for path in arguments.exclude:

@@ -13,6 +13,7 @@ from retro.data.arrays import ABSENT, Array
 _SCORE_BITS = 28  # of an entry in the table of sums. The others hold its chunk
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 _END = 1 << 62
+_POSTINGS_PER_RESULT = 24  # that are summed exactly at the first attempt
 
 # They allocate nothing, so they are spared the counting of references to their arrays.
 _compiled = numba.njit(nogil=True, cache=True, _nrt=False)
@@ -43,17 +44,36 @@ class Ranking(NamedTuple):
         return cls(np.full(shape, ABSENT), np.full(shape, -np.inf), np.full(shape, ABSENT))
 
 
+class Room(NamedTuple):
+    """Space for scoring one query, which stays in the processor's cache."""
+
+    chunks: Array  # of the postings read
+    weights: Array
+    bounds: Array  # no less than the score of each posting's chunk
+    shared_sums: Array  # each for all chunks with the same low bits
+    sums: Array  # a hash table of chunks and their scores
+    used: Array  # its slots
+
+    @classmethod
+    def for_postings(cls, most: int) -> "Room":
+        chunks, weights, bounds, used = (
+            np.empty(most + 1, dtype) for dtype in (np.int64, np.int32, np.int32, np.uint32)
+        )
+        slots = 2 << (most - 1).bit_length()
+        shared_sums, sums = np.zeros(slots, np.int32), np.zeros(slots, np.int64)
+        return cls(chunks, weights, bounds, shared_sums, sums, used)
+
+
 @_inlined
 def _first_from(values: Array, start: int, stop: int, least: int) -> int:
     """Where the ascending `values[start:stop]` reach `least`."""
-    if start < stop and np.int64(values[stop - 1]) < least:
+    if start >= stop or np.int64(values[np.uint64(stop - 1)]) < least:
         return stop
-    while start < stop:
-        middle = (start + stop) >> 1
-        if np.int64(values[np.uint64(middle)]) < least:
-            start = middle + 1
-        else:
-            stop = middle
+    length = stop - start
+    while length > 1:  # without a branch on the values, which could not be predicted
+        half = length >> 1
+        start += half & int((np.int64(values[np.uint64(start + half - 1)]) - least) >> 63)
+        length -= half
     return start
 
 
@@ -64,7 +84,7 @@ def _stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int
     return (edge - start) & 1 == 1, edges[edge] if edge < stop else _END
 
 
-@_compiled
+@_inlined
 def _hides(hidden: Hidden, query: int, chunk: int) -> tuple[bool, int]:
     """Whether `chunk` is hidden, and a chunk up to which the same holds."""
     from_all, end = _stretch(hidden.for_all, 0, len(hidden.for_all), chunk)
@@ -75,7 +95,7 @@ def _hides(hidden: Hidden, query: int, chunk: int) -> tuple[bool, int]:
     return from_one, own_end if from_one else min(end, own_end)
 
 
-@_compiled
+@_inlined
 def _visible_run(
     postings: Array, first: int, start: int, stop: int, most: int, hidden: Hidden, query: int
 ) -> tuple[int, int]:
@@ -167,6 +187,57 @@ def _add(sums: Array, used: Array, count: int, chunk: int, weight: int) -> int:
 
 
 @_compiled
+def _set_bounds(room: Room, count: int) -> int:
+    """For the first `count` postings, by sums that need no probing. Returns the highest."""
+    chunks, weights, bounds, shared_sums, _, _ = room
+    mask, highest = np.uint64(len(shared_sums) - 1), np.int32(0)
+    for number in range(np.uint64(count)):
+        shared_sums[np.uint64(chunks[number]) & mask] += weights[number]
+    for number in range(np.uint64(count)):
+        bounds[number] = shared_sums[np.uint64(chunks[number]) & mask]
+        highest = max(highest, bounds[number])
+    for slot in range(len(shared_sums)):
+        shared_sums[slot] = 0
+    return int(highest)
+
+
+@_compiled
+def _floor_for(bounds: Array, count: int, highest: int, wanted: int) -> int:
+    """A high value that at least `wanted` of `bounds[:count]` reach, or else 0."""
+    low, high = 0, highest
+    for _ in range(7):
+        middle, reaching = np.int32((low + high) >> 1), np.int32(0)
+        for number in range(np.uint64(count)):
+            reaching = np.int32(reaching + np.int32(bounds[number] >= middle))
+        low, high = (int(middle), high) if reaching >= wanted else (low, int(middle))
+    return low
+
+
+@_compiled
+def _rank_between(
+    ranking: Ranking,
+    query: int,
+    room: Room,
+    count: int,
+    low: int,
+    high: int,
+    first: int,
+    passages: Array,
+) -> None:
+    """Score and enter the chunks whose bounds are from `low` to below `high`."""
+    chunks, weights, bounds, _, sums, used = room
+    last, slots = ranking.chunks.shape[1] - 1, 0
+    for number in range(np.uint64(count)):
+        if np.uint64(bounds[number] - low) < np.uint64(high - low):
+            slots = _add(sums, used, slots, chunks[number], weights[number])
+    for number in range(slots):
+        entry, sums[used[number]] = sums[used[number]], 0
+        chunk, score = (entry >> _SCORE_BITS) - 1, float(entry & ((1 << _SCORE_BITS) - 1))
+        if _beats(ranking, query, last, first + chunk, score):
+            _insert(ranking, query, first + chunk, score, np.int64(passages[chunk]))
+
+
+@_compiled
 def rank_postings(
     ranking: Ranking,
     spans: Array,
@@ -176,14 +247,13 @@ def rank_postings(
     hidden: Hidden,
     limits: Array,
     weights: Array,
-    sums: Array,
-    used: Array,
+    room: Room,
 ) -> None:
     """Give each term's weight to its first `limits` visible chunks, and use those limits up.
 
-    `sums` and `used` are room for a hash table of one query's chunks, which stays in the cache.
+    The chunks with the highest bounds are scored first, and then any that could still beat them.
     """
-    last = ranking.chunks.shape[1] - 1
+    read_chunks, read_weights, k = room.chunks, room.weights, ranking.chunks.shape[1]
     for query in range(spans.shape[0]):
         count = 0
         for column in range(spans.shape[1]):
@@ -191,14 +261,14 @@ def rank_postings(
             left, weight = limits[query, column], weights[query, column]
             while left and start < stop:
                 begin, start = _visible_run(postings, first, start, stop, left, hidden, query)
-                left -= start - begin
-                for posting in range(begin, start):
-                    count = _add(sums, used, count, postings[np.uint64(posting)], weight)
+                for number in range(np.uint64(start - begin)):
+                    read_chunks[np.uint64(count) + number] = postings[np.uint64(begin) + number]
+                    read_weights[np.uint64(count) + number] = weight
+                left, count = left - (start - begin), count + (start - begin)
             limits[query, column] = left
-        worst = ranking.scores[query, last]
-        for number in range(count):
-            entry, sums[used[number]] = sums[used[number]], 0
-            chunk, score = (entry >> _SCORE_BITS) - 1, float(entry & ((1 << _SCORE_BITS) - 1))
-            if score >= worst and _beats(ranking, query, last, first + chunk, score):
-                _insert(ranking, query, first + chunk, score, np.int64(passages[chunk]))
-                worst = ranking.scores[query, last]
+        high = _set_bounds(room, count) + 1
+        floor = _floor_for(room.bounds, count, high, _POSTINGS_PER_RESULT * k)
+        _rank_between(ranking, query, room, count, floor, high, first, passages)
+        worst = int(max(0.0, ranking.scores[query, k - 1]))
+        if worst < floor:
+            _rank_between(ranking, query, room, count, worst, floor, first, passages)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from retro.data.arrays import Array
-from retro.retrieval.kernels import Hidden, Ranking, count_visible, find_terms, rank_postings
+from retro.retrieval.kernels import Hidden, Ranking, Room, count_visible, find_terms, rank_postings
 from retro.retrieval.part import Part
 from retro.retrieval.terms import ORDERS, hash_terms
 
@@ -43,14 +43,10 @@ def search_terms(
     rarity = np.log1p(num_chunks / np.maximum(counts, 1))
     weights = np.ceil(rarity * emphasis * _SCORE_UNIT).astype(np.int64)
 
-    ranking = Ranking.empty(len(queries), k)
-    sums = np.zeros(4 << (POSTINGS_PER_QUERY - 1).bit_length(), np.int64)
-    used = np.empty(POSTINGS_PER_QUERY + 1, np.uint32)
+    ranking, room = Ranking.empty(len(queries), k), Room.for_postings(POSTINGS_PER_QUERY)
     for (first, part), spans in zip(parts, found, strict=True):
         postings, passages = part.postings.postings, part.passages
-        rank_postings(
-            ranking, spans, postings, passages, first, hidden, limits, weights, sums, used
-        )
+        rank_postings(ranking, spans, postings, passages, first, hidden, limits, weights, room)
     return ranking._replace(scores=ranking.scores / _SCORE_UNIT)
 
 

@@ -67,7 +67,8 @@ class Case:
 
     def check_and_finish(self):
         """Whether the command had taken effect. Repeating it leaves no trace of the first try."""
-        assert (state := self.state()) in (self.old, self.new)
+        state = self.state()
+        assert state in (self.old, self.new)
         result = run_command(*self.words)
         assert result.status == 0 or "has no document" in result.stderr
         assert files_in(self.db.parent) == self.files
