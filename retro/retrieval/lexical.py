@@ -13,8 +13,10 @@ from retro.retrieval.kernels import Hidden, Ranking, Room, count_visible, find_t
 from retro.retrieval.part import Part
 from retro.retrieval.terms import ORDERS, hash_terms
 
-# A query reads its rarest terms' postings up to this many, which bounds its time on any corpus.
-POSTINGS_PER_QUERY = 4096
+# A query reads its rarest terms' postings, up to a budget that bounds its time. Terms are as much
+# commoner as the corpus is larger, so between these two the budget is a share of its chunks.
+FEWEST_POSTINGS, MOST_POSTINGS = 2048, 8192
+_CHUNKS_PER_POSTING = 64
 _SCORE_UNIT = 256
 
 
@@ -31,19 +33,20 @@ def search_terms(
     Each of `parts` comes with its first chunk. Rarity is measured against `num_chunks`. With
     `continuing`, a query's last tokens count most, as suits a search for the text that follows it.
     """
+    budget = min(MOST_POSTINGS, max(FEWEST_POSTINGS, num_chunks // _CHUNKS_PER_POSTING))
     terms = hash_terms(np.ascontiguousarray(queries, dtype=np.int64), ORDERS)
     counts, found = np.zeros_like(terms), np.empty((len(parts), *terms.shape, 2), np.int64)
     for (first, part), spans in zip(parts, found, strict=True):
         index = part.postings
         find_terms(terms, index.bucket_shift, index.buckets, index.keys, index.starts, spans)
-        count_visible(spans, index.postings, first, hidden, POSTINGS_PER_QUERY + 1, counts)
+        count_visible(spans, index.postings, first, hidden, budget + 1, counts)
 
     emphasis = _emphasis(queries.shape[1]) if continuing else np.ones(terms.shape[1])
-    limits = _reading_limits(counts, emphasis)
+    limits = _reading_limits(counts, emphasis, budget)
     rarity = np.log1p(num_chunks / np.maximum(counts, 1))
     weights = np.ceil(rarity * emphasis * _SCORE_UNIT).astype(np.int64)
 
-    ranking, room = Ranking.empty(len(queries), k), Room.for_postings(POSTINGS_PER_QUERY)
+    ranking, room = Ranking.empty(len(queries), k), Room.for_postings(budget)
     for (first, part), spans in zip(parts, found, strict=True):
         postings, passages = part.postings.postings, part.passages
         rank_postings(ranking, spans, postings, passages, first, hidden, limits, weights, room)
@@ -51,18 +54,18 @@ def search_terms(
 
 
 def _emphasis(length: int) -> Array:
-    """A factor for each term of a query, by how far before the query's end it ends."""
-    return np.repeat(1 + 2 * np.exp(-np.arange(length) / 4), len(ORDERS))
+    """A factor for each term of a query, by its length and how far before the end it ends."""
+    return np.outer(1 + np.exp(-np.arange(length) / 4) / 2, np.where(ORDERS == 1, 0.5, 1)).ravel()
 
 
-def _reading_limits(counts: Array, emphasis: Array) -> Array:
+def _reading_limits(counts: Array, emphasis: Array, budget: int) -> Array:
     """How many postings to read for each term [q, terms]: the rarest first, within the budget."""
     # Counting stops past the budget. Of those terms, the longer are taken for the rarer.
-    guesses = 64 * POSTINGS_PER_QUERY / np.resize(ORDERS, len(emphasis)) ** 2
-    costs = np.where(counts > POSTINGS_PER_QUERY, guesses, counts) / emphasis
+    guesses = 64 * budget / np.resize(ORDERS, len(emphasis)) ** 2
+    costs = np.where(counts > budget, guesses, counts) / emphasis
     order = np.argsort(costs, axis=1, kind="stable")
     ranked = np.take_along_axis(counts, order, axis=1)
-    left = POSTINGS_PER_QUERY - ranked.cumsum(axis=1) + ranked
+    left = budget - ranked.cumsum(axis=1) + ranked
     limits = np.empty_like(counts)
     np.put_along_axis(limits, order, left.clip(0, ranked), axis=1)
     return limits

@@ -46,7 +46,7 @@ def test_neighbors_come_from_other_training_documents(database):
 
 
 def test_a_repetitive_document_still_gets_neighbors_from_another(tmp_path, database, monkeypatch):
-    monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", 16)
+    monkeypatch.setattr(lexical, "MOST_POSTINGS", 16)
     line = documents()[0].text
     corpus = [Document("same", line * 200), Document("other", line)]
     unfiltered = settings(validation_fraction=0, near_duplicates="ignore")
@@ -66,7 +66,7 @@ def test_missing_neighbors_are_padding(tmp_path):
 
 @pytest.mark.parametrize("budget", [4096, 8])
 def test_many_segments_give_the_neighbors_of_one(tmp_path, monkeypatch, budget):
-    monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", budget)
+    monkeypatch.setattr(lexical, "MOST_POSTINGS", budget)
     whole = prepare(documents(), tmp_path / "whole", SETTINGS)
     monkeypatch.setattr(postings, "TOKENS_PER_RUN", 500)
     monkeypatch.setattr(postings, "PAIRS_PER_MERGE", 2000)

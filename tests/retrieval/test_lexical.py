@@ -38,7 +38,7 @@ def test_scores_equal_a_brute_force_search(database):
         expected = np.zeros(store.num_chunks)
         for other in others:
             for term in terms[query].keys() & terms[other].keys():
-                emphasis = 1 + 2 * math.exp(-terms[query][term] / 4)
+                emphasis = (1 + math.exp(-terms[query][term] / 4) / 2) / (1 + (len(term) == 1))
                 rarity = math.log1p(store.num_chunks / frequency[term])
                 expected[other] += math.ceil(256 * rarity * emphasis) / 256
         firsts = {}
@@ -50,7 +50,7 @@ def test_scores_equal_a_brute_force_search(database):
 
 
 def test_a_word_commoner_than_the_budget_is_still_found(database, monkeypatch):
-    monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", 3)
+    monkeypatch.setattr(lexical, "MOST_POSTINGS", 3)
     assert [".\n" in passage.text for passage in database.search(".\n", k=3)] == [True] * 3
 
 
@@ -75,7 +75,7 @@ def test_prefixes_search_as_if_there_were_no_other_documents(
         DatabaseConfig(chunk_size=8),
         database.tokenizer,
     )
-    monkeypatch.setattr(lexical, "POSTINGS_PER_QUERY", budget)
+    monkeypatch.setattr(lexical, "MOST_POSTINGS", budget)
     for _, text in documents()[:12]:
         found = database.search(text[:30], 999, document_prefixes=prefixes)
         assert {x.document[:2] for x in found} <= {"00", "25", "39", *map(str, range(10, 20))}
