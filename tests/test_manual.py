@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from retro import RetroConfig, SamplingParams
+from retro import Database, RetroConfig, SamplingParams
 from retro.cli.parser import parse
 from retro.compat import colossalai, nemo, neox
 from tests.helpers import ROOT, SMALL_RUN, run_command, run_python
@@ -56,12 +56,14 @@ def run_page(corpus, llama, tmp_path, monkeypatch):
     """Runs a page's commands briefly and then its code, with a tiny model for the published one."""
     shutil.copytree(corpus, tmp_path / "my-documents")
     shutil.copytree(llama, tmp_path / "HuggingFaceTB/SmolLM2-135M")
+    (tmp_path / "new-documents").mkdir()
+    (tmp_path / "new-documents/new.txt").write_text("Something that the corpus lacks.")
     monkeypatch.chdir(tmp_path)
 
     def run(page):
         lines = [line for block in blocks("sh", page) for line in block.splitlines()]
         commands = [shlex.split(x, comments=True)[1:] for x in lines if x.startswith("retro ")]
-        assert {"prepare", "train", "retrofit", "eval", "generate"} <= {x[0] for x in commands}
+        assert "prepare" in {x[0] for x in commands}
         for words in commands:
             if words[0] == "retrofit" or "--init" in words:
                 words.append("trainer.max_steps=2")
@@ -88,6 +90,14 @@ def test_the_pretrained_page_runs(run_page, tmp_path, capsys):
     (tmp_path / "pairs.jsonl").write_text(*blocks("json", page))
     run_page(page)
     assert "['context 1'" in capsys.readouterr().out
+
+
+def test_the_databases_page_runs(run_page, corpus, tmp_path, capsys):
+    (tmp_path / "test-set.jsonl").write_text(json.dumps({"text": (corpus / "00.txt").read_text()}))
+    run_page((ROOT / "docs/databases.md").read_text())
+    assert "opening-hours" in capsys.readouterr().out
+    whole, clean = (Database.open(name).info()["documents"] for name in ("db", "clean-db"))
+    assert clean == whole - 1
 
 
 def test_the_serving_page_runs(trained, database, tmp_path, monkeypatch, capsys):
