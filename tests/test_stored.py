@@ -12,6 +12,7 @@ from retro import Database, RetroModel
 from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
 from retro.training.metrics import read_metrics
 from tests.helpers import run_command
+from tests.retrieval.databases import contents, documents_read_by
 
 STORED = Path(__file__).parent / "stored"
 
@@ -25,10 +26,21 @@ def recorded(release):
     return json.loads((release / "recorded.json").read_text())
 
 
-def test_a_database_gives_the_same_passages(release):
-    expected = recorded(release)
-    passages = Database.open(release / "db").search(expected["query"], k=3)
+@pytest.mark.parametrize("folder", ["v1", "v2/edited"])
+def test_a_database_gives_the_same_passages(folder):
+    expected, database = recorded(STORED / folder), Database.open(STORED / folder / "db")
+    passages = database.search(expected["query"], k=3)
     assert [[passage.document, passage.text] for passage in passages] == expected["passages"]
+
+
+def test_an_edited_database_is_whole_and_can_be_edited_further(tmp_path):
+    expected = recorded(STORED / "v2/edited")
+    database = Database.open(shutil.copytree(STORED / "v2/edited/db", tmp_path / "db"))
+    database.verify()
+    assert {name: sorted(x) for name, x in documents_read_by(database).items()} == expected["read"]
+    assert database.add({"test": expected["excluded"]})["excluded"] == 1
+    database.compact()
+    assert contents(database) == expected["texts"]
 
 
 @pytest.mark.parametrize(("version", "model"), [("v1", "run/model"), ("v2", "model")])

@@ -78,7 +78,7 @@ def search(arguments: Namespace) -> None:
 
 def add(arguments: Namespace) -> None:
     database = Database.open(arguments.db)
-    counts = database.add(arguments.words, **given(arguments, *READING_OPTIONS))
+    counts = database.add(arguments.words, **given(arguments, *READING_OPTIONS, "id_prefix"))
     describe(database, arguments.json, counts)
 
 

@@ -84,6 +84,7 @@ def add_db(commands: Any) -> None:
     add_document_prefix(search)
     actions["add"].add_argument("words", nargs="+", metavar="CORPUS", help=_CORPUS_HELP)
     add_reading_options(actions["add"])
+    actions["add"].add_argument("--id-prefix", metavar="TEXT", help="put this before every id")
     actions["remove"].add_argument("words", nargs="+", metavar="DOCUMENT", help="their ids")
 
 

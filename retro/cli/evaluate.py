@@ -28,7 +28,7 @@ from retro.retrieval.pairs import PairSequences
 def run(arguments: Namespace) -> None:
     report = arguments.report
     require(not (report and report.is_dir()), f"--report {report} is a folder; name a file")
-    database = Database.open(arguments.db) if arguments.db else None
+    database = Database.open(arguments.db).pinned() if arguments.db else None
     corpus = corpus_of(arguments.data, arguments)
     pairs = read_pairs(corpus)
     require(database or pairs, "--db is missing; give a database made by retro prepare")

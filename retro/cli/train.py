@@ -99,7 +99,7 @@ def _train(arguments: Namespace, values: dict[str, Any], retrofits: bool = False
     require(places["out"], "--out is missing; give a folder for the run")
     job = HydraConfig.get()
     out = Path(str(places["out"]))
-    database = Database.open(str(places["db"])) if places["db"] else None
+    database = Database.open(str(places["db"])).pinned() if places["db"] else None
     require(
         not retrofits or _model_setting(settings, "cross_attention_layers"),
         "these settings add no retrieval; leave out any model= preset, or set "

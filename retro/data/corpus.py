@@ -12,7 +12,7 @@ from pathlib import Path
 
 from retro.data.documents import Document, DocumentReader
 from retro.data.finding import find_sources, require_exists
-from retro.data.source import STANDARD_INPUT, Source
+from retro.data.source import STANDARD_INPUT, Source, printable
 from retro.data.summary import Summary
 from retro.errors import RetroError, require
 from retro.storage import StrPath
@@ -33,7 +33,8 @@ class Corpus:
     encoding: str = "utf-8"
     id_field: str | None = None  # None means "id" where there is one, and "" means FILE:LINE
     skip_bad_records: bool = False
-    stdin_name: str = "stdin"  # the FILE in the ids of standard input
+    id_prefix: str = ""
+    pipe_suffix: str = ""  # ends the FILE in the ids of a pipe, whose name says nothing
     shares_options: bool = False  # with another corpus, so that they need not apply to this one
 
     def __post_init__(self) -> None:
@@ -58,7 +59,7 @@ class Corpus:
                         summary.left_out("empty", document.id)
                     elif (earlier := ids.add(document.id, number)) is None:
                         has_text = True
-                        yield document
+                        yield document._replace(id=printable(self.id_prefix) + document.id)
                     elif self.skip_bad_records:
                         summary.left_out("repeating an id", place)
                     else:
@@ -77,7 +78,7 @@ class Corpus:
 
     def sources(self, summary: Summary) -> Iterator[Source]:
         """Each file, not yet opened."""
-        return find_sources(self._paths, self.encoding, self.stdin_name, summary)
+        return find_sources(self._paths, self.encoding, self.pipe_suffix, summary)
 
     @property
     def _paths(self) -> list[str]:

@@ -22,14 +22,16 @@ def require_exists(path: str) -> None:
 
 
 def find_sources(
-    paths: Sequence[str], encoding: str, stdin_name: str, summary: Summary
+    paths: Sequence[str], encoding: str, pipe_suffix: str, summary: Summary
 ) -> Iterator[Source]:
     folders = {path: folder for path in paths if (folder := _folder_of(path))}
     are_several = len({folder.resolve() for folder in folders.values()}) > 1
     for path in paths:
         if path not in folders:
-            name = stdin_name if path == STANDARD_INPUT else printable(Path(path).name)
-            yield Source(path, name, encoding, is_named=True)
+            name = "stdin" if path == STANDARD_INPUT else printable(Path(path).name)
+            source = Source(path, name, encoding, is_named=True)
+            source.name += pipe_suffix if source.is_pipe else ""
+            yield source
             continue
         folder = folders[path]
         # Several folders may hold the same names, so then the folder is part of the id.

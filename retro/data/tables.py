@@ -25,6 +25,7 @@ from retro.errors import RetroError, require
 
 TABLES = (".csv", ".tsv")
 _SAMPLE_ROWS = 50
+_NO_DELIMITER = "\x1f"
 _DECLARED_DELIMITER = re.compile(r'"?sep=([^\w"\n])"?\W*?\n', flags=re.IGNORECASE)
 
 
@@ -104,7 +105,10 @@ def _possible_layouts(sample: str, delimiter: str, source: Source) -> Iterator[_
             below = [cells for _, cells in rows[index + 1 :] if _filled(cells)]
             # The sample may end inside the last row.
             has_spare_cells = all(len(cells) > len(row) for cells in below[:-1] or below)
-            yield _Layout(delimiter, row, line, has_title, has_spare_cells)
+            # A spreadsheet quotes only its own delimiter, and one column does not show which it is.
+            is_wider = has_spare_cells and len(below) > 1 and len(set(map(len, below))) == 1
+            between = _NO_DELIMITER if len(row) == 1 and delimiter != "\t" and not is_wider else delimiter
+            yield _Layout(between, row, line, has_title, has_spare_cells)
         widest, has_title, is_set_apart = max(widest, width), True, False
 
 

@@ -54,20 +54,22 @@ class Database:
         self.path = Path(path)
         self._snapshot = snapshot = Snapshot.open(self.path)
         self.tokenizer, self.chunk_size = snapshot.tokenizer, snapshot.manifest.chunk_size
-        self._seen, self._hides_validation = snapshot.stamp, False
+        self._warned_of: object = snapshot.stamp
+        self._hides_validation = self._is_pinned = False
 
     @classmethod
     def open(cls, path: StrPath) -> "Database":
         return cls(path)
 
     def _latest(self) -> Snapshot:
-        """If the folder has gone or become unusable, what is mapped still serves."""
-        if (stamp := stamp_of(self._snapshot.folder)) != self._seen:
-            try:
+        """If the folder has gone or become unusable, what is mapped serves until it is back."""
+        try:
+            if not self._is_pinned:
                 self._snapshot = self._snapshot.latest()
-            except RetroError as error:
+        except RetroError as error:
+            if (stamp := stamp_of(self._snapshot.folder)) != self._warned_of:
                 log.warning("Going on with %s as it was: %s", self.path, error)
-            self._seen = stamp
+            self._warned_of = stamp
         return self._snapshot
 
     def refresh(self) -> None:
@@ -182,11 +184,18 @@ class Database:
         view._hides_validation = True
         return view
 
+    def pinned(self) -> "Database":
+        """This database as it is now, whatever edits follow."""
+        view = copy.copy(self)
+        view._snapshot, view._is_pinned = self._latest(), True
+        return view
+
     def add(self, documents: Additions, **reading: Any) -> dict[str, int]:
         """Add a corpus's path, a list of paths, a dictionary from ids to texts, or such pairs.
 
-        A known id replaces its document. Paths take `text_field`, `id_field`, `encoding` and
-        `skip_bad_records`. Returns how many were `added`, `replaced`, `unchanged` and `excluded`.
+        A known id replaces its document. Paths take `text_field`, `id_field`, `id_prefix`,
+        `encoding` and `skip_bad_records`. Returns how many were `added`, `replaced`, `unchanged`
+        and `excluded`.
         """
         documents = documents_of(documents, reading)
         with editing(self._latest()) as edit:

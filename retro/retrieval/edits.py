@@ -1,6 +1,7 @@
 """Adding, removing and compacting. An edit writes new files, and then a manifest to name them."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,10 +19,14 @@ from retro.retrieval.building import Builder
 from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
 from retro.retrieval.part import Part
 from retro.retrieval.snapshot import Snapshot
+from retro.retrieval.verifying import require_sound, require_sound_manifest
 from retro.storage import locked
+
+log = logging.getLogger(__name__)
 
 # An addition is indexed together with the one before while that is small, so parts stay few.
 TOKENS_TO_ABSORB = 1 << 17
+MOST_ADDITIONS = 4096  # each is five mappings, of which Linux allows a process 65,530
 
 
 @contextmanager
@@ -30,6 +35,7 @@ def editing(snapshot: Snapshot) -> Iterator["Edit"]:
     folder = snapshot.folder
     with locked(folder, waits=True):
         snapshot = snapshot.latest()
+        require_sound_manifest(folder, snapshot.manifest)  # which the edit would sign anew
         snapshot.manifest.sweep(folder)
         try:
             yield Edit(snapshot)
@@ -69,9 +75,14 @@ class Edit:
         return {"removed": len(set(ids))}
 
     def add(self, documents: Iterable[Document]) -> dict[str, int]:
+        require(
+            sum(found.added_segments for found in self.sets.values()) < MOST_ADDITIONS,
+            f"{self.old.folder} has had {MOST_ADDITIONS:,} additions since it was written whole; "
+            "run retro db compact first, and add many documents at a time",
+        )
         if isinstance(documents, Corpus):  # or its lines would replace those piped in before
-            name = f"stdin-{self.builder.manifest.revision}"
-            documents = dataclasses.replace(documents, stdin_name=name)
+            suffix = f"-{self.builder.manifest.revision}"
+            documents = dataclasses.replace(documents, pipe_suffix=suffix)
         with spooled(documents, self.old.folder) as spool:
             return self._add(spool)
 
@@ -82,15 +93,20 @@ class Edit:
         is_known = known != ABSENT
         is_unchanged[is_known] = searched.digests[known[is_known]] == spool.digests[is_known]
         signatures, is_excluded = None, np.zeros_like(is_known)
-        if self.builder.finds_near_duplicates or excluded.exists():
+        excludes = EXCLUDED in self.old.manifest.files
+        if self.builder.finds_near_duplicates or excludes:
             signatures = minhash.signatures_of(text for _, text in spool)
-            if excluded.exists():
+            if excludes:
                 is_excluded = duplicates.resemble(signatures, map_array(excluded)) & ~is_unchanged
         is_new = ~is_unchanged & ~is_excluded
         if is_new.any():
             kept = signatures if self.builder.finds_near_duplicates else None
             self._insert(spool[is_new], None if kept is None else kept[is_new], known[is_new])
             self._commit()
+        for chosen, outcome in ((is_new, "Replaced"), (is_excluded, "Kept the earlier text of")):
+            if len(numbers := known[chosen & is_known]):
+                examples = ", ".join(repr(searched.document_id(x)) for x in numbers[:3])
+                log.info("%s %s%s", outcome, examples, " and others" * (len(numbers) > 3))
         counts = is_new & ~is_known, is_new & is_known, is_unchanged, is_excluded
         names = "added", "replaced", "unchanged", "excluded"
         return {name: int(chosen.sum()) for name, chosen in zip(names, counts, strict=True)}
@@ -164,8 +180,10 @@ class Edit:
         """Write the database again without what was removed, and find all neighbours anew."""
         old, builder = self.old, self.builder
         erased = sum(len(store.removed) for store in old.stores.values())
+        counts = {"erased": erased, "merged": sum(map(self._count_added, old.stores))}
         if not erased and not old.manifest.has_additions:
-            return {"erased": 0}
+            return counts
+        require_sound(old.folder, old.manifest)  # or a copy of the damage would pass for sound
         kept, stores = {}, {}
         for name, store in old.stores.items():
             documents, signatures = store.present, None
@@ -181,7 +199,12 @@ class Edit:
         if old.manifest.neighbor_maps:  # which no search of ours would give
             given = {x: (old.table(x).width, partial(_renumbered, old, x)) for x in SPLITS}
         builder.finish(stores, origins, given).commit(old.folder)
-        return {"erased": erased}
+        return counts
+
+    def _count_added(self, name: str) -> int:
+        store = self.stores[name]
+        first = store.first_document[len(store.segments) - self.sets[name].added_segments]
+        return int((store.present >= first).sum())
 
 
 def _copied(store: TokenStore, documents: Array, rows: slice) -> Iterator[EncodedDocument]:

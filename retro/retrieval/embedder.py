@@ -51,7 +51,12 @@ class Embedder:
         prefixes |= {kind: text for kind, text in given.items() if text is not None}
         # A model may also have other weights or lengths for queries.
         probes = [_embed(model, ["word " * 99], kind, prefixes[kind]) for kind in prefixes]
-        model.save(str(folder), create_model_card=False)
+        try:
+            model.save(str(folder), create_model_card=False)
+        except Exception as error:  # which is all that tokenizers raises for a full disk
+            raise RetroError(
+                f"cannot copy the embedder to {folder} ({one_line(error)}); check the free disk space"
+            ) from error
         manifest = {
             "name": name,
             "similarity": model.similarity_fn_name,

@@ -37,6 +37,11 @@ class DocumentSet:
     def last_part_is_added(self) -> bool:
         return next(reversed(self.indexes), "").startswith(f"indexes/{ADDED}")
 
+    @property
+    def added_segments(self) -> int:
+        """The last so many came after the set was built or compacted."""
+        return sum(x for name, x in self.indexes.items() if name.startswith(f"indexes/{ADDED}"))
+
 
 def searched_sets(names: Any) -> tuple[str, ...]:
     """Of the sets `names`. Stored neighbours come from the first."""
@@ -92,21 +97,27 @@ class Manifest:
         sync(folder)
 
     def _file_names(self, folder: Path) -> Iterator[str]:
-        roots = [name for found in self.sets.values() for name in found.folders]
-        roots += [TOKENIZER_FORMAT.manifest, TOKENIZER_FORMAT.read(folder)["file"]]
-        for root in (*roots, EMBEDDER, EXCLUDED):
+        roots = {name for found in self.sets.values() for name in found.folders}
+        roots |= {TOKENIZER_FORMAT.manifest, TOKENIZER_FORMAT.read(folder)["file"]}
+        roots |= {EMBEDDER, EXCLUDED}
+        # One that has gone missing stays listed, for `verify` to find.
+        yield from (name for name in self.files if _root_of(name) in roots)
+        for root in roots - set(map(_root_of, self.files)):
             for path in (folder / root, *(folder / root).rglob("[!.]*")):
                 if path.is_file():
                     yield path.relative_to(folder).as_posix()
-        # One that has gone missing stays listed, for `verify` to find.
-        kept = set(roots)
-        yield from (name for name in self.files if "/".join(name.split("/")[:2]) in kept)
 
     def sweep(self, folder: Path) -> None:
         """Delete what earlier revisions and killed edits have left."""
         used = {folder / name for found in self.sets.values() for name in found.folders}
         found = {path for name in EDITED_FOLDERS for path in folder.glob(f"{name}/*")}
         delete(*(found - used), partial_name(folder / DATABASE_FORMAT.manifest))
+
+
+def _root_of(name: str) -> str:
+    """The folder or file that was written in one go, and is or holds the file `name`."""
+    parts = name.split("/")
+    return "/".join(parts[: 2 if parts[0] in EDITED_FOLDERS else 1])
 
 
 def _sets_of_format_1(content: dict[str, Any]) -> dict[str, DocumentSet]:

@@ -7,7 +7,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from retro.data.segments import Segment
+from retro.data.segments import SEGMENT_FORMAT, Segment
 from retro.data.store import TokenStore
 from retro.errors import RetroError, require
 from retro.retrieval.embedder import Embedder
@@ -37,7 +37,7 @@ def covered(store: TokenStore, counts: Mapping[str, int]) -> Iterator[tuple[str,
 
 class Snapshot:
     def __init__(self, folder: Path, earlier: "Snapshot | None" = None) -> None:
-        """An `earlier` one lends its embedder, which is slow to load."""
+        """An `earlier` one lends its embedder and segments, so an edit costs what it changes."""
         self.folder, self.stamp = folder.absolute(), stamp_of(folder)
         self.manifest = manifest = Manifest.read(folder)
         with DATABASE_FORMAT.reading(folder):
@@ -47,7 +47,7 @@ class Snapshot:
                 self.embedder = earlier.embedder
             elif manifest.retriever != "lexical":
                 self.embedder = Embedder(folder / EMBEDDER)
-            self.stores = {name: self._open_store(name) for name in manifest.sets}
+            self.stores = {name: self._open_store(name, earlier) for name in manifest.sets}
             self.indexes = {name: self._open_index(name) for name in searched_sets(manifest.sets)}
         self.source = next(iter(self.indexes.values()))  # of stored neighbours
         self.searched: Index = reduce(operator.add, self.indexes.values())
@@ -85,10 +85,20 @@ class Snapshot:
     def _embedder_files(self) -> dict[str, str]:
         return {name: x for name, x in self.manifest.files.items() if name.startswith(EMBEDDER)}
 
-    def _open_store(self, name: str) -> TokenStore:
-        found = self.manifest.sets[name]
-        segments = [Segment(self.folder / segment) for segment in found.segments]
+    def _open_store(self, name: str, earlier: "Snapshot | None") -> TokenStore:
+        found, mapped = self.manifest.sets[name], {}
+        if earlier and name in earlier.stores:
+            mapped = dict(zip(earlier._segment_keys(name), earlier.stores[name].segments, strict=True))
+        segments = [
+            (mapped.get((segment, digest)) if digest else None) or Segment(self.folder / segment)
+            for segment, digest in self._segment_keys(name)
+        ]
         return TokenStore(segments, self.manifest.chunk_size, self.tokenizer, found.removed)
+
+    def _segment_keys(self, name: str) -> list[tuple[str, str | None]]:
+        """With their manifests' digests, as another database may have taken this one's place."""
+        files, segments = self.manifest.files, self.manifest.sets[name].segments
+        return [(x, files.get(f"{x}/{SEGMENT_FORMAT.manifest}")) for x in segments]
 
     def _open_index(self, name: str) -> Index:
         store, retriever = self.stores[name], self.manifest.retriever

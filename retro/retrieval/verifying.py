@@ -18,18 +18,31 @@ def verify(folder: Path) -> dict[str, int]:
     Manifest.read(folder)
     with locked(folder, waits=True):
         manifest = Manifest.read(folder)
-        faults = _faults(folder, manifest) if manifest.checksum else _faults_of_format_1(folder)
-        others = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-        require(
-            not faults,
-            f"{folder} is damaged: {', '.join(faults[:3])}{others}; restore it, or make it again "
-            "with retro prepare",
-        )
+        require_sound(folder, manifest)
         snapshot = Snapshot.open(folder)
         for split in SPLITS:
             snapshot.table(split)
         sizes = [(folder / name).stat().st_size for name in manifest.files]
         return {"files": len(sizes), "bytes": sum(sizes)}
+
+
+def require_sound(folder: Path, manifest: Manifest) -> None:
+    require_sound_manifest(folder, manifest)
+    _refuse(folder, _faults(folder, manifest) if manifest.checksum else _faults_of_format_1(folder))
+
+
+def require_sound_manifest(folder: Path, manifest: Manifest) -> None:
+    if manifest.checksum not in (None, manifest.content_checksum):
+        _refuse(folder, [f"{DATABASE_FORMAT.manifest} has changed"])
+
+
+def _refuse(folder: Path, faults: list[str]) -> None:
+    others = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+    require(
+        not faults,
+        f"{folder} is damaged: {', '.join(faults[:3])}{others}; restore it, or make it again "
+        "with retro prepare",
+    )
 
 
 def _faults(folder: Path, manifest: Manifest) -> list[str]:
@@ -39,8 +52,6 @@ def _faults(folder: Path, manifest: Manifest) -> list[str]:
         is_sound = file_digest(folder / name).hex() == manifest.files[name]
         return None if is_sound else f"{name} has changed"
 
-    if manifest.checksum != manifest.content_checksum:
-        return [f"{DATABASE_FORMAT.manifest} has changed"]
     found = in_threads(fault, manifest.files, count_cores())
     return [*filter(None, progress("Verifying", found, total=len(manifest.files), unit=" files"))]
 

@@ -66,7 +66,8 @@ class RetroDataModule(BatchingDataModule):
         self, database: Database | StrPath, config: DataConfig | None = None, seed: int = 0
     ) -> None:
         super().__init__(config, seed)
-        self.database = database if isinstance(database, Database) else Database.open(database)
+        opened = database if isinstance(database, Database) else Database.open(database)
+        self.database = opened.pinned()
         self.config.check_chunk_size(self.database.chunk_size)
         self.joined_text: Path | None = None  # trained on in place of the training split
 

@@ -186,18 +186,18 @@ def test_a_pattern_names_files_below_its_fixed_folder(tmp_path):
 @pytest.mark.parametrize(
     ("content", "text_field", "expected"),
     [
-        (b"[1] A note\r\n" * 9000, None, {"in": "[1] A note\n" * 9000}),
-        (b"{ braces }", None, {"in": "{ braces }"}),
-        (LINES, None, {"in:1": "one", "in:2": "two"}),
-        (json.dumps(["one", "two"], indent=1).encode(), None, {"in:1": "one", "in:2": "two"}),
+        (b"[1] A note\r\n" * 9000, None, {"stdin": "[1] A note\n" * 9000}),
+        (b"{ braces }", None, {"stdin": "{ braces }"}),
+        (LINES, None, {"stdin:1": "one", "stdin:2": "two"}),
+        (json.dumps(["one", "two"], indent=1).encode(), None, {"stdin:1": "one", "stdin:2": "two"}),
         (b"id;body\n7;one\n", "body", {"7": "one"}),
-        (parquet([{"text": "one"}]), None, {"in:1": "one"}),
+        (parquet([{"text": "one"}]), None, {"stdin:1": "one"}),
     ],
     ids=["text", "braces", "lines", "array", "table", "parquet"],
 )
 def test_pipes_are_known_by_their_content(monkeypatch, compress, content, text_field, expected):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(compress(content))))
-    assert dict(Corpus(("-",), text_field, stdin_name="in")) == expected
+    assert dict(Corpus(("-",), text_field)) == expected
     assert read_piped(compress(content), text_field=text_field) == list(expected.values())
 
 

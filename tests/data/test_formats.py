@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from retro import RetroError
 from retro.data import extraction, json_cursor, json_records, records
+from retro.data.corpus import Corpus
 from tests.data.corpora import parquet, read, read_named, summary_of, zstd_compress
 
 RECORDS = [{"id": 1, "text": 'a, "b";\nc'}, {"id": 2, "text": "é"}]
@@ -169,3 +170,11 @@ def test_without_the_extra_the_summary_says_how_to_install_it(tmp_path, monkeypa
     assert ["pip install '.[documents]'" in line for line in summary] == [True, True]
     with pytest.raises(RetroError, match=r"cannot read .*b\.pdf.*\[documents\]"):
         read_named(tmp_path, "b.pdf", PDF)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("cells", [["a, b"], ["a, b", "c; d, e, f"], ["a"] * 60 + ['b, "c"', "d, e"]])
+def test_one_column_reads_the_same_whatever_its_delimiter(tmp_path, delimiter, cells):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([cell] for cell in ["text", *cells])
+    assert [text for _, text in Corpus((tmp_path / "a.csv",))] == cells

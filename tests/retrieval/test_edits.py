@@ -1,3 +1,5 @@
+import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -116,7 +118,7 @@ def test_compacting_erases_the_text_and_the_id(copy):
     copy.add({"my-secret": SECRET})
     copy.remove("my-secret")
     assert (traces(), copy.info()["awaiting_compaction"]) == ([True, True], 1)
-    assert copy.compact() == {"erased": 1}
+    assert copy.compact() == {"erased": 1, "merged": 0}
     assert (traces(), copy.info()["awaiting_compaction"]) == ([False, False], 0)
     assert neighbors_by_name(copy) == before
     assert f"{copy.path}/segments/000000/" not in Path("/proc/self/maps").read_text()
@@ -125,16 +127,50 @@ def test_compacting_erases_the_text_and_the_id(copy):
 def test_compacting_lets_old_chunks_read_what_was_added(copy):
     copy.add({"new": " ".join(text[:60] for _, text in documents(10))})
     assert "new" not in set().union(*documents_read_by(copy).values())
-    copy.compact()
+    assert "1 merged" in run_command("db", "compact", copy.path).stdout
     assert "new" in set().union(*documents_read_by(copy).values())
 
 
-def test_a_table_in_use_outlives_edits(copy):
-    table, chunks = copy.table("train"), np.arange(50)
-    before = table.neighbors(chunks, 2)
-    copy.remove(list(texts_in(table.text))[:9])
+def test_a_pinned_database_outlives_edits(copy):
+    pinned, chunks, (name, text) = copy.pinned(), np.arange(50), documents()[0]
+    before = pinned.table("train").neighbors(chunks, 2)
+    copy.remove([name for name, _ in documents(9)])
     copy.compact()
-    assert np.array_equal(table.neighbors(chunks, 2), before)
+    assert np.array_equal(pinned.table("train").neighbors(chunks, 2), before)
+    assert (name in found_in(pinned, text), name in found_in(copy, text)) == (True, False)
+
+
+def test_a_reader_tries_again_for_an_edit_that_it_could_not_open(copy):
+    Database.open(copy.path).add({"new": SECRET})
+    (index,) = copy.path.glob("indexes/added*")
+    away = index.rename(copy.path / "away")
+    assert "new" not in found_in(copy, SECRET)
+    away.rename(index)
+    assert "new" in found_in(copy, SECRET)
+
+
+def test_additions_with_the_same_names_can_be_kept_apart(copy, tmp_path):
+    for number in range(2):
+        reading, writing = os.pipe()
+        os.write(writing, json.dumps({"text": prose(number)}).encode())
+        os.close(writing)
+        assert copy.add(f"/dev/fd/{reading}")["added"] == 1
+        os.close(reading)
+    (tmp_path / "00.txt").write_text(SECRET)
+    words = "db", "add", copy.path, tmp_path / "00.txt"
+    assert run_command(*words, "--id-prefix", "more/", "--json").json()["added"] == 1
+    assert found_in(copy, SECRET, 1) == ["more/00.txt"]
+    assert "Replaced '00.txt'" in run_command(*words).stderr
+
+
+def test_too_many_additions_ask_for_compaction(copy, monkeypatch):
+    monkeypatch.setattr(edits, "MOST_ADDITIONS", 2)
+    copy.add({"a": prose(0)})
+    copy.add({"b": prose(1)})
+    with pytest.raises(RetroError, match="run retro db compact"):
+        copy.add({"c": prose(2)})
+    copy.compact()
+    assert copy.add({"c": prose(2)})["added"] == 1
 
 
 def test_edits_wait_for_each_other_and_readers_see_them_whole(copy):
@@ -192,7 +228,7 @@ def test_a_refused_edit_changes_nothing(copy, tmp_path):
     for bad in ({"a": " "}, [("a", "x"), ("a", "y")], [("a", 1)], {"a": "\ud800"}):
         with pytest.raises(RetroError):
             copy.add(bad)
-    assert copy.compact() == {"erased": 0}
+    assert copy.compact() == {"erased": 0, "merged": 0}
     assert files_in(copy.path) == before
 
 
@@ -207,6 +243,17 @@ def test_verify_names_any_changed_or_missing_file(copy):
     run_command("db", "verify", copy.path).assert_refused("places.npy is missing")
     edit_json(copy.path / "database.json", revision=7)
     run_command("db", "verify", copy.path).assert_refused("database.json has changed")
+
+
+def test_an_edit_does_not_pass_damage_off_as_sound(copy):
+    tokens = copy.path / "segments/000000/tokens.npy"
+    data = tokens.read_bytes()
+    tokens.write_bytes(data[:-2] + b"\x09\x00")
+    copy.remove("00.txt")
+    for action in ("compact", "verify"):
+        run_command("db", action, copy.path).assert_refused("tokens.npy has changed")
+    edit_json(copy.path / "database.json", revision=7)
+    run_command("db", "remove", copy.path, "01.txt").assert_refused("database.json has changed")
 
 
 @pytest.mark.parametrize("stored", ["v1/db", "v1/converted/db"])
