@@ -47,21 +47,19 @@ class Ranking(NamedTuple):
 class Room(NamedTuple):
     """Space for scoring one query, which stays in the processor's cache."""
 
-    chunks: Array  # of the postings read
-    weights: Array
-    bounds: Array  # no less than the score of each posting's chunk
+    runs: Array  # [runs, 3]: the start, stop and weight of the postings that it reads
+    bounds: Array  # no less than the score of each of those postings' chunks
     shared_sums: Array  # each for all chunks with the same low bits
+    picked: Array  # postings, counted from the start of their run
     sums: Array  # a hash table of chunks and their scores
     used: Array  # its slots
 
     @classmethod
     def for_postings(cls, most: int) -> "Room":
-        chunks, weights, bounds, used = (
-            np.empty(most + 1, dtype) for dtype in (np.int64, np.int32, np.int32, np.uint32)
-        )
+        bounds, picked, used = (np.empty(most + 1, x) for x in (np.int32, np.uint32, np.uint32))
         slots = 2 << (most - 1).bit_length()
         shared_sums, sums = np.zeros(slots, np.int32), np.zeros(slots, np.int64)
-        return cls(chunks, weights, bounds, shared_sums, sums, used)
+        return cls(np.empty((most + 1, 3), np.uint64), bounds, shared_sums, picked, sums, used)
 
 
 @_inlined
@@ -187,18 +185,23 @@ def _add(sums: Array, used: Array, count: int, chunk: int, weight: int) -> int:
 
 
 @_compiled
-def _set_bounds(room: Room, count: int) -> int:
-    """For the first `count` postings, by sums that need no probing. Returns the highest."""
-    chunks, weights, bounds, shared_sums, _, _ = room
-    mask, highest = np.uint64(len(shared_sums) - 1), np.int32(0)
-    for number in range(np.uint64(count)):
-        shared_sums[np.uint64(chunks[number]) & mask] += weights[number]
-    for number in range(np.uint64(count)):
-        bounds[number] = shared_sums[np.uint64(chunks[number]) & mask]
+def _set_bounds(room: Room, runs: int, postings: Array) -> tuple[int, int]:
+    """By sums that need no probing. Returns how many there are, and the highest."""
+    bounds, shared_sums = room.bounds, room.shared_sums
+    mask, count, highest = np.uint64(len(shared_sums) - 1), np.uint64(0), np.int32(0)
+    for run in range(runs):
+        weight = np.int32(room.runs[run, 2])
+        for place in range(room.runs[run, 0], room.runs[run, 1]):
+            shared_sums[np.uint64(postings[place]) & mask] += weight
+    for run in range(runs):
+        for place in range(room.runs[run, 0], room.runs[run, 1]):
+            bounds[count] = shared_sums[np.uint64(postings[place]) & mask]
+            count += np.uint64(1)
+    for number in range(count):
         highest = max(highest, bounds[number])
     for slot in range(len(shared_sums)):
         shared_sums[slot] = 0
-    return int(highest)
+    return int(count), int(highest)
 
 
 @_compiled
@@ -218,18 +221,26 @@ def _rank_between(
     ranking: Ranking,
     query: int,
     room: Room,
-    count: int,
+    runs: int,
     low: int,
     high: int,
     first: int,
+    postings: Array,
     passages: Array,
 ) -> None:
     """Score and enter the chunks whose bounds are from `low` to below `high`."""
-    chunks, weights, bounds, _, sums, used = room
-    last, slots = ranking.chunks.shape[1] - 1, 0
-    for number in range(np.uint64(count)):
-        if np.uint64(bounds[number] - low) < np.uint64(high - low):
-            slots = _add(sums, used, slots, chunks[number], weights[number])
+    _, bounds, _, picked, sums, used = room
+    last, slots, before = ranking.chunks.shape[1] - 1, 0, np.uint64(0)
+    least, width = np.int32(low), np.uint32(high - low)
+    for run in range(runs):
+        start, weight, count = room.runs[run, 0], np.int64(room.runs[run, 2]), np.uint64(0)
+        length = room.runs[run, 1] - start
+        for number in range(length):  # without a branch, which could not be predicted
+            picked[count] = number
+            count += np.uint64(np.uint32(bounds[before + number] - least) < width)
+        for number in range(count):
+            slots = _add(sums, used, slots, postings[start + picked[number]], weight)
+        before += length
     for number in range(slots):
         entry, sums[used[number]] = sums[used[number]], 0
         chunk, score = (entry >> _SCORE_BITS) - 1, float(entry & ((1 << _SCORE_BITS) - 1))
@@ -253,22 +264,20 @@ def rank_postings(
 
     The chunks with the highest bounds are scored first, and then any that could still beat them.
     """
-    read_chunks, read_weights, k = room.chunks, room.weights, ranking.chunks.shape[1]
+    k = ranking.chunks.shape[1]
     for query in range(spans.shape[0]):
-        count = 0
+        runs = 0
         for column in range(spans.shape[1]):
             start, stop = spans[query, column, 0], spans[query, column, 1]
-            left, weight = limits[query, column], weights[query, column]
-            while left and start < stop:
+            while limits[query, column] and start < stop:
+                left = limits[query, column]
                 begin, start = _visible_run(postings, first, start, stop, left, hidden, query)
-                for number in range(np.uint64(start - begin)):
-                    read_chunks[np.uint64(count) + number] = postings[np.uint64(begin) + number]
-                    read_weights[np.uint64(count) + number] = weight
-                left, count = left - (start - begin), count + (start - begin)
-            limits[query, column] = left
-        high = _set_bounds(room, count) + 1
-        floor = _floor_for(room.bounds, count, high, _POSTINGS_PER_RESULT * k)
-        _rank_between(ranking, query, room, count, floor, high, first, passages)
+                room.runs[runs, 0], room.runs[runs, 1] = begin, start
+                room.runs[runs, 2] = weights[query, column]
+                limits[query, column], runs = left - (start - begin), runs + (start > begin)
+        count, highest = _set_bounds(room, runs, postings)
+        floor = _floor_for(room.bounds, count, highest + 1, _POSTINGS_PER_RESULT * k)
+        _rank_between(ranking, query, room, runs, floor, highest + 1, first, postings, passages)
         worst = int(max(0.0, ranking.scores[query, k - 1]))
         if worst < floor:
-            _rank_between(ranking, query, room, count, worst, floor, first, passages)
+            _rank_between(ranking, query, room, runs, worst, floor, first, postings, passages)
