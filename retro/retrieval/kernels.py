@@ -3,10 +3,13 @@
 They call each other, and Numba's cache watches only a function's own file, so they share one.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from retro.data.arrays import ABSENT, Array
 
@@ -60,6 +63,21 @@ class Room(NamedTuple):
         slots = 2 << (most - 1).bit_length()
         shared_sums, sums = np.zeros(slots, np.int32), np.zeros(slots, np.int64)
         return cls(np.empty((most + 1, 3), np.uint64), bounds, shared_sums, picked, sums, used)
+
+
+@intrinsic
+def _prefetch(_: Any, values: Any, place: Any) -> Any:
+    """Start to read `values[place]`, which need not exist, into the processor's cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        array = context.make_array(values)(context, builder, arguments[0])
+        address = builder.bitcast(builder.gep(array.data, [arguments[1]]), cgutils.voidptr_t)
+        flags = [cgutils.int32_t(x) for x in (0, 3, 1)]  # to read, to keep, and data
+        kind = ir.FunctionType(ir.VoidType(), [x.type for x in (address, *flags)])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(function, [address, *flags])
+
+    return numba.void(values, numba.int64), generate
 
 
 @_inlined
@@ -166,6 +184,10 @@ def count_visible(
     for query in range(spans.shape[0]):
         for column in range(spans.shape[1]):
             start, stop = spans[query, column, 0], spans[query, column, 1]
+            _prefetch(postings, start)
+            _prefetch(postings, min(stop, start + most) - 1)
+        for column in range(spans.shape[1]):
+            start, stop = spans[query, column, 0], spans[query, column, 1]
             while start < stop and counts[query, column] < most:
                 left = most - counts[query, column]
                 begin, start = _visible_run(postings, first, start, stop, left, hidden, query)
@@ -267,6 +289,9 @@ def rank_postings(
     k = ranking.chunks.shape[1]
     for query in range(spans.shape[0]):
         runs = 0
+        for column in range(spans.shape[1]):
+            for offset in range(0, limits[query, column], 16):
+                _prefetch(postings, spans[query, column, 0] + offset)
         for column in range(spans.shape[1]):
             start, stop = spans[query, column, 0], spans[query, column, 1]
             while limits[query, column] and start < stop:
