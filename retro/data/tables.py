@@ -107,7 +107,9 @@ def _possible_layouts(sample: str, delimiter: str, source: Source) -> Iterator[_
             has_spare_cells = all(len(cells) > len(row) for cells in below[:-1] or below)
             # A spreadsheet quotes only its own delimiter, and one column does not show which it is.
             is_wider = has_spare_cells and len(below) > 1 and len(set(map(len, below))) == 1
-            between = _NO_DELIMITER if len(row) == 1 and delimiter != "\t" and not is_wider else delimiter
+            between = (
+                _NO_DELIMITER if len(row) == 1 and delimiter != "\t" and not is_wider else delimiter
+            )
             yield _Layout(between, row, line, has_title, has_spare_cells)
         widest, has_title, is_set_apart = max(widest, width), True, False
 

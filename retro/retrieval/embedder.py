@@ -55,7 +55,7 @@ class Embedder:
             model.save(str(folder), create_model_card=False)
         except Exception as error:  # which is all that tokenizers raises for a full disk
             raise RetroError(
-                f"cannot copy the embedder to {folder} ({one_line(error)}); check the free disk space"
+                f"cannot write {folder} ({one_line(error)}); check the free disk space"
             ) from error
         manifest = {
             "name": name,

@@ -88,7 +88,9 @@ class Snapshot:
     def _open_store(self, name: str, earlier: "Snapshot | None") -> TokenStore:
         found, mapped = self.manifest.sets[name], {}
         if earlier and name in earlier.stores:
-            mapped = dict(zip(earlier._segment_keys(name), earlier.stores[name].segments, strict=True))
+            mapped = dict(
+                zip(earlier._segment_keys(name), earlier.stores[name].segments, strict=True)
+            )
         segments = [
             (mapped.get((segment, digest)) if digest else None) or Segment(self.folder / segment)
             for segment, digest in self._segment_keys(name)

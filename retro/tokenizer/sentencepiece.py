@@ -5,6 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 import sentencepiece
 
@@ -14,6 +15,8 @@ _RESERVED_PIECES = 256 + 3  # every byte, then padding, end-of-text and unknown
 _RARE_CHARACTER_SHARE = 1e-5
 _TRAINING_BLOCK = 2048  # characters; the trainer skips longer "sentences"
 _ENCODING_BLOCK = 1 << 16  # characters; the encoder needs about 100 bytes for each
+# Cuts between a word and a space, into runs that are short enough to be merged in the cache.
+_WORDS = re.compile(r"(?s).{1,512}.*?(?:(?<=[!-~])(?= )|\Z)")
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -38,8 +41,15 @@ class SentencePieceTokenizer(Tokenizer):
         ids: list[int] = []
         for piece in self.pieces(text):
             # A literal space mark would come back as a space, so it is spelt in bytes.
-            ids += self._mark_ids if piece == SPACE_MARK else self._model.encode(piece)
+            for run in _WORDS.findall(piece) if self._keeps_words_apart else [piece]:
+                ids += self._mark_ids if run == SPACE_MARK else self._model.encode(run)
         return ids
+
+    @cached_property
+    def _keeps_words_apart(self) -> bool:
+        """Whether no token reaches from a word into the space after it."""
+        pieces = self._model.id_to_piece(list(range(self.vocab_size)))
+        return not any(SPACE_MARK in piece.lstrip(SPACE_MARK) for piece in pieces)
 
     def pieces(self, text: str) -> Iterable[str]:
         if not self._can_cut_text:

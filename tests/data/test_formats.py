@@ -173,7 +173,9 @@ def test_without_the_extra_the_summary_says_how_to_install_it(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
-@pytest.mark.parametrize("cells", [["a, b"], ["a, b", "c; d, e, f"], ["a"] * 60 + ['b, "c"', "d, e"]])
+@pytest.mark.parametrize(
+    "cells", [["a, b"], ["a, b", "c; d, e, f"], ["a"] * 60 + ['b, "c"', "d, e"]]
+)
 def test_one_column_reads_the_same_whatever_its_delimiter(tmp_path, delimiter, cells):
     with (tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([cell] for cell in ["text", *cells])

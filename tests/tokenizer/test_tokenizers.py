@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from retro import RetroError
 from retro.tokenizer import load_tokenizer, train_tokenizer
+from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 from tests.helpers import documents
 
 TEXTS = [document.text for document in documents()]
@@ -84,3 +85,24 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
     for name, message in [("notes.model", "not a SentencePiece"), ("absent", "does not exist")]:
         with pytest.raises(RetroError, match=message):
             load_tokenizer(tmp_path / name)
+
+
+@pytest.mark.parametrize("split_by_whitespace", [True, False])
+def test_a_long_text_has_the_tokens_that_sentencepiece_gives(split_by_whitespace):
+    texts, model = [text.replace("a ", "a\n   ") for _, text in documents()], io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        split_by_whitespace=split_by_whitespace,
+        minloglevel=2,
+    )
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(
+        "".join(texts)
+    )
+    assert SentencePieceTokenizer(model.getvalue()).encode("".join(texts)) == expected
