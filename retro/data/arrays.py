@@ -15,6 +15,9 @@ from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 ABSENT = -1  # in arrays of tokens, documents or chunks: nothing is here
+# Linux caches a file in pieces as large as the writes, up to 2 MB, and maps a piece whole. A search
+# reads only the start of a long list of postings, and should not hold the rest in memory.
+_BYTES_PER_WRITE = 1 << 16
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -69,7 +72,9 @@ def appending(
 
     def append(rows: Array) -> None:
         nonlocal count
-        file.write(np.ascontiguousarray(rows, dtype).reshape(-1).data)
+        data = np.ascontiguousarray(rows, dtype).reshape(-1).view(np.uint8)
+        for start in range(0, len(data), _BYTES_PER_WRITE):
+            file.write(data[start : start + _BYTES_PER_WRITE].data)
         count += len(rows)
 
     with path.open("wb") as file:
