@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,6 +18,7 @@ from retro import RetroConfig, RetroModel
 from retro.cli.main import main
 from retro.data.corpus import Document
 from retro.parallel.sharding import shardings_of
+from retro.retrieval.sequences import Sequences
 
 ROOT = Path(__file__).parent.parent
 PAD, EOS = 0, 1
@@ -159,3 +161,15 @@ def files_in(folder):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@torch.no_grad()
+def packed_losses(model, database):
+    """Each condition's mean loss on the validation split, cut up as training does."""
+    sequences = Sequences(database.table("validation"), model.config.sequence_length, model.config)
+    numbers = np.arange(len(sequences))
+    batches = {name: sequences.read(numbers, name) for name in ("retrieval", "random", "off")}
+    return {
+        name: model(**{key: torch.from_numpy(x) for key, x in batch.items()}).loss.item()
+        for name, batch in batches.items()
+    }

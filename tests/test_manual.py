@@ -100,6 +100,11 @@ def test_the_databases_page_runs(run_page, corpus, tmp_path, capsys):
     assert clean == whole - 1
 
 
+def test_the_evaluation_page_runs(run_page, capsys):
+    run_page((ROOT / "docs/evaluation.md").read_text())
+    assert re.match(r"\[\(-\d+\.\d+, False\)\]", capsys.readouterr().out)
+
+
 def test_the_serving_page_runs(trained, database, tmp_path, monkeypatch, capsys):
     page = (ROOT / "docs/serving.md").read_text()
     (tmp_path / "run").symlink_to(trained)

@@ -11,7 +11,7 @@ import torch
 from retro import Database, RetroModel
 from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
 from retro.training.metrics import read_metrics
-from tests.helpers import run_command
+from tests.helpers import packed_losses, run_command
 from tests.retrieval.databases import contents, documents_read_by
 
 STORED = Path(__file__).parent / "stored"
@@ -43,22 +43,15 @@ def test_an_edited_database_is_whole_and_can_be_edited_further(tmp_path):
     assert contents(database) == expected["texts"]
 
 
-@pytest.mark.parametrize(("version", "model"), [("v1", "run/model"), ("v2", "model")])
-def test_a_model_gives_the_same_scores(version, model, release):
-    folder = STORED / version
-    command = ("eval", folder / model, "--db", release / "db", "--precision", 32, "--json")
-    scores = run_command(*command).json()
-    for condition, loss in recorded(folder)["losses"].items():
-        assert scores[condition]["loss"] == pytest.approx(loss, abs=1e-4)
-
-
-def test_a_converted_model_and_database_give_the_same_scores(release):
-    folder = release / "converted"
-    scores = run_command(
-        "eval", folder / "model", "--db", folder / "db", "--precision", 32, "--json"
+@pytest.mark.parametrize(
+    ("folder", "model", "db"),
+    [("v1", "run/model", "v1"), ("v2", "model", "v1"), ("v1/converted", "model", "v1/converted")],
+)
+def test_a_model_gives_the_same_losses(folder, model, db):
+    found = packed_losses(
+        RetroModel.from_pretrained(STORED / folder / model), Database.open(STORED / db / "db")
     )
-    for condition, loss in recorded(folder)["losses"].items():
-        assert scores.json()[condition]["loss"] == pytest.approx(loss, abs=1e-4)
+    assert found == pytest.approx(recorded(STORED / folder)["losses"], abs=1e-4)
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

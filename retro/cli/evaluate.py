@@ -3,7 +3,9 @@
 import dataclasses
 import tempfile
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from retro.checkpoint.stored_model import StoredModel
 from retro.cli.arguments import flag_of, given
@@ -18,10 +20,13 @@ from retro.evaluation import tables
 from retro.evaluation.answers import score_answers
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import Scores, require_text, score
+from retro.evaluation.summary import summarize
+from retro.evaluation.sweeps import Sweeps, plan_sweeps, readings_of
 from retro.model.loading import load_for_inference
 from retro.model.sources import open_model
 from retro.parallel.transfers import wait_for_all
 from retro.retrieval.database import Database
+from retro.retrieval.neighbors import NeighborTable
 from retro.retrieval.pairs import PairSequences
 
 
@@ -32,24 +37,21 @@ def run(arguments: Namespace) -> None:
     corpus = corpus_of(arguments.data, arguments)
     pairs = read_pairs(corpus)
     require(database or pairs, "--db is missing; give a database made by retro prepare")
-    for name in given(arguments, "report", "sequence_length"):
+    for name in given(arguments, "report", "sequence_length", "stride", "baseline", "sweep"):
         require(not pairs, f"{flag_of(name)} is for text, and --data holds pairs; leave it out")
-    stored = open_model(arguments.model)
-    if (length := arguments.sequence_length) is not None:
+    for name, tokens in given(arguments, "sequence_length", "stride").items():
         size = database.chunk_size if database else 1
         require(
-            length > 0 and length % size == 0,
-            f"--sequence-length is {length}; it must be a multiple of the chunk size, {size}",
+            tokens > 0 and tokens % size == 0,
+            f"{flag_of(name)} is {tokens}; it must be a multiple of the chunk size, {size}",
         )
-        config = dataclasses.replace(stored.config, sequence_length=length)
-        stored = dataclasses.replace(stored, config=config)
-    if database:
-        database.check_model(stored.config, stored.tokenizer, arguments.model)
-    tensor, heads = arguments.tensor_parallel, stored.config.num_heads
+    stored = _opened(arguments.model, database, arguments)
+    baseline = _opened(arguments.baseline, database, arguments) if arguments.baseline else None
     require(
-        1 <= tensor <= heads,
-        f"--tensor-parallel is {tensor}; it must be from 1 to the model's {heads} heads",
+        stored.config.retrieves or not arguments.sweep,
+        f"{arguments.model} does not retrieve, so there is nothing to vary; leave --sweep out",
     )
+    tensor = arguments.tensor_parallel
     ranks = Ranks(arguments.devices, tensor)
     keep_freed_memory()
     if pairs:
@@ -57,7 +59,25 @@ def run(arguments: Namespace) -> None:
         _score_answers(stored, sequences, ranks, arguments)
     else:
         assert database is not None
-        _score_text(stored, database, corpus, ranks, arguments)
+        _score_text(stored, baseline, database, corpus, ranks, arguments)
+
+
+def _opened(name: str, database: Database | None, arguments: Namespace) -> StoredModel:
+    stored = open_model(name)
+    config = dataclasses.replace(stored.config, **given(arguments, "sequence_length"))
+    if database:
+        database.check_model(config, stored.tokenizer, name)
+    require(
+        (arguments.stride or 0) <= config.sequence_length,
+        f"--stride is {arguments.stride}; it must be at most the length of {name}'s windows, "
+        f"{config.sequence_length}",
+    )
+    tensor, heads = arguments.tensor_parallel, config.num_heads
+    require(
+        1 <= tensor <= heads,
+        f"--tensor-parallel is {tensor}; it must be from 1 to the model's {heads} heads",
+    )
+    return dataclasses.replace(stored, config=config)
 
 
 def _score_answers(
@@ -73,6 +93,7 @@ def _score_answers(
 
 def _score_text(
     stored: StoredModel,
+    baseline: StoredModel | None,
     database: Database,
     corpus: Corpus | None,
     ranks: Ranks,
@@ -85,23 +106,47 @@ def _score_text(
             )
         groups, device = ranks.start()
         joined = Path(ranks.from_node_leader(folder))
-        table = database.open_joined(joined) if corpus else database.table("validation")
-        model = load_for_inference(stored, arguments.precision, groups, device)
-        scores = score(model, table)
+        own = Path(folder, "searched")  # which each rank fills for itself
+        table = database.open_joined(joined) if corpus else database.current_validation(own)
+        sweeps = _sweeps(stored, database, table, own, arguments)
+        load = partial(
+            load_for_inference, precision=arguments.precision, groups=groups, device=device
+        )
+        scores = score(load(stored), table, arguments.stride, readings_of(sweeps))
+        other = None
+        if baseline:
+            other = score(load(baseline), table, arguments.stride, conditions=["retrieval"])
         wait_for_all(ranks.world)  # before the joined text is removed
         if groups.data.rank == groups.tensor.rank == 0:
-            _present(scores, arguments)
+            _present(summarize(scores, other, sweeps), scores, arguments)
 
 
-def _present(scores: Scores, arguments: Namespace) -> None:
-    summary = scores.summary()
+def _sweeps(
+    stored: StoredModel,
+    database: Database,
+    table: NeighborTable,
+    folder: Path,
+    arguments: Namespace,
+) -> Sweeps:
+    def search_part(fraction: float) -> NeighborTable:
+        return database.search_again(table.text, folder / str(fraction), fraction)
+
+    is_wanted = arguments.report if arguments.sweep is None else arguments.sweep
+    if not (is_wanted and stored.config.retrieves):
+        return {}
+    return plan_sweeps(stored.config, table, search_part if database.has_own_neighbors else None)
+
+
+def _present(summary: dict[str, Any], scores: Scores, arguments: Namespace) -> None:
     if arguments.report:
         from retro.training.metrics import read_metrics  # imports Lightning, which is slow
 
-        metrics = {"retro": read_metrics(Path(arguments.model, "metrics.csv"))}
+        runs = {"retro": arguments.model, "baseline": arguments.baseline}
+        metrics = {name: read_metrics(Path(x, "metrics.csv")) for name, x in runs.items() if x}
         write_report(arguments.report, summary, scores, metrics)
     parts = [tables.as_text(tables.score_rows(summary)), tables.verdict(summary)]
     if summary["bytes"]:  # which tokens imported without a tokenizer do not have
-        parts.append("Bits per byte, by overlap with the training text:")
+        parts.append("Bits per byte by overlap with the training text, and gains with 95% intervals:")
         parts.append(tables.as_text(tables.overlap_rows(summary)))
+    parts += [*map(tables.as_text, tables.sweep_tables(summary)), *summary["warnings"]]
     show(arguments.json, summary, "\n\n".join(parts))

@@ -134,6 +134,15 @@ def _eval(commands: Any) -> None:
     parser.add_argument(
         "--sequence-length", type=int, metavar="N", help="of the windows (default: the model's)"
     )
+    parser.add_argument(
+        "--stride", type=int, metavar="N", help="how far windows advance (default: half of one)"
+    )
+    parser.add_argument("--baseline", metavar="MODEL", help="a second model to compare with")
+    parser.add_argument(
+        "--sweep",
+        action=argparse.BooleanOptionalAction,
+        help="vary the neighbours and the size of the database (default: with --report)",
+    )
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page too")
     parser.add_argument(
         "--devices",

@@ -24,6 +24,7 @@ from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import Scores, score
+from retro.evaluation.summary import summarize
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams
 from retro.inference.sequence import Completion
@@ -60,7 +61,7 @@ def run(arguments: Namespace) -> None:
     with _stage(seconds, "eval", "Scoring the held-out documents"):
         model, baseline = (load_for_inference(out / name) for name in _RUNS)
         scores = score(model, database.table("validation"))
-        report = scores.summary() | {"baseline": score(baseline, scores.table).summary()["off"]}
+        report = summarize(scores, score(baseline, scores.table))
     with _stage(seconds, "generate", "Writing a sample"):
         prompt, completion = _sample(model, database, scores)
 
@@ -77,6 +78,7 @@ def run(arguments: Namespace) -> None:
         describe(prompt + ">>>", completion),
         tables.as_text(tables.score_rows(report)),
         tables.verdict(report),
+        *report["warnings"],
         f"The report is {out / 'report.html'}",
     ]
     show(arguments.json, REPORT_FORMAT.header | report, "\n" + "\n\n".join(parts))

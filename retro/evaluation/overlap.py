@@ -1,11 +1,15 @@
 """How much of each chunk already stands in its nearest training chunks."""
 
+from typing import Any
+
 import numpy as np
 
 from retro.data.arrays import ABSENT, Array
 from retro.retrieval.neighbors import NeighborTable
 
 _TOKENS_PER_PASS = 1 << 15
+_EXAMPLES = 5
+_WARNED_FRACTION = 0.01
 
 
 def longest_shared_runs(chunks: Array, neighbors: Array) -> Array:
@@ -29,3 +33,29 @@ def chunk_overlaps(table: NeighborTable) -> Array:
     ]
     overlaps: Array = np.concatenate(runs) / store.chunk_size
     return overlaps
+
+
+def leakage(table: NeighborTable, overlaps: Array) -> dict[str, Any]:
+    """The documents that the training text has as they are, or for the most part, longest first."""
+    text, source = table.text, table.source
+    documents = text.places(np.flatnonzero(overlaps == 1))[:, 0]
+    copied = np.bincount(documents, minlength=text.num_documents) * text.chunk_size
+    is_known = np.isin(text.digests, source.digests[source.present])
+    leaked = np.flatnonzero((2 * copied > text.lengths) | (is_known & (text.lengths > 0)))
+    longest = leaked[np.argsort(-text.lengths[leaked], kind="stable")[:_EXAMPLES]]
+    return {
+        "documents": len(leaked),
+        "token_fraction": float(text.lengths[leaked].sum() / text.num_tokens),
+        "examples": [text.document_id(document) for document in longest],
+    }
+
+
+def leakage_warnings(found: dict[str, Any]) -> list[str]:
+    if found["token_fraction"] < _WARNED_FRACTION:
+        return []
+    return [
+        f"Possible leakage: {found['token_fraction']:.0%} of the scored text is in documents that "
+        f"the database's training split holds whole or for the most part ({found['documents']:,}, "
+        f"such as {found['examples'][0]!r}). Judge the model by the chunks with little overlap, or "
+        "keep the text out with retro prepare --exclude."
+    ]

@@ -1,4 +1,4 @@
-"""A stretch of scored text that shows what retrieval did, token by token."""
+"""The stretches of scored text that retrieval helped and hurt most, token by token."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from retro.data.arrays import ABSENT, Array
 from retro.evaluation.scores import Scores
 from retro.tokenizer import Tokenizer
 
-PERCENTILE = 90  # the very best stretch is usually a licence header
-_SHOWN_TOKENS = 96
+_SHOWN_PASSAGES = 3
+_SHOWN_TOKENS = 64
 _SHOWN_NEIGHBORS = 2
 
 
@@ -30,32 +30,41 @@ class ShownChunk:
 @dataclass(frozen=True)
 class ShownPassage:
     document: str
+    gain: float  # in nats
     chunks: list[ShownChunk]
 
 
-def telling_passage(scores: Scores) -> ShownPassage:
-    """Consecutive chunks of one document, each with the neighbours read while predicting it."""
-    store = scores.table.text
+def extreme_passages(scores: Scores) -> tuple[list[ShownPassage], list[ShownPassage]]:
+    """Those helped most and those hurt most. No document has two in one list."""
+    store, documents = scores.table.text, scores.documents
     gains = scores.losses["off"] - scores.losses["retrieval"]
-    documents = store.places(np.arange(store.num_chunks))[:, 0]
-    count = min(max(2, _SHOWN_TOKENS // store.chunk_size), int(np.diff(store.first_chunk).max()))
-    totals = np.convolve(gains.sum(axis=1), np.ones(count), mode="valid")
-    starts = np.flatnonzero(documents[: len(totals)] == documents[count - 1 :])
-    start = starts[np.argsort(totals[starts])[len(starts) * PERCENTILE // 100]]
-    chunks = [
-        ShownChunk(
-            list(_pieces(store.tokenizer, scores.tokens[chunk], gains[chunk])),
-            _neighbors_read(scores, chunk),
-        )
-        for chunk in range(start, start + count)
-    ]
-    return ShownPassage(store.document_id(documents[start]), chunks)
+    starts = np.arange(store.num_chunks)
+    count = max(2, _SHOWN_TOKENS // store.chunk_size)
+    ends = np.minimum(starts + count, store.first_chunk[documents + 1])
+    running = np.concatenate([[0], gains.sum(axis=1).cumsum(dtype=np.float64)])
+    totals = running[ends] - running[starts]
+
+    def shown(start: int) -> ShownPassage:
+        chunks = [
+            ShownChunk(
+                list(_pieces(store.tokenizer, scores.tokens[chunk], gains[chunk])),
+                _neighbors_read(scores, chunk),
+            )
+            for chunk in range(start, ends[start])
+        ]
+        return ShownPassage(store.document_id(documents[start]), float(totals[start]), chunks)
+
+    def leading(values: Array) -> list[ShownPassage]:
+        order = np.argsort(-values, kind="stable")
+        firsts = np.sort(np.unique(documents[order], return_index=True)[1])
+        return [shown(start) for start in order[firsts[:_SHOWN_PASSAGES]] if values[start] > 0]
+
+    return leading(totals), leading(-totals)
 
 
 def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[Piece]]]:
     """The best neighbours of the chunk before, which are those that `chunk` is predicted from."""
-    starts_document = not scores.is_scored[chunk, 0]
-    if starts_document or chunk % scores.chunks_per_window == 0:
+    if scores.lacks_context[chunk] or not scores.is_scored[chunk, 0]:
         return []
     table, count = scores.table, min(scores.num_neighbors, _SHOWN_NEIGHBORS)
     text = [scores.tokens[chunk - 1, -1], *scores.tokens[chunk]]

@@ -24,12 +24,13 @@ def write_report(
         summary=summary,
         verdict=tables.verdict(summary),
         score_rows=tables.score_rows(summary),
-        overlap_rows=tables.overlap_rows(summary),
-        chart=chart.loss_chart(metrics),
-        width=chart.WIDTH,
+        overlap_rows=tables.overlap_rows(summary, with_intervals=True),
+        sweep_tables=tables.sweep_tables(summary),
+        loss_chart=chart.loss_chart(metrics),
+        overlap_charts=chart.overlap_charts(summary),
+        sweep_charts=chart.sweep_charts(summary),
         height=chart.HEIGHT,
-        passage=passage.telling_passage(scores),
-        percentile=passage.PERCENTILE,
+        passages=dict(zip(("helped", "hurt"), passage.extreme_passages(scores), strict=True)),
         num_neighbors=scores.num_neighbors,
     )
     path.parent.mkdir(parents=True, exist_ok=True)

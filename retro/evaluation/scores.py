@@ -1,15 +1,19 @@
 """Scoring the same tokens with their neighbours, with random ones, and with none."""
 
+import dataclasses
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from functools import cached_property
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 
 from retro.data.arrays import ABSENT, Array
+from retro.data.store import TokenStore
 from retro.errors import require
-from retro.evaluation.overlap import chunk_overlaps
+from retro.evaluation.windows import sliding_windows
 from retro.model.retro import RetroModel
 from retro.parallel.collectives import all_sum
 from retro.progress import progress
@@ -17,8 +21,15 @@ from retro.retrieval.neighbors import NeighborTable
 from retro.retrieval.sequences import Condition, Sequences
 
 CONDITIONS: tuple[Condition, ...] = get_args(Condition)
-ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)
 _TOKENS_PER_BATCH = 2048
+
+
+class Reading(NamedTuple):
+    """What a model is given beside the text."""
+
+    table: NeighborTable
+    condition: Condition
+    num_neighbors: int
 
 
 @dataclass(frozen=True)
@@ -30,44 +41,30 @@ class Scores:
 
     table: NeighborTable
     num_neighbors: int
-    chunks_per_window: int
-    tokens: Array
-    is_scored: Array
-    losses: dict[Condition, Array]  # in nats
+    sequence_length: int
+    stride: int
+    losses: dict[str, Array]  # in nats, under each condition and any further reading
+    lacks_context: Array  # [chunks]: those scored at the very start of a window
 
-    def summary(self) -> dict[str, Any]:
-        """The figures that `retro eval --json` prints."""
-        byte_lengths = np.array(self.table.text.tokenizer.byte_lengths())
-        chunk_bytes = (byte_lengths[self.tokens] * self.is_scored).sum(axis=1)
-        chunk_losses = {name: x.sum(axis=1, dtype=np.float64) for name, x in self.losses.items()}
-        count, overlaps = int(self.is_scored.sum()), chunk_overlaps(self.table)
+    @cached_property
+    def tokens(self) -> Array:
+        store = self.table.text
+        return store.read(self._places, store.chunk_size)
 
-        def bits_per_byte(condition: Condition, kept: Array) -> float | None:
-            size = chunk_bytes[kept].sum()
-            return float(chunk_losses[condition][kept].sum() / math.log(2) / size) if size else None
+    @cached_property
+    def is_scored(self) -> Array:
+        is_scored: Array = self.tokens != ABSENT
+        is_scored[self._places[:, 1] == 0, 0] = False
+        return is_scored
 
-        def overall(condition: Condition) -> dict[str, float | None]:
-            loss = float(chunk_losses[condition].sum() / count)
-            return {
-                "loss": loss,
-                "perplexity": perplexity(loss),
-                "bits_per_byte": bits_per_byte(condition, overlaps <= 1),
-            }
+    @property
+    def documents(self) -> Array:
+        """Each chunk's."""
+        return self._places[:, 0]
 
-        return {
-            **{condition: overall(condition) for condition in CONDITIONS},
-            "by_overlap": [
-                {
-                    "alpha": alpha,
-                    "chunk_fraction": float((overlaps <= alpha).mean()),
-                    **{name: bits_per_byte(name, overlaps <= alpha) for name in CONDITIONS},
-                }
-                for alpha in ALPHAS
-            ],
-            "documents": self.table.text.num_present,
-            "tokens": count,
-            "bytes": int(chunk_bytes.sum()),
-        }
+    @cached_property
+    def _places(self) -> Array:
+        return self.table.text.places(np.arange(self.table.text.num_chunks))
 
 
 def perplexity(loss: float) -> float:
@@ -81,45 +78,74 @@ def require_text(table: NeighborTable) -> None:
     )
 
 
-def score(model: RetroModel, table: NeighborTable) -> Scores:
-    """Score `table`'s text in consecutive windows of the length that `model` was trained on.
+def score(
+    model: RetroModel,
+    table: NeighborTable,
+    stride: int | None = None,
+    further: Mapping[str, Reading] | None = None,
+    conditions: Sequence[Condition] = CONDITIONS,
+) -> Scores:
+    """Score each of `table`'s documents in windows of the length that `model` was trained on.
 
-    The model's data-parallel ranks share the windows, and all get the whole result.
+    They advance by `stride` tokens, or by half their length. The model's data-parallel ranks share
+    them, and all get the whole result.
     """
     require_text(table)
-    store, config = table.text, model.config
-    tokens = store.read(store.places(np.arange(store.num_chunks)), store.chunk_size)
-    is_scored = tokens != ABSENT
-    is_scored[store.first_chunk[store.present], 0] = False
-    chunks_per_window = max(1, config.sequence_length // store.chunk_size)
-    sequences = Sequences(table, chunks_per_window * store.chunk_size, config)
-    conditions = CONDITIONS if config.retrieves else CONDITIONS[-1:]
-    losses = dict(zip(conditions, _token_losses(model, sequences, conditions), strict=True))
-    # For a model that does not retrieve, the conditions are all the same.
-    losses = {condition: losses.get(condition, losses["off"]) for condition in CONDITIONS}
-    return Scores(table, config.num_neighbors, chunks_per_window, tokens, is_scored, losses)
+    store, config, size = table.text, model.config, table.text.chunk_size
+    length = max(1, config.sequence_length // size)
+    step = min(length, stride // size) if stride else max(1, length // 2)
+    windows = _windows_of(store, length, step)
+    readings: dict[str, Reading] = {x: Reading(table, x, config.num_neighbors) for x in conditions}
+    readings |= further or {}
+    # For a model that does not retrieve, they are all the same.
+    different = list(readings.values())[: None if config.retrieves else 1]
+    found = _token_losses(model, windows, different)
+    losses = {name: found[number % len(found)] for number, name in enumerate(readings)}
+    lacks_context = np.zeros(store.num_chunks, bool)
+    lacks_context[windows[windows[:, 0] == windows[:, 1], 0]] = True
+    return Scores(table, config.num_neighbors, length * size, step * size, losses, lacks_context)
+
+
+def _windows_of(store: TokenStore, length: int, stride: int) -> Array:
+    """[windows, 3] in chunks, longest first, so that a batch has little padding."""
+    inputs = -(-(store.lengths - 1).clip(min=0) // store.chunk_size)  # no last token is one
+    each = (
+        [first + edge for edge in window]
+        for first, count in zip(store.first_chunk.tolist(), inputs.tolist(), strict=False)
+        for window in sliding_windows(0, count, length, stride)
+    )
+    windows = np.fromiter(each, np.dtype((np.int64, 3)))
+    return windows[np.argsort(windows[:, 0] - windows[:, 2], kind="stable")]
+
+
+def _batches(windows: Array, chunk_size: int) -> Iterator[Array]:
+    while len(windows):
+        count = max(1, _TOKENS_PER_BATCH // chunk_size // (windows[0, 2] - windows[0, 0]))
+        yield windows[:count]
+        windows = windows[count:]
 
 
 @torch.inference_mode()
-def _token_losses(
-    model: RetroModel, sequences: Sequences, conditions: tuple[Condition, ...]
-) -> Array:
-    """[conditions, chunks, m]"""
-    batch_size = max(1, _TOKENS_PER_BATCH // sequences.length)
-    numbers, groups = np.arange(len(sequences)), model.groups
-    own_starts = numbers[::batch_size][groups.data.rank :: groups.data.size]
-    losses = torch.zeros(len(conditions), len(sequences), sequences.length, device=model.device)
+def _token_losses(model: RetroModel, windows: Array, readings: list[Reading]) -> Array:
+    """[readings, chunks, m]"""
+    store, groups, size = readings[0].table.text, model.groups, readings[0].table.text.chunk_size
+    readers = [
+        (Sequences(table, size, dataclasses.replace(model.config, num_neighbors=count)), condition)
+        for table, condition, count in readings
+    ]
+    own = list(_batches(windows, size))[groups.data.rank :: groups.data.size]
+    losses = torch.zeros(len(readings), store.num_chunks, size, device=model.device)
     is_quiet = groups.data.rank or groups.tensor.rank
-    for start in own_starts if is_quiet else progress("Scoring", own_starts, unit="batch"):
-        batch = slice(start, start + batch_size)
-        losses[:, batch] = losses_under(
-            model, [sequences.read(numbers[batch], x) for x in conditions]
-        )
-    # A position's loss is that of the token after it, so the first token's comes first.
-    by_token = np.pad(all_sum(losses, groups.data).flatten(1).cpu().numpy(), ((0, 0), (1, 0)))
-    store = sequences.table.text
-    by_token = by_token[:, : store.num_chunks * store.chunk_size]
-    return by_token.reshape(len(conditions), -1, store.chunk_size)
+    for batch in own if is_quiet else progress("Scoring", own, unit="batch"):
+        start, scored, end = batch.T[..., None]
+        chunks = start + np.arange((end - start).max())
+        chunks[chunks >= end] = ABSENT
+        found = losses_under(model, [reader.read_chunks(chunks, x) for reader, x in readers])
+        counts = chunks >= scored
+        losses[:, chunks[counts]] = found.float().unflatten(2, (-1, size))[:, counts]
+    # A position's loss is that of the token after it.
+    by_position = all_sum(losses, groups.data).cpu().numpy()
+    return np.roll(by_position.reshape(len(readings), -1), 1, axis=1).reshape(by_position.shape)
 
 
 def losses_under(model: RetroModel, batches: list[dict[str, Array]]) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The table of scores, for a terminal or a page."""
+"""The tables of scores, for a terminal or a page."""
 
 from typing import Any
 
@@ -6,18 +6,30 @@ _LABELS = {
     "retrieval": "With real neighbours",
     "random": "With random neighbours",
     "off": "With retrieval off",
-    "baseline": "Baseline without retrieval",
+    "baseline": "Baseline",
 }
+_FIGURES = ("Loss", "Perplexity", "Bits per byte")
+_OVERLAP_COLUMNS = {
+    "retrieval": "Real",
+    "random": "Random",
+    "off": "Off",
+    "baseline": "Baseline",
+    "gain": "Gain over random",
+    "gain_over_baseline": "Over the baseline",
+}
+_SWEEPS = (
+    ("by_neighbors", "Neighbours", "{num_neighbors}"),
+    ("by_database", "Of the database", "{fraction:.1%}"),
+)
 
 
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """A header, then a row for each condition and any baseline."""
     seconds = summary.get("training_seconds")
-    rows = [["", "Loss", "Perplexity", "Bits per byte", *(["Training"] if seconds else [])]]
+    rows = [["", *_FIGURES, *(["Training"] if seconds else [])]]
     for name, label in _LABELS.items():
         if scores := summary.get(name):
-            figures = f"{scores['loss']:.3f}", f"{scores['perplexity']:.2f}"
-            rows.append([label, *figures, _bits(scores["bits_per_byte"])])
+            rows.append([label, *_figures(scores)])
             if seconds:
                 rows[-1].append(f"{seconds['baseline' if name == 'baseline' else 'retro']:.0f} s")
     return rows
@@ -31,16 +43,40 @@ def answer_rows(summary: dict[str, Any]) -> list[list[str]]:
     ]
 
 
-def overlap_rows(summary: dict[str, Any]) -> list[list[str]]:
-    """Bits per byte on the chunks that overlap their neighbours no more than each threshold."""
-    return [["Overlap at most", "Chunks", "Real", "Random", "Off"]] + [
-        [
-            f"{row['alpha']:.1%}",
-            f"{row['chunk_fraction']:.0%}",
-            *(_bits(row[name]) for name in ("retrieval", "random", "off")),
-        ]
-        for row in summary["by_overlap"]
+def overlap_rows(summary: dict[str, Any], with_intervals: bool = False) -> list[list[str]]:
+    """Bits per byte on the chunks that overlap their neighbours no more than each threshold.
+
+    Gains always have their intervals.
+    """
+
+    def cell(row: dict[str, Any], name: str) -> str:
+        is_gain, interval = name.startswith("gain"), row["intervals"][name]
+        if row[name] is None:
+            return "-"
+        show = "{:.1%}".format if is_gain else _bits
+        has_interval = interval and (is_gain or with_intervals)
+        return show(row[name]) + (" ({} to {})".format(*map(show, interval)) if has_interval else "")
+
+    rows = summary["by_overlap"]
+    names = [name for name in _OVERLAP_COLUMNS if name in rows[0]]
+    return [["Overlap at most", "Chunks", *(_OVERLAP_COLUMNS[name] for name in names)]] + [
+        [f"{row['alpha']:.1%}", f"{row['chunk_fraction']:.0%}", *(cell(row, x) for x in names)]
+        for row in rows
     ]
+
+
+def sweep_tables(summary: dict[str, Any]) -> list[list[list[str]]]:
+    """With real neighbours. Each ends with any baseline, for which nothing changes."""
+    baseline = [["Baseline", *_figures(summary["baseline"])]] if "baseline" in summary else []
+    return [
+        [[title, *_FIGURES], *([label.format(**x), *_figures(x)] for x in summary[key]), *baseline]
+        for key, title, label in _SWEEPS
+        if key in summary
+    ]
+
+
+def _figures(scores: dict[str, Any]) -> list[str]:
+    return [f"{scores['loss']:.3f}", f"{scores['perplexity']:.2f}", _bits(scores["bits_per_byte"])]
 
 
 def verdict(summary: dict[str, Any]) -> str:

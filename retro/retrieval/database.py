@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import logging
+import math
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from retro.data.arrays import ABSENT, Array
 from retro.data.corpus import Document
 from retro.data.segments import Segment
 from retro.data.spool import spooled
+from retro.data.store import TokenStore
 from retro.errors import RetroError, one_line, require
 from retro.retrieval.additions import Additions, documents_of
 from retro.retrieval.building import Builder
@@ -238,6 +240,35 @@ class Database:
         source = self._latest().source.store
         text = source.of([Segment(path) for path in sorted(folder.glob("segments/*"))])
         return NeighborTable(text, source, [open_places(folder / "neighbors", text, source)])
+
+    @property
+    def has_own_neighbors(self) -> bool:
+        """Whether its search found the stored neighbours, and not another project's."""
+        return not self._latest().manifest.neighbor_maps
+
+    def current_validation(self, folder: Path) -> NeighborTable:
+        """The validation split, searched again into `folder` if its neighbours lack additions."""
+        table = self.table("validation")
+        is_stale = self._latest().manifest.has_additions and self.has_own_neighbors
+        return self.search_again(table.text, folder) if is_stale and table.parts else table
+
+    def search_again(self, text: TokenStore, folder: Path, fraction: float = 1) -> NeighborTable:
+        """Find the neighbours of `text` in a `fraction` of the documents that give stored ones.
+
+        Their digests choose them, so a smaller fraction is part of a larger one.
+        """
+        snapshot = self._latest()
+        whole, stored = snapshot.source.store, text.stored
+        order = whole.present[np.argsort(whole.digests[whole.present], kind="stable")]
+        dropped = np.union1d(whole.removed, order[math.ceil(fraction * len(order)) :])
+        builder = Builder(folder, snapshot.manifest, self.tokenizer, snapshot.embedder)
+        part = builder.index(whole.of(whole.segments, dropped), snapshot.source.parts)
+        own = snapshot.indexes.get("validation")
+        own = own if own and own.store is text else None
+        same = np.full(text.num_documents, ABSENT) if own else whole.find(stored)
+        builder.neighbors("neighbors", stored, part, same, own)
+        places = open_places(folder / "neighbors", stored, part.store)
+        return NeighborTable(text, part.store, [places])
 
 
 def _listed(prefixes: Prefixes) -> tuple[str, ...] | None:

@@ -51,10 +51,14 @@ class Sequences:
 
     def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
         """The arguments of `RetroModel.forward` for the sequences `numbers` [b]."""
-        store, chunks = self.table.text, self._chunks(numbers)
+        return self.read_chunks(self._chunks(numbers), condition)
+
+    def read_chunks(self, chunks: Array, condition: Condition) -> dict[str, Array]:
+        """The same for sequences of any `chunks` [b, k], where `ABSENT` is one of padding."""
+        store = self.table.text
         places = store.places(chunks)
         tokens = store.read(places, store.chunk_size + 1)
-        inputs, targets = (x.reshape(-1, self.length) for x in (tokens[..., :-1], tokens[..., 1:]))
+        inputs, targets = (x.reshape(len(chunks), -1) for x in (tokens[..., :-1], tokens[..., 1:]))
         batch = {
             "input_ids": self._padded(inputs),
             "targets": np.where(targets == ABSENT, IGNORED, targets),

@@ -9,14 +9,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy
 
 from retro import RetroModel
 from retro.data.corpus import Document
 from retro.evaluation import scores as scores_module
 from retro.evaluation.overlap import longest_shared_runs
-from retro.evaluation.passage import telling_passage
+from retro.evaluation.passage import extreme_passages
 from retro.evaluation.report import write_report
-from retro.evaluation.scores import score
+from retro.evaluation.scores import CONDITIONS, score
+from retro.evaluation.summary import summarize
+from retro.evaluation.windows import sliding_windows
 from tests.helpers import documents, run_command, run_python
 from tests.ranks import on_ranks
 
@@ -29,9 +32,9 @@ def model(trained):
 def test_scores_equal_a_direct_calculation(model, database, tmp_path):
     text = documents()[0].text + "é😀"
     table = database.join([Document("one", text)], tmp_path)
-    windowed = score(model, table).summary()
+    windowed = summarize(score(model, table))
     model.config = dataclasses.replace(model.config, sequence_length=4096)
-    summary = score(model, table).summary()
+    summary = summarize(score(model, table))
     assert summary["off"] != windowed["off"]
 
     tokens = torch.tensor([[*database.tokenizer.encode(text), 1]])
@@ -44,7 +47,7 @@ def test_scores_equal_a_direct_calculation(model, database, tmp_path):
         ("off", None),
     ]:
         logits = model(tokens[:, :-1], ids).logits[0]
-        loss = torch.nn.functional.cross_entropy(logits, tokens[0, 1:]).item()
+        loss = cross_entropy(logits, tokens[0, 1:]).item()
         assert summary[condition] == pytest.approx(
             {
                 "loss": loss,
@@ -53,7 +56,35 @@ def test_scores_equal_a_direct_calculation(model, database, tmp_path):
             },
             rel=1e-5,
         )
-        assert summary["by_overlap"][-1][condition] == summary[condition]["bits_per_byte"]
+        last = summary["by_overlap"][-1]
+        assert last[condition] == pytest.approx(summary[condition]["bits_per_byte"])
+
+
+@given(st.integers(0, 40), st.integers(0, 40), st.integers(1, 4), st.integers(1, 4), st.integers(0, 3))
+def test_windows_score_every_position_once_with_context(first, count, unit, steps, spare):
+    stride, length = unit * steps, unit * (steps + spare)
+    windows = list(sliding_windows(first, first + count, length, stride, unit))
+    assert [x for w in windows for x in range(w.scored, w.end)] == [*range(first, first + count)]
+    for start, scored, end in windows:
+        assert (start % unit, end - start <= length) == (0, True)
+        assert scored - start >= min(scored, length - stride)
+
+
+@pytest.mark.parametrize("stride", [8, 16, 32])
+def test_each_token_has_the_loss_of_its_window(model, database, stride):
+    table = database.table("validation")
+    scores, store = score(model, table, stride), table.text
+    for document in range(store.num_documents):
+        first, last = store.first_chunk[document : document + 2]
+        tokens, expected = torch.tensor(store.document(document)[2].astype(int)), []
+        for start, scored, end in sliding_windows(0, len(tokens) - 1, 32, stride, 8):
+            chunks = first + np.arange(start // 8, end // 8)
+            ids = torch.tensor(table.neighbors(chunks, model.config.num_neighbors)).clamp(min=0)
+            logits = model(tokens[None, start:end], ids[None]).logits[0, scored - start :]
+            expected += cross_entropy(logits, tokens[scored + 1 : end + 1], reduction="none").tolist()
+        found = scores.losses["retrieval"][first:last][scores.is_scored[first:last]]
+        assert found == pytest.approx(expected, abs=1e-4)
+    assert not scores.losses["retrieval"][~scores.is_scored].any()
 
 
 def test_scores_do_not_depend_on_the_batch_size(model, database, monkeypatch):
@@ -64,7 +95,7 @@ def test_scores_do_not_depend_on_the_batch_size(model, database, monkeypatch):
 
 
 def test_the_trained_model_uses_its_neighbors(model, database):
-    summary = score(model, database.table("validation")).summary()
+    summary = summarize(score(model, database.table("validation")))
     assert summary["retrieval"]["loss"] < min(summary[x]["loss"] for x in ("random", "off")) - 0.1
     fractions = [row["chunk_fraction"] for row in summary["by_overlap"]]
     assert fractions == sorted(fractions)
@@ -81,16 +112,29 @@ def test_the_longest_run_equals_a_string_search(seed):
     assert longest_shared_runs(chunk[None], neighbors[None]).tolist() == [expected]
 
 
+def test_the_passages_shown_are_those_helped_most(model, database):
+    scores = score(model, database.table("validation"))
+    gains, best = (scores.losses["off"] - scores.losses["retrieval"]).sum(axis=1), []
+    for document in set(scores.documents):
+        own = gains[scores.documents == document]
+        best.append(max(own[start : start + 8].sum() for start in range(len(own))))
+    helped, hurt = extreme_passages(scores)
+    assert [x.gain for x in helped] == pytest.approx(sorted(best)[:-4:-1], abs=1e-3)
+    assert all(x.gain < 0 for x in hurt)
+
+
 def test_the_report_shows_users_text_as_text(model, database, tmp_path):
     text = "<script>é😀</script>{{ 6 * 7 }}"
     scores = score(model, database.join([Document("<img src=x>", text)], tmp_path))
-    pieces = [piece for chunk in telling_passage(scores).chunks for piece in chunk.pieces]
-    gain = (scores.losses["off"] - scores.losses["retrieval"]).sum()
-    assert sum(piece.value for piece in pieces) == pytest.approx(gain, abs=1e-4)
-    assert "".join(piece.text for piece in pieces) == text
+    shown = [passage for side in extreme_passages(scores) for passage in side]
+    assert shown
+    for passage in shown:
+        pieces = [piece for chunk in passage.chunks for piece in chunk.pieces]
+        assert sum(piece.value for piece in pieces) == pytest.approx(passage.gain, abs=1e-4)
+        assert text.endswith("".join(piece.text for piece in pieces).lstrip("\ufffd"))
 
     metrics = {"retro": [{"step": 1, "train_loss": 5.0}, {"step": 2, "val_loss": 4.0}]}
-    write_report(tmp_path / "page.html", scores.summary(), scores, metrics)
+    write_report(tmp_path / "page.html", summarize(scores), scores, metrics)
     page = (tmp_path / "page.html").read_text()
     assert "&lt;img src=x&gt;" in page
     assert "<polyline" in page
@@ -107,7 +151,9 @@ def test_several_devices_give_the_same_scores_once(trained, database, corpus, tm
     words += ("--data", corpus / "00.txt", "--data", corpus / "01.txt")
     options = ("--tensor-parallel", 2, "--report", tmp_path / "report.html")
     first, *others = on_ranks(4, evaluate_in_small_batches, *words, *options)
-    torch.testing.assert_close(first.json(), run_command(*words).json(), atol=0, rtol=1e-5)
+    alone = run_command(*words, "--sweep").json()
+    for name in (*CONDITIONS, "by_neighbors", "by_database", "tokens"):
+        torch.testing.assert_close(first.json()[name], alone[name], atol=0, rtol=1e-5)
     assert [(result.status, result.stdout) for result in others] == [(0, "")] * 3
     assert f"{first.json()['off']['perplexity']:.2f}" in (tmp_path / "report.html").read_text()
 

@@ -1,3 +1,4 @@
+import math
 """The modules with a plain Trainer."""
 
 from dataclasses import replace
@@ -9,10 +10,9 @@ from pytorch_lightning.plugins import MixedPrecision
 
 from retro import RetroError, RetroModel
 from retro.config import OptimizerConfig, ParallelConfig
-from retro.evaluation.scores import score
 from retro.parallel.groups import Groups
 from retro.training import DataConfig, MegatronStrategy, RetroDataModule, RetroModule
-from tests.helpers import ROOT, run_python, small_config
+from tests.helpers import packed_losses, ROOT, run_python, small_config
 from tests.ranks import on_ranks
 
 DATA = DataConfig(sequence_length=32, global_batch_size=4, micro_batch_size=2)
@@ -28,8 +28,8 @@ def test_the_example_trains_a_model(database, tmp_path):
     script = ROOT / "examples/train_with_lightning.py"
     result = run_python(script, database.path, "--steps", 30, cwd=tmp_path)
     assert result.status == 0, result.stderr
-    summary = score(RetroModel.from_pretrained(tmp_path / "model"), database.table("validation"))
-    assert summary.summary()["retrieval"]["perplexity"] < 401 / 2
+    losses = packed_losses(RetroModel.from_pretrained(tmp_path / "model"), database)
+    assert losses["retrieval"] < math.log(401 / 2)
 
 
 def test_lightnings_own_checkpoints_resume_exactly(database, tmp_path):
@@ -64,8 +64,8 @@ def validate_under_each_layout(run, path):
 
 
 def test_validation_under_each_layout_equals_the_scores(trained, database):
-    scores = score(RetroModel.from_pretrained(trained), database.table("validation")).summary()
-    losses = {"val_loss": scores["retrieval"]["loss"], "val_loss_random": scores["random"]["loss"]}
+    scores = packed_losses(RetroModel.from_pretrained(trained), database)
+    losses = {"val_loss": scores["retrieval"], "val_loss_random": scores["random"]}
     expected = [pytest.approx(losses, abs=1e-5)] * len(LAYOUTS)
     assert on_ranks(2, validate_under_each_layout, trained, database.path) == [expected] * 2
 
