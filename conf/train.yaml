@@ -8,6 +8,7 @@ db: null
 out: null
 init: null
 seed: 0
+minutes: null
 compile: false
 apex_norms: false
 
@@ -15,6 +16,7 @@ data:
   sequence_length: 2048
   global_batch_size: 256
   micro_batch_size: null
+  neighbor_dropout: 0.0
 
 optimizer:
   lr: 2e-4
@@ -25,6 +27,7 @@ optimizer:
   warmup_steps: 750
   decay: linear
   final_lr_ratio: 0.02
+  muon: false
   apex: false
 
 parallel:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from math import inf
 from typing import Any
 
 from retro.config.model import RetroConfig
@@ -37,10 +38,15 @@ class RunConfig:
     seed: int
     compile: bool
     apex_norms: bool
+    minutes: float | None = None  # of training, in place of a number of steps
 
     def __post_init__(self) -> None:
         is_seed = type(self.seed) is int and 0 <= self.seed < 2**63
         require(is_seed, f"seed is {self.seed!r}; it must be a whole number, at least 0")
+        require(
+            self.minutes is None or (type(self.minutes) in (int, float) and 0 < self.minutes < inf),
+            f"minutes is {self.minutes!r}; it must be a number above 0, or null",
+        )
         for name, flag in (("compile", self.compile), ("apex_norms", self.apex_norms)):
             require(isinstance(flag, bool), f"{name} is {flag!r}; it must be true or false")
         self.data.check_chunk_size(self.model.chunk_size)
@@ -56,7 +62,7 @@ class RunConfig:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], database: Mapping[str, int]) -> "RunConfig":
         """`database` holds the fields of the model that the database decides."""
-        values = {"apex_norms": False, **values}  # which an older run's config.yaml lacks
+        values = {"apex_norms": False, "minutes": None, **values}  # which an older run lacks
         names = [field.name for field in dataclasses.fields(cls)]
         require_known(values, names)
         for name in names:
@@ -83,6 +89,7 @@ class RunConfig:
             seed=values["seed"],
             compile=values["compile"],
             apex_norms=values["apex_norms"],
+            minutes=values["minutes"],
         )
 
     @classmethod

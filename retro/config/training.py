@@ -15,10 +15,12 @@ class DataConfig(Settings):
     sequence_length: int = 256
     micro_batch_size: int | None = None  # None: a rank's whole share, or 1 in a pipeline
     global_batch_size: int = 8
+    neighbor_dropout: float = 0.0  # the share of chunks that are given random neighbours
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_at_least(1, "sequence_length", "micro_batch_size", "global_batch_size")
+        self._check_fraction("neighbor_dropout")
 
     def micro_batches(self, data_ranks: int, stages: int = 1) -> tuple[int, int]:
         """The size of a micro-batch, and how many of them each rank takes in a step."""
@@ -66,6 +68,7 @@ class OptimizerConfig(Settings):
     warmup_steps: int = 50
     decay: Literal["linear", "cosine", "constant"] = "linear"
     final_lr_ratio: float = 0.02
+    muon: bool = False  # for the layers' matrices, in place of AdamW
     apex: bool = False  # NVIDIA Apex's `FusedAdam` takes the steps
 
     def __post_init__(self) -> None:
@@ -83,8 +86,13 @@ class OptimizerConfig(Settings):
 
     def lr_factor(self, step: int, total_steps: int) -> float:
         """The share of `lr` that the 0-based `step` uses."""
+        done = (step - self.warmup_steps) / max(1, total_steps - 1 - self.warmup_steps)
+        return self.lr_factor_when(step, done)
+
+    def lr_factor_when(self, step: int, done: float) -> float:
+        """The same, when the share `done` of the decay is over."""
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
-        done = min(1.0, (step - self.warmup_steps) / max(1, total_steps - 1 - self.warmup_steps))
+        done = min(1.0, done)
         left = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
         return self.final_lr_ratio + (1 - self.final_lr_ratio) * left[self.decay]

@@ -72,7 +72,17 @@ class TrainingBatches(_Batches):
             for own, counter in zip(
                 numbers[self.group.rank], counters[self.group.rank], strict=True
             ):
-                yield MicroBatch(self._read(own, "retrieval"), int(counter[0]), targets)
+                yield MicroBatch(self._with_dropout(own, counter), int(counter[0]), targets)
+
+    def _with_dropout(self, numbers: Array, counters: Array) -> Inputs:
+        inputs = self._read(numbers, "retrieval")
+        if self.config.neighbor_dropout and "neighbor_ids" in inputs:
+            neighbors = inputs["neighbor_ids"]
+            generators = (np.random.default_rng([self.seed, x, 1]) for x in counters.tolist())
+            draws = np.stack([generator.random(neighbors.shape[1]) for generator in generators])
+            dropped = torch.from_numpy(draws < self.config.neighbor_dropout)
+            neighbors[dropped] = self._read(numbers, "random")["neighbor_ids"][dropped]
+        return inputs
 
     def _shuffled(self, counters: Array) -> Array:
         epochs, numbers = np.divmod(counters, len(self.sequences))

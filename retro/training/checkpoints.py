@@ -117,7 +117,7 @@ class RunCheckpoints(pl.Callback):
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = progress.step
         loop.batch_progress.total.ready = progress.step * trainer.accumulate_grad_batches
-        trainer.should_stop = progress.step >= trainer.estimated_stepping_batches
+        trainer.should_stop = module.is_finished()
         self._saved_step = progress.step
 
     def _save(self, trainer: pl.Trainer) -> None:

@@ -36,6 +36,7 @@ _VALIDATION_METRICS = {"retrieval": "val_loss", "random": "val_loss_random"}
 class RetroModule(pl.LightningModule):
     """Trains a new model, which is built once the process groups exist, or a given one.
 
+    With `minutes`, the schedule follows the time spent on training, and ends then.
     In a pipeline, a batch is all of a step's micro-batches, and `training_step` runs both passes.
     """
 
@@ -49,6 +50,7 @@ class RetroModule(pl.LightningModule):
         seed: int = 0,
         compile: bool = False,
         apex_norms: bool = False,
+        minutes: float | None = None,
     ) -> None:
         super().__init__()
         self.config = model if isinstance(model, RetroConfig) else model.config
@@ -61,6 +63,7 @@ class RetroModule(pl.LightningModule):
         self.meter = Meter()
         self.compiles = compile
         self.apex_norms = apex_norms
+        self.minutes = minutes
         self._score: Callable[..., RetroOutput] = (
             torch.compile(self.forward, fullgraph=True, dynamic=False) if compile else self.forward
         )
@@ -150,9 +153,25 @@ class RetroModule(pl.LightningModule):
 
     def on_train_start(self) -> None:
         total = self.trainer.estimated_stepping_batches
-        require(0 < total < float("inf"), "the schedule needs an end; set trainer.max_steps")
-        self.total_steps = int(total)
+        require(
+            self.minutes or 0 < total < float("inf"),
+            "the schedule needs an end; set trainer.max_steps",
+        )
+        self.total_steps = 0 if self.minutes else int(total)
+        self._time_spent = self._share_of_time()
         self.meter.start()
+
+    def _share_of_time(self) -> float:
+        """By the first rank's clock, so that all take the same steps."""
+        if not self.minutes:
+            return 0.0
+        return self.trainer.strategy.broadcast(self.meter.seconds) / (60 * self.minutes)
+
+    def is_finished(self) -> bool:
+        if self.minutes:
+            self._time_spent = self._share_of_time()
+            return self._time_spent >= 1
+        return self.global_step >= self.trainer.estimated_stepping_batches
 
     def training_step(self, batch: MicroBatch) -> Tensor:
         self._batch_step = self.global_step
@@ -186,7 +205,10 @@ class RetroModule(pl.LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         settings = self.optimizer_config
-        factor = settings.lr_factor(self.global_step, self.total_steps)
+        if self.minutes:
+            factor = settings.lr_factor_when(self.global_step, self._time_spent)
+        else:
+            factor = settings.lr_factor(self.global_step, self.total_steps)
         self._lr = settings.lr * factor
         for group in optimizer.param_groups:
             group["lr"] = (settings.base_lr or 0) * factor if group.get("is_base") else self._lr
@@ -213,7 +235,7 @@ class RetroModule(pl.LightningModule):
             return
         loss = self.meter.end_step(batch.step_targets)
         step, interval = self.global_step, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if step >= self.total_steps:
+        if self.is_finished():
             self.trainer.should_stop = True  # which makes Lightning validate one last time
         if self.trainer.should_stop or (interval and step % interval == 0):
             loss = all_sum(loss, self.model.groups.data)

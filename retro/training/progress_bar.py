@@ -26,9 +26,10 @@ class StepProgressBar(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        total = trainer.estimated_stepping_batches
         self._bar = progress(
             "Training",
-            total=trainer.estimated_stepping_batches,
+            total=total if 0 < total < float("inf") else None,
             initial=trainer.global_step,
             unit="step",
             disable=not self._enabled,

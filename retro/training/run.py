@@ -73,6 +73,7 @@ def train(
         seed=config.seed,
         compile=config.compile,
         apex_norms=config.apex_norms,
+        minutes=config.minutes,
     )
     with ExitStack() as stack:
         # The other ranks touch the folder only after the first has joined their process group.

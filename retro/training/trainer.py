@@ -92,6 +92,8 @@ def trainer_arguments(config: RunConfig) -> dict[str, Any]:
     for name, replacement in _REPLACED_ARGUMENTS.items():
         require(name not in arguments, f"trainer.{name} is set by retro; use {replacement}")
     _check_values(arguments)
+    if config.minutes:
+        arguments |= {"max_steps": -1, "max_epochs": arguments.get("max_epochs", -1)}
     precision = str(arguments.get("precision", "auto"))
     if precision == "auto":
         on_cpu = arguments.get("accelerator") == "cpu"
