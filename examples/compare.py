@@ -1,0 +1,105 @@
+"""Does retrieval beat the same decoder without it, at equal tokens and at equal time?
+
+    python examples/compare.py runs/stdlib                   # on Python's standard library
+    python examples/compare.py runs/mine my-documents --seeds 1 --minutes 0
+
+Words such as model.num_neighbors=2 are overrides for every run. Run it again to resume.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+Report = dict[str, Any]
+PLAIN = "model.cross_attention_layers=[]"
+CONDITIONS = {
+    "retrieval": "real neighbours",
+    "random": "random neighbours",
+    "off": "retrieval off",
+    "baseline": "the plain model",
+}
+LITTLE_OVERLAP = 0.25
+
+
+def retro(*words: object) -> str:
+    command = [sys.executable, "-m", "retro", *map(str, words)]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.returncode)  # it has said why
+    return done.stdout
+
+
+def at_equal_tokens(out: Path, words: list[str], seeds: int) -> list[Report]:
+    return [
+        json.loads(retro("quickstart", *words, f"seed={n}", "--out", out / f"seed-{n}", "--json"))
+        for n in range(seeds)
+    ]
+
+
+def at_equal_time(out: Path, overrides: list[str], minutes: float, rates: list[float]) -> Report:
+    """The plain model is trained at each of `rates`, and its best run counts."""
+    db = out / "seed-0/db"
+
+    def train(name: str, *own: str) -> Path:
+        run = out / f"{minutes:g}-minutes" / name
+        retro("train", "--db", db, "--out", run, *overrides, f"minutes={minutes}", *own)
+        return run
+
+    model = train("retro")
+    plain = [train(f"plain-{rate:g}", PLAIN, f"optimizer.lr={rate}") for rate in rates]
+    reports = [json.loads(retro("eval", model, "--db", db, "--baseline", x, "--json")) for x in plain]
+    return min(reports, key=lambda report: report["baseline"]["loss"])
+
+
+def column(reports: list[Report]) -> dict[str, str]:
+    """The mean of each figure over the seeds, and its range."""
+
+    def cell(values: list[float | None], form: str) -> str:
+        if not (known := [value for value in values if value is not None]):
+            return ""
+        spread = f" ({min(known):{form}} to {max(known):{form}})" if len(known) > 1 else ""
+        return f"{statistics.mean(known):{form}}{spread}"
+
+    perplexities = [{name: x[name]["perplexity"] for name in CONDITIONS} for x in reports]
+    cells = {
+        f"Perplexity: {label}": cell([x[name] for x in perplexities], ".2f")
+        for name, label in CONDITIONS.items()
+    }
+    for name in ("baseline", "random"):
+        gains = [1 - x["retrieval"] / x[name] for x in perplexities]
+        cells[f"Real, below {CONDITIONS[name]}"] = cell(gains, ".1%")
+    fresh = [row for x in reports for row in x["by_overlap"] if row["alpha"] == LITTLE_OVERLAP]
+    label = f"Bits saved against the plain model, at an overlap of at most {LITTLE_OVERLAP:.0%}"
+    return cells | {label: cell([row["gain_over_baseline"] for row in fresh], ".1%")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("out", type=Path)
+    parser.add_argument("words", nargs="*", help="a corpus, and overrides")
+    parser.add_argument("--seeds", type=int, default=3, help="at equal tokens")
+    parser.add_argument("--minutes", type=float, default=10, help="at equal time; 0 skips that")
+    parser.add_argument("--plain-lr", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3])
+    arguments = parser.parse_intermixed_args()
+    if arguments.seeds < 1:
+        parser.error("--seeds must be at least 1")
+    out, words = arguments.out, arguments.words
+    columns = {"Equal tokens": column(at_equal_tokens(out, words, arguments.seeds))}
+    if arguments.minutes:
+        overrides = [word for word in words if "=" in word and not Path(word).exists()]
+        report = at_equal_time(out, overrides, arguments.minutes, arguments.plain_lr)
+        columns["Equal time"] = column([report])
+    print("| |", " | ".join(columns), "|")
+    print("|---" * (len(columns) + 1) + "|")
+    for label in columns["Equal tokens"]:
+        print("|", " | ".join([label, *(cells[label] for cells in columns.values())]), "|")
+
+
+if __name__ == "__main__":
+    main()
