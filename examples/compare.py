@@ -51,7 +51,9 @@ def at_equal_time(out: Path, overrides: list[str], minutes: float, rates: list[f
 
     model = train("retro")
     plain = [train(f"plain-{rate:g}", PLAIN, f"optimizer.lr={rate}") for rate in rates]
-    reports = [json.loads(retro("eval", model, "--db", db, "--baseline", x, "--json")) for x in plain]
+    reports = [
+        json.loads(retro("eval", model, "--db", db, "--baseline", x, "--json")) for x in plain
+    ]
     return min(reports, key=lambda report: report["baseline"]["loss"])
 
 

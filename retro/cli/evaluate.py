@@ -146,7 +146,9 @@ def _present(summary: dict[str, Any], scores: Scores, arguments: Namespace) -> N
         write_report(arguments.report, summary, scores, metrics)
     parts = [tables.as_text(tables.score_rows(summary)), tables.verdict(summary)]
     if summary["bytes"]:  # which tokens imported without a tokenizer do not have
-        parts.append("Bits per byte by overlap with the training text, and gains with 95% intervals:")
+        parts.append(
+            "Bits per byte by overlap with the training text, and gains with 95% intervals:"
+        )
         parts.append(tables.as_text(tables.overlap_rows(summary)))
     parts += [*map(tables.as_text, tables.sweep_tables(summary)), *summary["warnings"]]
     show(arguments.json, summary, "\n\n".join(parts))

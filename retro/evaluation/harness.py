@@ -55,7 +55,7 @@ class RetroLM(TemplateLM):
         super().__init__()
         # lm-eval's command asks for a GPU unless it is told otherwise.
         place = torch.device(device) if device and torch.cuda.is_available() else None
-        self.model = load_for_inference(pretrained, precision and str(precision), device=place)
+        self.model = load_for_inference(pretrained, str(precision or ""), device=place)
         self._device, config = self.model.device, self.model.config
         self.db = db if isinstance(db, Database | None) else Database.open(db)
         if self.db:
@@ -74,7 +74,9 @@ class RetroLM(TemplateLM):
             f"of {self._unit}, and stride must not be the larger",
         )
         is_automatic = str(batch_size).startswith("auto")
-        self.batch_size = int(max_batch_size or _AUTOMATIC_BATCH_SIZE if is_automatic else batch_size)
+        self.batch_size = int(
+            max_batch_size or _AUTOMATIC_BATCH_SIZE if is_automatic else batch_size
+        )
 
     @property
     def eot_token_id(self) -> int:
@@ -96,7 +98,9 @@ class RetroLM(TemplateLM):
             context = context or [self.prefix_token_id]
             return aligned(self.model.config, context) if self.align else context
 
-        results = self._score([(padded(context), rest) for _, context, rest in requests], disable_tqdm)
+        results = self._score(
+            [(padded(context), rest) for _, context, rest in requests], disable_tqdm
+        )
         for (key, *_), result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood", key, result)
         return results

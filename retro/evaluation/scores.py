@@ -114,7 +114,7 @@ def _windows_of(store: TokenStore, length: int, stride: int) -> Array:
         for first, count in zip(store.first_chunk.tolist(), inputs.tolist(), strict=False)
         for window in sliding_windows(0, count, length, stride)
     )
-    windows = np.fromiter(each, np.dtype((np.int64, 3)))
+    windows: Array = np.fromiter(each, np.dtype((np.int64, 3)))
     return windows[np.argsort(windows[:, 0] - windows[:, 2], kind="stable")]
 
 

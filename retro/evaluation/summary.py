@@ -77,7 +77,9 @@ def estimates(totals: Mapping[str, Array]) -> dict[str, Any]:
     size, _ = nats.pop("bytes"), nats.pop("tokens")
     with np.errstate(divide="ignore", invalid="ignore"):
         figures = {name: x / math.log(2) / size for name, x in nats.items()}
-        figures |= {name: 1 - nats["retrieval"] / nats[x] for name, x in _GAINS.items() if x in nats}
+        figures |= {
+            name: 1 - nats["retrieval"] / nats[x] for name, x in _GAINS.items() if x in nats
+        }
 
     def interval(resampled: Array) -> list[float] | None:
         finite = resampled[np.isfinite(resampled)]

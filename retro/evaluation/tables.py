@@ -55,7 +55,9 @@ def overlap_rows(summary: dict[str, Any], with_intervals: bool = False) -> list[
             return "-"
         show = "{:.1%}".format if is_gain else _bits
         has_interval = interval and (is_gain or with_intervals)
-        return show(row[name]) + (" ({} to {})".format(*map(show, interval)) if has_interval else "")
+        return show(row[name]) + (
+            " ({} to {})".format(*map(show, interval)) if has_interval else ""
+        )
 
     rows = summary["by_overlap"]
     names = [name for name in _OVERLAP_COLUMNS if name in rows[0]]

@@ -60,7 +60,9 @@ def test_scores_equal_a_direct_calculation(model, database, tmp_path):
         assert last[condition] == pytest.approx(summary[condition]["bits_per_byte"])
 
 
-@given(st.integers(0, 40), st.integers(0, 40), st.integers(1, 4), st.integers(1, 4), st.integers(0, 3))
+@given(
+    st.integers(0, 40), st.integers(0, 40), st.integers(1, 4), st.integers(1, 4), st.integers(0, 3)
+)
 def test_windows_score_every_position_once_with_context(first, count, unit, steps, spare):
     stride, length = unit * steps, unit * (steps + spare)
     windows = list(sliding_windows(first, first + count, length, stride, unit))
@@ -81,7 +83,9 @@ def test_each_token_has_the_loss_of_its_window(model, database, stride):
             chunks = first + np.arange(start // 8, end // 8)
             ids = torch.tensor(table.neighbors(chunks, model.config.num_neighbors)).clamp(min=0)
             logits = model(tokens[None, start:end], ids[None]).logits[0, scored - start :]
-            expected += cross_entropy(logits, tokens[scored + 1 : end + 1], reduction="none").tolist()
+            expected += cross_entropy(
+                logits, tokens[scored + 1 : end + 1], reduction="none"
+            ).tolist()
         found = scores.losses["retrieval"][first:last][scores.is_scored[first:last]]
         assert found == pytest.approx(expected, abs=1e-4)
     assert not scores.losses["retrieval"][~scores.is_scored].any()

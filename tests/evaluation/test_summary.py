@@ -61,7 +61,9 @@ def test_planted_documents_raise_the_gain_and_a_warning(trained, database, tmp_p
     ignoring = settings(near_duplicates="ignore", validation_fraction=0.25)
     db = prepare(corpus, tmp_path / "db", ignoring, database.tokenizer)
     held_out = list(texts_in(db.table("validation").text).values())
-    others = db.join([Document(f"x{n}", x) for n, x in enumerate(held_out[10:])], tmp_path / "other")
+    others = db.join(
+        [Document(f"x{n}", x) for n, x in enumerate(held_out[10:])], tmp_path / "other"
+    )
     low, high = summarize(score(RetroModel.from_pretrained(trained), others))["by_overlap"][1][
         "intervals"
     ]["gain"]

@@ -1,6 +1,6 @@
-import math
 """The modules with a plain Trainer."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -12,7 +12,7 @@ from retro import RetroError, RetroModel
 from retro.config import OptimizerConfig, ParallelConfig
 from retro.parallel.groups import Groups
 from retro.training import DataConfig, MegatronStrategy, RetroDataModule, RetroModule
-from tests.helpers import packed_losses, ROOT, run_python, small_config
+from tests.helpers import ROOT, packed_losses, run_python, small_config
 from tests.ranks import on_ranks
 
 DATA = DataConfig(sequence_length=32, global_batch_size=4, micro_batch_size=2)
