@@ -55,7 +55,8 @@ class RetroLM(TemplateLM):
         super().__init__()
         # lm-eval's command asks for a GPU unless it is told otherwise.
         place = torch.device(device) if device and torch.cuda.is_available() else None
-        self.model = load_for_inference(pretrained, str(precision or ""), device=place)
+        chosen = None if precision is None else str(precision)
+        self.model = load_for_inference(pretrained, chosen, device=place)
         self._device, config = self.model.device, self.model.config
         self.db = db if isinstance(db, Database | None) else Database.open(db)
         if self.db:

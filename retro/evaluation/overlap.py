@@ -23,23 +23,24 @@ def longest_shared_runs(chunks: Array, neighbors: Array) -> Array:
 
 
 def chunk_overlaps(table: NeighborTable) -> Array:
-    """For each chunk, its longest run shared with any of its stored neighbours, over m."""
-    store = table.text
-    runs = [
-        longest_shared_runs(
-            store.read(store.places(chunks), store.chunk_size), table.neighbors(chunks, table.width)
-        )
-        for chunks in store.chunk_batches(_TOKENS_PER_PASS)
-    ]
-    overlaps: Array = np.concatenate(runs) / store.chunk_size
-    return overlaps
+    """For each chunk, its longest run shared with any of its stored neighbours, over its length.
+
+    Over m, a document's short last chunk would pass for new text even if it were a copy.
+    """
+    store, overlaps = table.text, []
+    for chunks in store.chunk_batches(_TOKENS_PER_PASS):
+        tokens = store.read(store.places(chunks), store.chunk_size)
+        runs = longest_shared_runs(tokens, table.neighbors(chunks, table.width))
+        overlaps.append(runs / (tokens != ABSENT).sum(axis=1))
+    return np.concatenate(overlaps)
 
 
 def leakage(table: NeighborTable, overlaps: Array) -> dict[str, Any]:
     """The documents that the training text has as they are, or for the most part, longest first."""
     text, source = table.text, table.source
-    documents = text.places(np.flatnonzero(overlaps == 1))[:, 0]
-    copied = np.bincount(documents, minlength=text.num_documents) * text.chunk_size
+    documents, offsets = text.places(np.flatnonzero(overlaps == 1)).T
+    lengths = (text.lengths[documents] - offsets).clip(max=text.chunk_size)
+    copied = np.bincount(documents, lengths, minlength=text.num_documents)
     is_known = np.isin(text.digests, source.digests[source.present])
     leaked = np.flatnonzero((2 * copied > text.lengths) | (is_known & (text.lengths > 0)))
     longest = leaked[np.argsort(-text.lengths[leaked], kind="stable")[:_EXAMPLES]]

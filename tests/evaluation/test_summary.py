@@ -46,7 +46,8 @@ def test_each_threshold_counts_the_chunks_that_a_string_search_keeps(trained, da
     for number, chunk in enumerate(map(spelt, scores.tokens)):
         near = [spelt(row) for row in table.neighbors(np.array(number), 10)]
         runs = (chunk[start:end] for end in range(9) for start in range(end + 1))
-        overlaps.append(max(len(run) for run in runs if any(run in text for text in near)) / 8)
+        longest = max(len(run) for run in runs if any(run in text for text in near))
+        overlaps.append(longest / len(chunk))
     assert chunk_overlaps(table).tolist() == overlaps
     for row in summarize(scores)["by_overlap"]:
         kept = np.array(overlaps) <= row["alpha"]
