@@ -164,6 +164,12 @@ class RetroConfig(Settings):
         return bool(self.cross_attention_layers)
 
     @property
+    def encodes_tokens_alone(self) -> bool:
+        """Whether a neighbour's token has the same encoding wherever it stands."""
+        varied = self.encoder_num_layers, self.learned_positions, self.neighbor_ranks, self.dropout
+        return not any(varied)
+
+    @property
     def max_length(self) -> int | None:
         """Of an input, if there is a limit."""
         return min(filter(None, (self.learned_positions, self.attention_window)), default=None)

@@ -12,6 +12,7 @@ from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
 from retro.model.weights import copying_weights, cross_attention_weights
 from retro.ops.attention import attention
+from retro.ops.blocks import wide_dtype
 from retro.ops.chunks import MAX_MATCH
 from retro.ops.rotary import Rotation, rotate
 from retro.parallel.collectives import own_shard
@@ -95,18 +96,22 @@ class ChunkedCrossAttention(CrossAttention):
     def forward(self, x: Tensor, context: Context, encoded: Tensor | None) -> Tensor:
         """`x` [b, n, hidden] and `encoded` [c, r, l, encoder's hidden] -> [b, n, hidden]
 
-        The result is zero where a position has nothing to read.
+        Where a token's encoding is the same in any place, `encoded` may be a table [vocabulary,
+        encoder's hidden]. The result is zero where a position has nothing to read.
         """
         neighbors = context.neighbors
         if neighbors is None:
             return self._unread(x).expand_as(x)
-        keys_and_values = neighbors.keys_and_values(
-            self.layer, lambda: self.project(encoded, neighbors.new_real, neighbors.key_rotation)
-        )
+
+        def project() -> KeysAndValues:
+            if encoded is not None and encoded.ndim == 2:
+                return self._look_up(encoded, neighbors)
+            return self.project(encoded, neighbors.new_real, neighbors.key_rotation)
+
         attended = self.attend(
             neighbors.to_windows(self.queries(x)),  # which has gathered any split positions
             neighbors.query_rotation,
-            keys_and_values,
+            neighbors.keys_and_values(self.layer, project),
             neighbors.real,
             self._score_bias(neighbors),
         )
@@ -125,6 +130,25 @@ class ChunkedCrossAttention(CrossAttention):
             previous = F.pad((key * real[..., None, None])[:, :, :-1], (0, 0, 0, 0, 1, 0))
             key = torch.lerp(key, previous, self.key_gate.sigmoid().to(key.dtype))
         return rotate(key, rotation).flatten(1, 2), value.flatten(1, 2)
+
+    def _look_up(self, table: Tensor, neighbors: Neighbors) -> KeysAndValues:
+        """What `project` gives for each token's row of `table`, with each row projected once."""
+        keys, values = self._keys_and_values(table)
+        dtype, ids = keys.dtype, neighbors.new_ids * neighbors.new_real
+
+        def rows(source: Tensor, numbers: Tensor) -> Tensor:
+            wide = source.flatten(1).to(wide_dtype(source))  # as a row's gradient is a long sum
+            return F.embedding(numbers, wide).unflatten(-1, source.shape[1:])
+
+        if self.key_gate is None:
+            key = rows(keys, ids)
+        else:
+            gate, nothing = self.key_gate.sigmoid(), len(table)
+            previous = F.pad(ids.where(neighbors.new_real, nothing), (1, -1), value=nothing)
+            key = rows(keys * (1 - gate), ids)
+            key = key + rows(F.pad(keys * gate, (0, 0, 0, 0, 0, 1)), previous)
+        key, value = rotate(key.to(dtype), neighbors.key_rotation), rows(values, ids).to(dtype)
+        return key.flatten(1, 2), value.flatten(1, 2)
 
     def attend(
         self,

@@ -221,8 +221,16 @@ class RetroModel(nn.Module):
         if not len(chunk_states):
             return None
         ids = neighbors.new_ids
+        if ids.numel() > self.config.vocab_size and self._encodes_tokens_alone:
+            ids = torch.arange(self.config.vocab_size, device=ids.device)
         embedded = self._embed(ids, torch.arange(ids.shape[-1], device=ids.device))
         return self.encoder(embedded, neighbors.new_real, chunk_states, neighbors.new_real_context)
+
+    @property
+    def _encodes_tokens_alone(self) -> bool:
+        """Whether a table of the vocabulary can stand for the encoded neighbours."""
+        is_split = self.groups.pipeline.size > 1 or self.groups.sequence.size > 1
+        return self.config.encodes_tokens_alone and not is_split
 
     def _log_likelihood(
         self, hidden: Tensor, targets: Tensor, candidates: Candidates | None

@@ -9,7 +9,7 @@ import torch
 from retro import RetroModel
 from retro.attention.local import LocalContext, LocalNeighbors
 from retro.ops import reference
-from tests.helpers import AIDS, lively_model, random_inputs, small_config
+from tests.helpers import AIDS, awkward_inputs, gradients, lively_model, random_inputs, small_config
 
 
 def match_length(text, neighbor, index):
@@ -73,3 +73,29 @@ def test_the_aids_start_as_described():
     x, real = torch.randn(2, 2, 8, 16), torch.ones(2, 2, 8, dtype=torch.bool)
     encoded = model.encoder(x, real, torch.randn(2, 4, 16), real[:, 0, :4])
     torch.testing.assert_close(encoded, model.encoder.norm(x))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        AIDS | {"neighbor_ranks": 0},
+        {"shifted_keys": True, "num_kv_heads": 2, "encoder_hidden_size": 8},
+        {"shifted_keys": True, "learned_positions": 18, "sequence_length": 16},
+        {"neighbor_ranks": 2},
+    ],
+)
+def test_a_table_of_the_vocabulary_gives_what_encoding_each_token_does(options, monkeypatch):
+    model, rows = lively_model(encoder_num_layers=0, **options), []
+    model.encoder.register_forward_hook(lambda _, __, x: rows.append(x.shape[:-1].numel()))
+    inputs = awkward_inputs(model.config)
+
+    def run():
+        output = model(*inputs)
+        return output.logits, gradients(output.loss, model)
+
+    found = run()
+    monkeypatch.setattr(RetroModel, "_encodes_tokens_alone", False)
+    torch.testing.assert_close(found, run(), atol=1e-5, rtol=1e-4)
+    varies = options.get("learned_positions") or options.get("neighbor_ranks")
+    assert rows == [inputs[1].numel() if varies else model.config.vocab_size, inputs[1].numel()]
