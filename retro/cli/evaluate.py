@@ -33,6 +33,8 @@ from retro.retrieval.pairs import PairSequences
 def run(arguments: Namespace) -> None:
     report = arguments.report
     require(not (report and report.is_dir()), f"--report {report} is a folder; name a file")
+    for above in report.parents if report else ():
+        require(not above.is_file(), f"--report {report} is inside the file {above}; name another")
     database = Database.open(arguments.db).pinned() if arguments.db else None
     corpus = corpus_of(arguments.data, arguments)
     pairs = read_pairs(corpus)
@@ -43,7 +45,8 @@ def run(arguments: Namespace) -> None:
         size = database.chunk_size if database else 1
         require(
             tokens > 0 and tokens % size == 0,
-            f"{flag_of(name)} is {tokens}; it must be a multiple of the chunk size, {size}",
+            f"{flag_of(name)} is {tokens}; it must be a positive multiple of the chunk size, "
+            f"{size}",
         )
     stored = _opened(arguments.model, database, arguments)
     baseline = _opened(arguments.baseline, database, arguments) if arguments.baseline else None
@@ -118,7 +121,10 @@ def _score_text(
             other = score(load(baseline), table, arguments.stride, conditions=["retrieval"])
         wait_for_all(ranks.world)  # before the joined text is removed
         if groups.data.rank == groups.tensor.rank == 0:
-            _present(summarize(scores, other, sweeps), scores, arguments)
+            summary = summarize(scores, other, sweeps)
+            _print(summary, stored.config.retrieves, arguments)  # first, so that it is never lost
+            if arguments.report:
+                _write_report(summary, scores, arguments)
 
 
 def _sweeps(
@@ -137,14 +143,17 @@ def _sweeps(
     return plan_sweeps(stored.config, table, search_part if database.has_own_neighbors else None)
 
 
-def _present(summary: dict[str, Any], scores: Scores, arguments: Namespace) -> None:
-    if arguments.report:
-        from retro.training.metrics import read_metrics  # imports Lightning, which is slow
+def _write_report(summary: dict[str, Any], scores: Scores, arguments: Namespace) -> None:
+    from retro.training.metrics import read_metrics  # imports Lightning, which is slow
 
-        runs = {"retro": arguments.model, "baseline": arguments.baseline}
-        metrics = {name: read_metrics(Path(x, "metrics.csv")) for name, x in runs.items() if x}
-        write_report(arguments.report, summary, scores, metrics)
-    parts = [tables.as_text(tables.score_rows(summary)), tables.verdict(summary)]
+    runs = {"retro": arguments.model, "baseline": arguments.baseline}
+    metrics = {name: read_metrics(Path(x, "metrics.csv")) for name, x in runs.items() if x}
+    write_report(arguments.report, summary, scores, metrics)
+
+
+def _print(summary: dict[str, Any], retrieves: bool, arguments: Namespace) -> None:
+    verdict = tables.verdict(summary) if retrieves else "This model does not retrieve."
+    parts = [tables.as_text(tables.score_rows(summary)), verdict]
     if summary["bytes"]:  # which tokens imported without a tokenizer do not have
         parts.append(
             "Bits per byte by overlap with the training text, and gains with 95% intervals:"

@@ -92,6 +92,7 @@ def _check_settings(arguments: Namespace, values: dict[str, Any]) -> None:
     database = database_settings(arguments)
     require(database.validation_fraction, "quickstart needs a --validation-fraction above 0")
     config = RunConfig.from_dict(settings, {"chunk_size": database.chunk_size})
+    require(not config.minutes, "quickstart compares at equal tokens; for minutes, use retro train")
     make_trainer(config, arguments.out, loggers=[])
 
 

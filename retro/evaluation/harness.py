@@ -1,5 +1,6 @@
 """The model `retro` for lm-eval. Run as a module, this is lm-eval's command with it registered."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.evaluation.windows import sliding_windows
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams
@@ -53,6 +54,9 @@ class RetroLM(TemplateLM):
         device: str | None = None,
     ) -> None:
         super().__init__()
+        if str(batch_size).startswith("auto"):
+            batch_size = max_batch_size or _AUTOMATIC_BATCH_SIZE
+        self.batch_size = _count("batch_size", batch_size)
         # lm-eval's command asks for a GPU unless it is told otherwise.
         place = torch.device(device) if device and torch.cuda.is_available() else None
         chosen = None if precision is None else str(precision)
@@ -66,17 +70,15 @@ class RetroLM(TemplateLM):
         require(tokenizer, "the model has no tokenizer; give a db that has it")
         self.tokenizer: Any = tokenizer
         self._unit = config.chunk_size if self.db else 1
-        self.max_length = max_length or config.sequence_length // self._unit * self._unit
-        self.stride, self.align = stride or self.max_length, align and self.db is not None
+        whole_units = config.sequence_length // self._unit * self._unit
+        self.max_length = whole_units if max_length is None else _count("max_length", max_length)
+        self.stride = self.max_length if stride is None else _count("stride", stride)
+        self.align = align and self.db is not None
         require(
-            0 < self.stride <= self.max_length
+            self.stride <= self.max_length
             and self.stride % self._unit == self.max_length % self._unit == 0,
             f"max_length is {self.max_length} and stride is {self.stride}; both must be multiples "
             f"of {self._unit}, and stride must not be the larger",
-        )
-        is_automatic = str(batch_size).startswith("auto")
-        self.batch_size = int(
-            max_batch_size or _AUTOMATIC_BATCH_SIZE if is_automatic else batch_size
         )
 
     @property
@@ -92,16 +94,20 @@ class RetroLM(TemplateLM):
         tokens: list[int] = self.tokenizer.encode(string)
         return tokens if add_special_tokens is False else begun(self.model.config, tokens)
 
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        start, rest = super()._encode_pair(context, continuation)
+        # One that has merged into its context's last token would otherwise be certain.
+        return start, rest or self.tokenizer.encode(continuation)
+
+    def _padded(self, context: list[int]) -> list[int]:
+        context = context or [self.prefix_token_id]
+        return aligned(self.model.config, context) if self.align else context
+
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        def padded(context: list[int]) -> list[int]:
-            context = context or [self.prefix_token_id]
-            return aligned(self.model.config, context) if self.align else context
-
-        results = self._score(
-            [(padded(context), rest) for _, context, rest in requests], disable_tqdm
-        )
+        pairs = [(self._padded(context), rest) for _, context, rest in requests]
+        results = self._score(pairs, disable_tqdm)
         for (key, *_), result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood", key, result)
         return results
@@ -109,7 +115,7 @@ class RetroLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        pairs = [([self.prefix_token_id], self.tokenizer.encode(x.args[0])) for x in requests]
+        pairs = [(self._padded([]), self.tokenizer.encode(x.args[0])) for x in requests]
         results = [total for total, _ in self._score(pairs, disable_tqdm)]
         for request, result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, result)
@@ -174,6 +180,12 @@ class RetroLM(TemplateLM):
         return self.model(*(torch.from_numpy(x).to(self.model.device) for x in inputs)).logits
 
 
+def _count(name: str, value: int | str) -> int:
+    is_count = str(value).isdecimal() and int(value) > 0
+    require(is_count, f"{name} is {value!r}; it must be a whole number above 0")
+    return int(value)
+
+
 def _sampling(options: dict[str, Any]) -> SamplingParams:
     options = dict(normalize_gen_kwargs(options))
     del options["do_sample"]  # the temperature is 0 without it
@@ -186,4 +198,8 @@ def _sampling(options: dict[str, Any]) -> SamplingParams:
 if __name__ == "__main__":
     from lm_eval.__main__ import cli_evaluate
 
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except RetroError as error:
+        print("retro: error:", error, file=sys.stderr)
+        sys.exit(2)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from retro.data.arrays import ABSENT, Array
+from retro.retrieval.duplicates import joined, relate
 from retro.retrieval.neighbors import NeighborTable
 
 _TOKENS_PER_PASS = 1 << 15
@@ -25,24 +26,35 @@ def longest_shared_runs(chunks: Array, neighbors: Array) -> Array:
 def chunk_overlaps(table: NeighborTable) -> Array:
     """For each chunk, its longest run shared with any of its stored neighbours, over its length.
 
-    Over m, a document's short last chunk would pass for new text even if it were a copy.
+    Over m, a document's short last chunk would pass for new text even if it were a copy. Those of
+    a document that the training text holds all have 1, as the search for neighbours hides it.
     """
-    store, overlaps = table.text, []
+    store, is_known, overlaps = table.text, _known_documents(table), []
     for chunks in store.chunk_batches(_TOKENS_PER_PASS):
-        tokens = store.read(store.places(chunks), store.chunk_size)
+        places = store.places(chunks)
+        tokens = store.read(places, store.chunk_size)
         runs = longest_shared_runs(tokens, table.neighbors(chunks, table.width))
-        overlaps.append(runs / (tokens != ABSENT).sum(axis=1))
+        overlaps.append(np.where(is_known[places[:, 0]], 1, runs / (tokens != ABSENT).sum(axis=1)))
     return np.concatenate(overlaps)
+
+
+def _known_documents(table: NeighborTable) -> Array:
+    """Whether the training text has each document, or a near-duplicate of it."""
+    text, source = table.text, table.source
+    is_known = np.isin(text.digests, source.digests[source.present])
+    if text.signatures and source.signatures:
+        theirs, own = relate(source.signatures, joined(text.signatures), removed=source.removed)
+        is_known |= np.isin(own, theirs)
+    return is_known
 
 
 def leakage(table: NeighborTable, overlaps: Array) -> dict[str, Any]:
     """The documents that the training text has as they are, or for the most part, longest first."""
-    text, source = table.text, table.source
+    text = table.text
     documents, offsets = text.places(np.flatnonzero(overlaps == 1)).T
     lengths = (text.lengths[documents] - offsets).clip(max=text.chunk_size)
     copied = np.bincount(documents, lengths, minlength=text.num_documents)
-    is_known = np.isin(text.digests, source.digests[source.present])
-    leaked = np.flatnonzero((2 * copied > text.lengths) | (is_known & (text.lengths > 0)))
+    leaked = np.flatnonzero(2 * copied > text.lengths)
     longest = leaked[np.argsort(-text.lengths[leaked], kind="stable")[:_EXAMPLES]]
     return {
         "documents": len(leaked),

@@ -52,13 +52,23 @@ def summarize(
             for key, points in (sweeps or {}).items()
         },
         "leakage": leaks,
-        "warnings": leakage_warnings(leaks),
+        "warnings": leakage_warnings(leaks) + _window_warnings(scores, baseline),
         "documents": store.num_present,
         "tokens": count,
         "bytes": size,
         "sequence_length": scores.sequence_length,
         "stride": scores.stride,
     }
+
+
+def _window_warnings(scores: Scores, baseline: Scores | None) -> list[str]:
+    if not baseline or baseline.sequence_length == scores.sequence_length:
+        return []
+    return [
+        f"The baseline was scored in windows of {baseline.sequence_length} tokens and the model in "
+        f"windows of {scores.sequence_length}, which also moves the gain. Give both the same with "
+        "--sequence-length."
+    ]
 
 
 def estimates(totals: Mapping[str, Array]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 
+from retro.errors import RetroError
 from retro.storage import write_text
 
 COLUMNS = (
@@ -76,9 +77,12 @@ def publish(module: pl.LightningModule, metrics: dict[str, float]) -> None:
 
 def read_metrics(path: Path) -> list[dict[str, float]]:
     """The rows of a `metrics.csv`, without empty cells or a last line that a kill cut short."""
-    text = path.read_text(encoding="utf-8") if path.exists() else ""
-    rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
-    return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+    except (ValueError, TypeError, csv.Error) as error:
+        raise RetroError(f"{path} is not as training wrote it; move it away") from error
 
 
 class MetricsFile(Logger):

@@ -82,6 +82,8 @@ def train(
             if material:
                 kind = "text" if corpus else "prompts with completions"
                 log.info("Reading --data as %s", kind)
+            if config.minutes:
+                log.info("Training for %g minutes, in place of trainer.max_steps", config.minutes)
             places = {"db": database and str(database.path), "init": initial and initial.name}
             resolved = {**places, "logger": logger_settings, **config.to_dict()}
             write_text(out / "config.yaml", yaml.safe_dump(resolved, sort_keys=False))
@@ -104,6 +106,8 @@ def train(
         trainer.strategy.barrier()  # so that no replica ends before the model is written
         if trainer.is_global_zero:
             log.info("Saved %s after %d steps", out / "model", trainer.global_step)
+            if config.minutes and trainer.global_step <= config.optimizer.warmup_steps:
+                log.warning("The time ran out during the warm-up; lower optimizer.warmup_steps")
 
 
 def _data_module(

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import pytest
 from lm_eval.api.instance import Instance
@@ -59,8 +60,24 @@ def test_the_database_helps_and_what_cannot_be_done_is_refused(trained, database
     for options, reason in (({"num_beams": 2}, "num_beams"), ({"max_gen_toks": 32}, "no room")):
         with pytest.raises(RetroError, match=reason):
             ask(reading, "generate_until", [("abc", options)])
-    with pytest.raises(RetroError, match="multiples of 8"):
-        RetroLM(trained, database, stride=12)
+    for name, value in (("stride", 12), ("stride", 0), ("max_length", "a"), ("batch_size", -1)):
+        with pytest.raises(RetroError, match=f"{name} is"):
+            RetroLM(trained, database, **{name: value})
+
+
+def test_a_whole_text_is_read_in_the_chunks_of_training(trained, database):
+    model, tokens = RetroLM(trained, database), database.tokenizer.encode(TEXTS[0])
+    with mock.patch.object(database, "search_chunks", wraps=database.search_chunks) as search:
+        ask(model, "loglikelihood_rolling", [(TEXTS[0],)])
+    assert tokens[:8] in [row for call in search.call_args_list for row in call.args[0].tolist()]
+
+
+def test_a_continuation_that_merges_with_its_context_is_still_scored(llama):
+    model = RetroLM(llama)
+    word = next(
+        x for x in TEXTS[0].split() if len(model.tok_encode(x)) <= len(model.tok_encode(x[:-1]))
+    )
+    assert ask(model, "loglikelihood", [(word[:-1], word[-1])])[0][0] < 0
 
 
 @pytest.mark.skipif(not os.environ.get("RETRO_DOWNLOAD"), reason="set RETRO_DOWNLOAD=1")

@@ -15,7 +15,7 @@ from retro import RetroModel
 from retro.data.corpus import Document
 from retro.evaluation import scores as scores_module
 from retro.evaluation.overlap import longest_shared_runs
-from retro.evaluation.passage import extreme_passages
+from retro.evaluation.passage import Piece, ShownChunk, ShownPassage, extreme_passages
 from retro.evaluation.report import write_report
 from retro.evaluation.scores import CONDITIONS, score
 from retro.evaluation.summary import summarize
@@ -143,6 +143,16 @@ def test_the_report_shows_users_text_as_text(model, database, tmp_path):
     assert "&lt;img src=x&gt;" in page
     assert "<polyline" in page
     assert not [mark for mark in ("<script", "<img", "<link", "http") if mark in page]
+
+
+def test_the_report_escapes_passages_and_their_neighbours(model, database, tmp_path):
+    pieces = [Piece("<script>", 0), Piece("<img>", 1)]
+    shown = ShownPassage("<link>", 1.0, [ShownChunk(pieces, [("<link>", pieces)])])
+    scores = score(model, database.table("validation"))
+    with mock.patch("retro.evaluation.passage.extreme_passages", return_value=([shown], [])):
+        write_report(tmp_path / "page.html", summarize(scores), scores, {})
+    page = (tmp_path / "page.html").read_text()
+    assert [page.count(f"&lt;{name}&gt;") for name in ("script", "img", "link")] == [2, 2, 2]
 
 
 def evaluate_in_small_batches(*words):

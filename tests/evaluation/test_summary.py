@@ -1,5 +1,6 @@
 import math
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -65,9 +66,8 @@ def test_planted_documents_raise_the_gain_and_a_warning(trained, database, tmp_p
     others = db.join(
         [Document(f"x{n}", x) for n, x in enumerate(held_out[10:])], tmp_path / "other"
     )
-    low, high = summarize(score(RetroModel.from_pretrained(trained), others))["by_overlap"][1][
-        "intervals"
-    ]["gain"]
+    rows = summarize(score(RetroModel.from_pretrained(trained), others))["by_overlap"]
+    low, high = rows[1]["intervals"]["gain"]  # two tokens in a chunk of 8, as 0.125 is in one of 16
     command = "eval", trained, "--db", db.path, "--precision", 32, "--json"
     before = run_command(*command).json()
     db.add({f"planted-{number}": text for number, text in enumerate(held_out[:10])})
@@ -115,8 +115,31 @@ def test_sweeps_and_a_baseline_are_in_every_table(trained, database, tmp_path):
     assert run_command(*command, "--sweep").stdout.count("Baseline") == 4
 
 
-def test_the_training_text_itself_is_named_as_leakage(trained, database, tmp_path):
+@pytest.mark.parametrize("ending", ["", "\n# x\n"])
+def test_training_text_is_leakage_and_never_counts_as_new(trained, database, tmp_path, ending):
     name = database.table("train").text.document_id(0)
-    (tmp_path / "copy.txt").write_text(dict(documents())[name])
-    result = run_command("eval", trained, "--db", database.path, "--data", tmp_path / "copy.txt")
-    assert "Possible leakage: 100%" in result.stdout
+    (tmp_path / "copy.txt").write_text(dict(documents())[name] + ending)
+    command = "eval", trained, "--db", database.path, "--data", tmp_path / "copy.txt"
+    assert "Possible leakage: 100%" in run_command(*command).stdout
+    rows = run_command(*command, "--json").json()["by_overlap"]
+    assert [row["chunk_fraction"] for row in rows] == [0, 0, 0, 0, 1]
+
+
+def test_a_baseline_in_other_windows_is_named(trained, database):
+    model, table = RetroModel.from_pretrained(trained), database.table("validation")
+    scores = score(model, table)
+    usual = summarize(scores, scores)["warnings"]
+    *same, warning = summarize(scores, replace(scores, sequence_length=8))["warnings"]
+    assert same == usual
+    assert "windows of 8 tokens" in warning
+
+
+def test_a_report_that_cannot_be_written_loses_no_scores(trained, database, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / "metrics.csv").write_text("step;train_loss\n1;2,5\n")
+    command = "eval", run, "--db", database.path, "--no-sweep", "--report"
+    early = run_command(*command, run / "metrics.csv/page.html")
+    assert (early.status, early.stdout, "inside the file" in early.stderr) == (2, "", True)
+    late = run_command(*command, tmp_path / "page.html")
+    assert (late.status, "metrics.csv" in late.stderr) == (2, True)
+    assert "With real neighbours" in late.stdout
