@@ -27,7 +27,6 @@ optimizer:
   warmup_steps: 750
   decay: linear
   final_lr_ratio: 0.02
-  muon: false
   apex: false
 
 parallel:

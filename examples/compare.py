@@ -7,7 +7,9 @@ Words such as model.num_neighbors=2 are overrides for every run. Run it again to
 """
 
 import argparse
+import csv
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -33,6 +35,12 @@ def retro(*words: object) -> str:
     return done.stdout
 
 
+def trained(run: Path) -> str:
+    with (run / "metrics.csv").open(encoding="utf-8") as file:
+        *_, last = csv.DictReader(file)
+    return f"{int(last['step']):,} steps in {float(last['seconds']):.0f} s"
+
+
 def at_equal_tokens(out: Path, words: list[str], seeds: int) -> list[Report]:
     return [
         json.loads(retro("quickstart", *words, f"seed={n}", "--out", out / f"seed-{n}", "--json"))
@@ -40,8 +48,10 @@ def at_equal_tokens(out: Path, words: list[str], seeds: int) -> list[Report]:
     ]
 
 
-def at_equal_time(out: Path, overrides: list[str], minutes: float, rates: list[float]) -> Report:
-    """The plain model is trained at each of `rates`, and its best run counts."""
+def at_equal_time(
+    out: Path, overrides: list[str], minutes: float, rates: list[float]
+) -> tuple[Report, list[str]]:
+    """The report against the best of the plain model's `rates`, and a line on each run."""
     db = out / "seed-0/db"
 
     def train(name: str, *own: str) -> Path:
@@ -50,11 +60,13 @@ def at_equal_time(out: Path, overrides: list[str], minutes: float, rates: list[f
         return run
 
     model = train("retro")
-    plain = [train(f"plain-{rate:g}", PLAIN, f"optimizer.lr={rate}") for rate in rates]
-    reports = [
-        json.loads(retro("eval", model, "--db", db, "--baseline", x, "--json")) for x in plain
-    ]
-    return min(reports, key=lambda report: report["baseline"]["loss"])
+    reports, lines = [], [f"RETRO took {trained(model)}."]
+    for rate in rates:
+        plain = train(f"plain-{rate:g}", PLAIN, f"optimizer.lr={rate}")
+        reports.append(json.loads(retro("eval", model, "--db", db, "--baseline", plain, "--json")))
+        reached = f"a perplexity of {reports[-1]['baseline']['perplexity']:.2f}"
+        lines.append(f"At a rate of {rate:g}, the plain model took {trained(plain)} to {reached}.")
+    return min(reports, key=lambda report: report["baseline"]["loss"]), lines
 
 
 def column(reports: list[Report]) -> dict[str, str]:
@@ -91,16 +103,21 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     if arguments.seeds < 1:
         parser.error("--seeds must be at least 1")
+    if not 0 <= arguments.minutes < math.inf:
+        parser.error("--minutes must be 0 or more")
     out, words = arguments.out, arguments.words
-    columns = {"Equal tokens": column(at_equal_tokens(out, words, arguments.seeds))}
+    reports = at_equal_tokens(out, words, arguments.seeds)
+    columns, notes = {"Equal tokens": column(reports)}, reports[0]["warnings"]
     if arguments.minutes:
         overrides = [word for word in words if "=" in word and not Path(word).exists()]
-        report = at_equal_time(out, overrides, arguments.minutes, arguments.plain_lr)
+        report, lines = at_equal_time(out, overrides, arguments.minutes, arguments.plain_lr)
         columns["Equal time"] = column([report])
+        notes += lines
     print("| |", " | ".join(columns), "|")
     print("|---" * (len(columns) + 1) + "|")
     for label in columns["Equal tokens"]:
         print("|", " | ".join([label, *(cells[label] for cells in columns.values())]), "|")
+    print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

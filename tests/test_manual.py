@@ -6,10 +6,12 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import zipfile
 
 import pytest
 
+from examples import compare
 from retro import Database, RetroConfig, SamplingParams
 from retro.cli.parser import parse
 from retro.compat import colossalai, nemo, neox
@@ -131,6 +133,19 @@ def test_the_retrofit_example_ends_with_sources(llama, corpus, tmp_path):
     results = [run_command(*line.split("\0")[:-1]) for line in noted.splitlines()]
     assert [result.status for result in results] == [0, 0, 0], results
     assert re.match(r"-abc def.*Sources:\n  chunk 1: \d\d.txt", results[-1].stdout, flags=re.DOTALL)
+
+
+def test_the_comparison_example_tabulates_its_runs(corpus, tmp_path, monkeypatch, capsys):
+    # Its commands run here, where PyTorch is loaded.
+    monkeypatch.setattr(compare, "retro", lambda *words: run_command(*words).stdout)
+    options = "--seeds", "1", "--minutes", "0.01", "--plain-lr", "1e-9", "3e-3"
+    monkeypatch.setattr(sys, "argv", ["compare.py", str(tmp_path), str(corpus), *options, *SHORT])
+    compare.main()
+    printed = capsys.readouterr().out
+    tokens = json.loads((tmp_path / "seed-0/report.json").read_text())["baseline"]["perplexity"]
+    still, best = map(float, re.findall(r"to a perplexity of ([\d.]+)\.$", printed, re.MULTILINE))
+    assert best < still
+    assert f"| Perplexity: the plain model | {tokens:.2f} | {best:.2f} |" in printed
 
 
 def test_the_nemo_page_runs_and_names_every_import(capsys):

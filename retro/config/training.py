@@ -68,7 +68,6 @@ class OptimizerConfig(Settings):
     warmup_steps: int = 50
     decay: Literal["linear", "cosine", "constant"] = "linear"
     final_lr_ratio: float = 0.02
-    muon: bool = False  # for the layers' matrices, in place of AdamW
     apex: bool = False  # NVIDIA Apex's `FusedAdam` takes the steps
 
     def __post_init__(self) -> None:

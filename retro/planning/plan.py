@@ -95,7 +95,7 @@ def _memory(activations: Activations, optimizer: OptimizerConfig) -> dict[str, i
     parts = {
         "weights": _parameters(model) * size,
         "gradients": sum(x.numel() for x in model.parameters() if x.requires_grad) * size,
-        "optimizer": _largest_share(model, optimizer) * size,
+        "optimizer": 2 * _largest_share(model, optimizer) * size,
         "activations": round(activations.peak()),
     }
     total = sum(parts.values())
@@ -106,11 +106,9 @@ def _memory(activations: Activations, optimizer: OptimizerConfig) -> dict[str, i
 
 
 def _largest_share(model: RetroModel, optimizer: OptimizerConfig) -> int:
-    """Of the moments. Whole parameters are dealt, the largest first, to the emptiest replica."""
-    shares, moments = [0] * model.groups.replicas.size, [0] * model.groups.replicas.size
+    """The optimizer deals whole parameters, the largest first, each to the emptiest replica."""
+    shares = [0] * model.groups.replicas.size
     for group in parameter_groups(model, optimizer):
         for size in sorted((parameter.numel() for parameter in group["params"]), reverse=True):
-            emptiest = shares.index(min(shares))
-            shares[emptiest] += size
-            moments[emptiest] += size if group.get("muon") else 2 * size
-    return max(moments)
+            shares[shares.index(min(shares))] += size
+    return max(shares)

@@ -9,24 +9,19 @@ from torch import Tensor, nn
 from retro.config import OptimizerConfig
 from retro.model.retrofit import serves_retrieval
 from retro.parallel.groups import Group
-from retro.parallel.layers import ColumnLinear, RowLinear
-from retro.parallel.sharding import shardings_of
 from retro.training.apex import fused_adam
-from retro.training.muon import with_muon
 
 
 def parameter_groups(module: nn.Module, settings: OptimizerConfig) -> list[dict[str, Any]]:
-    """The matrices, which decay, the rest, and those for Muon; then the same for a base."""
-    kinds: list[dict[str, Any]] = [{}, {"weight_decay": 0.0}, *[{"muon": True}] * settings.muon]
-    bases = [{**kind, "is_base": True} for kind in kinds] if settings.base_lr else []
-    groups = [{"params": [], "param_names": [], **kind} for kind in kinds + bases]
+    """The matrices, which decay, and the rest; then the same for a base with a rate of its own."""
+    kinds: list[dict[str, Any]] = [{}, {"weight_decay": 0.0}]
+    kinds += [{**kind, "is_base": True} for kind in kinds] if settings.base_lr else []
+    groups = [{"params": [], "param_names": [], **kind} for kind in kinds]
     for name, parameter in module.named_parameters():
         is_base = settings.base_lr is not None and not serves_retrieval(name)
         if not (is_base and settings.freezes_base):
             is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
-            owner = module.get_submodule(name.rpartition(".")[0])
-            takes_muon = is_matrix and settings.muon and isinstance(owner, ColumnLinear | RowLinear)
-            group = groups[len(kinds) * is_base + (2 if takes_muon else not is_matrix)]
+            group = groups[2 * is_base + (not is_matrix)]
             group["params"].append(parameter)
             group["param_names"].append(name)
     return groups
@@ -42,9 +37,6 @@ def make_optimizer(
         **({"adam_w_mode": True} if settings.apex else {"fused": fused}),
     }
     kind = fused_adam() if settings.apex else torch.optim.AdamW
-    if settings.muon:
-        shardings = shardings_of(module).items()
-        kind = with_muon(kind, {module.get_parameter(name): cut for name, cut in shardings})
     groups = parameter_groups(module, settings)
     if replicas.size == 1 or not any(group["params"] for group in groups):  # as in a frozen stage
         return kind(groups, **options)

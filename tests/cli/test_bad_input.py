@@ -130,6 +130,7 @@ def places(tmp_path_factory, corpus, database, trained):
         ("quickstart {inputs}/empty", "there is no utf-8 text"),
         ("quickstart {corpus} trainer.max_step=8", "did you mean trainer.max_steps?"),
         ("quickstart {corpus} model.layers=8", "unknown option model.layers"),
+        ("quickstart {corpus} minutes=1", "for minutes, use retro train"),
     ],
 )
 def test_a_mistake_is_named(places, tmp_path, monkeypatch, command, message):

@@ -1,58 +1,23 @@
-"""Muon, neighbour dropout, and training by the clock."""
+"""Neighbour dropout, and training by the clock."""
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
-from retro import RetroConfig, RetroModel
-from retro.config import DataConfig, OptimizerConfig
+from retro import RetroConfig
+from retro.config import DataConfig
 from retro.parallel.groups import Group
 from retro.retrieval.sequences import Sequences
 from retro.training import metrics
 from retro.training.batches import TrainingBatches
-from retro.training.muon import orthogonalised
-from retro.training.optimizer import make_optimizer
-from tests.helpers import run_command, small_config
-from tests.training.runs import curve, train, train_words
-
-
-@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
-def test_orthogonalising_is_a_polynomial_in_the_singular_values(shape):
-    matrix = torch.randn(shape, dtype=torch.float64)
-    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-    values = values / values.norm()
-    for _ in range(5):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    torch.testing.assert_close(orthogonalised(matrix), left * values @ right)
-    assert not orthogonalised(0 * matrix).any()
-
-
-def test_muon_follows_pytorchs_for_the_layers_and_adamw_for_the_rest():
-    model, settings = RetroModel(small_config()), OptimizerConfig(muon=True)
-    ours = make_optimizer(model, settings, Group(), fused=False)
-    start = {name: x.detach().clone() for name, x in model.named_parameters()}
-    copies = {name: x.clone().requires_grad_() for name, x in start.items()}
-    tables, rest, matrices = ([copies[x] for x in y["param_names"]] for y in ours.param_groups)
-    assert "embedding.weight" in ours.param_groups[0]["param_names"]
-    assert "layers.0.attention.output.weight" in ours.param_groups[2]["param_names"]
-    options = {"lr": settings.lr, "weight_decay": settings.weight_decay}
-    groups = [{"params": tables}, {"params": rest, "weight_decay": 0}]
-    theirs = (
-        torch.optim.AdamW(groups, betas=(settings.beta1, settings.beta2), **options),
-        torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw", **options),
-    )
-    for _ in range(3):
-        for name, parameter in model.named_parameters():
-            parameter.grad = torch.randn_like(parameter)
-            copies[name].grad = parameter.grad.clone()
-        for optimizer in (ours, *theirs):
-            optimizer.step()
-    for name, parameter in model.named_parameters():
-        error, moved = (parameter - copies[name]).norm(), (copies[name] - start[name]).norm()
-        assert error < 0.05 * moved, name  # PyTorch orthogonalises in bf16
+from tests.helpers import run_command
+from tests.ranks import on_ranks
+from tests.training.runs import assert_same_outcome, curve, train, train_words
 
 
 def test_a_share_of_chunks_gets_random_neighbours_whatever_the_batch_size(database):
@@ -70,22 +35,36 @@ def test_a_share_of_chunks_gets_random_neighbours_whatever_the_batch_size(databa
     assert torch.equal(neighbors(0.25, 4), mixed)
 
 
-def test_minutes_set_the_schedule_and_can_be_extended(database, tmp_path, monkeypatch):
+def train_by_a_clock(db, out, *overrides):
+    """A step takes five seconds on the first rank, and nine on the second."""
     clock = SimpleNamespace(now=0.0)
     end_step = metrics.Meter.end_step
 
-    def end_after_five_seconds(meter, tokens):
-        clock.now += 5
+    def end_later(meter, tokens):
+        clock.now += 9 if dist.is_initialized() and dist.get_rank() else 5
         return end_step(meter, tokens)
 
-    monkeypatch.setattr(metrics, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(metrics.Meter, "end_step", end_after_five_seconds)
+    with (
+        mock.patch.object(metrics, "time", SimpleNamespace(perf_counter=lambda: clock.now)),
+        mock.patch.object(metrics.Meter, "end_step", end_later),
+    ):
+        train(db, out, *overrides)
+
+
+def test_minutes_set_the_schedule_and_can_be_extended(database, tmp_path):
     for minutes, steps in ((1, 12), (1, 12), (1.5, 18)):
-        train(database.path, tmp_path, f"minutes={minutes}")
+        train_by_a_clock(database.path, tmp_path, f"minutes={minutes}")
         assert [row["step"] for row in curve(tmp_path)] == list(range(1, steps + 1))
     rates = [row["learning_rate"] for row in curve(tmp_path)[2:12]]
     assert rates == pytest.approx(3e-3 * (1 - 0.98 * np.arange(2, 12) / 12))
     assert "val_loss" in curve(tmp_path)[-1]
+
+
+def test_all_ranks_go_by_the_first_ones_clock(database, tmp_path):
+    words = "minutes=0.5", "data.neighbor_dropout=0.5"
+    train_by_a_clock(database.path, tmp_path / "one", *words)
+    on_ranks(2, train_by_a_clock, database.path, tmp_path / "two", *words)
+    assert_same_outcome(tmp_path / "two", tmp_path / "one", 1e-3)
 
 
 @pytest.mark.parametrize("override", ["minutes=0", "minutes=ten", "data.neighbor_dropout=2"])
