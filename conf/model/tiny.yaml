@@ -6,8 +6,8 @@ model:
   num_heads: 4
   bias: false
   init_std: 0.05
-  cross_attention_layers: [1]
-  num_neighbors: 4
+  cross_attention_layers: [2]
+  num_neighbors: 10
   encoder_num_layers: 0
   match_bias: true
   shifted_keys: true
@@ -16,6 +16,7 @@ model:
 data:
   sequence_length: 128
   global_batch_size: 8
+  neighbor_dropout: 0.4
 
 optimizer:
   lr: 6e-3
