@@ -16,7 +16,7 @@ model:
 data:
   sequence_length: 128
   global_batch_size: 8
-  neighbor_dropout: 0.4
+  neighbor_dropout: 0.6
 
 optimizer:
   lr: 6e-3
