@@ -80,7 +80,7 @@ class RunConfig:
                 "change it there",
             )
         return cls(
-            model=RetroConfig.from_dict({**values["model"], **decided}),
+            model=RetroConfig.from_dict(_from_the_top({**values["model"], **decided})),
             data=data,
             optimizer=OptimizerConfig.from_dict(values["optimizer"]),
             parallel=ParallelConfig.from_dict(values["parallel"]),
@@ -103,13 +103,12 @@ class RunConfig:
             return cls.from_dict(values, {})  # which says what is wrong
         stored, free = initial.to_dict(), _FREE_ON_INIT
         length = stored.pop("sequence_length")
-        if not initial.retrieves and (layers := model.get("cross_attention_layers")):
+        if not initial.retrieves and model.get("cross_attention_layers"):
             require(
                 initial.norm_placement == "pre",
                 f"the model's norm_placement is {initial.norm_placement}, under which new layers "
                 "would change its output; retrofit one with pre",
             )
-            model = {**model, "cross_attention_layers": _from_the_top(layers, initial.num_layers)}
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
             stored["cross_attention_bias_everywhere"] = False
         for name in sorted(model.keys() & stored.keys() - free):
@@ -144,8 +143,11 @@ def _kept_on_resume(*groups: Settings) -> dict[str, Any]:
     return {key: value for key, value in keyed.items() if key not in _FREE_ON_RESUME}
 
 
-def _from_the_top(layers: Any, depth: int) -> Any:
-    """Negative `layers` count from the last, so that one preset suits any depth."""
-    if not isinstance(layers, list):
-        return layers
-    return [x + depth if type(x) is int and -depth <= x < 0 else x for x in layers]
+def _from_the_top(model: dict[str, Any]) -> dict[str, Any]:
+    """Negative cross-attention layers count from the last, so that one preset suits any depth."""
+    layers = model.get("cross_attention_layers")
+    depth = model.get("num_layers", RetroConfig.num_layers)
+    if not (isinstance(layers, list) and type(depth) is int):
+        return model
+    layers = [x + depth if type(x) is int and -depth <= x < 0 else x for x in layers]
+    return model | {"cross_attention_layers": layers}

@@ -187,6 +187,7 @@ def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
         *BRIEF,
         *small,
         *reading,
+        "data.neighbor_dropout=0",
         *schedule,
     )
     for name in ("new", "changed"):  # the same keys twice, with other values

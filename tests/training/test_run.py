@@ -126,9 +126,13 @@ def test_a_diverged_run_stops_and_can_start_again(train, database, tmp_path):
     train(tmp_path / "run")
 
 
-def test_training_on_other_text(train, corpus, plain, tmp_path):
-    train(tmp_path / "run", "--data", corpus / "00.txt", "--data", corpus / "01.txt")
-    assert curve(tmp_path / "run")[-1]["train_loss"] < curve(plain)[-1]["train_loss"]
+def test_training_on_other_text(train, database, corpus, plain, tmp_path):
+    text = "--data", corpus / "00.txt", "--data", corpus / "01.txt"
+    train(tmp_path / "run", *text)
+    command = "eval", tmp_path / "run", "--db", database.path, "--baseline", plain, "--json"
+    on_it, elsewhere = (run_command(*command, *words).json() for words in (text, ()))
+    leads = [x["baseline"]["loss"] - x["retrieval"]["loss"] for x in (on_it, elsewhere)]
+    assert leads[0] > max(0, leads[1])
 
 
 def test_max_epochs_ends_a_run(train, database, tmp_path):
