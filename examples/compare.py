@@ -91,6 +91,10 @@ def column(reports: list[Report]) -> dict[str, str]:
     return cells | {label: cell([row["gain_over_baseline"] for row in fresh], ".1%")}
 
 
+def numbers(text: str) -> list[float]:
+    return [float(number) for number in text.split(",")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -99,7 +103,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="a corpus, and overrides")
     parser.add_argument("--seeds", type=int, default=3, help="at equal tokens")
     parser.add_argument("--minutes", type=float, default=10, help="at equal time; 0 skips that")
-    parser.add_argument("--plain-lr", type=float, nargs="+", default=[2e-3, 4e-3, 8e-3])
+    parser.add_argument("--plain-lr", type=numbers, default="2e-3,4e-3,8e-3", help="rates to try")
     arguments = parser.parse_intermixed_args()
     if arguments.seeds < 1:
         parser.error("--seeds must be at least 1")

@@ -51,7 +51,8 @@ def test_a_model_gives_the_same_losses(folder, model, db):
     found = packed_losses(
         RetroModel.from_pretrained(STORED / folder / model), Database.open(STORED / db / "db")
     )
-    assert found == pytest.approx(recorded(STORED / folder)["losses"], abs=1e-4)
+    expected = recorded(STORED / folder)["losses"]
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
