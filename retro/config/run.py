@@ -111,9 +111,10 @@ class RunConfig:
             )
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
             stored["cross_attention_bias_everywhere"] = False
+        merged = _from_the_top({**stored, **model})
         for name in sorted(model.keys() & stored.keys() - free):
             require(
-                model[name] == stored[name],
+                merged[name] == stored[name],
                 f"model.{name} is {model[name]!r}, and the --init model has {stored[name]!r}; "
                 "leave it out, and any model= preset",
             )
@@ -122,7 +123,7 @@ class RunConfig:
                 **data,
                 "sequence_length": max(1, length // initial.chunk_size) * initial.chunk_size,
             }
-        return cls.from_dict({**values, "model": {**stored, **model}, "data": data}, {})
+        return cls.from_dict({**values, "model": merged, "data": data}, {})
 
     def to_dict(self) -> dict[str, Any]:
         items = vars(self).items()

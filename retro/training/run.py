@@ -82,6 +82,8 @@ def train(
             if material:
                 kind = "text" if corpus else "prompts with completions"
                 log.info("Reading --data as %s", kind)
+            if isinstance(material, list) and config.data.neighbor_dropout:
+                log.warning("Some answers will lack their passages; set data.neighbor_dropout=0")
             if config.minutes:
                 log.info("Training for %g minutes, in place of trainer.max_steps", config.minutes)
             places = {"db": database and str(database.path), "init": initial and initial.name}

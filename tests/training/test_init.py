@@ -44,6 +44,11 @@ def test_another_architecture_is_refused(override, train, trained, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_the_last_layer_may_be_counted_from_the_top(train, trained):
+    train("--init", trained, "model.cross_attention_layers=[-2]").assert_refused("has [1]")
+    assert train("--init", trained, "model.cross_attention_layers=[-1]").status == 0
+
+
 def test_the_model_may_be_named_in_an_override_and_not_by_nothing(train, trained):
     train("--init", "").assert_refused("--init is empty")
     train("model=initial").assert_refused("give --init")

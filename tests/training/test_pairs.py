@@ -133,7 +133,8 @@ def test_given_contexts_need_no_database(start, tmp_path):
     run_command(*words, "--data", file, "data.sequence_length=8").assert_refused(
         "given.jsonl:1 takes", "data.sequence_length is 8"
     )
-    succeed(*words, "--data", file)
+    words += ("data.neighbor_dropout=0.5",)
+    assert "lack their passages" in succeed(*words, "--data", file).stderr
     assert "Exact match" in succeed("eval", tmp_path / "run", "--data", file).stdout
     write(file, [PAIRS[1]._asdict()])
     run_command(*words, "--data", file).assert_refused("--data holds other text")
