@@ -45,7 +45,8 @@ def chunk_owners(documents: Tensor, chunk_size: int) -> Tensor:
     padded = pad_positions(documents, 0, chunk_size, PADDING)
     chunks = to_chunks(padded, chunk_size).unflatten(0, (len(documents), -1))
     is_real = chunks != PADDING
-    first = chunks.gather(-1, is_real.byte().argmax(-1, keepdim=True))
+    # Not by argmax: on flags, Inductor's reads lanes that it never set.
+    first = chunks.masked_fill(is_real.cumsum(-1) != 1, PADDING).amax(-1, keepdim=True)
     is_whole = ((chunks == first) | ~is_real).all(-1)
     own, following = first[:, :-1, 0], first[:, 1:, 0]
     return torch.where(own == PADDING, following, own).masked_fill(~is_whole[:, :-1], PADDING)

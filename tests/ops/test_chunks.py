@@ -24,6 +24,16 @@ def test_a_chunk_of_padding_belongs_to_the_document_after_it():
     assert chunks.chunk_owners(documents, 3).tolist() == [[0, 1], [4, -1]]
 
 
+@given(st.lists(st.integers(-1, 2), min_size=3, max_size=12))
+def test_owners_equal_a_direct_search_in_any_order_of_documents(documents):
+    real = [[x for x in documents[i : i + 3] if x != -1] for i in range(0, len(documents) + 1, 3)]
+    expected = [
+        -1 if len(set(own)) > 1 else [*own, *following, -1][0]
+        for own, following in itertools.pairwise(real)
+    ]
+    assert chunks.chunk_owners(torch.tensor([documents]), 3).tolist() == [expected]
+
+
 @given(st.integers(0, 10**6), st.floats(0.5, 1))
 def test_match_lengths_equal_a_direct_count(seed, share_alike):
     torch.manual_seed(seed)
