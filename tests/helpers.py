@@ -23,6 +23,7 @@ from retro.retrieval.sequences import Sequences
 ROOT = Path(__file__).parent.parent
 PAD, EOS = 0, 1
 AIDS = {"match_bias": True, "shifted_keys": True, "copy_init": True, "copy_head": True}
+MATCHES = {"match_attention": True, "copy_init": True, "encoder_num_layers": 0}
 SMALL_RUN = (
     "model.hidden_size=32",
     "model.num_layers=2",

@@ -9,14 +9,13 @@ model:
   cross_attention_layers: [-1]
   num_neighbors: 10
   encoder_num_layers: 0
-  match_bias: true
-  shifted_keys: true
+  match_attention: true
   copy_init: true
 
 data:
   sequence_length: 128
   global_batch_size: 8
-  neighbor_dropout: 0.6
+  neighbor_dropout: 0.1
 
 optimizer:
   lr: 6e-3

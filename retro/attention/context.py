@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from retro.config import RetroConfig
-from retro.ops.chunks import match_lengths, to_chunks
+from retro.ops.chunks import match_lengths, shared_pairs, to_chunks
 from retro.ops.masks import PADDING, document_positions
 from retro.ops.rotary import Rotation, rotation_for
 
-KeysAndValues = tuple[Tensor, Tensor]
+Projections = tuple[Tensor, ...]  # of neighbour tokens: keys, if a layer has any, and values
 
 
 def positions_of(config: RetroConfig, documents: Tensor) -> Tensor:
@@ -54,11 +54,13 @@ class Neighbors(ABC):
 
     new_ids: Tensor  # [c, r, l]: the neighbours to encode now
     new_real_context: Tensor  # [c, m]: the real tokens of the chunks that retrieved them
+    is_cached = False
 
     def __init__(
         self,
         config: RetroConfig,
         ids: Tensor,
+        chunks: Tensor,
         owners: Tensor,
         reading_documents: Tensor,
         slots: Tensor,
@@ -66,9 +68,9 @@ class Neighbors(ABC):
     ) -> None:
         """Describe the windows.
 
-        `ids` [w, r, l] are their neighbours, which the documents `owners` [w] may read. Their
-        positions have `reading_documents` [w, s], lie at `slots` [s] or [w, s] of the window, and
-        follow the tokens `recent` [w, s, MAX_MATCH].
+        `ids` [w, r, l] are the neighbours of their `chunks` [w, m], which the documents `owners`
+        [w] may read. Their positions have `reading_documents` [w, s], lie at `slots` [s] or [w, s]
+        of the window, and follow the tokens `recent` [w, s, MAX_MATCH].
         """
         self._config, self._chunk_size = config, config.chunk_size
         real = ids != config.pad_id
@@ -79,8 +81,9 @@ class Neighbors(ABC):
         self.reads = (  # [w, s]
             (reading_documents == owner) & (owner != PADDING) & self.real.any(-1, keepdim=True)
         )
-        wants_matches = config.match_bias or config.copy_head
+        wants_matches = config.match_bias or config.match_attention or config.copy_head
         self.match = match_lengths(recent, ids, real) if wants_matches else None  # [w, s, k]
+        self.overlap = shared_pairs(chunks, ids, real) if config.match_attention else None  # [w, r]
 
         self.query_rotation = rotation_for(config, slots)
 
@@ -99,7 +102,7 @@ class Neighbors(ABC):
         """From the decoder's `states` [b, n, d], those of the retrieving chunks: [c, m, d]."""
         return to_chunks(states, self._chunk_size)
 
-    def keys_and_values(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
+    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
         """Each window's [w, k, kv heads, size]. `project` gives those of the c new chunks."""
         return project()
 

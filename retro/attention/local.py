@@ -22,6 +22,7 @@ class LocalNeighbors(Neighbors):
         super().__init__(
             config,
             self.new_ids,
+            chunks.to_chunks(tokens, config.chunk_size),
             chunks.chunk_owners(documents, config.chunk_size).flatten(),
             chunks.to_windows(documents, config.chunk_size, fill=PADDING),
             torch.arange(config.chunk_size, device=tokens.device),

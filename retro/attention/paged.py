@@ -38,8 +38,9 @@ class PagedCache:
         has_states = lanes and config.retrieves
         self.states = like.new_empty(blocks if has_states else 0, block_size, config.hidden_size)
         neighbor_tokens = config.num_neighbors * 2 * config.chunk_size
+        projections = 1 if config.match_attention else 2
         self.neighbors = {
-            layer: like.new_zeros(2, lanes, neighbor_tokens, *head)
+            layer: like.new_zeros(projections, lanes, neighbor_tokens, *head)
             for layer in config.cross_attention_layers
         }
 

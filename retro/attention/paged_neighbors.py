@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retro.attention.context import KeysAndValues, Neighbors
+from retro.attention.context import Neighbors, Projections
 from retro.attention.paged import PagedCache, Pieces
 from retro.config import RetroConfig
 from retro.ops.chunks import MAX_MATCH, chunk_owners, recent_tokens
@@ -35,7 +35,8 @@ class Windows(NamedTuple):
 
     tokens: Tensor  # [w, lead + s]: their own, after those that a match looks back on
     documents: Tensor  # the same
-    two_chunks: Tensor  # [w, 2m]: the documents of the retrieving chunk and the next
+    chunk: Tensor  # [w, m]: the tokens of the retrieving chunk
+    two_chunks: Tensor  # [w, 2m]: the documents of that chunk and the next
     slots: Tensor  # [w, s]
     packed: Tensor  # [w, s]: where each lies among the pass's tokens
     used: Tensor | None  # the flattened slots that hold a token, unless all do
@@ -56,17 +57,18 @@ class Windows(NamedTuple):
             return [np.where(inside, x.take(places), PADDING) for x in sources]
 
         is_used = steps < counts[:, None]
-        tokens, documents, two_chunks, slots, packed = (
+        tokens, documents, chunk, two_chunks, slots, packed = (
             on(device, x)
             for x in (
                 *around(first - _LEAD, _LEAD + len(steps), pieces.tokens, pieces.documents),
+                *around(chunks * size, size, pieces.tokens),
                 *around(chunks * size, 2 * size, pieces.documents),
                 (first - opening)[:, None] + steps,
                 (counts.cumsum() - counts)[:, None] + steps * is_used,
             )
         )
         used = None if is_used.all() else on(device, np.flatnonzero(is_used))
-        return cls(tokens, documents, two_chunks, slots, packed, used)
+        return cls(tokens, documents, chunk, two_chunks, slots, packed, used)
 
 
 class Lanes(NamedTuple):
@@ -103,6 +105,7 @@ class PackedNeighbors(Neighbors):
         super().__init__(
             config,
             ids,
+            windows.chunk,
             chunk_owners(windows.two_chunks, size)[:, 0],
             windows.documents[:, _LEAD:],
             windows.slots,
@@ -124,6 +127,8 @@ class PackedNeighbors(Neighbors):
 class CachedNeighbors(PackedNeighbors):
     """Only the new windows are encoded. `slots` [t] are those of the pass's tokens."""
 
+    is_cached = True
+
     def __init__(
         self,
         config: RetroConfig,
@@ -141,7 +146,7 @@ class CachedNeighbors(PackedNeighbors):
         write_cache(self._cache.states, self._slots, states.flatten(0, 1))
         return read_cache(self._cache.states, self._lanes.chunk_slots)
 
-    def keys_and_values(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
+    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
         stored, (own, new, _, kept, kept_lanes) = self._cache.neighbors[layer], self._lanes
         if isinstance(own, range):
             windows = stored[:, own.start : own.stop]
@@ -151,4 +156,4 @@ class CachedNeighbors(PackedNeighbors):
             projected = torch.stack(project()).to(stored.dtype)
             windows.index_copy_(1, new, projected)
             stored.index_copy_(1, kept_lanes, projected.index_select(1, kept))
-        return windows[0], windows[1]
+        return windows.unbind()

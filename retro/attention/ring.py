@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from retro.attention.context import Context, KeysAndValues, Neighbors, positions_of
+from retro.attention.context import Context, Neighbors, Projections, positions_of
 from retro.attention.ring_attention import ring_attention
 from retro.config import RetroConfig
 from retro.ops import chunks
@@ -62,6 +62,7 @@ class RingNeighbors(Neighbors):
         super().__init__(
             config,
             self._of_windows(ids, config.pad_id),
+            self._of_windows(tokens.unflatten(1, (-1, config.chunk_size)), config.pad_id),
             self._of_windows(chunks.chunk_owners(documents, config.chunk_size), PADDING),
             self.to_windows(own_documents, PADDING),
             torch.arange(config.chunk_size, device=tokens.device),
@@ -74,12 +75,11 @@ class RingNeighbors(Neighbors):
         own, previous = (own_pieces(y, self._group).unflatten(1, (2, -1)) for y in (x, previous))
         return torch.cat([previous[:, :, :1], own], 2).flatten(0, 2)
 
-    def keys_and_values(self, layer: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
+    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
         own = [x.unflatten(0, (self._rows, 2, -1)) for x in project()]
         last = torch.stack([x[:, :, -1] for x in own], 2)
         leading = from_previous_pieces(last, self._group).split(1, 2)
-        key, value = (torch.cat(pair, 2).flatten(0, 2) for pair in zip(leading, own, strict=True))
-        return key, value
+        return tuple(torch.cat(pair, 2).flatten(0, 2) for pair in zip(leading, own, strict=True))
 
     def to_windows(self, x: Tensor, fill: int = 0) -> Tensor:
         pieces = x.reshape(-1, self._piece_length, *x.shape[2:])

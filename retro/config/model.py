@@ -69,6 +69,7 @@ class RetroConfig(Settings):
     encoder_final_norm: bool = True
 
     # Aids to copying
+    match_attention: bool = False
     match_bias: bool = False
     shifted_keys: bool = False
     copy_init: bool = False
@@ -103,6 +104,7 @@ class RetroConfig(Settings):
         for name in ("parallel_residual", "cross_attention_gate"):
             is_sound = self.norm_placement == "pre" or not getattr(self, name)
             self._check(name, is_sound, "false unless model.norm_placement is pre")
+        self._check_match_attention()
         self._check_rotary_scaling()
         self._check_lengths()
         self._check_layers("cross_attention_layers", "num_layers")
@@ -126,6 +128,14 @@ class RetroConfig(Settings):
         self._check("ffn_norm_groups", has_norm or groups == 1, "1 without normformer")
         expected = f"a divisor of the feed-forward's width ({self.ffn_width})"
         self._check("ffn_norm_groups", self.ffn_width % groups == 0, expected)
+
+    def _check_match_attention(self) -> None:
+        """It has no keys, and no NeMo model has it."""
+        if self.match_attention:
+            unless = "unless model.match_attention is false"
+            for name in ("match_bias", "shifted_keys", "cross_attention_bias_everywhere"):
+                self._check(name, not getattr(self, name), f"false {unless}")
+            self._check("align_continuation", self.align_continuation, f"true {unless}")
 
     def _check_rotary_scaling(self) -> None:
         slow, fast = self.rotary_slow_period, self.rotary_fast_period

@@ -21,7 +21,7 @@ _FREE_ON_INIT = {
 # These too, where training adds retrieval to that model.
 _FREE_ON_RETROFIT = {
     *("cross_attention_layers", "cross_attention_gate", "align_continuation", "init_std"),
-    *("match_bias", "shifted_keys", "copy_init", "copy_head", "neighbor_ranks"),
+    *("match_attention", "match_bias", "shifted_keys", "copy_init", "copy_head", "neighbor_ranks"),
     *(name for name in vars(RetroConfig()) if name.startswith("encoder_")),
 }
 _RETROFIT_SEQUENCE_LENGTH = 512

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 from retro.attention.context import Context
 from retro.config import RetroConfig
-from retro.model.cross_attention import CrossAttention
 from retro.model.feed_forward import FeedForward
 from retro.model.norm import make_norm
 from retro.model.self_attention import SelfAttention
@@ -40,7 +39,7 @@ class Block(nn.Module):
     """
 
     def __init__(
-        self, config: RetroConfig, groups: Groups, layer: int, cross: CrossAttention | None
+        self, config: RetroConfig, groups: Groups, layer: int, cross: nn.Module | None
     ) -> None:
         super().__init__()
         size, is_normformer = config.hidden_size, config.norm_placement == "normformer"
@@ -109,7 +108,7 @@ class Stack(nn.ModuleList):
         self,
         config: RetroConfig,
         groups: Groups,
-        make_cross: Callable[[int], CrossAttention],
+        make_cross: Callable[[int], nn.Module],
         held: range | None = None,
     ) -> None:
         super().__init__()

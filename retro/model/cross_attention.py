@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from retro.attention.context import Context, KeysAndValues, Neighbors
+from retro.attention.context import Context, Neighbors, Projections
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
-from retro.model.weights import copying_weights, cross_attention_weights
+from retro.model.match_attention import MatchAttention
+from retro.model.weights import chunked_weights, cross_attention_weights
 from retro.ops.attention import attention
 from retro.ops.blocks import wide_dtype
 from retro.ops.chunks import MAX_MATCH
@@ -44,7 +45,7 @@ class CrossAttention(nn.Module):
     def queries(self, x: Tensor) -> Tensor:
         return self.query(x).unflatten(-1, (-1, self.head_size))
 
-    def _keys_and_values(self, source: Tensor) -> KeysAndValues:
+    def _keys_and_values(self, source: Tensor) -> Projections:
         key, value = self.key_value(source).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
         return key, value
 
@@ -75,10 +76,7 @@ class ChunkedCrossAttention(CrossAttention):
     """Each position reads the encoded neighbours of the latest complete chunk."""
 
     def __init__(self, config: RetroConfig, groups: Groups, layer: int) -> None:
-        if config.copy_init:
-            super().__init__(config, groups, copying_weights(config))
-        else:
-            super().__init__(config, groups, cross_attention_weights(config, config.encoder_width))
+        super().__init__(config, groups, chunked_weights(config))
         self.layer, self.sequence_group = layer, groups.sequence
         self.bias_everywhere = config.cross_attention_bias_everywhere
         self.shardings: dict[str, Sharding] = {}
@@ -103,7 +101,7 @@ class ChunkedCrossAttention(CrossAttention):
         if neighbors is None:
             return self._unread(x).expand_as(x)
 
-        def project() -> KeysAndValues:
+        def project() -> Projections:
             if encoded is not None and encoded.ndim == 2:
                 return self._look_up(encoded, neighbors)
             return self.project(encoded, neighbors.new_real, neighbors.key_rotation)
@@ -111,7 +109,7 @@ class ChunkedCrossAttention(CrossAttention):
         attended = self.attend(
             neighbors.to_windows(self.queries(x)),  # which has gathered any split positions
             neighbors.query_rotation,
-            neighbors.keys_and_values(self.layer, project),
+            neighbors.projections(self.layer, project),
             neighbors.real,
             self._score_bias(neighbors),
         )
@@ -121,7 +119,7 @@ class ChunkedCrossAttention(CrossAttention):
         )
         return torch.where(reads, output, self._unread(output))
 
-    def project(self, encoded: Tensor | None, real: Tensor, rotation: Rotation) -> KeysAndValues:
+    def project(self, encoded: Tensor | None, real: Tensor, rotation: Rotation) -> Projections:
         """`encoded` [c, r, l, ...] with `real` tokens [c, r, l] -> [c, r * l, kv heads, size]"""
         assert encoded is not None, "a context with new neighbours has had them encoded"
         key, value = self._keys_and_values(encoded)
@@ -131,7 +129,7 @@ class ChunkedCrossAttention(CrossAttention):
             key = torch.lerp(key, previous, self.key_gate.sigmoid().to(key.dtype))
         return rotate(key, rotation).flatten(1, 2), value.flatten(1, 2)
 
-    def _look_up(self, table: Tensor, neighbors: Neighbors) -> KeysAndValues:
+    def _look_up(self, table: Tensor, neighbors: Neighbors) -> Projections:
         """What `project` gives for each token's row of `table`, with each row projected once."""
         keys, values = self._keys_and_values(table)
         dtype, ids = keys.dtype, neighbors.new_ids * neighbors.new_real
@@ -154,7 +152,7 @@ class ChunkedCrossAttention(CrossAttention):
         self,
         queries: Tensor,
         rotation: Rotation,
-        keys_and_values: KeysAndValues,
+        keys_and_values: Projections,
         allowed: Tensor,
         bias: Tensor | None = None,
     ) -> Tensor:
@@ -174,3 +172,8 @@ class ChunkedCrossAttention(CrossAttention):
         # Unlike indexing, a gather has a backward pass that runs in parallel.
         table = self.match_bias[None, :, None].expand(windows, -1, slots, -1)
         return table.gather(-1, neighbors.match[:, None].expand(-1, table.shape[1], -1, -1))
+
+
+def decoder_cross_attention(config: RetroConfig, groups: Groups, layer: int) -> nn.Module:
+    kind = MatchAttention if config.match_attention else ChunkedCrossAttention
+    return kind(config, groups, layer)

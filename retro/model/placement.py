@@ -62,3 +62,8 @@ def boundary_shapes(config: RetroConfig, groups: Groups, rows: int) -> tuple[Sha
         (rows, length // split, config.hidden_size),
         (chunks, config.num_neighbors, neighbor_length, config.encoder_width),
     )
+
+
+def may_use_table(config: RetroConfig, groups: Groups) -> bool:
+    """Whether a table of the vocabulary can stand for the encoded neighbours."""
+    return config.encodes_tokens_alone and groups.pipeline.size == groups.sequence.size == 1

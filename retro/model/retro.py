@@ -17,11 +17,11 @@ from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
 from retro.model.block import Source, Stack
 from retro.model.copy_head import Candidates, CopyHead
-from retro.model.cross_attention import ChunkedCrossAttention
+from retro.model.cross_attention import decoder_cross_attention
 from retro.model.encoder import Encoder
 from retro.model.inputs import check_inputs
 from retro.model.norm import final_norm
-from retro.model.placement import Placement
+from retro.model.placement import Placement, may_use_table
 from retro.model.positions import Positions
 from retro.model.sources import ModelSource, open_model
 from retro.model.weights import input_weight
@@ -62,7 +62,7 @@ class RetroModel(nn.Module):
         self.embedding = ShardedEmbedding(draw_table(), groups)
         self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
-        make_cross = partial(ChunkedCrossAttention, config, groups)
+        make_cross = partial(decoder_cross_attention, config, groups)
         self.layers = Stack(config, groups, make_cross, placement.layers)
         self.norm = final_norm(config, config.hidden_size)
         own_table = None if config.tied_head else draw_table()
@@ -221,16 +221,10 @@ class RetroModel(nn.Module):
         if not len(chunk_states):
             return None
         ids = neighbors.new_ids
-        if ids.numel() > self.config.vocab_size and self._encodes_tokens_alone:
+        if ids.numel() > self.config.vocab_size and may_use_table(self.config, self.groups):
             ids = torch.arange(self.config.vocab_size, device=ids.device)
         embedded = self._embed(ids, torch.arange(ids.shape[-1], device=ids.device))
         return self.encoder(embedded, neighbors.new_real, chunk_states, neighbors.new_real_context)
-
-    @property
-    def _encodes_tokens_alone(self) -> bool:
-        """Whether a table of the vocabulary can stand for the encoded neighbours."""
-        is_split = self.groups.pipeline.size > 1 or self.groups.sequence.size > 1
-        return self.config.encodes_tokens_alone and not is_split
 
     def _log_likelihood(
         self, hidden: Tensor, targets: Tensor, candidates: Candidates | None

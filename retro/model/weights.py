@@ -38,9 +38,11 @@ def cross_attention_weights(config: RetroConfig, source_size: int) -> tuple[Tens
     )
 
 
-def copying_weights(config: RetroConfig) -> tuple[Tensor, Tensor, Tensor]:
-    """As `cross_attention_weights`, for heads that seek their own token and copy what follows."""
-    _, key_value, _ = cross_attention_weights(config, config.encoder_width)
+def chunked_weights(config: RetroConfig) -> tuple[Tensor, Tensor, Tensor]:
+    """The decoder's. Under `copy_init`, its heads seek their own token and copy what follows."""
+    query, key_value, output = cross_attention_weights(config, config.encoder_width)
+    if not config.copy_init:
+        return query, key_value, output
     key, value = repeat(
         key_value @ encoder_projection(config),
         "(kv part e) d -> part (kv g e) d",

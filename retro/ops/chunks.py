@@ -78,3 +78,12 @@ def match_lengths(recent: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
         matching = matching & (recent[:, :, back, None] == before[:, None, :])
         total = total + matching.to(torch.uint8)
     return total.long()
+
+
+def shared_pairs(chunks: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
+    """How many of a chunk's pairs of adjacent tokens stand anywhere in each of its neighbours.
+
+    `chunks` is [w, m]; `neighbors` and `real` are [w, r, l]. Returns [w, r].
+    """
+    same = (chunks.int()[:, None, :, None] == neighbors.int()[:, :, None]) & real[:, :, None]
+    return (same[..., :-1, :-1] & same[..., 1:, 1:]).any(-1).sum(-1)

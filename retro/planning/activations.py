@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from retro.config import RetroConfig
-from retro.model.placement import boundary_shapes
+from retro.model.placement import boundary_shapes, may_use_table
 from retro.model.retro import RetroModel
 from retro.ops.cross_entropy import CPU_TILE, GPU_TILE
 from retro.parallel.layers import ColumnLinear, RowLinear
@@ -47,7 +47,7 @@ class Activations:
             kept = len(blocks) * stream.width * self.arithmetic.stored
             passing += max(blocks, default=0)
         passing = max(passing, stream.ring_scores(model.groups.context.size))
-        tokens = self.rows * config.sequence_length // model.groups.context.size
+        tokens = self._tokens
         if placement.is_last:
             kept, passing = kept + self._head(), max(passing, self._head_tile(tokens) / tokens)
         alternates = self.count >= placement.stages
@@ -63,12 +63,32 @@ class Activations:
         ring = self.model.groups.context.size > 1
         total = decoder.self_attention(0 if ring else config.sequence_length, is_masked=False)
         total += decoder.feed_forward()
-        if layer in config.cross_attention_layers:
+        if layer in config.cross_attention_layers and config.match_attention:
+            total += decoder.match_attention(self._neighbor_rows, self._visits_matches_only)
+        elif layer in config.cross_attention_layers:
             read = neighbor_tokens * config.chunk_size
             total += decoder.cross_attention(read, neighbor_tokens, config.encoder_width)
         if layer == min(config.cross_attention_layers, default=None):
-            total += neighbor_tokens * self._encoder()
+            total += self._neighbor_rows * self._encoder()
+            if config.match_bias or config.match_attention or config.copy_head:
+                total += neighbor_tokens * config.chunk_size * _INDEX
         return total
+
+    @property
+    def _neighbor_rows(self) -> float:
+        """How many rows are encoded for each token: the neighbours' own, or the vocabulary's."""
+        config = self.model.config
+        rows = 2 * config.num_neighbors
+        has_table = may_use_table(config, self.model.groups)
+        return min(rows, config.vocab_size / self._tokens) if has_table else rows
+
+    @property
+    def _visits_matches_only(self) -> bool:
+        return self.arithmetic.on_cpu and self._neighbor_rows < 2 * self.model.config.num_neighbors
+
+    @property
+    def _tokens(self) -> int:
+        return self.rows * self.model.config.sequence_length // self.model.groups.context.size
 
     def _encoder(self) -> float:
         """For each token of a neighbour."""
@@ -77,8 +97,6 @@ class Activations:
         total = 2 * config.encoder_width * sizes.stored / split  # the last norm's input and output
         if config.encoder_width != config.hidden_size:
             total += config.hidden_size * sizes.computed / split
-        if config.match_bias or config.copy_head:
-            total += config.chunk_size * _INDEX
         if config.encoder_num_layers:
             own, size = _Stack(config.for_encoder(), self), config.chunk_size
             layer = own.self_attention(2 * size, is_masked=True) + own.feed_forward()
@@ -166,6 +184,15 @@ class _Stack:
         is_cast = sizes.computed != sizes.stored and not sizes.remakes
         source = is_cast * source_tokens * source_width * sizes.computed / self._split
         return self._attention(vectors, keys, True, config.match_bias) + source
+
+    def match_attention(self, source_tokens: float, is_sparse: bool) -> float:
+        """Matches are few, so the sparse form keeps little but its values."""
+        sizes, config = self._sizes, self.config
+        neighbor_tokens = 2 * config.num_neighbors
+        vectors = self._heads + self._kv_heads * (source_tokens if is_sparse else neighbor_tokens)
+        total = self._around_sublayer() + vectors * config.head_width * sizes.computed
+        weights = 0 if is_sparse else self._heads * neighbor_tokens * config.chunk_size
+        return total + weights * (_FP32 + sizes.computed)
 
     def feed_forward(self) -> float:
         sizes = self._sizes

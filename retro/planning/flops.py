@@ -7,6 +7,8 @@ from retro.model.retro import RetroModel
 from retro.model.retrofit import has_frozen_base
 from retro.parallel.layers import ColumnLinear, RowLinear
 
+_OF_SOURCE = ("cross_attention.key_value", "cross_attention.value")
+
 
 def flops_per_token(model: RetroModel) -> float:
     """Of the matrix products in both passes through a whole `model`, or one stage of it.
@@ -20,10 +22,12 @@ def flops_per_token(model: RetroModel) -> float:
         if isinstance(module, ColumnLinear | RowLinear):
             stack, number, *_ = name.split(".")
             # Cross-attention's keys and values come from the other stack's tokens.
-            reads_neighbors = (stack == "encoder") != name.endswith("cross_attention.key_value")
+            reads_neighbors = (stack == "encoder") != name.endswith(_OF_SOURCE)
             passes = 1 + (stack == "encoder" or int(number) >= first) + module.weight.requires_grad
             products += passes * module.weight.numel() * (neighbor_tokens if reads_neighbors else 1)
     read = neighbor_tokens * config.chunk_size
+    if config.match_attention:
+        read //= 2  # it weighs the values, and has no product for the scores
     for layer in model.placement.layers:
         passes = 3 if layer >= first else 1
         products += passes * _attention(config, [layer], config.sequence_length / 2, read)

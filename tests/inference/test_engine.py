@@ -3,7 +3,7 @@ import torch
 
 from retro import Engine, RetroError, SamplingParams
 from retro.inference import runner
-from tests.helpers import AIDS, EOS, PAD, lively_model, needs_cuda
+from tests.helpers import AIDS, EOS, MATCHES, PAD, lively_model, needs_cuda
 from tests.inference.engines import GREEDY, model_for, poisoned
 
 
@@ -28,6 +28,7 @@ def full_logits(model, tokens, sources):
         AIDS | {"encoder_num_layers": 0, "eos_separates_documents": False},
         {"cross_attention_bias_everywhere": True, "align_continuation": False},
         {"cross_attention_layers": ()},
+        MATCHES | {"num_kv_heads": 2, "num_neighbors": 10},
         AIDS | {"parallel_residual": True, "cross_attention_gate": True, "neighbor_ranks": 1},
         {"learned_positions": 2048, "positions_restart": True, "tied_head": False},
         {"norm_placement": "post", "rotary_size": 0, "learned_positions": 2048},

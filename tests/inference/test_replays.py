@@ -5,7 +5,7 @@ from retro import Engine, SamplingParams
 from retro.inference import replays
 from retro.ops.cpu import kernels
 from retro.ops.cpu.recording import Recording
-from tests.helpers import AIDS
+from tests.helpers import AIDS, MATCHES
 from tests.inference.engines import GREEDY, model_for, poisoned
 
 PROMPTS = ["abc def ghij abc de fgh ij a bb", "a", "fgh ij a bb cc dd ee abc def ghij abc de a"]
@@ -45,6 +45,7 @@ def test_a_replay_repeats_what_varies_and_matters():
     [
         {},
         AIDS,
+        MATCHES,
         {"cross_attention_layers": (), "num_kv_heads": 2, "learned_positions": 2048},
         {"positions_restart": True, "cross_attention_gate": True},
         {"norm_placement": "normformer"},

@@ -6,10 +6,19 @@ import math
 import pytest
 import torch
 
-from retro import RetroModel
+from retro import RetroConfig, RetroError, RetroModel
 from retro.attention.local import LocalContext, LocalNeighbors
 from retro.ops import reference
-from tests.helpers import AIDS, awkward_inputs, gradients, lively_model, random_inputs, small_config
+from tests.helpers import (
+    AIDS,
+    MATCHES,
+    PAD,
+    awkward_inputs,
+    gradients,
+    lively_model,
+    random_inputs,
+    small_config,
+)
 
 
 def match_length(text, neighbor, index):
@@ -63,6 +72,44 @@ def test_cross_attention_shifts_keys_and_adds_the_match_bias():
         torch.testing.assert_close(actual[position], layer.output(attended.flatten()))
 
 
+@pytest.mark.parametrize("is_table", [True, False])
+def test_match_attention_reads_as_defined(is_table):
+    model = lively_model(**MATCHES, num_kv_heads=2)
+    tokens, ids = random_inputs(model.config, batch=1, high=5)
+    ids[0, 1, 1, 5:] = PAD
+    documents, layer = torch.zeros_like(tokens), model.layers[1].cross_attention
+    neighbors = LocalNeighbors(model.config, tokens, documents, ids)
+    x, table = torch.randn(14, 16, requires_grad=True), torch.randn(23, 16, requires_grad=True)
+
+    def read(position):
+        chunk, text = (position - 3) // 4, tokens[0, : position + 1].tolist()
+        pairs = list(itertools.pairwise(text[4 * chunk : 4 * chunk + 4]))
+        by_length = layer.query(x[position]).view(4, 8) + layer.length_bias
+        scores, values = [torch.zeros(4)], [torch.zeros(4, 4)]
+        for row in ids[0, chunk].tolist():
+            overlap = sum(pair in set(itertools.pairwise(row)) for pair in pairs)
+            for index, token in enumerate(row):
+                if (n := match_length(text, row, index)) and token != PAD:
+                    scores.append(by_length[:, n - 1] + layer.overlap_bias[:, overlap])
+                    values.append(layer.value(table[token]).view(2, 4).repeat_interleave(2, 0))
+        weights = torch.stack(scores).softmax(0)[..., None]
+        return layer.output((weights * torch.stack(values)).sum(0).flatten())
+
+    def with_gradients(y):
+        return y, torch.autograd.grad(y.sin().sum(), [x, table, *layer.parameters()])
+
+    context = LocalContext(model.config, documents, neighbors)
+    actual = layer(x[None], context, table if is_table else table[ids[0]])[0]
+    expected = torch.stack([*torch.zeros(3, 16), *map(read, range(3, 14))])
+    torch.testing.assert_close(with_gradients(actual), with_gradients(expected))
+
+
+@pytest.mark.parametrize("name", ["match_bias", "shifted_keys", "cross_attention_bias_everywhere"])
+def test_match_attention_refuses_what_it_would_ignore(name):
+    with pytest.raises(RetroError, match=f"model.{name} .* unless model.match_attention is false"):
+        small_config(**MATCHES, **{name: True})
+
+
 def test_the_aids_start_as_described():
     model = RetroModel(small_config(**AIDS))
     layer = model.layers[1].cross_attention
@@ -83,10 +130,11 @@ def test_the_aids_start_as_described():
         {"shifted_keys": True, "num_kv_heads": 2, "encoder_hidden_size": 8},
         {"shifted_keys": True, "learned_positions": 18, "sequence_length": 16},
         {"neighbor_ranks": 2},
+        MATCHES | {"num_kv_heads": 2, "encoder_hidden_size": 8},
     ],
 )
 def test_a_table_of_the_vocabulary_gives_what_encoding_each_token_does(options, monkeypatch):
-    model, rows = lively_model(encoder_num_layers=0, **options), []
+    model, rows = lively_model(**options | {"encoder_num_layers": 0}), []
     model.encoder.register_forward_hook(lambda _, __, x: rows.append(x.shape[:-1].numel()))
     inputs = awkward_inputs(model.config)
 
@@ -95,7 +143,7 @@ def test_a_table_of_the_vocabulary_gives_what_encoding_each_token_does(options, 
         return output.logits, gradients(output.loss, model)
 
     found = run()
-    monkeypatch.setattr(RetroModel, "_encodes_tokens_alone", False)
+    monkeypatch.setattr(RetroConfig, "encodes_tokens_alone", False)
     torch.testing.assert_close(found, run(), atol=1e-5, rtol=1e-4)
     varies = options.get("learned_positions") or options.get("neighbor_ranks")
     assert rows == [inputs[1].numel() if varies else model.config.vocab_size, inputs[1].numel()]

@@ -7,11 +7,12 @@ import torch
 
 from retro.ops import kernels, linear
 from retro.ops.activation import activate
-from tests.helpers import AIDS, lively_model, random_inputs
+from tests.helpers import AIDS, MATCHES, lively_model, random_inputs
 
 VARIANTS = [
     {},
     AIDS,
+    MATCHES,
     {"norm": "rmsnorm", "activation": "swiglu", "num_kv_heads": 2, "bias": False},
     {"norm_placement": "post", "activation": "squared_relu", "tied_head": False},
     {"norm_placement": "normformer", "activation_checkpointing": True},

@@ -8,6 +8,7 @@ from retro import RetroConfig, RetroError, RetroModel
 from tests.helpers import (
     AIDS,
     EOS,
+    MATCHES,
     PAD,
     awkward_inputs,
     gradients,
@@ -21,6 +22,7 @@ VARIANTS = {
     "published": {},
     "aids": AIDS,
     "no_encoder": AIDS | {"encoder_num_layers": 0},
+    "matches": MATCHES,
     "modern": AIDS
     | {"norm": "rmsnorm", "activation": "swiglu", "num_kv_heads": 2, "encoder_hidden_size": 8},
     "post_norm": {"norm_placement": "post", "learned_positions": 24, "sequence_length": 16},
@@ -204,6 +206,7 @@ CHANGES = {
     "positions_restart": True,
     "cross_attention_gate": True,
     "neighbor_ranks": 2,
+    "match_attention": True,
     **AIDS,
 }
 SCALED = {"rotary_scaling": "llama3", "rotary_factor": 4, "rotary_base": 10}

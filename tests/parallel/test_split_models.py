@@ -13,7 +13,15 @@ from retro.parallel.collectives import all_sum, join_shards
 from retro.parallel.dropout import AttentionDropout
 from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.parallel.groups import Group, Groups, initialize_groups
-from tests.helpers import AIDS, awkward_inputs, gather_state, gradients, shard_state, small_config
+from tests.helpers import (
+    AIDS,
+    MATCHES,
+    awkward_inputs,
+    gather_state,
+    gradients,
+    shard_state,
+    small_config,
+)
 from tests.ranks import on_ranks
 
 CASES = [
@@ -25,6 +33,8 @@ CASES = [
     {"norm_placement": "normformer", "norm": "rmsnorm", "activation": "reglu"},
     {"norm_placement": "post", "learned_positions": 2048, "rotary_size": 0},
     {"cross_attention_layers": ()},
+    MATCHES | {"num_kv_heads": 2},
+    MATCHES | {"hidden_size": 12, "num_heads": 3, "encoder_num_layers": 1},
     AIDS
     | {
         "encoder_num_layers": 0,

@@ -11,7 +11,7 @@ from retro import RetroConfig
 from retro.config import ParallelConfig
 from retro.parallel.groups import initialize_groups
 from retro.planning.flops import flops_per_token
-from tests.helpers import lively_model, random_inputs, run_command
+from tests.helpers import MATCHES, lively_model, random_inputs, run_command
 from tests.ranks import on_ranks
 from tests.speed import USUAL_GC_THRESHOLD
 
@@ -28,6 +28,7 @@ MEASURED = (
     [
         {},
         {"cross_attention_layers": ()},
+        MATCHES | {"encoder_num_layers": 1},
         {"activation": "swiglu", "num_kv_heads": 2, "encoder_hidden_size": 8, "num_neighbors": 3},
     ],
 )
