@@ -20,7 +20,7 @@ class PagedCache:
 
     A block holds self-attention's keys and values, and any states that condition the encoder. So
     blocks are all that a sequence needs to go on. A lane spares it from encoding its latest
-    neighbours again, by holding their keys and values.
+    neighbours again, by holding their projections.
     """
 
     def __init__(

@@ -72,7 +72,7 @@ class Windows(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """Where windows' keys and values are kept. A lane is left with its piece's last new window."""
+    """Where windows' projections are kept. A lane is left with its piece's last new window."""
 
     own: Tensor | range  # [w]; consecutive lanes are read without a copy
     new: Tensor  # [c]: the windows to encode

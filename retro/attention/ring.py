@@ -48,7 +48,7 @@ class RingNeighbors(Neighbors):
     """Encodes only this rank's chunks of the neighbours `ids` [b, n // m, r, l].
 
     A piece's first m - 1 positions read the chunk before it. So each piece has a leading window,
-    whose keys and values come from the rank that encoded that chunk.
+    whose projections come from the rank that encoded that chunk.
     """
 
     def __init__(

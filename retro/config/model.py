@@ -8,6 +8,12 @@ from retro.errors import require
 
 IGNORED = -100  # a target that does not count towards the loss
 Activation = Literal["gelu", "gelu_tanh", "squared_relu", "geglu", "geglu_tanh", "reglu", "swiglu"]
+_UNDER_MATCH_ATTENTION = {
+    "match_bias": False,
+    "shifted_keys": False,
+    "align_continuation": True,
+    "cross_attention_bias_everywhere": False,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -131,11 +137,16 @@ class RetroConfig(Settings):
 
     def _check_match_attention(self) -> None:
         """It has no keys, and no NeMo model has it."""
-        if self.match_attention:
-            unless = "unless model.match_attention is false"
-            for name in ("match_bias", "shifted_keys", "cross_attention_bias_everywhere"):
-                self._check(name, not getattr(self, name), f"false {unless}")
-            self._check("align_continuation", self.align_continuation, f"true {unless}")
+        changes = [
+            f"model.{name}={str(usual).lower()}"
+            for name, usual in _UNDER_MATCH_ATTENTION.items()
+            if getattr(self, name) != usual
+        ]
+        require(
+            not (self.match_attention and changes),
+            "model.match_attention, which the tiny preset turns on, has no keys; set "
+            f"{' '.join(changes)}, or model.match_attention=false",
+        )
 
     def _check_rotary_scaling(self) -> None:
         slow, fast = self.rotary_slow_period, self.rotary_fast_period

@@ -24,6 +24,11 @@ _FREE_ON_RETROFIT = {
     *("match_attention", "match_bias", "shifted_keys", "copy_init", "copy_head", "neighbor_ranks"),
     *(name for name in vars(RetroConfig()) if name.startswith("encoder_")),
 }
+# A plain model may have these from its preset, where they did nothing.
+_UNUSED_BY_A_BASE = (
+    *("match_attention", "match_bias", "shifted_keys"),
+    "cross_attention_bias_everywhere",
+)
 _RETROFIT_SEQUENCE_LENGTH = 512
 
 
@@ -110,7 +115,7 @@ class RunConfig:
                 "would change its output; retrofit one with pre",
             )
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
-            stored["cross_attention_bias_everywhere"] = False
+            stored |= dict.fromkeys(_UNUSED_BY_A_BASE, False)
         merged = _from_the_top({**stored, **model})
         for name in sorted(model.keys() & stored.keys() - free):
             require(

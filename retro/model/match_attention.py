@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from retro.attention.context import Context, Neighbors, Projections
@@ -30,13 +31,15 @@ class MatchAttention(nn.Module):
         self.head_size = size = config.head_width
         group = config.num_heads // config.kv_heads
         _, key_value, output = chunked_weights(config)
+        _, value = rearrange(key_value, "(kv part e) d -> part (kv e) d", part=2, e=size)
+        # A head's query is its score for each match length.
         query = torch.zeros(config.num_heads * MAX_MATCH, config.hidden_size)
-        value = key_value.unflatten(0, (-1, 2, size))[:, 1].flatten(0, 1)
         self.query = ColumnLinear(query, False, groups, group * MAX_MATCH)
         self.value = ColumnLinear(value, config.bias, groups, size)
         self.output = RowLinear(output, config.bias, groups, group * size)
         self.dropout = AttentionDropout(config.attention_dropout, groups.tensor)
 
+        # At first, one matching token in an unrelated neighbour scores less than reading nothing.
         heads = Sharding(groups.tensor, config.num_heads, group)
         by_length = 3 * torch.arange(1, MAX_MATCH + 1).sqrt()
         by_overlap = torch.arange(config.chunk_size).sqrt() / 2 - 4
@@ -61,11 +64,12 @@ class MatchAttention(nn.Module):
         scoring = (
             query.unflatten(-1, (-1, MAX_MATCH)).to(wide) + self.length_bias,
             F.embedding(neighbors.overlap, self.overlap_bias.T.to(wide)),
-            neighbors.match * neighbors.real[:, None],
+            neighbors.match,
         )
-        # A cache needs every value, a compiled graph fixed shapes, and a GPU no wait for a count.
-        may_skip = x.is_cpu and not (neighbors.is_cached or torch.compiler.is_compiling())
-        if may_skip and encoded is not None and encoded.ndim == 2:
+        # A cache needs every value, and a compiled graph fixed shapes. A GPU would stall to count.
+        may_be_sparse = x.is_cpu and not (neighbors.is_cached or torch.compiler.is_compiling())
+        is_table = encoded is not None and encoded.ndim == 2
+        if may_be_sparse and is_table:
             table = self.value(encoded).unflatten(-1, (-1, self.head_size))
             return self.dropout(sparse_match_attention, *scoring, neighbors.tokens, table)
         (values,) = neighbors.projections(self.layer, lambda: self._project(encoded, neighbors))

@@ -65,12 +65,13 @@ def recent_tokens(tokens: Tensor, documents: Tensor) -> Tensor:
 def match_lengths(recent: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
     """How many tokens just before each neighbour token equal the text up to each query.
 
-    `recent` is [w, s, MAX_MATCH]; `neighbors` and `real` are [w, r, l]. Returns [w, s, r * l].
+    `recent` is [w, s, MAX_MATCH]; `neighbors` and `real` are [w, r, l]. Returns [w, s, r * l],
+    with 0 at padding.
     """
     length = neighbors.shape[-1]
     padded = F.pad(neighbors.int().masked_fill(~real, -1), (MAX_MATCH, 0), value=-1)
     recent = recent.int()
-    matching = torch.ones((), dtype=torch.bool, device=recent.device)
+    matching = real.flatten(1)[:, None]
     total = torch.zeros((), dtype=torch.uint8, device=recent.device)
     for back in range(MAX_MATCH):
         start = MAX_MATCH - 1 - back

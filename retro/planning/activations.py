@@ -192,7 +192,8 @@ class _Stack:
         vectors = self._heads + self._kv_heads * (source_tokens if is_sparse else neighbor_tokens)
         total = self._around_sublayer() + vectors * config.head_width * sizes.computed
         weights = 0 if is_sparse else self._heads * neighbor_tokens * config.chunk_size
-        return total + weights * (_FP32 + sizes.computed)
+        copies = 3 if config.attention_dropout else 1
+        return total + weights * (_FP32 + copies * sizes.computed)
 
     def feed_forward(self) -> float:
         sizes = self._sizes

@@ -13,7 +13,8 @@ _OF_SOURCE = ("cross_attention.key_value", "cross_attention.value")
 def flops_per_token(model: RetroModel) -> float:
     """Of the matrix products in both passes through a whole `model`, or one stage of it.
 
-    A sequence counts as one document, and nothing counts for being recomputed.
+    A sequence counts as one document, and nothing counts for being recomputed. Every neighbour
+    token counts, even where a table of the vocabulary or sparse matches save that work.
     """
     config, first, products = model.config, first_learning_layer(model), 0.0
     neighbor_tokens = 2 * config.num_neighbors  # for each token of the text

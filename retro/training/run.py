@@ -43,6 +43,11 @@ from retro.training.trainer import make_trainer, reporting_trainer_errors
 
 log = logging.getLogger(__name__)
 
+_MATCHES_ANSWER_POORLY = (
+    "Match attention continues text, and answers questions poorly; start from retro retrofit, or "
+    "set model.match_attention=false model.match_bias=true model.shifted_keys=true"
+)
+
 RUN_FORMAT = Format("run", "run.json", 1, made_by="retro train")
 
 
@@ -84,6 +89,8 @@ def train(
                 log.info("Reading --data as %s", kind)
             if isinstance(material, list) and config.data.neighbor_dropout:
                 log.warning("Some answers will lack their passages; set data.neighbor_dropout=0")
+            if isinstance(material, list) and config.model.match_attention:
+                log.warning(_MATCHES_ANSWER_POORLY)
             if config.minutes:
                 log.info("Training for %g minutes, in place of trainer.max_steps", config.minutes)
             places = {"db": database and str(database.path), "init": initial and initial.name}

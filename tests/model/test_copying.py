@@ -106,7 +106,7 @@ def test_match_attention_reads_as_defined(is_table):
 
 @pytest.mark.parametrize("name", ["match_bias", "shifted_keys", "cross_attention_bias_everywhere"])
 def test_match_attention_refuses_what_it_would_ignore(name):
-    with pytest.raises(RetroError, match=f"model.{name} .* unless model.match_attention is false"):
+    with pytest.raises(RetroError, match=f"set model.{name}=false, or model.match_attention=false"):
         small_config(**MATCHES, **{name: True})
 
 

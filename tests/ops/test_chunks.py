@@ -53,4 +53,4 @@ def test_match_lengths_equal_a_direct_count(seed, share_alike):
             and neighbors[0, neighbor, token - 1 - length] == tokens[0, query - length]
         ):
             length += 1
-        assert actual[query, neighbor, token] == length
+        assert actual[query, neighbor, token] == length * real[0, neighbor, token]

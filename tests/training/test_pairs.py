@@ -178,6 +178,7 @@ def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
     tokens = "--tokenizer", tmp_path / "bytes"
     small = "model.hidden_size=32", "model.num_layers=2", "model.num_neighbors=2"
     reading = "model.copy_head=true", "model.neighbor_ranks=2", "data.global_batch_size=16"
+    reading += "model.match_attention=false", "model.match_bias=true", "model.shifted_keys=true"
     schedule = "trainer.max_steps=200", "optimizer.lr=1e-2", "optimizer.warmup_steps=10"
     run = tmp_path / "run"
     succeed(

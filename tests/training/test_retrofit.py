@@ -10,7 +10,7 @@ from retro import Engine, RetroModel, SamplingParams
 from retro.model.retrofit import serves_retrieval
 from retro.model.self_attention import SelfAttention
 from retro.training import RetroModule
-from tests.helpers import lively_model, needs_cuda, random_inputs, run_command
+from tests.helpers import SMALL_RUN, lively_model, needs_cuda, random_inputs, run_command
 from tests.hugging_face import log_p, save_with_tokenizer, tiny_model
 from tests.ranks import on_ranks
 from tests.training.runs import assert_same_outcome, curve, weights
@@ -73,6 +73,20 @@ def test_the_defaults_learn_to_read_and_leave_the_base_alone(llama, llama_databa
     prompt = llama_database.search("abc", 1)[0].text
     (completion,) = Engine(tmp_path, db).generate([prompt], SamplingParams(max_new_tokens=1))
     assert completion.sources[0][0].document.endswith(".txt")
+
+
+@pytest.mark.parametrize("matches", [False, True])
+def test_a_plain_model_of_the_default_preset_takes_either_attention(matches, database, tmp_path):
+    plain = "model.cross_attention_layers=[]", "trainer.max_steps=1"
+    words = "train", "--db", database.path, "--out", tmp_path / "plain", *SMALL_RUN, *plain
+    assert run_command(*words).status == 0
+    own = "model.match_attention=true", "model.match_bias=false", "model.shifted_keys=false"
+    out = retrofit(tmp_path / "plain", database.path, tmp_path / "run", *own * matches)
+    base, model = map(RetroModel.from_pretrained, (tmp_path / "plain", out))
+    tokens, neighbors = random_inputs(model.config, length=30)
+    assert model.config.match_attention == matches
+    assert torch.equal(log_p(model, tokens), log_p(base, tokens))
+    assert not torch.equal(log_p(model, tokens, neighbors), log_p(base, tokens))
 
 
 def test_no_gradient_is_taken_below_the_first_new_layer(
