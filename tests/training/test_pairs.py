@@ -158,6 +158,12 @@ def test_exact_match_and_f1(answer, reference, expected):
     assert match_and_f1(answer, reference) == pytest.approx(expected)
 
 
+def test_match_attention_on_pairs_is_warned_of(start, database, tmp_path):
+    _, (*_, file) = start
+    words = "train", "--db", database.path, "--data", file, *BRIEF, "trainer.max_steps=1"
+    assert "answers questions poorly" in succeed(*words, "--out", tmp_path).stderr
+
+
 def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
     rng = random.Random(0)
     names = rng.sample(range(10**5, 10**6), 640)
