@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="a corpus, and overrides")
     parser.add_argument("--seeds", type=int, default=3, help="at equal tokens")
     parser.add_argument("--minutes", type=float, default=10, help="at equal time; 0 skips that")
-    parser.add_argument("--plain-lr", type=numbers, default="2e-3,4e-3,8e-3", help="rates to try")
+    parser.add_argument("--plain-lr", type=numbers, default="4e-3,6e-3,8e-3", help="rates to try")
     arguments = parser.parse_intermixed_args()
     if arguments.seeds < 1:
         parser.error("--seeds must be at least 1")
