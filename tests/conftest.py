@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus
-from retro.ops.cpu.build import library
+from retro.ops.backends.cpu.build import library
 from retro.retrieval.prepare import prepare
 from retro.tokenizer import load_tokenizer
 from tests.helpers import ROOT, SMALL_RUN, documents, run_command

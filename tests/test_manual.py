@@ -32,7 +32,7 @@ def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-    for shipped in ("server/page/index.html", "ops/cpu/source/kernels.cpp"):
+    for shipped in ("server/page/index.html", "ops/backends/cpu/source/kernels.cpp"):
         assert (tmp_path / "site/retro" / shipped).is_file()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     monkeypatch.chdir(tmp_path)

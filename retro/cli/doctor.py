@@ -8,7 +8,7 @@ import torch
 from retro.cli.output import show
 from retro.errors import require
 from retro.evaluation.tables import as_text
-from retro.ops.checks import check_operations
+from retro.ops.backends.checks import check_operations
 from retro.ops.hardware import best_device, best_precision, dtype_for
 
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from retro.model.retro import RetroModel
-from retro.ops.cpu import kernels
-from retro.ops.cpu.recording import Recording
+from retro.ops.backends.cpu import kernels
+from retro.ops.backends.cpu.recording import Recording
 from retro.ops.kernels import is_plain, kernels_for
 
 _STEPS_BEFORE_RECORDING = 3  # which costs about what replaying so many would have saved

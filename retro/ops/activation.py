@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from retro.ops import reference
-from retro.ops.cpu import kernels
+from retro.ops.backends.cpu import kernels
+from retro.ops.backends.cpu.recompute import with_recipe
 from retro.ops.kernels import needs_gradient, suits_cpu_kernels
-from retro.ops.recipes import with_recipe
 
 
 def activate(kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from retro.ops.cpu import kernels
+from retro.ops.backends.cpu import kernels
 from retro.ops.kernels import kernels_for, needs_gradient
 
 # Not cuDNN's, which plans anew for each shape, and so at every step of decoding.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from retro.ops.attention import attention, suits_kernel
+from retro.ops.backends.cpu import kernels
 from retro.ops.blocks import (
     Visibility,
     attend_block,
@@ -20,7 +21,6 @@ from retro.ops.blocks import (
     empty_gradients,
     empty_results,
 )
-from retro.ops.cpu import kernels
 from retro.ops.masks import PADDING, document_mask
 
 _CAUSAL = Visibility(is_causal=True)

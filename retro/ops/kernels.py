@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from retro.errors import import_extra, require
-from retro.ops.cpu import build, calls
-from retro.ops.cpu import kernels as cpu_kernels
+from retro.ops.backends.cpu import build, calls
+from retro.ops.backends.cpu import kernels as cpu_kernels
 
 VARIABLE = "RETRO_KERNELS"
 _CHOICES = ("auto", "reference", "triton")
@@ -117,7 +117,7 @@ def kernels_on(device_type: str) -> Kernels | None:
     is_interpreted = device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if choice == "triton" and (device_type == "cuda" or is_interpreted):
         import_extra("triton", "triton")
-        return cast(Kernels, importlib.import_module("retro.ops.gpu.kernels"))
+        return cast(Kernels, importlib.import_module("retro.ops.backends.cuda.kernels"))
     if choice != "reference" and device_type == "cpu" and build.library():
         return cpu_kernels
     return None

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from retro.ops.cpu import kernels
+from retro.ops.backends.cpu import kernels
+from retro.ops.backends.cpu.recompute import recipe_of
 from retro.ops.kernels import (
     is_plain,
     kernels_for,
@@ -15,7 +16,6 @@ from retro.ops.kernels import (
     product_dtype,
     suits_cpu_kernels,
 )
-from retro.ops.recipes import recipe_of
 
 _CPU = torch.cpu.get_capabilities()
 _CPU_HAS_FP16 = any(_CPU.get(x) for x in ("avx512_fp16", "amx_fp16", "fp16_arith"))

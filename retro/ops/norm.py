@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from retro.ops import reference
-from retro.ops.cpu import kernels
-from retro.ops.cpu.memory import empty_like
+from retro.ops.backends.cpu import kernels
+from retro.ops.backends.cpu.memory import empty_like
+from retro.ops.backends.cpu.recompute import with_recipe
 from retro.ops.kernels import is_plain, needs_gradient, product_dtype, suits_cpu_kernels
-from retro.ops.recipes import with_recipe
 
 
 def norm(

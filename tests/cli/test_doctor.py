@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from retro import Engine
-from retro.ops.cpu import build, kernels
+from retro.ops.backends.cpu import build, kernels
 from retro.ops.hardware import dtype_for
 from tests.helpers import AIDS, ROOT, random_inputs, run_command, run_python
 from tests.inference.engines import GREEDY, model_for
@@ -83,7 +83,12 @@ def test_narrower_processors_build_once_and_agree(flag, feature, monkeypatch, tm
     tests = "tests/ops/test_fused.py", "tests/ops/test_cpu_kernels.py"
     result = run_python("-m", "pytest", "-q", *tests, cwd=ROOT)
     assert result.status == 0, result.stdout
-    assert run_python("-c", "from retro.ops.cpu.build import library; assert library()").status == 0
+    assert (
+        run_python(
+            "-c", "from retro.ops.backends.cpu.build import library; assert library()"
+        ).status
+        == 0
+    )
     assert (tmp_path / "my compiler.log").read_text() == "\n"
     assert len(list((tmp_path / "retro").iterdir())) == 1
 

@@ -3,8 +3,8 @@ import torch
 
 from retro import Engine, SamplingParams
 from retro.inference import replays
-from retro.ops.cpu import kernels
-from retro.ops.cpu.recording import Recording
+from retro.ops.backends.cpu import kernels
+from retro.ops.backends.cpu.recording import Recording
 from tests.helpers import AIDS, MATCHES
 from tests.inference.engines import GREEDY, model_for, poisoned
 

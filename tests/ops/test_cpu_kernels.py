@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retro.ops import activation, attention, causal, linear, norm, reference
-from retro.ops.cpu import kernels
+from retro.ops.backends.cpu import kernels
 from retro.ops.masks import document_mask
 from retro.ops.softmax import softmax
 from tests.ops.comparing import DTYPES, assert_matches, strided

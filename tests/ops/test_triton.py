@@ -16,7 +16,7 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from retro.ops.gpu import kernels  # noqa: E402
+from retro.ops.backends.cuda import kernels  # noqa: E402
 
 KERNELS = {f"_{name}" for name in kernels.__all__ if name != "NAME"}
 ON_CUDA = f"skipif(reason='{needs_cuda.kwargs['reason']}')"

@@ -12,8 +12,8 @@ from torch import Tensor
 from retro.ops import causal, reference
 from retro.ops.activation import activate
 from retro.ops.attention import attention
-from retro.ops.cpu import calls
-from retro.ops.cpu import kernels as cpu_kernels
+from retro.ops.backends.cpu import calls
+from retro.ops.backends.cpu import kernels as cpu_kernels
 from retro.ops.cross_entropy import chosen_and_total
 from retro.ops.kernels import kernels_for
 from retro.ops.linear import linear

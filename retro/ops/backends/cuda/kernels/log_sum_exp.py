@@ -5,7 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from retro.ops.gpu.tiles import fold, launch_on_rows, load_wide, nothing_folded, own_rows, run_from
+from retro.ops.backends.cuda.kernels.tiles import (
+    fold,
+    launch_on_rows,
+    load_wide,
+    nothing_folded,
+    own_rows,
+    run_from,
+)
 
 
 def log_sum_exp(logits: Tensor) -> Tensor:

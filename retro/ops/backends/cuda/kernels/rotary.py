@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from retro.ops.gpu.tiles import launch_on_rows, load_wide, own_rows, row_offsets, run_from
+from retro.ops.backends.cuda.kernels.tiles import (
+    launch_on_rows,
+    load_wide,
+    own_rows,
+    row_offsets,
+    run_from,
+)
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, backward: bool) -> Tensor:

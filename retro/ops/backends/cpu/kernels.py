@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from retro.ops.cpu.calls import call
-from retro.ops.cpu.memory import empty, empty_like
+from retro.ops.backends.cpu.calls import call
+from retro.ops.backends.cpu.memory import empty, empty_like
 
 NAME = "C++"
 _ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from retro.ops.gpu.tiles import (
+from retro.ops.backends.cuda.kernels.tiles import (
     TILE,
     fold,
     launch,

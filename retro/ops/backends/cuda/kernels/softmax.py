@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from retro.ops.gpu.tiles import (
+from retro.ops.backends.cuda.kernels.tiles import (
     fold,
     launch_on_rows,
     load_wide,

@@ -1,0 +1,1 @@
+"""The kernels of each kind of device."""

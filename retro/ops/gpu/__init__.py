@@ -1,1 +1,0 @@
-"""Triton kernels. Only `retro.ops.kernels` imports them, as Triton is an extra."""
