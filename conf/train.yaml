@@ -9,7 +9,7 @@ out: null
 init: null
 seed: 0
 minutes: null
-compile: false
+compile: auto
 apex_norms: false
 
 data:
@@ -17,6 +17,7 @@ data:
   global_batch_size: 256
   micro_batch_size: null
   neighbor_dropout: 0.0
+  num_workers: null
 
 optimizer:
   lr: 2e-4

@@ -98,6 +98,11 @@ def is_hub_name(source: StrPath) -> bool:
     return bool(is_spelt_so) and Path(source).suffix not in (".model", ".json", ".nemo")
 
 
+def cache_folder() -> Path:
+    """Return where to keep what can be made again, such as built kernels. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "retro")
+
+
 def fingerprint(*parts: object) -> str:
     """A short digest of bytes and JSON values."""
     digest = hashlib.sha256()

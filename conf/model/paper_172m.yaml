@@ -13,4 +13,4 @@ model:
   encoder_num_heads: 14
 
 data:
-  micro_batch_size: 4
+  micro_batch_size: 8

@@ -6,16 +6,31 @@ this pass; w windows of s positions, each reading the k = r * l neighbour tokens
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from retro.config import RetroConfig
+from retro.ops.attention import AttentionParams
 from retro.ops.chunks import match_lengths, shared_pairs, to_chunks
 from retro.ops.masks import PADDING, document_positions
 from retro.ops.rotary import Rotation, rotation_for
 
 Projections = tuple[Tensor, ...]  # of neighbour tokens: keys, if a layer has any, and values
+
+
+class CrossStates(NamedTuple):
+    """What cross-attention makes its keys and values from.
+
+    The decoder reads encoded neighbours [c, r, l, width], and the encoder the decoder's states for
+    their chunks, [c, m, width].
+    """
+
+    states: Tensor
+    mask: Tensor  # [c, r, l] or [c, m]: false at padding
+    rotation: Rotation  # of the keys
+    rows: Tensor | None = None  # if given, `states` is a table and these [c, r, l] index it
 
 
 def positions_of(config: RetroConfig, documents: Tensor) -> Tensor:
@@ -30,9 +45,9 @@ class Context(ABC):
 
     neighbors: "Neighbors | None" = None
 
-    def __init__(self, config: RetroConfig, positions: Tensor) -> None:
+    def __init__(self, config: RetroConfig, positions: Tensor, rotary_size: int | None = None) -> None:
         self.positions = positions  # [b or 1, n], or [n]
-        self.rotation = rotation_for(config, positions)
+        self.rotation = rotation_for(config, positions, rotary_size)
 
     def own(self, x: Tensor) -> Tensor:
         """From whole sequences [b, length, ...], the positions of this pass."""
@@ -44,7 +59,7 @@ class Context(ABC):
 
     @abstractmethod
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         """Self-attention: [b, n, heads, size] over these [b, n, kv heads, size] and any earlier."""
 
@@ -88,15 +103,16 @@ class Neighbors(ABC):
         self.query_rotation = rotation_for(config, slots)
 
     @property
-    def key_rotation(self) -> Rotation:
-        """A window starts at its chunk's last token, level with the neighbour's token m - 1."""
-        config, ids = self._config, self.new_ids
-        lead = config.chunk_size - 1 if config.align_continuation else 0
-        return rotation_for(config, torch.arange(ids.shape[-1], device=ids.device) - lead)
-
-    @property
     def new_real(self) -> Tensor:
         return self.new_ids != self._config.pad_id
+
+    def cross_states(self, encoded: Tensor, is_table: bool = False) -> CrossStates:
+        """Describe the new neighbours, given as `encoded` [c, r, l, width] or as a table by id."""
+        config, ids, real = self._config, self.new_ids, self.new_real
+        # A window starts at its chunk's last token, level with the neighbour's token m - 1.
+        lead = config.chunk_size - 1 if config.align_continuation else 0
+        rotation = rotation_for(config, torch.arange(ids.shape[-1], device=ids.device) - lead)
+        return CrossStates(encoded, real, rotation, ids * real if is_table else None)
 
     def chunk_states(self, states: Tensor) -> Tensor:
         """From the decoder's `states` [b, n, d], those of the retrieving chunks: [c, m, d]."""

@@ -6,10 +6,9 @@ from torch import Tensor
 from retro.attention.context import Context, Neighbors, positions_of
 from retro.config import RetroConfig
 from retro.ops import chunks
-from retro.ops.attention import attention
-from retro.ops.causal import causal_attention
+from retro.ops.attention import AttentionMetadata, AttentionParams
+from retro.ops.backends import backend_for
 from retro.ops.masks import PADDING
-from retro.ops.rotary import rotation_for
 
 
 class LocalNeighbors(Neighbors):
@@ -37,36 +36,29 @@ class LocalNeighbors(Neighbors):
 
 
 class LocalContext(Context):
-    """Whole sequences, whose positions have the document ids `documents` [b, n]."""
+    """Whole sequences, whose documents lie as `metadata` says."""
 
     def __init__(
-        self,
-        config: RetroConfig,
-        documents: Tensor,
-        neighbors: Neighbors | None,
-        trains: bool = False,
+        self, config: RetroConfig, metadata: AttentionMetadata, training: bool = False
     ) -> None:
-        super().__init__(config, positions_of(config, documents))
-        self.neighbors, self._trains = neighbors, trains
-        self._documents = documents.cpu()
+        super().__init__(config, positions_of(config, metadata.documents))
+        self.metadata, self._training = metadata, training
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        return causal_attention(query, key, value, self._documents, dropout, self._trains)
+        backend = backend_for(query, self._training)
+        return backend.causal_attention(query, key, value, self.metadata, params)
 
 
 class EncoderContext(Context):
-    """Neighbours, whose tokens are `real` [c * r, l], and their chunks: `real_context` [c, m]."""
+    """Neighbours, whose tokens are `real` [c * r, l]. Each sees all of itself, and no other."""
 
-    def __init__(self, config: RetroConfig, real: Tensor, real_context: Tensor) -> None:
-        super().__init__(config, torch.arange(real.shape[1], device=real.device))
-        self.context_rotation = rotation_for(
-            config, torch.arange(real_context.shape[1], device=real.device)
-        )
-        self.real, self.real_context = real, real_context
+    def __init__(self, config: RetroConfig, real: Tensor, rotary_size: int) -> None:
+        super().__init__(config, torch.arange(real.shape[1], device=real.device), rotary_size)
+        self._real = real
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        return attention(query, key, value, self.real, dropout=dropout)
+        return backend_for(query).masked_attention(query, key, value, self._real, None, params)

@@ -9,7 +9,9 @@ from retro.attention.context import Context, Neighbors, Projections, positions_o
 from retro.attention.ring_attention import ring_attention
 from retro.config import RetroConfig
 from retro.ops import chunks
+from retro.ops.attention import AttentionParams
 from retro.ops.masks import PADDING
+from retro.ops.tensors import to_device
 from retro.parallel.groups import Group
 from retro.parallel.zigzag import from_previous_pieces, join_pieces, own_pieces
 
@@ -18,10 +20,10 @@ class RingContext(Context):
     """This rank's two pieces of sequences whose positions have the ids `documents` [b, n]."""
 
     def __init__(
-        self, config: RetroConfig, group: Group, documents: Tensor, neighbors: Neighbors | None
+        self, config: RetroConfig, group: Group, documents: Tensor, device: torch.device
     ) -> None:
-        super().__init__(config, own_pieces(positions_of(config, documents), group))
-        self.neighbors = neighbors
+        positions = positions_of(config, to_device(documents, device))
+        super().__init__(config, own_pieces(positions, group))
         self._group, self._documents = group, documents.cpu()
 
     def own(self, x: Tensor) -> Tensor:
@@ -31,16 +33,10 @@ class RingContext(Context):
         return join_pieces(x, self._group)
 
     def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, dropout: float
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         return ring_attention(
-            query,
-            key,
-            value,
-            self._group,
-            is_causal=True,
-            documents=self._documents,
-            dropout=dropout,
+            query, key, value, self._group, params, is_causal=True, documents=self._documents
         )
 
 

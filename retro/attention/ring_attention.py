@@ -12,14 +12,9 @@ import torch
 from torch import Tensor
 
 from retro.attention.ring_blocks import RingBlocks
-from retro.ops.blocks import (
-    attend_block,
-    block_gradients,
-    empty_gradients,
-    empty_results,
-    merge_block,
-    wide_dtype,
-)
+from retro.ops.attention import AttentionParams, empty_attention, empty_gradients
+from retro.ops.backends import backend_for
+from retro.ops.tensors import wide_dtype
 from retro.parallel.groups import Group
 from retro.parallel.transfers import pass_on
 
@@ -31,19 +26,28 @@ def ring_attention(
     key: Tensor,
     value: Tensor,
     group: Group,
+    params: AttentionParams,
     *,
     is_causal: bool,
     documents: Tensor | None = None,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
+    attn_bias: Tensor | None = None,
 ) -> Tensor:
     """Attend from this rank's `query` [b, n / W, heads, size] to all ranks' `key` and `value`.
 
-    `documents` [b, n] is on the CPU. `mask` [b or 1, heads or 1, n / W, n] is added to the scores.
-    Both have the sequence's own order along n. A row without keys gives zeros.
+    `documents` [b, n] is on the CPU. `attn_bias` [b or 1, heads or 1, n / W, n] is added to the
+    scores. Both have the sequence's own order along n. A row without keys gives zeros.
     """
-    seed = torch.randint(2**62, ()) if dropout else None
-    return _forward(query, key, value, documents, mask, seed, is_causal, dropout, group.name)[0]
+    assert not params.limits(query.shape[1] * group.size), "a model refuses longer sequences"
+    seed = torch.randint(2**62, (), device="cpu") if params.dropout else None
+    options = is_causal, params.scale, params.dropout, group.name
+    return _forward(query, key, value, documents, attn_bias, seed, *options)[0]
+
+
+def merge_block(attended: Tensor, lse: Tensor, block: Tensor, block_lse: Tensor) -> None:
+    """Add a block's output and log-sum-exp to those of the blocks so far, in place."""
+    share = (block_lse - lse).sigmoid().nan_to_num(0.0)
+    attended.lerp_(block.to(attended.dtype), share[..., None])
+    lse.copy_(torch.logaddexp(lse, block_lse))
 
 
 def _turns(held: Tensor, group: Group) -> Iterator[tuple[int, Tensor]]:
@@ -60,23 +64,25 @@ def _forward(
     key: Tensor,
     value: Tensor,
     documents: Tensor | None,
-    mask: Tensor | None,
+    attn_bias: Tensor | None,
     seed: Tensor | None,
     is_causal: bool,
+    scale: float,
     dropout: float,
     group: str,
-) -> list[Tensor]:
-    ring = Group.named(group)
-    blocks = RingBlocks(query, ring, documents, mask, seed, is_causal, dropout)
+) -> tuple[Tensor, Tensor]:
+    ring, backend = Group.named(group), backend_for(query)
+    params = AttentionParams(scale, dropout=dropout)
+    blocks = RingBlocks(query, ring, documents, attn_bias, seed, is_causal)
     attended = query.new_zeros(query.shape, dtype=wide_dtype(query))
-    total = attended.new_full(query.shape[:3], -torch.inf)
+    lse = attended.new_full(query.shape[:3], -torch.inf)
     with torch.autocast(query.device.type, enabled=False):
         for source, held in _turns(torch.stack([key, value]), ring):
-            for rows, columns, seen in blocks.against(source):
+            for rows, columns, mask in blocks.against(source):
                 keys, values = held[:, :, columns]
-                block = attend_block(query[:, rows], keys, values, seen)
-                merge_block(attended[:, rows], total[:, rows], *block)
-    return [attended.to(query.dtype), total]
+                block = backend.block_attention(query[:, rows], keys, values, mask, params)
+                merge_block(attended[:, rows], lse[:, rows], *block)
+    return attended.to(query.dtype), lse
 
 
 @torch.library.custom_op("retro::ring_attention_backward", mutates_args=())
@@ -84,24 +90,26 @@ def _backward(
     grad: Tensor,
     saved: list[Tensor],
     documents: Tensor | None,
-    mask: Tensor | None,
+    attn_bias: Tensor | None,
     seed: Tensor | None,
     is_causal: bool,
+    scale: float,
     dropout: float,
     group: str,
 ) -> list[Tensor]:
-    query, key, value, attended, total = saved
-    ring = Group.named(group)
-    blocks = RingBlocks(query, ring, documents, mask, seed, is_causal, dropout)
+    query, key, value, attended, lse = saved
+    ring, backend = Group.named(group), backend_for(query)
+    params = AttentionParams(scale, dropout=dropout)
+    blocks = RingBlocks(query, ring, documents, attn_bias, seed, is_causal)
     query_grad = query.new_zeros(query.shape, dtype=wide_dtype(query))
-    arrival = None
+    lse, arrival = lse.masked_fill(lse == -torch.inf, 0), None
     with torch.autocast(query.device.type, enabled=False):
         for source, held in _turns(torch.stack([key, value]), ring):
             held_grad = query_grad.new_zeros(held.shape)
-            for rows, columns, seen in blocks.against(source):
+            for rows, columns, mask in blocks.against(source):
                 keys, values = held[:, :, columns]
-                results = attended[:, rows], total[:, rows]
-                parts = block_gradients(grad[:, rows], query[:, rows], keys, values, *results, seen)
+                block = [query[:, rows], keys, values, attended[:, rows], lse[:, rows]]
+                parts = backend.block_attention_backward(grad[:, rows], block, mask, params)
                 sums = query_grad[:, rows], *held_grad[:, :, columns]
                 for into, part in zip(sums, parts, strict=True):
                     into += part
@@ -112,16 +120,16 @@ def _backward(
     return [query_grad.to(query.dtype), *(x.to(key.dtype, copy=True) for x in arrival())]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
     ctx.options = inputs[6:]
 
 
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    *saved, documents, mask, seed = ctx.saved_tensors
-    return *_backward(grads[0], saved, documents, mask, seed, *ctx.options), *[None] * 6
+def _differentiate(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+    *saved, documents, attn_bias, seed = ctx.saved_tensors
+    return *_backward(grad, saved, documents, attn_bias, seed, *ctx.options), *[None] * 7
 
 
-_forward.register_fake(empty_results)
+_forward.register_fake(empty_attention)
 _backward.register_fake(empty_gradients)
 _forward.register_autograd(_differentiate, setup_context=_save)

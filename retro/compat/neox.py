@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from retro.errors import require
-from retro.ops.hardware import best_device
-from retro.ops.kernels import kernels_on
-from retro.ops.rotary import rotate, rotation_by
-from retro.ops.softmax import softmax
+from retro.ops.backends import backend_for, backend_on
+from retro.ops.rotary import rotation_by
 
 __all__ = [
     "FusedScaleMaskSoftmax",
@@ -62,9 +60,10 @@ class FusedScaleMaskSoftmax(nn.Module):
         require(input.ndim == 4, f"the scores have shape {list(input.shape)}; give 4 dimensions")
         scale = 1.0 if self.scale is None else self.scale
         if self.fusion_type is SoftmaxFusionTypes.upper_triang:
-            return softmax(input, scale, causal=True)
+            return backend_for(input).softmax(input, scale, causal=True)
         if self.fusion_type is SoftmaxFusionTypes.general:
-            return softmax(input, scale, mask)
+            visible = None if mask is None else mask.logical_not()
+            return backend_for(input).softmax(input, scale, visible)
         scores = input.float() if self._widens else input
         if self.scale is not None:
             scores = scores * scale
@@ -86,10 +85,9 @@ def fused_apply_rotary_pos_emb(t: Tensor, freqs: Tensor) -> Tensor:
         f"freqs has shape {shape} and t {list(t.shape)}; for t [n, b, heads, size], give "
         "[n, 1, 1, width], with an even width of at most size",
     )
-    return rotate(t, rotation_by(freqs[: len(t)]))
+    return backend_for(t).rotate(t, rotation_by(freqs[: len(t)]))
 
 
 def load() -> None:
     """Build the CPU's kernels now, not at their first use."""
-    for device_type in {"cpu", best_device().type}:
-        kernels_on(device_type)
+    backend_on("cpu")

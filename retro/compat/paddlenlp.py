@@ -5,6 +5,7 @@ from torch import Tensor
 
 from retro.attention.ring_attention import ring_attention
 from retro.errors import require
+from retro.ops.attention import AttentionParams
 from retro.parallel.groups import Group
 from retro.parallel.zigzag import pieces_of
 
@@ -35,7 +36,8 @@ class RingFlashAttention:
         _check(q, k, v)
         if attn_mask is not None:
             _check_mask(attn_mask, q, q.shape[1] * ring.size)
-        return ring_attention(q, k, v, ring, is_causal=bool(is_causal), mask=attn_mask)
+        params = AttentionParams(scale=q.shape[-1] ** -0.5)
+        return ring_attention(q, k, v, ring, params, is_causal=bool(is_causal), attn_bias=attn_mask)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor) -> None:

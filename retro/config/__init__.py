@@ -1,6 +1,7 @@
 """Frozen, validated settings."""
 
 from retro.config.database import DatabaseConfig
+from retro.config.layer import LayerSpec
 from retro.config.model import IGNORED, RetroConfig
 from retro.config.parallel import ParallelConfig
 from retro.config.run import RunConfig
@@ -11,6 +12,7 @@ __all__ = [
     "CheckpointConfig",
     "DataConfig",
     "DatabaseConfig",
+    "LayerSpec",
     "OptimizerConfig",
     "ParallelConfig",
     "RetroConfig",

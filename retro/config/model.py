@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+from retro.config.layer import LayerSpec
 from retro.config.settings import Settings
 from retro.errors import require
 
@@ -132,8 +133,12 @@ class RetroConfig(Settings):
     def _check_ffn_norm(self) -> None:
         groups, has_norm = self.ffn_norm_groups, self.norm_placement == "normformer"
         self._check("ffn_norm_groups", has_norm or groups == 1, "1 without normformer")
-        expected = f"a divisor of the feed-forward's width ({self.ffn_width})"
-        self._check("ffn_norm_groups", self.ffn_width % groups == 0, expected)
+        widths = [self.ffn_width]
+        if self.retrieves and self.encoder_num_layers:
+            widths.append(self.encoder_layer(0).ffn_size)
+        for width in widths:
+            expected = f"a divisor of the feed-forward's width ({width})"
+            self._check("ffn_norm_groups", width % groups == 0, expected)
 
     def _check_match_attention(self) -> None:
         """It has no keys, and no NeMo model has it."""
@@ -223,22 +228,43 @@ class RetroConfig(Settings):
     def _encoder_has_own_heads(self) -> bool:
         return self.encoder_width != self.hidden_size or self.encoder_num_heads is not None
 
-    def for_encoder(self) -> "RetroConfig":
-        """The encoder's layers, described as a stack of their own. It must have at least one."""
+    def layer(self, index: int) -> LayerSpec:
+        """Describe one of the decoder's layers."""
+        crosses = index in self.cross_attention_layers
+        kind: Literal["match", "chunked"] = "match" if self.match_attention else "chunked"
+        return LayerSpec(
+            index=index,
+            stack_depth=self.num_layers,
+            hidden_size=self.hidden_size,
+            ffn_size=self.ffn_width,
+            num_heads=self.num_heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_width,
+            rotary_size=self.rotary_width,
+            window=self.attention_window,
+            parallel_residual=self.parallel_residual,
+            cross_attention=kind if crosses else None,
+            cross_attention_gate=crosses and self.cross_attention_gate,
+        )
+
+    def encoder_layer(self, index: int) -> LayerSpec:
+        """Describe one of the encoder's layers."""
         heads = self.encoder_num_heads or self.num_heads
         head_size = self.encoder_width // heads if self._encoder_has_own_heads else self.head_width
         scaled_ffn = max(1, self.ffn_width * self.encoder_width // self.hidden_size)
-        cross_layers = self.encoder_cross_attention_layers
-        return dataclasses.replace(
-            self,
+        crossing = self.encoder_cross_attention_layers
+        crosses = index == 0 if crossing is None else index in crossing
+        return LayerSpec(
+            index=index,
+            stack_depth=self.encoder_num_layers,
             hidden_size=self.encoder_width,
-            num_layers=self.encoder_num_layers,
+            ffn_size=self.encoder_ffn_hidden_size or scaled_ffn,
             num_heads=heads,
-            num_kv_heads=self.kv_heads if heads == self.num_heads else heads,
+            kv_heads=self.kv_heads if heads == self.num_heads else heads,
             head_size=head_size,
             rotary_size=head_size if self.rotary_size is None else min(self.rotary_size, head_size),
-            ffn_hidden_size=self.encoder_ffn_hidden_size or scaled_ffn,
-            cross_attention_layers=(0,) if cross_layers is None else cross_layers,
-            cross_attention_gate=False,
+            window=None,
             parallel_residual=False,
+            cross_attention="encoder" if crosses else None,
+            cross_attention_gate=False,
         )

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from math import inf
-from typing import Any
+from typing import Any, Literal
 
 from retro.config.model import RetroConfig
 from retro.config.parallel import ParallelConfig
@@ -12,7 +12,10 @@ from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig
 from retro.errors import require, require_known
 
 # These change how a step is computed, and of its result only rounding and dropout masks.
-_FREE_ON_RESUME = {"model.activation_checkpointing", "data.micro_batch_size", "optimizer.apex"}
+_FREE_ON_RESUME = {
+    *("model.activation_checkpointing", "optimizer.apex"),
+    *("data.micro_batch_size", "data.num_workers"),
+}
 # These may differ from those of the model that training starts from.
 _FREE_ON_INIT = {
     *("dropout", "attention_dropout", "activation_checkpointing"),
@@ -31,6 +34,13 @@ _UNUSED_BY_A_BASE = (
 )
 _RETROFIT_SEQUENCE_LENGTH = 512
 
+Compile = bool | Literal["auto"]
+
+
+def check_compile(value: object) -> None:
+    is_known = isinstance(value, bool) or value == "auto"
+    require(is_known, f"compile is {value!r}; it must be true or false, or auto")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunConfig:
@@ -41,7 +51,7 @@ class RunConfig:
     checkpoint: CheckpointConfig
     trainer: Mapping[str, Any]  # Lightning's own arguments
     seed: int
-    compile: bool
+    compile: Compile
     apex_norms: bool
     minutes: float | None = None  # of training, in place of a number of steps
 
@@ -52,14 +62,15 @@ class RunConfig:
             self.minutes is None or (type(self.minutes) in (int, float) and 0 < self.minutes < inf),
             f"minutes is {self.minutes!r}; it must be a number above 0, or null",
         )
-        for name, flag in (("compile", self.compile), ("apex_norms", self.apex_norms)):
-            require(isinstance(flag, bool), f"{name} is {flag!r}; it must be true or false")
+        check_compile(self.compile)
+        is_flag = isinstance(self.apex_norms, bool)
+        require(is_flag, f"apex_norms is {self.apex_norms!r}; it must be true or false")
         self.data.check_chunk_size(self.model.chunk_size)
         self.optimizer.check_model(self.model)
         self.parallel.check_heads(self.model)
         self.parallel.check_model(self.model)
         require(
-            not (self.compile and self.model.attention_dropout and self.parallel.tensor > 1),
+            not (self.compile is True and self.model.attention_dropout and self.parallel.tensor > 1),
             "compile cannot give each rank of parallel.tensor its own model.attention_dropout "
             "masks; set compile=false or model.attention_dropout=0",
         )

@@ -13,19 +13,21 @@ class DataConfig(Settings):
     prefix = "data."
 
     sequence_length: int = 256
-    micro_batch_size: int | None = None  # None: a rank's whole share, or 1 in a pipeline
+    micro_batch_size: int | None = None  # at most. None: a rank's whole share, or 1 in a pipeline
     global_batch_size: int = 8
     neighbor_dropout: float = 0.0  # the share of chunks that are given random neighbours
+    num_workers: int | None = None  # threads that make batches ahead. None: 2 on a GPU, else 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_at_least(1, "sequence_length", "micro_batch_size", "global_batch_size")
+        self._check_at_least(0, "num_workers")
         self._check_fraction("neighbor_dropout")
 
     def micro_batches(self, data_ranks: int, stages: int = 1) -> tuple[int, int]:
         """The size of a micro-batch, and how many of them each rank takes in a step."""
         share = max(1, self.global_batch_size // data_ranks)
-        size = self.micro_batch_size or (share if stages == 1 else 1)
+        size = min(share, self.micro_batch_size or (share if stages == 1 else 1))
         self._check(
             "global_batch_size",
             self.global_batch_size % (size * data_ranks) == 0,

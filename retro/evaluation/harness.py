@@ -177,7 +177,7 @@ class RetroLM(TemplateLM):
             chunks = inputs[0][:, : count * config.chunk_size].reshape(-1, config.chunk_size)
             found = neighbor_ids(config, searched_passages(config, self.db, chunks.tolist()))
             inputs.append(found.reshape(len(rows), count, *found.shape[1:]))
-        return self.model(*(torch.from_numpy(x).to(self.model.device) for x in inputs)).logits
+        return self.model(*map(torch.from_numpy, inputs)).logits
 
 
 def _count(name: str, value: int | str) -> int:

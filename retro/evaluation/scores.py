@@ -150,8 +150,6 @@ def _token_losses(model: RetroModel, windows: Array, readings: list[Reading]) ->
 
 def losses_under(model: RetroModel, batches: list[dict[str, Array]]) -> torch.Tensor:
     """The token losses [batches, b, n] of `batches` that differ only in their neighbours."""
-    inputs = [
-        {name: torch.from_numpy(x).to(model.device) for name, x in b.items()} for b in batches
-    ]
+    inputs = [{name: torch.from_numpy(x) for name, x in batch.items()} for batch in batches]
     alternatives = [batch.pop("neighbor_ids", None) for batch in inputs]
     return torch.stack(list(model.token_losses_under(alternatives, **inputs[0])))

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from retro.model.retro import RetroModel
-from retro.ops.backends.cpu import kernels
+from retro.ops.backends import backend_for
+from retro.ops.backends.cpu.backend import CpuBackend
 from retro.ops.backends.cpu.recording import Recording
-from retro.ops.kernels import is_plain, kernels_for
+from retro.ops.tensors import is_plain
 
 _STEPS_BEFORE_RECORDING = 3  # which costs about what replaying so many would have saved
 _MAX_RECORDINGS = 8  # each holds one step's activations
@@ -28,9 +29,11 @@ class Replays:
 
     def check_model(self) -> None:
         """Its owner may have changed it, or added code of their own, which a replay would skip."""
-        model = self._model
+        model, weight = self._model, self._model.embedding.weight
+        backend = backend_for(weight)
         self.are_possible = (
-            kernels_for(model.embedding.weight) is kernels
+            isinstance(backend, CpuBackend)
+            and backend.accepts("paged attention", weight)
             and model.groups.tensor.size == 1
             and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)
             and all(map(_runs_our_code, model.modules()))

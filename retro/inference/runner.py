@@ -16,12 +16,12 @@ from retro.errors import RetroError, require
 from retro.inference.replays import Replays
 from retro.inference.sampling import logprobs, penalised, sample
 from retro.inference.step import Outcome, Piece
+from retro.model.batch import documents_of
 from retro.model.copy_head import Candidates
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
-from retro.ops.blocks import wide_dtype
-from retro.ops.linear import FEW_ROWS
-from retro.ops.paged import Indexes, on
-from retro.ops.paged_attention import PagedAttention
+from retro.ops.backends.cpu.backend import FEW_ROWS
+from retro.ops.paged import Indexes, PagedMetadata, on
+from retro.ops.tensors import wide_dtype
 from retro.retrieval.prompts import neighbor_ids
 
 _SCORED_AT_ONCE = 256  # positions, whose logits all exist together
@@ -35,7 +35,7 @@ class _Plan(NamedTuple):
 
     ids: Tensor  # [1, t]
     positions: Tensor  # [1, t]
-    paged: PagedAttention
+    paged: PagedMetadata
     neighbors: tuple[Windows, Tensor, Lanes] | None
 
     @property
@@ -60,8 +60,14 @@ class Runner:
         require(groups.pipeline.size == groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
         self._replays = Replays(model)
         sizes = capacity.blocks, capacity.block_size, capacity.max_batch_size
+        projections = {
+            block.spec.index: len(block.cross_attention.projections)
+            for block in model.layers
+            if block.cross_attention
+        }
         try:
-            self.cache = PagedCache(self.config, groups.tensor, *sizes, like=model.embedding.weight)
+            like = model.embedding.weight
+            self.cache = PagedCache(self.config, groups.tensor, *sizes, like, projections)
         except RuntimeError as error:
             raise RetroError(
                 f"a cache of {capacity.cache_tokens:,} tokens and {capacity.max_batch_size:,} "
@@ -110,7 +116,8 @@ class Runner:
         if plan.neighbors:
             context.neighbors = CachedNeighbors(config, *plan.neighbors, cache, plan.paged.slots)
         with _evaluating(self.model):
-            return self.model.decode(plan.ids, context), self.model.candidates(context.neighbors)
+            hidden, _ = self.model.run_layers(self.model.embed(plan.ids, plan.positions), context)
+        return hidden, self.model.candidates(context.neighbors)
 
     def _logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
         logits = self.model.logits(hidden, candidates)[0]
@@ -123,7 +130,7 @@ class Runner:
         tokens = _padded([piece.tokens for piece in pieces], width, config.pad_id)
         batch = Pieces(
             tokens,
-            self.model.documents_of(torch.from_numpy(tokens)).numpy(),
+            documents_of(config, torch.from_numpy(tokens)).numpy(),
             np.array([piece.start for piece in pieces]),
             np.array([len(piece.tokens) for piece in pieces]),
             _padded([piece.blocks for piece in pieces], -(-width // cache.block_size), 0),
@@ -132,7 +139,7 @@ class Runner:
         return _Plan(
             on(cache.device, batch.pack(tokens)[None]),
             on(cache.device, batch.positions(config)[None]),
-            batch.attention(cache),
+            batch.metadata(cache),
             self._neighbors(pieces, batch) if reads else None,
         )
 

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from retro.attention.context import Neighbors
 from retro.config import RetroConfig
 from retro.model.weights import rank_table
+from retro.ops.backends import backend_for
 from retro.ops.chunks import MAX_MATCH
+from retro.ops.tensors import sum_duplicates
 
 _STARTING_BIAS = (-7.0, -4.0, -2.5, -1.5, -1.0, -0.5, 0.0, 0.0, 1.0)
 _MAX_SCORE = 60.0  # keeps sums of exponentials finite in fp32
@@ -52,27 +54,36 @@ class CopyHead(nn.Module):
         self.rank_weight = rank_table(config, config.hidden_size)
 
     def forward(self, hidden: Tensor, log_p: Tensor, candidates: Candidates) -> Tensor:
-        """The masses [b, n, k], from `hidden` [b, n, hidden] and the candidates' `log_p`."""
+        """Return the masses [..., k], from `hidden` [..., hidden] and the candidates' `log_p`."""
         base = F.linear(hidden, self.weight).float() + self.bias
-        trust = self.trust.float().expand_as(base).gather(-1, candidates.match)
-        scores = torch.addcmul(base.gather(-1, candidates.match), trust, log_p)
+        match = candidates.match.long()
+        trust = self.trust.float().expand_as(base).gather(-1, match)
+        scores = torch.addcmul(base.gather(-1, match), trust, log_p)
         if self.rank_weight is not None:
             ranks = candidates.ranks.clamp(max=len(self.rank_weight) - 1)
             scores = scores + F.linear(hidden, self.rank_weight).float().gather(-1, ranks)
         return scores.clamp(max=_MAX_SCORE).exp() * candidates.allowed
 
     def logits(self, hidden: Tensor, logits: Tensor, candidates: Candidates) -> Tensor:
-        """Raise the candidates' `logits` [b, n, vocabulary], and leave the others as they are."""
-        wide = logits.float()
-        log_total = wide.logsumexp(-1, keepdim=True)
-        mass = self(hidden, wide.gather(-1, candidates.tokens) - log_total, candidates)
-        mass_by_token = torch.zeros_like(wide).scatter_add(-1, candidates.tokens, mass)
-        return _add_mass(wide, mass_by_token, log_total).to(logits.dtype)
+        """Raise the candidates' `logits` [b, n, vocabulary], and leave the others as they are.
+
+        They are changed in place, unless the backward pass needs them.
+        """
+        tokens = candidates.tokens
+        selected = backend_for(logits).select_logits(logits.flatten(0, 1), tokens.flatten(0, 1))
+        own, lse = (x.unflatten(0, logits.shape[:2]) for x in selected)
+        raised = _add_mass(own, sum_duplicates(tokens, self(hidden, own - lse, candidates)), lse)
+        if not raised.requires_grad:
+            return logits.scatter_(-1, tokens, raised.to(logits.dtype))
+        # Each occurrence of a token writes the same value, and would be given its whole gradient.
+        occurrences = sum_duplicates(tokens, torch.ones_like(raised))
+        raised = raised.detach() + (raised - raised.detach()) / occurrences
+        return logits.scatter(-1, tokens, raised.to(logits.dtype))
 
     def log_likelihood(
         self, hidden: Tensor, log_p: Tensor, targets: Tensor, candidates: Candidates
     ) -> Tensor:
-        """Of `targets` [b, n], from `log_p` [b, n, 1 + k]: theirs, then the candidates'."""
+        """Return log p of `targets` [n], from `log_p` [n, 1 + k]: theirs, then the candidates'."""
         target_log_p, candidate_log_p = log_p.split([1, log_p.shape[-1] - 1], dim=-1)
         mass = self(hidden, candidate_log_p, candidates)
         target_mass = (mass * (candidates.tokens == targets[..., None])).sum(-1)

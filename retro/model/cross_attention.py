@@ -7,15 +7,14 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from retro.attention.context import Context, Neighbors, Projections
-from retro.attention.local import EncoderContext
-from retro.config import RetroConfig
-from retro.model.match_attention import MatchAttention
+from retro.attention.context import Context, CrossStates, Projections
+from retro.config import LayerSpec, RetroConfig
 from retro.model.weights import chunked_weights, cross_attention_weights
-from retro.ops.attention import attention
-from retro.ops.blocks import wide_dtype
+from retro.ops.attention import AttentionParams, MatchBias
+from retro.ops.backends import backend_for
+from retro.ops.backends.base import look_up
 from retro.ops.chunks import MAX_MATCH
-from retro.ops.rotary import Rotation, rotate
+from retro.ops.rotary import Rotation
 from retro.parallel.collectives import own_shard
 from retro.parallel.dropout import AttentionDropout
 from retro.parallel.groups import Group, Groups
@@ -26,154 +25,132 @@ from retro.parallel.sharding import Sharding
 class CrossAttention(nn.Module):
     """The projections that both directions share."""
 
+    projections = ("key", "value")  # of each token that is read, which a cache keeps
+
     def __init__(
         self,
         config: RetroConfig,
+        spec: LayerSpec,
         groups: Groups,
         weights: tuple[Tensor, Tensor, Tensor],
         source_groups: Groups | None = None,
     ) -> None:
         super().__init__()
-        self.head_size = size = config.head_width
-        query_unit = config.num_heads // config.kv_heads * size
+        self.head_size = size = spec.head_size
+        query_unit = spec.queries_per_key * size
         query, key_value, output = weights
         self.query = ColumnLinear(query, config.bias, groups, query_unit)
         self.key_value = ColumnLinear(key_value, config.bias, source_groups or groups, 2 * size)
         self.output = RowLinear(output, config.bias, groups, query_unit)
-        self.dropout = AttentionDropout(config.attention_dropout, groups.tensor)
+        params = AttentionParams(spec.attention_scale, dropout=config.attention_dropout)
+        self.dropout = AttentionDropout(params, groups.tensor)
 
-    def queries(self, x: Tensor) -> Tensor:
-        return self.query(x).unflatten(-1, (-1, self.head_size))
+    def queries(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """Split projected queries `x` [..., n, heads * size] into heads, and turn them."""
+        return _rotated(x.unflatten(-1, (-1, self.head_size)), rotation)
 
     def _keys_and_values(self, source: Tensor) -> Projections:
         key, value = self.key_value(source).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
         return key, value
 
+    def attend(
+        self,
+        query: Tensor,
+        keys_and_values: Projections,
+        mask: Tensor,
+        match_bias: MatchBias | None = None,
+    ) -> Tensor:
+        """Turn `query` [w, s, heads, size] into [w, s, heads * size], by `masked_attention`."""
+        attention = backend_for(query).masked_attention
+        return self.dropout(attention, query, *keys_and_values, mask, match_bias).flatten(2)
+
+
+def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
+    return backend_for(x).rotate(x, rotation)
+
 
 class EncoderCrossAttention(CrossAttention):
     """Neighbours read the decoder's states for the chunk that retrieved them."""
 
-    def __init__(self, config: RetroConfig, groups: Groups, decoder_size: int) -> None:
+    def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         whole_chunks = dataclasses.replace(groups, sequence=Group())
-        weights = cross_attention_weights(config, decoder_size)
-        super().__init__(config, groups, weights, source_groups=whole_chunks)
+        weights = cross_attention_weights(config, spec, config.hidden_size)
+        super().__init__(config, spec, groups, weights, source_groups=whole_chunks)
 
-    def forward(self, x: Tensor, context: EncoderContext, states: Tensor) -> Tensor:
-        """`x` [c * r, l, hidden] and `states` [c, m, decoder's hidden] -> [c * r, l, hidden]"""
-        query = rotate(self.queries(x), context.rotation)
-        key, value = self._keys_and_values(states)
-        attended = self.dropout(
-            attention,
-            rearrange(query, "(c r) l h e -> c (r l) h e", c=states.shape[0]),
-            rotate(key, context.context_rotation),
-            value,
-            context.real_context,
+    def forward(self, x: Tensor, context: Context, chunks: CrossStates) -> Tensor:
+        """Return what each token of `x` [c * r, l, hidden] reads from its chunk, in that shape."""
+        query = self.queries(self.query(x), context.rotation)
+        key, value = self._keys_and_values(chunks.states)
+        attended = self.attend(
+            rearrange(query, "(c r) l h e -> c (r l) h e", c=len(key)),
+            (_rotated(key, chunks.rotation), value),
+            chunks.mask,
         )
-        return self.output(rearrange(attended, "c (r l) h e -> (c r) l (h e)", l=query.shape[1]))
+        return self.output(rearrange(attended, "c (r l) d -> (c r) l d", l=query.shape[1]))
 
 
 class ChunkedCrossAttention(CrossAttention):
     """Each position reads the encoded neighbours of the latest complete chunk."""
 
-    def __init__(self, config: RetroConfig, groups: Groups, layer: int) -> None:
-        super().__init__(config, groups, chunked_weights(config))
-        self.layer, self.sequence_group = layer, groups.sequence
+    def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
+        super().__init__(config, spec, groups, chunked_weights(config, spec))
+        self.layer, self.sequence_group = spec.index, groups.sequence
         self.bias_everywhere = config.cross_attention_bias_everywhere
         self.shardings: dict[str, Sharding] = {}
         self.match_bias = self.key_gate = None
         if config.match_bias:
-            heads = Sharding(groups.tensor, config.num_heads, config.num_heads // config.kv_heads)
+            heads = Sharding(groups.tensor, spec.num_heads, spec.queries_per_key)
             start = 3 * torch.arange(MAX_MATCH + 1).sqrt()
             self.match_bias = nn.Parameter(heads.shard(start.repeat(heads.size, 1)))
             self.shardings["match_bias"] = heads
         if config.shifted_keys:
-            heads = Sharding(groups.tensor, config.kv_heads)
+            heads = Sharding(groups.tensor, spec.kv_heads)
             self.key_gate = nn.Parameter(heads.shard(torch.full((heads.size, 1), 2.0)))
             self.shardings["key_gate"] = heads
 
-    def forward(self, x: Tensor, context: Context, encoded: Tensor | None) -> Tensor:
-        """`x` [b, n, hidden] and `encoded` [c, r, l, encoder's hidden] -> [b, n, hidden]
+    def forward(self, x: Tensor, context: Context, encoded: CrossStates | None) -> Tensor:
+        """Return what each position of `x` [b, n, hidden] reads, or zeros if it has nothing to.
 
-        Where a token's encoding is the same in any place, `encoded` may be a table [vocabulary,
-        encoder's hidden]. The result is zero where a position has nothing to read.
+        `encoded` is None if there are no neighbours, or if a cache holds them all.
         """
         neighbors = context.neighbors
         if neighbors is None:
             return self._unread(x).expand_as(x)
-
-        def project() -> Projections:
-            if encoded is not None and encoded.ndim == 2:
-                return self._look_up(encoded, neighbors)
-            return self.project(encoded, neighbors.new_real, neighbors.key_rotation)
-
-        attended = self.attend(
-            neighbors.to_windows(self.queries(x)),  # which has gathered any split positions
-            neighbors.query_rotation,
-            neighbors.projections(self.layer, project),
-            neighbors.real,
-            self._score_bias(neighbors),
-        )
+        match_bias = None
+        if self.match_bias is not None and neighbors.match is not None:
+            match_bias = MatchBias(self.match_bias, neighbors.match)
+        # The projection comes first, as it gathers any split positions.
+        query = self.queries(neighbors.to_windows(self.query(x)), neighbors.query_rotation)
+        keys_and_values = neighbors.projections(self.layer, lambda: self.project(encoded))
+        attended = self.attend(query, keys_and_values, neighbors.real, match_bias)
         output = self.output(neighbors.from_windows(attended))
-        reads = own_shard(
-            neighbors.from_windows(neighbors.reads[..., None]), self.sequence_group, 1
-        )
-        return torch.where(reads, output, self._unread(output))
+        reads = neighbors.from_windows(neighbors.reads[..., None])
+        return torch.where(own_shard(reads, self.sequence_group, 1), output, self._unread(output))
 
-    def project(self, encoded: Tensor | None, real: Tensor, rotation: Rotation) -> Projections:
-        """`encoded` [c, r, l, ...] with `real` tokens [c, r, l] -> [c, r * l, kv heads, size]"""
+    def project(self, encoded: CrossStates | None) -> Projections:
+        """Return the keys and values [c, r * l, kv heads, size] of the new neighbours."""
         assert encoded is not None, "a context with new neighbours has had them encoded"
-        key, value = self._keys_and_values(encoded)
-        if self.key_gate is not None:
+        key, value = self._keys_and_values(encoded.states)
+        if encoded.rows is not None:
+            key, value = self._look_up(key, value, encoded.rows, encoded.mask)
+        elif self.key_gate is not None:
             # A key that describes the token before lets a query find "what follows my token".
-            previous = F.pad((key * real[..., None, None])[:, :, :-1], (0, 0, 0, 0, 1, 0))
+            previous = F.pad((key * encoded.mask[..., None, None])[:, :, :-1], (0, 0, 0, 0, 1, 0))
             key = torch.lerp(key, previous, self.key_gate.sigmoid().to(key.dtype))
-        return rotate(key, rotation).flatten(1, 2), value.flatten(1, 2)
+        return _rotated(key, encoded.rotation).flatten(1, 2), value.flatten(1, 2)
 
-    def _look_up(self, table: Tensor, neighbors: Neighbors) -> Projections:
-        """What `project` gives for each token's row of `table`, with each row projected once."""
-        keys, values = self._keys_and_values(table)
-        dtype, ids = keys.dtype, neighbors.new_ids * neighbors.new_real
-
-        def rows(source: Tensor, numbers: Tensor) -> Tensor:
-            wide = source.flatten(1).to(wide_dtype(source))  # as a row's gradient is a long sum
-            return F.embedding(numbers, wide).unflatten(-1, source.shape[1:])
-
+    def _look_up(self, keys: Tensor, values: Tensor, rows: Tensor, real: Tensor) -> Projections:
+        """Take the `rows` [c, r, l] of tables of keys and values, and shift the keys if need be."""
         if self.key_gate is None:
-            key = rows(keys, ids)
+            key = look_up(keys, rows)
         else:
-            gate, nothing = self.key_gate.sigmoid(), len(table)
-            previous = F.pad(ids.where(neighbors.new_real, nothing), (1, -1), value=nothing)
-            key = rows(keys * (1 - gate), ids)
-            key = key + rows(F.pad(keys * gate, (0, 0, 0, 0, 0, 1)), previous)
-        key, value = rotate(key.to(dtype), neighbors.key_rotation), rows(values, ids).to(dtype)
-        return key.flatten(1, 2), value.flatten(1, 2)
-
-    def attend(
-        self,
-        queries: Tensor,
-        rotation: Rotation,
-        keys_and_values: Projections,
-        allowed: Tensor,
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        """[w, s, heads, size] -> [w, s, heads * size], over keys `allowed` [w, k] or [w, s, k]."""
-        query = rotate(queries, rotation)
-        return self.dropout(attention, query, *keys_and_values, allowed, bias).flatten(2)
+            gate, nothing = self.key_gate.sigmoid(), len(keys)
+            previous = F.pad(rows.where(real, nothing), (1, -1), value=nothing)
+            key = look_up(keys * (1 - gate), rows)
+            key = key + look_up(F.pad(keys * gate, (0, 0, 0, 0, 0, 1)), previous)
+        return key.to(keys.dtype), look_up(values, rows).to(values.dtype)
 
     def _unread(self, like: Tensor) -> Tensor:
         if self.bias_everywhere and self.output.bias is not None:
             return self.output.bias.to(like.dtype)
         return like.new_zeros(())
-
-    def _score_bias(self, neighbors: Neighbors) -> Tensor | None:
-        if self.match_bias is None or neighbors.match is None:
-            return None
-        windows, slots, _ = neighbors.match.shape
-        # Unlike indexing, a gather has a backward pass that runs in parallel.
-        table = self.match_bias[None, :, None].expand(windows, -1, slots, -1)
-        return table.gather(-1, neighbors.match[:, None].expand(-1, table.shape[1], -1, -1))
-
-
-def decoder_cross_attention(config: RetroConfig, groups: Groups, layer: int) -> nn.Module:
-    kind = MatchAttention if config.match_attention else ChunkedCrossAttention
-    return kind(config, groups, layer)

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
+from retro.attention.context import CrossStates
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
-from retro.model.block import Stack
-from retro.model.cross_attention import EncoderCrossAttention
 from retro.model.norm import final_norm
+from retro.model.stack import Stack
 from retro.model.weights import encoder_projection, rank_table
+from retro.ops.rotary import rotation_for
 from retro.parallel.groups import Groups
 from retro.parallel.layers import RowLinear
 
@@ -18,15 +19,13 @@ class Encoder(nn.Module):
 
     def __init__(self, config: RetroConfig, groups: Groups) -> None:
         super().__init__()
-        self.projection = None
+        self.config, self.projection = config, None
         if config.encoder_width != config.hidden_size:
             self.projection = nn.Parameter(encoder_projection(config))
         self.layers = None
         if config.encoder_num_layers:
-            self.config = own = config.for_encoder()
-            self.layers = Stack(
-                own, groups, lambda _: EncoderCrossAttention(own, groups, config.hidden_size)
-            )
+            specs = [config.encoder_layer(index) for index in range(config.encoder_num_layers)]
+            self.layers, self.rotary_size = Stack(config, specs, groups), specs[0].rotary_size
         self.norm = final_norm(config, config.encoder_width, config.encoder_final_norm)
         self.rank_embedding = rank_table(config, config.encoder_width)
         if config.copy_init:
@@ -44,8 +43,11 @@ class Encoder(nn.Module):
         if self.projection is not None:
             x = nn.functional.linear(x, self.projection).to(x.dtype)
         if self.layers is not None:
-            context = EncoderContext(self.config, real.flatten(0, 1), real_states)
-            x = self.layers(x.flatten(0, 1), context, states).view(x.shape)
+            context = EncoderContext(self.config, real.flatten(0, 1), self.rotary_size)
+            positions = torch.arange(states.shape[1], device=states.device)
+            rotation = rotation_for(self.config, positions, self.rotary_size)
+            chunks = CrossStates(states, real_states, rotation)
+            x = self.layers(x.flatten(0, 1), context, chunks).view(x.shape)
         if self.rank_embedding is None:
             return self.norm(x)
         ranks = torch.arange(x.shape[1], device=x.device).clamp(max=len(self.rank_embedding) - 1)

@@ -1,33 +1,35 @@
-"""PyTorch's two norms, run through `ops.norm`."""
+"""PyTorch's two norms, run by the device's back end."""
 
 from torch import Tensor, nn
 
 from retro.config import RetroConfig
-from retro.ops.norm import norm
+from retro.ops.backends import backend_for
 
 
 class LayerNorm(nn.LayerNorm):
-    feeds_products = False
+    feeds_matmuls = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return norm(x, self.weight, self.bias, True, self.eps, self.feeds_products)
+        backend = backend_for(x, self.training)
+        return backend.norm(x, self.weight, self.bias, True, self.eps, self.feeds_matmuls)
 
 
 class RMSNorm(nn.RMSNorm):
     eps: float
-    feeds_products = False
+    feeds_matmuls = False
 
     def forward(self, x: Tensor) -> Tensor:
-        return norm(x, self.weight, None, False, self.eps, self.feeds_products)
+        backend = backend_for(x, self.training)
+        return backend.norm(x, self.weight, None, False, self.eps, self.feeds_matmuls)
 
 
 def make_norm(
-    config: RetroConfig, size: int, wanted: object = True, feeds_products: bool = False
+    config: RetroConfig, size: int, wanted: object = True, feeds_matmuls: bool = False
 ) -> nn.Module:
     if not wanted:
         return nn.Identity()
     module = (RMSNorm if config.norm == "rmsnorm" else LayerNorm)(size, config.norm_epsilon)
-    module.feeds_products = feeds_products
+    module.feeds_matmuls = feeds_matmuls
     return module
 
 

@@ -9,24 +9,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from retro.attention.context import Context, Neighbors
-from retro.attention.local import LocalContext, LocalNeighbors
-from retro.attention.ring import RingContext, RingNeighbors
+from retro.attention.context import Context, CrossStates, Neighbors
 from retro.checkpoint.model_folder import write_model_folder
 from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
-from retro.model.block import Source, Stack
+from retro.model.batch import Batch
 from retro.model.copy_head import Candidates, CopyHead
-from retro.model.cross_attention import decoder_cross_attention
 from retro.model.encoder import Encoder
 from retro.model.inputs import check_inputs
 from retro.model.norm import final_norm
 from retro.model.placement import Placement, may_use_table
 from retro.model.positions import Positions
 from retro.model.sources import ModelSource, open_model
+from retro.model.stack import Stack
 from retro.model.weights import input_weight
-from retro.ops import masks
-from retro.parallel.collectives import join_shards, own_shard
+from retro.ops.loss import map_chunks, sum_chunks
+from retro.ops.tensors import matmul_dtype
+from retro.parallel.collectives import join_shards, own_shard, sum_shards
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
 from retro.parallel.layers import ShardedEmbedding
@@ -49,7 +48,11 @@ class RetroOutput(NamedTuple):
 
 
 class RetroModel(nn.Module):
-    """Shards itself over `groups`: by default megatron-core's, if those have been set up."""
+    """Shards itself over `groups`: by default megatron-core's, if those have been set up.
+
+    A pass has three steps, which `forward`, training and the engine each compose: `embed`, then
+    `run_layers`, then the head, which is `logits`, `token_losses` or `total_loss`.
+    """
 
     def __init__(self, config: RetroConfig, groups: Groups | None = None) -> None:
         super().__init__()
@@ -62,8 +65,8 @@ class RetroModel(nn.Module):
         self.embedding = ShardedEmbedding(draw_table(), groups)
         self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
-        make_cross = partial(decoder_cross_attention, config, groups)
-        self.layers = Stack(config, groups, make_cross, placement.layers)
+        specs = [config.layer(index) for index in range(config.num_layers)]
+        self.layers = Stack(config, specs, groups, placement.layers)
         self.norm = final_norm(config, config.hidden_size)
         own_table = None if config.tied_head else draw_table()
         self.head = Head(self.embedding.vocabulary, config.output_bias, own_table)
@@ -86,12 +89,19 @@ class RetroModel(nn.Module):
         retrieval is off. `targets` [b, n] are the true next tokens, and count unless they are -100
         or padding, or follow padding. `document_ids` [b, n] replace the boundaries that end-of-text
         tokens give. Training is faster and smaller with `return_logits=False`.
+
+        The inputs may stay on the CPU. A model on a GPU then copies them without waiting for it.
         """
-        if self.groups.pipeline.size > 1:
-            raise RetroError(NEEDS_WHOLE_MODEL)
-        context, documents = self._read(input_ids, neighbor_ids, targets, document_ids)
-        hidden = self.decode(context.own(input_ids.long()), context)
-        return self._predict(hidden, context, documents, targets, return_logits)
+        self._require_whole()
+        batch = self._batch(input_ids, neighbor_ids, targets, document_ids)
+        context, candidates = batch.context, self.candidates(batch.context.neighbors)
+        hidden, _ = self.run_layers(self.embed(batch.ids, context.positions), context)
+        logits = context.whole(self.logits(hidden, candidates)) if return_logits else None
+        if targets is None:
+            return RetroOutput(logits, None, None)
+        targets = batch.counted(targets)
+        losses = context.whole(self.token_losses(hidden, context.own(targets), candidates))
+        return RetroOutput(logits, losses.sum() / (targets != IGNORED).sum().clamp(min=1), losses)
 
     def token_losses_under(
         self,
@@ -100,22 +110,24 @@ class RetroModel(nn.Module):
         targets: Tensor,
         document_ids: Tensor | None = None,
     ) -> Iterator[Tensor]:
-        """`forward`'s token losses [b, n] for each of several `neighbor_ids`.
+        """Yield `forward`'s token losses [b, n] for each of several `neighbor_ids`.
 
         The layers below the first cross-attention run once, which is most of a retrofitted model.
         """
-        if self.groups.pipeline.size > 1:
-            raise RetroError(NEEDS_WHOLE_MODEL)
-        first = min(self.config.cross_attention_layers, default=0)
-        context, documents = self._read(input_ids, None, targets, document_ids)
-        embedded = self._embed(context.own(input_ids.long()), context.positions)
-        shared, _ = self.layers.carry(embedded, context, None, slice(first))
+        self._require_whole()
+        if self.encoder is None:
+            losses = self(input_ids, None, targets, document_ids, return_logits=False).token_losses
+            yield from (losses for _ in alternatives)
+            return
+        batch = self._batch(input_ids, None, targets, document_ids)
+        context, own_targets = batch.context, batch.context.own(batch.counted(targets))
+        x, y = self.layers.run_to_encoder(self.embed(batch.ids, context.positions), context)
         for neighbor_ids in alternatives:
-            context, _ = self._read(input_ids, neighbor_ids, targets, document_ids)
-            x, _ = self.layers.carry(shared, context, self._source(context), slice(first, None))
-            losses = self._predict(self.norm(x), context, documents, targets, False).token_losses
-            assert losses is not None
-            yield losses
+            check_inputs(self.config, self._layout, input_ids, neighbor_ids, None, None)
+            batch.set_neighbors(neighbor_ids)
+            hidden = self.layers.run_from_encoder(x, y, context, self.encode(context.neighbors, y))
+            candidates = self.candidates(context.neighbors)
+            yield context.whole(self.token_losses(hidden, own_targets, candidates))
 
     def run_stage(
         self,
@@ -125,115 +137,125 @@ class RetroModel(nn.Module):
         neighbor_ids: Tensor | None = None,
         document_ids: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """This pipeline stage's part of `forward`, given what the stage before has sent.
+        """Run this pipeline stage's part of a training pass, on what the stage before has sent.
 
         It sends on the hidden states and, while later layers read them, the encoded neighbours.
-        The last stage returns the token losses.
+        The last stage, or a model that has only one, returns the sum of the token losses.
         """
-        context, documents = self._read(input_ids, neighbor_ids, targets, document_ids)
-        x, *encoded = received or [self._embed(context.own(input_ids.long()), context.positions)]
-        x, source = self.layers.carry(x, context, encoded[0] if encoded else self._source(context))
+        batch = self._batch(input_ids, neighbor_ids, targets, document_ids)
+        context, neighbors, encoded = batch.context, batch.context.neighbors, None
+        x = received[0] if received else self.embed(batch.ids, context.positions)
+        if self.placement.receives_encoded:
+            assert neighbors is not None, "a pipeline is always given neighbours"
+            encoded = neighbors.cross_states(received[1])
+        x, encoded = self.run_layers(x, context, encoded)
         if self.placement.is_last:
-            losses = self._predict(self.norm(x), context, documents, targets, False).token_losses
-            assert losses is not None
-            return (losses,)
-        if not self.placement.sends_encoded:
-            return (x,)
-        assert isinstance(source, Tensor), "a pipeline is always given neighbours"
-        return x, source
+            own_targets = context.own(batch.counted(targets))
+            total = self.total_loss(x, own_targets, self.candidates(neighbors))
+            return (sum_shards(total, self.groups.context),)
+        if self.placement.sends_encoded:
+            assert encoded is not None, "a pipeline is always given neighbours"
+            return x, encoded.states
+        return (x,)
 
-    def _read(
+    def _require_whole(self) -> None:
+        if self.groups.pipeline.size > 1:
+            raise RetroError(NEEDS_WHOLE_MODEL)
+
+    def _batch(
         self,
         input_ids: Tensor,
         neighbor_ids: Tensor | None,
         targets: Tensor | None,
         document_ids: Tensor | None,
-    ) -> tuple[Context, Tensor]:
-        """The context for `forward`'s arguments, and their document numbers [b, n]."""
+    ) -> Batch:
         config, ring = self.config, self.groups.context
         check_inputs(config, self._layout, input_ids, neighbor_ids, targets, document_ids)
-        tokens = input_ids.long()
-        documents = self.documents_of(tokens, document_ids)
-        found = None
-        if neighbor_ids is not None and config.retrieves and neighbor_ids.numel():
-            found = tokens, documents, neighbor_ids.long()
-        if ring.size > 1:
-            own = RingNeighbors(config, ring, *found) if found else None
-            return RingContext(config, ring, documents, own), documents
-        neighbors = LocalNeighbors(config, *found) if found else None
-        return LocalContext(config, documents, neighbors, self.training), documents
+        batch = Batch(config, ring, self.device, input_ids, document_ids, self.training)
+        batch.set_neighbors(neighbor_ids)
+        return batch
 
-    def _predict(
-        self,
-        hidden: Tensor,
-        context: Context,
-        documents: Tensor,
-        targets: Tensor | None,
-        return_logits: bool,
-    ) -> RetroOutput:
-        hidden = join_shards(hidden, self.groups.sequence, POSITIONS)
-        candidates = self.candidates(context.neighbors)
-        logits = context.whole(self.logits(hidden, candidates)) if return_logits else None
-        if targets is None:
-            return RetroOutput(logits, None, None)
-        counts = (
-            (targets != IGNORED) & (targets != self.config.pad_id) & (documents != masks.PADDING)
-        )
-        own_targets = context.own(targets.long() * counts)
-        losses = -context.whole(self._log_likelihood(hidden, own_targets, candidates)) * counts
-        return RetroOutput(logits, losses.sum() / counts.sum().clamp(min=1), losses)
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """Turn `ids` [..., n] at `positions` [..., n] or [n] into states [..., n, hidden]."""
+        words = self.embedding(ids * (ids != self.config.pad_id))
+        return self.dropout(self.positions(words, own_shard(positions, self.groups.sequence)))
 
-    def documents_of(self, input_ids: Tensor, given: Tensor | None = None) -> Tensor:
-        """Each position's document number [b, n], or `masks.PADDING`."""
-        config = self.config
-        if given is not None:
-            return (given.long() - given.min()).masked_fill(
-                input_ids == config.pad_id, masks.PADDING
-            )
-        eos_id = config.eos_id if config.eos_separates_documents else None
-        return masks.document_ids(input_ids, config.pad_id, eos_id)
+    def run_layers(
+        self, x: Tensor, context: Context, encoded: CrossStates | None = None
+    ) -> tuple[Tensor, CrossStates | None]:
+        """Run `x` [b, n, hidden] through this stage's layers. Also returns what they have read.
 
-    def decode(self, input_ids: Tensor, context: Context) -> Tensor:
-        """The final states [b, n, hidden] of `input_ids` [b, n], in any context."""
-        embedded = self._embed(input_ids, context.positions)
-        return self.norm(self.layers(embedded, context, self._source(context)))
+        A stage after the one with the encoder is given the `encoded` neighbours.
+        """
+        if self.encoder is None:
+            return self.layers(x, context, encoded), encoded
+        x, y = self.layers.run_to_encoder(x, context)
+        encoded = self.encode(context.neighbors, y)
+        return self.layers.run_from_encoder(x, y, context, encoded), encoded
+
+    def encode(self, neighbors: Neighbors | None, states: Tensor) -> CrossStates | None:
+        """Encode any new `neighbors`, given the first cross-attention's input [b, n, hidden]."""
+        if neighbors is None or self.encoder is None:
+            return None
+        chunk_states = neighbors.chunk_states(join_shards(states, self.groups.sequence, POSITIONS))
+        if not len(chunk_states):
+            return None
+        ids = neighbors.new_ids
+        is_table = ids.numel() > self.config.vocab_size and may_use_table(self.config, self.groups)
+        if is_table:
+            ids = torch.arange(self.config.vocab_size, device=ids.device)
+        x = self.embed(ids, torch.arange(ids.shape[-1], device=ids.device))
+        x = self.encoder(x, neighbors.new_real, chunk_states, neighbors.new_real_context)
+        # Cast here, or each cross-attention layer would keep a cast copy of its own.
+        return neighbors.cross_states(x.to(matmul_dtype(x)), is_table)
 
     def candidates(self, neighbors: Neighbors | None) -> Candidates | None:
+        """Return the tokens that a copy head could copy, if there is one."""
         return Candidates.of(neighbors) if neighbors and self.copy_head else None
 
     def logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
-        """[b, n, hidden] -> [b, n, vocabulary], copying included."""
+        """Turn the last layer's `hidden` [b, n, hidden] into logits [b, n, vocabulary]."""
+        hidden = self._final_states(hidden)
         logits = self.head.logits(hidden, self._output_table)
         if candidates is None or self.copy_head is None:
             return logits
         return self.copy_head.logits(hidden, logits, candidates)
 
-    def _embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        words = self.embedding(ids * (ids != self.config.pad_id))
-        return self.dropout(self.positions(words, own_shard(positions, self.groups.sequence)))
-
-    def _source(self, context: Context) -> Source:
-        return partial(self._encode, context.neighbors) if context.neighbors else None
-
-    def _encode(self, neighbors: Neighbors, states: Tensor) -> Tensor | None:
-        assert self.encoder is not None, "only a model that retrieves is given neighbours"
-        chunk_states = neighbors.chunk_states(join_shards(states, self.groups.sequence, POSITIONS))
-        if not len(chunk_states):
-            return None
-        ids = neighbors.new_ids
-        if ids.numel() > self.config.vocab_size and may_use_table(self.config, self.groups):
-            ids = torch.arange(self.config.vocab_size, device=ids.device)
-        embedded = self._embed(ids, torch.arange(ids.shape[-1], device=ids.device))
-        return self.encoder(embedded, neighbors.new_real, chunk_states, neighbors.new_real_context)
-
-    def _log_likelihood(
+    def token_losses(
         self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
     ) -> Tensor:
-        log_probabilities = partial(self.head.log_probabilities, hidden, self._output_table)
-        if candidates is None or self.copy_head is None:
-            return log_probabilities(targets[..., None]).squeeze(-1)
-        wanted = torch.cat([targets[..., None], candidates.tokens], dim=-1)
-        return self.copy_head.log_likelihood(hidden, log_probabilities(wanted), targets, candidates)
+        """Return the cross-entropy [b, n] of those logits, or 0 where `targets` are `IGNORED`."""
+        rows = self._loss_inputs(hidden, targets, candidates)
+        return map_chunks(self._losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
+
+    def total_loss(self, hidden: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
+        """Return the sum of `token_losses`, whose gradient takes less work than theirs."""
+        weights = [self._output_table]
+        if self.head.bias is not None:
+            weights.append(self.head.bias)
+        if candidates is not None and self.copy_head is not None:
+            weights += self.copy_head.parameters()
+        rows = self._loss_inputs(hidden, targets, candidates)
+        return sum_chunks(self._losses, rows, weights, self.head.loss_rows(hidden))
+
+    def _final_states(self, hidden: Tensor) -> Tensor:
+        return join_shards(self.norm(hidden), self.groups.sequence, POSITIONS)
+
+    def _loss_inputs(
+        self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
+    ) -> list[Tensor]:
+        return [x.flatten(0, 1) for x in (self._final_states(hidden), targets, *(candidates or ()))]
+
+    def _losses(self, hidden: Tensor, targets: Tensor, *copyable: Tensor) -> Tensor:
+        """Return the losses [t] of some rows of `_loss_inputs`."""
+        counts = targets != IGNORED
+        targets, table = targets * counts, self._output_table
+        if not copyable or self.copy_head is None:
+            return -self.head.log_probabilities(hidden, table, targets[:, None])[:, 0] * counts
+        candidates = Candidates(*copyable)
+        wanted = torch.cat([targets[:, None], candidates.tokens], dim=-1)
+        log_p = self.head.log_probabilities(hidden, table, wanted)
+        return -self.copy_head.log_likelihood(hidden, log_p, targets, candidates) * counts
 
     @property
     def _output_table(self) -> Tensor:
@@ -242,6 +264,12 @@ class RetroModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    def compile_blocks(self, enabled: bool = True) -> None:
+        """Have `torch.compile` run each block in training. Blocks of one kind share a graph."""
+        for module in self.modules():
+            if isinstance(module, Stack):
+                module.compiles = enabled
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write the config, whole weights and any tokenizer. Every shard must call this."""

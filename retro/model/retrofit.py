@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from retro.checkpoint.stored_model import StoredModel
 from retro.model.block import Block
 from retro.model.copy_head import CopyHead
-from retro.model.cross_attention import decoder_cross_attention
 from retro.model.encoder import Encoder
 from retro.model.weights import drawing
 from retro.parallel.groups import Groups
@@ -61,8 +60,7 @@ class Retrofitted(StoredModel):
 
         with drawing(self.seed):
             for layer in config.cross_attention_layers:
-                cross = decoder_cross_attention(config, whole, layer)
-                keep(f"layers.{layer}", Block(config, whole, layer, cross))
+                keep(f"layers.{layer}", Block(config, config.layer(layer), whole))
             keep("encoder", Encoder(config, whole))
             if config.copy_head:
                 keep("copy_head", CopyHead(config))

@@ -7,7 +7,7 @@ import torch
 from einops import repeat
 from torch import Tensor, nn
 
-from retro.config import RetroConfig
+from retro.config import LayerSpec, RetroConfig
 
 
 @contextmanager
@@ -22,33 +22,35 @@ def input_weight(config: RetroConfig, rows: int, columns: int) -> Tensor:
     return torch.empty(rows, columns).normal_(std=config.init_std)
 
 
-def output_weight(config: RetroConfig, columns: int) -> Tensor:
-    """For a layer that writes to the residual stream: smaller in deeper stacks."""
-    std = config.init_std / (2 * config.num_layers) ** 0.5
-    return torch.empty(config.hidden_size, columns).normal_(std=std)
+def output_weight(config: RetroConfig, spec: LayerSpec, columns: int) -> Tensor:
+    """Draw a weight that writes to the residual stream. It is smaller in deeper stacks."""
+    std = config.init_std / (2 * spec.stack_depth) ** 0.5
+    return torch.empty(spec.hidden_size, columns).normal_(std=std)
 
 
-def cross_attention_weights(config: RetroConfig, source_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The query, key-value and output weights. Each head's key rows precede its value rows."""
-    inner = config.num_heads * config.head_width
+def cross_attention_weights(
+    config: RetroConfig, spec: LayerSpec, source_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw the query, key-value and output weights. A head's key rows precede its value rows."""
+    inner = spec.num_heads * spec.head_size
     return (
-        input_weight(config, inner, config.hidden_size),
-        input_weight(config, 2 * config.kv_heads * config.head_width, source_size),
-        output_weight(config, inner),
+        input_weight(config, inner, spec.hidden_size),
+        input_weight(config, 2 * spec.kv_heads * spec.head_size, source_size),
+        output_weight(config, spec, inner),
     )
 
 
-def chunked_weights(config: RetroConfig) -> tuple[Tensor, Tensor, Tensor]:
-    """The decoder's. Under `copy_init`, its heads seek their own token and copy what follows."""
-    query, key_value, output = cross_attention_weights(config, config.encoder_width)
+def chunked_weights(config: RetroConfig, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw the decoder's. Under `copy_init`, heads seek their own token and copy what follows."""
+    query, key_value, output = cross_attention_weights(config, spec, config.encoder_width)
     if not config.copy_init:
         return query, key_value, output
     key, value = repeat(
         key_value @ encoder_projection(config),
         "(kv part e) d -> part (kv g e) d",
-        kv=config.kv_heads,
+        kv=spec.kv_heads,
         part=2,
-        g=config.num_heads // config.kv_heads,
+        g=spec.queries_per_key,
     )
     return key.clone(), key_value, 0.1 * value.T
 

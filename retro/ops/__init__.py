@@ -1,1 +1,1 @@
-"""Stateless tensor functions. `reference` holds the plain forms that the fast ones must equal."""
+"""Stateless tensor functions. `backends` runs the hot ones, and `reference` is their oracle."""

@@ -1,110 +1,182 @@
-"""Attention under a given mask, as the encoder, cross-attention and cached decoding use."""
+"""What a back end is told about attention, besides the queries, keys and values."""
 
-from contextlib import nullcontext
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
-from torch.autograd.function import once_differentiable
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from retro.ops.backends.cpu import kernels
-from retro.ops.kernels import kernels_for, needs_gradient
-
-# Not cuDNN's, which plans anew for each shape, and so at every step of decoding.
-_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from retro.ops.masks import PADDING, same_document
+from retro.ops.paged import Indexes
+from retro.ops.tensors import to_device, wide_dtype
 
 
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    allowed: Tensor,
-    bias: Tensor | None = None,
-    dropout: float = 0.0,
-) -> Tensor:
-    """Attend from `query` [b, q, heads, size] to `key` and `value` [b, k, kv heads, size].
+class AttentionParams(NamedTuple):
+    """One layer's options."""
 
-    `allowed` [b, k] or [b, q, k] is false at hidden keys, and `bias` [b, heads, q, k] is added to
-    the scores. Returns [b, q, heads, size], with zeros in rows that have no allowed key.
+    scale: float  # of the products of queries and keys
+    window: int | None = None  # of causal attention: how many tokens a query sees, its own included
+    dropout: float = 0.0
+
+    def limits(self, length: int) -> bool:
+        """Return whether the sliding window hides anything in a sequence of `length` tokens."""
+        return self.window is not None and self.window < length
+
+
+class MatchBias(NamedTuple):
+    """A bias of the scores, for each head and match length."""
+
+    table: Tensor  # [heads, MAX_MATCH + 1]
+    match: Tensor  # [w, s, k], in uint8
+
+    def expanded(self) -> Tensor:
+        """Return each score's bias, [w, heads, s, k]."""
+        windows, slots, _ = self.match.shape
+        # Unlike indexing, a gather has a backward pass that runs in parallel.
+        table = self.table[None, :, None].expand(windows, -1, slots, -1)
+        return table.gather(-1, self.match.long()[:, None].expand(-1, len(self.table), -1, -1))
+
+
+class AttentionMetadata(NamedTuple):
+    """How the documents of a batch [b, n] are packed. One serves every layer, in both passes.
+
+    Taken in `order`, the b * n tokens form segments. A segment is a document and any padding that
+    follows it, which causal attention hides from the document by itself. No shape depends on the
+    documents, so one compiled graph serves every batch.
     """
-    if not dropout and suits_kernel(query, key, value, allowed):
-        if bias is not None:
-            bias = bias.expand(len(query), query.shape[2], query.shape[1], key.shape[1])
-        run = _Attention.apply if needs_gradient(query, key, value, bias) else kernels.attention
-        return run(query, key, value, allowed.bool(), bias)
-    allowed = allowed[:, None] if allowed.ndim == 2 else allowed
-    # A row without keys attends to its padding instead, which keeps every gradient finite.
-    has_keys = allowed.any(-1, keepdim=True)
-    hidden = (has_keys & ~allowed)[:, None]
-    offset = torch.zeros_like(hidden, dtype=query.dtype).masked_fill(hidden, -torch.inf)
-    if bias is not None:
-        offset = offset + bias.to(query.dtype)
-    # On CPU the fused kernel has no gradient for a bias, and in bf16 is slow on short keys.
-    unfused = query.is_cpu and (bias is not None or query.dtype == torch.bfloat16)
-    attended = (_by_matmul if unfused else _fused)(query, key, value, offset, dropout)
-    return attended * has_keys[..., None]
+
+    documents: Tensor  # [b, n]
+    order: Tensor  # [b * n]
+    cu_seqlens: Tensor  # [b * n + 1], in int32: where each segment begins, then repeats of b * n
+    lengths: Tensor  # [b * n], on the host: each segment's, then zeros
+    is_in_order: Tensor  # on the host: whether `order` moves nothing
+
+    @classmethod
+    def of(cls, documents: Tensor, device: torch.device) -> "AttentionMetadata":
+        """Describe the ids `documents` [b, n]. If they are on a GPU, this waits to read them."""
+        return cls(to_device(documents, device), *_segments(documents, device))
+
+    def segment_lengths(self) -> Indexes:
+        lengths = self.lengths.numpy()
+        return lengths[: np.count_nonzero(lengths)]
+
+    def pack(self, x: Tensor) -> Tensor:
+        """Lay `x` [b, n, ...] out as segments, [b * n, ...]."""
+        x = x.flatten(0, 1)
+        return x if self.is_in_order else x.index_select(0, self.order)
+
+    def unpack(self, x: Tensor) -> Tensor:
+        """Undo `pack`."""
+        if not self.is_in_order:
+            x = torch.empty_like(x).index_copy(0, self.order, x)
+        return x.unflatten(0, self.documents.shape)
 
 
-def suits_kernel(query: Tensor, key: Tensor, value: Tensor, labels: Tensor) -> bool:
-    """The C++ kernel takes one flag or document number for each key, and broadcasts nothing."""
+@torch.library.custom_op("retro::segments", mutates_args=())
+def _segments(documents: Tensor, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    ids = documents.cpu().numpy()
+    highest_before = _shifted(np.maximum.accumulate(ids, axis=1))
+    is_in_order = bool((ids > highest_before)[_begins_document(ids)].all())
+    order = np.arange(ids.size)
+    if not is_in_order:  # as where a document goes on after padding
+        columns = np.where(ids == PADDING, ids.max() + 1, ids).argsort(axis=1, kind="stable")
+        order = np.take_along_axis(order.reshape(ids.shape), columns, axis=1).flatten()
+        ids = np.take_along_axis(ids, columns, axis=1)
+    begins = _begins_document(ids)
+    begins[:, 0] = True
+    starts = np.flatnonzero(begins)
+    edges = np.pad(starts, (0, ids.size + 1 - len(starts)), constant_values=ids.size)
     return (
-        kernels_for(query) is kernels
-        and heads_match(query, key, value)
-        and labels.shape == key.shape[:2]
-        and len(key) == len(query)
-        and key.numel() > 0
+        to_device(torch.from_numpy(order), device),
+        to_device(torch.from_numpy(edges.astype(np.int32)), device),
+        torch.from_numpy(np.diff(edges)),
+        torch.tensor(is_in_order, device="cpu"),
     )
 
 
-def heads_match(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Of tensors [..., heads, size]. Every attention kernel takes this on trust."""
-    (heads, size), (kv_heads, key_size) = query.shape[-2:], key.shape[-2:]
+@_segments.register_fake
+def _(documents: Tensor, device: torch.device) -> tuple[Tensor, ...]:
+    tokens = documents.numel()
     return (
-        query.dtype == key.dtype == value.dtype
-        and key.shape == value.shape
-        and key_size == size
-        and kv_heads > 0
-        and heads % kv_heads == 0
+        torch.empty(tokens, dtype=torch.int64, device=device),
+        torch.empty(tokens + 1, dtype=torch.int32, device=device),
+        torch.empty(tokens, dtype=torch.int64, device="cpu"),
+        torch.empty((), dtype=torch.bool, device="cpu"),
     )
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, *others: Any) -> Tensor:
-        totals = query.new_empty(query.shape[:3], dtype=torch.float32)
-        key, value, allowed, bias = others
-        attended = kernels.attention(query, key, value, allowed, bias, totals)
-        ctx.save_for_backward(query, *others, attended, totals)
-        return attended
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = kernels.attention_backward(grad, *ctx.saved_tensors)
-        return *grads[:3], None, grads[3] if len(grads) > 3 else None
+def _shifted(ids: Indexes) -> Indexes:
+    return np.pad(ids[:, :-1], ((0, 0), (1, 0)), constant_values=PADDING)
 
 
-def _fused(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: float) -> Tensor:
-    (batch, length, heads, size), kv_heads = query.shape, key.shape[2]
-    if length == 1 and offset.shape[1] == 1:
-        # The heads that share a key become its queries, so that each key is read once.
-        query = query.reshape(batch, kv_heads, -1, size).transpose(1, 2)
-        offset = offset.expand(-1, -1, query.shape[1], -1)
-    elif heads > kv_heads:  # CUDA's kernels take a mask or grouped heads, but not both
-        key, value = (x.repeat_interleave(heads // kv_heads, 2) for x in (key, value))
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
-        attended = F.scaled_dot_product_attention(query, key, value, offset, dropout)
-    return attended.reshape(batch, 1, heads, size) if length == 1 else attended.transpose(1, 2)
+def _begins_document(ids: Indexes) -> Indexes:
+    return (ids != _shifted(ids)) & (ids != PADDING)
 
 
-def _by_matmul(query: Tensor, key: Tensor, value: Tensor, offset: Tensor, dropout: float) -> Tensor:
-    batch, length, heads, size = query.shape
-    grouped = rearrange(query * size**-0.5, "b q (kv g) e -> b kv (g q) e", kv=key.shape[2])
-    scores = grouped @ key.permute(0, 2, 3, 1)
-    weights = (scores.view(batch, heads, length, -1) + offset).softmax(-1)
-    attended = F.dropout(weights, dropout).view(scores.shape) @ value.transpose(1, 2)
-    return rearrange(attended, "b kv (g q) e -> b q (kv g) e", q=length)
+class Packing(NamedTuple):
+    """Some of the tokens of a batch [b, n], in segments."""
+
+    indexes: Tensor | None  # into the flattened batch; None if it is all tokens, in their order
+    cu_seqlens: Tensor  # [segments + 1], in int32
+    longest: int
+
+
+class BlockDocuments:
+    """The document ids, on the host, of a block's `queries` [b, q] and `keys` [b, k]."""
+
+    def __init__(self, queries: Indexes, keys: Indexes, device: torch.device) -> None:
+        self._ids, self._device = (queries, keys), device
+
+    def mask(self) -> Tensor:
+        """Return which keys each query sees, [b, q, k]."""
+        return same_document(*map(self._on_device, self._ids))
+
+    @cached_property
+    def packings(self) -> list[Packing]:
+        """Return the queries and the keys as segments, one for each document that has both."""
+        stride = max(ids.max() for ids in self._ids) + 1
+        numbers = [  # which tell equal ids in different rows apart
+            np.where(ids == PADDING, PADDING, ids + stride * np.arange(len(ids))[:, None]).flatten()
+            for ids in self._ids
+        ]
+        shared = np.setdiff1d(np.intersect1d(*numbers), [PADDING])
+        return [self._packing(own, shared) for own in numbers]
+
+    def _packing(self, numbers: Indexes, shared: Indexes) -> Packing:
+        indexes = np.flatnonzero(np.isin(numbers, shared))
+        indexes = indexes[numbers[indexes].argsort(kind="stable")]
+        edges = np.append(numbers[indexes].searchsorted(shared), len(indexes)).astype(np.int32)
+        return Packing(self._on_device(indexes), self._on_device(edges), int(np.diff(edges).max()))
+
+    def _on_device(self, x: Indexes) -> Tensor:
+        return to_device(torch.from_numpy(x.copy()), self._device)
+
+
+class BlockMask(NamedTuple):
+    """Which keys the queries see, in one block of the scores of ring attention."""
+
+    is_causal: bool = False  # for a block on the diagonal
+    documents: BlockDocuments | None = None  # None if each row is one document, without padding
+    attn_bias: Tensor | None = None  # [b or 1, heads or 1, q, k], with -inf at hidden keys
+    seed: int = 0  # of dropout, so that the backward pass drops the same weights
+
+    def bias(self, dtype: torch.dtype) -> Tensor | None:
+        """Return `attn_bias` with -inf between documents, or None if there is neither."""
+        bias = None if self.attn_bias is None else self.attn_bias.to(dtype)
+        if self.documents is None:
+            return bias
+        mask = self.documents.mask()[:, None]
+        if bias is None:
+            bias = mask.new_zeros((), dtype=dtype)
+        return bias.where(mask, -torch.inf)
+
+
+def empty_attention(query: Tensor, *others: object) -> tuple[Tensor, Tensor]:
+    """Allocate an attention operator's output, and its log-sum-exp [b, q, heads]."""
+    return query.new_empty(query.shape), query.new_empty(query.shape[:3], dtype=wide_dtype(query))
+
+
+def empty_gradients(grad: Tensor, saved: list[Tensor], *others: object) -> list[Tensor]:
+    """Allocate dQ, dK and dV, where `saved` begins with the query, key and value."""
+    return [x.new_empty(x.shape) for x in saved[:3]]

@@ -65,8 +65,8 @@ def recent_tokens(tokens: Tensor, documents: Tensor) -> Tensor:
 def match_lengths(recent: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
     """How many tokens just before each neighbour token equal the text up to each query.
 
-    `recent` is [w, s, MAX_MATCH]; `neighbors` and `real` are [w, r, l]. Returns [w, s, r * l],
-    with 0 at padding.
+    `recent` is [w, s, MAX_MATCH]; `neighbors` and `real` are [w, r, l]. Returns [w, s, r * l]
+    in uint8, with 0 at padding.
     """
     length = neighbors.shape[-1]
     padded = F.pad(neighbors.int().masked_fill(~real, -1), (MAX_MATCH, 0), value=-1)
@@ -78,7 +78,7 @@ def match_lengths(recent: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
         before = padded[..., start : start + length].flatten(1)
         matching = matching & (recent[:, :, back, None] == before[:, None, :])
         total = total + matching.to(torch.uint8)
-    return total.long()
+    return total
 
 
 def shared_pairs(chunks: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Padding and documents as ids, and the 3-D masks that those ids describe."""
+"""Padding and documents as ids, and their masks. Every mask is true where a query sees a key."""
 
 import torch
 from torch import Tensor
@@ -26,18 +26,18 @@ def document_positions(documents: Tensor) -> Tensor:
     return torch.zeros_like(order).scatter(1, order, ranks - starts)
 
 
-def padding_mask(real_queries: Tensor, real_keys: Tensor) -> Tensor:
-    """From [b, q] and [b, k], true at real tokens, make [b, q, k], true where forbidden."""
-    return ~(real_queries[:, :, None] & real_keys[:, None, :])
+def same_document(queries: Tensor, keys: Tensor) -> Tensor:
+    """Return the mask [b, q, k] that pairs the document ids `queries` [b, q] and `keys` [b, k]."""
+    return (queries[:, :, None] == keys[:, None, :]) & (keys != PADDING)[:, None, :]
 
 
-def causal_mask(real_queries: Tensor, real_keys: Tensor) -> Tensor:
-    """As `padding_mask`, and key j is also forbidden to query i when j > i."""
-    forbidden = padding_mask(real_queries, real_keys)
-    return forbidden | torch.ones_like(forbidden).triu(1)
+def document_mask(documents: Tensor, window: int | None = None) -> Tensor:
+    """Return the decoder's mask [b, n, n] for `documents` [b, n]: causal, and within a document.
 
-
-def document_mask(documents: Tensor) -> Tensor:
-    """The decoder's mask [b, n, n] for `documents` [b, n]: causal, and within one document."""
-    real = documents != PADDING
-    return causal_mask(real, real) | (documents[:, :, None] != documents[:, None, :])
+    With a sliding `window`, a query sees only that many of its document's latest tokens.
+    """
+    mask = same_document(documents, documents).tril()
+    if window is None:
+        return mask
+    positions = document_positions(documents)
+    return mask & (positions[:, None, :] > positions[:, :, None] - window)

@@ -1,7 +1,4 @@
-"""Plain, slow forms of the operations, written to be checked by eye."""
-
-from collections.abc import Callable
-from functools import partial
+"""Slow forms of the operations, written to be checked by eye. Every back end is held to them."""
 
 import torch
 import torch.nn.functional as F
@@ -10,46 +7,38 @@ from torch import Tensor
 from retro.ops.masks import PADDING
 from retro.ops.rotary import rotary_angles
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-    "relu": F.relu,
-    "squared_relu": lambda x: F.relu(x).square(),
-}
 
-
-def activate(kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:
-    return ACTIVATIONS[kind](x) if up is None else ACTIVATIONS[kind](x) * up
-
-
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, centred: bool, epsilon: float) -> Tensor:
-    if centred:
-        return F.layer_norm(x, weight.shape, weight, bias, epsilon)
-    return F.rms_norm(x, list(weight.shape), weight, epsilon)
-
-
-def softmax(
-    scores: Tensor, scale: float = 1.0, forbidden: Tensor | None = None, causal: bool = False
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    attn_bias: Tensor | None = None,
+    scale: float | None = None,
 ) -> Tensor:
-    """Over the keys of `scores` [..., q, k]. A row that sees no key has zeros."""
-    wide = scores.to(torch.promote_types(scores.dtype, torch.float32)) * scale
-    if forbidden is not None:
-        wide = wide.masked_fill(forbidden.bool(), -torch.inf)
-    if causal:
-        queries, keys = scores.shape[-2:]
-        later = scores.new_ones(queries, keys, dtype=torch.bool).triu(1 + keys - queries)
-        wide = wide.masked_fill(later, -torch.inf)
-    is_empty = (wide == -torch.inf).all(-1, keepdim=True)
-    return (wide.masked_fill(is_empty, 0).softmax(-1) * ~is_empty).to(scores.dtype)
+    """Attend from `query` [b, q, heads, size] to `key` and `value` [b, k, kv heads, size].
+
+    `mask` is [b, q, k] and `attn_bias` [b, heads, q, k]. A query that sees no key gets zeros.
+    """
+    repeats = query.shape[2] // key.shape[2]
+    key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
+    scores = torch.einsum("bqhe,bkhe->bhqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    if attn_bias is not None:
+        scores = scores + attn_bias
+    scores = scores.where(mask[:, None], torch.finfo(scores.dtype).min)
+    weights = scores.softmax(-1).where(mask[:, None], 0)
+    return torch.einsum("bhqk,bkhe->bqhe", weights, value)
 
 
-def chosen_and_total(
-    hidden: Tensor, table: Tensor, bias: Tensor | None, ids: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The logits of `ids` [..., k], with 0 outside the table, and the log-sum-exp [..., 1]."""
-    logits, inside = F.linear(hidden, table, bias), (ids >= 0) & (ids < len(table))
-    return logits.gather(-1, ids * inside) * inside, logits.logsumexp(-1, keepdim=True)
+def match_attention(by_length: Tensor, by_neighbor: Tensor, match: Tensor, value: Tensor) -> Tensor:
+    """Compute `Backend.match_attention` from its definition."""
+    length_flags = F.one_hot(match.long(), by_length.shape[-1] + 1)[..., 1:].to(by_length.dtype)
+    by_key = by_neighbor.repeat_interleave(match.shape[2] // by_neighbor.shape[1], 1)
+    scores = torch.einsum("wskl,wshl->wskh", length_flags, by_length) + by_key[:, None]
+    powers = scores.exp() * (match > 0)[..., None]
+    weights = powers / (1 + powers.sum(2, keepdim=True))
+    value = value.repeat_interleave(by_length.shape[2] // value.shape[2], 2)
+    return torch.einsum("wskh,wkhe->wshe", weights, value)
 
 
 def paged_attention(
@@ -60,33 +49,17 @@ def paged_attention(
     documents: Tensor,
     rows: Tensor,
     positions: Tensor,
+    scale: float,
 ) -> Tensor:
-    """As `Kernels.paged_attention`, a token at a time."""
+    """Compute `Kernels.paged_attention`, a token at a time."""
     results = []
     for own, row, position in zip(query, rows, positions.tolist(), strict=True):
         blocks = block_tables[row, : position // keys.shape[1] + 1]
         key, value = (x[blocks].flatten(0, 1)[None, : position + 1] for x in (keys, values))
         ids = documents[row, : position + 1]
-        forbidden = (ids != ids[-1]) | (ids == PADDING)
-        results.append(attention(own[None, None], key, value, forbidden[None, None])[0])
+        mask = (ids == ids[-1]) & (ids != PADDING)
+        results.append(attention(own[None, None], key, value, mask[None, None], scale=scale)[0])
     return torch.cat(results)
-
-
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, forbidden: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    """`query` [b, q, heads, size] over `key` and `value` [b, k, kv heads, size].
-
-    `forbidden` is [b, q, k] and `bias` [b, heads, q, k]. A query with no allowed key gets zeros.
-    """
-    repeats = query.shape[2] // key.shape[2]
-    key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
-    scores = torch.einsum("bqhe,bkhe->bhqk", query, key) / query.shape[-1] ** 0.5
-    if bias is not None:
-        scores = scores + bias
-    scores = scores.masked_fill(forbidden[:, None], torch.finfo(scores.dtype).min)
-    weights = scores.softmax(-1).masked_fill(forbidden[:, None], 0)
-    return torch.einsum("bhqk,bkhe->bqhe", weights, value)
 
 
 def rotate(x: Tensor, positions: Tensor, width: int, base: float) -> Tensor:

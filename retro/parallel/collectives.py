@@ -11,6 +11,11 @@ from torch import Tensor
 
 from retro.parallel.groups import Group
 
+# PyTorch 2.13 renamed these two, and warns of the old names.
+_SUFFIX = "single" if hasattr(functional, "all_gather_single") else "tensor"
+_all_gather = getattr(functional, f"all_gather_{_SUFFIX}")
+_reduce_scatter = getattr(functional, f"reduce_scatter_{_SUFFIX}")
+
 
 def all_sum(x: Tensor, group: Group) -> Tensor:
     """The sum of `x` over the group. Not differentiable."""
@@ -25,7 +30,7 @@ def all_sum(x: Tensor, group: Group) -> Tensor:
 def all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
     """Every rank's `x`, concatenated along `dim`. Not differentiable."""
     assert group.handle is not None
-    stacked = functional.all_gather_single(x[None].contiguous(), 0, group.handle)
+    stacked = _all_gather(x[None].contiguous(), 0, group.handle)
     dim %= x.ndim
     return functional.wait_tensor(stacked).movedim(0, dim).flatten(dim, dim + 1)
 
@@ -35,7 +40,7 @@ def sum_and_split(x: Tensor, group: Group, dim: int) -> Tensor:
     assert group.handle is not None
     dim %= x.ndim
     parts = x.unflatten(dim, (group.size, -1)).movedim(dim, 0).contiguous()
-    total = functional.reduce_scatter_single(parts, "sum", 0, group.handle)
+    total = _reduce_scatter(parts, "sum", 0, group.handle)
     return functional.wait_tensor(total).squeeze(0)
 
 

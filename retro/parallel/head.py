@@ -1,10 +1,13 @@
 """The output head, sharded by token."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from retro.ops.cross_entropy import chosen_and_total
-from retro.ops.linear import linear
+from retro.ops.backends import backend_for
+from retro.ops.backends.base import LOWEST_LOGIT
+from retro.ops.loss import map_chunks
 from retro.parallel.collectives import enter_shards, join_shards, sum_shards
 from retro.parallel.sharding import Sharding
 
@@ -24,24 +27,40 @@ class Head(nn.Module):
 
     def forward(self, hidden: Tensor, table: Tensor) -> Tensor:
         """This rank's logits [..., its share of the vocabulary]."""
-        logits = linear(enter_shards(hidden, self.group), table, self.bias)
-        real = self.vocabulary.size - self.vocabulary.start
-        if real >= logits.shape[-1]:
-            return logits
-        is_padding = torch.arange(logits.shape[-1], device=logits.device) >= real
-        return logits.masked_fill(is_padding, torch.finfo(logits.dtype).min)
+        backend = backend_for(hidden, self.training)
+        logits = backend.linear(enter_shards(hidden, self.group), table, self.bias)
+        return self._without_padding(logits, torch.finfo(logits.dtype).min)
+
+    def _without_padding(self, x: Tensor, fill: float) -> Tensor:
+        """Fill the entries of `x` [..., this rank's share] that only even out the shards."""
+        if self.vocabulary.real_size == x.shape[-1]:
+            return x
+        numbers = torch.arange(x.shape[-1], device=x.device)
+        return x.masked_fill(numbers >= self.vocabulary.real_size, fill)
 
     def logits(self, hidden: Tensor, table: Tensor) -> Tensor:
         """[..., vocabulary], whole on every rank."""
         return join_shards(self(hidden, table), self.group)[..., : self.vocabulary.size]
 
+    def loss_rows(self, hidden: Tensor) -> int:
+        """Return how many tokens' logits may exist at once."""
+        return backend_for(hidden).loss_rows(self.vocabulary.local_size)
+
     def log_probabilities(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
-        """log p of `ids` [..., k], in fp32 at least. No rank holds all of its logits at once."""
-        bias: Tensor | None = self.bias
-        if (real := self.vocabulary.real_size) < len(table):
-            table, bias = table[:real], None if bias is None else bias[:real]
-        chosen, total = chosen_and_total(
-            enter_shards(hidden, self.group), table, bias, ids - self.vocabulary.start
-        )
-        totals = join_shards(total, self.group)
-        return sum_shards(chosen, self.group) - totals.logsumexp(-1, keepdim=True)
+        """Return log p of `ids` [..., k], in fp32 at least. Logits never leave their rank."""
+        rows = hidden.flatten(0, -2), ids.flatten(0, -2)
+        score = partial(self._log_probabilities, table)
+        return map_chunks(score, rows, self.loss_rows(hidden)).view(ids.shape)
+
+    def _log_probabilities(self, table: Tensor, hidden: Tensor, ids: Tensor) -> Tensor:
+        backend, group = backend_for(hidden), self.group
+        if group.size == 1:
+            chosen, lse = backend.select_logits(backend.loss_logits(hidden, table, self.bias), ids)
+            return chosen - lse
+        bias = table.new_zeros(len(table)) if self.bias is None else self.bias
+        bias = self._without_padding(bias, LOWEST_LOGIT)
+        logits = backend.loss_logits(enter_shards(hidden, group), table, bias)
+        is_held, columns = self.vocabulary.locate(ids)
+        chosen, lse = backend.select_logits(logits, columns)
+        whole_lse = join_shards(lse, group).logsumexp(-1, keepdim=True)
+        return sum_shards(chosen * is_held, group) - whole_lse

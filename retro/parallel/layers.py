@@ -9,7 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from retro.ops.linear import linear
+from retro.ops.backends import backend_for
 from retro.parallel.collectives import enter_shards, sum_shards
 from retro.parallel.groups import Group, Groups
 from retro.parallel.megatron import (
@@ -58,6 +58,9 @@ class _ShardedLayer(nn.Module):
             if sharding.dim == 0:
                 self.shardings["bias"] = sharding
 
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return backend_for(x, self.training).linear(x, self.weight, bias)
+
     def _sum(self, partial: Tensor) -> Tensor:
         return (sum_positions if self.splits_positions else sum_shards)(partial, self.group)
 
@@ -75,7 +78,7 @@ class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         if self.splits_positions:
             return gathered_linear(x, self.weight, self.bias, self.group)
-        return linear(enter_shards(x, self.group), self.weight, self.bias)
+        return self._linear(enter_shards(x, self.group), self.bias)
 
 
 class RowLinear(_ShardedLayer, RowParallelLinear):
@@ -95,12 +98,12 @@ class RowLinear(_ShardedLayer, RowParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
-            return linear(x, self.weight, self.bias)
+            return self._linear(x, self.bias)
         total = self.without_bias(x)
         return total if self.bias is None else total + self.bias.to(total.dtype)
 
     def without_bias(self, x: Tensor) -> Tensor:
-        return self._sum(linear(x, self.weight))
+        return self._sum(self._linear(x, None))
 
 
 class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from retro.ops.blocks import wide_dtype
+from retro.ops.tensors import wide_dtype
 from retro.parallel.collectives import enter_shards, sum_shards
 from retro.parallel.sharding import Sharding
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from retro.ops.linear import linear
+from retro.ops.backends import backend_for
+from retro.ops.tensors import matmul_dtype
 from retro.parallel.collectives import all_gather, sum_and_split
 from retro.parallel.groups import Group
 
@@ -22,7 +23,7 @@ class _GatheredLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
         ctx.group, ctx.has_bias = group, bias is not None
         ctx.save_for_backward(x, weight)
-        return linear(all_gather(x, group, POSITIONS), weight, bias)
+        return backend_for(x).linear(all_gather(x, group, POSITIONS), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -47,9 +48,7 @@ class _SumPositions(torch.autograd.Function):
 
 def gathered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
     """This rank's positions [..., n / ranks, in] -> all of them, [..., n, out]."""
-    if torch.is_autocast_enabled(x.device.type):  # first, so that half as many bytes travel
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight = x.to(dtype), weight.to(dtype)
+    x, weight = (y.to(matmul_dtype(y)) for y in (x, weight))  # first, so fewer bytes travel
     return _GatheredLinear.apply(x, weight, bias, group)
 
 

@@ -33,7 +33,7 @@ def from_previous_pieces(x: Tensor, group: Group) -> Tensor:
     """
     early, late = x.unbind(1)
     # The middle pieces lie on one rank. It shifts all the same, as the backward pass needs all.
-    is_middle = torch.tensor(group.rank == group.size - 1, device=x.device)
+    is_middle = torch.full((), group.rank == group.size - 1, device=x.device)
     return torch.stack(
         [shift(early, group, 1), torch.where(is_middle, early, shift(late, group, -1))], 1
     )

@@ -3,9 +3,11 @@
 So a run resumes where it stopped, and every layout sees the same global batches.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -59,11 +61,18 @@ class TrainingBatches(_Batches):
 
     seed: int
     next_step: Callable[[], int]
+    device: torch.device
 
     def __len__(self) -> int:
         return self.steps_per_epoch * self.config.micro_batches(self.group.size)[1]
 
     def __iter__(self) -> Iterator[MicroBatch]:
+        workers = self.config.num_workers
+        if workers is None:  # a CPU has no core to spare
+            workers = 0 if self.device.type == "cpu" else 2
+        return _ahead(self._jobs(), workers) if workers else (job() for job in self._jobs())
+
+    def _jobs(self) -> Iterator[Callable[[], MicroBatch]]:
         first = self.next_step()
         for step in range(first, (first // self.steps_per_epoch + 1) * self.steps_per_epoch):
             counters = self._counters(step)
@@ -72,16 +81,23 @@ class TrainingBatches(_Batches):
             for own, counter in zip(
                 numbers[self.group.rank], counters[self.group.rank], strict=True
             ):
-                yield MicroBatch(self._with_dropout(own, counter), int(counter[0]), targets)
+                yield partial(self._make, own, counter, targets)
+
+    def _make(self, numbers: Array, counters: Array, targets: int) -> MicroBatch:
+        inputs = self._with_dropout(numbers, counters)
+        if self.device.type == "cuda":
+            with torch.cuda.device(self.device):  # or a worker would start CUDA on the first GPU
+                inputs = {name: x.pin_memory() for name, x in inputs.items()}
+        return MicroBatch(inputs, int(counters[0]), targets)
 
     def _with_dropout(self, numbers: Array, counters: Array) -> Inputs:
         inputs = self._read(numbers, "retrieval")
         if self.config.neighbor_dropout and "neighbor_ids" in inputs:
-            neighbors = inputs["neighbor_ids"]
+            neighbors = inputs["neighbor_ids"].numpy()
             generators = (np.random.default_rng([self.seed, x, 1]) for x in counters.tolist())
             draws = np.stack([generator.random(neighbors.shape[1]) for generator in generators])
-            dropped = torch.from_numpy(draws < self.config.neighbor_dropout)
-            neighbors[dropped] = self._read(numbers, "random")["neighbor_ids"][dropped]
+            dropped = draws < self.config.neighbor_dropout
+            neighbors[dropped] = self.sequences.read(numbers, "random")["neighbor_ids"][dropped]
         return inputs
 
     def _shuffled(self, counters: Array) -> Array:
@@ -90,6 +106,24 @@ class TrainingBatches(_Batches):
             order = _permutation(len(self.sequences), self.seed, epoch)
             numbers[epochs == epoch] = order[numbers[epochs == epoch]]
         return numbers
+
+
+def _ahead(jobs: Iterator[Callable[[], MicroBatch]], workers: int) -> Iterator[MicroBatch]:
+    """Yield the results of `jobs` in their order, while `workers` make the next ones.
+
+    They are threads, as NumPy does the work. Processes would not share the open database, and the
+    SIGTERM that asks a job to save and stop would kill them in the middle of a step.
+    """
+    pool, started = ThreadPoolExecutor(workers, "batches"), deque[Future[MicroBatch]]()
+    try:
+        for job in jobs:
+            started.append(pool.submit(job))
+            if len(started) > 2 * workers:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 class ValidationBatches(_Batches):

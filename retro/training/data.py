@@ -51,9 +51,13 @@ class BatchingDataModule(pl.LightningDataModule):
         self._module = module
 
     def train_dataloader(self) -> TrainingBatches:
-        sequences = self.training_sequences(self._module.config)
         return TrainingBatches(
-            sequences, self._batching, self._group, self.seed, lambda: self.trainer.global_step
+            self.training_sequences(self._module.config),
+            self._batching,
+            self._group,
+            self.seed,
+            lambda: self.trainer.global_step,
+            self.trainer.strategy.root_device,
         )
 
 
@@ -114,5 +118,7 @@ class PairsDataModule(BatchingDataModule):
         self.trainer.limit_val_batches = 0
         groups = groups_of(self.trainer)
         splits_lengths = groups.pipeline.size * groups.context.size * groups.sequence.size > 1
+        if self._module.compiles == "auto":  # padding short pairs would cost more than it saves
+            self._module.compiles = False
         if splits_lengths or self._module.compiles:  # which need one shape
             self.pairs.length = self.config.sequence_length

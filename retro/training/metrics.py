@@ -4,10 +4,12 @@ import csv
 import io
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
+import torch
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities import rank_zero_only
@@ -19,6 +21,7 @@ from retro.storage import write_text
 COLUMNS = (
     *("step", "train_loss", "val_loss", "val_loss_random"),
     *("learning_rate", "grad_norm", "tokens_per_second", "seconds"),
+    *("mfu", "peak_memory_gib"),
 )
 _ON_PROGRESS_BAR = ("train_loss", "val_loss", "tokens_per_second")
 
@@ -70,7 +73,12 @@ def publish(module: pl.LightningModule, metrics: dict[str, float]) -> None:
     is_fitting = module.trainer.state.fn == TrainerFn.FITTING
     for name, value in metrics.items():
         shown, logged = name in _ON_PROGRESS_BAR, False if is_fitting else None
-        module.log(name, value, prog_bar=shown, logger=logged, batch_size=1, sync_dist=True)
+        log = partial(module.log, name, prog_bar=shown, logger=logged, batch_size=1)
+        if module.trainer.training:
+            # Lightning would put a number on the device, and read it back after every batch.
+            log(torch.tensor(value, device="cpu"))
+        else:
+            log(value, sync_dist=True)
     for logger in module.loggers if is_fitting else []:
         logger.log_metrics(metrics, step=module.global_step)
 

@@ -1,7 +1,7 @@
 """The Lightning module."""
 
 import dataclasses
-from collections.abc import Callable
+import logging
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,23 +12,32 @@ from torch import Tensor, nn
 
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import IGNORED, OptimizerConfig, RetroConfig
+from retro.config.run import Compile, check_compile
 from retro.errors import require
-from retro.model.loading import resharded
+from retro.model.flops import flops_per_token
+from retro.model.loading import outline, resharded
 from retro.model.retro import RetroModel, RetroOutput
 from retro.model.retrofit import freeze_base
 from retro.model.weights import drawing
+from retro.ops.hardware import peak_flops, peak_memory, synchronize
+from retro.ops.tensors import matmul_dtype
 from retro.parallel.collectives import all_sum
 from retro.parallel.gradients import complete_gradients, gradient_norm
+from retro.parallel.groups import Groups
+from retro.parallel.transfers import from_every_rank
 from retro.retrieval.database import Database
 from retro.retrieval.sequences import Condition
 from retro.tokenizer import Tokenizer
 from retro.training.apex import check_apex, fuse_norms
 from retro.training.batches import Inputs, MicroBatch
+from retro.training.compiling import estimated_seconds, repays_compiling
 from retro.training.metrics import Meter, publish
 from retro.training.optimizer import make_optimizer
 from retro.training.pipeline import Pipeline, Stage
-from retro.training.strategy import MegatronStrategy, groups_of, settle_buckets
+from retro.training.strategy import MegatronStrategy, groups_of, settle_buckets, world_of
 from retro.training.whole_state import make_whole, take_shards
+
+log = logging.getLogger(__name__)
 
 _VALIDATION_METRICS = {"retrieval": "val_loss", "random": "val_loss_random"}
 
@@ -48,11 +57,12 @@ class RetroModule(pl.LightningModule):
         optimizer: OptimizerConfig | None = None,
         *,
         seed: int = 0,
-        compile: bool = False,
+        compile: Compile = "auto",
         apex_norms: bool = False,
         minutes: float | None = None,
     ) -> None:
         super().__init__()
+        check_compile(compile)
         self.config = model if isinstance(model, RetroConfig) else model.config
         self.tokenizer: Tokenizer | None = getattr(model, "tokenizer", None)
         self._stored = model if isinstance(model, StoredModel) else None
@@ -64,9 +74,6 @@ class RetroModule(pl.LightningModule):
         self.compiles = compile
         self.apex_norms = apex_norms
         self.minutes = minutes
-        self._score: Callable[..., RetroOutput] = (
-            torch.compile(self.forward, fullgraph=True, dynamic=False) if compile else self.forward
-        )
         self._micro_batches: tuple[int, int] | None = None
         self._pipeline: Pipeline | None = None
 
@@ -112,6 +119,10 @@ class RetroModule(pl.LightningModule):
         output: RetroOutput = self.model(*args, **kwargs)
         return output
 
+    def transfer_batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Leave the batch on the host, where the model reads its layout before copying it."""
+        return batch
+
     def on_fit_start(self) -> None:
         replicated = self.trainer.strategy.model
         if self.model.groups.pipeline.size > 1:
@@ -134,7 +145,7 @@ class RetroModule(pl.LightningModule):
             self._micro_batches, "a pipeline takes its batches from a RetroDataModule; give one"
         )
         assert self._micro_batches is not None
-        stage: nn.Module = Stage(self.model, self._micro_batch_context, self.compiles)
+        stage: nn.Module = Stage(self.model, self._micro_batch_context)
         if self.trainer.state.fn == TrainerFn.FITTING:
             stage = strategy.replicate(stage)
         self._pipeline = Pipeline(stage, self.model, *self._micro_batches)
@@ -159,7 +170,35 @@ class RetroModule(pl.LightningModule):
         )
         self.total_steps = 0 if self.minutes else int(total)
         self._time_spent = self._share_of_time()
+        with self.trainer.precision_plugin.forward_context():
+            dtype = matmul_dtype(next(self.parameters()))
+        self._flops_per_token = self._count_flops()
+        self._peak_flops = peak_flops(self.device, dtype) * self.trainer.world_size
+        if self.compiles is True or (self.compiles == "auto" and self._repays_compiling(dtype)):
+            self.model.compile_blocks()
+            if self.trainer.is_global_zero:
+                log.info("Compiling the blocks, so the first step may take a minute or two")
         self.meter.start()
+
+    def on_train_end(self) -> None:
+        self.model.compile_blocks(False)
+
+    def _count_flops(self) -> float:
+        """Return those of one token in the whole model, of which this rank may hold a part."""
+        whole = self.model
+        if whole.groups.tensor.size > 1 or whole.groups.pipeline.size > 1:
+            whole = outline(self.config, Groups())
+            if self.optimizer_config.freezes_base:
+                freeze_base(whole)
+        return flops_per_token(whole)
+
+    def _repays_compiling(self, dtype: torch.dtype) -> bool:
+        if self._micro_batches is None or self.apex_norms:  # shapes may vary; Apex would not run
+            return False
+        rows, count = self._micro_batches
+        work = self._flops_per_token, rows, count * self.total_steps
+        seconds = 60 * self.minutes if self.minutes else estimated_seconds(self.model, *work)
+        return repays_compiling(self.model, dtype, seconds)
 
     def _share_of_time(self) -> float:
         """By the first rank's clock, so that all take the same steps."""
@@ -183,9 +222,8 @@ class RetroModule(pl.LightningModule):
             share = self._pipeline.run(batch.inputs, batch.number, averaged / targets) / averaged
         else:
             self._seed_dropout(batch.number)
-            losses = self._score(**batch.inputs, return_logits=False).token_losses
-            assert losses is not None
-            share = losses.sum() / targets
+            (total,) = self.model.run_stage(**batch.inputs)
+            share = total / targets
         self.meter.add_loss(share)
         return share * averaged
 
@@ -244,9 +282,19 @@ class RetroModule(pl.LightningModule):
                 f"the loss is {loss.item()} at step {step}; train anew with a lower optimizer.lr",
             )
             metrics = {"train_loss": loss.item(), "grad_norm": self._grad_norm.item()}
-            publish(self, metrics | {"learning_rate": self._lr} | self.meter.read())
+            publish(self, metrics | {"learning_rate": self._lr} | self._efficiency())
+
+    def _efficiency(self) -> dict[str, float]:
+        """Return the speed since the last call, and the memory of the fullest rank."""
+        metrics = self.meter.read()
+        peaks = from_every_rank(peak_memory(self.device), world_of(self.trainer))
+        return metrics | {
+            "mfu": metrics["tokens_per_second"] * self._flops_per_token / self._peak_flops,
+            "peak_memory_gib": max(peaks) / 2**30,
+        }
 
     def on_validation_epoch_start(self) -> None:
+        synchronize(self.device)  # so that the last step counts as training
         self.meter.pause()
         self._validation: dict[Condition, Tensor] = {}  # the total loss, and the count of targets
 
@@ -256,8 +304,9 @@ class RetroModule(pl.LightningModule):
                 if self._pipeline:
                     total = self._pipeline.run(inputs)
                 else:
-                    total = self(**inputs, return_logits=False).token_losses.sum()
-                sums = torch.stack([total, (inputs["targets"] != IGNORED).sum()]).double()
+                    (total,) = self.model.run_stage(**inputs)
+                count = int((inputs["targets"] != IGNORED).sum())
+                sums = torch.stack([total.double(), total.new_full((), count, dtype=torch.double)])
                 self._validation[condition] = self._validation.get(condition, 0) + sums
 
     def on_validation_epoch_end(self) -> None:

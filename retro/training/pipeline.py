@@ -10,6 +10,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from retro.model.placement import boundary_shapes
 from retro.model.retro import RetroModel
+from retro.ops.tensors import wide_dtype
 from retro.parallel.collectives import all_sum
 from retro.training.batches import Inputs
 
@@ -18,21 +19,14 @@ class Stage(nn.Module):
     """This rank's part of `model`. `prepare` gives the context for a micro-batch's number."""
 
     def __init__(
-        self,
-        model: RetroModel,
-        prepare: Callable[[Tensor], AbstractContextManager[Any]],
-        compile: bool,
+        self, model: RetroModel, prepare: Callable[[Tensor], AbstractContextManager[Any]]
     ) -> None:
         super().__init__()
         self.model, self._prepare = model, prepare
-        self._compiled = (
-            torch.compile(model.run_stage, fullgraph=True, dynamic=False) if compile else None
-        )
 
     def forward(self, *received: Tensor, numbers: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
-        run = self._compiled if self._compiled and self.model.training else self.model.run_stage
         with self._prepare(numbers[0]):
-            outputs = run(*received, **inputs)
+            outputs = self.model.run_stage(*received, **inputs)
         if self.model.placement.is_last:
             return outputs
         return tuple(x.to(_dtype_of(self.model)).contiguous() for x in outputs)
@@ -42,24 +36,22 @@ class Pipeline:
     """For `count` micro-batches of `rows` sequences. `stage` may be wrapped in DDP."""
 
     def __init__(self, stage: nn.Module, model: RetroModel, rows: int, count: int) -> None:
-        self._group, placement = model.groups.pipeline, model.placement
+        self._group, self._device, placement = model.groups.pipeline, model.device, model.placement
         # Given shapes spare a trial pass, which would feed the model unwritten memory.
-        hidden, encoded, losses = (
+        hidden, encoded = (
             torch.empty(shape, dtype=_dtype_of(model), device="meta", requires_grad=True)
-            for shape in (
-                *boundary_shapes(model.config, model.groups, rows),
-                (rows, model.config.sequence_length),
-            )
+            for shape in boundary_shapes(model.config, model.groups, rows)
         )
+        loss = torch.empty((), dtype=wide_dtype(hidden), device="meta", requires_grad=True)
         received = (hidden, encoded)[: 1 + placement.receives_encoded] if placement.stage else ()
-        sent = (losses,) if placement.is_last else (hidden, encoded)[: 1 + placement.sends_encoded]
+        sent = (loss,) if placement.is_last else (hidden, encoded)[: 1 + placement.sends_encoded]
         scheduled = PipelineStage(
             *(stage, placement.stage, placement.stages, model.device, received, sent),
             group=self._group.handle,
         )
         # With fewer micro-batches than stages 1F1B never alternates, and PyTorch refuses it.
         schedule = Schedule1F1B if count >= placement.stages else ScheduleGPipe
-        self._schedule = schedule(scheduled, count, _scaled_sum, scale_grads=False)
+        self._schedule = schedule(scheduled, count, _scaled, scale_grads=False)
 
     def run(self, inputs: Inputs, number: int = 0, scale: float = 1.0) -> Tensor:
         """The sum of the token losses times `scale`, on every stage. `number` is the first row's.
@@ -67,10 +59,10 @@ class Pipeline:
         If gradients are enabled, those of that sum are added to the parameters'.
         """
         tokens = inputs["input_ids"]
-        zero = torch.zeros((), dtype=torch.float32, device=tokens.device)  # whatever the default
+        zero = torch.zeros((), dtype=torch.float32, device=self._device)  # whatever the default
         losses: list[Tensor] = []
         run: Any = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
-        with torch.autocast(tokens.device.type, enabled=False):  # which is not for backward passes
+        with torch.autocast(self._device.type, enabled=False):  # which is not for backward passes
             run(
                 target=zero.new_full((len(tokens),), scale),
                 losses=losses,
@@ -82,8 +74,8 @@ class Pipeline:
         return all_sum(own, self._group)
 
 
-def _scaled_sum(outputs: tuple[Tensor], scales: Tensor) -> Tensor:
-    return outputs[0].sum() * scales[0]
+def _scaled(outputs: tuple[Tensor], scales: Tensor) -> Tensor:
+    return outputs[0] * scales[0]
 
 
 def _dtype_of(model: RetroModel) -> torch.dtype:

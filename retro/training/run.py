@@ -66,7 +66,7 @@ def train(
     """
     trainer = make_trainer(config, out, [MetricsFile(out / "metrics.csv"), *loggers])
     check_apex(trainer, optimizer=config.optimizer.apex, norms=config.apex_norms)
-    if config.compile and trainer.strategy.root_device.type == "cpu":
+    if config.compile is True and trainer.strategy.root_device.type == "cpu":
         compiler = os.environ.get("CXX", "g++")  # as Inductor chooses it
         require(shutil.which(compiler), f"compile=true needs {compiler}; install it, or set CXX")
     corpus = material if isinstance(material, Corpus) else None

@@ -1,7 +1,7 @@
 """A Lightning strategy for models that are split over devices."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import pytorch_lightning as pl
 import torch
@@ -14,8 +14,12 @@ from torch.optim import Optimizer
 
 from retro.config import ParallelConfig
 from retro.errors import require
+from retro.parallel.collectives import all_sum
 from retro.parallel.groups import Group, Groups, initialize_groups
+from retro.parallel.transfers import from_first_rank
 from retro.training.optimizer import is_sharded
+
+T = TypeVar("T")
 
 
 class MegatronStrategy(DDPStrategy):
@@ -43,6 +47,7 @@ class MegatronStrategy(DDPStrategy):
             "static_graph allows one backward pass a step, and a pipeline has many; leave it out",
         )
         self.groups = Groups()
+        self.hosts = Group()  # all ranks, over gloo, so that asking them never waits for a GPU
 
     def check_layout(self) -> None:
         self.layout.data_ranks(self.num_nodes * self.num_processes)
@@ -55,6 +60,12 @@ class MegatronStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         self.groups = initialize_groups(self.layout)
+        if self.hosts.size < self.world_size:
+            is_gloo = dist.get_backend() == "gloo"
+            self.hosts = Group.world() if is_gloo else Group.of(dist.new_group(backend="gloo"))
+
+    def determine_ddp_device_ids(self) -> None:
+        """Keep DDP from moving the batch. The model does that, after reading it on the host."""
 
     def setup(self, trainer: pl.Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
@@ -97,9 +108,13 @@ class MegatronStrategy(DDPStrategy):
         return tensor if group is None else super().reduce(tensor, group, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = torch.tensor(int(decision), device=self.root_device)
-        votes = super().reduce(votes, dist.group.WORLD, "sum")
-        return bool(votes == self.world_size if all else votes)
+        votes = all_sum(torch.tensor([int(decision)], device="cpu"), self.hosts)
+        return bool(votes == self.hosts.size if all else votes)
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        if src or self.hosts.size == 1:
+            return super().broadcast(obj, src)
+        return from_first_rank(obj, self.hosts)
 
 
 def groups_of(trainer: pl.Trainer) -> Groups:
@@ -110,7 +125,8 @@ def groups_of(trainer: pl.Trainer) -> Groups:
 
 
 def world_of(trainer: pl.Trainer) -> Group:
-    return Group.world() if trainer.world_size > 1 else Group()
+    """Return the group of all ranks, for what they tell each other on the host."""
+    return trainer.strategy.hosts if isinstance(trainer.strategy, MegatronStrategy) else Group()
 
 
 def settle_buckets(module: nn.Module | None, parameters: Iterable[Tensor]) -> None:

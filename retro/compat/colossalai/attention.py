@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from retro.errors import require
-from retro.ops import paged, paged_attention
+from retro.ops import paged
+from retro.ops.attention import AttentionParams
+from retro.ops.backends import backend_for
 from retro.ops.paged import Indexes, on
-from retro.ops.rotary import rotary_angles, rotate, rotation_by
+from retro.ops.rotary import rotary_angles, rotation_by
 
 _ROTARY_BASE = 10000.0
 
@@ -123,11 +125,14 @@ class PagedAttention:
         angles = rotary_angles(positions[:, None], self.head_size, _ROTARY_BASE)
         rotation = rotation_by(angles.repeat(1, 1, 2))
         documents = np.zeros((len(lengths), lengths.max()), dtype=np.int64)
-        attend = paged_attention.PagedAttention(
+        metadata = paged.PagedMetadata(
             tables, starts, lengths, documents, keys.shape[-1], query.device
         )
-        query, key = rotate(query, rotation), rotate(key, rotation)
-        return attend(query, key, value, (_native(keys), _native(values))).flatten(1)
+        backend, params = backend_for(query), AttentionParams(scale=self.head_size**-0.5)
+        keys, values = _native(keys), _native(values)
+        metadata.store((keys, values), backend.rotate(key, rotation), value)
+        query = backend.rotate(query, rotation)
+        return backend.paged_attention(query, keys, values, metadata, params).flatten(1)
 
 
 def _native(cache: Tensor) -> Tensor:

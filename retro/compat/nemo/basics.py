@@ -7,7 +7,6 @@ from functools import partial
 from torch import Tensor, nn
 
 from retro.errors import require
-from retro.ops import masks
 
 InitMethod = Callable[[Tensor], object]  # fills a weight in place
 
@@ -35,8 +34,8 @@ def build_attention_mask_3d(
         kind in AttnMaskType.__members__,
         f"attn_mask_type is {attn_mask_type!r}; use AttnMaskType.padding or AttnMaskType.causal",
     )
-    build = masks.causal_mask if kind == "causal" else masks.padding_mask
-    return build(source_mask.bool(), target_mask.bool())
+    visible = source_mask.bool()[:, :, None] & target_mask.bool()[:, None, :]
+    return ~(visible.tril() if kind == "causal" else visible)
 
 
 def init_method_normal(sigma: float) -> Callable[[Tensor], Tensor]:

@@ -6,6 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from retro.attention.context import CrossStates
 from retro.compat.nemo.basics import InitMethod
 from retro.compat.nemo.options import ATTENTION, honoured, require_unused, takes_config
 from retro.compat.nemo.steps import Call, Progress
@@ -37,7 +38,7 @@ class ParallelChunkedCrossAttention(View):
             **honoured(options, ATTENTION),
         ).native(rotary_size=0)  # the caller brings the angles
         with torch.device("meta"):
-            native = ChunkedCrossAttention(config, self.groups, layer_number)
+            native = ChunkedCrossAttention(config, config.layer(layer_number), self.groups)
         self.show(native, cross_attention_names("cross_attention", ""))
         self.initialize(init_method, output_layer_init_method)
         self.chunk_size = config.chunk_size
@@ -98,10 +99,10 @@ class ParallelChunkedCrossAttention(View):
         first, slots = (chunks - 1, slice(slot, slot + 1)) if is_step else (0, slice(None))
         encoded = rearrange(encoded[first:], "k r l b d -> (b k) r l d")
         real = torch.ones_like(encoded[..., 0], dtype=torch.bool)
+        query = native.query(x if is_step else to_windows(x, size))
         attended = native.attend(
-            native.queries(x if is_step else to_windows(x, size)),
-            rotation_by(query_angles[size - 1 :, 0][slots]),
-            native.project(encoded, real, rotation_by(key_angles[:, 0])),
+            native.queries(query, rotation_by(query_angles[size - 1 :, 0][slots])),
+            native.project(CrossStates(encoded, real, rotation_by(key_angles[:, 0]))),
             allowed.unflatten(0, (rows, chunks))[:, first:, 0, slots].flatten(0, 1),
         )
         read = native.output.without_bias(attended)

@@ -1,6 +1,5 @@
 """NeMo's decoder: a whole one, or the part before or after the encoder runs."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,10 @@ from retro.compat.nemo.stack import StackView
 from retro.compat.nemo.steps import Call
 from retro.compat.nemo.view import require_shape
 from retro.errors import require
-from retro.model.block import Stack
-from retro.model.cross_attention import ChunkedCrossAttention
+from retro.model.block import Block
 from retro.model.norm import final_norm
+from retro.model.stack import Stack
+from retro.ops.attention import AttentionMetadata
 from retro.ops.masks import document_mask, number_documents
 from retro.ops.paged import on
 from retro.pretrained.nemo_names import below, block_names
@@ -51,7 +51,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
 
     def _build(self, joins_gate: bool) -> tuple[nn.Module, dict[str, str]]:
         config, groups = self.config, self.groups
-        layers = Stack(config, groups, partial(ChunkedCrossAttention, config, groups))
+        layers = Stack(config, map(config.layer, range(config.num_layers)), groups)
         norm = final_norm(config, config.hidden_size, self.post_process)
         names: dict[str, str] = {}
         for layer, kind in enumerate(self.layer_type):
@@ -75,7 +75,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
     ) -> Tensor:
         """The mask [b, 1, n, n] that self-attention obeys, true where forbidden."""
         real = dec_attn_mask.bool()
-        return document_mask(number_documents(_flags(real, eod_positions), real))[:, None]
+        return ~document_mask(number_documents(_flags(real, eod_positions), real))[:, None]
 
     def forward(
         self,
@@ -115,7 +115,9 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         ends = _flags(real, eod_positions)
         if call is Call.PREFILL:
             room = inference_max_sequence_len or length
-            self._cache = PagedCache(self.config, self.groups.tensor, rows, room, lanes=0, like=x)
+            self._cache = PagedCache(
+                self.config, self.groups.tensor, rows, room, lanes=0, like=x, projections={}
+            )
         elif call is Call.STEP:
             ends[:, :-1] |= self._ends
         # The cache holds no graph, so a step's gradients would be wrong.
@@ -142,15 +144,19 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
     def _context(self, call: Call, real: Tensor, ends: Tensor, ids: Tensor | None) -> Context:
         config, tokens, documents = self.config, real.long(), number_documents(ends, real)
         if call is not Call.STEP:
-            neighbors = None if ids is None else LocalNeighbors(config, tokens, documents, ids)
+            metadata = AttentionMetadata.of(documents, real.device)
             if call is Call.ORDINARY:
-                return LocalContext(config, documents, neighbors, self.training)
-            return FillingContext(config, documents, neighbors, self._cache)
+                context: Context = LocalContext(config, metadata, self.training)
+            else:
+                context = FillingContext(config, metadata, self._cache)
+            if ids is not None:
+                context.neighbors = LocalNeighbors(config, tokens, documents, ids)
+            return context
         rows, length = real.shape
         lengths, tables = np.full(rows, length), np.arange(rows)[:, None]
         pieces = Pieces(tokens.cpu().numpy(), documents.cpu().numpy(), lengths - 1, lengths, tables)
         positions = on(real.device, pieces.positions(config)[:, None])
-        context = PagedContext(config, self._cache, pieces.attention(self._cache), positions)
+        context = PagedContext(config, self._cache, pieces.metadata(self._cache), positions)
         if ids is not None:
             windows = Windows.of(pieces, config.chunk_size, ids.device)
             context.neighbors = PackedNeighbors(config, windows, ids[:, -1], rows)
@@ -159,13 +165,15 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
     def _decode(
         self, x: Tensor, y: Tensor, context: Context, encoded: Tensor | None
     ) -> Tensor | Pair:
-        layers, norm = self.native.values()
+        (layers, norm), cross_states = self.native.values(), None
+        if context.neighbors and encoded is not None:
+            cross_states = context.neighbors.cross_states(encoded)
         for kind, block in zip(self.layer_type, layers, strict=True):
             if kind is not _SECOND_HALF:
-                x, y = layers.run(block.begin, x, context)
+                x, y = layers.run(Block.begin, block, x, context)
             if kind is _FIRST_HALF:
                 return x.transpose(0, 1), y.transpose(0, 1)
-            x = layers.run(block.finish, x, y, context, encoded)
+            x = layers.run(Block.finish, block, x, y, context, cross_states)
         return norm(x).transpose(0, 1).contiguous()
 
 

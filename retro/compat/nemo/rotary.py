@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from retro.compat.nemo.options import require_defaults
-from retro.ops.rotary import rotary_angles, rotate, rotation_by
+from retro.ops.backends import backend_for
+from retro.ops.rotary import rotary_angles, rotation_by
 from retro.pretrained.nemo_options import ROTARY_BASE, check_frequencies, frequencies
 
 
@@ -43,4 +44,4 @@ class RotaryEmbedding(nn.Module):
 
 def apply_rotary_pos_emb(t: Tensor, freqs: Tensor) -> Tensor:
     """Turn the leading channels of `t` [n, b, heads, size] by the angles [n, 1, 1, width]."""
-    return rotate(t, rotation_by(freqs))
+    return backend_for(t).rotate(t, rotation_by(freqs))

@@ -11,7 +11,7 @@ from retro.compat.nemo.options import LAYER, RECOMPUTING, honoured, takes_config
 from retro.compat.nemo.rotary import RotaryEmbedding
 from retro.compat.nemo.steps import Progress
 from retro.compat.nemo.view import View
-from retro.config import RetroConfig
+from retro.config import LayerSpec, RetroConfig
 from retro.errors import require
 from retro.model.block import Block
 from retro.model.feed_forward import FeedForward
@@ -63,7 +63,7 @@ class StackView(View, ABC):
             native, names = self._build(nemo.joins_gate)
             for block in native.modules():
                 if nemo.joins_gate and isinstance(block, Block):
-                    block.feed_forward = _JoinedFeedForward(self.config, self.groups)
+                    block.feed_forward = _JoinedFeedForward(self.config, block.spec, self.groups)
         self.show(native, names)
         self.initialize(init_method, output_layer_init_method)
         if not turn_off_rop:
@@ -108,9 +108,9 @@ class _Halves(Sharding):
 class _JoinedFeedForward(FeedForward):
     """For the `fast-` activations, where one parameter holds the gate and what it multiplies."""
 
-    def __init__(self, config: RetroConfig, groups: Groups) -> None:
-        super().__init__(config, groups)
-        weight = torch.empty(2 * config.ffn_width, config.hidden_size)
+    def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
+        super().__init__(config, spec, groups)
+        weight = torch.empty(2 * spec.ffn_size, spec.hidden_size)
         self.gate, self.up = None, ColumnLinear(weight, config.bias, groups, unit=2)
         self.up.shardings = dict.fromkeys(self.up.shardings, _Halves(groups.tensor, len(weight)))
 

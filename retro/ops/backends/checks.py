@@ -1,32 +1,35 @@
-"""Running each operation as the model would, and holding it against its reference in fp64."""
+"""Running each operation as a model would, and holding it against its reference in fp64."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from retro.ops import causal, reference
-from retro.ops.activation import activate
-from retro.ops.attention import attention
+from retro.ops import reference
+from retro.ops.attention import (
+    AttentionMetadata,
+    AttentionParams,
+    BlockDocuments,
+    BlockMask,
+    MatchBias,
+)
+from retro.ops.backends.base import Backend
 from retro.ops.backends.cpu import calls
-from retro.ops.backends.cpu import kernels as cpu_kernels
-from retro.ops.cross_entropy import chosen_and_total
-from retro.ops.kernels import kernels_for
-from retro.ops.linear import linear
-from retro.ops.masks import document_mask
-from retro.ops.norm import norm
-from retro.ops.paged_attention import PagedAttention
-from retro.ops.rotary import rotary_angles, rotate, rotation_by
-from retro.ops.softmax import softmax
+from retro.ops.chunks import MAX_MATCH
+from retro.ops.masks import PADDING, document_mask, same_document
+from retro.ops.paged import PagedMetadata
+from retro.ops.rotary import rotary_angles, rotation_by
 
-_TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-5, torch.float16: 2**-8}
-_LENGTH, _HEADS, _SIZE = 37, 4, 24
+# Of the largest value. Wrong indexes or masks give errors near 1, and TF32 gives 5e-4.
+_TOLERANCES = {torch.float32: 5e-5, torch.bfloat16: 2**-5, torch.float16: 2**-8}
+_HEADS, _KV_HEADS = 4, 2
 _ROWS, _WIDTH = 301, 131  # enough to be shared among threads
-_WITH_TRITON = ("softmax", "rotary", "cross-entropy", "paged attention")
+_PARAMS = AttentionParams(scale=0.1)
+_PLAIN = Backend()
 
 Function = Callable[..., Tensor]
 
@@ -36,103 +39,229 @@ class Check:
     operation: str
     use: str  # training or decoding
     kernel: str
-    difference: float  # the largest in a value or gradient, as a share of the largest of those
+    difference: float | None  # the largest in a value or gradient, as a share of the largest one
     passed: bool
+    error: str | None = None  # why the kernel could not run at all
 
 
-def check_operations(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
-    generator = torch.Generator().manual_seed(0)
+class _Case(NamedTuple):
+    fast: Function
+    plain: Function
+    inputs: Sequence[Tensor]
 
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
 
-    def check(name: str, fast: Function, plain: Function, *inputs: Tensor) -> Check:
-        called: list[object] = []
-        with calls.reported_to(lambda repeat, _: called.append(repeat)):
-            difference = _difference(fast, plain, inputs, draw)
-        kernels = kernels_for(inputs[0])
-        is_used = called if kernels is cpu_kernels else name in _WITH_TRITON
-        kernel = kernels.NAME if kernels and is_used else "PyTorch"
-        use = "decoding" if torch.is_inference_mode_enabled() else "training"
-        return Check(name, use, kernel, difference, difference <= _TOLERANCES[dtype])
+class _Cases:
+    """Each public method yields the cases of one operation."""
 
-    heads = [draw(2, _LENGTH, count, _SIZE) for count in (_HEADS, _HEADS // 2, _HEADS // 2)]
-    rows, weight, bias = draw(_ROWS, _WIDTH), draw(_ROWS, _WIDTH) / 12, draw(_ROWS)
-    positions = torch.arange(_LENGTH, device=device)
-    real = torch.stack([positions < 0, positions < 20])
-    documents = (positions // 20).expand(2, -1)
+    def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
+        self._backend, self._device, self._dtype = backend, device, dtype
+        self._generator = torch.Generator().manual_seed(0)
 
-    def of_both_uses() -> Iterator[Check]:
-        rotation = rotation_by(rotary_angles(positions[:, None], 16, 1e4).repeat(1, 1, 2))
-        yield check(
-            "rotary",
-            lambda x: rotate(x, rotation),
-            lambda x: reference.rotate(x, positions, 16, 1e4),
-            heads[0],
+    def draw(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._device, self._dtype)
+
+    def _integers(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=self._generator).to(self._device)
+
+    def _heads(self, queries: int, keys: int, size: int) -> list[Tensor]:
+        keys_and_values = self.draw(2, keys, _KV_HEADS, 2, size).unbind(3)
+        return [self.draw(2, queries, _HEADS, size), *keys_and_values]
+
+    def _against_plain(self, method: str, *inputs: Tensor, **options: object) -> _Case:
+        fast, plain = (partial(getattr(x, method), **options) for x in (self._backend, _PLAIN))
+        return _Case(fast, plain, inputs)
+
+    def softmax(self) -> Iterator[_Case]:
+        mask = self._integers(3, 2, 1, 1, 37) > 0
+        mask[0] = False
+        scores = self.draw(2, _HEADS, 37, 37)
+        yield self._against_plain("softmax", scores, scale=0.5, mask=mask, causal=True)
+
+    def cross_entropy(self) -> Iterator[_Case]:
+        ids = self._integers(2100, 37, 3)
+        ids[:, 1] = ids[:, 0]
+
+        def fast(hidden: Tensor, table: Tensor, bias: Tensor) -> Tensor:
+            logits = self._backend.loss_logits(hidden, table, bias)
+            return torch.sub(*self._backend.select_logits(logits, ids))
+
+        def plain(hidden: Tensor, table: Tensor, bias: Tensor) -> Tensor:
+            return _PLAIN.linear(hidden, table, bias).log_softmax(-1).gather(-1, ids)
+
+        yield _Case(fast, plain, [self.draw(37, 24), self.draw(2100, 24) / 5, self.draw(2100)])
+
+    def causal_attention(self) -> Iterator[_Case]:
+        documents = torch.arange(200).repeat(2, 1) // torch.tensor([[150], [70]])
+        documents[0, :3] = documents[1, 60:70] = PADDING
+        yield self._causal(documents, 64, _PARAMS)
+        documents[0, 20:23] = PADDING  # within a document
+        yield self._causal(documents, 24, _PARAMS._replace(window=50))
+
+    def _causal(self, documents: Tensor, size: int, params: AttentionParams) -> _Case:
+        metadata = AttentionMetadata.of(documents.clone(), self._device)
+        mask = document_mask(metadata.documents, params.window)
+        return _Case(
+            partial(self._backend.causal_attention, metadata=metadata, params=params),
+            partial(reference.attention, mask=mask, scale=params.scale),
+            self._heads(*2 * documents.shape[1:], size),
         )
-        yield check(
-            "masked attention",
-            partial(attention, allowed=real),
-            partial(reference.attention, forbidden=~real[:, None]),
-            *heads,
+
+    def masked_attention(self) -> Iterator[_Case]:
+        """The encoder's shape, the largest tiles, and tiles that nothing fills."""
+        yield self._masked(128, 128, 64, is_biased=False)
+        yield self._masked(64, 128, 128, is_biased=True)
+        yield self._masked(37, 70, 24, is_biased=True)
+
+    def _masked(self, queries: int, keys: int, size: int, is_biased: bool) -> _Case:
+        mask, match = self._integers(5, 2, keys) > 0, self._match(queries, keys)
+        mask[0] = False
+
+        def fast(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None) -> Tensor:
+            bias = None if table is None else MatchBias(table, match)
+            return self._backend.masked_attention(query, key, value, mask, bias, _PARAMS)
+
+        def plain(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None) -> Tensor:
+            bias = None if table is None else table[:, match.long()].transpose(0, 1)
+            return reference.attention(query, key, value, mask[:, None], bias, _PARAMS.scale)
+
+        tables = [self.draw(_HEADS, MAX_MATCH + 1)] if is_biased else []
+        return _Case(fast, plain, [*self._heads(queries, keys, size), *tables])
+
+    def _match(self, queries: int, keys: int) -> Tensor:
+        return self._integers(MAX_MATCH + 1, 2, queries, keys).to(torch.uint8)
+
+    def match_attention(self) -> Iterator[_Case]:
+        match = self._match(16, 96) * (self._integers(8, 2, 16, 96) == 0)
+
+        def fast(by_length: Tensor, by_neighbor: Tensor, value: Tensor) -> Tensor:
+            scores = by_length.float(), by_neighbor.float()
+            return self._backend.match_attention(*scores, match, value, _PARAMS)
+
+        def plain(by_length: Tensor, by_neighbor: Tensor, value: Tensor) -> Tensor:
+            return reference.match_attention(by_length, by_neighbor, match, value)
+
+        scores = self.draw(2, 16, _HEADS, MAX_MATCH), self.draw(2, 3, _HEADS)
+        yield _Case(fast, plain, [*scores, self.draw(2, 96, _KV_HEADS, 32)])
+
+    def ring_block(self) -> Iterator[_Case]:
+        queries, keys = np.arange(40)[None] // [[15], [40]], np.arange(72)[None] // [[50], [9]]
+        keys[1, :3] = PADDING
+        ids = (torch.from_numpy(x).to(self._device) for x in (queries, keys))
+        mask = BlockMask(documents=BlockDocuments(queries, keys, self._device))
+        yield self._block(mask, same_document(*ids))
+        everything = torch.ones(1, 40, 40, dtype=torch.bool, device=self._device)
+        yield self._block(BlockMask(is_causal=True), everything.tril())
+
+    def ring_block_with_a_bias(self) -> Iterator[_Case]:
+        visible = self._integers(3, 2, 40, 40) > 0
+        bias = self.draw(2, 1, 40, 40).where(visible[:, None], -torch.inf)
+        yield self._block(BlockMask(is_causal=True, attn_bias=bias), visible.tril())
+
+    def _block(self, mask: BlockMask, visible: Tensor) -> _Case:
+        bias = None if mask.attn_bias is None else mask.attn_bias.nan_to_num(neginf=0)
+        return _Case(
+            lambda *heads: _OneBlock.apply(*heads, self._backend, mask),
+            partial(reference.attention, mask=visible, attn_bias=bias, scale=_PARAMS.scale),
+            self._heads(*visible.shape[1:], 64),
         )
-        norms = _both(norm, reference.norm, centred=True, epsilon=1e-5)
-        yield check("norm", *norms, rows, draw(_WIDTH), draw(_WIDTH))
-        yield check(
-            "activation", partial(activate, "gelu"), partial(reference.activate, "gelu"), rows
-        )
-        yield check("linear", linear, F.linear, rows, weight, bias)
 
-    masked = {"scale": 0.5, "forbidden": ~real[:, None, None], "causal": True}
-    scores = draw(2, _HEADS, _LENGTH, _LENGTH)
-    yield check("softmax", *_both(softmax, reference.softmax, **masked), scores)
-    ids = torch.arange(_ROWS, device=device)[:, None]
-    yield check(
-        "cross-entropy",
-        lambda *tensors: torch.sub(*chosen_and_total(tensors[0], tensors[1], tensors[2], ids)),
-        lambda *tensors: F.linear(*tensors).log_softmax(-1).gather(-1, ids),
-        *(rows, weight, bias),
-    )
-    yield check(
-        "causal attention",
-        partial(causal.causal_attention, documents=documents.cpu(), trains=True),
-        partial(reference.attention, forbidden=document_mask(documents)),
-        *heads,
-    )
-    yield from of_both_uses()
-    with torch.inference_mode():
-        latest, caches = [x[:, -1] for x in heads], draw(2, 6, 16, _HEADS // 2, _SIZE)
-        decoding = [
-            check("paged attention", *_paged_attentions(device), *latest, caches),
-            *of_both_uses(),
-            check("linear, few rows", linear, F.linear, rows[:5], weight, bias),
-        ]
-    yield from decoding
+    def rotary(self) -> Iterator[_Case]:
+        positions = torch.arange(37, device=self._device)
+        for size, width in ((24, 16), (64, 64)):
+            rotation = rotation_by(rotary_angles(positions[:, None], width, 1e4).repeat(1, 1, 2))
+            yield _Case(
+                partial(self._backend.rotate, rotation=rotation),
+                partial(reference.rotate, positions=positions, width=width, base=1e4),
+                [self.draw(2, 37, _HEADS, size)],
+            )
 
+    def norm(self) -> Iterator[_Case]:
+        inputs = self.draw(_ROWS, _WIDTH), *self.draw(2, _WIDTH)
+        yield self._against_plain("norm", *inputs, centred=True, epsilon=1e-5)
 
-def _both(fast: Function, plain: Function, **options: object) -> tuple[Function, Function]:
-    return partial(fast, **options), partial(plain, **options)
+    def activation(self) -> Iterator[_Case]:
+        fast, plain = (partial(x.activate, "gelu") for x in (self._backend, _PLAIN))
+        yield _Case(fast, plain, [self.draw(_ROWS, _WIDTH)])
 
+    def linear(self, rows: int = _ROWS) -> Iterator[_Case]:
+        weights = self.draw(_ROWS, _WIDTH) / 12, self.draw(_ROWS)
+        yield self._against_plain("linear", self.draw(rows, _WIDTH), *weights)
 
-def _paged_attentions(device: torch.device) -> tuple[Function, Function]:
-    tables, lengths = np.array([[4, 1, 3], [0, 5, 2]]), np.array([_LENGTH, 9])
-    documents = np.zeros((2, _LENGTH), dtype=np.int64)
-    paged = PagedAttention(tables, lengths - 1, lengths, documents, 16, device)
+    def paged_attention(self) -> Iterator[_Case]:
+        tables, lengths = np.array([[4, 1, 3], [0, 5, 2]]), np.array([37, 9])
+        documents = np.zeros((2, 37), dtype=np.int64)
+        metadata = PagedMetadata(tables, lengths - 1, lengths, documents, 16, self._device)
 
-    def plain(query: Tensor, key: Tensor, value: Tensor, caches: Tensor) -> Tensor:
-        caches.flatten(1, 2)[:, paged.slots] = torch.stack([key, value])
-        indexes = (torch.tensor(x, device=device) for x in (tables, documents, [0, 1], lengths - 1))
-        return reference.paged_attention(query, caches[0], caches[1], *indexes)
+        def plain(*tensors: Tensor) -> Tensor:
+            return reference.paged_attention(*tensors, *metadata.indexes, scale=_PARAMS.scale)
 
-    return paged, plain
+        for size in (24, 128):
+            yield _Case(
+                partial(self._backend.paged_attention, metadata=metadata, params=_PARAMS),
+                plain,
+                [self.draw(2, _HEADS, size), *self.draw(2, 6, 16, _KV_HEADS, size)],
+            )
 
 
-def _difference(
-    fast: Function, plain: Function, inputs: Sequence[Tensor], draw: Callable[..., Tensor]
-) -> float:
+class _OneBlock(torch.autograd.Function):
+    """Both passes of a ring that has one block."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, backend: Backend, mask: BlockMask
+    ) -> Tensor:
+        attended, lse = backend.block_attention(query, key, value, mask, _PARAMS)
+        attended, ctx.backend, ctx.mask = attended.to(query.dtype), backend, mask
+        ctx.save_for_backward(query, key, value, attended, lse.nan_to_num(neginf=0))
+        return attended
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = list(ctx.saved_tensors)
+        return *ctx.backend.block_attention_backward(grad, saved, ctx.mask, _PARAMS), None, None
+
+
+_CASES: dict[str, Callable[[_Cases], Iterator[_Case]]] = {
+    "softmax": _Cases.softmax,
+    "cross-entropy": _Cases.cross_entropy,
+    "causal attention": _Cases.causal_attention,
+    "ring block": _Cases.ring_block,
+    "ring block with a bias": _Cases.ring_block_with_a_bias,
+    "match attention": _Cases.match_attention,
+    "paged attention": _Cases.paged_attention,
+    "masked attention": _Cases.masked_attention,
+    "rotary": _Cases.rotary,
+    "norm": _Cases.norm,
+    "activation": _Cases.activation,
+    "linear": _Cases.linear,
+    "linear, few rows": partial(_Cases.linear, rows=5),
+}
+_OF_BOTH_USES = ("masked attention", "rotary", "norm", "activation", "linear")
+_OF_DECODING = ("paged attention", "linear, few rows")
+CHECKED = [
+    *((operation, "training") for operation in _CASES if operation not in _OF_DECODING),
+    *((operation, "decoding") for operation in (*_OF_BOTH_USES, *_OF_DECODING)),
+]
+
+
+def check_operation(
+    backend: Backend, operation: str, use: str, device: torch.device, dtype: torch.dtype
+) -> Check:
+    """Compare the values of one of `CHECKED` and, in training, its gradients."""
+    cases, called = _Cases(backend, device, dtype), []
+    with (
+        torch.inference_mode(use == "decoding"),
+        calls.reported_to(lambda repeat, _: called.append(repeat)),
+    ):
+        difference = max(_difference(case, cases.draw) for case in _CASES[operation](cases))
+    kernel = "C++" if called else backend.kernel_name(operation, dtype)
+    return Check(operation, use, kernel, difference, difference <= _TOLERANCES[dtype])
+
+
+def _difference(case: _Case, draw: Callable[..., Tensor]) -> float:
     learns, direction, found = not torch.is_inference_mode_enabled(), None, []
-    for function, dtype in ((fast, inputs[0].dtype), (plain, torch.float64)):
-        leaves = [x.to(dtype, copy=True).requires_grad_(learns) for x in inputs]
+    for function, dtype in ((case.fast, case.inputs[0].dtype), (case.plain, torch.float64)):
+        leaves = [x.to(dtype).detach().requires_grad_(learns) for x in case.inputs]
         result = function(*leaves)
         direction = draw(*result.shape) if direction is None else direction
         grads = torch.autograd.grad(result, leaves, direction.to(result)) if learns else ()

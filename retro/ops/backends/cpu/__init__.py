@@ -1,1 +1,1 @@
-"""Kernels in C++, which are compiled for this processor when first used."""
+"""The back end of a CPU: kernels in C++, which are compiled for the processor when first used."""

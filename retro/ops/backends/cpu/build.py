@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from retro.errors import one_line
-from retro.storage import file_digest, fingerprint
+from retro.storage import cache_folder, file_digest, fingerprint
 
 _SOURCE = Path(__file__).with_name("source")
 _FLAGS = (
@@ -49,7 +49,7 @@ def _load() -> ctypes.CDLL:
     processor = platform.machine(), platform.libc_ver(), features
     sources = [file_digest(path) for path in sorted(_SOURCE.iterdir())]
     stem = f"kernels-{fingerprint(compiler, _FLAGS, processor, *sources)}"
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "retro")
+    folder = cache_folder()
 
     def name_for(path: Path) -> str:
         """With its digest, as loading a file that was cut short would kill the process."""

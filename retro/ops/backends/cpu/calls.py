@@ -50,10 +50,6 @@ def _spelled_out(x: Tensor) -> Tensor:
     return copy
 
 
-def are_reported() -> bool:
-    return _listener.get() is not None
-
-
 @contextmanager
 def reported_to(listener: Listener) -> Iterator[None]:
     """Give `listener` a way to repeat each call made within, and its arguments."""

@@ -6,7 +6,6 @@ from torch import Tensor
 from retro.ops.backends.cpu.calls import call
 from retro.ops.backends.cpu.memory import empty, empty_like
 
-NAME = "C++"
 _ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
 
 
@@ -19,8 +18,8 @@ def _flat(*tensors: Tensor | None) -> list[Tensor | None]:
     return [x if x is None or x.stride(-1) == 1 else x.view(-1) for x in tensors]
 
 
-def softmax(scores: Tensor, scale: float, forbidden: Tensor | None, causal: bool) -> Tensor:
-    call("softmax", scores, float(scale), forbidden, causal, weights := empty_like(scores))
+def softmax(scores: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
+    call("softmax", scores, float(scale), mask, causal, weights := empty_like(scores))
     return weights
 
 
@@ -42,19 +41,21 @@ def paged_attention(
     documents: Tensor,
     rows: Tensor,
     positions: Tensor,
+    scale: float,
 ) -> Tensor:
-    result = empty_like(query)
-    call("paged_attention", query, keys, values, block_tables, documents, rows, positions, result)
+    indexes, result = (block_tables, documents, rows, positions), empty_like(query)
+    call("paged_attention", query, keys, values, *indexes, float(scale), result)
     return result
 
 
 def log_sum_exp(logits: Tensor) -> Tensor:
-    call("log_sum_exp", logits, totals := logits.new_empty(len(logits), dtype=torch.float32))
-    return totals
+    call("log_sum_exp", logits, lse := logits.new_empty(len(logits), dtype=torch.float32))
+    return lse
 
 
-def log_sum_exp_backward(logits: Tensor, totals: Tensor, grad: Tensor) -> None:
-    call("log_sum_exp_backward", logits, totals, grad)
+def log_sum_exp_backward(logits: Tensor, lse: Tensor, grad: Tensor) -> Tensor:
+    call("log_sum_exp_backward", logits, lse, grad, result := empty_like(logits))
+    return result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -63,7 +64,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result
 
 
-def product(
+def matmul(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
@@ -134,15 +135,16 @@ def attention(
     key: Tensor,
     value: Tensor,
     labels: Tensor,
+    scale: float,
     bias: Tensor | None,
-    totals: Tensor | None = None,
+    lse: Tensor | None = None,
 ) -> Tensor:
-    """Among tensors [b, n, heads, size]. Each row's log-sum-exp goes into `totals` [b, q, heads].
+    """Among tensors [b, n, heads, size]. Each row's log-sum-exp goes into `lse` [b, q, heads].
 
     `labels` [b, k] are true at the keys to attend to or, for causal attention, number documents.
     """
-    key, value = _with_runs(key), _with_runs(value)
-    call("attention", query, key, value, labels, bias, result := empty_like(query), totals)
+    key, value, result = _with_runs(key), _with_runs(value), empty_like(query)
+    call("attention", query, key, value, labels, float(scale), bias, result, lse)
     return result
 
 
@@ -152,13 +154,14 @@ def attention_backward(
     key: Tensor,
     value: Tensor,
     labels: Tensor,
+    scale: float,
     bias: Tensor | None,
     result: Tensor,
-    totals: Tensor,
+    lse: Tensor,
 ) -> list[Tensor]:
     """The gradients of the query, key, value and any bias."""
     grads = [empty_like(x) for x in (query, key, value)]
     bias_grad = None if bias is None else empty_like(bias).zero_()
-    inputs = grad, query, key, value, labels, bias, result, totals
+    inputs = grad, query, key, value, labels, float(scale), bias, result, lse
     call("attention_backward", *inputs, *grads, bias_grad)
     return grads if bias_grad is None else [*grads, bias_grad]

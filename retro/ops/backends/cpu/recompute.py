@@ -6,21 +6,21 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-_RECIPES = WeakTensorKeyDictionary()  # not an attribute, which `torch.save` would keep
+_RECOMPUTES = WeakTensorKeyDictionary()  # not an attribute, which `torch.save` would keep
 
 
-class Recipe(NamedTuple):
+class Recompute(NamedTuple):
     make: Callable[..., Tensor]
-    ingredients: tuple[Tensor | None, ...]
+    inputs: tuple[Tensor | None, ...]
 
 
-def with_recipe(x: Tensor, make: Callable[..., Tensor], *ingredients: Tensor | None) -> Tensor:
-    """Note on `x` that it equals `make(*ingredients)`."""
-    _RECIPES[x] = x._version, Recipe(make, ingredients)
+def recomputable(x: Tensor, make: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    """Note on `x` that it equals `make(*inputs)`."""
+    _RECOMPUTES[x] = x._version, Recompute(make, inputs)
     return x
 
 
-def recipe_of(x: Tensor) -> Recipe:
-    """A tensor that has none, or that has been changed since, is its own ingredient."""
-    version, recipe = _RECIPES.get(x, (None, None))
-    return recipe if recipe and version == x._version else Recipe(lambda kept: kept, (x,))
+def recompute_of(x: Tensor) -> Recompute:
+    """Return how to make `x` again. Without a note, or once it is changed, it must be kept."""
+    version, recompute = _RECOMPUTES.get(x, (None, None))
+    return recompute if recompute and version == x._version else Recompute(lambda kept: kept, (x,))

@@ -57,6 +57,8 @@ class Recording:
 
 
 class _Recorder(TorchDispatchMode):
+    sees_kernels = True
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []

@@ -70,7 +70,7 @@ void attend_in_place(const Scene& scene, Index q, Index first_head, Index heads,
   Sheet rows(heads, wide), scores(heads, count);
   for (Index h = 0; h < heads; h++) {
     scene.query.read_into(rows.from(h, 0), q, 1, first_head + h, 1, wide);
-    scale_by(rows[h], wide, scene.scale());
+    scale_by(rows[h], wide, scene.scale);
   }
   for (Index k = 0; k < count; k += LANES)
     for (Index h = 0; h < heads; h++) {
@@ -151,16 +151,17 @@ inline void attend(const std::vector<Scene>& scenes, Tensor totals) {
   });
 }
 
-inline void attention(Tensor query, Tensor key, Tensor value, Tensor labels, Tensor bias,
-                      Tensor result, Tensor totals) {
+inline void attention(Tensor query, Tensor key, Tensor value, Tensor labels, float scale,
+                      Tensor bias, Tensor result, Tensor totals) {
   std::vector<Scene> scenes;
   for (Index b = 0; b < query.size[0]; b++)
-    scenes.push_back(scene_of(b, query, key, value, labels, bias, result));
+    scenes.push_back(scene_of(b, query, key, value, labels, scale, bias, result));
   attend(scenes, totals);
 }
 
 inline void paged_attention(Tensor query, Tensor keys, Tensor values, Tensor block_tables,
-                            Tensor documents, Tensor rows, Tensor positions, Tensor result) {
+                            Tensor documents, Tensor rows, Tensor positions, float scale,
+                            Tensor result) {
   const Index *row = rows.as<Index>(), *position = positions.as<Index>(), tokens = query.size[0];
   std::vector<Scene> scenes;
   for (Index first = 0, end = 1; first < tokens; first = end++) {
@@ -169,7 +170,7 @@ inline void paged_attention(Tensor query, Tensor keys, Tensor values, Tensor blo
     const Index length = position[end - 1] + 1;
     scenes.push_back({{query, query.at(first)}, {keys, 0, blocks}, {values, 0, blocks},
                       {result, result.at(first)}, end - first, length, true,
-                      labels_of(documents, row[first], length)});
+                      labels_of(documents, row[first], length), scale});
   }
   attend(scenes, {});
 }

@@ -77,23 +77,24 @@ void differentiate(const Scene& scene, const Gradients& grads, Index key_head, T
         pack_rows<Word>(slopes, slopes, tall, span);
         multiply<Word>(slopes, keys.from(k / per_word, 0), query_grad, tall, wide, span, k > start);
       }
-      for (Index i = 0; i < count; i++) scale_by(query_grad[i], wide, scene.scale());
+      for (Index i = 0; i < count; i++) scale_by(query_grad[i], wide, scene.scale);
       grads.query.write_from(query_grad, first, count, head);
     }
   }
-  for (Index k = 0; k < scene.keys; k++) scale_by(key_grad[k], wide, scene.scale());
+  for (Index k = 0; k < scene.keys; k++) scale_by(key_grad[k], wide, scene.scale);
   grads.key.write_from(key_grad, 0, scene.keys, key_head);
   grads.value.write_from(value_grad, 0, scene.keys, key_head);
 }
 
 inline void attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor labels,
-                               Tensor bias, Tensor result, Tensor totals, Tensor query_grad,
-                               Tensor key_grad, Tensor value_grad, Tensor bias_grad) {
+                               float scale, Tensor bias, Tensor result, Tensor totals,
+                               Tensor query_grad, Tensor key_grad, Tensor value_grad,
+                               Tensor bias_grad) {
   const Index heads = key.size[2];
   in_turns(query.size[0] * heads, query.rows() * key.size[1] * key.width(), [&](Index task) {
     const Index b = task / heads;
     auto own = [b](const Tensor& x) { return Heads{x, x.at(b)}; };
-    const Scene scene = scene_of(b, query, key, value, labels, bias, result);
+    const Scene scene = scene_of(b, query, key, value, labels, scale, bias, result);
     const Gradients grads{own(grad), own(query_grad), own(key_grad), own(value_grad), bias_grad};
     with_words(key.type, [&](auto word) {
       differentiate<decltype(word)>(scene, grads, task % heads, totals);

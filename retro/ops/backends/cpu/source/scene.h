@@ -1,7 +1,6 @@
 // One sequence's attention: where its tokens lie, and which of them see each other.
 #pragma once
 
-#include <cmath>
 #include <map>
 #include <vector>
 
@@ -42,6 +41,7 @@ struct Scene {
   Index queries, keys;
   bool causal;
   std::vector<int32_t> labels;  // of the keys, then NO_LABEL up to a multiple of PACKED
+  float scale;                  // of the products of queries and keys
   Tensor bias = {};             // [b, heads, queries, keys]
   Index number = 0;             // in the batch
 
@@ -49,7 +49,6 @@ struct Scene {
   Index heads() const { return query.tensor.size[query.tensor.dimensions - 2]; }
   Index key_heads() const { return key.tensor.size[2]; }
   Index group() const { return heads() / key_heads(); }
-  float scale() const { return 1 / std::sqrt(float(size())); }
   Index end_for(Index q) const { return causal ? keys - queries + q + 1 : keys; }
 
   // Padding gets one that no key has.
@@ -70,7 +69,7 @@ struct Scene {
   // Turns one query's products with `count` keys from `first` into scores.
   void score(float* row, Index q, Index head, Index first, Index count, float* spare) const {
     const int32_t label = label_of(q), end = end_for(q) - first, *own = labels.data() + first;
-    const Floats factor = all(scale());
+    const Floats factor = all(scale);
     const bool is_biased = bool(bias);
     if (is_biased) read(bias, bias.at(number, head, q, first), least(count, keys - first), spare);
     for (int32_t i = 0; i < count; i += LANES) {
@@ -98,9 +97,9 @@ inline std::vector<int32_t> labels_of(const Tensor& source, Index row, Index cou
 
 // Sequence `b` of tensors [b, tokens, heads, size].
 inline Scene scene_of(Index b, const Tensor& query, const Tensor& key, const Tensor& value,
-                      const Tensor& labels, const Tensor& bias, const Tensor& result) {
+                      const Tensor& labels, float scale, const Tensor& bias, const Tensor& result) {
   auto own = [b](const Tensor& x) { return Heads{x, x.at(b)}; };
   return {own(query),  own(key),            own(value),
           own(result), query.size[1],       key.size[1],
-          labels.type == LONG, labels_of(labels, b, key.size[1]), bias, b};
+          labels.type == LONG, labels_of(labels, b, key.size[1]), scale, bias, b};
 }

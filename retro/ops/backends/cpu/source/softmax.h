@@ -43,17 +43,17 @@ inline float dot(const float* a, const float* b, Index count) {
   return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
-inline void softmax(Tensor scores, float scale, Tensor forbidden, bool causal, Tensor weights) {
+inline void softmax(Tensor scores, float scale, Tensor mask, bool causal, Tensor weights) {
   const Index queries = scores.size[2], keys = scores.size[3], rows = scores.rows();
   in_shares(rows, rows * keys, [&](Index first, Index end, Index) {
-    Buffer row(keys), hidden(keys);
+    Buffer row(keys), visible(keys);
     for (Index r = first; r < end; r++) {
       const Index seen = causal ? most(0, r % queries + 1 + keys - queries) : keys;
       read(scores, scores.row(r), seen, row);
-      if (forbidden) {
-        read(forbidden, forbidden.row(r), seen, hidden);
+      if (mask) {
+        read(mask, mask.row(r), seen, visible);
         for (Index i = 0; i < seen; i += LANES)
-          store(row + i, load(hidden + i) == 0 ? load(row + i) * scale : all(NOTHING));
+          store(row + i, load(visible + i) != 0 ? load(row + i) * scale : all(NOTHING));
       } else {
         scale_by(row, seen, scale);
       }
@@ -93,16 +93,16 @@ inline void log_sum_exp(Tensor logits, Tensor totals) {
   });
 }
 
-inline void log_sum_exp_backward(Tensor logits, Tensor totals, Tensor grad) {
+inline void log_sum_exp_backward(Tensor logits, Tensor totals, Tensor grad, Tensor result) {
   const Index width = logits.width(), rows = logits.rows();
   in_shares(rows, rows * width, [&](Index first, Index end, Index) {
     Buffer row(width);
     for (Index r = first; r < end; r++) {
       const float total = *totals.as<float>(totals.at(r)), factor = *grad.as<float>(grad.at(r));
-      read(logits, r * width, width, row);
+      read(logits, logits.row(r), width, row);
       for (Index i = 0; i < width; i += LANES)
         store(row + i, exponential(load(row + i) - total) * factor);
-      write(logits, r * width, width, row);
+      write(result, r * width, width, row);
     }
   });
 }

@@ -1,18 +1,18 @@
-"""The Triton kernels, as a `retro.ops.kernels.Kernels`."""
+"""The Triton kernels: the `Kernels` that a CPU has too, and attention within windows."""
 
 from retro.ops.backends.cuda.kernels.log_sum_exp import log_sum_exp, log_sum_exp_backward
 from retro.ops.backends.cuda.kernels.paged_attention import paged_attention
 from retro.ops.backends.cuda.kernels.rotary import rotate
 from retro.ops.backends.cuda.kernels.softmax import softmax, softmax_backward
+from retro.ops.backends.cuda.kernels.window_attention import window_attention, window_attention_backward
 
 __all__ = [
-    "NAME",
     "log_sum_exp",
     "log_sum_exp_backward",
     "paged_attention",
     "rotate",
     "softmax",
     "softmax_backward",
+    "window_attention",
+    "window_attention_backward",
 ]
-
-NAME = "Triton"

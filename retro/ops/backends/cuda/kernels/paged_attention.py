@@ -17,9 +17,9 @@ from retro.ops.backends.cuda.kernels.tiles import (
     reciprocal,
     run_from,
     shifted_exp,
+    tile_side,
 )
 
-_LEAST_SIDE = 16  # of a matrix that `tl.dot` takes
 _MOST_KEYS = 64  # in a tile; more would spill from the registers
 
 
@@ -31,6 +31,7 @@ def paged_attention(
     documents: Tensor,
     rows: Tensor,
     positions: Tensor,
+    scale: float,
 ) -> Tensor:
     """`query` [t, heads, size] and caches [blocks, block size, kv heads, size] -> like `query`."""
     attended = query.new_empty(query.shape)
@@ -41,22 +42,18 @@ def paged_attention(
             tokens * kv_heads,
             *(query, query.stride(), keys, keys.stride(), values, values.stride(), attended),
             *(block_tables, block_tables.shape[1], documents, documents.shape[1], rows, positions),
-            scale=size**-0.5,
+            scale=float(scale),
             block_size=block_size,
             kv_heads=kv_heads,
             group=heads // kv_heads,
             size=size,
-            height=_side(heads // kv_heads),
-            width=_side(size),
-            span=_side(min(_MOST_KEYS, TILE // _side(size))),
+            height=tile_side(heads // kv_heads),
+            width=tile_side(size),
+            span=tile_side(min(_MOST_KEYS, TILE // tile_side(size))),
             # Three passes on the tensor cores come close to fp32, where one would keep 10 bits.
             precision="ieee" if query.dtype == torch.float32 else "tf32x3",
         )
     return attended
-
-
-def _side(length: int) -> int:
-    return max(_LEAST_SIDE, triton.next_power_of_2(length))
 
 
 # These grow as a text does, and would each time call for another compilation.

@@ -17,11 +17,11 @@ from retro.ops.backends.cuda.kernels.tiles import (
 )
 
 
-def softmax(scores: Tensor, scale: float, forbidden: Tensor | None, causal: bool) -> Tensor:
+def softmax(scores: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
     """[b, heads, q, k] -> the same."""
     weights = scores.new_empty(scores.shape)
-    mask = (None, None) if forbidden is None else (forbidden, forbidden.stride())
-    arguments = scores, scores.stride(), *mask, weights, float(scale)
+    mask_strides = None if mask is None else mask.stride()
+    arguments = scores, scores.stride(), mask, mask_strides, weights, float(scale)
     launch_on_rows(_softmax, scores.shape, *arguments, causal=causal)
     return weights
 
@@ -38,7 +38,7 @@ def softmax_backward(grad: Tensor, weights: Tensor, scale: float) -> Tensor:
 def _softmax(
     scores: tl.tensor,
     strides: tl.tuple,
-    forbidden: tl.tensor,
+    mask: tl.tensor,
     mask_strides: tl.tuple,
     weights: tl.tensor,
     scale: tl.tensor,
@@ -49,8 +49,8 @@ def _softmax(
 ) -> None:
     rows, exists = own_rows(shape, height)
     scores += row_offsets(rows, shape, strides)
-    if forbidden is not None:
-        forbidden += row_offsets(rows, shape, mask_strides)
+    if mask is not None:
+        mask += row_offsets(rows, shape, mask_strides)
     queries, length = shape[2], shape[3]
     reach = rows % queries + 1 + length - queries if causal else length
 
@@ -58,13 +58,13 @@ def _softmax(
     for start in range(0, length, span):
         keys = run_from(start, span)[None, :]
         inside = exists & (keys < length)
-        x = _masked(scores, strides, forbidden, mask_strides, keys, inside, reach, scale)
+        x = _masked(scores, strides, mask, mask_strides, keys, inside, reach, scale)
         peak, total = fold(x, peak, total)
     share = reciprocal(total)
     for start in range(0, length, span):
         keys = run_from(start, span)[None, :]
         inside = exists & (keys < length)
-        x = _masked(scores, strides, forbidden, mask_strides, keys, inside, reach, scale)
+        x = _masked(scores, strides, mask, mask_strides, keys, inside, reach, scale)
         tl.store(weights + rows * length + keys, shifted_exp(x, peak) * share, inside)
 
 
@@ -72,19 +72,19 @@ def _softmax(
 def _masked(
     scores: tl.tensor,
     strides: tl.tuple,
-    forbidden: tl.tensor,
+    mask: tl.tensor,
     mask_strides: tl.tuple,
     keys: tl.tensor,
     inside: tl.tensor,
     reach: tl.tensor,
     scale: tl.tensor,
 ) -> tl.tensor:
-    """The scaled scores of `keys`, or -inf where they are forbidden or out of `reach`."""
+    """The scaled scores of `keys`, or -inf where they are masked or out of `reach`."""
     # Loads that stopped at each row's own reach would not be vectorised.
     x = load_wide(scores + keys * strides[3], inside) * scale
     seen = inside & (keys < reach)
-    if forbidden is not None:
-        seen &= tl.load(forbidden + keys * mask_strides[3], inside, other=1) == 0
+    if mask is not None:
+        seen &= tl.load(mask + keys * mask_strides[3], inside, other=0) != 0
     return tl.where(seen, x, float("-inf"))
 
 

@@ -12,10 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 TILE = 2048  # elements: 16 for each thread of four warps
+_LEAST_SIDE = 16  # of a matrix that `tl.dot` takes
+
+
+def tile_side(length: int) -> int:
+    """Return the side of the smallest tile that holds `length` values and suits `tl.dot`."""
+    return max(_LEAST_SIDE, triton.next_power_of_2(length))
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
-    """On the device of the `first` argument. Triton would use the current one."""
+    """Run `kernel` on the device of its `first` argument. Triton would use the current one."""
     if programs:
         with torch.cuda.device_of(first):
             kernel[(programs,)](first, *arguments, **constants)

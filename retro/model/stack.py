@@ -1,0 +1,86 @@
+"""The stack of blocks that both the encoder and the decoder are."""
+
+from collections.abc import Callable, Container, Iterable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from retro.attention.context import Context, CrossStates
+from retro.config import LayerSpec, RetroConfig
+from retro.model.block import Block
+from retro.parallel.groups import Groups
+
+T = TypeVar("T")
+
+
+class Stack(nn.ModuleList):
+    """Blocks in order. A pipeline stage keeps only those `held`, under their own numbers."""
+
+    def __init__(
+        self,
+        config: RetroConfig,
+        specs: Iterable[LayerSpec],
+        groups: Groups,
+        held: Container[int] | None = None,
+    ) -> None:
+        super().__init__()
+        for spec in specs:
+            # Other stages' blocks are drawn and dropped, so that a seed gives one model.
+            block = Block(config, spec, groups)
+            if held is None or spec.index in held:
+                self.add_module(str(spec.index), block)
+        self.recomputes = config.activation_checkpointing
+        self.compiles = False
+
+    def forward(self, x: Tensor, context: Context, cross_states: CrossStates | None) -> Tensor:
+        """Run `x` [b, n, hidden] through every block."""
+        for block in self:
+            x = self.run(_whole, block, x, context, cross_states)
+        return x
+
+    def run_to_encoder(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """Run as far as the first cross-attention. Returns the residual stream and its input."""
+        *below, crossing = list(self)[: self._first_crossing() + 1]
+        for block in below:
+            x = self.run(_whole, block, x, context, None)
+        return self.run(Block.begin, crossing, x, context)
+
+    def run_from_encoder(
+        self, x: Tensor, y: Tensor, context: Context, encoded: CrossStates | None
+    ) -> Tensor:
+        """Go on from what `run_to_encoder` has returned, to the end."""
+        crossing, *above = list(self)[self._first_crossing() :]
+        x = self.run(Block.finish, crossing, x, y, context, encoded)
+        for block in above:
+            x = self.run(_whole, block, x, context, encoded)
+        return x
+
+    def _first_crossing(self) -> int:
+        return [block.cross_attention is not None for block in self].index(True)
+
+    def run(self, part: Callable[..., T], block: nn.Module, *inputs: Any) -> T:
+        """Call `part` of a `block`. In training, it may be compiled, or recomputed later."""
+        if not self.training:
+            return part(block, *inputs)
+        run = _compiled_run() if self.compiles and not torch.compiler.is_compiling() else _run
+        return run(part, self.recomputes, block, *inputs)
+
+
+def _whole(block: nn.Module, *inputs: Any) -> Tensor:
+    return block(*inputs)
+
+
+def _run(part: Callable[..., T], recomputes: bool, *inputs: Any) -> T:
+    return checkpoint(part, *inputs, use_reentrant=False) if recomputes else part(*inputs)
+
+
+@cache
+def _compiled_run() -> Callable[..., Any]:
+    """Return `_run` as one graph for each kind of block, which all of that kind share."""
+    # Every kind counts as a recompilation. DDP would cut graphs up to overlap its sums with them,
+    # which it can do between blocks anyway.
+    settings = torch._dynamo.config.patch(recompile_limit=256, optimize_ddp=False)
+    return settings(torch.compile(_run, fullgraph=True, dynamic=False))

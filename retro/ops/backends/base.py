@@ -1,0 +1,303 @@
+"""The back end that every device can run: plain PyTorch.
+
+A faster one overrides the methods that it has kernels for. Where a kernel does not take a dtype, a
+shape or an option, the override declines by calling `super()`.
+
+Attention takes queries [b, q, heads, size], and keys and values [b, k, kv heads, size]. It returns
+the queries' shape, with zeros for a query that sees no key.
+"""
+
+import itertools
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange, repeat
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, MatchBias
+from retro.ops.masks import PADDING, document_mask
+from retro.ops.paged import PagedMetadata, read_cache
+from retro.ops.rotary import Rotation
+from retro.ops.tensors import is_eager, wide_dtype
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "relu": F.relu,
+    "squared_relu": lambda x: F.relu(x).square(),
+}
+LOWEST_LOGIT = -3e4  # for a column that only pads; fp16 holds it, and it has no probability
+# Not cuDNN's, which plans anew for each shape, and so for each document and each decoding step.
+_CUDA_SDPA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Backend:
+    logits_at_once = 2**24  # in the loss
+
+    def loss_rows(self, vocab_size: int) -> int:
+        """Return how many tokens the loss takes at once. Fewer than 512 make a slow matmul."""
+        return max(512, self.logits_at_once // vocab_size)
+
+    def kernel_name(self, operation: str, dtype: torch.dtype) -> str:
+        """Return what `retro doctor` calls the kernel of one of the operations that it checks."""
+        return "PyTorch"
+
+    def can_compile(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Return whether `torch.compile` is known to work on `device`, and to pay."""
+        return False
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        centred: bool,
+        epsilon: float,
+        feeds_matmuls: bool = False,
+    ) -> Tensor:
+        """Apply LayerNorm if `centred`, or else RMSNorm, over the last dimension.
+
+        A result that only `feeds_matmuls` may come in their precision at once.
+        """
+        if centred:
+            return F.layer_norm(x, weight.shape, weight, bias, epsilon)
+        return F.rms_norm(x, list(weight.shape), weight, epsilon)
+
+    def activate(self, kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:
+        """Apply one of `ACTIVATIONS` to `x`, and multiply by any `up` of the same shape."""
+        return ACTIVATIONS[kind](x) if up is None else ACTIVATIONS[kind](x) * up
+
+    def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """Turn the leading channels of `x` [..., n, heads, size], and pass the rest through."""
+        width = rotation.cos.shape[-1]
+        if not width:
+            return x
+        turned = x if width == x.shape[-1] else x[..., :width]
+        cos, sin = (table.to(x.dtype) for table in rotation)
+        # Not addcmul, which rounds otherwise than transformers does. Pythia magnifies that to 0.1.
+        turned = turned * cos + turned.roll(width // 2, -1) * sin
+        return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
+
+    def softmax(
+        self, scores: Tensor, scale: float = 1.0, mask: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
+        """Scale and mask `scores` [b, heads, q, k], and take their softmax, summing in fp32.
+
+        `mask` broadcasts to that shape. If `causal`, the queries are the last of the keys, and none
+        sees a later one. A row that sees no key has zeros.
+        """
+        wide = scores.to(wide_dtype(scores)) * scale
+        if mask is not None:
+            wide = wide.where(mask, -torch.inf)
+        if causal:
+            queries, keys = scores.shape[-2:]
+            earlier = scores.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+            wide = wide.where(earlier, -torch.inf)
+        is_empty = (wide == -torch.inf).all(-1, keepdim=True)
+        return (wide.masked_fill(is_empty, 0).softmax(-1) * ~is_empty).to(scores.dtype)
+
+    def loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
+        """Project `hidden` [n, d] on `table` [v, d], for `select_logits` alone.
+
+        So the result may have a wider dtype than `linear`'s, or further columns too low to count.
+        """
+        return self.linear(hidden, table, bias)
+
+    def select_logits(self, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the `logits` [n, v] of `ids` [n, k], and each row's log-sum-exp [n, 1].
+
+        Both are in fp32 at least. Their difference is a log-probability.
+        """
+        wide = logits.to(wide_dtype(logits))
+        return wide.gather(-1, ids), wide.logsumexp(-1, keepdim=True)
+
+    def causal_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        metadata: AttentionMetadata,
+        params: AttentionParams,
+    ) -> Tensor:
+        """Attend from each token to those up to it in its document. Padding gets zeros."""
+        documents = metadata.documents
+        if query.is_meta or not is_eager(query) or params.limits(query.shape[1]):
+            mask = document_mask(documents, params.window)
+            return self.masked_attention(query, key, value, mask, None, params)
+        # Segments need no mask. Those of one length that follow each other are a batch.
+        runs = itertools.groupby(metadata.segment_lengths().tolist())
+        shapes = [(len(list(run)), length) for length, run in runs]
+        sizes = [count * length for count, length in shapes]
+        parts = (metadata.pack(x).split(sizes) for x in (query, key, value))
+        attended = [
+            _sdpa(*(x.unflatten(0, shape) for x in heads), None, params).flatten(0, 1)
+            for shape, *heads in zip(shapes, *parts, strict=True)
+        ]
+        return metadata.unpack(torch.cat(attended)) * (documents != PADDING)[..., None, None]
+
+    def masked_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        match_bias: MatchBias | None,
+        params: AttentionParams,
+    ) -> Tensor:
+        """Attend to the keys where `mask` [b, k] or [b, q, k] is true, in any order."""
+        mask = mask[:, None] if mask.ndim == 2 else mask
+        # A query without keys attends to its padding instead, which keeps every gradient finite.
+        has_keys = mask.any(-1, keepdim=True)
+        bias = query.new_zeros(()) if match_bias is None else match_bias.expanded().to(query.dtype)
+        bias = bias.where((mask | ~has_keys)[:, None], -torch.inf)
+        return _sdpa(query, key, value, bias, params) * has_keys[..., None]
+
+    def match_attention(
+        self,
+        by_length: Tensor,
+        by_neighbor: Tensor,
+        match: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+    ) -> Tensor:
+        """Average `value` [w, k, kv heads, size] into [w, s, heads, size], with no keys.
+
+        `match` [w, s, k] holds the match lengths, and 0 at tokens that are not to be read. A token
+        scores its length's entry of `by_length` [w, s, heads, MAX_MATCH], plus its neighbour's of
+        `by_neighbor` [w, r, heads]. One more candidate has the score 0 and no value, so a query
+        that trusts no match reads little.
+        """
+        lengths = repeat(match.long(), "w s k -> w s h k", h=by_length.shape[2])
+        scores = F.pad(by_length, (1, 0), value=-torch.inf).gather(-1, lengths)
+        scores = scores.unflatten(-1, (by_neighbor.shape[1], -1))
+        scores = scores + rearrange(by_neighbor, "w r h -> w 1 h r 1")
+        weights = F.pad(scores.flatten(-2), (0, 1)).softmax(-1)[..., :-1].to(value.dtype)
+        grouped = rearrange(weights, "w s (kv g) k -> w kv (s g) k", kv=value.shape[2])
+        attended = F.dropout(grouped, params.dropout) @ value.transpose(1, 2)
+        return rearrange(attended, "w kv (s g) e -> w s (kv g) e", s=match.shape[1])
+
+    def table_match_attention(
+        self,
+        by_length: Tensor,
+        by_neighbor: Tensor,
+        match: Tensor,
+        tokens: Tensor,
+        table: Tensor,
+        params: AttentionParams,
+    ) -> Tensor:
+        """Run `match_attention` on the rows `tokens` [w, k] of `table` [v, kv heads, size]."""
+        value = look_up(table, tokens).to(table.dtype)
+        return self.match_attention(by_length, by_neighbor, match, value, params)
+
+    def paged_attention(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        metadata: PagedMetadata,
+        params: AttentionParams,
+    ) -> Tensor:
+        """Attend causally from `query` [t, heads, size] to caches [blocks, block size, ...]."""
+        groups, places = metadata.grouped
+        attended = []
+        for tokens, slots, mask in groups:
+            key, value = (read_cache(x, slots).to(query.dtype) for x in (keys, values))
+            if params.window is not None:
+                later = mask.flip(-1).cumsum(-1).flip(-1)  # the keys seen from this one on
+                mask = mask & (later <= params.window)
+            attended.append(self.masked_attention(query[tokens], key, value, mask, None, params))
+        return torch.cat([x.flatten(0, 1) for x in attended]).index_select(0, places)
+
+    def block_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
+    ) -> tuple[Tensor, Tensor]:
+        """Attend to one block of a ring's keys, without autograd.
+
+        Also returns the log-sum-exp [b, q, heads] that lets blocks be merged. It is in fp32 at
+        least, and -inf for a query that sees no key.
+        """
+        query, key, value = heads_first(query, key, value, dtype=wide_dtype(query))
+        key, value = for_each_query_head(query, key, value)
+        scores = _block_scores(query, key, mask, params)
+        lse = scores.logsumexp(-1)
+        weights = (scores - lse[..., None]).exp().nan_to_num(0.0)
+        attended = (weights * _kept(weights, mask, params)) @ value
+        return attended.transpose(1, 2), lse.transpose(1, 2)
+
+    def block_attention_backward(
+        self, grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
+    ) -> list[Tensor]:
+        """Return one block's part of dQ, dK and dV.
+
+        `saved` are its query, key and value, and the output and finite log-sum-exp of all blocks.
+        """
+        wide = heads_first(grad, *saved, dtype=wide_dtype(grad))
+        grad, query, grouped_key, value, attended, lse = wide
+        key, value = for_each_query_head(query, grouped_key, value)
+        weights = (_block_scores(query, key, mask, params) - lse[..., None]).exp()
+        kept = _kept(weights, mask, params)
+        mean = (grad * attended).sum(-1, keepdim=True)
+        score_grad = weights * (grad @ value.mT * kept - mean) * params.scale
+        grads = for_each_key_head(grouped_key, score_grad.mT @ query, (weights * kept).mT @ grad)
+        return [x.transpose(1, 2) for x in (score_grad @ key, *grads)]
+
+
+def look_up(table: Tensor, ids: Tensor) -> Tensor:
+    """Return the rows `ids` of `table` [v, ...], in fp32 at least: a gradient is a long sum."""
+    wide = table.flatten(1).to(wide_dtype(table))
+    return F.embedding(ids, wide).unflatten(-1, table.shape[1:])
+
+
+def heads_first(*tensors: Tensor, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """Turn [b, n, heads, ...] into [b, heads, n, ...], with a head's channels adjacent."""
+    return [x.to(dtype or x.dtype).contiguous().transpose(1, 2) for x in tensors]
+
+
+def for_each_query_head(query: Tensor, *grouped: Tensor) -> list[Tensor]:
+    """Repeat keys or values [b, kv heads, ...] for the heads of `query` [b, heads, ...]."""
+    repeats = query.shape[1] // grouped[0].shape[1]
+    return [x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in grouped]
+
+
+def for_each_key_head(key: Tensor, *grads: Tensor) -> list[Tensor]:
+    """Sum the gradients of what `for_each_query_head` returned."""
+    return [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in grads]
+
+
+def _sdpa(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, params: AttentionParams
+) -> Tensor:
+    """Call PyTorch's attention with a `bias` [b, heads or 1, q or 1, k], or else causally."""
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    key, value = for_each_query_head(query, key, value)  # not every CUDA kernel groups heads
+    with sdpa_kernel(_CUDA_SDPA) if query.is_cuda else nullcontext():
+        attended = F.scaled_dot_product_attention(
+            query, key, value, bias, params.dropout, is_causal=bias is None, scale=params.scale
+        )
+    return attended.transpose(1, 2)
+
+
+def _block_scores(query: Tensor, key: Tensor, mask: BlockMask, params: AttentionParams) -> Tensor:
+    scores = query @ key.mT * params.scale
+    if (bias := mask.bias(scores.dtype)) is not None:
+        scores += bias
+    if mask.is_causal:
+        scores += scores.new_full(scores.shape[2:], -torch.inf).triu(1)
+    return scores
+
+
+def _kept(weights: Tensor, mask: BlockMask, params: AttentionParams) -> Tensor | float:
+    """Return what dropout multiplies a block's `weights` by."""
+    if not params.dropout:
+        return 1.0
+    generator = torch.Generator(weights.device).manual_seed(mask.seed)
+    kept = weights.new_empty(weights.shape).bernoulli_(1 - params.dropout, generator=generator)
+    return kept / (1 - params.dropout)

@@ -1,0 +1,213 @@
+"""Which operations a CPU gives to our kernels, and which to PyTorch's libraries."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, MatchBias
+from retro.ops.backends.base import heads_first
+from retro.ops.backends.cpu import autograd, kernels
+from retro.ops.backends.cpu.matches import sparse_match_attention
+from retro.ops.backends.cpu.memory import empty_like
+from retro.ops.backends.cpu.recompute import recomputable
+from retro.ops.backends.fused import FusedBackend, Kernels, has_key_mask, mark_empty_rows
+from retro.ops.tensors import (
+    KERNEL_DTYPES,
+    is_eager,
+    is_plain,
+    matmul_dtype,
+    needs_gradient,
+    wide_dtype,
+)
+
+_CPU = torch.cpu.get_capabilities()
+_HAS_FP16 = any(_CPU.get(x) for x in ("avx512_fp16", "amx_fp16", "fp16_arith"))
+# With AMX, which our kernel does not use, oneDNN is several times as fast. With no bf16
+# instructions at all, PyTorch is dozens of times slower than our kernel, which widens to fp32.
+OWN_BF16_IS_FASTEST = bool(_CPU.get("avx2") and not _CPU.get("amx_bf16"))
+FEW_ROWS = 64
+_PRODUCTS_WORTH_ONEDNN = 3_000_000  # which takes 50 microseconds longer to start
+
+
+class CpuBackend(FusedBackend):
+    logits_at_once = 2**22
+
+    @property
+    def kernels(self) -> Kernels:
+        return kernels
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        rows, dtype = x.shape[:-1].numel(), matmul_dtype(x)
+        is_uncast = x.dtype == weight.dtype == dtype
+        if self._accepts_linear(x, weight, bias):
+            if rows <= FEW_ROWS and is_uncast and not needs_gradient(x, weight, bias):
+                return kernels.linear(x, weight, bias)
+            if dtype == torch.bfloat16 and OWN_BF16_IS_FASTEST:
+                return _bf16_linear(x, weight, bias, dtype)
+            if dtype == torch.float32 and is_uncast and _suits_onednn(rows, weight):
+                return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        if dtype == torch.float16 and is_uncast and not _HAS_FP16 and rows > FEW_ROWS // 2:
+            # Such a CPU is many times faster in fp32, which sums the same.
+            wide_bias = None if bias is None else bias.float()
+            return F.linear(x.float(), weight.float(), wide_bias).half()
+        return super().linear(x, weight, bias)
+
+    def loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
+        is_bf16 = matmul_dtype(hidden) == torch.bfloat16
+        if is_bf16 and OWN_BF16_IS_FASTEST and self._accepts_linear(hidden, table, bias):
+            return _bf16_linear(hidden, table, bias, torch.float32)  # the sums, unrounded
+        return super().loss_logits(hidden, table, bias)
+
+    def _accepts_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        """Leave it to PyTorch to broadcast, or to refuse, whatever does not match."""
+        return (
+            self.accepts("linear", x)
+            and is_plain(weight)
+            and is_plain(bias)
+            and x.shape[-1:] == weight.shape[1:]
+            and x.numel() > 0 < weight.numel()
+            and matmul_dtype(weight) == matmul_dtype(x)
+            and weight.is_contiguous()
+            and (bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype))
+        )
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        centred: bool,
+        epsilon: float,
+        feeds_matmuls: bool = False,
+    ) -> Tensor:
+        if not (self.accepts("norm", x) and is_plain(weight) and x.shape[-1:] == weight.shape):
+            return super().norm(x, weight, bias, centred, epsilon)
+        dtype = matmul_dtype(x) if feeds_matmuls and x.dtype == torch.float32 else x.dtype
+        if not needs_gradient(x, weight, bias):
+            return kernels.norm(x, weight, bias, centred, epsilon, dtype)
+        standard = empty_like(x, dtype)
+        result = autograd.Norm.apply(x, weight, bias, centred, epsilon, standard)
+        return recomputable(result, kernels.norm_again, standard, weight, bias)
+
+    def activate(self, kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:
+        if not self.accepts("activation", x) or (up is not None and up.shape != x.shape):
+            return super().activate(kind, x, up)
+        x, up = x.contiguous(), None if up is None else up.contiguous()
+        if not needs_gradient(x, up):
+            return kernels.activate(kind, x, up)
+        result = autograd.Activate.apply(kind, x, up)
+        return recomputable(result, partial(kernels.activate, kind), x, up)
+
+    def causal_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        metadata: AttentionMetadata,
+        params: AttentionParams,
+    ) -> Tensor:
+        documents = metadata.documents
+        is_limited = params.limits(query.shape[1])
+        if is_limited or not _accepts_attention(query, key, value, documents, params):
+            return super().causal_attention(query, key, value, metadata, params)
+        return _attention(query, key, value, documents.long(), None, params.scale)
+
+    def masked_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        match_bias: MatchBias | None,
+        params: AttentionParams,
+    ) -> Tensor:
+        if not _accepts_attention(query, key, value, mask, params):
+            return super().masked_attention(query, key, value, mask, match_bias, params)
+        bias = None
+        if match_bias is not None:
+            shape = len(query), query.shape[2], query.shape[1], key.shape[1]
+            bias = match_bias.expanded().expand(shape)
+        return _attention(query, key, value, mask.bool(), bias, params.scale)
+
+    def table_match_attention(
+        self,
+        by_length: Tensor,
+        by_neighbor: Tensor,
+        match: Tensor,
+        tokens: Tensor,
+        table: Tensor,
+        params: AttentionParams,
+    ) -> Tensor:
+        scoring = by_length, by_neighbor, match
+        if not is_eager(table):  # a graph needs fixed shapes
+            return super().table_match_attention(*scoring, tokens, table, params)
+        return sparse_match_attention(*scoring, tokens, table, params.dropout)
+
+    def block_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
+    ) -> tuple[Tensor, Tensor]:
+        """Call PyTorch's kernel in fp32. In half precision it rounds its sums, and is slower."""
+        if params.dropout:
+            return super().block_attention(query, key, value, mask, params)
+        dtype = wide_dtype(query)
+        bias = mask.bias(dtype)
+        attended, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            *heads_first(query, key, value, dtype=dtype),
+            is_causal=mask.is_causal,
+            attn_mask=bias,
+            scale=params.scale,
+        )
+        return mark_empty_rows(attended, lse, bias, mask)
+
+    def block_attention_backward(
+        self, grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
+    ) -> list[Tensor]:
+        if params.dropout:
+            return super().block_attention_backward(grad, saved, mask, params)
+        dtype = wide_dtype(grad)
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *heads_first(grad, *saved, dtype=dtype),
+            dropout_p=0.0,
+            is_causal=mask.is_causal,
+            attn_mask=mask.bias(dtype),
+            scale=params.scale,
+        )
+        return [x.transpose(1, 2) for x in grads]
+
+
+def _bf16_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if needs_gradient(x, weight, bias):
+        return autograd.Bf16Linear.apply(x, weight, bias, dtype)
+    return autograd.bf16_linear(x, weight, bias, dtype)
+
+
+def _suits_onednn(rows: int, weight: Tensor) -> bool:
+    """Return whether oneDNN beats MKL in fp32, as it does with AVX-512. It has no gradient."""
+    return (
+        bool(_CPU.get("avx512_f"))
+        and torch.is_inference_mode_enabled()
+        and rows >= 4
+        and rows * weight.numel() >= _PRODUCTS_WORTH_ONEDNN
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def _accepts_attention(
+    query: Tensor, key: Tensor, value: Tensor, labels: Tensor, params: AttentionParams
+) -> bool:
+    return (
+        query.dtype in KERNEL_DTYPES
+        and not params.dropout
+        and (torch.compiler.is_compiling() or is_eager(query))
+        and has_key_mask(query, key, value, labels)
+    )
+
+
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, labels: Tensor, bias: Tensor | None, scale: float
+) -> Tensor:
+    if torch.compiler.is_compiling() or needs_gradient(query, key, value, bias):
+        return autograd.attention(query, key, value, labels, bias, scale)[0]
+    return kernels.attention(query, key, value, labels, scale, bias)

@@ -1,0 +1,172 @@
+"""Which operations an NVIDIA GPU gives to flash attention and to our Triton kernels."""
+
+import importlib
+from collections.abc import Callable
+from functools import cached_property
+from types import ModuleType
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from einops import repeat
+from torch import Tensor
+
+from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, MatchBias
+from retro.ops.backends.base import LOWEST_LOGIT
+from retro.ops.backends.cuda import efficient, flash, windows
+from retro.ops.backends.fused import FusedBackend, Kernels, has_key_mask
+from retro.ops.paged import PagedMetadata
+from retro.ops.tensors import KERNEL_DTYPES, is_eager, matmul_dtype
+
+_ALIGNMENT = 16  # of a matmul's columns, without which cuBLAS takes a far slower kernel
+_IN_TRITON = (
+    *("softmax", "cross-entropy", "rotary"),
+    *("masked attention", "match attention", "paged attention"),
+)
+
+
+class CudaBackend(FusedBackend):
+    """It takes an operation's kernel only if it `may_use` that on the device, in that dtype."""
+
+    logits_at_once = 2**29  # a gigabyte in bf16
+
+    def __init__(self, may_use: Callable[[str, torch.device, torch.dtype], bool]) -> None:
+        self._may_use = may_use
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        """Import them late, as a PyTorch without CUDA brings no Triton."""
+        return cast(Kernels, importlib.import_module("retro.ops.backends.cuda.kernels"))
+
+    def kernel_name(self, operation: str, dtype: torch.dtype) -> str:
+        if operation in _IN_TRITON:
+            return "Triton"
+        if operation in ("causal attention", "ring block") and dtype in flash.DTYPES:
+            return "Flash"
+        if operation.startswith("ring block"):
+            return "Memory-efficient"
+        return super().kernel_name(operation, dtype)
+
+    def accepts(self, operation: str, x: Tensor) -> bool:
+        return super().accepts(operation, x) and self._may_use(operation, x.device, x.dtype)
+
+    def _accepts_operator(self, operation: str, x: Tensor) -> bool:
+        """Return the same for a kernel that is an operator, and so serves compiled graphs too."""
+        return (
+            x.dtype in KERNEL_DTYPES
+            and (torch.compiler.is_compiling() or is_eager(x))
+            and self._may_use(operation, x.device, x.dtype)
+        )
+
+    def can_compile(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Inductor's kernels are Triton's too, so they need what our simplest one needs."""
+        return dtype in KERNEL_DTYPES and self._may_use("rotary", device, dtype)
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        centred: bool,
+        epsilon: float,
+        feeds_matmuls: bool = False,
+    ) -> Tensor:
+        result = super().norm(x, weight, bias, centred, epsilon)
+        # Autocast would make a copy for each matmul, and keep them all for the backward pass.
+        return result.to(matmul_dtype(result)) if feeds_matmuls else result
+
+    def loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
+        if spare := -len(table) % _ALIGNMENT:
+            bias = table.new_zeros(len(table)) if bias is None else bias
+            bias = F.pad(bias, (0, spare), value=LOWEST_LOGIT)
+            table = F.pad(table.to(matmul_dtype(table)), (0, 0, 0, spare))
+        return super().loss_logits(hidden, table, bias)
+
+    def causal_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        metadata: AttentionMetadata,
+        params: AttentionParams,
+    ) -> Tensor:
+        if (
+            flash.supports(query, params)
+            and has_key_mask(query, key, value, metadata.documents)
+            and self._accepts_operator("causal attention", query)
+        ):
+            options = params.scale, params.window
+            return flash.causal_attention(query, key, value, list(metadata), *options)[0]
+        return super().causal_attention(query, key, value, metadata, params)
+
+    def masked_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor,
+        match_bias: MatchBias | None,
+        params: AttentionParams,
+    ) -> Tensor:
+        if not (
+            windows.supports(value, params)
+            and has_key_mask(query, key, value, mask)
+            and self._accepts_operator("masked attention", query)
+        ):
+            return super().masked_attention(query, key, value, mask, match_bias, params)
+        by_length = match = None
+        if match_bias is not None:
+            by_length = match_bias.table.float().expand(*query.shape[:3], -1)
+            match = match_bias.match.expand(*query.shape[:2], key.shape[1])
+        return windows.attention(query, key, value, by_length, None, mask, match, params.scale)[0]
+
+    def match_attention(
+        self,
+        by_length: Tensor,
+        by_neighbor: Tensor,
+        match: Tensor,
+        value: Tensor,
+        params: AttentionParams,
+    ) -> Tensor:
+        if not (
+            windows.supports(value, params) and self._accepts_operator("match attention", value)
+        ):
+            return super().match_attention(by_length, by_neighbor, match, value, params)
+        by_length = F.pad(by_length.float(), (1, 0), value=-torch.inf)
+        length = match.shape[2] // by_neighbor.shape[1]
+        by_key = repeat(by_neighbor.float(), "w r h -> w h (r l)", l=length)
+        return windows.attention(None, None, value, by_length, by_key, None, match, 1.0)[0]
+
+    def paged_attention(
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        metadata: PagedMetadata,
+        params: AttentionParams,
+    ) -> Tensor:
+        if not metadata.is_decoding:  # the kernel takes one query at a time
+            return super(FusedBackend, self).paged_attention(query, keys, values, metadata, params)
+        return super().paged_attention(query, keys, values, metadata, params)
+
+    def block_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
+    ) -> tuple[Tensor, Tensor]:
+        kernel = self._block_kernel(query, mask, params) or super()
+        return kernel.block_attention(query, key, value, mask, params)
+
+    def block_attention_backward(
+        self, grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
+    ) -> list[Tensor]:
+        kernel = self._block_kernel(saved[0], mask, params) or super()
+        return kernel.block_attention_backward(grad, saved, mask, params)
+
+    def _block_kernel(
+        self, query: Tensor, mask: BlockMask, params: AttentionParams
+    ) -> ModuleType | None:
+        suits_flash = mask.attn_bias is None and flash.supports(query, params)
+        if suits_flash and self.accepts("ring block", query):
+            return flash
+        if efficient.supports(query, params) and self.accepts("ring block with a bias", query):
+            return efficient
+        return None

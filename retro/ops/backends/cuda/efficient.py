@@ -1,0 +1,51 @@
+"""PyTorch's memory-efficient attention, for blocks of a ring that flash attention does not take.
+
+Those are in fp32, or have an additive mask, or lie on a card older than Ampere.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from retro.ops.attention import AttentionParams, BlockMask
+from retro.ops.backends.base import for_each_key_head, for_each_query_head, heads_first
+from retro.ops.backends.fused import mark_empty_rows
+
+
+def supports(query: Tensor, params: AttentionParams) -> bool:
+    return query.shape[-1] % 8 == 0 and not params.dropout
+
+
+def block_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
+) -> tuple[Tensor, Tensor]:
+    query, key, value = heads_first(query, key, value)
+    key, value = for_each_query_head(query, key, value)
+    bias = mask.bias(query.dtype)
+    attended, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+        query, key, value, _aligned(bias, query), True, 0.0, mask.is_causal, scale=params.scale
+    )
+    return mark_empty_rows(attended, lse[..., : query.shape[2]], bias, mask)
+
+
+def block_attention_backward(
+    grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
+) -> list[Tensor]:
+    grad, query, key, value, attended, lse = heads_first(grad, *saved)
+    lse = F.pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf).contiguous()
+    bias = _aligned(mask.bias(query.dtype), query)
+    no_seed = torch.zeros((), dtype=torch.long, device="cpu")
+    query_grad, *grads, _ = torch.ops.aten._scaled_dot_product_efficient_attention_backward(
+        *(grad, query, *for_each_query_head(query, key, value), bias, attended, lse),
+        *(no_seed, no_seed, 0.0, [True, True, True, False], mask.is_causal),
+        scale=params.scale,
+    )
+    return [x.transpose(1, 2) for x in (query_grad, *for_each_key_head(key, *grads))]
+
+
+def _aligned(bias: Tensor | None, query: Tensor) -> Tensor | None:
+    """Expand `bias` to [b, heads, q, k], with its rows a multiple of 16 apart."""
+    if bias is None:
+        return None
+    length = bias.shape[-1]
+    return F.pad(bias, (0, -length % 16)).contiguous()[..., :length].expand(*query.shape[:3], -1)

@@ -1,0 +1,384 @@
+"""Attention within w short windows, each with s queries and k keys of its own.
+
+The encoder, chunked cross-attention and match attention differ only in what a score is made of. It
+is the sum of those of these terms that are given:
+
+- `scale` times the product of `query` [w, s, heads, size] and `key` [w, k, kv heads, size];
+- the entry of `length_bias` [w, s, heads, lengths] for the pair's length in `match` [w, s, k];
+- `key_bias` [w, heads, k].
+
+Any `mask` [w, k] is false at hidden keys. Without a query and a key, which is match attention, the
+softmax has one more candidate, with the score 0 and no value.
+
+Scores exist only a tile at a time. Each gradient has one program that writes it, so there are no
+atomics, and results repeat to the bit.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from retro.ops.backends.cuda.kernels.tiles import (
+    fold,
+    launch,
+    nothing_folded,
+    reciprocal,
+    run_from,
+    shifted_exp,
+    tile_side,
+)
+from retro.ops.chunks import MAX_MATCH
+
+_LENGTHS = tl.constexpr(MAX_MATCH + 1)
+_LENGTHS_TILE = tl.constexpr(tile_side(MAX_MATCH + 1))
+
+
+def window_attention(
+    query: Tensor | None,
+    key: Tensor | None,
+    value: Tensor,
+    length_bias: Tensor | None,
+    key_bias: Tensor | None,
+    mask: Tensor | None,
+    match: Tensor | None,
+    scale: float,
+    attended: Tensor,
+    lse: Tensor,
+) -> None:
+    """Fill `attended` [w, s, heads, size] and its log-sum-exp `lse` [w, s, heads]."""
+    arguments = _arguments([query, key, value, length_bias, key_bias, mask, match], scale, attended)
+    programs = _query_programs(attended, arguments)
+    launch(_window_attention, programs, attended, lse, **arguments)
+
+
+def window_attention_backward(
+    grad: Tensor,
+    inputs: Sequence[Tensor | None],
+    scale: float,
+    results: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+) -> None:
+    """Fill the contiguous `grads` of the first five of `window_attention`'s seven `inputs`."""
+    query_grad, key_grad, value_grad, length_bias_grad, key_bias_grad = grads
+    grad, attended, lse = (x.contiguous() for x in (grad, *results))
+    means, arguments = torch.empty_like(lse), _arguments(inputs, scale, grad)
+    launch(
+        _window_attention_query_backward,
+        _query_programs(grad, arguments),
+        *(grad, attended, lse, means, query_grad, length_bias_grad),
+        **arguments,
+    )
+    key_tiles = triton.cdiv(arguments["keys"], arguments["span"])
+    launch(
+        _window_attention_key_backward,
+        len(grad) * arguments["kv_heads"] * key_tiles,
+        *(grad, lse, means, key_grad, value_grad, key_bias_grad),
+        **arguments,
+    )
+
+
+def _query_programs(attended: Tensor, arguments: dict[str, Any]) -> int:
+    windows, queries, heads, _ = attended.shape
+    return windows * heads * triton.cdiv(queries, arguments["height"])
+
+
+def _arguments(inputs: Sequence[Any], scale: float, attended: Tensor) -> dict[str, Any]:
+    """Return what all three kernels take. A tile of scores is [height, span]."""
+    query, key, value = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in inputs[:3])
+    (_, queries, heads, size), (_, keys, kv_heads, _) = attended.shape, value.shape
+    # Larger tiles would spill from the registers.
+    is_fp32 = value.dtype == torch.float32
+    tallest = 32 if is_fp32 else 64
+    longest = 32 if is_fp32 or size > 64 else 64
+    length_bias, key_bias, mask, match = (x if x is None else x.contiguous() for x in inputs[3:])
+    return {
+        "query": query,
+        "query_strides": None if query is None else query.stride()[:3],
+        "key": key,
+        "key_strides": None if key is None else key.stride()[:3],
+        "value": value,
+        "value_strides": value.stride()[:3],
+        "length_bias": length_bias,
+        "key_bias": key_bias,
+        "mask": mask,
+        "match": match,
+        "scale": float(scale),
+        "queries": queries,
+        "keys": keys,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "size": size,
+        "width": tile_side(size),
+        "height": min(tallest, tile_side(queries)),
+        "span": min(longest, tile_side(keys)),
+        "num_stages": 2,
+    }
+
+
+@triton.jit
+def _own_tile(
+    tokens: tl.tensor, side: tl.constexpr, heads: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return this program's window, its head, and the numbers [side] of its tokens."""
+    program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, side)
+    pair = program // tiles
+    return pair // heads, pair % heads, run_from(program % tiles * side, side)
+
+
+@triton.jit
+def _load_rows(
+    rows: tl.tensor, exists: tl.tensor, size: tl.constexpr, width: tl.constexpr
+) -> tl.tensor:
+    """Load `size` values from each of the pointers `rows` [n], as [n, width]."""
+    channels = run_from(0, width)[None, :]
+    return tl.load(rows[:, None] + channels, exists[:, None] & (channels < size), other=0.0)
+
+
+@triton.jit
+def _store_rows(rows: tl.tensor, exists: tl.tensor, size: tl.constexpr, tile: tl.tensor) -> None:
+    channels = run_from(0, tile.shape[1])[None, :]
+    tl.store(rows[:, None] + channels, tile, exists[:, None] & (channels < size))
+
+
+@triton.jit
+def _offsets(strides: tl.tuple, window: tl.tensor, tokens: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return window * strides[0] + head * strides[2] + tokens * strides[1]
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiply in the dtype of `b`, and sum in fp32. By default, fp32 would keep 10 bits."""
+    if b.dtype == tl.float32:
+        product = tl.dot(a, b, input_precision="ieee")
+    else:
+        product = tl.dot(a.to(b.dtype), b)
+    return product
+
+
+@triton.jit
+def _load_match(
+    match: tl.tensor,
+    window: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+) -> tl.tensor:
+    inside = (rows < queries)[:, None] & (columns < keys)[None, :]
+    starts = (window * queries + rows) * keys
+    return tl.load(match + starts[:, None] + columns[None, :], inside, other=0)
+
+
+@triton.jit
+def _biased(
+    scores: tl.tensor,
+    length_bias: tl.tensor,
+    key_bias: tl.tensor,
+    mask: tl.tensor,
+    match: tl.tensor,
+    window: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    heads: tl.constexpr,
+) -> tl.tensor:
+    """Add the biases to a tile of `scores`, and set those of hidden keys to -inf."""
+    seen = columns < keys
+    if match is not None:
+        lengths = _load_match(match, window, rows, columns, queries, keys).to(tl.int64)
+        places = (window * queries + tl.minimum(rows, queries - 1)) * heads + head
+        scores += tl.load(length_bias + places[:, None] * _LENGTHS + lengths)
+    if key_bias is not None:
+        key_bias += (window * heads + head) * keys
+        scores += tl.load(key_bias + columns, seen, other=0.0)[None, :]
+    if mask is not None:
+        seen &= tl.load(mask + window * keys + columns, seen, other=0) != 0
+    return tl.where((rows < queries)[:, None] & seen[None, :], scores, float("-inf"))
+
+
+# In decoding, the number of queries changes from step to step.
+@triton.jit(do_not_specialize=["queries"])
+def _window_attention(
+    attended: tl.tensor,
+    lse: tl.tensor,
+    query: tl.tensor,
+    query_strides: tl.tuple,
+    key: tl.tensor,
+    key_strides: tl.tuple,
+    value: tl.tensor,
+    value_strides: tl.tuple,
+    length_bias: tl.tensor,
+    key_bias: tl.tensor,
+    mask: tl.tensor,
+    match: tl.tensor,
+    scale: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    size: tl.constexpr,
+    width: tl.constexpr,
+    height: tl.constexpr,
+    span: tl.constexpr,
+) -> None:
+    window, head, rows = _own_tile(queries, height, heads)
+    kv_head, is_query = head // (heads // kv_heads), rows < queries
+    peak, total = nothing_folded(height)
+    if query is not None:
+        q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, width)
+    else:  # the candidate with the score 0
+        peak, total = tl.zeros_like(peak), total + 1
+
+    mixed = tl.zeros((height, width), tl.float32)
+    for start in range(0, keys, span):
+        columns = run_from(start, span)
+        is_key, scores = columns < keys, tl.zeros((height, span), tl.float32)
+        if query is not None:
+            k = _load_rows(key + _offsets(key_strides, window, columns, kv_head), is_key, size, width)
+            scores = _dot(q, tl.trans(k)) * scale
+        scores = _biased(scores, length_bias, key_bias, mask, match, window, head, rows, columns, queries, keys, heads)
+        v = _load_rows(value + _offsets(value_strides, window, columns, kv_head), is_key, size, width)
+        higher, total = fold(scores, peak, total)
+        mixed = mixed * shifted_exp(peak, higher) + _dot(shifted_exp(scores, higher), v)
+        peak = higher
+
+    places = (window * queries + rows) * heads + head
+    _store_rows(attended + places * size, is_query, size, mixed * reciprocal(total))
+    # For a query that sees nothing, any finite number leaves its weights at zero.
+    log_total = tl.where(total == 0, 0.0, peak - tl.log(reciprocal(total)))
+    tl.store(lse + places[:, None], log_total, is_query[:, None])
+
+
+@triton.jit(do_not_specialize=["queries"])
+def _window_attention_query_backward(
+    grad: tl.tensor,
+    attended: tl.tensor,
+    lse: tl.tensor,
+    means: tl.tensor,
+    query_grad: tl.tensor,
+    length_bias_grad: tl.tensor,
+    query: tl.tensor,
+    query_strides: tl.tuple,
+    key: tl.tensor,
+    key_strides: tl.tuple,
+    value: tl.tensor,
+    value_strides: tl.tuple,
+    length_bias: tl.tensor,
+    key_bias: tl.tensor,
+    mask: tl.tensor,
+    match: tl.tensor,
+    scale: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    size: tl.constexpr,
+    width: tl.constexpr,
+    height: tl.constexpr,
+    span: tl.constexpr,
+) -> None:
+    """Also leaves, in `means`, each query's weighted mean of its weights' gradients."""
+    window, head, rows = _own_tile(queries, height, heads)
+    kv_head, is_query = head // (heads // kv_heads), rows < queries
+    places = (window * queries + rows) * heads + head
+    given = _load_rows(grad + places * size, is_query, size, width)
+    result = _load_rows(attended + places * size, is_query, size, width)
+    mean = tl.sum(given.to(tl.float32) * result.to(tl.float32), 1)
+    tl.store(means + places, mean, is_query)
+    log_total = tl.load(lse + places, is_query, other=0.0)
+    if query is not None:
+        q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, width)
+
+    q_grad = tl.zeros((height, width), tl.float32)
+    by_length = tl.zeros((height, _LENGTHS_TILE), tl.float32)
+    for start in range(0, keys, span):
+        columns = run_from(start, span)
+        is_key, scores = columns < keys, tl.zeros((height, span), tl.float32)
+        if query is not None:
+            k = _load_rows(key + _offsets(key_strides, window, columns, kv_head), is_key, size, width)
+            scores = _dot(q, tl.trans(k)) * scale
+        scores = _biased(scores, length_bias, key_bias, mask, match, window, head, rows, columns, queries, keys, heads)
+        v = _load_rows(value + _offsets(value_strides, window, columns, kv_head), is_key, size, width)
+        weights = tl.exp(scores - log_total[:, None])
+        score_grad = weights * (_dot(given, tl.trans(v)) - mean[:, None])
+        if query is not None:
+            q_grad += _dot(score_grad, k)
+        if match is not None:
+            lengths = _load_match(match, window, rows, columns, queries, keys)
+            for length in tl.static_range(_LENGTHS):
+                sums = tl.sum(tl.where(lengths == length, score_grad, 0.0), 1, keep_dims=True)
+                by_length += tl.where(tl.arange(0, _LENGTHS_TILE)[None, :] == length, sums, 0.0)
+
+    if query is not None:
+        _store_rows(query_grad + places * size, is_query, size, q_grad * scale)
+    if match is not None:
+        _store_rows(length_bias_grad + places * _LENGTHS, is_query, _LENGTHS, by_length)
+
+
+@triton.jit(do_not_specialize=["queries"])
+def _window_attention_key_backward(
+    grad: tl.tensor,
+    lse: tl.tensor,
+    means: tl.tensor,
+    key_grad: tl.tensor,
+    value_grad: tl.tensor,
+    key_bias_grad: tl.tensor,
+    query: tl.tensor,
+    query_strides: tl.tuple,
+    key: tl.tensor,
+    key_strides: tl.tuple,
+    value: tl.tensor,
+    value_strides: tl.tuple,
+    length_bias: tl.tensor,
+    key_bias: tl.tensor,
+    mask: tl.tensor,
+    match: tl.tensor,
+    scale: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    size: tl.constexpr,
+    width: tl.constexpr,
+    height: tl.constexpr,
+    span: tl.constexpr,
+) -> None:
+    window, kv_head, columns = _own_tile(keys, span, kv_heads)
+    is_key = columns < keys
+    v = _load_rows(value + _offsets(value_strides, window, columns, kv_head), is_key, size, width)
+    if query is not None:
+        k = _load_rows(key + _offsets(key_strides, window, columns, kv_head), is_key, size, width)
+
+    k_grad, v_grad = tl.zeros((span, width), tl.float32), tl.zeros((span, width), tl.float32)
+    for member in range(heads // kv_heads):
+        head, by_key = kv_head * (heads // kv_heads) + member, tl.zeros((span,), tl.float32)
+        for start in range(0, queries, height):
+            rows = run_from(start, height)
+            is_query, scores = rows < queries, tl.zeros((height, span), tl.float32)
+            if query is not None:
+                q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, width)
+                scores = _dot(q, tl.trans(k)) * scale
+            scores = _biased(scores, length_bias, key_bias, mask, match, window, head, rows, columns, queries, keys, heads)
+            places = (window * queries + rows) * heads + head
+            given = _load_rows(grad + places * size, is_query, size, width)
+            weights = tl.exp(scores - tl.load(lse + places, is_query, other=0.0)[:, None])
+            mean = tl.load(means + places, is_query, other=0.0)
+            score_grad = weights * (_dot(given, tl.trans(v)) - mean[:, None])
+            v_grad += _dot(tl.trans(weights.to(v.dtype)), given)
+            if query is not None:
+                k_grad += _dot(tl.trans(score_grad.to(v.dtype)), q)
+            if key_bias is not None:
+                by_key += tl.sum(score_grad, 0)
+        if key_bias is not None:
+            tl.store(key_bias_grad + (window * heads + head) * keys + columns, by_key, is_key)
+
+    starts = ((window * keys + columns) * kv_heads + kv_head) * size
+    _store_rows(value_grad + starts, is_key, size, v_grad)
+    if query is not None:
+        _store_rows(key_grad + starts, is_key, size, k_grad * scale)

@@ -1,0 +1,128 @@
+"""Whether each fast kernel is right on this card: found out on first use, and then remembered.
+
+The checks run in a process of their own. A bad kernel can abort its compiler, or leave the CUDA
+context unusable, and neither may end the run that is asking.
+"""
+
+import dataclasses
+import importlib
+import json
+import logging
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from retro.errors import one_line
+from retro.ops.backends.checks import CHECKED, Check, check_operation
+from retro.ops.backends.cuda.backend import CudaBackend
+from retro.storage import PARSE_ERRORS, cache_folder, file_digest, fingerprint, write_json
+
+log = logging.getLogger(__name__)
+
+UNCHECKED = CudaBackend(may_use=lambda operation, device, dtype: True)
+_SECONDS = 600  # for the checks, in case a kernel never ends
+_STARTED, _RESULT = "retro: started", "retro: result "  # among whatever the libraries print
+
+
+@torch.compiler.assume_constant_result
+def has_passed(operation: str, device: torch.device, dtype: torch.dtype) -> bool:
+    return operation not in _failed(device, dtype)
+
+
+@cache
+def _failed(device: torch.device, dtype: torch.dtype) -> frozenset[str]:
+    """Return the operations whose kernels may not be used, with one warning if there are any."""
+    checks = _remembered(device, dtype)
+    if checks is None:
+        log.info("Checking the fast kernels on this GPU, which is needed only once")
+        checks = check_again(device, dtype)
+    failed = {x.operation: x.error for x in checks if not x.passed and x.kernel != "PyTorch"}
+    if failed:
+        log.warning(
+            "The fast kernels for %s fail on this GPU (%s), so slower forms are used. retro doctor "
+            "checks them again; RETRO_KERNELS=reference silences this.",
+            ", ".join(failed),
+            next(iter(failed.values())) or "wrong results",
+        )
+    return frozenset(failed)
+
+
+def _remembered(device: torch.device, dtype: torch.dtype) -> list[Check] | None:
+    try:
+        checks = [Check(**x) for x in json.loads(_record(device, dtype).read_bytes())]
+    except PARSE_ERRORS:
+        return None
+    return checks if [(x.operation, x.use) for x in checks] == CHECKED else None
+
+
+def _record(device: torch.device, dtype: torch.dtype) -> Path:
+    """Return the file for this card, these versions of the libraries, and this source."""
+    card = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+    triton = importlib.import_module("triton").__version__ if find_spec("triton") else None
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
+    versions = torch.__version__, torch.version.cuda, triton
+    key = fingerprint(card, versions, str(dtype), *map(file_digest, sources))
+    return cache_folder() / f"gpu-{key}.json"
+
+
+def check_again(device: torch.device, dtype: torch.dtype) -> list[Check]:
+    """Check every kernel, and remember the outcome unless the card was too busy to tell."""
+    checks: list[Check] = []
+    while len(checks) < len(CHECKED):
+        lines, error = _run_checks_apart(device, dtype, len(checks))
+        if _STARTED not in lines:
+            return checks + [_unable(*x, dtype, error) for x in CHECKED[len(checks) :]]
+        results = (line.removeprefix(_RESULT) for line in lines if line.startswith(_RESULT))
+        checks += [Check(**json.loads(result)) for result in results]
+        if len(checks) < len(CHECKED):  # the next one has ended the process
+            checks.append(_unable(*CHECKED[len(checks)], dtype, error))
+    if not any("out of memory" in (check.error or "") for check in checks):
+        with suppress(OSError):  # a container's home is often read-only
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            write_json(_record(device, dtype), [dataclasses.asdict(check) for check in checks])
+    return checks
+
+
+def _unable(operation: str, use: str, dtype: torch.dtype, error: str) -> Check:
+    return Check(operation, use, UNCHECKED.kernel_name(operation, dtype), None, False, error)
+
+
+def _run_checks_apart(device: torch.device, dtype: torch.dtype, first: int) -> tuple[list[str], str]:
+    """Return the lines that `report` prints in a new process, and why that may have ended early."""
+    call = f"from {__name__} import report; report({str(device)!r}, {str(dtype)!r}, {first})"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        ended = subprocess.run(
+            [sys.executable, "-P", "-c", call],
+            capture_output=True,
+            env=environment,
+            timeout=_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired as late:
+        return (late.stdout or b"").decode(errors="replace").splitlines(), "it did not end"
+    complaints = ended.stderr.decode(errors="replace").splitlines()
+    error = next((x for x in reversed(complaints) if "error" in x.lower()), "")
+    lines = ended.stdout.decode(errors="replace").splitlines()
+    return lines, one_line(error or f"it ended with status {ended.returncode}")
+
+
+def report(device_name: str, dtype_name: str, first: int) -> None:
+    """Print the result of each of `CHECKED` from the `first` on."""
+    device, dtype = torch.device(device_name), getattr(torch, dtype_name.removeprefix("torch."))
+    torch.get_device_module(device).set_device(device)
+    torch.zeros(1, device=device).item()
+    print(_STARTED, flush=True)
+    for operation, use in CHECKED[first:]:
+        try:
+            check = check_operation(UNCHECKED, operation, use, device, dtype)
+        except Exception as error:
+            torch.zeros(1, device=device).item()  # which raises too, if the context is lost
+            check = _unable(operation, use, dtype, one_line(error))
+        print(_RESULT + json.dumps(dataclasses.asdict(check)), flush=True)

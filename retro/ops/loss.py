@@ -1,0 +1,69 @@
+"""A loss in bounded memory: its logits exist for only a chunk of the tokens at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from retro.ops.tensors import is_eager, matmul_dtype
+
+Scorer = Callable[..., Tensor]  # from some rows of each of its inputs, a result for each row
+
+
+def map_chunks(score: Scorer, inputs: Sequence[Tensor], rows: int) -> Tensor:
+    """Return `score(*inputs)`, computed `rows` at a time.
+
+    If there are several chunks, the backward pass computes each one again.
+    """
+    if len(inputs[0]) <= rows:
+        return score(*inputs)
+    chunks = zip(*(x.split(rows) for x in inputs), strict=True)
+    if not torch.is_grad_enabled():
+        return torch.cat([score(*chunk) for chunk in chunks])
+    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def sum_chunks(
+    score: Scorer, inputs: Sequence[Tensor], weights: Sequence[Tensor], rows: int
+) -> Tensor:
+    """Return the sum of `map_chunks`, without computing anything twice.
+
+    A sum's gradient is known but for one factor, so each chunk's is taken at once. Only the first
+    of `inputs` has one, and `weights` must hold all other tensors in `score` that do.
+    """
+    hidden, *others = inputs
+    # In fp16, the gradient may be out of range without the loss scale, which comes later.
+    is_possible = is_eager(hidden) and matmul_dtype(hidden) != torch.float16
+    if len(hidden) <= rows or not (is_possible and hidden.requires_grad):
+        return map_chunks(score, inputs, rows).sum()
+
+    weights = [x for x in weights if x.requires_grad]
+    totals, hidden_grads, weight_grads = [], [], [torch.zeros_like(x) for x in weights]
+    for chunk, *rest in zip(*(x.split(rows) for x in (hidden.detach(), *others)), strict=True):
+        chunk = chunk.detach().requires_grad_()
+        total = score(chunk, *rest).sum()
+        with torch._C._DisableAutocast():  # which is not for backward passes
+            hidden_grad, *grads = torch.autograd.grad(total, [chunk, *weights])
+        totals.append(total.detach())
+        hidden_grads.append(hidden_grad)
+        for into, grad in zip(weight_grads, grads, strict=True):
+            into += grad
+    grads = [torch.cat(hidden_grads), *weight_grads]
+    return _WithGradients.apply(torch.stack(totals).sum(), grads, hidden, *weights)
+
+
+class _WithGradients(torch.autograd.Function):
+    """Joins a `total` to the `tensors` that it came from, whose `grads` are known already."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, grads: list[Tensor], *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*grads)
+        return total.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(grad * factor for grad in ctx.saved_tensors)

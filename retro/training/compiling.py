@@ -1,0 +1,31 @@
+"""Deciding whether a run is worth compiling. It depends on the whole run, not on what is left."""
+
+import torch
+
+from retro.model.retro import RetroModel
+from retro.ops.backends import backend_on
+from retro.ops.hardware import listed_peak_flops
+
+# Compiling takes a minute or two, and should save about a third of the time.
+_LEAST_SECONDS = 300
+# Rough figures for a run that is not compiled.
+_UNLISTED_PEAK, _SHARE_OF_PEAK, _SECONDS_TO_LAUNCH_A_BLOCK = 100e12, 0.25, 2e-3
+
+
+def estimated_seconds(
+    model: RetroModel, flops_per_token: float, rows: int, micro_batches: float
+) -> float:
+    """Estimate how long so many `micro_batches` of `rows` sequences take without compiling."""
+    config, peak = model.config, listed_peak_flops(model.device) or _UNLISTED_PEAK
+    flops = rows * config.sequence_length * flops_per_token / model.groups.layout.size
+    launching = config.num_layers * _SECONDS_TO_LAUNCH_A_BLOCK
+    return micro_batches * max(flops / (_SHARE_OF_PEAK * peak), launching)
+
+
+def repays_compiling(model: RetroModel, dtype: torch.dtype, seconds: float) -> bool:
+    """Return what `compile=auto` means for a run that multiplies in `dtype` for so long."""
+    # A graph cannot give each tensor rank its own masks for attention dropout.
+    is_refused = model.config.attention_dropout and model.groups.tensor.size > 1
+    if is_refused or seconds < _LEAST_SECONDS:
+        return False
+    return backend_on(model.device.type).can_compile(model.device, dtype)
