@@ -16,9 +16,8 @@ from rounds import in_new_process
 from torch import Tensor
 
 from retro.cli.process import keep_freed_memory
-from retro.ops.kernels import kernels_on
-from retro.ops.rotary import rotary_angles, rotate, rotation_by
-from retro.ops.softmax import softmax
+from retro.ops.backends import backend_on, choose
+from retro.ops.rotary import rotary_angles, rotation_by
 
 if TYPE_CHECKING:  # run alone, this needs neither the model nor its dependencies
     from bench import Bench
@@ -50,22 +49,24 @@ def unfused_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def cases(dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
+    backend = backend_on(device.type)
     random = partial(torch.randn, dtype=dtype, device=device, requires_grad=True)
     positions = torch.arange(TOKENS, device=device)
     lengths = torch.linspace(TOKENS // 2, TOKENS, BATCH, device=device)
     padding, future = positions >= lengths.view(-1, 1, 1, 1), positions > positions[:, None]
     scores = random(BATCH, HEADS, TOKENS, TOKENS)
     for name, mask, options in (
-        ("padding mask", padding, {"forbidden": padding}),
+        ("padding mask", padding, {"mask": ~padding}),
         ("causal", future, {"causal": True}),
         ("no mask", None, {}),
     ):
         unfused = partial(unfused_softmax, forbidden=mask)
-        yield Case(f"softmax, {name}", scores, unfused, partial(softmax, scale=SCALE, **options))
+        fused = partial(backend.softmax, scale=SCALE, **options)
+        yield Case(f"softmax, {name}", scores, unfused, fused)
 
     angles = rotary_angles(positions, HEAD_SIZE, 10000).repeat(1, 2)[:, None]
     unfused = partial(unfused_rotary, cos=angles.cos().to(dtype), sin=angles.sin().to(dtype))
-    fused = partial(rotate, rotation=rotation_by(angles))
+    fused = partial(backend.rotate, rotation=rotation_by(angles))
     yield Case("rotary", random(BATCH, TOKENS, HEADS, HEAD_SIZE), unfused, fused)
 
 
@@ -121,8 +122,7 @@ def table(samples: Samples, device: torch.device, tuned: bool) -> Table:
         Column("Fused, ms", "fused", ".2f" if device.type == "cpu" else ".3f"),
         Column("Ratio", "ratio", ".2f"),
     ]
-    kernels = kernels_on(device.type)
-    fused = f"the {kernels.NAME} kernels" if kernels else "the reference path, with no kernel"
+    fused = f"the {choose(device.type)} back end"
     if device.type == "cuda":
         both = f"run on {torch.cuda.get_device_name(device)}, with PyTorch's caching allocator"
     else:
@@ -139,7 +139,7 @@ def section(bench: "Bench") -> list[Table]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", help="for cuda, set RETRO_KERNELS=triton")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--default-allocator", action="store_true", help="do not tune glibc's")
     arguments = parser.parse_args()

@@ -45,7 +45,9 @@ class Context(ABC):
 
     neighbors: "Neighbors | None" = None
 
-    def __init__(self, config: RetroConfig, positions: Tensor, rotary_size: int | None = None) -> None:
+    def __init__(
+        self, config: RetroConfig, positions: Tensor, rotary_size: int | None = None
+    ) -> None:
         self.positions = positions  # [b or 1, n], or [n]
         self.rotation = rotation_for(config, positions, rotary_size)
 

@@ -99,9 +99,7 @@ class PagedContext(Context):
 class FillingContext(LocalContext):
     """An ordinary pass, gradients included, that also stores row i in block i of the cache."""
 
-    def __init__(
-        self, config: RetroConfig, metadata: AttentionMetadata, cache: PagedCache
-    ) -> None:
+    def __init__(self, config: RetroConfig, metadata: AttentionMetadata, cache: PagedCache) -> None:
         super().__init__(config, metadata)
         self._cache = cache
 

@@ -67,7 +67,9 @@ def _moved(span: slice, by: int) -> slice:
 
 
 @lru_cache(maxsize=32)  # every layer asks, in both passes
-def _overlaps(ids: bytes, rows: int, rank: int, ranks: int, device: torch.device) -> dict[tuple[int, int], _Overlap]:
+def _overlaps(
+    ids: bytes, rows: int, rank: int, ranks: int, device: torch.device
+) -> dict[tuple[int, int], _Overlap]:
     """By a piece of this rank and any piece, where those share a document."""
     pieces = np.frombuffer(ids, np.int64).reshape(rows, 2 * ranks, -1).swapaxes(0, 1)
 

@@ -70,7 +70,9 @@ class RunConfig:
         self.parallel.check_heads(self.model)
         self.parallel.check_model(self.model)
         require(
-            not (self.compile is True and self.model.attention_dropout and self.parallel.tensor > 1),
+            not (
+                self.compile is True and self.model.attention_dropout and self.parallel.tensor > 1
+            ),
             "compile cannot give each rank of parallel.tensor its own model.attention_dropout "
             "masks; set compile=false or model.attention_dropout=0",
         )

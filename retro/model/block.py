@@ -1,6 +1,7 @@
 """The transformer block."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +42,8 @@ class Block(nn.Module):
 
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         super().__init__()
-        self.spec, cross = spec, None
+        self.spec = spec
+        cross: Any = None
         if spec.cross_attention:
             cross = _CROSS_ATTENTIONS[spec.cross_attention](config, spec, groups)
         size, is_normformer = spec.hidden_size, config.norm_placement == "normformer"
@@ -75,7 +77,9 @@ class Block(nn.Module):
             self.cross_norm if self.cross_attention else self.feed_forward_norm, x
         )
 
-    def finish(self, x: Tensor, y: Tensor, context: Context, cross_states: CrossStates | None) -> Tensor:
+    def finish(
+        self, x: Tensor, y: Tensor, context: Context, cross_states: CrossStates | None
+    ) -> Tensor:
         """Cross-attention and feed-forward, from what `begin` returns."""
         if self.cross_attention:
             read = self.cross_output_norm(self.cross_attention(y, context, cross_states))

@@ -1,7 +1,5 @@
 """The arithmetic of training. A multiplication and an addition are two operations."""
 
-from torch import nn
-
 from retro.model.block import Block
 from retro.model.retro import RetroModel
 from retro.model.retrofit import has_frozen_base
@@ -37,13 +35,12 @@ def first_learning_layer(model: RetroModel) -> int:
 
 
 def _products(
-    block: nn.Module, tokens: int, cross_tokens: int, keys: tuple[float, int], has_backward: bool
+    block: Block, tokens: int, cross_tokens: int, keys: tuple[float, int], has_backward: bool
 ) -> float:
     """Count the multiplications for `tokens` that pass through a block and read `cross_tokens`.
 
     A query meets so many `keys` in self-attention, and so many in cross-attention.
     """
-    assert isinstance(block, Block)
     products, (own_keys, cross_keys) = 0.0, keys
     for name, layer in block.named_modules():
         if isinstance(layer, ColumnLinear | RowLinear):

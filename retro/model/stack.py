@@ -1,8 +1,8 @@
 """The stack of blocks that both the encoder and the decoder are."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,9 @@ class Stack(nn.ModuleList):
                 self.add_module(str(spec.index), block)
         self.recomputes = config.activation_checkpointing
         self.compiles = False
+
+    def __iter__(self) -> Iterator[Block]:
+        return cast(Iterator[Block], super().__iter__())
 
     def forward(self, x: Tensor, context: Context, cross_states: CrossStates | None) -> Tensor:
         """Run `x` [b, n, hidden] through every block."""

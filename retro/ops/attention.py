@@ -136,12 +136,12 @@ class BlockDocuments:
     def packings(self) -> list[Packing]:
         """Return the queries and the keys as segments, one for each document that has both."""
         stride = max(ids.max() for ids in self._ids) + 1
-        numbers = [  # which tell equal ids in different rows apart
+        queries, keys = (  # numbered so that equal ids in different rows differ
             np.where(ids == PADDING, PADDING, ids + stride * np.arange(len(ids))[:, None]).flatten()
             for ids in self._ids
-        ]
-        shared = np.setdiff1d(np.intersect1d(*numbers), [PADDING])
-        return [self._packing(own, shared) for own in numbers]
+        )
+        shared = np.setdiff1d(np.intersect1d(queries, keys), [PADDING])
+        return [self._packing(queries, shared), self._packing(keys, shared)]
 
     def _packing(self, numbers: Indexes, shared: Indexes) -> Packing:
         indexes = np.flatnonzero(np.isin(numbers, shared))

@@ -62,6 +62,15 @@ class PieceGroup(NamedTuple):
     mask: Tensor  # [g, q, k]
 
 
+class CacheIndexes(NamedTuple):
+    """What a kernel needs to read the cache in place."""
+
+    block_tables: Tensor
+    documents: Tensor
+    rows: Tensor  # [t]
+    positions: Tensor  # [t]
+
+
 class PagedMetadata:
     """Where one pass's tokens lie in the cache. `documents` is [b, longest length]."""
 
@@ -76,10 +85,10 @@ class PagedMetadata:
     ) -> None:
         rows, positions = packed_positions(starts, lengths)
         self.slots = on(device, cache_slots(block_tables, rows, positions, block_size))  # [t]
-        self.indexes = [  # what a kernel needs to read the cache in place
-            on(device, np.ascontiguousarray(x, np.int64))
-            for x in (block_tables, documents, rows, positions)
-        ]
+        indexes = (block_tables, documents, rows, positions)
+        self.indexes = CacheIndexes(
+            *(on(device, np.ascontiguousarray(x, np.int64)) for x in indexes)
+        )
         self.is_decoding = len(rows) == len(starts)
         self._layout = block_tables, starts, lengths, documents, block_size, device
 

@@ -3,13 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from retro.config import RetroConfig
+from retro.config import LayerSpec
+from retro.model.flops import first_learning_layer
 from retro.model.placement import boundary_shapes, may_use_table
 from retro.model.retro import RetroModel
-from retro.ops.cross_entropy import CPU_TILE, GPU_TILE
+from retro.ops.backends.base import Backend
+from retro.ops.backends.fused import FusedBackend
+from retro.ops.chunks import MAX_MATCH
 from retro.parallel.layers import ColumnLinear, RowLinear
 from retro.parallel.sharding import Sharding
-from retro.planning.flops import first_learning_layer
 
 _FP32, _INDEX = 4, 8
 
@@ -19,13 +21,17 @@ class Arithmetic:
     stored: int  # bytes in a weight, and in a unit of the residual stream
     computed: int  # bytes in the result of a matrix product
     on_cpu: bool
-    has_kernels: bool = False  # the C++ ones
+    backend: Backend
     remakes: bool = False  # a product keeps no cast copy, nor a norm's or an activation's result
 
     @property
-    def is_fused(self) -> bool:
-        """Of norms and activations, which fp32 leaves to PyTorch."""
-        return self.has_kernels and self.computed < _FP32
+    def fuses_attention(self) -> bool:
+        return isinstance(self.backend, FusedBackend) and self.computed <= _FP32
+
+    @property
+    def fuses_norms(self) -> bool:
+        """Activations go with them."""
+        return self.fuses_attention and self.on_cpu
 
 
 @dataclass(frozen=True)
@@ -39,40 +45,64 @@ class Activations:
 
     def peak(self) -> float:
         model, config = self.model, self.model.config
-        placement, stream = model.placement, _Stack(config, self)
+        placement, stream = model.placement, _Layer(config.layer(0), self)
         first = first_learning_layer(model)
-        blocks = [self._block(layer) for layer in placement.layers if layer >= first]
-        kept, passing = sum(blocks), stream.feed_forward_gradients()
+        blocks = [self._block(config.layer(index)) for index in placement.layers if index >= first]
+        kept = self._neighbors() if model.encoder or placement.receives_encoded else 0
+        inputs = len(blocks) * stream.width
+        if model.encoder:
+            specs = [config.encoder_layer(index) for index in range(config.encoder_num_layers)]
+            blocks += [self._neighbor_rows * self._encoder_block(spec) for spec in specs]
+            inputs += sum(self._neighbor_rows * _Layer(spec, self).width for spec in specs)
+            inputs += 2 * stream.width  # the encoder cuts one block in two
+        passing = stream.feed_forward_gradients()
         if config.activation_checkpointing:
-            kept = len(blocks) * stream.width * self.arithmetic.stored
+            kept += inputs * self.arithmetic.stored
             passing += max(blocks, default=0)
+        else:
+            kept += sum(blocks)
         passing = max(passing, stream.ring_scores(model.groups.context.size))
         tokens = self._tokens
         if placement.is_last:
-            kept, passing = kept + self._head(), max(passing, self._head_tile(tokens) / tokens)
+            kept += stream.final_norm + config.hidden_size * self.arithmetic.computed
+            passing = max(passing, self._loss_chunk() / tokens)
         alternates = self.count >= placement.stages
         in_flight = placement.stages - placement.stage if alternates else self.count
         return (
             tokens * (in_flight * kept + passing) + self._weight_copies(in_flight) + self._buffers()
         )
 
-    def _block(self, layer: int) -> float:
-        """For each token. The first cross-attention layer's includes the encoder."""
+    def _block(self, spec: LayerSpec) -> float:
+        """Return what a block of the decoder keeps for each token."""
         config = self.model.config
-        decoder, neighbor_tokens = _Stack(config, self), 2 * config.num_neighbors
+        layer, neighbor_tokens = _Layer(spec, self), 2 * config.num_neighbors
         ring = self.model.groups.context.size > 1
-        total = decoder.self_attention(0 if ring else config.sequence_length, is_masked=False)
-        total += decoder.feed_forward()
-        if layer in config.cross_attention_layers and config.match_attention:
-            total += decoder.match_attention(self._neighbor_rows, self._visits_matches_only)
-        elif layer in config.cross_attention_layers:
-            read = neighbor_tokens * config.chunk_size
-            total += decoder.cross_attention(read, neighbor_tokens, config.encoder_width)
-        if layer == min(config.cross_attention_layers, default=None):
-            total += self._neighbor_rows * self._encoder()
-            if config.match_bias or config.match_attention or config.copy_head:
-                total += neighbor_tokens * config.chunk_size * _INDEX
+        total = layer.self_attention(0 if ring else config.sequence_length, is_masked=False)
+        if spec.cross_attention == "match":
+            total += layer.match_attention(self._neighbor_rows, self._visits_matches_only)
+        elif spec.cross_attention:
+            total += layer.cross_attention(neighbor_tokens * config.chunk_size, neighbor_tokens)
+        return total + layer.feed_forward()
+
+    def _encoder_block(self, spec: LayerSpec) -> float:
+        """Return what a block of the encoder keeps for each token of a neighbour."""
+        config, layer = self.model.config, _Layer(spec, self)
+        total = layer.self_attention(2 * config.chunk_size, is_masked=True) + layer.feed_forward()
+        if spec.cross_attention:
+            total += layer.cross_attention(config.chunk_size, 1 / (2 * config.num_neighbors))
         return total
+
+    def _neighbors(self) -> float:
+        """Return what is kept of them outside the blocks, for each token of the text."""
+        config, sizes = self.model.config, self.arithmetic
+        row = config.encoder_width * (sizes.stored + sizes.computed)  # around the last norm
+        if config.encoder_width != config.hidden_size:
+            row += config.hidden_size * sizes.computed
+        total = self._neighbor_rows * row / self.model.groups.sequence.size
+        # A byte for each match length, and the copy head's candidates.
+        has_matches = config.match_bias or config.match_attention or config.copy_head
+        pair = has_matches + (2 + _INDEX if self.model.copy_head else 0)
+        return total + 2 * config.num_neighbors * config.chunk_size * pair
 
     @property
     def _neighbor_rows(self) -> float:
@@ -90,34 +120,15 @@ class Activations:
     def _tokens(self) -> int:
         return self.rows * self.model.config.sequence_length // self.model.groups.context.size
 
-    def _encoder(self) -> float:
-        """For each token of a neighbour."""
+    def _loss_chunk(self) -> int:
+        """Return what the loss holds at once: some logits, their gradient, and the table's."""
         config, sizes = self.model.config, self.arithmetic
-        split = self.model.groups.sequence.size
-        total = 2 * config.encoder_width * sizes.stored / split  # the last norm's input and output
-        if config.encoder_width != config.hidden_size:
-            total += config.hidden_size * sizes.computed / split
-        if config.encoder_num_layers:
-            own, size = _Stack(config.for_encoder(), self), config.chunk_size
-            layer = own.self_attention(2 * size, is_masked=True) + own.feed_forward()
-            cross = own.cross_attention(size, 1 / (2 * config.num_neighbors), config.hidden_size)
-            total += own.config.num_layers * layer + len(own.config.cross_attention_layers) * cross
-        return total
-
-    def _head(self) -> float:
-        """For each token, what the loss keeps."""
-        config, sizes = self.model.config, self.arithmetic
-        kept = _Stack(config, self).final_norm + config.hidden_size * sizes.computed
+        vocabulary = self.model.head.vocabulary.local_size
+        rows = min(self._tokens, sizes.backend.loss_rows(vocabulary))
+        row = 2 * vocabulary * (_FP32 if sizes.on_cpu else sizes.computed)
         if self.model.copy_head:
-            kept += 2 * config.num_neighbors * config.chunk_size * (3 * _INDEX + 4 * _FP32)
-        return kept
-
-    def _head_tile(self, tokens: int) -> int:
-        """What the loss's backward pass holds: two tiles of logits, and the table's gradient."""
-        height, width = CPU_TILE if self.arithmetic.on_cpu else GPU_TILE
-        rows = self.model.head.vocabulary.local_size
-        tile = min(height, tokens) * min(width, rows)
-        return (2 * tile + rows * self.model.config.hidden_size) * _FP32
+            row += 2 * config.num_neighbors * config.chunk_size * (3 * _INDEX + 6 * _FP32)
+        return rows * row + vocabulary * config.hidden_size * (sizes.stored + sizes.computed)
 
     def _weight_copies(self, in_flight: int) -> int:
         """Mixed precision casts the matrices anew for each micro-batch."""
@@ -139,20 +150,20 @@ class Activations:
         return self.count * units * self.arithmetic.stored
 
 
-class _Stack:
-    """Bytes for each token, in the sublayers of the decoder or of the encoder."""
+class _Layer:
+    """Bytes for each token, in the sublayers of one block."""
 
-    def __init__(self, config: RetroConfig, owner: Activations) -> None:
-        self.config, self._sizes, groups = config, owner.arithmetic, owner.model.groups
-        self._kv_heads = Sharding(groups.tensor, config.kv_heads).local_size
-        self._heads = self._kv_heads * config.num_heads // config.kv_heads
-        self._channels = Sharding(groups.tensor, config.ffn_width).local_size
+    def __init__(self, spec: LayerSpec, owner: Activations) -> None:
+        config, sizes, groups = owner.model.config, owner.arithmetic, owner.model.groups
+        self.config, self._spec, self._sizes = config, spec, sizes
+        self._kv_heads = Sharding(groups.tensor, spec.kv_heads).local_size
+        self._heads = self._kv_heads * spec.queries_per_key
+        self._channels = Sharding(groups.tensor, spec.ffn_size).local_size
         self._split = groups.sequence.size
-        self.width = config.hidden_size / self._split
-        sizes = self._sizes
-        is_unfused = config.norm == "rmsnorm" and sizes.on_cpu and not sizes.is_fused
+        self.width = spec.hidden_size / self._split
+        is_unfused = config.norm == "rmsnorm" and sizes.on_cpu and not sizes.fuses_norms
         self.final_norm = self.width * sizes.stored * (2 if is_unfused else 1)
-        is_narrow = sizes.is_fused and config.norm_placement != "post"
+        is_narrow = sizes.fuses_norms and config.norm_placement != "post"
         self.norm = self.width * sizes.computed if is_narrow else self.final_norm
 
     def _around_sublayer(self) -> float:
@@ -165,12 +176,12 @@ class _Stack:
     def _attention(self, vectors: float, keys: int, is_masked: bool, is_biased: bool) -> float:
         """`vectors` are its keys and values. There are also the queries and the output."""
         config, sizes = self.config, self._sizes
-        vectors += self._heads * (3 if is_masked and not sizes.has_kernels else 2)
-        total = self._around_sublayer() + vectors * config.head_width * sizes.computed
+        vectors += self._heads * (3 if is_masked and not sizes.fuses_attention else 2)
+        total = self._around_sublayer() + vectors * self._spec.head_size * sizes.computed
         if sizes.on_cpu and config.attention_dropout:
             total += 3 * self._heads * keys * _FP32
-        elif sizes.has_kernels:
-            total += is_biased * self._heads * keys * sizes.stored
+        elif sizes.fuses_attention:
+            total += (is_biased and sizes.on_cpu) * self._heads * keys * sizes.stored
         elif sizes.on_cpu and (is_biased or (is_masked and sizes.computed < _FP32)):
             total += self._heads * keys * sizes.computed
         return total + (self.norm if config.norm_placement == "normformer" else 0)
@@ -178,26 +189,28 @@ class _Stack:
     def self_attention(self, keys: int, is_masked: bool) -> float:
         return self._attention(2 * self._kv_heads, keys, is_masked, is_biased=False)
 
-    def cross_attention(self, keys: int, source_tokens: float, source_width: int) -> float:
-        sizes, config = self._sizes, self.config
-        vectors = source_tokens * (3 + config.shifted_keys) * self._kv_heads
-        is_cast = sizes.computed != sizes.stored and not sizes.remakes
-        source = is_cast * source_tokens * source_width * sizes.computed / self._split
-        return self._attention(vectors, keys, True, config.match_bias) + source
+    def cross_attention(self, keys: int, source_tokens: float) -> float:
+        config, is_chunked = self.config, self._spec.cross_attention == "chunked"
+        vectors = source_tokens * (3 + (is_chunked and config.shifted_keys)) * self._kv_heads
+        return self._attention(vectors, keys, True, is_chunked and config.match_bias)
 
     def match_attention(self, source_tokens: float, is_sparse: bool) -> float:
         """Matches are few, so the sparse form keeps little but its values."""
         sizes, config = self._sizes, self.config
         neighbor_tokens = 2 * config.num_neighbors
         vectors = self._heads + self._kv_heads * (source_tokens if is_sparse else neighbor_tokens)
-        total = self._around_sublayer() + vectors * config.head_width * sizes.computed
-        weights = 0 if is_sparse else self._heads * neighbor_tokens * config.chunk_size
+        total = self._around_sublayer() + vectors * self._spec.head_size * sizes.computed
+        if is_sparse:
+            return total
+        if not (sizes.on_cpu or config.attention_dropout):  # the two parts of the scores
+            return total + self._heads * (MAX_MATCH + 1 + neighbor_tokens) * _FP32
+        weights = self._heads * neighbor_tokens * config.chunk_size
         copies = 3 if config.attention_dropout else 1
         return total + weights * (_FP32 + copies * sizes.computed)
 
     def feed_forward(self) -> float:
         sizes = self._sizes
-        copies = (4 - sizes.is_fused if self.config.is_gated else 2) - sizes.remakes
+        copies = (4 - sizes.fuses_norms if self.config.is_gated else 2) - sizes.remakes
         inner = self._channels * copies * sizes.computed
         if self.config.norm_placement == "normformer":
             inner += 3 * self._channels * _FP32

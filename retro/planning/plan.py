@@ -5,14 +5,14 @@ from typing import Any
 
 from retro.config import OptimizerConfig, RunConfig
 from retro.errors import require
+from retro.model.flops import flops_per_token
 from retro.model.loading import outline
 from retro.model.retro import RetroModel
 from retro.model.retrofit import freeze_base
-from retro.ops.kernels import kernels_on
-from retro.ops.linear import OWN_BF16_IS_FASTEST
+from retro.ops.backends import BACKENDS, choose
+from retro.ops.backends.cpu.backend import OWN_BF16_IS_FASTEST
 from retro.parallel.groups import Group, Groups
 from retro.planning.activations import Activations, Arithmetic
-from retro.planning.flops import flops_per_token
 from retro.planning.hardware import hardware_of
 from retro.training.optimizer import parameter_groups
 
@@ -39,9 +39,9 @@ def plan(config: RunConfig) -> dict[str, Any]:
     data = layout.data_ranks(devices)
     rows, count = config.data.micro_batches(data, layout.pipeline)
     stored, computed = _PRECISIONS[precision]
-    has_kernels = on_cpu and kernels_on("cpu") is not None
-    remakes = has_kernels and precision.startswith("bf16") and OWN_BF16_IS_FASTEST
-    arithmetic = Arithmetic(stored, computed, on_cpu, has_kernels, remakes)
+    backend = choose("cpu") if on_cpu else "cuda"
+    remakes = backend == "cpu" and precision.startswith("bf16") and OWN_BF16_IS_FASTEST
+    arithmetic = Arithmetic(stored, computed, on_cpu, BACKENDS[backend], remakes)
 
     def outline_for(groups: Groups) -> RetroModel:
         model = outline(config.model, groups)

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.memory import activation_bytes, peak_bytes, tensor_bytes
 from retro import RetroConfig
 from retro.config import ParallelConfig
+from retro.model.flops import flops_per_token
 from retro.parallel.groups import initialize_groups
-from retro.planning.flops import flops_per_token
 from tests.helpers import MATCHES, lively_model, random_inputs, run_command
 from tests.ranks import on_ranks
 from tests.speed import USUAL_GC_THRESHOLD

@@ -137,10 +137,10 @@ class Backend:
         shapes = [(len(list(run)), length) for length, run in runs]
         sizes = [count * length for count, length in shapes]
         parts = (metadata.pack(x).split(sizes) for x in (query, key, value))
-        attended = [
-            _sdpa(*(x.unflatten(0, shape) for x in heads), None, params).flatten(0, 1)
-            for shape, *heads in zip(shapes, *parts, strict=True)
-        ]
+        attended = []
+        for shape, *heads in zip(shapes, *parts, strict=True):
+            query, key, value = (x.unflatten(0, shape) for x in heads)
+            attended.append(_sdpa(query, key, value, None, params).flatten(0, 1))
         return metadata.unpack(torch.cat(attended)) * (documents != PADDING)[..., None, None]
 
     def masked_attention(

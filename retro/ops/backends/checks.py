@@ -103,7 +103,7 @@ class _Cases:
         return _Case(
             partial(self._backend.causal_attention, metadata=metadata, params=params),
             partial(reference.attention, mask=mask, scale=params.scale),
-            self._heads(*2 * documents.shape[1:], size),
+            self._heads(documents.shape[1], documents.shape[1], size),
         )
 
     def masked_attention(self) -> Iterator[_Case]:
@@ -162,7 +162,7 @@ class _Cases:
         return _Case(
             lambda *heads: _OneBlock.apply(*heads, self._backend, mask),
             partial(reference.attention, mask=visible, attn_bias=bias, scale=_PARAMS.scale),
-            self._heads(*visible.shape[1:], 64),
+            self._heads(visible.shape[1], visible.shape[2], 64),
         )
 
     def rotary(self) -> Iterator[_Case]:
@@ -192,8 +192,8 @@ class _Cases:
         documents = np.zeros((2, 37), dtype=np.int64)
         metadata = PagedMetadata(tables, lengths - 1, lengths, documents, 16, self._device)
 
-        def plain(*tensors: Tensor) -> Tensor:
-            return reference.paged_attention(*tensors, *metadata.indexes, scale=_PARAMS.scale)
+        def plain(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            return reference.paged_attention(query, keys, values, *metadata.indexes, _PARAMS.scale)
 
         for size in (24, 128):
             yield _Case(

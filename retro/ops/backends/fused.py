@@ -98,14 +98,15 @@ class FusedBackend(Backend, ABC):
         metadata: PagedMetadata,
         params: AttentionParams,
     ) -> Tensor:
-        _, documents, _, _ = metadata.indexes
+        indexes = metadata.indexes
         if (
-            not (params.dropout or params.limits(documents.shape[1]) or needs_gradient(query))
+            not (
+                params.dropout or params.limits(indexes.documents.shape[1]) or needs_gradient(query)
+            )
             and heads_match(query, keys, values)
             and keys.stride(-1) == values.stride(-1) == 1
             and self.accepts("paged attention", query)
         ):
-            indexes = metadata.indexes
             return self.kernels.paged_attention(query, keys, values, *indexes, params.scale)
         return super().paged_attention(query, keys, values, metadata, params)
 

@@ -152,14 +152,16 @@ class CudaBackend(FusedBackend):
     def block_attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
-        kernel = self._block_kernel(query, mask, params) or super()
-        return kernel.block_attention(query, key, value, mask, params)
+        if kernel := self._block_kernel(query, mask, params):
+            return kernel.block_attention(query, key, value, mask, params)
+        return super().block_attention(query, key, value, mask, params)
 
     def block_attention_backward(
         self, grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
     ) -> list[Tensor]:
-        kernel = self._block_kernel(saved[0], mask, params) or super()
-        return kernel.block_attention_backward(grad, saved, mask, params)
+        if kernel := self._block_kernel(saved[0], mask, params):
+            return kernel.block_attention_backward(grad, saved, mask, params)
+        return super().block_attention_backward(grad, saved, mask, params)
 
     def _block_kernel(
         self, query: Tensor, mask: BlockMask, params: AttentionParams

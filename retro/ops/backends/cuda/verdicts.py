@@ -93,7 +93,9 @@ def _unable(operation: str, use: str, dtype: torch.dtype, error: str) -> Check:
     return Check(operation, use, UNCHECKED.kernel_name(operation, dtype), None, False, error)
 
 
-def _run_checks_apart(device: torch.device, dtype: torch.dtype, first: int) -> tuple[list[str], str]:
+def _run_checks_apart(
+    device: torch.device, dtype: torch.dtype, first: int
+) -> tuple[list[str], str]:
     """Return the lines that `report` prints in a new process, and why that may have ended early."""
     call = f"from {__name__} import report; report({str(device)!r}, {str(dtype)!r}, {first})"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

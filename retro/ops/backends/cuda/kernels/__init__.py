@@ -4,7 +4,10 @@ from retro.ops.backends.cuda.kernels.log_sum_exp import log_sum_exp, log_sum_exp
 from retro.ops.backends.cuda.kernels.paged_attention import paged_attention
 from retro.ops.backends.cuda.kernels.rotary import rotate
 from retro.ops.backends.cuda.kernels.softmax import softmax, softmax_backward
-from retro.ops.backends.cuda.kernels.window_attention import window_attention, window_attention_backward
+from retro.ops.backends.cuda.kernels.window_attention import (
+    window_attention,
+    window_attention_backward,
+)
 
 __all__ = [
     "log_sum_exp",

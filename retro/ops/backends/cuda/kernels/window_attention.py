@@ -240,10 +240,27 @@ def _window_attention(
         columns = run_from(start, span)
         is_key, scores = columns < keys, tl.zeros((height, span), tl.float32)
         if query is not None:
-            k = _load_rows(key + _offsets(key_strides, window, columns, kv_head), is_key, size, width)
+            k = _load_rows(
+                key + _offsets(key_strides, window, columns, kv_head), is_key, size, width
+            )
             scores = _dot(q, tl.trans(k)) * scale
-        scores = _biased(scores, length_bias, key_bias, mask, match, window, head, rows, columns, queries, keys, heads)
-        v = _load_rows(value + _offsets(value_strides, window, columns, kv_head), is_key, size, width)
+        scores = _biased(
+            scores,
+            length_bias,
+            key_bias,
+            mask,
+            match,
+            window,
+            head,
+            rows,
+            columns,
+            queries,
+            keys,
+            heads,
+        )
+        v = _load_rows(
+            value + _offsets(value_strides, window, columns, kv_head), is_key, size, width
+        )
         higher, total = fold(scores, peak, total)
         mixed = mixed * shifted_exp(peak, higher) + _dot(shifted_exp(scores, higher), v)
         peak = higher
@@ -301,10 +318,27 @@ def _window_attention_query_backward(
         columns = run_from(start, span)
         is_key, scores = columns < keys, tl.zeros((height, span), tl.float32)
         if query is not None:
-            k = _load_rows(key + _offsets(key_strides, window, columns, kv_head), is_key, size, width)
+            k = _load_rows(
+                key + _offsets(key_strides, window, columns, kv_head), is_key, size, width
+            )
             scores = _dot(q, tl.trans(k)) * scale
-        scores = _biased(scores, length_bias, key_bias, mask, match, window, head, rows, columns, queries, keys, heads)
-        v = _load_rows(value + _offsets(value_strides, window, columns, kv_head), is_key, size, width)
+        scores = _biased(
+            scores,
+            length_bias,
+            key_bias,
+            mask,
+            match,
+            window,
+            head,
+            rows,
+            columns,
+            queries,
+            keys,
+            heads,
+        )
+        v = _load_rows(
+            value + _offsets(value_strides, window, columns, kv_head), is_key, size, width
+        )
         weights = tl.exp(scores - log_total[:, None])
         score_grad = weights * (_dot(given, tl.trans(v)) - mean[:, None])
         if query is not None:
@@ -362,9 +396,24 @@ def _window_attention_key_backward(
             rows = run_from(start, height)
             is_query, scores = rows < queries, tl.zeros((height, span), tl.float32)
             if query is not None:
-                q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, width)
+                q = _load_rows(
+                    query + _offsets(query_strides, window, rows, head), is_query, size, width
+                )
                 scores = _dot(q, tl.trans(k)) * scale
-            scores = _biased(scores, length_bias, key_bias, mask, match, window, head, rows, columns, queries, keys, heads)
+            scores = _biased(
+                scores,
+                length_bias,
+                key_bias,
+                mask,
+                match,
+                window,
+                head,
+                rows,
+                columns,
+                queries,
+                keys,
+                heads,
+            )
             places = (window * queries + rows) * heads + head
             given = _load_rows(grad + places * size, is_query, size, width)
             weights = tl.exp(scores - tl.load(lse + places, is_query, other=0.0)[:, None])
