@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
@@ -18,6 +18,7 @@ from results import Figures, Samples, add_round
 
 # What the `retro` commands set for themselves.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
+ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 Entrants = dict[str, Callable[[], Figures]]
 
@@ -35,11 +36,13 @@ def alternate(entrants: Entrants, rounds: int, once: Sequence[str] = ()) -> Samp
     return samples
 
 
-def run(command: Sequence[object], tuned: bool = False) -> subprocess.CompletedProcess[str]:
-    """On the CPU, and with the default allocator unless `tuned`."""
+def run(
+    command: Sequence[object], tuned: bool = False, variables: Mapping[str, str] = ON_THE_CPU
+) -> subprocess.CompletedProcess[str]:
+    """Run `command` with further environment `variables`, and the default allocator unless `tuned`."""
     words = list(map(str, command))
     environment = {name: x for name, x in os.environ.items() if name not in TUNED_ALLOCATOR}
-    environment |= {"CUDA_VISIBLE_DEVICES": ""} | (TUNED_ALLOCATOR if tuned else {})
+    environment |= dict(variables) | (TUNED_ALLOCATOR if tuned else {})
     done = subprocess.run(
         words, input="", capture_output=True, text=True, errors="replace", env=environment
     )
@@ -48,9 +51,11 @@ def run(command: Sequence[object], tuned: bool = False) -> subprocess.CompletedP
     return done
 
 
-def json_from(command: Sequence[object], tuned: bool = False) -> Any:
+def json_from(
+    command: Sequence[object], tuned: bool = False, variables: Mapping[str, str] = ON_THE_CPU
+) -> Any:
     """The last line that `command` prints."""
-    return json.loads(run(command, tuned).stdout.strip().splitlines()[-1])
+    return json.loads(run(command, tuned, variables).stdout.strip().splitlines()[-1])
 
 
 def in_new_process(function: Callable[..., Any], *arguments: object, tuned: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """Ring attention on real processes, against dense attention."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -11,12 +12,16 @@ from retro import RetroError
 from retro.attention import ring_attention as ring
 from retro.cli.process import keep_freed_memory
 from retro.compat.paddlenlp import RingFlashAttention, get_chunk_id
-from retro.ops import reference
+from retro.ops import backends, reference
+from retro.ops.attention import AttentionParams
 from retro.ops.masks import PADDING
 from retro.parallel.groups import Group
+from tests import flash_stand_in
+from tests.helpers import needs_two_gpus
 from tests.ranks import on_ranks
 
 KINDS = ("plain", "causal", "masked")
+PARAMS = AttentionParams(scale=8**-0.5)
 
 
 def own_rows(length):
@@ -68,34 +73,53 @@ def paddle_errors(kind, local_length, size):
     return errors
 
 
-def check_documents_masks_and_grouped_heads(seed):
+def check_documents_masks_and_grouped_heads(seed, dtype=torch.float32):
     torch.manual_seed(seed)
     group, is_causal = Group.of(dist.group.WORLD), seed % 2 == 0
     length = 2 * group.size * (1 + seed)
     rows = own_rows(length)
-    query, grad = torch.randn(2, 3, length, 4, 8)
-    key, value = torch.randn(2, 3, length, 2, 8)
+    query, grad = torch.randn(2, 3, length, 4, 8).to(dtype)
+    key, value = torch.randn(2, 3, length, 2, 8).to(dtype)
     documents = (torch.rand(3, length) < 0.1).cumsum(1) % 3  # a document may come back
     documents[torch.rand(3, length) < 0.1 * (seed % 3)] = PADDING
     mask = torch.randn(3, 4, length, length)[:, :, rows] * (seed >= 4)
-    forbidden = (documents[:, rows, None] != documents[:, None]) | (documents == PADDING)[:, None]
-    forbidden |= (torch.arange(length) > rows[:, None]) & is_causal
-    options = {"documents": documents, "mask": mask if seed >= 4 else None, "is_causal": is_causal}
+    seen = (documents[:, rows, None] == documents[:, None]) & (documents != PADDING)[:, None]
+    seen &= (torch.arange(length) <= rows[:, None]) | (not is_causal)
+    options = {"documents": documents.cpu(), "attn_bias": mask.to(dtype) if seed >= 4 else None}
     actual = results(
-        lambda *qkv: ring.ring_attention(*qkv, group, **options),
+        lambda *qkv: ring.ring_attention(*qkv, group, PARAMS, is_causal=is_causal, **options),
         *(x[:, rows] for x in (query, key, value, grad)),
     )
     expected = dense_results(
-        lambda *qkv: reference.attention(*qkv, forbidden, mask), rows, query, key, value, grad
+        lambda *qkv: reference.attention(*qkv, seen, mask),
+        rows,
+        *(x.float() for x in (query, key, value, grad)),
     )
-    torch.testing.assert_close(actual, expected)
+    tolerances = {"atol": 1e-2, "rtol": 4e-3} if dtype == torch.float16 else {}
+    torch.testing.assert_close([x.float() for x in actual], expected, **tolerances)
     return seed
+
+
+def check_on_flash_attention():
+    """Return how many blocks went to its stand-in, and how many to any other kernel."""
+    flash_stand_in.install()
+    with (
+        mock.patch.dict(backends.BACKENDS, cpu=flash_stand_in.FLASH_ONLY),
+        torch.profiler.profile() as profile,
+        mock.patch.object(backends.Backend, "block_attention") as other,
+    ):
+        for seed in range(4):
+            check_documents_masks_and_grouped_heads(seed, torch.float16)
+    return sum(
+        x.name == "aten::_flash_attention_backward" for x in profile.events()
+    ), other.call_count
 
 
 def count_blocks(**options):
     x = torch.randn(1, 8, 1, 8)
-    with mock.patch.object(ring, "attend_block", wraps=ring.attend_block) as kernel:
-        ring.ring_attention(x, x, x, Group.of(dist.group.WORLD), **options)
+    backend = backends.backend_on("cpu")
+    with mock.patch.object(backend, "block_attention", wraps=backend.block_attention) as kernel:
+        ring.ring_attention(x, x, x, Group.of(dist.group.WORLD), PARAMS, **options)
     return kernel.call_count
 
 
@@ -106,6 +130,7 @@ def measure():
     return {
         **{kind: paddle_errors(kind, 1024, 128) for kind in KINDS},
         "agreed": [check_documents_masks_and_grouped_heads(seed) for seed in range(8)],
+        "flash": check_on_flash_attention(),
         "blocks": [
             count_blocks(is_causal=False),
             count_blocks(is_causal=True),
@@ -129,6 +154,24 @@ def test_documents_padding_masks_and_grouped_heads(ranks):
     assert [rank["agreed"] for rank in ranks] == [list(range(8))] * len(ranks)
 
 
+def test_the_cuda_back_end_gives_every_block_to_flash_attention(ranks):
+    assert all(on_flash >= 4 and not others for on_flash, others in (x["flash"] for x in ranks))
+
+
+def check_over_nccl():
+    torch.cuda.set_device(device := int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    with torch.device("cuda", device):
+        dtypes = torch.float32, torch.float16
+        return [check_documents_masks_and_grouped_heads(n, x) for x in dtypes for n in range(8)]
+
+
+@needs_two_gpus
+def test_the_ring_over_nccl():
+    count = min(4, torch.cuda.device_count())
+    assert on_ranks(count, check_over_nccl) == [2 * list(range(8))] * count
+
+
 def test_hidden_blocks_are_skipped_and_ranks_have_equal_work(ranks):
     count = len(ranks)
     assert [rank["blocks"] for rank in ranks] == [[4 * count, 2 * count + 1, 2]] * count
@@ -138,7 +181,7 @@ def mean_bf16_error():
     dist.init_process_group("gloo")
     torch.manual_seed(0)
     tensors, rows = torch.randn(4, 1, 256, 2, 32).bfloat16(), own_rows(256)
-    seen = torch.zeros(1, len(rows), 256, dtype=torch.bool)
+    seen = torch.ones(1, len(rows), 256, dtype=torch.bool)
     expected = dense_results(lambda *qkv: reference.attention(*qkv, seen), rows, *tensors.float())
     actual = results(RingFlashAttention.apply, *tensors[:, :, rows])
     return (torch.stack(actual) - torch.stack(expected)).abs().mean().item()
@@ -151,10 +194,10 @@ def test_the_error_in_bf16_does_not_grow_with_the_ranks():
 
 def test_one_process_needs_no_group():
     tensors = torch.randn(4, 2, 6, 2, 8)
-    forbidden = torch.ones(1, 6, 6).triu(1).bool()
+    seen = torch.ones(1, 6, 6).tril().bool()
     torch.testing.assert_close(
         results(lambda q, k, v: RingFlashAttention.apply(q=q, k=k, v=v, is_causal=True), *tensors),
-        results(lambda *qkv: reference.attention(*qkv, forbidden), *tensors),
+        results(lambda *qkv: reference.attention(*qkv, seen), *tensors),
     )
     assert [get_chunk_id(rank, 3) for rank in range(3)] == [(0, 5), (1, 4), (2, 3)]
 
@@ -164,7 +207,7 @@ def test_strided_inputs_and_rows_hidden_by_the_least_number():
     forbidden = torch.rand(2, 6, 6).mT < 0.3
     forbidden[0, 2] = True
     mask = forbidden[:, None] * torch.finfo(torch.float32).min
-    expected = results(lambda *qkv: reference.attention(*qkv, forbidden), *qkv, grad)
+    expected = results(lambda *qkv: reference.attention(*qkv, ~forbidden), *qkv, grad)
     actual = results(lambda *qkv: RingFlashAttention.apply(*qkv, None, mask), *qkv, grad)
     torch.testing.assert_close(actual, expected)
 

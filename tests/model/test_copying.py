@@ -9,6 +9,7 @@ import torch
 from retro import RetroConfig, RetroError, RetroModel
 from retro.attention.local import LocalContext, LocalNeighbors
 from retro.ops import reference
+from retro.ops.attention import AttentionMetadata
 from tests.helpers import (
     AIDS,
     MATCHES,
@@ -26,18 +27,24 @@ def match_length(text, neighbor, index):
     return min(8, len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))))
 
 
+def context_of(config, tokens, ids):
+    documents = torch.zeros_like(tokens)
+    context = LocalContext(config, AttentionMetadata.of(documents, documents.device))
+    context.neighbors = LocalNeighbors(config, tokens, documents, ids)
+    return context
+
+
 def setting(**options):
     model = lively_model(**options)
     tokens, ids = random_inputs(model.config, batch=1, high=4)
-    documents = torch.zeros_like(tokens)
-    neighbors = LocalNeighbors(model.config, tokens, documents, ids)
-    return model, tokens, ids, LocalContext(model.config, documents, neighbors)
+    return model, tokens, ids, context_of(model.config, tokens, ids)
 
 
 def test_the_copy_head_mixes_as_defined():
     model, tokens, ids, context = setting(copy_head=True)
     head, actual = model.copy_head, model(tokens, ids).logits[0].softmax(-1)
-    for position, hidden in enumerate(model.decode(tokens, context)[0]):
+    states, _ = model.run_layers(model.embed(tokens, context.positions), context)
+    for position, hidden in enumerate(model.norm(states)[0]):
         own = (model.embedding.weight @ hidden).softmax(-1)
         mixed, text = own.clone(), tokens[0, : position + 1].tolist()
         for neighbor in ids[0, (position + 1) // 4 - 1].tolist() if position >= 3 else []:
@@ -52,7 +59,7 @@ def test_cross_attention_shifts_keys_and_adds_the_match_bias():
     model, tokens, ids, context = setting(match_bias=True, shifted_keys=True)
     layer = model.layers[1].cross_attention
     x, encoded = torch.randn(1, 14, 16), torch.randn(3, 2, 8, 16)
-    actual = layer(x, context, encoded)[0]
+    actual = layer(x, context, context.neighbors.cross_states(encoded))[0]
     assert not actual[:3].any()
     for position in range(3, 14):
         chunk, slot = divmod(position - 3, 4)
@@ -66,7 +73,7 @@ def test_cross_attention_shifts_keys_and_adds_the_match_bias():
             reference.rotate(query, torch.tensor([3 + slot]), 4, 1e4),
             reference.rotate(key, torch.arange(8), 4, 1e4).view(1, 16, 4, 4),
             value.reshape(1, 16, 4, 4),
-            torch.zeros(1, 1, 16, dtype=torch.bool),
+            torch.ones(1, 1, 16, dtype=torch.bool),
             layer.match_bias[None, :, None, lengths],
         )
         torch.testing.assert_close(actual[position], layer.output(attended.flatten()))
@@ -77,8 +84,7 @@ def test_match_attention_reads_as_defined(is_table):
     model = lively_model(**MATCHES, num_kv_heads=2)
     tokens, ids = random_inputs(model.config, batch=1, high=5)
     ids[0, 1, 1, 5:] = PAD
-    documents, layer = torch.zeros_like(tokens), model.layers[1].cross_attention
-    neighbors = LocalNeighbors(model.config, tokens, documents, ids)
+    context, layer = context_of(model.config, tokens, ids), model.layers[1].cross_attention
     x, table = torch.randn(14, 16, requires_grad=True), torch.randn(23, 16, requires_grad=True)
 
     def read(position):
@@ -98,8 +104,8 @@ def test_match_attention_reads_as_defined(is_table):
     def with_gradients(y):
         return y, torch.autograd.grad(y.sin().sum(), [x, table, *layer.parameters()])
 
-    context = LocalContext(model.config, documents, neighbors)
-    actual = layer(x[None], context, table if is_table else table[ids[0]])[0]
+    encoded = context.neighbors.cross_states(table if is_table else table[ids[0]], is_table)
+    actual = layer(x[None], context, encoded)[0]
     expected = torch.stack([*torch.zeros(3, 16), *map(read, range(3, 14))])
     torch.testing.assert_close(with_gradients(actual), with_gradients(expected))
 

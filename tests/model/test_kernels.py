@@ -5,10 +5,11 @@ import gc
 import pytest
 import torch
 
-from retro.ops import kernels, linear
-from retro.ops.activation import activate
+from retro.ops import backends
+from retro.ops.backends.cpu import backend
 from tests.helpers import AIDS, MATCHES, lively_model, random_inputs
 
+CPU = backends.BACKENDS["cpu"]
 VARIANTS = [
     {},
     AIDS,
@@ -22,7 +23,7 @@ VARIANTS = [
 
 @pytest.fixture(params=[True, False], ids=["own products", "PyTorch's products"])
 def products(request, monkeypatch):
-    monkeypatch.setattr(linear, "OWN_BF16_IS_FASTEST", request.param)
+    monkeypatch.setattr(backend, "OWN_BF16_IS_FASTEST", request.param)
 
 
 def step(model, tokens, neighbors, autocast):
@@ -44,7 +45,7 @@ def test_bf16_is_as_close_to_fp64_as_on_the_reference_path(
     exact = step(model.double(), *inputs, autocast=False)
     model.to(torch.float32 if is_mixed else torch.bfloat16)
     fused = step(model, *inputs, is_mixed)
-    monkeypatch.setattr(kernels, "kernels_on", lambda device: None)
+    monkeypatch.setattr(backends, "choose", lambda device_type: "reference")
     plain = step(model, *inputs, is_mixed)
     assert fused.keys() == exact.keys()
     assert not torch.equal(fused["losses"], plain["losses"])
@@ -63,19 +64,19 @@ def test_a_product_has_just_the_gradients_that_are_wanted(frozen, products):
     tensors = [torch.randint(-3, 4, shape).float() for shape in [(2, 40, 9), (5, 9), (5,)]]
     leaves = [x.requires_grad_() for n, x in enumerate(tensors) if n not in frozen]
     with torch.autocast("cpu", torch.bfloat16):
-        ours = linear.linear(*tensors).relu_()
+        ours = CPU.linear(*tensors).relu_()
     exact = torch.nn.functional.linear(*tensors).relu()
     found = [(x.float(), *torch.autograd.grad(x.sum(), leaves)) for x in (ours, exact)]
     torch.testing.assert_close(*found, atol=0, rtol=0)
 
 
 def test_an_activation_is_remade_unless_it_has_been_changed(monkeypatch):
-    monkeypatch.setattr(linear, "OWN_BF16_IS_FASTEST", True)
+    monkeypatch.setattr(backend, "OWN_BF16_IS_FASTEST", True)
     x = torch.tensor([[-1.0, 3]], dtype=torch.bfloat16, requires_grad=True)
     weight = torch.ones(1, 2, dtype=torch.bfloat16, requires_grad=True)
     for factor in (1, 2):
-        inner = activate("relu", x)
-        result = linear.linear(inner if factor == 1 else inner.mul_(factor), weight)
+        inner = CPU.activate("relu", x)
+        result = CPU.linear(inner if factor == 1 else inner.mul_(factor), weight)
         memory = torch.multiprocessing.reductions.StorageWeakRef(inner.untyped_storage())
         del inner
         gc.collect(0)

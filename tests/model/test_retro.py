@@ -13,7 +13,6 @@ from tests.helpers import (
     awkward_inputs,
     gradients,
     lively_model,
-    needs_cuda,
     random_inputs,
     small_config,
 )
@@ -145,20 +144,6 @@ def test_it_compiles_as_one_graph(recompute):
         (actual.logits, gradients(actual.loss, model)),
         (expected.logits, gradients(expected.loss, model)),
     )
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-@pytest.mark.parametrize("mode", ["fp32", "autocast", "bfloat16", "float16"])
-def test_devices_and_precisions_agree(model, device, mode):
-    inputs = awkward_inputs(model.config)
-    loss = model(*inputs).loss
-    expected = torch.cat([grad.flatten() for grad in gradients(loss, model).values()])
-    model.to(device, getattr(torch, mode, torch.float32) if "16" in mode else torch.float32)
-    with torch.autocast(device, torch.bfloat16, enabled=mode == "autocast"):
-        lower = model(*(x.to(device) for x in inputs)).loss
-    actual = torch.cat([grad.flatten() for grad in gradients(lower, model).values()]).float().cpu()
-    assert lower.item() == pytest.approx(loss.item(), rel=0.02)
-    assert (actual - expected).norm() < 0.1 * expected.norm()
 
 
 CHANGES = {

@@ -6,11 +6,15 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retro.ops import activation, attention, causal, linear, norm, reference
+from retro.ops import reference
+from retro.ops.attention import AttentionMetadata, AttentionParams, MatchBias
+from retro.ops.backends import BACKENDS
+from retro.ops.backends.base import ACTIVATIONS
 from retro.ops.backends.cpu import kernels
 from retro.ops.masks import document_mask
-from retro.ops.softmax import softmax
 from tests.ops.comparing import DTYPES, assert_matches, strided
+
+CPU, PLAIN = BACKENDS["cpu"], BACKENDS["reference"]
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 seeds = st.integers(0, 2**31)
@@ -20,9 +24,6 @@ head_shapes = st.sampled_from([(1, 1, 1), (4, 2, 5), (2, 2, 64), (3, 1, 80)])
 
 @pytest.fixture(autouse=True)
 def kernels_on_three_threads(monkeypatch):
-    """Even in fp32, which an ordinary pass leaves to PyTorch."""
-    for module in (activation, linear, norm):
-        monkeypatch.setattr(module, "suits_cpu_kernels", lambda x: x.dtype != torch.float64)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     called, call = [], kernels.call
     monkeypatch.setattr(kernels, "call", lambda *words: (called.append(1), call(*words)))
@@ -42,15 +43,20 @@ def heads_of(seed, queries, keys, shape, dtype):
 def test_masked_attention(dtype, seed, queries, keys, shape, has_bias):
     tensors = heads_of(seed, queries, keys, shape, dtype)
     if has_bias:
-        tensors.append(torch.randn(1, shape[0], queries, keys, dtype=dtype))
+        tensors.append(torch.randn(shape[0], 9))
+    match = torch.randint(9, (2, queries, keys), dtype=torch.uint8)
     allowed = torch.rand(2, keys) < torch.tensor([[seed % 3 / 2], [0.7]])
     allowed[1, : keys // 3] = False
-    assert_matches(
-        lambda q, k, v, *bias: attention.attention(q, k, v, allowed, *bias),
-        lambda q, k, v, *bias: reference.attention(q, k, v, ~allowed[:, None], *bias),
-        *tensors,
-        least_scale=2,
-    )
+
+    def fused(query, key, value, table=None):
+        bias, params = MatchBias(table, match), AttentionParams(shape[2] ** -0.5)
+        return CPU.masked_attention(query, key, value, allowed, bias if has_bias else None, params)
+
+    def plain(query, key, value, table=None):
+        bias = table[:, match.long()].transpose(0, 1) if has_bias else None
+        return reference.attention(query, key, value, allowed[:, None], bias)
+
+    assert_matches(fused, plain, *tensors, least_scale=2)
 
 
 @given(seeds, lengths, head_shapes)
@@ -59,8 +65,9 @@ def test_causal_attention(dtype, seed, length, shape):
     documents = (torch.rand(2, length) < 0.02).cumsum(1)
     documents[0] = documents[0] % 2 << 32  # they come back, and differ only in their upper bits
     documents[torch.rand(2, length) < 0.1] = -1
+    metadata = AttentionMetadata.of(documents, documents.device)
     assert_matches(
-        lambda *heads: causal.causal_attention(*heads, documents, trains=True),
+        lambda *heads: CPU.causal_attention(*heads, metadata, AttentionParams(shape[2] ** -0.5)),
         lambda *heads: reference.attention(*heads, document_mask(documents)),
         *tensors,
         least_scale=2,
@@ -70,8 +77,8 @@ def test_causal_attention(dtype, seed, length, shape):
 def test_attention_over_many_keys(dtype):
     allowed = torch.rand(2, 4097) < 0.9
     assert_matches(
-        lambda *heads: attention.attention(*heads, allowed),
-        lambda *heads: reference.attention(*heads, ~allowed[:, None]),
+        lambda *heads: CPU.masked_attention(*heads, allowed, None, AttentionParams(0.25)),
+        lambda *heads: reference.attention(*heads, allowed[:, None]),
         *heads_of(0, 70, 4097, (2, 1, 16), dtype),
     )
 
@@ -81,7 +88,7 @@ def test_linear(dtype, seed, rows, inputs, outputs, has_bias):
     torch.manual_seed(seed)
     shapes = [(1, rows, inputs), (outputs, inputs), (outputs,)][: 2 + has_bias]
     x, *weights = (torch.randn(shape, dtype=dtype) for shape in shapes)
-    assert_matches(linear.linear, F.linear, strided(x), *weights, gradients=False, least_scale=2)
+    assert_matches(CPU.linear, F.linear, strided(x), *weights, gradients=False, least_scale=2)
 
 
 def test_a_softmax_too_large_for_the_cache(dtype):
@@ -89,7 +96,7 @@ def test_a_softmax_too_large_for_the_cache(dtype):
     found = []
     for heads in (1, 3400):
         scores = rows.expand(1, heads, 5, -1).requires_grad_()
-        weights = softmax(scores, 0.5, causal=True)
+        weights = CPU.softmax(scores, 0.5, causal=True)
         found.append([weights, *torch.autograd.grad(weights, scores, direction.expand_as(scores))])
     assert all((small == large).all() for small, large in zip(*found, strict=True))
 
@@ -108,7 +115,7 @@ def test_product(dtype, seed, rows, depth, columns, stored):
     a, b = draw(seed, rows, depth), draw(seed // 3, depth, columns)
     bias, sums = draw(0, 1, columns)[0], torch.empty(rows) if seed % 2 else None
     exact = (a.double() @ b.double() + bias).to(dtype)
-    assert torch.equal(kernels.product(a, b, bias, dtype, dtype, sums), exact)
+    assert torch.equal(kernels.matmul(a, b, bias, dtype, dtype, sums), exact)
     assert sums is None or torch.equal(sums, a.float().sum(1))
 
 
@@ -121,19 +128,17 @@ def test_norm(dtype, shape, centred):
     def by(function):
         return lambda x, weight, bias=None: function(x, weight, bias, centred, 1e-2)
 
-    assert_matches(by(norm.norm), by(reference.norm), x, *weights)
+    assert_matches(by(CPU.norm), by(PLAIN.norm), x, *weights)
 
 
-@pytest.mark.parametrize("kind", reference.ACTIVATIONS)
+@pytest.mark.parametrize("kind", ACTIVATIONS)
 @pytest.mark.parametrize("is_gated", [True, False])
 def test_activation(dtype, kind, is_gated):
     x, up = 2 * torch.randn(2, 301, 131, dtype=dtype)
     assert_matches(
-        lambda *tensors: activation.activate(kind, *tensors),
-        lambda *tensors: reference.activate(kind, *tensors),
+        lambda *tensors: CPU.activate(kind, *tensors),
+        lambda *tensors: PLAIN.activate(kind, *tensors),
         *[strided(x), up][: 1 + is_gated],
     )
     far = torch.tensor([-200, -90, 0, 90, 200, torch.nan], dtype=dtype)
-    torch.testing.assert_close(
-        activation.activate(kind, far), reference.activate(kind, far), equal_nan=True
-    )
+    torch.testing.assert_close(CPU.activate(kind, far), PLAIN.activate(kind, far), equal_nan=True)

@@ -4,22 +4,18 @@ from retro.ops import masks
 
 
 def allowed_keys(mask):
-    return [{key for key, forbidden in enumerate(row) if not forbidden} for row in mask.tolist()]
+    return [{key for key, is_seen in enumerate(row) if is_seen} for row in mask.tolist()]
 
 
-def test_padding_mask_entry_by_entry():
-    queries, keys = torch.tensor([[1, 0, 1]]).bool(), torch.tensor([[1, 1, 0, 1]]).bool()
-    assert masks.padding_mask(queries, keys).int().tolist() == [
-        [[0, 0, 1, 0], [1, 1, 1, 1], [0, 0, 1, 0]]
-    ]
+def test_same_document_entry_by_entry():
+    queries, keys = torch.tensor([[0, -1, 1]]), torch.tensor([[0, 1, -1, 1]])
+    assert allowed_keys(masks.same_document(queries, keys)[0]) == [{0}, set(), {1, 3}]
 
 
-def test_causal_mask_entry_by_entry():
-    real = torch.tensor([[1, 1, 0, 1], [0, 1, 1, 1]]).bool()
-    assert masks.causal_mask(real, real).int().tolist() == [
-        [[0, 1, 1, 1], [0, 0, 1, 1], [1, 1, 1, 1], [0, 0, 1, 0]],
-        [[1, 1, 1, 1], [1, 0, 1, 1], [1, 0, 0, 1], [1, 0, 0, 0]],
-    ]
+def test_a_sliding_window_counts_only_the_documents_own_tokens():
+    documents = torch.tensor([[0, 0, -1, 0, 0, 1]])
+    expected = [{0}, {0, 1}, set(), {1, 3}, {3, 4}, {5}]
+    assert allowed_keys(masks.document_mask(documents, window=2)[0]) == expected
 
 
 def test_an_end_of_text_token_belongs_to_the_document_that_it_ends():

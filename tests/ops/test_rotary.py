@@ -3,7 +3,10 @@ import torch
 
 from retro import RetroConfig
 from retro.ops import reference
-from retro.ops.rotary import rotate, rotation_for
+from retro.ops.backends.base import Backend
+from retro.ops.rotary import rotation_for
+
+rotate = Backend().rotate
 
 
 def rotation_at(positions, width, base):

@@ -4,12 +4,14 @@ import inspect
 import json
 import os
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from retro.ops.kernels import Kernels
+from retro.ops.backends.cuda import windows
+from retro.ops.backends.fused import Kernels
 from tests.helpers import ROOT, needs_cuda, run_python
 
 triton = pytest.importorskip("triton")
@@ -18,9 +20,15 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from retro.ops.backends.cuda import kernels  # noqa: E402
 
-KERNELS = {f"_{name}" for name in kernels.__all__ if name != "NAME"}
+KERNELS = {f"_{name}" for name in kernels.__all__} - {"_window_attention_backward"}
+KERNELS |= {"_window_attention_query_backward", "_window_attention_key_backward"}
 ON_CUDA = f"skipif(reason='{needs_cuda.kwargs['reason']}')"
-H100_SHARED_MEMORY = 227 * 1024
+LEAST_SHARED_MEMORY = 99 * 1024  # of any card from Ampere on
+INTERPRETED_TESTS = (
+    "tests/ops/test_fused.py",
+    "tests/ops/test_fused_attention.py",
+    "tests/model/test_devices.py::test_a_model_on_its_devices_kernels_equals_the_reference",
+)
 
 # Triton decides whether to interpret as it is imported, so the tests need a process of their own.
 RUN_FUSED_TESTS = """
@@ -39,24 +47,15 @@ class Outcomes:
         outcomes.add(report.outcome)
 
 KernelInterface.__getitem__ = noting_launcher
-status = pytest.main(["tests/ops/test_fused.py", "-q", "-m", sys.argv[1]], [Outcomes()])
+status = pytest.main(["-q", *sys.argv[1:]], [Outcomes()])
 print(json.dumps([sorted(launched), sorted(outcomes)]))
 sys.exit(status)
 """
 
 
-def check_fused_tests(selection, **variables):
-    environment = os.environ | {"RETRO_KERNELS": "triton"} | variables
-    result = run_python("-c", RUN_FUSED_TESTS, selection, cwd=ROOT, env=environment)
-    assert result.status == 0, result.stdout + result.stderr
-    launched, outcomes = json.loads(result.stdout.splitlines()[-1])
-    assert outcomes == ["passed"], result.stdout
-    assert set(launched) >= KERNELS
-
-
 def test_the_functions_are_those_of_the_protocol():
     methods = {name: x for name, x in vars(Kernels).items() if not name.startswith("_")}
-    assert {*methods, "NAME"} == {*kernels.__all__}
+    assert len(methods) == 6
     for name, method in methods.items():
         assert inspect.signature(getattr(kernels, name)) == inspect.signature(
             method.__get__(kernels)
@@ -64,12 +63,13 @@ def test_the_functions_are_those_of_the_protocol():
 
 
 def test_the_kernels_equal_the_references_in_the_interpreter():
-    check_fused_tests(f"not {ON_CUDA}", TRITON_INTERPRET="1")
-
-
-@needs_cuda
-def test_the_kernels_equal_the_references_on_cuda():
-    check_fused_tests(ON_CUDA, TRITON_INTERPRET="0")
+    environment = os.environ | {"RETRO_KERNELS": "triton", "TRITON_INTERPRET": "1"}
+    words = ("-c", RUN_FUSED_TESTS, *INTERPRETED_TESTS, "-m", f"not {ON_CUDA}")
+    result = run_python(*words, cwd=ROOT, env=environment)
+    assert result.status == 0, result.stdout + result.stderr
+    launched, outcomes = json.loads(result.stdout.splitlines()[-1])
+    assert outcomes == ["passed"], result.stdout
+    assert set(launched) >= KERNELS
 
 
 @pytest.fixture
@@ -93,14 +93,27 @@ def compiled(monkeypatch):
 def launch_every_kernel(dtype, length, masked):
     """Triton compiles apart for each flag, and for sizes and strides of 1 or multiples of 16."""
     x, table = torch.zeros(2, 3, 4, length, dtype=dtype), torch.zeros(1, 3, length // 4 * 2)
-    forbidden = torch.zeros(length, dtype=torch.bool).expand(x.shape) if masked else None
-    kernels.softmax(x, 0.5, forbidden, causal=masked)
+    mask = torch.zeros(length, dtype=torch.bool).expand(x.shape) if masked else None
+    kernels.softmax(x, 0.5, mask, causal=masked)
     kernels.softmax_backward(x, x, 0.5)
     kernels.rotate(x, table, table, backward=masked)
     kernels.log_sum_exp(x[0, 0])
     kernels.log_sum_exp_backward(x[0, 0], torch.zeros(4), torch.zeros(4))
     indexes, cache = torch.zeros(3, 3, dtype=torch.int64), x[:, :, :2]
-    kernels.paged_attention(x[0], cache, cache, indexes, indexes, indexes[0], indexes[0])
+    kernels.paged_attention(x[0], cache, cache, indexes, indexes, indexes[0], indexes[0], 0.5)
+    launch_window_attention("biased" if masked else "encoder", dtype, 1 + length, length)
+
+
+def launch_window_attention(kind, dtype, tokens, size):
+    query, key, value = (torch.zeros(2, tokens, heads, size, dtype=dtype) for heads in (4, 2, 2))
+    by_length, by_key = torch.zeros(2, tokens, 4, 9), torch.zeros(2, 4, tokens)
+    mask, match = torch.ones(2, tokens).bool(), torch.zeros(2, tokens, tokens, dtype=torch.uint8)
+    inputs = {
+        "encoder": (query, key, value.requires_grad_(), None, None, mask, None),
+        "biased": (query, key, value, by_length, None, mask, match),
+        "match": (None, None, value, by_length, by_key, None, match),
+    }[kind]
+    windows.attention(*inputs, 0.5)[0].sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -111,11 +124,26 @@ def launch_every_kernel(dtype, length, masked):
 def test_every_kernel_compiles_for_an_h100(compiled, dtype, length, masked):
     launch_every_kernel(dtype, length, masked)
     assert {kernel.name for kernel in compiled} == KERNELS
+    check_code(compiled)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("encoder", 64), ("biased", 64), ("match", 32)])
+def test_the_presets_window_attention_fits_in_the_registers(compiled, kind, size, tmp_path):
+    launch_window_attention(kind, torch.bfloat16, 128, size)
+    assert len(compiled) == 3
+    check_code(compiled)
+    for kernel in compiled:
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        words = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+        assert re.search(r"STACK:0 .*LOCAL:0 ", subprocess.check_output(words, text=True))
+
+
+def check_code(compiled):
     for kernel in compiled:
         assert kernel.asm["cubin"].startswith(b"\x7fELF")
         assert ".target sm_90" in kernel.asm["ptx"]
         assert f".entry {kernel.name}(" in kernel.asm["ptx"]
-        assert kernel.metadata.shared <= H100_SHARED_MEMORY
+        assert kernel.metadata.shared <= LEAST_SHARED_MEMORY
         # No sum is taken in half precision, and no offset in 32 bits.
         assert not re.search(r"arith\.addf .*[ x]b?f16\b", kernel.asm["ttir"])
         assert not re.search(r"tt\.addptr .*[ x]i32\b", kernel.asm["ttir"])
@@ -129,6 +157,8 @@ def test_inputs_without_rows_launch_nothing(compiled):
     logits, query, indexes = x[:, 0, 0], x[:, 0], torch.zeros(0, 3, dtype=torch.int64)
     assert kernels.log_sum_exp(logits).shape == (0,)
     kernels.log_sum_exp_backward(logits, logits[:, 0], logits[:, 0])
-    attended = kernels.paged_attention(query, x, x, indexes, indexes, indexes[:, 0], indexes[:, 0])
+    attended = kernels.paged_attention(
+        query, x, x, indexes, indexes, indexes[:, 0], indexes[:, 0], 1
+    )
     assert attended.shape == query.shape
     assert compiled == []

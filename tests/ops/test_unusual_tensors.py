@@ -10,21 +10,21 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from retro.ops import reference
-from retro.ops.activation import activate
-from retro.ops.linear import linear
-from retro.ops.paged_attention import PagedAttention
-from retro.ops.rotary import rotary_angles, rotate, rotation_by
-from retro.ops.softmax import softmax
+from retro.ops.attention import AttentionParams
+from retro.ops.backends import BACKENDS
+from retro.ops.paged import PagedMetadata
+from retro.ops.rotary import rotary_angles, rotation_by
 
+CPU, PLAIN = BACKENDS["cpu"], BACKENDS["reference"]
 ROTATION = rotation_by(rotary_angles(torch.arange(5)[:, None], 4, 1e4).repeat(1, 1, 2))
 
 
 def fused(x):
-    return softmax(rotate(x, ROTATION), 0.5, causal=True)
+    return CPU.softmax(CPU.rotate(x, ROTATION), 0.5, causal=True)
 
 
 def plain(x):
-    return reference.softmax(reference.rotate(x, torch.arange(5), 4, 1e4), 0.5, None, True)
+    return PLAIN.softmax(reference.rotate(x, torch.arange(5), 4, 1e4), 0.5, None, True)
 
 
 def forward_derivative(function, x):
@@ -67,21 +67,21 @@ def test_fake_tensors_reach_no_kernel():
         weight = torch.randn(7, 6)
         assert fused(torch.randn(2, 5, 3, 6)).fake_mode is mode
     with torch.inference_mode():
-        assert linear(torch.randn(2, 6), weight).fake_mode is mode
+        assert CPU.linear(torch.randn(2, 6), weight).fake_mode is mode
 
 
 def test_an_activation_takes_a_column_and_can_be_saved():
     x = torch.randn(1, 6).bfloat16().T.requires_grad_()
-    torch.save(activate("relu", x), file := io.BytesIO())
+    torch.save(CPU.activate("relu", x), file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue())), x.relu())
 
 
 def test_a_cache_with_the_wrong_heads_is_refused_or_broadcast():
     layout = np.array([[0, 1]]), np.array([0]), np.array([2]), np.zeros((1, 2), int)
-    paged, x = PagedAttention(*layout, 1, torch.device("cpu")), torch.randn(2, 4, 8)
+    paged, x = PagedMetadata(*layout, 1, torch.device("cpu")), torch.randn(2, 4, 8)
 
     def attend(key, value):
-        return paged(x, key, value, (key[:, None].clone(), value[:, None].clone()))
+        return CPU.paged_attention(x, key[:, None], value[:, None], paged, AttentionParams(0.3))
 
     for heads in (3, 0):
         with pytest.raises((RuntimeError, ZeroDivisionError)):

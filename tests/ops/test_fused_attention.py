@@ -1,0 +1,95 @@
+"""The attention of training, on each device's own back end, against the reference in fp64."""
+
+import os
+
+import pytest
+import torch
+
+from retro.ops import reference
+from retro.ops.attention import AttentionMetadata, AttentionParams, MatchBias
+from retro.ops.backends import backend_on
+from retro.ops.masks import PADDING, document_mask
+from tests import flash_stand_in
+from tests.helpers import needs_cuda
+from tests.ops.comparing import DTYPES, assert_matches, strided
+
+# Triton's interpreter cannot multiply matrices in bf16.
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+TESTED_DTYPES = [x for x in DTYPES if not (IS_INTERPRETED and x == torch.bfloat16)]
+PARAMS = AttentionParams(scale=0.2)
+
+pytestmark = [
+    pytest.mark.parametrize("dtype", TESTED_DTYPES, ids=str),
+    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)]),
+]
+
+
+def draw_heads(queries, keys, heads, kv_heads, size, dtype, device):
+    query = torch.randn(2, queries, heads, size, dtype=dtype, device=device)
+    return query, *torch.randn(2, keys, kv_heads, 2, size, dtype=dtype, device=device).unbind(3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "has_bias"),
+    [
+        ((1, 1, 1, 1, 1), True),
+        ((5, 19, 4, 2, 5), False),
+        ((70, 130, 2, 1, 64), True),
+        ((66, 40, 1, 1, 128), False),
+    ],
+)
+def test_masked_attention(shape, has_bias, dtype, device):
+    queries, keys, heads, _, size = shape
+    query, key, value = draw_heads(*shape, dtype, device)
+    mask = torch.rand(2, keys, device=device) < 0.7
+    mask[0], mask[1, : keys * 2 // 3], mask[1, -1] = False, False, True
+    match = torch.randint(9, (2, queries, keys), dtype=torch.uint8, device=device)
+
+    def fused(query, key, value, table=None):
+        bias = MatchBias(table, match) if has_bias else None
+        return backend_on(device).masked_attention(query, key, value, mask, bias, PARAMS)
+
+    def plain(query, key, value, table=None):
+        bias = table[:, match.long()].transpose(0, 1) if has_bias else None
+        return reference.attention(query, key, value, mask[:, None], bias, PARAMS.scale)
+
+    tables = [torch.randn(heads, 9, device=device)] * has_bias
+    query = strided(query) if size == 5 else query
+    assert_matches(fused, plain, query, key, value, *tables, least_scale=2)
+
+
+@pytest.mark.parametrize(
+    ("slots", "neighbors", "length", "heads", "kv_heads", "size"),
+    [(1, 1, 2, 1, 1, 3), (16, 5, 32, 4, 2, 32), (70, 2, 9, 2, 2, 64)],
+)
+def test_match_attention(slots, neighbors, length, heads, kv_heads, size, dtype, device):
+    match = torch.randint(9, (2, slots, neighbors * length), dtype=torch.uint8, device=device)
+    match *= torch.rand(match.shape, device=device) < 0.3
+    match[0, 0] = 0
+    assert_matches(
+        lambda value, *scores: backend_on(device).match_attention(*scores, match, value, PARAMS),
+        lambda value, *scores: reference.match_attention(*scores, match, value),
+        torch.randn(2, neighbors * length, kv_heads, size, dtype=dtype, device=device),
+        3 * torch.randn(2, slots, heads, 8, device=device),
+        3 * torch.randn(2, neighbors, heads, device=device),
+        least_scale=2,
+    )
+
+
+@pytest.mark.parametrize("window", [None, 1, 40])
+@pytest.mark.parametrize("is_in_order", [True, False])
+@pytest.mark.parametrize("shape", [(4, 2, 64), (3, 3, 24), (2, 1, 5)])
+def test_causal_attention(shape, is_in_order, window, dtype, device):
+    flash_stand_in.install()
+    documents = (torch.rand(2, 300) < 0.02).cumsum(1)
+    documents[0, :7] = documents[1, 250:] = PADDING
+    if not is_in_order:
+        documents = (documents % 2).where(torch.rand(2, 300) < 0.9, PADDING)
+    metadata = AttentionMetadata.of(documents, torch.device(device))
+    params, mask = PARAMS._replace(window=window), document_mask(metadata.documents, window)
+    assert_matches(
+        lambda *heads: backend_on(device).causal_attention(*heads, metadata, params),
+        lambda *heads: reference.attention(*heads, mask, scale=params.scale),
+        *draw_heads(300, 300, *shape, dtype, device),
+        least_scale=2,
+    )

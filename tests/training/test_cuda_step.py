@@ -1,0 +1,179 @@
+"""Steps of `retro train` on the CUDA back end. Without a GPU, the tensors are `meta` ones.
+
+Those have shapes and no values, so anything that reads one back to the host raises an error.
+"""
+
+import inspect
+from collections import Counter
+from functools import cache, partial
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.accelerators import CPUAccelerator
+from pytorch_lightning.strategies import SingleDeviceStrategy
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._library.custom_ops import OPDEFS
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from retro.config import DatabaseConfig
+from retro.data.corpus import Corpus
+from retro.model import stack
+from retro.ops import backends
+from retro.retrieval.prepare import prepare
+from retro.tokenizer import load_tokenizer
+from tests.helpers import documents, needs_cuda, run_command
+from tests.hugging_face import save_with_tokenizer
+
+triton = pytest.importorskip("triton")
+
+STEPS, ROWS, CHUNK_SIZE = 3, 2, 64
+# Each has so many kinds of block, of which the one with the encoder's call counts twice.
+GRAPHS = {"paper_172m": 6, "small": 5, "tiny": 3, "retrofit": 3}
+pytestmark = pytest.mark.parametrize("preset", GRAPHS)
+
+
+class EnoughError(Exception):
+    """Ends a run before it logs or saves, which do read from the device."""
+
+
+class Steps(pl.Callback):
+    def __init__(self, after_step):
+        self.after_step, self.document_starts = after_step, set()
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.config = module.config
+        self.document_starts.add(str((batch.inputs["input_ids"] == self.config.eos_id).nonzero()))
+        if batch_idx % 2:
+            self.after_step(trainer.global_step)
+        if trainer.global_step == STEPS:
+            raise EnoughError
+
+
+class MetaAccelerator(CPUAccelerator):
+    def setup_device(self, device):
+        pass
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return save_with_tokenizer(
+        tmp_path_factory.mktemp("base"), head_dim=8, max_position_embeddings=512
+    )
+
+
+@pytest.fixture(scope="module")
+def long_chunks(base, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    for name, text in documents(300):
+        (folder / name).write_text(text)
+    settings, out = DatabaseConfig(chunk_size=CHUNK_SIZE), tmp_path_factory.mktemp("built") / "db"
+    return prepare(Corpus((folder,)), out, settings, load_tokenizer(base)).path
+
+
+@pytest.fixture
+def take_steps(preset, base, long_chunks, tmp_path, monkeypatch):
+    """Run steps of two micro-batches each, and return the model's config."""
+
+    def run(device, *overrides, after_step=lambda step: None):
+        steps, make_trainer = Steps(after_step), pl.Trainer.__init__
+
+        def with_steps(trainer, **arguments):
+            arguments["callbacks"].append(steps)
+            if device == "meta":
+                arguments |= {
+                    "accelerator": MetaAccelerator(),
+                    "strategy": SingleDeviceStrategy(device),
+                }
+            make_trainer(trainer, **arguments)
+
+        with_steps.__signature__ = inspect.signature(make_trainer)
+        monkeypatch.setattr(pl.Trainer, "__init__", with_steps)
+        if device == "meta":  # which has no autocast, and no fused optimizer
+            overrides += ("trainer.precision=bf16-true",)
+            monkeypatch.setattr(backends, "choose", lambda device_type: "unchecked cuda")
+            monkeypatch.setattr("torch.optim.adam._device_dtype_check_for_fused", lambda *x: None)
+            monkeypatch.setattr("retro.training.module.peak_flops", lambda *x: 1.0)
+        words = ("retrofit", base) if preset == "retrofit" else ("train", f"model={preset}")
+        sizes = (f"data.global_batch_size={2 * ROWS}", f"data.micro_batch_size={ROWS}")
+        with pytest.raises(EnoughError):
+            print(run_command(*words, *sizes, *overrides, "--db", long_chunks, "--out", tmp_path))
+        assert len(steps.document_starts) > STEPS
+        return steps.config
+
+    return run
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Count Triton's launches, in place of making them."""
+    counts = Counter()
+
+    def launcher(kernel, grid):
+        return lambda *arguments, **constants: counts.update([kernel.fn.__name__])
+
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", launcher)
+    return counts
+
+
+class Watcher(TorchDispatchMode):
+    """Notes each operator and each floating-point result's shape, also within our own operators."""
+
+    sees_kernels = True
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.shapes = Counter(), set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "retro":  # whose fake form would hide what it does
+            with self:
+                return OPDEFS[operator._name]._init_fn(*arguments, **options or {})
+        result = operator(*arguments, **options or {})
+        self.calls[operator._opname] += 1
+        tensors = (x for x in tree_leaves(result) if torch.is_tensor(x) and x.is_floating_point())
+        self.shapes.update(x.shape for x in tensors)
+        return result
+
+
+def test_a_step_runs_on_fused_kernels_and_reads_nothing_back(take_steps, launched):
+    with Watcher() as watcher:
+        config = take_steps("meta", "compile=false")
+    passes, encoder = 2 * STEPS, config.encoder_num_layers
+    windows = len(config.cross_attention_layers) + encoder + bool(encoder)
+    assert watcher.calls["_flash_attention_forward"] == passes * config.num_layers
+    assert launched["_window_attention"] == passes * windows
+    assert launched["_window_attention_key_backward"] == passes * windows
+    assert launched["_log_sum_exp_backward"] == passes
+    assert not [name for name in watcher.calls if "softmax" in name or "bmm" in name]
+    pairs = ROWS * config.sequence_length * config.num_neighbors * 2 * CHUNK_SIZE
+    assert not [
+        x
+        for x in watcher.shapes
+        if len(x) > 3 and x.numel() == pairs * config.num_heads and x[-1] != config.head_width
+    ]
+
+
+def test_blocks_compile_whole_and_other_batches_reuse_them(
+    take_steps, launched, preset, monkeypatch
+):
+    torch.compiler.reset()
+    compiler, counts = CompileCounterWithBackend("aot_eager"), []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
+    monkeypatch.setattr(stack, "_compiled_run", cache(stack._compiled_run.__wrapped__))
+    take_steps("meta", "compile=true", after_step=lambda step: counts.append(compiler.frame_count))
+    assert counts == [GRAPHS[preset]] * STEPS
+    called = {str(node.target) for graph in compiler.graphs for node in graph.graph.nodes}
+    assert {"retro.flash_attention.default", "retro.window_attention.default"} <= called
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_step_never_waits_for_the_gpu(take_steps):
+    try:
+        take_steps(
+            "cuda", "compile=false", after_step=lambda _: torch.cuda.set_sync_debug_mode("error")
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
