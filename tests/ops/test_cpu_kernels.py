@@ -56,7 +56,8 @@ def test_masked_attention(dtype, seed, queries, keys, shape, has_bias):
         bias = table[:, match.long()].transpose(0, 1) if has_bias else None
         return reference.attention(query, key, value, allowed[:, None], bias)
 
-    assert_matches(fused, plain, *tensors, least_scale=2)
+    # With one key, the scores' gradient is the difference of two equal sums over a head.
+    assert_matches(fused, plain, *tensors, least_scale=max(2, shape[2] ** 0.5 / 2))
 
 
 @given(seeds, lengths, head_shapes)

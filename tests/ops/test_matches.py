@@ -46,4 +46,4 @@ def test_dropout_removes_whole_matches_and_scales_the_rest():
     tokens, params = torch.zeros(1, 1).long(), PARAMS._replace(dropout=0.5)
     for backend in (CPU, PLAIN):
         read = backend.table_match_attention(*scores, match, tokens, table, params)
-        assert read[0].unique(dim=0).tolist() == [[0, 0], [1, 1]]
+        assert read[0, :, 0].unique(dim=0).tolist() == [[0, 0], [1, 1]]

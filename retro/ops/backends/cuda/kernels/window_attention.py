@@ -89,12 +89,12 @@ def _query_programs(attended: Tensor, arguments: dict[str, Any]) -> int:
 def _arguments(inputs: Sequence[Any], scale: float, attended: Tensor) -> dict[str, Any]:
     """Return what all three kernels take. A tile of scores is [height, span]."""
     query, key, value = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in inputs[:3])
+    length_bias, key_bias, mask, match = (x if x is None else x.contiguous() for x in inputs[3:])
     (_, queries, heads, size), (_, keys, kv_heads, _) = attended.shape, value.shape
     # Larger tiles would spill from the registers.
     is_fp32 = value.dtype == torch.float32
     tallest = 32 if is_fp32 else 64
-    longest = 32 if is_fp32 or size > 64 else 64
-    length_bias, key_bias, mask, match = (x if x is None else x.contiguous() for x in inputs[3:])
+    longest = 32 if is_fp32 or size > 64 or (size > 32 and match is not None) else 64
     return {
         "query": query,
         "query_strides": None if query is None else query.stride()[:3],
