@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import pytorch_lightning as pl
 
@@ -59,6 +60,10 @@ class BatchingDataModule(pl.LightningDataModule):
             lambda: self.trainer.global_step,
             self.trainer.strategy.root_device,
         )
+
+    def transfer_batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Leave the batch on the host, where the model reads its layout before copying it."""
+        return batch
 
 
 class RetroDataModule(BatchingDataModule):

@@ -119,10 +119,6 @@ class RetroModule(pl.LightningModule):
         output: RetroOutput = self.model(*args, **kwargs)
         return output
 
-    def transfer_batch_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """Leave the batch on the host, where the model reads its layout before copying it."""
-        return batch
-
     def on_fit_start(self) -> None:
         replicated = self.trainer.strategy.model
         if self.model.groups.pipeline.size > 1:

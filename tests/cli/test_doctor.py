@@ -44,8 +44,7 @@ def test_every_kernel_that_a_model_uses_is_checked(precision, database, called, 
     assert {"attention_backward", "paged_attention", "norm"} <= used
     report = run_command("doctor", "--json", "--precision", precision).json()
     assert report["precision"] == precision
-    assert kernels_in(report)["norm", "decoding"] == "C++"
-    assert kernels_in(report)["norm", "training"] == ("PyTorch" if precision == "32" else "C++")
+    assert kernels_in(report)["norm", "decoding"] == kernels_in(report)["norm", "training"] == "C++"
 
     call = kernels.call
     for broken in used:
@@ -53,8 +52,8 @@ def test_every_kernel_that_a_model_uses_is_checked(precision, database, called, 
         def spoiling(name, *words, broken=broken):
             tensors = [x for x in words if torch.is_tensor(x) and x.is_floating_point()]
             call(name, *words)
-            if name == broken:  # a result comes last, unless it replaces an input
-                tensors[{"log_sum_exp_backward": 0}.get(name, -1)].data.mul_(2)
+            if name == broken:  # a result comes last
+                tensors[-1].data.mul_(2)
 
         monkeypatch.setattr(kernels, "call", spoiling)
         result = run_command("doctor", "--precision", precision)

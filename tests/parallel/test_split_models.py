@@ -9,6 +9,7 @@ from benchmarks.memory import peak_bytes
 from retro import Engine, RetroConfig, RetroError, RetroModel, SamplingParams
 from retro.config import ParallelConfig
 from retro.model.loading import outline
+from retro.ops.attention import AttentionParams
 from retro.parallel.collectives import all_sum, join_shards
 from retro.parallel.dropout import AttentionDropout
 from retro.parallel.gradients import complete_gradients, gradient_norm
@@ -152,7 +153,8 @@ def compare_stages(folder):
 def check_attention_dropout(group):
     """Ranks drop different weights, and afterwards draw the same numbers."""
     torch.manual_seed(0)
-    draws = AttentionDropout(0.5, group)(lambda x, dropout: F.dropout(x, dropout), torch.ones(64))
+    dropout = AttentionDropout(AttentionParams(scale=1.0, dropout=0.5), group)
+    draws = dropout(lambda x, params: F.dropout(x, params.dropout), torch.ones(64))
     inside, after = (join_shards(x[None], group, 0) for x in (draws, torch.rand(64)))
     assert not torch.equal(*inside)
     assert torch.equal(*after)

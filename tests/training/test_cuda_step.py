@@ -10,7 +10,6 @@ from functools import cache, partial
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.accelerators import CPUAccelerator
 from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._library.custom_ops import OPDEFS
@@ -29,7 +28,7 @@ from tests.hugging_face import save_with_tokenizer
 triton = pytest.importorskip("triton")
 
 STEPS, ROWS, CHUNK_SIZE = 3, 2, 64
-# Each has so many kinds of block, of which the one with the encoder's call counts twice.
+# Each has so many kinds of block. The one in which the encoder is called has two halves.
 GRAPHS = {"paper_172m": 6, "small": 5, "tiny": 3, "retrofit": 3}
 pytestmark = pytest.mark.parametrize("preset", GRAPHS)
 
@@ -51,9 +50,14 @@ class Steps(pl.Callback):
             raise EnoughError
 
 
-class MetaAccelerator(CPUAccelerator):
-    def setup_device(self, device):
-        pass
+class MetaStrategy(SingleDeviceStrategy):
+    """Lightning's own few tensors stay on the CPU, as it reads them before the first step."""
+
+    def model_to_device(self):
+        self.model.to("meta")
+
+    def teardown(self):
+        """Leave the weights, which have no values to move to the CPU."""
 
 
 @pytest.fixture(scope="module")
@@ -76,24 +80,22 @@ def long_chunks(base, tmp_path_factory):
 def take_steps(preset, base, long_chunks, tmp_path, monkeypatch):
     """Run steps of two micro-batches each, and return the model's config."""
 
-    def run(device, *overrides, after_step=lambda step: None):
+    def run(device, *overrides, backend="unchecked cuda", after_step=lambda step: None):
         steps, make_trainer = Steps(after_step), pl.Trainer.__init__
 
         def with_steps(trainer, **arguments):
             arguments["callbacks"].append(steps)
             if device == "meta":
-                arguments |= {
-                    "accelerator": MetaAccelerator(),
-                    "strategy": SingleDeviceStrategy(device),
-                }
+                arguments |= {"accelerator": "cpu", "strategy": MetaStrategy()}
             make_trainer(trainer, **arguments)
 
         with_steps.__signature__ = inspect.signature(make_trainer)
         monkeypatch.setattr(pl.Trainer, "__init__", with_steps)
         if device == "meta":  # which has no autocast, and no fused optimizer
             overrides += ("trainer.precision=bf16-true",)
-            monkeypatch.setattr(backends, "choose", lambda device_type: "unchecked cuda")
-            monkeypatch.setattr("torch.optim.adam._device_dtype_check_for_fused", lambda *x: None)
+            monkeypatch.setattr(backends, "choose", lambda device_type: backend)
+            adam = inspect.getmodule(torch.optim.Adam)
+            monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *x: None)
             monkeypatch.setattr("retro.training.module.peak_flops", lambda *x: 1.0)
         words = ("retrofit", base) if preset == "retrofit" else ("train", f"model={preset}")
         sizes = (f"data.global_batch_size={2 * ROWS}", f"data.micro_batch_size={ROWS}")
@@ -136,6 +138,11 @@ class Watcher(TorchDispatchMode):
         self.shapes.update(x.shape for x in tensors)
         return result
 
+    def has_seen_scores(self, config):
+        """Return whether any result had an entry for each window, head, query and key."""
+        inner, keys = {config.num_heads, CHUNK_SIZE}, config.num_neighbors * 2 * CHUNK_SIZE
+        return any(len(x) == 4 and set(x[1:3]) == inner and x[3] == keys for x in self.shapes)
+
 
 def test_a_step_runs_on_fused_kernels_and_reads_nothing_back(take_steps, launched):
     with Watcher() as watcher:
@@ -147,12 +154,13 @@ def test_a_step_runs_on_fused_kernels_and_reads_nothing_back(take_steps, launche
     assert launched["_window_attention_key_backward"] == passes * windows
     assert launched["_log_sum_exp_backward"] == passes
     assert not [name for name in watcher.calls if "softmax" in name or "bmm" in name]
-    pairs = ROWS * config.sequence_length * config.num_neighbors * 2 * CHUNK_SIZE
-    assert not [
-        x
-        for x in watcher.shapes
-        if len(x) > 3 and x.numel() == pairs * config.num_heads and x[-1] != config.head_width
-    ]
+    assert not watcher.has_seen_scores(config)
+
+
+def test_the_reference_does_make_the_scores(take_steps):
+    with Watcher() as watcher:
+        config = take_steps("meta", "compile=false", backend="reference")
+    assert watcher.has_seen_scores(config)
 
 
 def test_blocks_compile_whole_and_other_batches_reuse_them(
