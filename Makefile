@@ -5,10 +5,18 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # pip compiles on one core. A few packages ship files that do not compile, which it passes over too.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 $(VENV)/lib >/dev/null 2>&1 || true
 
+# With an empty VENV, the GPU targets install nothing: they run this checkout in PYTHON as it is.
+ifeq ($(VENV),)
+GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+else
+GPU_PYTHON := $(BIN)/python
+endif
+GPU_TESTS := skipif(reason="needs a CUDA device") or skipif(reason="needs two CUDA devices")
+
 # The tests load a small part of what is installed, so Python compiles it on import and keeps it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test test-gpu types pytest benchmark
+.PHONY: quickstart test types pytest benchmark gpu test-gpu benchmark-gpu
 
 quickstart: $(VENV)/.installed
 	$(BIN)/retro quickstart $(ARGS)
@@ -25,18 +33,23 @@ types:
 pytest:
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# The first check spares a machine without a GPU the installation. The second finds a PyTorch that
-# cannot use the GPU, under which every test would be skipped.
-test-gpu:
-	$(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),,$(error test-gpu needs an NVIDIA GPU, and nvidia-smi finds none))
-	$(MAKE) --no-print-directory $(VENV)/.installed-dev
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"PyTorch {torch.__version__} cannot use the GPU; install a CUDA build that suits the driver")'
-	$(BIN)/pytest -m 'skipif(reason="needs a CUDA device")' $(ARGS)
-	RETRO_KERNELS=triton $(BIN)/python benchmarks/fused.py --device cuda
-
 benchmark: $(VENV)/.installed-dev
 	bash benchmarks/peers/setup.sh $(VENV)-peers
 	$(BIN)/python benchmarks/speed.py --peers $(VENV)-peers $(ARGS)
+
+# The first check spares a machine without a GPU the installation. The second finds a PyTorch that
+# cannot use the GPU, under which every test would be skipped.
+gpu:
+	$(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU),,$(error $(MAKECMDGOALS) needs an NVIDIA GPU, and nvidia-smi finds none))
+	$(if $(VENV),$(MAKE) --no-print-directory $(VENV)/.installed-dev)
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"PyTorch {torch.__version__} cannot use the GPU; install a CUDA build that suits the driver")'
+
+test-gpu: gpu
+	$(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 -m '$(GPU_TESTS)' $(ARGS)
+
+benchmark-gpu: gpu
+	$(if $(VENV),$(INSTALL) --no-deps retro-pytorch==0.3.9)
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,6 @@
 """The command line. Nothing heavy is imported here, so that help and mistakes answer at once."""
 
 import argparse
-import importlib.metadata
 import os
 import re
 from pathlib import Path
@@ -17,6 +16,7 @@ from retro.cli.database_arguments import (
     add_reading_options,
 )
 from retro.config.serving import ServerConfig
+from retro.version import VERSION
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+(@[\w.]+)?=|hydra/\w+=|~[\w.]+$")
 _MODEL_HELP = "a model folder, a run, or a Hugging Face name or folder"
@@ -28,9 +28,7 @@ def is_override(word: str) -> bool:
 
 def parse(words: list[str]) -> argparse.Namespace:
     parser = Parser(prog="retro", description="Language models that read a text database.")
-    parser.add_argument(
-        "--version", action="version", version=importlib.metadata.version("retro-lm")
-    )
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     adders = (
         _quickstart,

@@ -1,6 +1,5 @@
 """Building a database from documents."""
 
-import importlib.metadata
 import logging
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -24,6 +23,7 @@ from retro.retrieval.manifest import DATABASE_FORMAT, EMBEDDER, EXCLUDED, SPLITS
 from retro.retrieval.workplace import Workplace
 from retro.storage import StrPath, delete, fingerprint, nearest_folder
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer, train_tokenizer
+from retro.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def _begin(
         save_array(place.scratch / "entries.npy", entries)
         inputs = _inputs(Spool(text, entries), settings, tokenizer, excluded)
     # Another release may cut the work into other steps.
-    place.begin(fingerprint(inputs, importlib.metadata.version("retro-lm")))
+    place.begin(fingerprint(inputs, VERSION))
     if excluded is not None:
         Team().once(place.folder / EXCLUDED, partial(save_array, array=excluded))
     return inputs
