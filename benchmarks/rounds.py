@@ -39,7 +39,7 @@ def alternate(entrants: Entrants, rounds: int, once: Sequence[str] = ()) -> Samp
 def run(
     command: Sequence[object], tuned: bool = False, variables: Mapping[str, str] = ON_THE_CPU
 ) -> subprocess.CompletedProcess[str]:
-    """Run `command` with further environment `variables`, and the default allocator unless `tuned`."""
+    """Run `command` with more environment `variables`. Its allocator may be `tuned`."""
     words = list(map(str, command))
     environment = {name: x for name, x in os.environ.items() if name not in TUNED_ALLOCATOR}
     environment |= dict(variables) | (TUNED_ALLOCATOR if tuned else {})

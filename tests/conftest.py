@@ -32,6 +32,7 @@ LONG_FILES = (
     "training/test_layouts.py",
     "parallel/test_split_models.py",
     "training/test_pairs.py",
+    "training/test_cuda_step.py",
     "compat/nemo/test_distributed.py",
     "test_manual.py",
     "training/test_launching.py",

@@ -25,7 +25,7 @@ class Attention(nn.Module):
         self.output = nn.Linear(heads * HEAD_SIZE, width)
 
     def forward(self, x: Tensor, source: Tensor | None = None, is_causal: bool = False) -> Tensor:
-        """Each of `x` [w, i, s, width] reads all of `source` [w, j, l, width], or else of itself."""
+        """Each of `x` [w, i, s, width] reads all of `source` [w, j, l, width], or itself."""
         x = self.norm(x)
         query = self.query(x).unflatten(-1, (-1, HEAD_SIZE))
         keys_and_values = self.key_value(x if source is None else source)

@@ -141,7 +141,9 @@ class Watcher(TorchDispatchMode):
     def has_seen_scores(self, config):
         """Return whether any result had an entry for each window, head, query and key."""
         inner, keys = {config.num_heads, CHUNK_SIZE}, config.num_neighbors * 2 * CHUNK_SIZE
-        return any(len(x) == 4 and set(x[1:3]) == inner and x[3] == keys for x in self.shapes)
+        windows = ROWS * config.sequence_length // CHUNK_SIZE
+        shapes = (x for x in self.shapes if len(x) == 4 and x[0] >= windows - ROWS)
+        return any(set(x[1:3]) == inner and x[3] == keys for x in shapes)
 
 
 def test_a_step_runs_on_fused_kernels_and_reads_nothing_back(take_steps, launched):
