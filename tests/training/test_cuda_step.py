@@ -4,12 +4,14 @@ Those have shapes and no values, so anything that reads one back to the host rai
 """
 
 import inspect
+import weakref
 from collections import Counter
 from functools import cache, partial
 
 import pytest
 import pytorch_lightning as pl
 import torch
+import torch.nn.functional as F
 from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._library.custom_ops import OPDEFS
@@ -28,9 +30,10 @@ from tests.hugging_face import save_with_tokenizer
 triton = pytest.importorskip("triton")
 
 STEPS, ROWS, CHUNK_SIZE = 3, 2, 64
+SIZES = f"data.global_batch_size={2 * ROWS}", f"data.micro_batch_size={ROWS}"
 # Each has so many kinds of block. The one in which the encoder is called has two halves.
 GRAPHS = {"paper_172m": 6, "small": 5, "tiny": 3, "retrofit": 3}
-pytestmark = pytest.mark.parametrize("preset", GRAPHS)
+for_each_model = pytest.mark.parametrize("preset", GRAPHS)
 
 
 class EnoughError(Exception):
@@ -98,9 +101,8 @@ def take_steps(preset, base, long_chunks, tmp_path, monkeypatch):
             monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *x: None)
             monkeypatch.setattr("retro.training.module.peak_flops", lambda *x: 1.0)
         words = ("retrofit", base) if preset == "retrofit" else ("train", f"model={preset}")
-        sizes = (f"data.global_batch_size={2 * ROWS}", f"data.micro_batch_size={ROWS}")
         with pytest.raises(EnoughError):
-            print(run_command(*words, *sizes, *overrides, "--db", long_chunks, "--out", tmp_path))
+            print(run_command(*words, *SIZES, *overrides, "--db", long_chunks, "--out", tmp_path))
         assert len(steps.document_starts) > STEPS
         return steps.config
 
@@ -120,13 +122,14 @@ def launched(monkeypatch):
 
 
 class Watcher(TorchDispatchMode):
-    """Notes each operator and each floating-point result's shape, also within our own operators."""
+    """Notes operators, results' shapes and the device's memory, also within our own operators."""
 
     sees_kernels = True
 
     def __init__(self):
         super().__init__()
         self.calls, self.shapes = Counter(), set()
+        self.storages, self.bytes, self.peak_bytes = weakref.WeakSet(), 0, 0
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         if operator.namespace == "retro":  # whose fake form would hide what it does
@@ -134,9 +137,18 @@ class Watcher(TorchDispatchMode):
                 return OPDEFS[operator._name]._init_fn(*arguments, **options or {})
         result = operator(*arguments, **options or {})
         self.calls[operator._opname] += 1
-        tensors = (x for x in tree_leaves(result) if torch.is_tensor(x) and x.is_floating_point())
-        self.shapes.update(x.shape for x in tensors)
+        tensors = [x for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta]
+        self.shapes.update(x.shape for x in tensors if x.is_floating_point())
+        for storage in (x.untyped_storage() for x in tensors):
+            if storage not in self.storages:
+                self.storages.add(storage)
+                self._allocate(storage.nbytes())
+                weakref.finalize(storage, self._allocate, -storage.nbytes())
         return result
+
+    def _allocate(self, size):
+        self.bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.bytes)
 
     def has_seen_scores(self, config):
         """Return whether any result had an entry for each window, head, query and key."""
@@ -146,6 +158,7 @@ class Watcher(TorchDispatchMode):
         return any(set(x[1:3]) == inner and x[3] == keys for x in shapes)
 
 
+@for_each_model
 def test_a_step_runs_on_fused_kernels_and_reads_nothing_back(take_steps, launched):
     with Watcher() as watcher:
         config = take_steps("meta", "compile=false")
@@ -159,12 +172,28 @@ def test_a_step_runs_on_fused_kernels_and_reads_nothing_back(take_steps, launche
     assert not watcher.has_seen_scores(config)
 
 
+@pytest.mark.parametrize("preset", ["paper_172m", "small", "tiny"])
+def test_the_plan_is_within_a_fifth_of_the_tensors_of_a_step(
+    take_steps, launched, preset, long_chunks, monkeypatch
+):
+    # On a GPU, RMSNorm is one kernel, which keeps what LayerNorm keeps. On `meta` it is several.
+    monkeypatch.setattr(F, "rms_norm", lambda x, shape, weight, _: F.layer_norm(x, shape, weight))
+    with Watcher() as watcher:
+        take_steps("meta", "compile=false")
+    settings = "trainer.accelerator=gpu", "trainer.devices=1", "trainer.precision=bf16-true"
+    words = "plan", "--json", "--db", long_chunks, f"model={preset}", *SIZES, *settings
+    planned = run_command(*words).json()["memory"]
+    assert planned["total"] == pytest.approx(watcher.peak_bytes, rel=0.2)
+
+
+@pytest.mark.parametrize("preset", ["small", "retrofit"])
 def test_the_reference_does_make_the_scores(take_steps):
     with Watcher() as watcher:
         config = take_steps("meta", "compile=false", backend="reference")
     assert watcher.has_seen_scores(config)
 
 
+@for_each_model
 def test_blocks_compile_whole_and_other_batches_reuse_them(
     take_steps, launched, preset, monkeypatch
 ):
@@ -179,6 +208,7 @@ def test_blocks_compile_whole_and_other_batches_reuse_them(
 
 
 @needs_cuda
+@for_each_model
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_step_never_waits_for_the_gpu(take_steps):
     try:

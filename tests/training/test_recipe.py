@@ -25,7 +25,7 @@ def test_a_share_of_chunks_gets_random_neighbours_whatever_the_batch_size(databa
 
     def neighbors(share, size):
         config = DataConfig(global_batch_size=32, micro_batch_size=size, neighbor_dropout=share)
-        batches = TrainingBatches(sequences, config, Group(), 0, lambda: 0)
+        batches = TrainingBatches(sequences, config, Group(), 0, lambda: 0, torch.device("cpu"))
         return torch.cat([x.inputs["neighbor_ids"] for x in itertools.islice(batches, 32 // size)])
 
     real, mixed, random = neighbors(0, 32), neighbors(0.25, 32), neighbors(1 - 1e-9, 32)
