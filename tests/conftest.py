@@ -37,6 +37,7 @@ LONG_FILES = (
     "test_manual.py",
     "training/test_launching.py",
     "cli/test_doctor.py",
+    "ops/test_verdicts.py",
     "server/test_processes.py",
     "inference/test_tensor_parallel.py",
     "server/test_load.py",

@@ -1,12 +1,15 @@
-"""The benchmarks' tables, ratios and plot, on given numbers."""
+"""The benchmarks' tables, ratios and plot, on given numbers, and the size of the sketch."""
 
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
+from benchmarks.peers.sketch import Sketch
 from benchmarks.plot import LABEL_WIDTH, LONGEST_BAR, OURS, THEIRS, svg
 from benchmarks.results import Column, Samples, Table, add_round, ratio, read_results, write_section
+from tests.helpers import run_command
 
 SAMPLES = {
     "retro": {"speed": [4000, 9000, 5000], "memory": [300]},
@@ -67,3 +70,11 @@ def test_a_bar_s_line_spans_its_rounds() -> None:
     (line,) = ElementTree.fromstring(svg({"A": {"retro": [2, 1, 4]}})).findall("{*}path")
     start, _, end = map(float, line.attrib["d"][1:].replace("H", " ").split())
     assert [start, end] == pytest.approx([LABEL_WIDTH + LONGEST_BAR * x for x in (0.25, 1)])
+
+
+def test_the_sketch_is_as_large_as_the_preset_that_it_is_compared_with():
+    with torch.device("meta"):
+        sketch = Sketch(32_000, width=896, heads=16, layers=12, cross_layers=[5, 8, 11])
+    ours = run_command("plan", "--json", "model=paper_172m", "model.vocab_size=32000").json()
+    size = sum(parameter.numel() for parameter in sketch.parameters())
+    assert size == pytest.approx(ours["parameters"], rel=0.001)

@@ -13,6 +13,7 @@ from retro.config import RetroConfig
 from retro.parallel.sharding import shardings_of, stream_whole
 from retro.retrieval.sequences import Sequences
 from retro.training import RetroModule
+from tests.helpers import needs_two_gpus
 from tests.ranks import on_ranks
 from tests.training.runs import curve, train, weights
 
@@ -74,7 +75,7 @@ def train_and_observe(db, out, *overrides):
     model = seen["model"]
     return {
         "tensor_rank": model.groups.tensor.rank,
-        "weights": {name: x.detach().float().numpy() for name, x in model.named_parameters()},
+        "weights": {name: x.detach().float().cpu().numpy() for name, x in model.named_parameters()},
         "sharded": set(shardings_of(model)),
         "moments": sum(state["exp_avg"].numel() for state in seen["optimizer"].state.values()),
         "replicas": model.groups.replicas.size,
@@ -118,6 +119,22 @@ def test_a_layout_follows_one_process(name, held, folder):
     assert_follows_one_process(folder / name, folder / "alone")
     gradients = (load_file(folder / f"{run}.gradients") for run in (name, "alone"))
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-4)
+
+
+@needs_two_gpus
+@pytest.mark.parametrize(("precision", "tolerance"), [("32", 1e-3), ("bf16", 0.05)])
+@pytest.mark.parametrize("ranks", LAYOUTS)
+def test_layouts_over_nccl_follow_one_process(
+    ranks, precision, tolerance, folder, database, tmp_path
+):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} CUDA devices")
+    on_gpus = "trainer.accelerator=cuda", f"trainer.precision={precision}"
+    layouts = {name: (*words, *on_gpus) for name, words in LAYOUTS[ranks].items()}
+    on_ranks(ranks, train_layouts, database.path, tmp_path, layouts)
+    found = {name: curve(tmp_path / name) for name in layouts}
+    expected = dict.fromkeys(layouts, curve(folder / "alone"))
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", NAMES)

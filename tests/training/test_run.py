@@ -69,10 +69,31 @@ def test_accumulation_gives_the_mean_over_all_real_tokens(train, plain, tmp_path
     assert_same_outcome(tmp_path / "run", plain)
 
 
-def test_a_killed_run_resumes_exactly(train, tmp_path, monkeypatch):
+@pytest.fixture
+def deterministic_for_now():
+    """Lightning leaves PyTorch's switch on for the rest of the process."""
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+ON_A_GPU = "trainer.accelerator=cuda", "trainer.precision=auto", "trainer.deterministic=true"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        (),
+        ("data.num_workers=2", "trainer.deterministic=true"),
+        pytest.param(ON_A_GPU, marks=needs_cuda),
+        pytest.param((*ON_A_GPU, "compile=true"), marks=needs_cuda),
+    ],
+)
+def test_a_killed_run_resumes_exactly(
+    settings, train, tmp_path, monkeypatch, deterministic_for_now
+):
     # Long sequences, so that the ten steps span several epochs.
     overrides = ("model.dropout=0.1", "data.sequence_length=256", "data.micro_batch_size=2")
-    overrides += ("trainer.val_check_interval=4",)
+    overrides += ("trainer.val_check_interval=4", *settings)
     train(tmp_path / "whole", *overrides)
     train_until_killed(train, monkeypatch, tmp_path / "killed", *overrides)
     with (tmp_path / "killed/metrics.csv").open("a") as file:

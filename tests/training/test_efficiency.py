@@ -1,0 +1,80 @@
+"""Batches made ahead, the choice to compile, and the figures of speed and memory."""
+
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+from retro import RetroModel
+from retro.model.flops import flops_per_token
+from retro.ops import backends
+from retro.retrieval.sequences import Sequences
+from retro.training.metrics import read_metrics
+from tests.helpers import needs_cuda, run_command
+from tests.training.runs import assert_same_outcome, train
+
+
+def test_workers_make_the_batches_and_change_nothing(database, tmp_path, monkeypatch):
+    overrides = "data.neighbor_dropout=0.3", "data.micro_batch_size=1", "data.sequence_length=256"
+    train(database.path, tmp_path / "alone", *overrides)
+    threads, read = set(), Sequences.read
+
+    def read_and_note(*arguments):
+        threads.add(threading.current_thread())
+        return read(*arguments)
+
+    monkeypatch.setattr(Sequences, "read", read_and_note)
+    train(database.path, tmp_path / "helped", *overrides, "data.num_workers=3")
+    assert len(threads) > 2
+    assert_same_outcome(tmp_path / "helped", tmp_path / "alone", tolerance=0)
+
+
+class DecidedError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("backend", "overrides", "compiles"),
+    [
+        ("unchecked cuda", ("trainer.max_steps=100000",), True),
+        ("unchecked cuda", ("minutes=10",), True),
+        ("unchecked cuda", ("trainer.max_steps=1000",), False),
+        ("unchecked cuda", ("minutes=2",), False),
+        ("unchecked cuda", ("minutes=10", "compile=false"), False),
+        ("cpu", ("minutes=10",), False),
+    ],
+)
+def test_only_a_long_run_on_a_gpu_compiles_by_default(
+    backend, overrides, compiles, database, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(backends, "choose", lambda device_type: backend)
+    monkeypatch.setattr(RetroModel, "compile_blocks", compile_blocks := mock.Mock())
+    monkeypatch.setattr(RetroModel, "run_stage", mock.Mock(side_effect=DecidedError))
+    with pytest.raises(DecidedError):
+        train(database.path, tmp_path, *overrides, "trainer.limit_val_batches=0")
+    assert compile_blocks.called == compiles
+
+
+def test_mfu_is_the_models_arithmetic_as_a_share_of_the_peak(database, tmp_path, monkeypatch):
+    monkeypatch.setattr("retro.training.module.peak_flops", lambda device, dtype: 1e11)
+    monkeypatch.setattr("retro.training.module.peak_memory", lambda device: 3 * 2**29)
+    train(database.path, tmp_path)
+    flops = flops_per_token(RetroModel.from_pretrained(tmp_path))
+    for row in read_metrics(tmp_path / "metrics.csv"):
+        assert row["mfu"] == pytest.approx(row["tokens_per_second"] * flops / 1e11, rel=1e-4)
+        assert row["peak_memory_gib"] == 1.5
+
+
+@needs_cuda
+@pytest.mark.parametrize("preset", ["small", "paper_172m"])
+def test_the_plan_is_within_a_fifth_of_a_gpus_peak(preset, database, tmp_path):
+    sizes = f"model={preset}", "data.global_batch_size=4", "data.micro_batch_size=2"
+    words = "--db", database.path, *sizes, "trainer.devices=1", "trainer.limit_val_batches=0"
+    torch.cuda.reset_peak_memory_stats()
+    others = torch.cuda.memory_allocated()
+    assert run_command("train", *words, "trainer.max_steps=3", "--out", tmp_path).status == 0
+    used = 2**30 * read_metrics(tmp_path / "metrics.csv")[-1]["peak_memory_gib"] - others
+    assert run_command("plan", "--json", *words).json()["memory"]["total"] == pytest.approx(
+        used, rel=0.2
+    )
