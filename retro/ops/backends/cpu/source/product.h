@@ -4,8 +4,10 @@
 
 #include "words.h"
 
-constexpr Index STRIP = TILE_VECTORS * LANES;  // of columns, and a multiple of PACKED
-constexpr Index BLOCK_ROWS = 512, BLOCK_COLUMNS = 256, BLOCK_WORDS = 128, ROWS_PER_PASS = 64;
+// A tile of sums, which takes three quarters of the registers.
+constexpr int SUM_ROWS = 6, SUM_VECTORS = VECTOR_BITS == 512 ? 4 : 2;
+constexpr Index STRIP = SUM_VECTORS * LANES;  // of columns, and a multiple of PACKED
+constexpr Index BLOCK_ROWS = 576, BLOCK_COLUMNS = 256, BLOCK_WORDS = 128, ROWS_PER_PASS = 96;
 
 // A part of a factor: `count` rows of the left one or columns of the right one, by `depth`.
 struct Part {
@@ -92,7 +94,7 @@ class Block {
       a.in_words<Word>(deep, a.count, put);
       return left_columns.transposed();
     }
-    if (x.type == Word::TYPE && deep == a.depth && a.count % TILE_ROWS == 0 &&
+    if (x.type == Word::TYPE && deep == a.depth && a.count % SUM_ROWS == 0 &&
         x.stride[0] % Word::PER_WORD == 0)  // it is made of words as it lies
       return {reinterpret_cast<float*>(x.data + a.at(0) * 4 / Word::PER_WORD),
               x.stride[0] / Word::PER_WORD};
@@ -116,23 +118,26 @@ class Block {
   }
 
   // One tile's share of one run of the depth. The last run writes it out.
-  INLINE void advance(Matrix left, const Part& a, const Part& b, Index i, Index j,
-                      const Tensor& result, bool is_last) {
-    Floats sums[TILE_ROWS][TILE_VECTORS];
+  __attribute__((noinline)) void advance(Matrix left, const Part& a, const Part& b, Index i,
+                                         Index j, const Tensor& result, bool is_last) {
+    Floats sums[SUM_ROWS][SUM_VECTORS];
     const Matrix kept = partial.from(i, j), from = a.start ? kept : Matrix{shifts + j, 0};
     auto each = [&](auto use) ALWAYS_INLINE {
-      UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) use(sums[r][v], r, v * LANES);
+      UNROLLED for (int r = 0; r < SUM_ROWS; r++)
+        UNROLLED for (int v = 0; v < SUM_VECTORS; v++) use(sums[r][v], r, v * LANES);
     };
     each([&](Floats& sum, int r, int c) ALWAYS_INLINE { sum = load(from[r] + c); });
-    add_tile<Word>(sums, left.from(i, 0), strip(right, j), count_of(a.depth, Word::PER_WORD));
     const Index place = result.at(a.first + i, b.first + j), down = result.stride[0];
-    if (is_last && i + TILE_ROWS <= a.count && j + STRIP <= b.count)
+    for (Index r = 0, size = result.bytes(); is_last && r < SUM_ROWS; r++)
+      for (Index byte = 0; byte < STRIP * size; byte += 64)
+        __builtin_prefetch(result.data + (place + r * down) * size + byte, 1, 2);
+    add_tile<Word>(sums, left.from(i, 0), strip(right, j), count_of(a.depth, Word::PER_WORD));
+    if (is_last && i + SUM_ROWS <= a.count && j + STRIP <= b.count)
       return typed(result, place, [&](auto* to) ALWAYS_INLINE {
         each([&](Floats& sum, int r, int c) ALWAYS_INLINE { store(to + r * down + c, sum); });
       });
     each([&](Floats& sum, int r, int c) ALWAYS_INLINE { store(kept[r] + c, sum); });
-    for (Index r = 0; is_last && r < least(TILE_ROWS, a.count - i); r++)
+    for (Index r = 0; is_last && r < least(SUM_ROWS, a.count - i); r++)
       write(result, place + r * down, least(STRIP, b.count - j), kept[r]);
   }
 
@@ -140,7 +145,7 @@ class Block {
   // `a` and `b` have their whole depth. The two after them are those of the next block.
   void compute(Part a, Part b, Part next_a, Part next_b, Tensor bias, Tensor result, Tensor sums) {
     const Index depth = a.depth;
-    const Index tiles = count_of(a.count, TILE_ROWS) * count_of(b.count, STRIP);
+    const Index tiles = count_of(a.count, SUM_ROWS) * count_of(b.count, STRIP);
     const bool sums_rows = sums && b.first == 0;
     clear(shifts, BLOCK_COLUMNS);
     clear(row_sums, BLOCK_ROWS);
@@ -158,7 +163,7 @@ class Block {
       Fetcher coming_b(is_last ? run(next_b, 0) : run(b, start + each), tiles);
       for (Index top = 0; top < a.count; top += ROWS_PER_PASS)
         for (Index j = 0; j < b.count; j += STRIP)
-          for (Index i = top; i < least(top + ROWS_PER_PASS, a.count); i += TILE_ROWS) {
+          for (Index i = top; i < least(top + ROWS_PER_PASS, a.count); i += SUM_ROWS) {
             coming_a.step();
             coming_b.step();
             advance(left, a, b, i, j, result, is_last);
@@ -178,7 +183,7 @@ inline void product(Tensor a, bool is_a_flipped, Tensor b, bool is_b_flipped, Te
   // Threads get equal numbers of blocks, if that leaves the blocks worth their packing.
   Index down = count_of(rows, is_a_flipped ? BLOCK_ROWS / 2 : BLOCK_ROWS);
   while (down * across % threads && down * across < 8 * threads && rows / down > 64) down++;
-  const Index height = round_up(count_of(rows, down), TILE_ROWS);
+  const Index height = round_up(count_of(rows, down), SUM_ROWS);
   auto left = [&](Index block) {
     const Index first = block / across * height;
     return Part{a, !is_a_flipped, first, least(height, rows - first), 0, depth};

@@ -70,14 +70,15 @@ struct Sheet : Matrix {
   }
 };
 
-constexpr int TILE_ROWS = 4, TILE_VECTORS = VECTOR_BITS == 512 ? 4 : 2;
+constexpr int TILE_ROWS = 4;
 
-template <class Word, int vectors>
-INLINE void add_tile(Floats (&sums)[TILE_ROWS][vectors], Matrix a, Matrix b, Index words) {
+template <class Word, int rows, int vectors>
+INLINE void add_tile(Floats (&sums)[rows][vectors], Matrix a, Matrix b, Index words) {
+#pragma GCC unroll 4
   for (Index k = 0; k < words; k++) {
     Floats right[vectors];
     UNROLLED for (int j = 0; j < vectors; j++) right[j] = in_register(load(b[k] + j * LANES));
-    UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+    UNROLLED for (int i = 0; i < rows; i++) {
       const Floats left = Floats(Ints{} + bits_at<int32_t>(a[i] + k * a.along));
       UNROLLED for (int j = 0; j < vectors; j++)
         sums[i][j] = Word::add_product(sums[i][j], left, right[j]);
