@@ -59,12 +59,12 @@ INLINE void typed(const Tensor& x, Index offset, Use use) {
 constexpr Index PAGE_BYTES = 4096;  // the processor itself fetches ahead only within a page
 
 // Kernels work on rows that are widened into the nearest cache, so one form serves every type.
-// Zeros follow, up to a whole vector.
-inline void read(const Tensor& x, Index offset, Index count, float* row) {
+// Zeros follow, up to a whole vector. What lies so many bytes `ahead` is fetched meanwhile.
+inline void read(const Tensor& x, Index offset, Index count, float* row, Index ahead = PAGE_BYTES) {
   auto widen = [=, step = x.step()](auto* from) {
     Index i = 0;
     for (; step == 1 && i + LANES <= count; i += LANES) {
-      __builtin_prefetch(reinterpret_cast<const char*>(from + i) + PAGE_BYTES);
+      __builtin_prefetch(reinterpret_cast<const char*>(from + i) + ahead);
       store(row + i, load(from + i));
     }
     for (; i < count; i += LANES) store(row + i, gather(from + i * step, count - i, step));

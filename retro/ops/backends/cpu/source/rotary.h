@@ -6,6 +6,7 @@
 inline void rotate(Tensor x, Tensor cos, Tensor signed_sin, bool backward, Tensor result) {
   const Index length = x.size[1], heads = x.size[2], size = x.size[3];
   const Index tokens = x.size[0] * length, width = cos.width(), half = width / 2;
+  const Index four_tokens = 4 * x.stride[1] * x.bytes();  // as other heads may lie in between
   in_shares(tokens, tokens * heads * size, [&](Index first, Index end, Index) {
     Buffer cosines(width), sines(width), head(size), turned(heads * size);
     for (Index token = first; token < end; token++) {
@@ -16,7 +17,7 @@ inline void rotate(Tensor x, Tensor cos, Tensor signed_sin, bool backward, Tenso
       read_table(cos, cosines);
       read_table(signed_sin, sines);
       for (Index h = 0; h < heads; h++) {
-        read(x, x.at(b, n, h), size, head);
+        read(x, x.at(b, n, h), size, head, four_tokens);
         // What a part writes past its end, the next one overwrites.
         float* to = turned + h * size;
         for (Index own : {Index(0), half}) {

@@ -22,9 +22,10 @@ struct Heads {
 
   // As floats [tall, wide], with zeros around the `count` tokens from `first`.
   void read_into(Matrix to, Index first, Index count, Index head, Index tall, Index wide) const {
+    const Index eight_tokens = 8 * tensor.stride[tensor.dimensions - 3] * tensor.bytes();
     for (Index i = 0; i < tall; i++) {
       const Index size = i < count ? tensor.width() : 0;
-      if (size) read(tensor, at(first + i, head), size, to[i]);
+      if (size) read(tensor, at(first + i, head), size, to[i], eight_tokens);
       if (size < wide) clear(to[i] + size, wide - size);
     }
   }
