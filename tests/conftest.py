@@ -24,6 +24,11 @@ if not os.environ.get("RETRO_DOWNLOAD"):
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Inductor would spend half a minute on trial builds for each instruction set.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+# Ranks are forked from a process that has asked whether there is a GPU.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# NVIDIA's containers turn TF32 on, which is too coarse for the bounds in fp32.
+os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
+torch.set_float32_matmul_precision("highest")
 speed_up()
 
 # These start first, so that short files fill the end and the workers finish together.

@@ -21,6 +21,7 @@ def run(arguments: Namespace) -> None:
     if falls_back:  # later runs go by these results
         checks = check_again(device, dtype)
     else:
+        torch.set_float32_matmul_precision("highest")
         checks = [check_operation(backend_on(device.type), *x, device, dtype) for x in CHECKED]
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)

@@ -26,14 +26,12 @@ class DataConfig(Settings):
 
     def micro_batches(self, data_ranks: int, stages: int = 1) -> tuple[int, int]:
         """The size of a micro-batch, and how many of them each rank takes in a step."""
-        share = max(1, self.global_batch_size // data_ranks)
-        size = min(share, self.micro_batch_size or (share if stages == 1 else 1))
+        share, rest = divmod(self.global_batch_size, data_ranks)
         self._check(
-            "global_batch_size",
-            self.global_batch_size % (size * data_ranks) == 0,
-            f"a multiple of data.micro_batch_size ({size}) times the data-parallel ranks "
-            f"({data_ranks})",
+            "global_batch_size", not rest, f"a multiple of the data-parallel ranks ({data_ranks})"
         )
+        most = min(share, self.micro_batch_size or (share if stages == 1 else 1))
+        size = next(size for size in range(most, 0, -1) if share % size == 0)
         return size, share // size
 
     def check_chunk_size(self, chunk_size: int) -> None:

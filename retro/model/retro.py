@@ -14,6 +14,7 @@ from retro.checkpoint.model_folder import write_model_folder
 from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
 from retro.model.batch import Batch
+from retro.model.compiler import Compiler
 from retro.model.copy_head import Candidates, CopyHead
 from retro.model.encoder import Encoder
 from retro.model.inputs import check_inputs
@@ -265,11 +266,11 @@ class RetroModel(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def compile_blocks(self, enabled: bool = True) -> None:
-        """Have `torch.compile` run each block in training. Blocks of one kind share a graph."""
+    def compile_blocks(self, compiler: Compiler | None) -> None:
+        """Have a `compiler` run each block in training, or with None stop doing so."""
         for module in self.modules():
             if isinstance(module, Stack):
-                module.compiles = enabled
+                module.compiler = compiler
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write the config, whole weights and any tokenizer. Every shard must call this."""

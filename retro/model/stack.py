@@ -1,7 +1,6 @@
 """The stack of blocks that both the encoder and the decoder are."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
-from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from retro.attention.context import Context, CrossStates
 from retro.config import LayerSpec, RetroConfig
 from retro.model.block import Block
+from retro.model.compiler import Compiler
 from retro.parallel.groups import Groups
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Stack(nn.ModuleList):
             if held is None or spec.index in held:
                 self.add_module(str(spec.index), block)
         self.recomputes = config.activation_checkpointing
-        self.compiles = False
+        self.compiler: Compiler | None = None
 
     def __iter__(self) -> Iterator[Block]:
         return cast(Iterator[Block], super().__iter__())
@@ -68,8 +68,9 @@ class Stack(nn.ModuleList):
         """Call `part` of a `block`. In training, it may be compiled, or recomputed later."""
         if not self.training:
             return part(block, *inputs)
-        run = _compiled_run() if self.compiles and not torch.compiler.is_compiling() else _run
-        return run(part, self.recomputes, block, *inputs)
+        if self.compiler is None or torch.compiler.is_compiling():
+            return _run(part, self.recomputes, block, *inputs)
+        return self.compiler.run(_run, part, self.recomputes, block, *inputs)
 
 
 def _whole(block: nn.Module, *inputs: Any) -> Tensor:
@@ -78,12 +79,3 @@ def _whole(block: nn.Module, *inputs: Any) -> Tensor:
 
 def _run(part: Callable[..., T], recomputes: bool, *inputs: Any) -> T:
     return checkpoint(part, *inputs, use_reentrant=False) if recomputes else part(*inputs)
-
-
-@cache
-def _compiled_run() -> Callable[..., Any]:
-    """Return `_run` as one graph for each kind of block, which all of that kind share."""
-    # Every kind counts as a recompilation. DDP would cut graphs up to overlap its sums with them,
-    # which it can do between blocks anyway.
-    settings = torch._dynamo.config.patch(recompile_limit=256, optimize_ddp=False)
-    return settings(torch.compile(_run, fullgraph=True, dynamic=False))

@@ -1,6 +1,7 @@
 """Choosing the device and the precision that suit the machine, and what that device can do."""
 
 import re
+import resource
 import time
 from functools import cache
 from pathlib import Path
@@ -75,5 +76,6 @@ def peak_memory(device: torch.device) -> int:
     """Return the most bytes that this process has had in a GPU's tensors, or resident on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(kibibytes)
+    # `getrusage` may report the parent's peak instead, but gVisor has nothing else.
+    own = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * (int(own[1]) if own else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)

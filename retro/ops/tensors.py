@@ -31,7 +31,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 def to_device(x: Tensor, device: torch.device) -> Tensor:
     """Copy `x` to `device`. A copy from the host to a GPU does not wait for the GPU's queue."""
     if x.is_cpu and device.type == "cuda" and not torch.compiler.is_compiling():
-        return x.pin_memory().to(device, non_blocking=True)
+        return x.contiguous().pin_memory().to(device, non_blocking=True)
     return x.to(device)
 
 

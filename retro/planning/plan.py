@@ -39,7 +39,7 @@ def plan(config: RunConfig) -> dict[str, Any]:
     data = layout.data_ranks(devices)
     rows, count = config.data.micro_batches(data, layout.pipeline)
     stored, computed = _PRECISIONS[precision]
-    backend = choose("cpu") if on_cpu else "cuda"
+    backend = choose("cpu" if on_cpu else "cuda")
     remakes = backend == "cpu" and precision.startswith("bf16") and OWN_BF16_IS_FASTEST
     arithmetic = Arithmetic(stored, computed, on_cpu, BACKENDS[backend], remakes)
 

@@ -24,8 +24,8 @@ def estimated_seconds(
 
 def repays_compiling(model: RetroModel, dtype: torch.dtype, seconds: float) -> bool:
     """Return what `compile=auto` means for a run that multiplies in `dtype` for so long."""
-    # A graph cannot give each tensor rank its own masks for attention dropout.
-    is_refused = model.config.attention_dropout and model.groups.tensor.size > 1
-    if is_refused or seconds < _LEAST_SECONDS:
+    config, backend = model.config, backend_on(model.device.type)
+    # No fused kernel takes attention dropout, so a graph would build an n x n mask.
+    if config.attention_dropout or seconds < _LEAST_SECONDS:
         return False
-    return backend_on(model.device.type).can_compile(model.device, dtype)
+    return backend.compiles_well(model.device, dtype, config.head_width)

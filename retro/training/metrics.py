@@ -34,6 +34,7 @@ class Meter:
         self._since: float | None = None
         self._unread_seconds, self._unread_tokens = 0.0, 0
         self._losses: list[Tensor] = []
+        self._is_starting_up = False
 
     def start(self) -> None:
         self._since = time.perf_counter()
@@ -41,7 +42,7 @@ class Meter:
     def pause(self) -> None:
         if self._since is not None:
             elapsed = time.perf_counter() - self._since
-            self.seconds += elapsed
+            self.seconds += 0 if self._is_starting_up else elapsed
             self._unread_seconds += elapsed
         self._since = None
 
@@ -49,12 +50,17 @@ class Meter:
         self.pause()
         self.start()
 
+    def discount_next_step(self) -> None:
+        """Count it as start-up, which is left out of `seconds`. Its speed is still what it was."""
+        self._is_starting_up = True
+
     def add_loss(self, share: Tensor) -> None:
         self._losses.append(share.detach())
 
     def end_step(self, tokens: int) -> Tensor:
         """Count the step's tokens, and return this rank's share of its loss."""
         self._lap()
+        self._is_starting_up = False
         self._unread_tokens += tokens
         (first, *rest), self._losses = self._losses, []
         return sum(rest, first)

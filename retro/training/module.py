@@ -14,6 +14,7 @@ from retro.checkpoint.stored_model import StoredModel
 from retro.config import IGNORED, OptimizerConfig, RetroConfig
 from retro.config.run import Compile, check_compile
 from retro.errors import require
+from retro.model.compiler import Compiler
 from retro.model.flops import flops_per_token
 from retro.model.loading import outline, resharded
 from retro.model.retro import RetroModel, RetroOutput
@@ -171,13 +172,14 @@ class RetroModule(pl.LightningModule):
         self._flops_per_token = self._count_flops()
         self._peak_flops = peak_flops(self.device, dtype) * self.trainer.world_size
         if self.compiles is True or (self.compiles == "auto" and self._repays_compiling(dtype)):
-            self.model.compile_blocks()
+            self.model.compile_blocks(Compiler(falls_back=self.compiles == "auto"))
+            self.meter.discount_next_step()
             if self.trainer.is_global_zero:
                 log.info("Compiling the blocks, so the first step may take a minute or two")
         self.meter.start()
 
     def on_train_end(self) -> None:
-        self.model.compile_blocks(False)
+        self.model.compile_blocks(None)
 
     def _count_flops(self) -> float:
         """Return those of one token in the whole model, of which this rank may hold a part."""

@@ -1,6 +1,7 @@
 """A Lightning strategy for models that are split over devices."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 import pytorch_lightning as pl
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.trainer.states import TrainerFn
+from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -69,6 +71,9 @@ class MegatronStrategy(DDPStrategy):
 
     def setup(self, trainer: pl.Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
+            # Lightning asks this before every micro-batch, in a way that waits for the GPU.
+            stop = partial(self._stop_if_terminated, trainer)
+            trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = stop  # type: ignore[method-assign]
             super().setup(trainer)
             return
         # Outside `fit`, DDPStrategy would also overwrite every shard with rank 0's.
@@ -78,6 +83,10 @@ class MegatronStrategy(DDPStrategy):
         self.precision_plugin.convert_module(self.model)
         self.model_to_device()
         self.setup_precision_plugin()
+
+    def _stop_if_terminated(self, trainer: pl.Trainer) -> None:
+        if self.reduce_boolean_decision(trainer.received_sigterm, all=False):
+            raise SIGTERMException
 
     def configure_ddp(self) -> None:
         if self.groups.pipeline.size == 1:  # a pipeline has its stage replicated instead

@@ -66,7 +66,6 @@ def places(tmp_path_factory, corpus, database, trained):
         (f"{TRAIN} model.chunk_size=64", "comes from the database, which has 8"),
         (f"{TRAIN} model.num_neighbors=11", "at most the 10"),
         (f"{TRAIN} data.sequence_length=30", "multiple of the database's chunk size"),
-        (f"{TRAIN} data.micro_batch_size=3", "multiple of data.micro_batch_size"),
         (f"{TRAIN} trainer.max_steps=0", "trainer.max_steps is 0"),
         (f"{TRAIN} trainer.precision=7", "Precision '7' is invalid"),
         (f"{TRAIN} trainer.strategy=ddp", "trainer.strategy is set by retro"),

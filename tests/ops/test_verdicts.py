@@ -84,10 +84,26 @@ def test_a_crash_or_a_wrong_result_fails_only_its_own_check(card, tmp_path, monk
     assert checks["linear"].passed
 
 
-def test_a_card_that_is_full_is_checked_again_next_time(card, monkeypatch):
-    monkeypatch.setattr(verdicts, "_run_checks_apart", lambda *_: ([], "CUDA error: out of memory"))
+@pytest.mark.parametrize(
+    ("error", "is_remembered"),
+    [
+        ("CUDA error: out of memory", False),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED", False),
+        ("it ended with status -9", False),
+        ("it ended with status -11", True),
+    ],
+)
+def test_a_want_of_memory_is_not_held_against_a_kernel(error, is_remembered, card, monkeypatch):
+    monkeypatch.setattr(verdicts, "_run_checks_apart", lambda *_: ([verdicts._STARTED], error))
     assert not verdicts.has_passed("rotary", CARD, DTYPE)
-    assert not list(cache_folder().glob("gpu-*.json"))
+    assert any(cache_folder().glob("gpu-*.json")) == is_remembered
+
+
+@pytest.mark.parametrize(("name", "index"), [("cpu", 0), ("cpu:1", 1)])
+def test_the_card_is_chosen_by_its_index_as_cuda_demands(name, index, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "set_device", set_device := mock.Mock())
+    verdicts.report(name, str(DTYPE), first=len(verdicts.CHECKED))
+    set_device.assert_called_once_with(index)
 
 
 @needs_cuda

@@ -7,6 +7,7 @@ import inspect
 import weakref
 from collections import Counter
 from functools import cache, partial
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
@@ -20,8 +21,9 @@ from torch.utils._pytree import tree_leaves
 
 from retro.config import DatabaseConfig
 from retro.data.corpus import Corpus
-from retro.model import stack
+from retro.model.compiler import _compiled
 from retro.ops import backends
+from retro.ops.backends.cuda import verdicts
 from retro.retrieval.prepare import prepare
 from retro.tokenizer import load_tokenizer
 from tests.helpers import documents, needs_cuda, run_command
@@ -200,8 +202,13 @@ def test_blocks_compile_whole_and_other_batches_reuse_them(
     torch.compiler.reset()
     compiler, counts = CompileCounterWithBackend("aot_eager"), []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
-    monkeypatch.setattr(stack, "_compiled_run", cache(stack._compiled_run.__wrapped__))
-    take_steps("meta", "compile=true", after_step=lambda step: counts.append(compiler.frame_count))
+    monkeypatch.setattr("retro.model.compiler._compiled", cache(_compiled.__wrapped__))
+    monkeypatch.setattr(verdicts, "_failed", mock.Mock(return_value=frozenset()))
+
+    def count(step):
+        counts.append(compiler.frame_count)
+
+    take_steps("meta", "compile=true", backend="cuda", after_step=count)
     assert counts == [GRAPHS[preset]] * STEPS
     called = {str(node.target) for graph in compiler.graphs for node in graph.graph.nodes}
     assert {"retro.flash_attention.default", "retro.window_attention.default"} <= called
@@ -211,9 +218,10 @@ def test_blocks_compile_whole_and_other_batches_reuse_them(
 @for_each_model
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_step_never_waits_for_the_gpu(take_steps):
+    def forbid_waiting(step):  # but for the end, when Lightning moves the model to the CPU
+        torch.cuda.set_sync_debug_mode("error" if step < STEPS else "default")
+
     try:
-        take_steps(
-            "cuda", "compile=false", after_step=lambda _: torch.cuda.set_sync_debug_mode("error")
-        )
+        take_steps("cuda", "compile=false", after_step=forbid_waiting)
     finally:
         torch.cuda.set_sync_debug_mode("default")

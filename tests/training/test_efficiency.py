@@ -1,16 +1,21 @@
 """Batches made ahead, the choice to compile, and the figures of speed and memory."""
 
 import threading
+from functools import cache, partial
 from unittest import mock
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 from retro import RetroModel
+from retro.config import DataConfig
+from retro.model import compiler
 from retro.model.flops import flops_per_token
 from retro.ops import backends
 from retro.retrieval.sequences import Sequences
-from retro.training.metrics import read_metrics
+from retro.training.metrics import Meter, read_metrics
 from tests.helpers import needs_cuda, run_command
 from tests.training.runs import assert_same_outcome, train
 
@@ -42,18 +47,66 @@ class DecidedError(Exception):
         ("unchecked cuda", ("trainer.max_steps=1000",), False),
         ("unchecked cuda", ("minutes=2",), False),
         ("unchecked cuda", ("minutes=10", "compile=false"), False),
+        ("unchecked cuda", ("minutes=10", "trainer.precision=32"), False),
+        ("unchecked cuda", ("minutes=10", "model.attention_dropout=0.1"), False),
+        ("unchecked cuda", ("minutes=10", "model.head_size=12"), False),
         ("cpu", ("minutes=10",), False),
     ],
 )
-def test_only_a_long_run_on_a_gpu_compiles_by_default(
+def test_only_a_long_run_on_flash_attention_compiles_by_default(
     backend, overrides, compiles, database, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(backends, "choose", lambda device_type: backend)
     monkeypatch.setattr(RetroModel, "compile_blocks", compile_blocks := mock.Mock())
     monkeypatch.setattr(RetroModel, "run_stage", mock.Mock(side_effect=DecidedError))
+    suited = "trainer.precision=bf16", "model.head_size=8", "trainer.limit_val_batches=0"
     with pytest.raises(DecidedError):
-        train(database.path, tmp_path, *overrides, "trainer.limit_val_batches=0")
+        train(database.path, tmp_path, *suited, *overrides)
     assert compile_blocks.called == compiles
+
+
+@pytest.fixture
+def failing_compiler(monkeypatch):
+    """It compiles a forward pass, and fails on the backward one."""
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: make_boxed_func(graph),
+        bw_compiler=mock.Mock(side_effect=OSError("no C compiler")),
+    )
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    monkeypatch.setattr(compiler, "_compiled", cache(compiler._compiled.__wrapped__))
+
+
+def test_a_run_that_did_not_ask_to_be_compiled_outlives_the_compiler(
+    failing_compiler, database, tmp_path, monkeypatch
+):
+    train(database.path, tmp_path / "plain", "compile=false")
+    monkeypatch.setattr("retro.training.module.repays_compiling", lambda *_: True)
+    monkeypatch.setattr(compiler.log, "warning", warning := mock.Mock())
+    train(database.path, tmp_path / "auto")
+    assert_same_outcome(tmp_path / "auto", tmp_path / "plain", tolerance=0)
+    warning.assert_called_once()
+    assert "no C compiler" in warning.call_args.args[1]
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
+        train(database.path, tmp_path / "asked", "compile=true")
+
+
+def test_the_step_that_compiles_is_not_training_time(monkeypatch):
+    monkeypatch.setattr("retro.training.metrics.time", clock := mock.Mock())
+    meter, readings = Meter(), []
+    meter.discount_next_step()
+    clock.perf_counter.return_value = 0
+    meter.start()
+    for clock.perf_counter.return_value in (50, 52):
+        meter.add_loss(torch.zeros(()))
+        meter.end_step(100)
+        readings.append(tuple(meter.read().values()))
+    assert readings == [(2, 0), (50, 2)]
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(96, (6, 2)), (128, (8, 2)), (24, (3, 1))])
+def test_a_micro_batch_is_the_largest_that_divides_a_ranks_share(batch, expected):
+    assert DataConfig(global_batch_size=batch, micro_batch_size=8).micro_batches(8) == expected
 
 
 def test_mfu_is_the_models_arithmetic_as_a_share_of_the_peak(database, tmp_path, monkeypatch):

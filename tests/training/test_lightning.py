@@ -99,6 +99,25 @@ def test_lightnings_own_checkpoints_move_between_layouts(database, tmp_path):
     torch.testing.assert_close(actual["state"], expected["state"])
 
 
+class Terminate(pl.Callback):
+    def on_train_epoch_start(self, trainer, _):
+        trainer._signal_connector.received_sigterm = trainer.global_rank == 1
+
+
+def fit_until_terminated(path):
+    data = RetroDataModule(path, DATA)
+    module = RetroModule(small_config(**data.database.model_settings(), bias=False))
+    options = {"max_steps": 5, "limit_val_batches": 0, "callbacks": [Terminate()]}
+    trainer = quiet_trainer(devices=2, strategy=MegatronStrategy(), **options)
+    with pytest.raises(SystemExit):
+        trainer.fit(module, data)
+    return trainer.global_step
+
+
+def test_no_rank_begins_a_batch_once_one_is_terminated(database):
+    assert on_ranks(2, fit_until_terminated, database.path) == [0, 0]
+
+
 def fit_with_a_loss_scaler(path, devices):
     """Its first scale overflows, so that steps are skipped before any is taken."""
     data = RetroDataModule(path, DATA)

@@ -47,7 +47,7 @@ class Backend:
         """Return what `retro doctor` calls the kernel of one of the operations that it checks."""
         return "PyTorch"
 
-    def can_compile(self, device: torch.device, dtype: torch.dtype) -> bool:
+    def compiles_well(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
         """Return whether `torch.compile` is known to work on `device`, and to pay."""
         return False
 

@@ -107,8 +107,9 @@ class _Cases:
         )
 
     def masked_attention(self) -> Iterator[_Case]:
-        """The encoder's shape, the largest tiles, and tiles that nothing fills."""
+        """The presets' shapes, the largest tiles, and tiles that nothing fills."""
         yield self._masked(128, 128, 64, is_biased=False)
+        yield self._masked(64, 128, 64, is_biased=True)
         yield self._masked(64, 128, 128, is_biased=True)
         yield self._masked(37, 70, 24, is_biased=True)
 

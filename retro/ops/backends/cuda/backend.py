@@ -58,9 +58,13 @@ class CudaBackend(FusedBackend):
             and self._may_use(operation, x.device, x.dtype)
         )
 
-    def can_compile(self, device: torch.device, dtype: torch.dtype) -> bool:
-        """Inductor's kernels are Triton's too, so they need what our simplest one needs."""
-        return dtype in KERNEL_DTYPES and self._may_use("rotary", device, dtype)
+    def compiles_well(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+        """Check for flash attention, without which a graph builds an n x n mask, and for Triton."""
+        return (
+            flash.supports_heads(dtype, head_size)
+            and self._may_use("causal attention", device, dtype)
+            and self._may_use("rotary", device, dtype)
+        )
 
     def norm(
         self,

@@ -22,9 +22,12 @@ from retro.ops.masks import PADDING
 DTYPES = (torch.bfloat16, torch.float16)
 
 
+def supports_heads(dtype: torch.dtype, size: int) -> bool:
+    return dtype in DTYPES and size % 8 == 0 and size <= 256
+
+
 def supports(query: Tensor, params: AttentionParams) -> bool:
-    size = query.shape[-1]
-    return query.dtype in DTYPES and size % 8 == 0 and size <= 256 and not params.dropout
+    return supports_heads(query.dtype, query.shape[-1]) and not params.dropout
 
 
 @torch.library.custom_op("retro::flash_attention", mutates_args=())

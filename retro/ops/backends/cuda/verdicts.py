@@ -9,6 +9,7 @@ import importlib
 import json
 import logging
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 UNCHECKED = CudaBackend(may_use=lambda operation, device, dtype: True)
 _SECONDS = 600  # for the checks, in case a kernel never ends
+_SHORT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|status -9$")  # the last, on the host
 _STARTED, _RESULT = "retro: started", "retro: result "  # among whatever the libraries print
 
 
@@ -72,7 +74,7 @@ def _record(device: torch.device, dtype: torch.dtype) -> Path:
 
 
 def check_again(device: torch.device, dtype: torch.dtype) -> list[Check]:
-    """Check every kernel, and remember the outcome unless the card was too busy to tell."""
+    """Check every kernel, and remember the outcome unless memory was too short to tell."""
     checks: list[Check] = []
     while len(checks) < len(CHECKED):
         lines, error = _run_checks_apart(device, dtype, len(checks))
@@ -82,7 +84,7 @@ def check_again(device: torch.device, dtype: torch.dtype) -> list[Check]:
         checks += [Check(**json.loads(result)) for result in results]
         if len(checks) < len(CHECKED):  # the next one has ended the process
             checks.append(_unable(*CHECKED[len(checks)], dtype, error))
-    if not any("out of memory" in (check.error or "") for check in checks):
+    if not any(_SHORT_OF_MEMORY.search(check.error or "") for check in checks):
         with suppress(OSError):  # a container's home is often read-only
             cache_folder().mkdir(parents=True, exist_ok=True)
             write_json(_record(device, dtype), [dataclasses.asdict(check) for check in checks])
@@ -118,7 +120,8 @@ def _run_checks_apart(
 def report(device_name: str, dtype_name: str, first: int) -> None:
     """Print the result of each of `CHECKED` from the `first` on."""
     device, dtype = torch.device(device_name), getattr(torch, dtype_name.removeprefix("torch."))
-    torch.get_device_module(device).set_device(device)
+    torch.get_device_module(device).set_device(device.index or 0)
+    torch.set_float32_matmul_precision("highest")  # NVIDIA's containers turn TF32 on
     torch.zeros(1, device=device).item()
     print(_STARTED, flush=True)
     for operation, use in CHECKED[first:]:
