@@ -20,12 +20,12 @@ set -euo pipefail
 hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
 
 # One torchrun on each node starts a rank for each GPU. It passes SIGTERM on to them, and then
-# waits as long as saving may take.
+# waits as long as saving may take. PyTorch 2.11's waits only 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280
 srun --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=1 bash -c \
     'exec torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" \
     --nproc-per-node="$SLURM_GPUS_ON_NODE" \
     --master-addr="${hosts[0]}" \
     --master-port="${MASTER_PORT:-29500}" \
-    --shutdown-timeout=280 \
     -m retro train "$@"

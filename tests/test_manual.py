@@ -160,7 +160,7 @@ def test_the_nemo_page_runs_and_names_every_import(capsys):
 
 def test_the_kernels_page_runs_and_names_every_import():
     page = (ROOT / "docs/kernels.md").read_text()
-    (command,), (code,) = blocks("sh", page), blocks("python", page)
+    (command, _), (code,) = blocks("sh", page), blocks("python", page)
     assert run_command(*shlex.split(command, comments=True)[1:]).status == 0
     exec(code, {})
     assert [name for name in neox.__all__ if f"neox.{name}" not in code] == []

@@ -61,6 +61,14 @@ def test_every_kernel_that_a_model_uses_is_checked(precision, database, called, 
         assert "wrong results from " in result.stderr
 
 
+@pytest.mark.parametrize("precision", ["32", "bf16", "16"])
+def test_plain_pytorch_passes_too(precision, monkeypatch):
+    monkeypatch.setattr("retro.ops.backends.choose", lambda device_type: "reference")
+    monkeypatch.setattr("retro.cli.doctor.choose", lambda device_type: "reference")
+    report = run_command("doctor", "--json", "--precision", precision).json()
+    assert set(kernels_in(report).values()) == {"PyTorch"}
+
+
 def test_without_a_compiler_it_says_so_once(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     result = doctor_in_a_new_process()

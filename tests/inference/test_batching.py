@@ -115,7 +115,7 @@ def passes_of(module):
 
 def test_prompts_are_packed_and_long_ones_cut_up(model, database, text):
     engine = Engine(model, database, prefill_tokens=16)
-    shapes, hook = passes_of(model.layers)
+    shapes, hook = passes_of(model.layers[0].attention)
     with hook:
         engine.generate(
             [text[:3], text[5:10], text[20:50]], dataclasses.replace(GREEDY, max_new_tokens=2)
@@ -146,7 +146,7 @@ def test_a_boundary_takes_one_search_and_each_chunk_is_encoded_once(
 def test_a_shared_prefix_is_computed_once_even_within_a_step(model, database, text):
     prompts = [[*text[:30], last] for last in (5, 6, 7)]
     engine = poisoned(Engine(model, database, block_size=4))
-    shapes, hook = passes_of(model.layers)
+    shapes, hook = passes_of(model.layers[0].attention)
     with hook:
         together = engine.generate(prompts, GREEDY)
     assert shapes[0][1] == 31 + 3 + 3
@@ -196,7 +196,7 @@ def test_an_interrupted_step_leaves_nothing_half_computed(model, database, text)
     other = engine.stream(text[40:50], GREEDY)
     tokens = next(other).token_ids
     with (
-        mock.patch.object(model.layers[1], "begin", side_effect=KeyboardInterrupt),
+        mock.patch.object(model.layers[1].attention, "forward", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         engine.generate([text[:20]], GREEDY)

@@ -22,7 +22,7 @@ from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, M
 from retro.ops.masks import PADDING, document_mask
 from retro.ops.paged import PagedMetadata, read_cache
 from retro.ops.rotary import Rotation
-from retro.ops.tensors import is_eager, wide_dtype
+from retro.ops.tensors import is_eager, needs_gradient, wide_dtype
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -67,9 +67,14 @@ class Backend:
 
         A result that only `feeds_matmuls` may come in their precision at once.
         """
-        if centred:
-            return F.layer_norm(x, weight.shape, weight, bias, epsilon)
-        return F.rms_norm(x, list(weight.shape), weight, epsilon)
+        if not centred:
+            return F.rms_norm(x, list(weight.shape), weight, epsilon)
+        if x.is_cpu and weight.itemsize == 2 and needs_gradient(weight):
+            # PyTorch would sum the weight's gradient over the rows in half precision.
+            wide_bias = None if bias is None else bias.float()
+            wide = F.layer_norm(x.float(), weight.shape, weight.float(), wide_bias, epsilon)
+            return wide.to(x.dtype)
+        return F.layer_norm(x, weight.shape, weight, bias, epsilon)
 
     def activate(self, kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:
         """Apply one of `ACTIVATIONS` to `x`, and multiply by any `up` of the same shape."""

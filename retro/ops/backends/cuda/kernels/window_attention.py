@@ -94,7 +94,7 @@ def _arguments(inputs: Sequence[Any], scale: float, attended: Tensor) -> dict[st
     # Larger tiles would spill from the registers.
     is_fp32 = value.dtype == torch.float32
     tallest = 32 if is_fp32 else 64
-    longest = 32 if is_fp32 or size > 64 or (size > 32 and match is not None) else 64
+    longest = 32 if is_fp32 or size > 64 or match is not None else 64
     return {
         "query": query,
         "query_strides": None if query is None else query.stride()[:3],
