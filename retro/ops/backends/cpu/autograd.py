@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.library import custom_op
 
 from retro.ops.attention import empty_attention
 from retro.ops.backends.cpu import kernels
@@ -89,38 +90,54 @@ class Activate(torch.autograd.Function):
         return None, *kernels.activate_backward(ctx.kind, grad, *ctx.saved_tensors)
 
 
-@torch.library.custom_op("retro::cpu_attention", mutates_args=())
-def attention(
+def _attend(
     query: Tensor, key: Tensor, value: Tensor, labels: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Run `kernels.attention` as an operator, which a compiled graph can hold."""
     lse = query.new_empty(query.shape[:3], dtype=torch.float32)
     return kernels.attention(query, key, value, labels, scale, bias, lse), lse
 
 
-@torch.library.custom_op("retro::cpu_attention_backward", mutates_args=())
-def _attention_backward(
+def _attend_backward(
     grad: Tensor, saved: list[Tensor], bias: Tensor | None, scale: float
 ) -> list[Tensor]:
     query, key, value, labels, attended, lse = saved
     return kernels.attention_backward(grad, query, key, value, labels, scale, bias, attended, lse)
 
 
-@_attention_backward.register_fake
+# A compiled graph can hold only operators. They take longer to call, so nothing else uses them.
+_attend_in_graph = custom_op("retro::cpu_attention", _attend, mutates_args=())
+_attend_backward_in_graph = custom_op(
+    "retro::cpu_attention_grads", _attend_backward, mutates_args=()
+)
+_attend_in_graph.register_fake(empty_attention)
+
+
+@_attend_backward_in_graph.register_fake
 def _(grad: Tensor, saved: list[Tensor], bias: Tensor | None, scale: float) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in (*saved[:3], bias) if x is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, bias, ctx.scale = inputs
-    ctx.save_for_backward(bias, *tensors, *output)
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        labels: Tensor,
+        bias: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        attend = _attend_in_graph if torch.compiler.is_compiling() else _attend
+        attended, lse = attend(query, key, value, labels, bias, scale)
+        ctx.scale = scale
+        ctx.save_for_backward(bias, query, key, value, labels, attended, lse)
+        return attended
 
-
-def _differentiate(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-    bias, *saved = ctx.saved_tensors
-    grads = _attention_backward(grad, saved, bias, ctx.scale)
-    return *grads[:3], None, None if bias is None else grads[3], None
-
-
-attention.register_fake(empty_attention)
-attention.register_autograd(_differentiate, setup_context=_save)
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        bias, *saved = ctx.saved_tensors
+        backward = _attend_backward_in_graph if torch.compiler.is_compiling() else _attend_backward
+        grads = backward(grad, saved, bias, ctx.scale)
+        return *grads[:3], None, None if bias is None else grads[3], None

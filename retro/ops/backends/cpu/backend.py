@@ -209,5 +209,5 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, labels: Tensor, bias: Tensor | None, scale: float
 ) -> Tensor:
     if torch.compiler.is_compiling() or needs_gradient(query, key, value, bias):
-        return autograd.attention(query, key, value, labels, bias, scale)[0]
+        return autograd.Attention.apply(query, key, value, labels, bias, scale)
     return kernels.attention(query, key, value, labels, scale, bias)

@@ -20,8 +20,9 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if size < _LARGE_BYTES:
         return torch.empty(shape, dtype=dtype, device="cpu")
     block = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % _ALIGNMENT
-    return torch.from_numpy(block[start : start + size]).view(dtype).view(shape).detach()
+    start = -block.__array_interface__["data"][0] % _ALIGNMENT
+    integers = np.ndarray(shape, f"i{dtype.itemsize}", block, start)  # as NumPy has no bf16
+    return torch.from_numpy(integers).view(dtype)
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
