@@ -84,6 +84,12 @@ def test_a_crash_or_a_wrong_result_fails_only_its_own_check(card, tmp_path, monk
     assert checks["linear"].passed
 
 
+def test_a_card_that_is_full_is_checked_again_next_time(card, monkeypatch):
+    monkeypatch.setattr(verdicts, "_run_checks_apart", lambda *_: ([], "CUDA error: out of memory"))
+    assert not verdicts.has_passed("rotary", CARD, DTYPE)
+    assert not list(cache_folder().glob("gpu-*.json"))
+
+
 @pytest.mark.parametrize(
     ("error", "is_remembered"),
     [

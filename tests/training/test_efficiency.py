@@ -97,7 +97,8 @@ def test_the_step_that_compiles_is_not_training_time(monkeypatch):
     meter.discount_next_step()
     clock.perf_counter.return_value = 0
     meter.start()
-    for clock.perf_counter.return_value in (50, 52):
+    for now in (50, 52):
+        clock.perf_counter.return_value = now
         meter.add_loss(torch.zeros(()))
         meter.end_step(100)
         readings.append(tuple(meter.read().values()))
