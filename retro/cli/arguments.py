@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from retro.errors import RetroError, require, require_known
 
+MODEL_HELP = "a model folder, a run, a checkpoint, or a Hugging Face name or folder"
 _MAY_BE_EMPTY = ("--prompt", "--id-field", "--query-prefix", "--passage-prefix")
 
 
@@ -51,6 +52,24 @@ def add_command(commands: Any, name: str, handler: str, summary: str) -> Parser:
 
 def add_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON value")
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_precision(parser)
+    parser.add_argument(
+        "--tensor-parallel",
+        type=int,
+        default=1,
+        metavar="N",
+        help="devices that share one copy (default: 1)",
+    )
+
+
+def add_precision(parser: Parser) -> None:
+    parser.add_argument(
+        "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
+    )
 
 
 def flag_of(name: str) -> str:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from retro.cli.arguments import Parser, add_command, add_json, flag_of
+from retro.cli.arguments import MODEL_HELP, Parser, add_command, add_json, add_model, add_precision
 from retro.cli.database_arguments import (
     add_convert,
     add_database_options,
@@ -15,11 +15,10 @@ from retro.cli.database_arguments import (
     add_prepare,
     add_reading_options,
 )
-from retro.config.serving import ServerConfig
+from retro.cli.serve_arguments import add_serve
 from retro.version import VERSION
 
 _OVERRIDE = re.compile(r"[+~]*[\w.]+(@[\w.]+)?=|hydra/\w+=|~[\w.]+$")
-_MODEL_HELP = "a model folder, a run, or a Hugging Face name or folder"
 
 
 def is_override(word: str) -> bool:
@@ -38,7 +37,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         _plan,
         _eval,
         _generate,
-        _serve,
+        add_serve,
         add_convert,
         add_db,
         _doctor,
@@ -73,7 +72,7 @@ def _train(commands: Any) -> None:
 def _retrofit(commands: Any) -> None:
     summary = "add retrieval to a pretrained model, and train the new weights"
     parser = add_command(commands, "retrofit", "train:retrofit", summary)
-    parser.add_argument("init", metavar="BASE", help=_MODEL_HELP)
+    parser.add_argument("init", metavar="BASE", help=MODEL_HELP)
     parser.add_argument(
         "--unfreeze", action="store_true", help="train the model's own weights too, gently"
     )
@@ -81,7 +80,7 @@ def _retrofit(commands: Any) -> None:
 
 
 def _add_init(parser: Parser) -> None:
-    parser.add_argument("--init", metavar="MODEL", help=f"start from {_MODEL_HELP}")
+    parser.add_argument("--init", metavar="MODEL", help=f"start from {MODEL_HELP}")
 
 
 def _add_training(parser: Parser) -> None:
@@ -107,7 +106,7 @@ def _plan(commands: Any) -> None:
 def _doctor(commands: Any) -> None:
     summary = "Show which kernel each operation uses on this machine, and check it"
     parser = add_command(commands, "doctor", "doctor:run", summary)
-    _add_precision(parser)
+    add_precision(parser)
     add_json(parser)
 
 
@@ -126,7 +125,7 @@ def _add_run_settings(parser: Parser) -> Any:
 def _eval(commands: Any) -> None:
     summary = "score held-out text or answers with real, random and no neighbours"
     parser = add_command(commands, "eval", "evaluate:run", summary)
-    _add_model(parser)
+    add_model(parser)
     parser.add_argument("--db", type=Path, help="the database to retrieve from")
     _add_data(parser, "text, or prompts with completions, in place of the validation split")
     parser.add_argument(
@@ -153,7 +152,7 @@ def _eval(commands: Any) -> None:
 
 def _generate(commands: Any) -> None:
     parser = add_command(commands, "generate", "generate:run", "continue a prompt, with sources")
-    _add_model(parser)
+    add_model(parser)
     parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")
@@ -178,47 +177,6 @@ def _generate(commands: Any) -> None:
     add_json(parser)
 
 
-def _serve(commands: Any) -> None:
-    summary = "answer OpenAI's HTTP API, with sources; set RETRO_API_KEY to require a key"
-    parser = add_command(commands, "serve", "serve:run", summary)
-    _add_model(parser)
-    parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
-    defaults = ServerConfig()
-    for name, meaning in {
-        "host": "the address to listen on",
-        "port": "0 takes a free one",
-        "max_batch_size": "requests that run at once",
-        "max_queue": "requests that may wait beyond those; more get 429",
-        "cache_tokens": "of all running requests, and so the limit for one; more gets 400",
-        "block_size": "tokens in a block of the cache",
-        "prefill_tokens": "of prompts in one step, which running requests wait for",
-        "max_body_bytes": "more gets 413",
-    }.items():
-        default = getattr(defaults, name)
-        kind, text = type(default), f"{meaning} (default: {default})"
-        parser.add_argument(
-            flag_of(name), type=kind, metavar="N" if kind is int else "H", help=text
-        )
-
-
 def _add_data(parser: Parser, meaning: str) -> None:
     parser.add_argument("--data", action="append", metavar="CORPUS", help=f"{meaning}; repeatable")
     add_reading_options(parser)
-
-
-def _add_model(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    _add_precision(parser)
-    parser.add_argument(
-        "--tensor-parallel",
-        type=int,
-        default=1,
-        metavar="N",
-        help="devices that share one copy (default: 1)",
-    )
-
-
-def _add_precision(parser: Parser) -> None:
-    parser.add_argument(
-        "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
-    )
