@@ -7,7 +7,7 @@ import sqlite3
 import sysconfig
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from retro.data.documents import Document, DocumentReader
@@ -51,7 +51,7 @@ class Corpus:
     def __iter__(self) -> Iterator[Document]:
         summary = Summary(self.skip_bad_records)
         reader = DocumentReader(self.text_field, self.id_field, self.skip_bad_records, summary)
-        has_text = False
+        has_text, prefix = False, printable(self.id_prefix)
         with closing(_Ids()) as ids:
             for number, source in enumerate(self.sources(summary)):
                 for place, document in reader.documents(source):
@@ -59,7 +59,7 @@ class Corpus:
                         summary.left_out("empty", document.id)
                     elif (earlier := ids.add(document.id, number)) is None:
                         has_text = True
-                        yield document._replace(id=printable(self.id_prefix) + document.id)
+                        yield replace(document, id=prefix + document.id) if prefix else document
                     elif self.skip_bad_records:
                         summary.left_out("repeating an id", place)
                     else:
@@ -125,4 +125,5 @@ def standard_library() -> Iterator[Document]:
         for path in sorted(Path(folder, name) for name in files if name.endswith(".py")):
             text = path.read_text(encoding="utf-8", errors="replace")
             if text.strip() and not path.name.startswith("_sysconfigdata"):
-                yield Document(path.relative_to(root).as_posix(), text)
+                name = path.relative_to(root).as_posix()
+                yield Document(name, text, path.resolve(), has_own_id=False)

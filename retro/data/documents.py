@@ -3,7 +3,9 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from retro.data import extraction
 from retro.data.formats import PARQUET, format_of, records_of
@@ -27,9 +29,19 @@ _TEXT = (".txt", ".text", ".md", ".markdown", ".rst", *JSON_LINES)
 _ONLY_RECORDS = (*JSON_LINES, PARQUET)
 
 
-class Document(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Document:
+    """A text, its id and where it came from. It unpacks as the pair `(id, text)`."""
+
     id: str
     text: str
+    path: Path | None = None  # real and absolute; None for a pipe, or text given in Python
+    has_own_id: bool = True  # False if the id was made from the file's name: NAME or NAME:LINE
+    title: str | None = None
+    page_breaks: tuple[int, ...] = ()  # the offset in `text` of each page after the first
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((self.id, self.text))
 
 
 class DocumentReader:
@@ -123,7 +135,7 @@ class DocumentReader:
     def _whole(self, source: Source) -> Iterator[tuple[str, Document]]:
         source.commit()
         if (text := self._text(source)) is not None:
-            yield str(source), Document(source.name, text)
+            yield str(source), Document(source.name, text, source.real_path, has_own_id=False)
 
     def _text(self, source: Source) -> str | None:
         if source.suffix in extraction.PARSERS:
@@ -149,7 +161,9 @@ class DocumentReader:
                 f"{place} has no field {self._id_field!r}; choose one of {list(fields)[:20]} "
                 "with --id-field"
             )
-        return Document(_id(identifier, record) or f"{source.name}:{record.number}", text)
+        if own_id := _id(identifier, record):
+            return Document(own_id, text, source.real_path)
+        return Document(f"{source.name}:{record.number}", text, source.real_path, has_own_id=False)
 
 
 def _id(value: Any, record: Record) -> str | None:

@@ -1,5 +1,6 @@
 """One file or pipe of a corpus, opened as bytes or as text."""
 
+import functools
 import gzip
 import io
 import os
@@ -9,6 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import IO, Any, TextIO
 
 from retro.data.records import BLOCK, UndecodableError, UnreadableError, without_nul
@@ -36,6 +38,11 @@ class Source:
 
     def __str__(self) -> str:
         return "standard input" if self.path == STANDARD_INPUT else printable(self.path)
+
+    @functools.cached_property
+    def real_path(self) -> Path | None:
+        """Return the absolute path with links resolved, or None for a pipe."""
+        return None if self.is_pipe else Path(os.path.realpath(self.path))
 
     @contextmanager
     def open_bytes(self, seekable: bool = False) -> Iterator[IO[bytes]]:

@@ -32,7 +32,8 @@ def _checked(pairs: Iterable[Any]) -> Iterator[Document]:
     seen = set()
     for pair in pairs:
         require(
-            isinstance(pair, tuple | list) and [isinstance(x, str) for x in pair] == [True, True],
+            isinstance(pair, Document | tuple | list)
+            and [isinstance(x, str) for x in pair] == [True, True],
             "give a list of paths, or documents as pairs of strings: an id and a text",
         )
         name, text = pair

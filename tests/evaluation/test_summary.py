@@ -2,6 +2,7 @@ import math
 import re
 import shutil
 from dataclasses import replace
+from itertools import starmap
 
 import numpy as np
 import pytest
@@ -88,9 +89,9 @@ def test_a_part_of_a_database_gives_what_one_built_from_it_would(database, tmp_p
     kept = texts_in(part.source)
     assert set(texts_in(small.source)) < set(kept)
     assert len(kept) == whole.source.num_present // 2
-    corpus, everything = map(Document._make, kept.items()), settings(validation_fraction=0)
+    corpus, everything = starmap(Document, kept.items()), settings(validation_fraction=0)
     built = prepare(corpus, tmp_path / "db", everything, database.tokenizer)
-    joined = built.join(map(Document._make, texts_in(whole.text).items()), tmp_path / "text")
+    joined = built.join(starmap(Document, texts_in(whole.text).items()), tmp_path / "text")
     chunks = np.arange(whole.text.num_chunks)
     assert np.array_equal(part.neighbors(chunks, 10), joined.neighbors(chunks, 10))
 

@@ -1,4 +1,5 @@
 import json
+from itertools import starmap
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def reads_its_variant(database):
 def test_near_duplicates_share_a_side_and_never_read_each_other(database, tmp_path, how):
     variants = {f"{name}-edited": f"A title {text}" for name, text in ORIGINALS.items()}
     first = ORIGINALS | variants if how == "prepared" else ORIGINALS
-    built = prepare(map(Document._make, first.items()), tmp_path, settings(), database.tokenizer)
+    built = prepare(starmap(Document, first.items()), tmp_path, settings(), database.tokenizer)
     built.add(variants)
     if how == "compacted":
         built.compact()
@@ -86,7 +87,7 @@ def test_near_duplicates_share_a_side_and_never_read_each_other(database, tmp_pa
 
 def test_ignored_near_duplicates_read_each_other(database, tmp_path):
     variants = {f"{name}-edited": f"{text} abc" for name, text in ORIGINALS.items()}
-    corpus = map(Document._make, (ORIGINALS | variants).items())
+    corpus = starmap(Document, (ORIGINALS | variants).items())
     unfiltered = settings(near_duplicates="ignore", validation_fraction=0)
     assert len(reads_its_variant(prepare(corpus, tmp_path, unfiltered, database.tokenizer))) == 40
 

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,7 @@ def test_any_edits_give_what_a_new_build_would(database, tmp_path_factory, steps
     folder, expected = tmp_path_factory.mktemp("edited"), {f"{n}": prose(n) for n in range(5)}
 
     def build(name):
-        corpus = map(Document._make, expected.items())
+        corpus = starmap(Document, expected.items())
         return prepare(corpus, folder / name, settings(validation_fraction=0), database.tokenizer)
 
     edited = build("edited")
