@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from retro.config import RetroConfig
 from retro.parallel.sharding import shardings_of
 from retro.tokenizer import Tokenizer
+from retro.tokenizer.base import NO_PAD_ID
+
+_SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,28 @@ class StoredModel(ABC):
     name: str  # by which a command finds it again
     config: RetroConfig
     tokenizer: Tokenizer | None
+
+    def __post_init__(self) -> None:
+        if self.config.original_dtype is None:
+            config = replace(self.config, original_dtype=self._original_dtype())
+            object.__setattr__(self, "config", config)
+
+    def _original_dtype(self) -> str | None:
+        """Tell from the embedding's values which dtype the weights came in, if that matters.
+
+        Configs often omit or misstate it, and weights that were widened still fit their first one.
+        """
+        with self.reading():
+            _, table = next(self.tensors({"embedding.weight"}), (None, None))
+            if table is None:
+                return None  # loading says what is missing
+            rows = table[:: max(1, len(table) // _SAMPLED_ROWS)]
+        fits_bf16 = rows.dtype != torch.float16 and _fits(rows, torch.bfloat16)
+        if not fits_bf16 and _fits(rows, torch.float16):
+            return "float16"
+        if not _is_imported(self.config):
+            return None  # it was trained here, for mixed precision
+        return "bfloat16" if fits_bf16 else "float32"
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -51,3 +76,13 @@ class StoredModel(ABC):
                 # Copied, so that the model does not depend on a mapped file that may be rewritten.
                 shards[name] = shard.to(device, dtype or self.dtype, copy=True).contiguous()
             model.load_state_dict(shards, assign=True)
+
+
+def _fits(values: Tensor, dtype: torch.dtype) -> bool:
+    return torch.equal(values.to(dtype).to(values.dtype), values)
+
+
+def _is_imported(config: RetroConfig) -> bool:
+    """Whether `config` has the settings that every model from Hugging Face is given."""
+    has_no_padding, states_rotary = config.pad_id == NO_PAD_ID, config.rotary_size is not None
+    return has_no_padding and states_rotary and not config.eos_separates_documents

@@ -54,7 +54,11 @@ def run(arguments: Namespace) -> None:
     config = engine.model.config
     if len(completion.sources) * config.chunk_size > config.sequence_length:
         log.warning("This is longer than the model's sequence_length of %d", config.sequence_length)
-    show(arguments.json, completion.to_dict(), describe(prompt, completion))
+    precision = engine.model.precision
+    if not arguments.json:
+        log.info("Precision: %s", precision)  # beside the text, which may be piped on
+    facts = completion.to_dict() | {"precision": precision}
+    show(arguments.json, facts, describe(prompt, completion))
 
 
 def _read(path: Path) -> str:

@@ -8,6 +8,7 @@ from retro.config.settings import Settings
 from retro.errors import require
 
 IGNORED = -100  # a target that does not count towards the loss
+_ORIGINAL_DTYPES = ("bfloat16", "float16", "float32")
 Activation = Literal["gelu", "gelu_tanh", "squared_relu", "geglu", "geglu_tanh", "reglu", "swiglu"]
 _UNDER_MATCH_ATTENTION = {
     "match_bias": False,
@@ -92,6 +93,8 @@ class RetroConfig(Settings):
     attention_dropout: float = 0.0
     init_std: float = 0.02
     activation_checkpointing: bool = False
+    # Of the checkpoint that the weights were imported from. No default precision is coarser.
+    original_dtype: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,6 +109,8 @@ class RetroConfig(Settings):
         for name in ("norm_epsilon", "init_std", "rotary_factor", "rotary_amplitude"):
             self._check(name, getattr(self, name) > 0, "above 0")
         self._check("pad_id", self.pad_id != self.eos_id, "different from model.eos_id")
+        is_known = self.original_dtype in (None, *_ORIGINAL_DTYPES)
+        self._check("original_dtype", is_known, f"one of {', '.join(_ORIGINAL_DTYPES)}, or null")
         self._check_heads()
         self._check_ffn_norm()
         for name in ("parallel_residual", "cross_attention_gate"):

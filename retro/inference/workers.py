@@ -47,7 +47,9 @@ class Workers:
                 name, dtype = os.path.join(folder.name, "model"), source.embedding.weight.dtype
                 source.save_pretrained(name)
             else:
-                name, dtype = source.name, dtype_for(precision, device)
+                name = source.name
+                dtype = dtype_for(precision, device, source.config.original_dtype)
+            self.model.to(dtype)  # so that it names the workers' precision
             meeting = Path(folder.name, "meeting").as_uri()
             for rank in range(count):
                 self._start(Setup(name, dtype, device.type, capacity, meeting, rank, count))

@@ -6,7 +6,7 @@ from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig
 from retro.errors import require
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
-from retro.model.sources import ModelSource
+from retro.model.sources import ModelSource, open_model
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import shardings_of
@@ -44,7 +44,7 @@ def load_for_inference(
     groups: Groups | None = None,
     device: torch.device | None = None,
 ) -> RetroModel:
-    """Load onto `device` or the best one, in `precision` or else the fastest one there."""
-    device = device or best_device()
-    dtype = dtype_for(precision, device)
-    return RetroModel.from_pretrained(source, groups, dtype=dtype).to(device)
+    """Load onto `device` or the best one, in `precision` or else the model's default there."""
+    stored, device = open_model(source), device or best_device()
+    dtype = dtype_for(precision, device, stored.config.original_dtype)
+    return RetroModel.from_pretrained(stored, groups, dtype=dtype).to(device)

@@ -24,6 +24,7 @@ from retro.model.positions import Positions
 from retro.model.sources import ModelSource, open_model
 from retro.model.stack import Stack
 from retro.model.weights import input_weight
+from retro.ops.hardware import precision_name
 from retro.ops.loss import map_chunks, sum_chunks
 from retro.ops.tensors import matmul_dtype
 from retro.parallel.collectives import join_shards, own_shard, sum_shards
@@ -265,6 +266,11 @@ class RetroModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
+
+    @property
+    def precision(self) -> str:
+        """The precision of the weights, such as "fp32" or "bf16"."""
+        return precision_name(next(self.parameters()).dtype)
 
     def compile_blocks(self, compiler: Compiler | None) -> None:
         """Have a `compiler` run each block in training, or with None stop doing so."""

@@ -32,15 +32,37 @@ def best_device() -> torch.device:
 def best_precision(device: torch.device) -> str:
     """bf16 where the hardware multiplies it. A CPU that has to emulate it is faster in fp32."""
     if device.type == "cuda":
+        if not torch.cuda.is_available():  # a GPU that is only planned for is a recent one
+            return "bf16"
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "16"
     capabilities = torch.cpu.get_capabilities()
     return "bf16" if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16") else "32"
 
 
-def dtype_for(precision: str | int | None, device: torch.device) -> torch.dtype:
-    name = str(precision or best_precision(device))
+def default_precision(device: torch.device, original_dtype: str | None) -> str:
+    """Return the fastest precision on `device` that keeps all the digits of `original_dtype`.
+
+    A model that never met bf16's rounding may not bear it: Pythia's perplexity can grow fivefold.
+    """
+    if original_dtype == "float32":
+        return "32"
+    if original_dtype == "float16":
+        return "16" if device.type == "cuda" else "32"  # a CPU gains no speed from fp16
+    return best_precision(device)
+
+
+def dtype_for(
+    precision: str | int | None, device: torch.device, original_dtype: str | None = None
+) -> torch.dtype:
+    """Return the dtype that `precision` names, or else that of the default precision."""
+    name = str(precision or default_precision(device, original_dtype))
     require(name in _DTYPES, f"precision is {name!r}; it must be one of {', '.join(_DTYPES)}")
     return _DTYPES[name]
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    """Return the short name of `dtype`, such as "fp32" or "bf16"."""
+    return "bf16" if dtype == torch.bfloat16 else f"fp{8 * dtype.itemsize}"
 
 
 def listed_peak_flops(device: torch.device) -> float | None:

@@ -8,7 +8,7 @@ import torch
 
 from retro.config import ParallelConfig, RunConfig
 from retro.errors import require
-from retro.training.trainer import make_trainer, trainer_arguments
+from retro.training.trainer import automatic_precision, make_trainer, trainer_arguments
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda")
 
@@ -36,7 +36,9 @@ def hardware_of(config: RunConfig) -> Hardware:
     has_gpu = torch.cuda.is_available()
     on_cpu = accelerator == "cpu" or (accelerator == "auto" and not has_gpu)
     is_unseen = not (on_cpu or has_gpu) and config.trainer.get("precision", "auto") == "auto"
-    if is_unseen or (on_cpu and precision == "16-mixed"):  # a recent GPU; Lightning's choice
+    if is_unseen:
+        precision = automatic_precision(config, torch.device("cuda"))
+    elif on_cpu and precision == "16-mixed":  # Lightning's choice
         precision = "bf16-mixed"
     count = _count(arguments.get("devices", "auto"), on_cpu) * arguments.get("num_nodes", 1)
     return Hardware(count, on_cpu, precision)

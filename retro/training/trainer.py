@@ -17,7 +17,7 @@ from pytorch_lightning.loggers import Logger
 
 from retro.config import RunConfig
 from retro.errors import RetroError, one_line, require, require_known
-from retro.ops.hardware import best_device, best_precision
+from retro.ops.hardware import best_device, default_precision
 from retro.training.checkpoints import RunCheckpoints
 from retro.training.progress_bar import StepProgressBar
 from retro.training.strategy import MegatronStrategy
@@ -97,8 +97,16 @@ def trainer_arguments(config: RunConfig) -> dict[str, Any]:
     precision = str(arguments.get("precision", "auto"))
     if precision == "auto":
         on_cpu = arguments.get("accelerator") == "cpu"
-        precision = best_precision(torch.device("cpu") if on_cpu else best_device())
+        precision = automatic_precision(config, torch.device("cpu") if on_cpu else best_device())
     return arguments | {"precision": _LIGHTNING_PRECISIONS.get(precision, precision)}
+
+
+def automatic_precision(config: RunConfig, device: torch.device) -> str:
+    """Return what `trainer.precision=auto` stands for on `device`, in Lightning's spelling."""
+    precision = default_precision(device, config.model.original_dtype)
+    if precision == "16" and config.parallel.tensor * config.parallel.pipeline > 1:
+        precision = "32"  # the ranks of one model cannot share a loss scaler
+    return _LIGHTNING_PRECISIONS[precision]
 
 
 def _check_values(arguments: dict[str, Any]) -> None:

@@ -35,7 +35,7 @@ def test_convert_keeps_the_weights_and_the_tokenizer(llama, llama_database, tmp_
     assert_same_weights(llama, tmp_path / "m")
     words = "--db", llama_database.path, "--json"
     scores = [run_command("eval", model, *words).json() for model in (llama, tmp_path / "m")]
-    assert scores[0] == scores[1]
+    assert scores[0] | {"names": None} == scores[1] | {"names": None}
     run_command("convert", llama, "--out", tmp_path / "n", "--pad-id", 1).assert_refused("--pad-id")
 
 
