@@ -38,7 +38,7 @@ def native_config(theirs: Any, generation_eos: int | list[int] | None) -> RetroC
     }
     fields |= {**family.constants, "activation": family.activations[activation]}
     if "rotary_size" not in fields:
-        head_size = fields.get("head_size") or fields["hidden_size"] // fields["num_heads"]
+        head_size = getattr(theirs, "head_dim", None) or theirs.hidden_size // fields["num_heads"]
         fields |= _rotary_fields(theirs, family, head_size)
     length = theirs.max_position_embeddings
     if window := fields.get("attention_window"):
@@ -74,6 +74,9 @@ def _require_one_of(option: str, value: object, *supported: object) -> None:
 
 
 def _rotary_fields(theirs: Any, family: Family, head_size: int) -> dict[str, Any]:
+    if theirs.rope_parameters.get("rope_type") != "default":
+        # transformers does this on building the model, and top-level options then take effect.
+        theirs.standardize_rope_params()
     rope = theirs.rope_parameters
     kind, share = rope.get("rope_type"), rope.get("partial_rotary_factor", 1.0)
     _require_one_of("rope_type", kind, *_ROTARY_KINDS)
