@@ -75,4 +75,6 @@ class PromptReader:
             text.encode()
         except UnicodeError:
             raise RetroError(f"a {kind} is not valid Unicode; convert it to UTF-8") from None
-        return self.tokenizer.encode(text)
+        # Whoever writes a raw prompt may render a chat template into it. A context is only text.
+        encode = self.tokenizer.encode_prompt if kind == "prompt" else self.tokenizer.encode
+        return encode(text)

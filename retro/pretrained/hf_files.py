@@ -16,40 +16,20 @@ from retro.pretrained.hf_options import family_of
 from retro.pretrained.hf_weights import Readers
 from retro.storage import PARSE_ERRORS
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
+from retro.tokenizer.published import published_tokenizer
+from retro.tokenizer.repository import Repository
 
 _CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-class HuggingFaceFiles:
-    """A file of the hub's model `name` is downloaded when it is first asked for."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def _find(self, file: str) -> Path | None:
-        if Path(self.name).is_dir():
-            return path if (path := Path(self.name, file)).is_file() else None
-        hub = import_extra("huggingface_hub", "hf")
-        try:
-            return Path(hub.hf_hub_download(self.name, file))
-        except hub.errors.EntryNotFoundError as error:
-            # Offline, a file that is not cached cannot be told from one that does not exist.
-            if file == _CONFIG:
-                raise self._unavailable(error) from error
-            return None
-        except Exception as error:  # the hub's and the transport's errors share no base class
-            raise self._unavailable(error) from error
-
-    def _unavailable(self, error: Exception) -> RetroError:
-        return RetroError(
-            f"{self.name} does not exist here, and Hugging Face did not supply it "
-            f"({type(error).__name__}); check the path or name, your access and the connection"
-        )
+class HuggingFaceFiles(Repository):
+    """The parts of one model."""
 
     def config(self) -> Any:
-        path = self._find(_CONFIG)
+        path = self.find(_CONFIG)
+        if path is None and not self.is_folder:
+            raise self.unavailable("no connection" if self.trusts_cache else f"no {_CONFIG}")
         if path is None:
             raise RetroError(f"{_CONFIG} is missing; give a whole model, with any adapter merged")
         family_of(json.loads(path.read_bytes()).get("model_type"))
@@ -60,21 +40,19 @@ class HuggingFaceFiles:
             raise RetroError(f"{_CONFIG} is not valid ({one_line(error)}); correct it") from error
 
     def generation_eos(self) -> Any:
-        path = self._find("generation_config.json")
+        path = self.find("generation_config.json")
         return path and json.loads(path.read_bytes()).get("eos_token_id")
 
     def tokenizer(self) -> HuggingFaceTokenizer | None:
-        # Without a vocabulary, transformers would make up an empty tokenizer.
-        has_one = any(map(self._find, _VOCABULARIES))
-        return HuggingFaceTokenizer.from_pretrained(self.name) if has_one else None
+        return published_tokenizer(self)
 
     def weight_files(self) -> list[Path]:
         for file in _WEIGHTS:
-            if whole := self._find(file):
+            if whole := self.find(file):
                 return [whole]
-            if index := self._find(f"{file}.index.json"):
+            if index := self.find(f"{file}.index.json"):
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                found = {name: self._find(Path(name).name) for name in names}
+                found = {name: self.find(Path(name).name) for name in names}
                 for name, path in found.items():
                     require(path, f"{name} is missing; fetch the model again")
                 return list(filter(None, found.values()))

@@ -8,7 +8,7 @@ from retro.errors import require
 from retro.pretrained.families import FAMILIES, Family
 from retro.tokenizer.base import NO_EOS_ID, NO_PAD_ID
 
-_DEMANDS = {"quantization_config": None, "is_causal": True}
+_DEMANDS = {"quantization_config": None, "is_causal": True, "per_layer_attributes": None}
 _ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
 # A window is kept as a limit on the length, so a shorter one would leave little of the model.
 _SHORTEST_WINDOW = 1024

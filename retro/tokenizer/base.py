@@ -1,6 +1,5 @@
 """What every tokenizer offers."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -24,6 +23,8 @@ class Tokenizer(ABC):
     file_name: ClassVar[str]
     # A chat template, as `chat_template`, and the special tokens that it may name.
     chat: dict[str, str] | None = None
+    # The parts of tokenizer.json that transformers replaces, as it did when this was loaded.
+    prompt_rules: dict[str, Any] | None = None
 
     def __init__(self, serialized: bytes, vocab_size: int, eos_id: int, pad_id: int) -> None:
         self.serialized = serialized
@@ -34,6 +35,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Encode a raw prompt, which may spell special tokens if it is for a Hugging Face model."""
+        return self.encode(text)
 
     def pieces(self, text: str) -> Iterable[str]:
         """Parts of `text` that can be encoded apart, with the same result."""
@@ -57,11 +62,14 @@ class Tokenizer(ABC):
         return (ids >= 0) & (ids < self.vocab_size) & (ids != self.pad_id) & (ids != self.eos_id)
 
     def chatting_like(self, other: "Tokenizer | None") -> Self:
-        """With the chat template of `other`, if that has one."""
-        if other is None or other.chat in (None, self.chat):
+        """Return this tokenizer with any chat template and prompt rules that `other` has."""
+        if other is None:
             return self
-        result = copy.copy(self)
-        result.chat = other.chat
+        chat, rules = other.chat or self.chat, other.prompt_rules or self.prompt_rules
+        if (chat, rules) == (self.chat, self.prompt_rules):
+            return self
+        result = self._rebuilt(self.eos_id, self.pad_id)
+        result.chat, result.prompt_rules = chat, rules
         return result
 
     def with_ids(self, eos_id: int | None, pad_id: int | None) -> Self:
@@ -75,9 +83,12 @@ class Tokenizer(ABC):
             pad_id = self.pad_id
         elif not 0 <= pad_id < self.vocab_size:
             pad_id = NO_PAD_ID
-        build: Callable[..., Self] = type(self)
         eos_id = self.eos_id if eos_id is None else eos_id
-        return build(self.serialized, eos_id, pad_id).chatting_like(self)
+        return self._rebuilt(eos_id, pad_id).chatting_like(self)
+
+    def _rebuilt(self, eos_id: int, pad_id: int) -> Self:
+        build: Callable[..., Self] = type(self)
+        return build(self.serialized, eos_id, pad_id)
 
     def encodes_like(self, other: "Tokenizer") -> bool:
         return self.fingerprint == other.fingerprint
@@ -95,4 +106,5 @@ class Tokenizer(ABC):
             "pad_id": self.pad_id,
         }
         manifest |= {"chat": self.chat} if self.chat else {}
+        manifest |= {"prompt_rules": self.prompt_rules} if self.prompt_rules else {}
         TOKENIZER_FORMAT.write(folder, {**manifest, "fingerprint": self.fingerprint})

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from retro.errors import RetroError, import_extra, one_line
 from retro.tokenizer.base import Tokenizer
+from retro.tokenizer.huggingface import HuggingFaceTokenizer
 
 
 class ChatEncoder:
@@ -16,13 +17,12 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         assert tokenizer.chat is not None, "only a tokenizer with a template can chat"
+        assert isinstance(tokenizer, HuggingFaceTokenizer), "no other kind has a template"
         tokenizers = import_extra("tokenizers", "hf")
         templates = import_extra("transformers.utils.chat_template_utils", "hf")
         self._render, self._settings = templates.render_jinja_template, tokenizer.chat  # sandboxed
-        self._model = model = tokenizers.Tokenizer.from_str(tokenizer.serialized.decode())
+        self._model = model = tokenizer.new_prompt_model()
         model.encode_special_tokens = True
-        model.no_padding()
-        model.no_truncation()
 
         special = {n: x for n, x in model.get_added_tokens_decoder().items() if x.special}
         secret = secrets.token_hex(16)

@@ -2,42 +2,26 @@
 
 import json
 import re
+from functools import cached_property, partial
+from typing import Any
 
-from retro.errors import RetroError, import_extra, require
+from retro.errors import import_extra
 from retro.tokenizer.base import NO_PAD_ID, SPACE_MARK, Tokenizer
+from retro.tokenizer.windows import encode_in_windows
+
+PROMPT_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor")
+_WINDOW = 1 << 16  # characters
+# Releases of transformers differ at the edges, such as in runs of spaces, but not on this.
+_PROSE = "The Ferry LEAVES at noon, and it's 2048 m to the café (Москва, 東京).\nIs that far?"
 
 
 class HuggingFaceTokenizer(Tokenizer):
     file_name = "tokenizer.json"
 
     def __init__(self, serialized: bytes, eos_id: int, pad_id: int) -> None:
-        self._model = import_extra("tokenizers", "hf").Tokenizer.from_str(serialized.decode())
+        self._model = _parsed(serialized.decode())
         self._model.encode_special_tokens = True
-        self._model.no_padding()
-        self._model.no_truncation()
         super().__init__(serialized, self._model.get_vocab_size(), eos_id, pad_id)
-
-    @classmethod
-    def from_pretrained(cls, name: str) -> "HuggingFaceTokenizer":
-        """Load from a name on the hub, or from a folder that transformers saved."""
-        transformers = import_extra("transformers", "hf")
-        try:
-            loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            serialized = loaded.backend_tokenizer.to_str().encode()
-        except Exception as error:  # the hub client and the parsers share no base class
-            raise RetroError(
-                f"cannot load a tokenizer from {name} ({type(error).__name__}); give a "
-                "SentencePiece file, a database or model folder, or a Hugging Face name"
-            ) from error
-        require(
-            loaded.eos_token_id is not None,
-            f"the tokenizer {name} has no end-of-text token; use that of a generative model",
-        )
-        pad_id = NO_PAD_ID if loaded.pad_token_id is None else loaded.pad_token_id
-        tokenizer, template = cls(serialized, loaded.eos_token_id, pad_id), loaded.chat_template
-        if template := template.get("default") if isinstance(template, dict) else template:
-            tokenizer.chat = {**loaded.special_tokens_map, "chat_template": template}
-        return tokenizer
 
     @classmethod
     def from_gpt2_files(cls, vocabulary: bytes, merges: bytes) -> "HuggingFaceTokenizer":
@@ -49,24 +33,38 @@ class HuggingFaceTokenizer(Tokenizer):
         return cls(model.to_str().encode(), ids["<|endoftext|>"], NO_PAD_ID)
 
     def encodes_like(self, other: Tokenizer) -> bool:
-        """A saved copy also records how its owner last padded and truncated, which is no matter."""
+        """Whether both have the same tokens and merges, and split plain prose alike.
+
+        Their files may differ, as transformers rewrites the rules whenever it saves a tokenizer.
+        """
         if super().encodes_like(other):
             return True
-        return isinstance(other, HuggingFaceTokenizer) and self._rules() == other._rules()
-
-    def _rules(self) -> list[object]:
-        parts = json.loads(self._model.to_str())
-        added = {token["id"]: token["content"] for token in parts["added_tokens"]}
-        return [added, *(parts[name] for name in ("normalizer", "pre_tokenizer", "model"))]
+        if not isinstance(other, HuggingFaceTokenizer):
+            return False
+        ours, theirs = (
+            (x._model.get_vocab(), _merges(x._model), x.encode(_PROSE)) for x in (self, other)
+        )
+        return ours == theirs
 
     @property
     def bos_id(self) -> int | None:
         """The token that transformers would put before a text, if any."""
-        first, *_ = self._model.encode("a").ids or [None]
-        return None if [first] == self.encode("a")[:1] else first
+        first, *_ = self._prompt_model.encode("a").ids or [None]
+        return None if [first] == self.encode_prompt("a")[:1] else first
 
     def encode(self, text: str) -> list[int]:
-        return list(self._model.encode(text, add_special_tokens=False).ids)
+        return encode_in_windows(partial(_ids, self._model), text, _WINDOW)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return encode_in_windows(partial(_ids, self._prompt_model), text, _WINDOW)
+
+    def new_prompt_model(self) -> Any:
+        """Build the `tokenizers.Tokenizer` that transformers reads a prompt with."""
+        return _parsed(json.dumps(json.loads(self.serialized) | (self.prompt_rules or {})))
+
+    @cached_property
+    def _prompt_model(self) -> Any:
+        return self.new_prompt_model()
 
     def decode_plain(self, ids: list[int]) -> str:
         return str(self._model.decode(ids, skip_special_tokens=False))
@@ -85,3 +83,18 @@ class HuggingFaceTokenizer(Tokenizer):
             return len(piece.replace(SPACE_MARK, " ").encode())
 
         return [length(token) for token in range(self.vocab_size)]
+
+
+def _parsed(serialized: str) -> Any:
+    model = import_extra("tokenizers", "hf").Tokenizer.from_str(serialized)
+    model.no_padding()
+    model.no_truncation()
+    return model
+
+
+def _ids(model: Any, text: str) -> list[int]:
+    return model.encode(text, add_special_tokens=False).ids
+
+
+def _merges(model: Any) -> object:
+    return json.loads(model.to_str())["model"].get("merges")

@@ -7,6 +7,8 @@ from retro.storage import StrPath, fingerprint, is_hub_name, is_our_output
 from retro.tokenizer.base import TOKENIZER_FORMAT, Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.ids import IdTokenizer
+from retro.tokenizer.published import published_tokenizer
+from retro.tokenizer.repository import Repository
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 
 TOKENIZER_FILES = {
@@ -32,7 +34,12 @@ def load_tokenizer(source: StrPath) -> Tokenizer:
         path.is_dir() or is_hub_name(source),
         f"the tokenizer {source} does not exist; check the path",
     )
-    return HuggingFaceTokenizer.from_pretrained(str(source))
+    if tokenizer := published_tokenizer(Repository(str(source))):
+        return tokenizer
+    raise RetroError(
+        f"cannot load a tokenizer from {source} (found no vocabulary); give a SentencePiece "
+        "file, a database or model folder, or a Hugging Face name"
+    )
 
 
 def open_tokenizer(folder: Path) -> Tokenizer:
@@ -47,6 +54,7 @@ def open_tokenizer(folder: Path) -> Tokenizer:
         )
         tokenizer = kind(*content)
         tokenizer.chat = manifest.get("chat")
+        tokenizer.prompt_rules = manifest.get("prompt_rules")
         return tokenizer
 
 

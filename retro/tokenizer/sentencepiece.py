@@ -10,11 +10,13 @@ from functools import cached_property
 import sentencepiece
 
 from retro.tokenizer.base import SPACE_MARK, Tokenizer
+from retro.tokenizer.windows import encode_in_windows
 
 _RESERVED_PIECES = 256 + 3  # every byte, then padding, end-of-text and unknown
 _RARE_CHARACTER_SHARE = 1e-5
 _TRAINING_BLOCK = 2048  # characters; the trainer skips longer "sentences"
 _ENCODING_BLOCK = 1 << 16  # characters; the encoder needs about 100 bytes for each
+_WINDOW = 1 << 18  # characters, for a model whose text cannot be cut
 # Cuts between a word and a space, into runs that are short enough to be merged in the cache.
 _WORDS = re.compile(r"(?s).{1,512}.*?(?:(?<=[!-~])(?= )|\Z)")
 
@@ -37,7 +39,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         if not self._can_cut_text:
-            return list(self._model.encode(text))
+            return encode_in_windows(self._model.encode, text, _WINDOW)
         ids: list[int] = []
         for piece in self.pieces(text):
             # A literal space mark would come back as a space, so it is spelt in bytes.

@@ -1,0 +1,82 @@
+"""Finding the files of a Hugging Face model or tokenizer, in a folder or on the hub."""
+
+from http import HTTPStatus
+from pathlib import Path
+
+from retro.errors import RetroError, import_extra
+
+# By name, as the hub's client has changed its HTTP library between releases.
+_NO_CONNECTION = ("OfflineModeIsEnabled", "ConnectError", "ConnectTimeout")
+
+
+class HubError(RetroError):
+    """The hub failed to supply a file that may well exist."""
+
+
+class Repository:
+    """A folder, or a name on the hub, whose files are downloaded when they are first asked for."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.is_folder = Path(name).is_dir()
+        # With no connection and no list of the files, the cache has to be taken for complete.
+        self.trusts_cache = False
+
+    def find(self, file: str) -> Path | None:
+        """Return the path of `file`, or None if there is no such file."""
+        if self.is_folder:
+            return path if (path := Path(self.name, file)).is_file() else None
+        hub = import_extra("huggingface_hub", "hf")
+        try:
+            return Path(hub.hf_hub_download(self.name, file, local_files_only=self.trusts_cache))
+        except hub.errors.RemoteEntryNotFoundError:
+            return None
+        except hub.errors.LocalEntryNotFoundError as error:
+            self._require_absent(file, error.__cause__ or error)
+            return None
+        except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError) as error:
+            raise self.unavailable(f"{file}: {_reason(error)}") from error
+        except Exception as error:  # the hub's and the transport's errors share no base class
+            raise self._failure(file, error) from error
+
+    def unavailable(self, reason: str) -> RetroError:
+        return RetroError(
+            f"{self.name} does not exist here, and Hugging Face did not supply it ({reason}); "
+            "check the path or name, your access and the connection"
+        )
+
+    def _require_absent(self, file: str, cause: BaseException) -> None:
+        """Refuse to go on without `file`, which is not cached, unless it does not exist."""
+        if self.trusts_cache or _status(cause) == HTTPStatus.NOT_FOUND:  # as mirrors say it
+            return
+        exists = self._exists_by_cache(file)
+        if exists is None and type(cause).__name__ in _NO_CONNECTION:
+            self.trusts_cache = True
+        elif exists is not False:
+            raise self._failure(file, cause) from cause
+
+    def _exists_by_cache(self, file: str) -> bool | None:
+        """Whether the hub has `file`, if it has said so before."""
+        hub = import_extra("huggingface_hub", "hf")
+        if hub.try_to_load_from_cache(self.name, file) is hub._CACHED_NO_EXIST:
+            return False
+        try:
+            return any(entry.path == file for entry in hub.get_cached_repo_tree(self.name))
+        except hub.errors.CachedRepoTreeNotFoundError:
+            return None
+
+    def _failure(self, file: str, cause: BaseException) -> HubError:
+        return HubError(
+            f"{self.name} needs {file}, which could not be fetched from Hugging Face "
+            f"({_reason(cause)}); check your access and the connection, and try again"
+        )
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _reason(error: BaseException) -> str:
+    if status := _status(error):
+        return f"status {status}"
+    return getattr(error, "strerror", None) or type(error).__name__

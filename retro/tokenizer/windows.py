@@ -1,0 +1,72 @@
+"""Encoding a long text a window at a time, since encoders need 100 bytes or more per character.
+
+No cut is safe for every tokenizer: some mark the start of a text, and some texts have no spaces.
+So windows overlap, and are joined where both give the same tokens.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+Encode = Callable[[str], list[int]]
+
+_OVERLAP = 2048  # characters
+_MAX_SHIFT = 256  # of a window's start: the length of the longest tokens
+_MIN_SHARED_TOKENS = 8
+_NON_SPACE = re.compile(r"\S")
+
+
+class _Window(NamedTuple):
+    start: int
+    end: int
+    ids: list[int]
+
+
+def encode_in_windows(encode: Encode, text: str, size: int) -> list[int]:
+    """Return `encode(text)`, from calls on about `size` characters each."""
+    if len(text) <= size:
+        return encode(text)
+    result: list[int] = []
+    shared: dict[int, int] = {}  # one object for each id makes the list a fifth of the size
+    for ids in _joined_windows(encode, text, size):
+        result += map(shared.setdefault, ids, ids)
+    return result
+
+
+def _joined_windows(encode: Encode, text: str, size: int) -> Iterator[list[int]]:
+    def read(start: int, length: int) -> _Window:
+        # How a run of spaces is split may depend on what follows it, however far away.
+        found = _NON_SPACE.search(text, start + length)
+        end = found.end() if found else len(text)
+        return _Window(start, end, encode(text[start:end]))
+
+    window, done = read(0, size), 0
+    while window.end < len(text):
+        if overlap := _overlap(encode, text, window):
+            following, count = (
+                read(overlap.start, window.end - overlap.start + size),
+                len(overlap.ids),
+            )
+            # The overlap's last tokens may be spoilt by its end, so the seam is in its middle.
+            if following.ids[: count * 3 // 4] == overlap.ids[: count * 3 // 4]:
+                yield window.ids[done : -(count // 2)]
+                window, done = following, count - count // 2
+                continue
+        window = read(window.start, 2 * (window.end - window.start))
+    yield window.ids[done:]
+
+
+def _overlap(encode: Encode, text: str, window: _Window) -> _Window | None:
+    """Find an ending of `window` that, encoded alone, soon falls into step with it.
+
+    In a run of one character, or of digits, that depends on just where the ending starts.
+    """
+    first = window.end - _OVERLAP
+    for start in range(first, first + _MAX_SHIFT):
+        ids = encode(text[start : window.end])
+        if len(ids) < _MIN_SHARED_TOKENS:
+            break
+        settled = ids[len(ids) // 4 :]
+        if window.ids[-len(settled) :] == settled:
+            return _Window(start, window.end, ids)
+    return None
