@@ -2,6 +2,9 @@
 
 retro prepare my-documents --out db
 python examples/train_with_lightning.py db --out model
+
+In place of the data module, `fit` takes any DataLoader of dicts with `RetroModel.forward`'s
+arguments. `RetroModule.load_from_checkpoint` opens the `.ckpt` files that a Trainer saves.
 """
 
 import argparse

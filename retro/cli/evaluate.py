@@ -1,6 +1,7 @@
 """`retro eval`."""
 
 import dataclasses
+import os
 import tempfile
 from argparse import Namespace
 from functools import partial
@@ -89,9 +90,13 @@ def _score_answers(
     if limit := stored.config.max_length:
         pairs.require_fit(limit, "the model's limit", "shorten it")
     groups, device = ranks.start()
-    summary = score_answers(load_for_inference(stored, arguments.precision, groups, device), pairs)
+    model = load_for_inference(stored, arguments.precision, groups, device)
+    summary = score_answers(model, pairs, arguments.model) | {"names": _names(arguments)}
     if groups.data.rank == groups.tensor.rank == 0:
-        show(arguments.json, summary, tables.as_text(tables.answer_rows(summary)))
+        parts = [_subjects(summary), tables.as_text(tables.answer_rows(summary))]
+        if not summary["retrieved"]:
+            parts.append(tables.NOTHING_RETRIEVED)
+        show(arguments.json, summary, "\n\n".join(parts))
 
 
 def _score_text(
@@ -115,14 +120,15 @@ def _score_text(
         load = partial(
             load_for_inference, precision=arguments.precision, groups=groups, device=device
         )
-        scores = score(load(stored), table, arguments.stride, readings_of(sweeps))
+        score_text = partial(score, table=table, stride=arguments.stride)
+        scores = score_text(load(stored), further=readings_of(sweeps), name=arguments.model)
         other = None
         if baseline:
-            other = score(load(baseline), table, arguments.stride, conditions=["retrieval"])
+            other = score_text(load(baseline), conditions=["retrieval"], name=arguments.baseline)
         wait_for_all(ranks.world)  # before the joined text is removed
         if groups.data.rank == groups.tensor.rank == 0:
-            summary = summarize(scores, other, sweeps)
-            _print(summary, stored.config.retrieves, arguments)  # first, so that it is never lost
+            summary = summarize(scores, other, sweeps) | {"names": _names(arguments)}
+            _print(summary, arguments)  # first, so that it is never lost
             if arguments.report:
                 _write_report(summary, scores, arguments)
 
@@ -138,7 +144,7 @@ def _sweeps(
         return database.search_again(table.text, folder / str(fraction), fraction)
 
     is_wanted = arguments.report if arguments.sweep is None else arguments.sweep
-    if not (is_wanted and stored.config.retrieves):
+    if not (is_wanted and stored.config.retrieves and table.has_neighbors):
         return {}
     return plan_sweeps(stored.config, table, search_part if database.has_own_neighbors else None)
 
@@ -151,13 +157,29 @@ def _write_report(summary: dict[str, Any], scores: Scores, arguments: Namespace)
     write_report(arguments.report, summary, scores, metrics)
 
 
-def _print(summary: dict[str, Any], retrieves: bool, arguments: Namespace) -> None:
-    verdict = tables.verdict(summary) if retrieves else "This model does not retrieve."
-    parts = [tables.as_text(tables.score_rows(summary)), verdict]
+def _names(arguments: Namespace) -> dict[str, str]:
+    """Return the paths as they were typed, so that a report shows no more of the machine."""
+    names = {
+        "model": arguments.model,
+        "baseline": arguments.baseline,
+        "database": arguments.db,
+        "data": ", ".join(map(str, arguments.data or ())),
+    }
+    # A path may hold bytes that are not UTF-8, which a page cannot.
+    return {key: os.fsencode(x).decode(errors="replace") for key, x in names.items() if x}
+
+
+def _subjects(summary: dict[str, Any]) -> str:
+    return "\n".join(f"{label}: {text}" for label, text in tables.subjects(summary))
+
+
+def _print(summary: dict[str, Any], arguments: Namespace) -> None:
+    scores = tables.as_text(tables.score_rows(summary))
+    parts = [_subjects(summary), scores, tables.verdict(summary)]
     if summary["bytes"]:  # which tokens imported without a tokenizer do not have
-        parts.append(
-            "Bits per byte by overlap with the training text, and gains with 95% intervals:"
-        )
+        has_gains = summary["retrieved"] or "baseline" in summary
+        gains = ", and gains with 95% intervals" if has_gains else ""
+        parts.append(f"Bits per byte by overlap with the training text{gains}:")
         parts.append(tables.as_text(tables.overlap_rows(summary)))
     parts += [*map(tables.as_text, tables.sweep_tables(summary)), *summary["warnings"]]
     show(arguments.json, summary, "\n\n".join(parts))

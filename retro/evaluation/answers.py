@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from retro.data.arrays import Array
-from retro.evaluation.scores import CONDITIONS, losses_under, perplexity
+from retro.evaluation.scores import CONDITIONS, losses_under, require_finite
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams
 from retro.model.retro import RetroModel
@@ -45,8 +45,10 @@ def match_and_f1(answer: str, reference: str) -> tuple[float, float]:
     return 0.0, 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
 
 
-def score_answers(model: RetroModel, pairs: PairSequences) -> dict[str, Any]:
-    """The figures that `retro eval --json` prints. The data-parallel ranks share the pairs."""
+def score_answers(
+    model: RetroModel, pairs: PairSequences, name: str = "the model"
+) -> dict[str, Any]:
+    """Return the figures that `retro eval --json` prints. Data-parallel ranks share the pairs."""
     groups, conditions = model.groups, CONDITIONS if model.config.retrieves else CONDITIONS[-1:]
     own = np.arange(len(pairs))[groups.data.rank :: groups.data.size]
     batches = [own[start : start + _BATCH_SIZE] for start in range(0, len(own), _BATCH_SIZE)]
@@ -56,7 +58,11 @@ def score_answers(model: RetroModel, pairs: PairSequences) -> dict[str, Any]:
     for numbers in batches if is_quiet else progress("Answering", batches, unit="batch"):
         with torch.no_grad():
             losses = losses_under(model, [pairs.read(numbers, x) for x in conditions])
-        sums[:, 0] += losses.sum((1, 2)).cpu()
+        by_condition = losses.sum((1, 2)).cpu()
+        require_finite(
+            float(by_condition.max()) / max(1, pairs.count_targets(numbers)), model, name
+        )
+        sums[:, 0] += by_condition
         for row, condition in enumerate(conditions):
             for number, answer in zip(numbers, answerer.answers(numbers, condition), strict=True):
                 sums[row, 1:] += torch.tensor(match_and_f1(answer, pairs.pairs[number].completion))
@@ -71,12 +77,18 @@ def score_answers(model: RetroModel, pairs: PairSequences) -> dict[str, Any]:
             "exact_match": matches / len(pairs),
             "f1": f1 / len(pairs),
             "loss": loss / tokens,
-            "perplexity": perplexity(loss / tokens),
+            "perplexity": math.exp(loss / tokens),
             "bits_per_byte": loss / math.log(2) / size,
         }
 
-    by_condition = {str(name): figures(*totals.get(name) or totals["off"]) for name in CONDITIONS}
-    return {**by_condition, "pairs": len(pairs), "tokens": tokens, "bytes": size}
+    return {
+        **{str(x): figures(*totals.get(x) or totals["off"]) for x in CONDITIONS},
+        "pairs": len(pairs),
+        "tokens": tokens,
+        "bytes": size,
+        "retrieved": pairs.has_passages,
+        "precision": model.precision,
+    }
 
 
 class _Answerer:

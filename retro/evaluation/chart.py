@@ -18,6 +18,13 @@ _LOSS_CURVES = (
     ("baseline", "val_loss", "Baseline", "baseline"),
     ("retro", "val_loss", "Real neighbours", "retrieval"),
 )
+_PLAIN_LOSS_CURVES = (
+    ("baseline", "train_loss", "", "baseline faint"),
+    ("retro", "train_loss", "", "off faint"),
+    ("baseline", "val_loss", "Baseline", "baseline"),
+    ("retro", "val_loss", "Model", "off"),
+)
+_PLAIN_LABELS = {"baseline": "Baseline", "off": "Model"}
 _LABELS = {
     "off": "Retrieval off",
     "random": "Random neighbours",
@@ -50,11 +57,11 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
-def loss_chart(metrics: Mapping[str, Rows]) -> Chart | None:
-    """Of the runs' `metrics`, if they hold any loss."""
+def loss_chart(metrics: Mapping[str, Rows], retrieved: bool) -> Chart | None:
+    """Draw the runs' `metrics`, if they hold any loss."""
     curves = [
         Curve(label, style, [(x["step"], x[column]) for x in metrics.get(run, ()) if column in x])
-        for run, column, label, style in _LOSS_CURVES
+        for run, column, label, style in (_LOSS_CURVES if retrieved else _PLAIN_LOSS_CURVES)
     ]
     last = max((step for curve in curves for step, _ in curve.points), default=1)
     steps = [(step, f"{step:,.0f}") for step in _ticks(0, last, smallest=1)]
@@ -72,9 +79,10 @@ def overlap_charts(summary: Mapping[str, Any]) -> list[Chart]:
         return Curve(label, style, points, lower + upper[::-1])
 
     alphas = [(x["alpha"], f"{x['alpha']:.3g}") for x in rows]
+    labels, gains = (_LABELS, _GAINS) if summary["retrieved"] else (_PLAIN_LABELS, _GAINS[:1])
     kinds = {
-        "Bits per byte": [curve(name, label, name, False) for name, label in _LABELS.items()],
-        "Gain, %": [curve(*gain, True) for gain in _GAINS],
+        "Bits per byte": [curve(name, label, name, False) for name, label in labels.items()],
+        "Gain, %": [curve(*gain, True) for gain in gains],
     }
     charts = (_laid_out(HALF_WIDTH, x, "overlap at most", kinds[x], alphas, 1) for x in kinds)
     return list(filter(None, charts))

@@ -1,35 +1,44 @@
 """The model `retro` for lm-eval. Run as a module, this is lm-eval's command with it registered."""
 
+import dataclasses
+import inspect
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NoReturn, Self
 
-import numpy as np
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import maybe_truncate
 
+from retro.checkpoint.stored_model import StoredModel
 from retro.errors import RetroError, require
+from retro.evaluation.harness_options import (
+    check_model_options,
+    chosen_device,
+    chosen_precision,
+    count_of,
+    log,
+    sampling_of,
+)
+from retro.evaluation.likelihood import TokenWindow, likelihoods
+from retro.evaluation.own_text import OwnTextHits
+from retro.evaluation.scores import require_finite
 from retro.evaluation.windows import sliding_windows
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams
 from retro.model.loading import load_for_inference
-from retro.model.sources import ModelSource
+from retro.model.sources import HuggingFaceModel, ModelSource, open_model
+from retro.pretrained.hf_files import HuggingFaceFiles
 from retro.progress import progress
-from retro.retrieval.database import Database
-from retro.retrieval.prompts import aligned, begun, neighbor_ids, searched_passages
+from retro.retrieval.database import Database, Passage
+from retro.retrieval.prompts import aligned, begun, begun_again
 from retro.storage import StrPath
+from retro.tokenizer import Tokenizer, load_tokenizer
 
 _AUTOMATIC_BATCH_SIZE = 8
-_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
-
-
-class _Piece(NamedTuple):
-    request: int
-    tokens: list[int]  # a window's inputs, and the last one's target
-    scored: int  # the first position that counts
+_SPARE_TOKENS = 64  # of the cache for each sequence, as blocks are not filled to their ends
 
 
 @register_model("retro")
@@ -38,12 +47,12 @@ class RetroLM(TemplateLM):
 
     Without a `db`, retrieval is off. Long texts are scored in windows of `max_length`, which
     advance by `stride`. `align` pads a question to end with a chunk, so that its answer reads
-    neighbours from the first token on.
+    neighbours from the first token on. The other arguments are those of lm-eval's own back ends.
     """
 
     def __init__(
         self,
-        pretrained: ModelSource,
+        pretrained: ModelSource | None = None,
         db: Database | StrPath | None = None,
         max_length: int | None = None,
         stride: int | None = None,
@@ -52,28 +61,68 @@ class RetroLM(TemplateLM):
         batch_size: int | str = 1,
         max_batch_size: int | None = None,
         device: str | None = None,
+        *,
+        dtype: str | torch.dtype | None = None,
+        tokenizer: StrPath | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        **options: object,
     ) -> None:
         super().__init__()
+        check_model_options(options, [*inspect.signature(RetroLM).parameters][:-1])
+        if pretrained is None:
+            raise RetroError("pretrained is missing; give a model, as in pretrained=run")
+        for name, flag in (("align", align), ("add_bos_token", add_bos_token)):
+            require(flag in (True, False, None), f"{name} is {flag!r}; it must be True or False")
         if str(batch_size).startswith("auto"):
             batch_size = max_batch_size or _AUTOMATIC_BATCH_SIZE
-        self.batch_size = _count("batch_size", batch_size)
-        # lm-eval's command asks for a GPU unless it is told otherwise.
-        place = torch.device(device) if device and torch.cuda.is_available() else None
-        chosen = None if precision is None else str(precision)
-        self.model = load_for_inference(pretrained, chosen, device=place)
-        self._device, config = self.model.device, self.model.config
+        self.batch_size = count_of("batch_size", batch_size)
+        precision, place = chosen_precision(precision, dtype), chosen_device(device)
+
+        stored = open_model(pretrained)
         self.db = db if isinstance(db, Database | None) else Database.open(db)
-        if self.db:
-            require(config.retrieves, "this model does not retrieve; leave db out")
-            self.db.check_model(config, self.model.tokenizer)
-        tokenizer = self.model.tokenizer or (self.db and self.db.tokenizer)
-        require(tokenizer, "the model has no tokenizer; give a db that has it")
-        self.tokenizer: Any = tokenizer
-        self._unit = config.chunk_size if self.db else 1
-        whole_units = config.sequence_length // self._unit * self._unit
-        self.max_length = whole_units if max_length is None else _count("max_length", max_length)
-        self.stride = self.max_length if stride is None else _count("stride", stride)
+        self.tokenizer: Any = self._find_tokenizer(stored, tokenizer)
         self.align = align and self.db is not None
+        self._unit = stored.config.chunk_size if self.db else 1
+        self._set_windows(_own_length(pretrained, stored), max_length, stride)
+        self._own_text = OwnTextHits(stored.config.chunk_size)
+        self.model = load_for_inference(stored, precision, device=place)
+        self.model.tokenizer, self._device = self.tokenizer, self.model.device
+        self._set_first_token(add_bos_token, prefix_token_id)
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> Self:
+        """Build the model from the command line's `--model_args` and its other options."""
+        others = {name: x for name, x in (additional_config or {}).items() if x is not None}
+        for name in sorted(others.keys() & arg_dict.keys()):
+            require(
+                str(others[name]) == str(arg_dict[name]),
+                f"--model_args has {name}={arg_dict[name]}, and --{name} is {others[name]}; "
+                f"give it as --{name} alone",
+            )
+        return cls(**arg_dict | others)
+
+    def _find_tokenizer(self, stored: StoredModel, name: StrPath | None) -> Tokenizer:
+        named = load_tokenizer(name) if name else None
+        own = stored.tokenizer or named
+        if self.db:
+            require(stored.config.retrieves, "this model does not retrieve; leave db out")
+            self.db.check_model(stored.config, own)
+            own = own or self.db.tokenizer
+        if own is None:
+            raise RetroError("the model has no tokenizer; give tokenizer, or a db that has it")
+        require(
+            named is None or named.encodes_like(own),
+            f"the tokenizer {name} is not the model's; leave tokenizer out",
+        )
+        return own
+
+    def _set_windows(self, own_length: int, max_length: int | None, stride: int | None) -> None:
+        whole_units = own_length // self._unit * self._unit
+        self.max_length = whole_units if max_length is None else count_of("max_length", max_length)
+        self.stride = self.max_length if stride is None else count_of("stride", stride)
         require(
             self.stride <= self.max_length
             and self.stride % self._unit == self.max_length % self._unit == 0,
@@ -81,14 +130,48 @@ class RetroLM(TemplateLM):
             f"of {self._unit}, and stride must not be the larger",
         )
 
+    def _set_first_token(self, is_added: bool | None, given: int | None) -> None:
+        config = self.model.config
+        require(
+            given is None or given in range(config.vocab_size),
+            f"prefix_token_id is {given!r}; it must be from 0 to {config.vocab_size - 1}",
+        )
+        self._prefix = config.bos_id if given is None else given
+        require(
+            not is_added or self._prefix is not None,
+            "add_bos_token is True, and the model has no such token; name one as prefix_token_id",
+        )
+        if is_added is not None:
+            bos_id = self._prefix if is_added else None
+            self.model.config = dataclasses.replace(config, bos_id=bos_id)
+
+    def get_model_info(self) -> dict[str, Any]:
+        """Return what lm-eval adds to the `config` of its results, once all requests have run."""
+        return {
+            "model_num_parameters": sum(x.numel() for x in self.model.parameters()),
+            "model_dtype": str(next(self.model.parameters()).dtype),
+            "precision": self.model.precision,
+            "max_length": self.max_length,
+            "retrieval": self.db is not None,
+            **(self._own_text.to_dict() if self.db else {}),
+        }
+
+    def chat_template(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RetroError("retro applies no chat template here; leave --apply_chat_template out")
+
+    apply_chat_template = chat_template
+
+    @property
+    def tokenizer_name(self) -> str:
+        return str(self.tokenizer.fingerprint)
+
     @property
     def eot_token_id(self) -> int:
         return self.model.config.eos_id
 
     @property
     def prefix_token_id(self) -> int:
-        start = self.model.config.bos_id
-        return self.eot_token_id if start is None else start
+        return self.eot_token_id if self._prefix is None else self._prefix
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         tokens: list[int] = self.tokenizer.encode(string)
@@ -107,6 +190,12 @@ class RetroLM(TemplateLM):
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         pairs = [(self._padded(context), rest) for _, context, rest in requests]
+        if cut := sum(len(context) + len(rest) - 1 > self.max_length for context, rest in pairs):
+            log.warning(
+                "Truncating %d of %d requests from the left, as context and continuation "
+                "exceed the model's max length (%d).",
+                *(cut, len(pairs), self.max_length),
+            )
         results = self._score(pairs, disable_tqdm)
         for (key, *_), result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood", key, result)
@@ -115,84 +204,90 @@ class RetroLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        pairs = [(self._padded([]), self.tokenizer.encode(x.args[0])) for x in requests]
+        pairs = [(self._padded([]), self.tok_encode(x.args[0], False)) for x in requests]
         results = [total for total, _ in self._score(pairs, disable_tqdm)]
         for request, result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, result)
         return results
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        params = [_sampling(request.args[1]) for request in requests]
+        params = [sampling_of(request.args[1]) for request in requests]
         prompts = [self._prompt(x.args[0], own) for x, own in zip(requests, params, strict=True)]
-        self.model.tokenizer = self.tokenizer
-        room = self.batch_size * (self.max_length + 64)  # blocks are not filled to their ends
-        engine, results = Engine(self.model, self.db, self.batch_size, cache_tokens=room), []
-        starts = range(0, len(requests), self.batch_size)
+        lengths = (len(x) + own.max_new_tokens for x, own in zip(prompts, params, strict=True))
+        room = self.batch_size * (max(lengths, default=0) + self._unit + _SPARE_TOKENS)
+        engine = Engine(self.model, self.db, self.batch_size, cache_tokens=room)
+        results, sources, starts = [], [], range(0, len(requests), self.batch_size)
         for start in progress("Generating", starts, unit="batch", disable=disable_tqdm):
             batch = slice(start, start + self.batch_size)
             completions = engine.generate(prompts[batch], params[batch], align=self.align)
-            for request, completion in zip(requests[batch], completions, strict=True):
-                self.cache_hook.add_partial("generate_until", request.args, completion.text)
+            for number, completion in enumerate(completions, start):
+                self.cache_hook.add_partial(
+                    "generate_until", requests[number].args, completion.text
+                )
                 results.append(completion.text)
+                sources.append(self._own_sources(prompts[number], completion.sources))
+        self._report_own_text(sources)
         return results
 
     def _prompt(self, context: str, params: SamplingParams) -> list[int]:
-        """As much of its end as leaves room for the answer."""
-        room = (self.max_length - params.max_new_tokens) // self._unit * self._unit
+        """Return as much of the context's end as leaves room for the answer."""
+        answer, tokens = params.max_new_tokens, self.tok_encode(context)
+        room = (self.max_length - answer) // self._unit * self._unit
         require(
             room > 0,
-            f"max_gen_toks is {params.max_new_tokens}, which leaves no room for a prompt in a "
-            f"max_length of {self.max_length}; lower the first, or raise the second",
+            f"max_gen_toks is {answer}, which leaves no room for a prompt in a max_length of "
+            f"{self.max_length}; lower the first, or raise the second",
         )
-        return self.tok_encode(context)[-room:]
+        kept, _ = maybe_truncate(tokens, answer, room + answer)
+        return begun_again(self.model.config, kept)
 
     def _score(
         self, pairs: Sequence[tuple[list[int], list[int]]], is_quiet: bool
     ) -> list[tuple[float, bool]]:
-        """Each continuation's log-probability, and whether greedy decoding would give it."""
-        pieces, sizes = [], (self.max_length, self.stride, self._unit)
-        for number, (context, continuation) in enumerate(pairs):
-            tokens = context + continuation
-            for start, scored, end in sliding_windows(len(context) - 1, len(tokens) - 1, *sizes):
-                pieces.append(_Piece(number, tokens[start : end + 1], scored - start))
-        pieces.sort(key=lambda piece: -len(piece.tokens))
+        """Return each continuation's log-probability, and whether greedy decoding would give it."""
+        windows = [(n, x) for n, pair in enumerate(pairs) for x in self._windows(*pair)]
+        windows.sort(key=lambda entry: -len(entry[1].tokens))
         totals, are_greedy = [0.0] * len(pairs), [True] * len(pairs)
-        starts = range(0, len(pieces), self.batch_size)
+        sources: list[set[str]] = [set() for _ in pairs]
+        starts = range(0, len(windows), self.batch_size)
         for start in progress("Scoring", starts, unit="batch", disable=is_quiet):
-            batch = pieces[start : start + self.batch_size]
-            for piece, row in zip(batch, self._logits([x.tokens[:-1] for x in batch]), strict=True):
-                logits = row[piece.scored : len(piece.tokens) - 1].float()
-                targets = torch.tensor(piece.tokens[piece.scored + 1 :], device=logits.device)
-                chosen = logits.log_softmax(-1).gather(1, targets[:, None])
-                totals[piece.request] += chosen.double().sum().item()
-                are_greedy[piece.request] &= torch.equal(logits.argmax(-1), targets)
+            numbers, batch = zip(*windows[start : start + self.batch_size], strict=True)
+            results = likelihoods(self.model, self.db, batch)
+            for number, window, found in zip(numbers, batch, results, strict=True):
+                require_finite(found.log_probability / len(window.tokens), self.model, "the model")
+                totals[number] += found.log_probability
+                are_greedy[number] &= found.is_greedy
+                sources[number] |= self._own_sources(window.tokens, found.passages)
+        self._report_own_text(sources)
         return list(zip(totals, are_greedy, strict=True))
 
-    @torch.inference_mode()
-    def _logits(self, rows: list[list[int]]) -> torch.Tensor:
-        """[rows, n, vocabulary], where the first row is the longest."""
-        config, length = self.model.config, len(rows[0])
-        inputs = [np.array([row + [config.pad_id] * (length - len(row)) for row in rows])]
-        if self.db and (count := length // config.chunk_size):
-            chunks = inputs[0][:, : count * config.chunk_size].reshape(-1, config.chunk_size)
-            found = neighbor_ids(config, searched_passages(config, self.db, chunks.tolist()))
-            inputs.append(found.reshape(len(rows), count, *found.shape[1:]))
-        return self.model(*map(torch.from_numpy, inputs)).logits
+    def _windows(self, context: list[int], continuation: list[int]) -> list[TokenWindow]:
+        tokens, sizes, windows = context + continuation, (self.max_length, self.stride), []
+        for start, scored, end in sliding_windows(
+            len(context) - 1, len(tokens) - 1, *sizes, self._unit
+        ):
+            part = tokens[start : end + 1]
+            part = begun_again(self.model.config, part) if start else part
+            windows.append(TokenWindow(part, scored - start))
+        return windows
+
+    def _own_sources(self, tokens: list[int], passages: list[list[Passage]]) -> set[str]:
+        added = self.model.config.pad_id, self.prefix_token_id
+        return self._own_text.sources([x for x in tokens if x not in added], passages)
+
+    def _report_own_text(self, sources: list[set[str]]) -> None:
+        self._own_text.add(sources)
+        if any(sources):
+            log.warning(self._own_text.warning())
 
 
-def _count(name: str, value: int | str) -> int:
-    is_count = str(value).isdecimal() and int(value) > 0
-    require(is_count, f"{name} is {value!r}; it must be a whole number above 0")
-    return int(value)
-
-
-def _sampling(options: dict[str, Any]) -> SamplingParams:
-    options = dict(normalize_gen_kwargs(options))
-    del options["do_sample"]  # the temperature is 0 without it
-    limit, stop = options.pop("max_gen_toks"), tuple(filter(None, options.pop("until")))
-    unknown = sorted(options.keys() - _SAMPLING_OPTIONS)
-    require(not unknown, f"retro cannot generate with {unknown}; it takes {_SAMPLING_OPTIONS}")
-    return SamplingParams(max_new_tokens=limit, stop=stop, **{"temperature": 0.0, **options})
+def _own_length(source: Any, stored: StoredModel) -> int:
+    """Return the longest text that a model was made for."""
+    config = stored.config
+    if not isinstance(stored, HuggingFaceModel):
+        return config.sequence_length
+    theirs = HuggingFaceFiles(stored.name).config() if stored.files else source.config
+    return min(filter(None, (theirs.max_position_embeddings, config.max_length)))
 
 
 if __name__ == "__main__":

@@ -64,9 +64,9 @@ def extreme_passages(scores: Scores) -> tuple[list[ShownPassage], list[ShownPass
 
 def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[Piece]]]:
     """The best neighbours of the chunk before, which are those that `chunk` is predicted from."""
-    if scores.lacks_context[chunk] or not scores.is_scored[chunk, 0]:
+    if scores.lacks_context[chunk]:
         return []
-    table, count = scores.table, min(scores.num_neighbors, _SHOWN_NEIGHBORS)
+    table, count = scores.table, min(scores.config.num_neighbors, _SHOWN_NEIGHBORS)
     text = [scores.tokens[chunk - 1, -1], *scores.tokens[chunk]]
     pairs = set(itertools.pairwise(text))
     shown = []

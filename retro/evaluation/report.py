@@ -14,7 +14,11 @@ from retro.storage import write_text
 def write_report(
     path: Path, summary: dict[str, Any], scores: Scores, metrics: Mapping[str, chart.Rows]
 ) -> None:
-    """`metrics` are the rows of `metrics.csv` for the runs "retro" and "baseline", where known."""
+    """Write the page, which calls the models and the database by any `names` in `summary`.
+
+    `metrics` are the rows of `metrics.csv` for the runs "retro" and "baseline", where known.
+    """
+    helped, hurt = passage.extreme_passages(scores) if summary["retrieved"] else ([], [])
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("retro.evaluation", ""),
         autoescape=True,
@@ -23,15 +27,16 @@ def write_report(
     page = environment.get_template("report.html").render(
         summary=summary,
         verdict=tables.verdict(summary),
+        subjects=tables.subjects(summary),
         score_rows=tables.score_rows(summary),
         overlap_rows=tables.overlap_rows(summary, with_intervals=True),
         sweep_tables=tables.sweep_tables(summary),
-        loss_chart=chart.loss_chart(metrics),
+        loss_chart=chart.loss_chart(metrics, summary["retrieved"]),
         overlap_charts=chart.overlap_charts(summary),
         sweep_charts=chart.sweep_charts(summary),
         height=chart.HEIGHT,
-        passages=dict(zip(("helped", "hurt"), passage.extreme_passages(scores), strict=True)),
-        num_neighbors=scores.num_neighbors,
+        passages={"helped": helped, "hurt": hurt},
+        num_neighbors=scores.config.num_neighbors,
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_text(path, page)

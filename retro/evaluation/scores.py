@@ -1,7 +1,6 @@
 """Scoring the same tokens with their neighbours, with random ones, and with none."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +9,8 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 
+from retro.config import RetroConfig
 from retro.data.arrays import ABSENT, Array
-from retro.data.store import TokenStore
 from retro.errors import require
 from retro.evaluation.windows import sliding_windows
 from retro.model.retro import RetroModel
@@ -22,6 +21,7 @@ from retro.retrieval.sequences import Condition, Sequences
 
 CONDITIONS: tuple[Condition, ...] = get_args(Condition)
 _TOKENS_PER_BATCH = 2048
+_LARGEST_LOSS = 700  # whose perplexity is still a finite number
 
 
 class Reading(NamedTuple):
@@ -36,15 +36,18 @@ class Reading(NamedTuple):
 class Scores:
     """Results for each token of a table's text, all laid out as [chunks, m].
 
-    A document's first token has no context and is not scored, and neither are its bytes counted.
+    A document's first token is scored only by a model that puts a `bos_id` before it. Otherwise it
+    has no context, and its bytes are not counted either.
     """
 
     table: NeighborTable
-    num_neighbors: int
+    config: RetroConfig
+    precision: str
     sequence_length: int
     stride: int
     losses: dict[str, Array]  # in nats, under each condition and any further reading
-    lacks_context: Array  # [chunks]: those scored at the very start of a window
+    lacks_context: Array  # [chunks]: those scored at the very start of a window or document
+    has_first_tokens: bool
 
     @cached_property
     def tokens(self) -> Array:
@@ -54,8 +57,14 @@ class Scores:
     @cached_property
     def is_scored(self) -> Array:
         is_scored: Array = self.tokens != ABSENT
-        is_scored[self._places[:, 1] == 0, 0] = False
+        is_scored[self._places[:, 1] == 0, 0] = self.has_first_tokens
         return is_scored
+
+    def without_first_tokens(self) -> "Scores":
+        """Return the scores of the tokens that any model predicts."""
+        fewer = dataclasses.replace(self, has_first_tokens=False)
+        losses = {name: x * fewer.is_scored for name, x in self.losses.items()}
+        return dataclasses.replace(fewer, losses=losses)
 
     @property
     def documents(self) -> Array:
@@ -67,8 +76,14 @@ class Scores:
         return self.table.text.places(np.arange(self.table.text.num_chunks))
 
 
-def perplexity(loss: float) -> float:
-    return math.exp(min(loss, 700))  # which stays finite
+def require_finite(loss: float, model: RetroModel, name: str) -> None:
+    """Refuse a mean `loss` that has no finite perplexity."""
+    require(
+        abs(loss) <= _LARGEST_LOSS,
+        f"the scores of {name} are not finite in {model.precision}; "
+        + ("try a precision of 32, or " if model.precision in ("fp16", "bf16") else "")
+        + "check its weights, as its training may have diverged",
+    )
 
 
 def require_text(table: NeighborTable) -> None:
@@ -84,36 +99,58 @@ def score(
     stride: int | None = None,
     further: Mapping[str, Reading] | None = None,
     conditions: Sequence[Condition] = CONDITIONS,
+    name: str = "the model",
 ) -> Scores:
     """Score each of `table`'s documents in windows of the length that `model` was trained on.
 
     They advance by `stride` tokens, or by half their length. The model's data-parallel ranks share
-    them, and all get the whole result.
+    them, and all get the whole result. An error calls the model by its `name`.
     """
     require_text(table)
-    store, config, size = table.text, model.config, table.text.chunk_size
+    config, size = model.config, table.text.chunk_size
     length = max(1, config.sequence_length // size)
     step = min(length, stride // size) if stride else max(1, length // 2)
-    windows = _windows_of(store, length, step)
+    text = Sequences(table, length * size, config)
+    windows = _windows_of(text, step)
     readings: dict[str, Reading] = {x: Reading(table, x, config.num_neighbors) for x in conditions}
     readings |= further or {}
     # For a model that does not retrieve, they are all the same.
     different = list(readings.values())[: None if config.retrieves else 1]
-    found = _token_losses(model, windows, different)
-    losses = {name: found[number % len(found)] for number, name in enumerate(readings)}
-    lacks_context = np.zeros(store.num_chunks, bool)
+
+    offsets = text.places(np.arange(text.first_slot[-1]))[:, 1]
+    found = _token_losses(model, text, windows, different)[:, offsets >= 0]
+    lacks_context = offsets == 0
     lacks_context[windows[windows[:, 0] == windows[:, 1], 0]] = True
-    return Scores(table, config.num_neighbors, length * size, step * size, losses, lacks_context)
-
-
-def _windows_of(store: TokenStore, length: int, stride: int) -> Array:
-    """[windows, 3] in chunks, longest first, so that a batch has little padding."""
-    inputs = -(-(store.lengths - 1).clip(min=0) // store.chunk_size)  # no last token is one
-    each = (
-        [first + edge for edge in window]
-        for first, count in zip(store.first_chunk.tolist(), inputs.tolist(), strict=False)
-        for window in sliding_windows(0, count, length, stride)
+    scores = Scores(
+        table,
+        config,
+        model.precision,
+        sequence_length=length * size,
+        stride=step * size,
+        losses={key: found[number % len(found)] for number, key in enumerate(readings)},
+        lacks_context=lacks_context[offsets >= 0],
+        has_first_tokens=bool(text.leads),
     )
+    worst = found.sum(axis=(1, 2), dtype=np.float64).max()
+    require_finite(worst / scores.is_scored.sum(), model, name)
+    return scores
+
+
+def _windows_of(text: Sequences, stride: int) -> Array:
+    """Return the windows [w, 3] in slots, longest first, so that a batch has little padding."""
+    store, limit = text.table.text, text.config.max_length
+    size = store.chunk_size
+    # A document whose tokens fit is read in one pass, though its lead's padding makes that longer.
+    has_room = text.leads and (limit is None or text.length + size <= limit)
+
+    def windows_in(first: int, tokens: int) -> Iterator[list[int]]:
+        slots = text.leads + -(-(tokens - 1) // size)  # the last token is no input
+        length = slots if has_room and tokens <= text.length else text.length // size
+        for window in sliding_windows(0, slots, length, min(stride, length)):
+            yield [first + edge for edge in window]
+
+    documents = zip(text.first_slot.tolist(), store.lengths.tolist(), strict=False)
+    each = (x for first, tokens in documents if tokens for x in windows_in(first, tokens))
     windows: Array = np.fromiter(each, np.dtype((np.int64, 3)))
     return windows[np.argsort(windows[:, 0] - windows[:, 2], kind="stable")]
 
@@ -126,23 +163,26 @@ def _batches(windows: Array, chunk_size: int) -> Iterator[Array]:
 
 
 @torch.inference_mode()
-def _token_losses(model: RetroModel, windows: Array, readings: list[Reading]) -> Array:
-    """[readings, chunks, m]"""
-    store, groups, size = readings[0].table.text, model.groups, readings[0].table.text.chunk_size
+def _token_losses(
+    model: RetroModel, text: Sequences, windows: Array, readings: list[Reading]
+) -> Array:
+    """Return each token's loss, as [readings, slots, m]."""
+    groups, size = model.groups, text.table.text.chunk_size
     readers = [
         (Sequences(table, size, dataclasses.replace(model.config, num_neighbors=count)), condition)
         for table, condition, count in readings
     ]
     own = list(_batches(windows, size))[groups.data.rank :: groups.data.size]
-    losses = torch.zeros(len(readings), store.num_chunks, size, device=model.device)
+    losses = torch.zeros(len(readings), int(text.first_slot[-1]), size, device=model.device)
     is_quiet = groups.data.rank or groups.tensor.rank
     for batch in own if is_quiet else progress("Scoring", own, unit="batch"):
         start, scored, end = batch.T[..., None]
-        chunks = start + np.arange((end - start).max())
-        chunks[chunks >= end] = ABSENT
-        found = losses_under(model, [reader.read_chunks(chunks, x) for reader, x in readers])
-        counts = chunks >= scored
-        losses[:, chunks[counts]] = found.float().unflatten(2, (-1, size))[:, counts]
+        slots = start + np.arange((end - start).max())
+        slots[slots >= end] = ABSENT
+        places = text.places(slots)
+        found = losses_under(model, [reader.read_places(places, x) for reader, x in readers])
+        counts = slots >= scored
+        losses[:, slots[counts]] = found.float().unflatten(2, (-1, size))[:, counts]
     # A position's loss is that of the token after it.
     by_position = all_sum(losses, groups.data).cpu().numpy()
     return np.roll(by_position.reshape(len(readings), -1), 1, axis=1).reshape(by_position.shape)

@@ -8,7 +8,7 @@ import numpy as np
 
 from retro.data.arrays import Array
 from retro.evaluation.overlap import chunk_overlaps, leakage, leakage_warnings
-from retro.evaluation.scores import CONDITIONS, Scores, perplexity
+from retro.evaluation.scores import CONDITIONS, Scores
 from retro.evaluation.sweeps import Sweeps
 
 ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)
@@ -19,7 +19,12 @@ _GAINS = {"gain": "random", "gain_over_baseline": "baseline"}
 def summarize(
     scores: Scores, baseline: Scores | None = None, sweeps: Sweeps | None = None
 ) -> dict[str, Any]:
-    """`scores` must have the readings of `sweeps`. A `baseline` counts with its real neighbours."""
+    """Return the figures of `scores`, which must have the readings of `sweeps`.
+
+    A `baseline` counts with its real neighbours.
+    """
+    if baseline and baseline.has_first_tokens != scores.has_first_tokens:
+        scores, baseline = scores.without_first_tokens(), baseline.without_first_tokens()
     store = scores.table.text
     sizes = (np.array(store.tokenizer.byte_lengths())[scores.tokens] * scores.is_scored).sum(axis=1)
     by_token = scores.losses | ({"baseline": baseline.losses["retrieval"]} if baseline else {})
@@ -33,7 +38,7 @@ def summarize(
         total = float(nats[name].sum())
         return {
             "loss": total / count,
-            "perplexity": perplexity(total / count),
+            "perplexity": math.exp(total / count),
             "bits_per_byte": total / math.log(2) / size if size else None,
         }
 
@@ -58,6 +63,9 @@ def summarize(
         "bytes": size,
         "sequence_length": scores.sequence_length,
         "stride": scores.stride,
+        "retrieved": scores.config.retrieves and scores.table.has_neighbors,
+        "precision": scores.precision,
+        **({"baseline_precision": baseline.precision} if baseline else {}),
     }
 
 

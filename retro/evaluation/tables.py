@@ -2,12 +2,15 @@
 
 from typing import Any
 
+NOTHING_RETRIEVED = "Nothing was retrieved: the model does not retrieve, or had no passage to read."
 _LABELS = {
     "retrieval": "With real neighbours",
     "random": "With random neighbours",
     "off": "With retrieval off",
     "baseline": "Baseline",
 }
+# Where nothing was retrieved, the three conditions are one.
+_PLAIN_LABELS = {"off": "Without retrieval", "baseline": "Baseline"}
 _FIGURES = ("Loss", "Perplexity", "Bits per byte")
 _OVERLAP_COLUMNS = {
     "retrieval": "Real",
@@ -17,17 +20,22 @@ _OVERLAP_COLUMNS = {
     "gain": "Gain over random",
     "gain_over_baseline": "Over the baseline",
 }
+_PLAIN_COLUMNS = {"off": "Model", "baseline": "Baseline", "gain_over_baseline": "Over the baseline"}
 _SWEEPS = (
     ("by_neighbors", "Neighbours", "{num_neighbors}"),
     ("by_database", "Of the database", "{fraction:.1%}"),
 )
 
 
+def _labels(summary: dict[str, Any]) -> dict[str, str]:
+    return _LABELS if summary["retrieved"] else _PLAIN_LABELS
+
+
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """A header, then a row for each condition and any baseline."""
     seconds = summary.get("training_seconds")
     rows = [["", *_FIGURES, *(["Training"] if seconds else [])]]
-    for name, label in _LABELS.items():
+    for name, label in _labels(summary).items():
         if scores := summary.get(name):
             rows.append([label, *_figures(scores)])
             if seconds:
@@ -38,7 +46,7 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
 def answer_rows(summary: dict[str, Any]) -> list[list[str]]:
     return [["", "Exact match", "F1", "Loss"]] + [
         [label, f"{x['exact_match']:.1%}", f"{x['f1']:.1%}", f"{x['loss']:.3f}"]
-        for name, label in _LABELS.items()
+        for name, label in _labels(summary).items()
         if (x := summary.get(name))
     ]
 
@@ -60,8 +68,9 @@ def overlap_rows(summary: dict[str, Any], with_intervals: bool = False) -> list[
         )
 
     rows = summary["by_overlap"]
-    names = [name for name in _OVERLAP_COLUMNS if name in rows[0]]
-    return [["Overlap at most", "Chunks", *(_OVERLAP_COLUMNS[name] for name in names)]] + [
+    titles = _OVERLAP_COLUMNS if summary["retrieved"] else _PLAIN_COLUMNS
+    names = [name for name in titles if name in rows[0]]
+    return [["Overlap at most", "Chunks", *(titles[name] for name in names)]] + [
         [f"{row['alpha']:.1%}", f"{row['chunk_fraction']:.0%}", *(cell(row, x) for x in names)]
         for row in rows
     ]
@@ -82,14 +91,30 @@ def _figures(scores: dict[str, Any]) -> list[str]:
 
 
 def verdict(summary: dict[str, Any]) -> str:
+    """Say in a sentence or two how the model's perplexity compares."""
+
     def against(name: str) -> str:
         change = summary["retrieval"]["perplexity"] / summary[name]["perplexity"] - 1
         return f"{abs(change):.1%} {'higher' if change > 0 else 'lower'}"
 
+    if not summary["retrieved"]:
+        if "baseline" not in summary:
+            return NOTHING_RETRIEVED
+        return f"{NOTHING_RETRIEVED} Its perplexity is {against('baseline')} than the baseline's."
     text = f"With real neighbours, perplexity is {against('random')} than with random ones"
     return text + (
         f", and {against('baseline')} than the baseline's." if "baseline" in summary else "."
     )
+
+
+def subjects(summary: dict[str, Any]) -> list[tuple[str, str]]:
+    """List what was scored: the models with their precisions, and any names that `summary` has."""
+    names, lines = summary.get("names", {}), []
+    for key, precision in (("model", "precision"), ("baseline", "baseline_precision")):
+        if precision in summary:
+            name = f"{names[key]}, " if key in names else ""
+            lines.append((key.title(), f"{name}run in {summary[precision]}"))
+    return lines + [(key.title(), names[key]) for key in ("database", "data") if key in names]
 
 
 def as_text(rows: list[list[str]]) -> str:

@@ -21,6 +21,12 @@ def documents_of(config: RetroConfig, input_ids: Tensor, given: Tensor | None = 
     return masks.document_ids(input_ids, config.pad_id, eos_id)
 
 
+def count_targets(config: RetroConfig, input_ids: Tensor, targets: Tensor) -> int:
+    """Return how many of `targets` count towards the loss, as `Batch.counted` decides."""
+    is_real = (targets != config.pad_id) & (input_ids != config.pad_id)
+    return int((is_real & (targets != IGNORED)).sum())
+
+
 class Batch:
     """Sequences [b, n], which context parallelism cuts over the `ring`.
 

@@ -74,6 +74,12 @@ class PairSequences:
     def __len__(self) -> int:
         return len(self.encoded)
 
+    @property
+    def has_passages(self) -> bool:
+        """Return whether the model is given a passage to read for any pair."""
+        rows = (self._passages(number, "retrieval") for number in range(len(self)))
+        return self.config.retrieves and any(map(any, rows))
+
     def count_targets(self, numbers: Array) -> int:
         return sum(len(self.encoded[n].tokens) - self.encoded[n].prompt_length for n in numbers)
 

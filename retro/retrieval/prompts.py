@@ -18,6 +18,11 @@ def begun(config: RetroConfig, tokens: list[int]) -> list[int]:
     return tokens if config.bos_id is None else [config.bos_id, *tokens]
 
 
+def begun_again(config: RetroConfig, tokens: list[int]) -> list[int]:
+    """Make the rest of a text that was cut start as the model expects, without moving a chunk."""
+    return tokens if config.bos_id is None else [config.bos_id, *tokens[1:]]
+
+
 def aligned(config: RetroConfig, prompt: list[int]) -> list[int]:
     """Padded on the left to end with a chunk, whose neighbours the next token then reads."""
     padding = -len(prompt) % config.chunk_size if config.retrieves else 0
@@ -34,9 +39,10 @@ def searched_passages(
     if not chunks:
         return []
     queries = np.array(chunks)
-    queries[queries == config.pad_id] = ABSENT
     if config.eos_separates_documents:  # no one reads for a chunk that spans documents
         queries[(queries[:, :-1] == config.eos_id).any(axis=1)] = ABSENT
+    # The stored neighbours, which training reads, were found by the text alone.
+    queries[(queries == config.pad_id) | (queries == config.bos_id)] = ABSENT
     return database.search_chunks(queries, config.num_neighbors, document_prefixes)
 
 

@@ -14,7 +14,6 @@ from retro.retrieval.sequences import Sequences
 from retro.storage import StrPath
 from retro.training.batches import TrainingBatches, ValidationBatches
 from retro.training.module import RetroModule
-from retro.training.strategy import groups_of
 
 
 class BatchingDataModule(pl.LightningDataModule):
@@ -34,20 +33,19 @@ class BatchingDataModule(pl.LightningDataModule):
         raise NotImplementedError
 
     def setup(self, stage: str) -> None:
-        trainer = self.trainer
-        groups = groups_of(trainer)
-        self._group, self._batching = groups.data, self.config
-        micro_batches = self.config.micro_batches(groups.data.size, groups.pipeline.size)
-        if groups.pipeline.size > 1:  # whose schedule takes a whole step, and cuts it up itself
+        trainer, module = self.trainer, self.trainer.lightning_module
+        assert isinstance(module, RetroModule), "this data module feeds a RetroModule"
+        self._group, self._batching = module.data_group, self.config
+        stages = module.groups.pipeline.size
+        micro_batches = self.config.micro_batches(self._group.size, stages)
+        if stages > 1:  # whose schedule takes a whole step, and cuts it up itself
             self._batching = dataclasses.replace(self.config, micro_batch_size=None)
-        _, count = self._batching.micro_batches(groups.data.size)
+        _, count = self._batching.micro_batches(self._group.size)
         require(
             trainer.accumulate_grad_batches in (1, count),
             "accumulate_grad_batches follows from the batch sizes; set global_batch_size instead",
         )
         trainer.accumulate_grad_batches = count
-        module = trainer.lightning_module
-        assert isinstance(module, RetroModule), "this data module feeds a RetroModule"
         module.bind(self.database, self.config.sequence_length, micro_batches)
         self._module = module
 
@@ -121,7 +119,7 @@ class PairsDataModule(BatchingDataModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.trainer.limit_val_batches = 0
-        groups = groups_of(self.trainer)
+        groups = self._module.groups
         splits_lengths = groups.pipeline.size * groups.context.size * groups.sequence.size > 1
         if self._module.compiles == "auto":  # padding short pairs would cost more than it saves
             self._module.compiles = False

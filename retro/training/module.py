@@ -2,18 +2,22 @@
 
 import dataclasses
 import logging
+import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy
 from pytorch_lightning.trainer.states import TrainerFn
 from torch import Tensor, nn
 
 from retro.checkpoint.stored_model import StoredModel
-from retro.config import IGNORED, OptimizerConfig, RetroConfig
+from retro.config import OptimizerConfig, RetroConfig
 from retro.config.run import Compile, check_compile
-from retro.errors import require
+from retro.errors import RetroError, require
+from retro.model.batch import count_targets
 from retro.model.compiler import Compiler
 from retro.model.flops import flops_per_token
 from retro.model.loading import outline, resharded
@@ -24,7 +28,7 @@ from retro.ops.hardware import peak_flops, peak_memory, synchronize
 from retro.ops.tensors import matmul_dtype
 from retro.parallel.collectives import all_sum
 from retro.parallel.gradients import complete_gradients, gradient_norm
-from retro.parallel.groups import Groups
+from retro.parallel.groups import Group, Groups
 from retro.parallel.transfers import from_every_rank
 from retro.retrieval.database import Database
 from retro.retrieval.sequences import Condition
@@ -35,16 +39,25 @@ from retro.training.compiling import estimated_seconds, repays_compiling
 from retro.training.metrics import Meter, publish
 from retro.training.optimizer import make_optimizer
 from retro.training.pipeline import Pipeline, Stage
+from retro.training.plain_batches import plain_inputs
 from retro.training.strategy import MegatronStrategy, groups_of, settle_buckets, world_of
+from retro.training.tokenizer_state import tokenizer_files, tokenizer_from
 from retro.training.whole_state import make_whole, take_shards
 
 log = logging.getLogger(__name__)
 
-_VALIDATION_METRICS = {"retrieval": "val_loss", "random": "val_loss_random"}
+_CONDITION_SUFFIXES = {"retrieval": "", "random": "_random"}  # of a metric's name
+_NO_CONFIG = (
+    "model is missing, and no checkpoint records it; give the RetroConfig, as in "
+    "RetroModule.load_from_checkpoint(path, model=config)"
+)
 
 
 class RetroModule(pl.LightningModule):
     """Trains a new model, which is built once the process groups exist, or a given one.
+
+    Batches come from a `RetroDataModule`, or from any loader of dictionaries with the arguments of
+    `RetroModel.forward`. Each of the latter weighs the same in a step, as is usual in Lightning.
 
     With `minutes`, the schedule follows the time spent on training, and ends then.
     In a pipeline, a batch is all of a step's micro-batches, and `training_step` runs both passes.
@@ -54,8 +67,8 @@ class RetroModule(pl.LightningModule):
 
     def __init__(
         self,
-        model: RetroConfig | RetroModel | StoredModel,
-        optimizer: OptimizerConfig | None = None,
+        model: RetroConfig | RetroModel | StoredModel | Mapping[str, Any] | None = None,
+        optimizer: OptimizerConfig | Mapping[str, Any] | None = None,
         *,
         seed: int = 0,
         compile: Compile = "auto",
@@ -64,6 +77,12 @@ class RetroModule(pl.LightningModule):
     ) -> None:
         super().__init__()
         check_compile(compile)
+        if model is None:
+            raise RetroError(_NO_CONFIG)
+        if isinstance(model, Mapping):  # as a checkpoint holds it
+            model = RetroConfig.from_dict(model)
+        if isinstance(optimizer, Mapping):
+            optimizer = OptimizerConfig.from_dict(optimizer)
         self.config = model if isinstance(model, RetroConfig) else model.config
         self.tokenizer: Tokenizer | None = getattr(model, "tokenizer", None)
         self._stored = model if isinstance(model, StoredModel) else None
@@ -77,6 +96,7 @@ class RetroModule(pl.LightningModule):
         self.minutes = minutes
         self._micro_batches: tuple[int, int] | None = None
         self._pipeline: Pipeline | None = None
+        self._plain_targets: list[int] = []  # of each of this step's batches that is a dictionary
 
     def bind(
         self,
@@ -91,9 +111,21 @@ class RetroModule(pl.LightningModule):
         self._micro_batches = micro_batches
         self.config = dataclasses.replace(self.config, sequence_length=sequence_length)
 
+    @property
+    def groups(self) -> Groups:
+        """Return the groups that split the model. Under Lightning's own DDP it stays whole."""
+        is_whole = self._trainer is None or _is_plain_ddp(self.trainer)
+        return Groups() if is_whole else groups_of(self.trainer)
+
+    @property
+    def data_group(self) -> Group:
+        """Return the ranks that share a step's batch."""
+        return Group.world() if _is_plain_ddp(self.trainer) else self.groups.data
+
     def configure_model(self) -> None:
-        check_apex(self.trainer, optimizer=self.optimizer_config.apex, norms=self.apex_norms)
-        groups, given = groups_of(self.trainer), getattr(self, "model", None)
+        if self._trainer:  # `load_from_checkpoint` has none
+            check_apex(self.trainer, optimizer=self.optimizer_config.apex, norms=self.apex_norms)
+        groups, given = self.groups, getattr(self, "model", None)
         groups.layout.check_model(self.config)
         if given is not None:
             self.model = given if given.groups == groups else resharded(given, groups)
@@ -108,8 +140,14 @@ class RetroModule(pl.LightningModule):
         self.optimizer_config.check_model(self.config)
         if self.optimizer_config.freezes_base:
             freeze_base(self.model)
-        if self.apex_norms:
+        if self.apex_norms and self._trainer:
             fuse_norms(self.model)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load weights, into a model that is built first if need be, as after `ddp_spawn`."""
+        if not hasattr(self, "model"):
+            self.configure_model()
+        return super().load_state_dict(*args, **kwargs)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # Lightning leaves fp16 gradients scaled for a fused optimizer, too early to clip them.
@@ -132,8 +170,11 @@ class RetroModule(pl.LightningModule):
         if self.model.groups.pipeline.size > 1 and self._pipeline is None:
             self._start_pipeline()
 
+    def on_test_start(self) -> None:
+        self.on_validation_start()
+
     def teardown(self, stage: str) -> None:
-        self._pipeline = None
+        self._pipeline, self._plain_targets = None, []
 
     def _start_pipeline(self) -> nn.Module:
         strategy = self.trainer.strategy
@@ -210,10 +251,13 @@ class RetroModule(pl.LightningModule):
             return self._time_spent >= 1
         return self.global_step >= self.trainer.estimated_stepping_batches
 
-    def training_step(self, batch: MicroBatch) -> Tensor:
+    def training_step(self, batch: MicroBatch | Inputs, batch_idx: int = 0) -> Tensor:
         self._batch_step = self.global_step
         # Lightning and DDP average over micro-batches and replicas; the shares are to be summed.
-        averaged = self.trainer.accumulate_grad_batches * self.model.groups.replicas.size
+        batches = self.trainer.accumulate_grad_batches * self.data_group.size
+        averaged = batches * self.model.groups.context.size
+        if not isinstance(batch, MicroBatch):
+            batch = self._weighed_equally(plain_inputs(batch), batches)
         targets = max(1, batch.step_targets)
         if self._pipeline:
             self._clear_gradients(self.trainer.optimizers[0])
@@ -224,6 +268,15 @@ class RetroModule(pl.LightningModule):
             share = total / targets
         self.meter.add_loss(share)
         return share * averaged
+
+    def _weighed_equally(self, inputs: Inputs, batches: int) -> MicroBatch:
+        """Make `inputs` one of a step's `batches`, of which no other is known yet."""
+        self._plain_targets.append(self._count_targets(inputs))
+        number = self.trainer.fit_loop.total_batch_idx * self.data_group.size + self.data_group.rank
+        return MicroBatch(inputs, number, self._plain_targets[-1] * batches)
+
+    def _count_targets(self, inputs: Inputs) -> int:
+        return count_targets(self.config, inputs["input_ids"], inputs["targets"])
 
     def _clear_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         # Under DDP they are views of its buckets, and new ones would double their memory.
@@ -266,15 +319,20 @@ class RetroModule(pl.LightningModule):
                 self.parameters(), gradient_clip_val, self._grad_norm
             )
 
-    def on_train_batch_end(self, outputs: Any, batch: MicroBatch, batch_idx: int) -> None:
+    def on_train_batch_end(self, outputs: Any, batch: MicroBatch | Inputs, batch_idx: int) -> None:
         if self.global_step == self._batch_step:  # gradients are still accumulating
             return
-        loss = self.meter.end_step(batch.step_targets)
+        if isinstance(batch, MicroBatch):
+            loss = self.meter.end_step(batch.step_targets)
+        else:
+            counts, self._plain_targets = self._plain_targets, []
+            loss = self.meter.end_step(sum(counts) * self.data_group.size)
+            loss = loss * self.trainer.accumulate_grad_batches / len(counts)  # fewer end an epoch
         step, interval = self.global_step, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         if self.is_finished():
             self.trainer.should_stop = True  # which makes Lightning validate one last time
         if self.trainer.should_stop or (interval and step % interval == 0):
-            loss = all_sum(loss, self.model.groups.data)
+            loss = all_sum(loss, self.data_group)
             require(
                 loss.isfinite(),
                 f"the loss is {loss.item()} at step {step}; train anew with a lower optimizer.lr",
@@ -286,40 +344,99 @@ class RetroModule(pl.LightningModule):
         """Return the speed since the last call, and the memory of the fullest rank."""
         metrics = self.meter.read()
         peaks = from_every_rank(peak_memory(self.device), world_of(self.trainer))
-        return metrics | {
-            "mfu": metrics["tokens_per_second"] * self._flops_per_token / self._peak_flops,
-            "peak_memory_gib": max(peaks) / 2**30,
-        }
+        if self._micro_batches:  # or else the length, and so the work for a token, is not known
+            flops = metrics["tokens_per_second"] * self._flops_per_token
+            metrics["mfu"] = flops / self._peak_flops
+        return metrics | {"peak_memory_gib": max(peaks) / 2**30}
 
     def on_validation_epoch_start(self) -> None:
         synchronize(self.device)  # so that the last step counts as training
         self.meter.pause()
-        self._validation: dict[Condition, Tensor] = {}  # the total loss, and the count of targets
+        self._validation: dict[str, Tensor] = {}  # the total loss, and the count of targets
 
-    def validation_step(self, batch: dict[Condition, list[Inputs]]) -> None:
-        for condition, micro_batches in batch.items():
+    def validation_step(
+        self,
+        batch: dict[Condition, list[Inputs]] | Inputs,
+        batch_idx: int = 0,
+        dataloader_idx: int | None = None,
+    ) -> None:
+        has_conditions = isinstance(batch, Mapping) and "retrieval" in batch
+        conditions: Any = batch if has_conditions else {"retrieval": [plain_inputs(batch)]}
+        loader = "" if dataloader_idx is None else f"/loader_{dataloader_idx}"
+        for condition, micro_batches in conditions.items():
+            key = _CONDITION_SUFFIXES[condition] + loader
             for inputs in micro_batches:
                 if self._pipeline:
                     total = self._pipeline.run(inputs)
                 else:
                     (total,) = self.model.run_stage(**inputs)
-                count = int((inputs["targets"] != IGNORED).sum())
-                sums = torch.stack([total.double(), total.new_full((), count, dtype=torch.double)])
-                self._validation[condition] = self._validation.get(condition, 0) + sums
+                count = total.new_full((), self._count_targets(inputs), dtype=torch.double)
+                sums = torch.stack([total.double(), count])
+                self._validation[key] = self._validation.get(key, 0) + sums
 
     def on_validation_epoch_end(self) -> None:
-        metrics = {}
-        for condition, sums in self._validation.items():
-            loss, count = all_sum(sums, self.model.groups.data).tolist()
-            metrics[_VALIDATION_METRICS[condition]] = loss / max(1, count)
+        metrics = self._mean_losses("val_loss")
         if not self.trainer.sanity_checking:
             publish(self, metrics)
         self.meter.start()
 
+    def on_test_epoch_start(self) -> None:
+        self._validation = {}
+
+    def test_step(
+        self, batch: Inputs, batch_idx: int = 0, dataloader_idx: int | None = None
+    ) -> None:
+        RetroModule.validation_step(self, batch, batch_idx, dataloader_idx)
+
+    def on_test_epoch_end(self) -> None:
+        publish(self, self._mean_losses("test_loss"))
+
+    def _mean_losses(self, name: str) -> dict[str, float]:
+        """Return the losses over all the epoch's targets, under keys that start with `name`."""
+        metrics = {}
+        for key, sums in self._validation.items():
+            loss, count = all_sum(sums, self.data_group).tolist()
+            require(
+                math.isfinite(loss) or self.trainer.state.fn != TrainerFn.FITTING,
+                f"the validation loss is {loss} at step {self.global_step}; train anew with a "
+                "lower optimizer.lr",
+            )
+            metrics[name + key] = loss / max(1, count)
+        return metrics
+
+    def predict_step(
+        self, batch: Inputs | Tensor, batch_idx: int = 0, dataloader_idx: int = 0
+    ) -> RetroOutput:
+        output: RetroOutput = self(**batch) if isinstance(batch, Mapping) else self(batch)
+        return output
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["seconds"] = self.meter.seconds
+        key = self.CHECKPOINT_HYPER_PARAMS_KEY  # which `load_from_checkpoint` builds a module from
+        checkpoint[key] = {**self._arguments(), **checkpoint.get(key, {})}
+        if self.tokenizer:
+            checkpoint["tokenizer"] = tokenizer_files(self.tokenizer)
         make_whole(checkpoint, self, self.model)
 
+    def _arguments(self) -> dict[str, Any]:
+        """Return those of `__init__` as plain values, which `weights_only` can load."""
+        return {
+            "model": self.config.to_dict(),
+            "optimizer": self.optimizer_config.to_dict(),
+            "seed": self.seed,
+            "compile": self.compiles,
+            "apex_norms": self.apex_norms,
+            "minutes": self.minutes,
+        }
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.meter.seconds = checkpoint["seconds"]
+        if self._trainer:  # which resumes; a module that is only loaded starts its own clock
+            self.meter.seconds = checkpoint["seconds"]
+        if self.tokenizer is None and "tokenizer" in checkpoint:
+            self.tokenizer = self.model.tokenizer = tokenizer_from(checkpoint["tokenizer"])
         take_shards(checkpoint, self, self.model.groups)
+
+
+def _is_plain_ddp(trainer: pl.Trainer) -> bool:
+    is_splitting = isinstance(trainer.strategy, MegatronStrategy | DeepSpeedStrategy)
+    return isinstance(trainer.strategy, DDPStrategy) and not is_splitting

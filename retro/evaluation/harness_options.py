@@ -1,0 +1,110 @@
+"""What lm-eval passes to a model, in retro's terms. Each option is met or refused."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from retro.errors import RetroError, require, require_known
+from retro.inference.sampling import SamplingParams
+
+# Below lm-eval's logger, whose handler and level its command line sets.
+log = logging.getLogger("lm_eval.models.retro")
+
+_PRECISIONS = {
+    **dict.fromkeys(("float32", "float"), "32"),
+    **dict.fromkeys(("float16", "half"), "16"),
+    "bfloat16": "bf16",
+}
+_DEFAULT_DEVICE = "cuda:0"  # which lm-eval's command line passes unless it is told another
+_SAMPLING_OPTIONS = (
+    *("temperature", "top_k", "top_p", "seed"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+# Options of other back ends, with the values that ask for what retro does anyway.
+_MODEL_OPTIONS_MET: dict[str, tuple[object, ...]] = {
+    "trust_remote_code": (True, False),  # a permission: no model's code is needed
+    "revision": ("main",),
+    "backend": ("causal", "default"),
+    "parallelize": (False,),
+    "use_fast_tokenizer": (True,),
+    "truncation": (False,),
+    "load_in_8bit": (False,),
+    "load_in_4bit": (False,),
+}
+_GENERATION_OPTIONS_MET: dict[str, tuple[object, ...]] = {
+    "num_beams": (1,),
+    "num_return_sequences": (1,),
+    "length_penalty": (1,),
+    "early_stopping": (False,),
+    "no_repeat_ngram_size": (0,),
+    "min_new_tokens": (0,),
+    "min_p": (0,),
+    "typical_p": (1,),
+    "use_cache": (True,),
+}
+
+
+def check_model_options(options: Mapping[str, object], own: list[str]) -> None:
+    """Refuse any of the further `options` that retro cannot meet. It takes those named `own`."""
+    _check_met(options, _MODEL_OPTIONS_MET, own)
+
+
+def _check_met(
+    options: Mapping[str, object], met: Mapping[str, tuple[object, ...]], own: list[str]
+) -> None:
+    given = {name: x for name, x in options.items() if x is not None and name not in own}
+    require_known(given, [*own, *met])
+    for name, value in given.items():
+        require(
+            value in met[name],
+            f"{name} is {value!r}, which retro cannot do; give {met[name][0]!r}, or leave it out",
+        )
+
+
+def count_of(name: str, value: int | str) -> int:
+    is_count = str(value).isdecimal() and int(value) > 0
+    require(is_count, f"{name} is {value!r}; it must be a whole number above 0")
+    return int(value)
+
+
+def chosen_precision(precision: str | int | None, dtype: str | torch.dtype | None) -> str | None:
+    """Return the precision that either argument asks for, or None for the default."""
+    own = None if precision is None else str(precision)
+    if dtype in (None, "auto"):
+        return own
+    name = str(dtype).removeprefix("torch.")
+    require(name in _PRECISIONS, f"dtype is {name!r}; give auto, float32, bfloat16 or float16")
+    require(
+        own in (None, _PRECISIONS[name]), f"dtype is {name} and precision is {own}; give just one"
+    )
+    return _PRECISIONS[name]
+
+
+def chosen_device(name: str | None) -> torch.device | None:
+    """Return the device called `name`, or None for the best one."""
+    if name is None:
+        return None
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if not gpus and str(name) in ("cuda", _DEFAULT_DEVICE):
+        log.info("There is no GPU, so the model runs on the CPU")
+        return torch.device("cpu")
+    if str(name) not in ("cpu", "cuda", *gpus):
+        raise RetroError(f"device is {name!r}; give {' or '.join(['cpu', *gpus])}")
+    return torch.device(name)
+
+
+def sampling_of(settings: Mapping[str, Any]) -> SamplingParams:
+    """Translate a request's generation settings."""
+    options = dict(normalize_gen_kwargs({k: x for k, x in settings.items() if x is not None}))
+    _check_met(
+        options, _GENERATION_OPTIONS_MET, ["do_sample", "max_gen_toks", "until", *_SAMPLING_OPTIONS]
+    )
+    sampling = {name: options[name] for name in _SAMPLING_OPTIONS if name in options}
+    sampling.setdefault("temperature", 1.0 if options["do_sample"] else 0.0)
+    if sampling.get("top_k") == -1:  # as vLLM spells "all"
+        del sampling["top_k"]
+    stop = tuple(filter(None, options["until"]))
+    return SamplingParams(max_new_tokens=options["max_gen_toks"], stop=stop, **sampling)
