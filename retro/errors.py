@@ -1,14 +1,30 @@
 """The error that users see."""
 
 import difflib
+import errno
 import importlib
+import sys
 import textwrap
 from collections.abc import Iterable
 from types import ModuleType
 
+from retro.terminal import escaped_line
+
+# PyTorch, CUDA and the C++ libraries raise `RuntimeError`, and say so only in words.
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "allocate memory",
+    "bad_alloc",
+    "_alloc_failed",
+    "size calculation overflowed",
+)
+
 
 class RetroError(ValueError):
     """Bad input. The message is one line that names the file or option, and the remedy."""
+
+    def __str__(self) -> str:
+        return escaped_line(super().__str__())
 
 
 def require(condition: object, message: str) -> None:
@@ -21,6 +37,12 @@ def one_line(error: object) -> str:
     return textwrap.shorten(str(error), 300) or type(error).__name__
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError):
+        return any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
 def require_known(names: Iterable[str], known: Iterable[str], prefix: str = "") -> None:
     """Refuse the first of `names` that is not a `known` option, and suggest the nearest."""
     options = sorted(known)
@@ -29,6 +51,14 @@ def require_known(names: Iterable[str], known: Iterable[str], prefix: str = "") 
             nearest = difflib.get_close_matches(str(name), options, n=1)
             hint = f"did you mean {prefix}{nearest[0]}?" if nearest else f"use {', '.join(options)}"
             raise RetroError(f"unknown option {prefix}{name}; {hint}")
+
+
+def require_linux() -> None:
+    require(
+        sys.platform == "linux",
+        f"retro runs only on Linux, and this is {sys.platform}; use WSL, a container or a virtual "
+        "machine",
+    )
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

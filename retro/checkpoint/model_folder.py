@@ -14,8 +14,16 @@ from retro.config import RetroConfig
 from retro.errors import require
 from retro.storage import Format, file_digest, fingerprint, staged_folder
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
+from retro.tokenizer.loading import TOKENIZER_FILES
 
-MODEL_FORMAT = Format("model", "config.json", 2, made_by="retro train")
+MODEL_FORMAT = Format(
+    "model",
+    "config.json",
+    2,
+    made_by="retro train",
+    oldest=2,
+    upgrade="with commit 2c2df69, load it with from_pretrained and call save_pretrained",
+)
 _OUR_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -35,8 +43,9 @@ def write_model_folder(
         MODEL_FORMAT.read(folder)  # refuses to overwrite another program's config.json
     else:
         require(
-            not any(path for pattern in _OUR_FILES for path in folder.glob(pattern)),
-            f"{folder} holds a database or another program's model; save to another folder",
+            not any(path for name in (*_OUR_FILES, *TOKENIZER_FILES) for path in folder.glob(name)),
+            f"{folder} holds a database, a run, or another program's model or tokenizer; save to "
+            "another folder",
         )
     require(not folder.is_file(), f"{folder} is a file; save the model to a folder")
     with staged_folder(folder, replaces=_OUR_FILES) as staging:
@@ -52,17 +61,12 @@ class ModelFolder(StoredModel):
 
     @classmethod
     def open(cls, path: Path) -> "ModelFolder":
-        """Open a model folder, or the one inside a run."""
         require(
             path.suffix != ".nemo" or not path.is_file(),
             f"{path} is a NeMo archive; make a model of it with retro convert",
         )
-        if not MODEL_FORMAT.is_in(path):
-            require(
-                (path / "model").is_dir() or not (path / "checkpoints").is_dir(),
-                f"the run {path} has not finished; repeat its retro train command",
-            )
-            path = path / "model" if (path / "model").is_dir() else path
+        if not MODEL_FORMAT.is_in(path) and (path / "model").is_dir():  # all that is left of a run
+            path = path / "model"
         config = RetroConfig.from_dict(MODEL_FORMAT.read(path))
         tokenizer = open_tokenizer(path) if TOKENIZER_FORMAT.is_in(path) else None
         return cls(str(path), config, tokenizer, path)

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from retro.errors import one_line
 from retro.storage import replacing, write_json
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -16,7 +17,10 @@ MAX_FILE_BYTES = 5 * 10**9
 def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
     on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as partial:
-        save_file(on_cpu, partial, metadata={"format": "pt", **metadata})
+        try:
+            save_file(on_cpu, partial, metadata={"format": "pt", **metadata})
+        except SafetensorError as error:  # which is what it raises for a full disk
+            raise OSError(f"cannot write {path} ({one_line(error)})") from error
         partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private
 
 

@@ -6,101 +6,141 @@ read what any other wrote.
 """
 
 import json
+import secrets
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from retro.checkpoint.tensors import tensor_files, write_file
+from retro.checkpoint.tensors import write_file
 from retro.errors import one_line
 from retro.parallel.groups import Group
 from retro.parallel.sharding import Sharding
 from retro.parallel.transfers import from_every_rank, wait_for_all
-from retro.storage import PARSE_ERRORS, Format, NewerFormatError, file_digest, staged_folder
+from retro.storage import (
+    PARSE_ERRORS,
+    Format,
+    FormatVersionError,
+    delete,
+    empty_trash,
+    file_digest,
+    sync,
+)
+from retro.tokenizer import Tokenizer
 
-CHECKPOINT_FORMAT = Format("checkpoint", "checkpoint.json", 2, made_by="retro train")
+CHECKPOINT_FORMAT = Format(
+    "checkpoint",
+    "checkpoint.json",
+    3,
+    made_by="retro train",
+    oldest=2,
+    upgrade="train it one more step with commit 2c2df69",
+)
 _MISSING_OR_MALFORMED = (*PARSE_ERRORS, SafetensorError)
+_STAGING = ".checkpoint"  # starts the name of one that is being written or deleted
 
 
 @dataclass(frozen=True)
-class Progress:
+class CheckpointRecord:
+    """`checkpoint.json`, but for its list of files. Version 2 has only the first three."""
+
     step: int
     seconds: float  # spent on training so far
     loss_scaler: dict[str, Any] | None  # of fp16 training
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    found = (path for path in folder.glob("step-*") if path.name[5:].isdigit())
-    return sorted(found, key=step_of)
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+    model: dict[str, Any] | None = None  # its config
+    frozen_base: dict[str, str] | None = None  # the `name` and `fingerprint` of what is not stored
 
 
 def write_checkpoint(
     folder: Path,
-    staging: Path,
-    progress: Progress,
+    record: CheckpointRecord,
+    tokenizer: Tokenizer | None,
     tensors: Mapping[str, Tensor],
     shardings: Mapping[str, Sharding],
     world: Group,
 ) -> None:
-    """Every rank calls this, with `tensors` that no other gives. `folder` appears only if whole."""
+    """Write `folder`, which appears only if whole. All ranks call this, each with other tensors."""
     pieces, starts = dict(tensors), {}
     for key, tensor in tensors.items():
         if tensor.ndim and (sharding := shardings.get(key.partition("/")[0])):
             pieces[key] = tensor.narrow(sharding.dim, 0, sharding.real_size)
             starts[key] = [sharding.start * (dim == sharding.dim) for dim in range(tensor.ndim)]
-    with ExitStack() as stack:
-        if world.rank == 0:
-            stack.enter_context(staged_folder(folder, staging))
-        wait_for_all(world)
+    if world.rank == 0:
+        _delete_leftovers(folder)
+    # A name that was never used, as another host may remember what an old one stood for.
+    name, *_ = from_every_rank(_staging_name(), world)
+    staging = folder.parent.with_name(name)  # so that `checkpoints/` has only whole ones
+    try:
+        staging.mkdir(parents=True, exist_ok=True)
         path = staging / f"rank-{world.rank:05d}.safetensors"
         write_file(path, pieces, {"starts": json.dumps(starts)})
         files = dict(from_every_rank((path.name, file_digest(path).hex()), world))
         if world.rank == 0:
-            CHECKPOINT_FORMAT.write(staging, {**asdict(progress), "files": files})
+            if tokenizer:
+                tokenizer.save(staging)
+            CHECKPOINT_FORMAT.write(staging, {**asdict(record), "files": files})
+            folder.parent.mkdir(exist_ok=True)
+            sync(staging)
+            staging.rename(folder)
+            sync(folder.parent)  # before an older one is deleted
+    except BaseException:
+        delete(staging)
+        raise
     wait_for_all(world)
 
 
-def _open_manifest(folder: Path) -> tuple[Progress, dict[Path, str | None]]:
-    """With each file's SHA-256. Version 1 has none, and its files hold whole tensors."""
+def delete_checkpoint(folder: Path) -> None:
+    """Delete a checkpoint in such a way that a kill leaves no part of it among the others."""
+    delete(folder.rename(folder.parent.with_name(_staging_name())))
+
+
+def _staging_name() -> str:
+    return f"{_STAGING}-{secrets.token_hex(4)}.partial"
+
+
+def _delete_leftovers(checkpoint: Path) -> None:
+    run = checkpoint.parent.parent
+    delete(*run.glob(f"{_STAGING}*.partial"))
+    empty_trash(run)
+
+
+def _open_manifest(folder: Path) -> tuple[CheckpointRecord, dict[Path, str]]:
+    """Return the record, and each file with its SHA-256."""
     manifest = CHECKPOINT_FORMAT.read(folder)
-    if "files" not in manifest:
-        paths = [*tensor_files(folder, "model"), *tensor_files(folder, "optimizer")]
-        return Progress(**manifest), dict.fromkeys(paths)
     files = manifest.pop("files")
-    return Progress(**manifest), {folder / Path(name).name: files[name] for name in files}
+    return CheckpointRecord(**manifest), {folder / Path(name).name: files[name] for name in files}
 
 
-def damage_in(folder: Path, world: Group) -> str | None:
-    """What is wrong with a checkpoint, if anything. The ranks share the reading, and all agree."""
-    return next(filter(None, from_every_rank(_damage_in_share(folder, world), world)), None)
+def damage_in(folder: Path, world: Group, step: int | None = None) -> str | None:
+    """Return what is wrong with a checkpoint, if anything. The ranks share the reading, and agree.
+
+    `step` is the one that it should have.
+    """
+    found = from_every_rank(_damage_in_share(folder, world, step), world)
+    return next(filter(None, found), None)
 
 
-def _damage_in_share(folder: Path, world: Group) -> str | None:
+def _damage_in_share(folder: Path, world: Group, step: int | None) -> str | None:
     if not CHECKPOINT_FORMAT.is_in(folder):
         return f"{CHECKPOINT_FORMAT.manifest} is missing"
     name = CHECKPOINT_FORMAT.manifest
     try:
-        progress, files = _open_manifest(folder)
-        if progress.step != step_of(folder):
-            return f"{name} is that of step {progress.step}"
+        record, files = _open_manifest(folder)
+        if step not in (None, record.step):
+            return f"{name} is that of step {record.step}"
         if not files:
             return f"{name} lists no files"
         for path in list(files)[world.rank :: world.size]:
             name = path.name
-            if files[path] and files[path] != file_digest(path).hex():
+            if files[path] != file_digest(path).hex():
                 return f"{name} does not match its checksum"
             safe_open(path, framework="pt")
-    except NewerFormatError:
+    except FormatVersionError:
         raise
     except _MISSING_OR_MALFORMED as error:
         return f"{name} cannot be read: {one_line(error.__cause__ or error)}"
@@ -115,8 +155,8 @@ class Checkpoint:
         self._pieces: dict[str, list[tuple[Tensor, list[int] | None]]] = defaultdict(list)
         self._kinds: dict[str, set[str]] = defaultdict(set)
         with CHECKPOINT_FORMAT.reading(folder, SafetensorError):
-            self.progress, files = _open_manifest(folder)
-            for path in files:
+            self.record, self.files = _open_manifest(folder)
+            for path in self.files:
                 with safe_open(path, framework="pt") as stored:
                     keys, starts = stored.keys(), json.loads(stored.metadata().get("starts", "{}"))
                     for key in keys:
@@ -124,8 +164,21 @@ class Checkpoint:
                         name, _, kind = key.partition("/")
                         self._kinds[name] |= {kind} - {""}
 
+    @property
+    def weight_names(self) -> list[str]:
+        return list(self._kinds)
+
+    def read_whole(self, key: str) -> Tensor:
+        """Join the pieces of a tensor."""
+        pieces = sorted(self._pieces[key], key=lambda piece: piece[1] or [])
+        last, last_starts = pieces[-1]
+        if len(pieces) == 1 or not (last_starts and any(last_starts)):
+            return last
+        dim = next(dim for dim, start in enumerate(last_starts) if start)
+        return torch.cat([piece for piece, _ in pieces], dim)
+
     def read(self, key: str, like: Tensor, sharding: Sharding | None) -> Tensor:
-        """This rank's shard of a tensor, for a parameter `like`."""
+        """Return this rank's shard of a tensor, for a parameter `like`."""
         with CHECKPOINT_FORMAT.reading(self.folder, RuntimeError):
             if not self._pieces[key]:
                 raise ValueError(f"it lacks {key}")
@@ -146,6 +199,6 @@ class Checkpoint:
             return shard
 
     def read_state(self, name: str, like: Tensor, sharding: Sharding | None) -> dict[str, Tensor]:
-        """The optimizer's state for a parameter, by kind."""
+        """Return the optimizer's state for a parameter, by kind."""
         kinds = sorted(self._kinds[name])
         return {kind: self.read(f"{name}/{kind}", like, sharding) for kind in kinds}

@@ -11,9 +11,20 @@ MODEL_HELP = "a model folder, a run, a checkpoint, or a Hugging Face name or fol
 _MAY_BE_EMPTY = ("--prompt", "--id-field", "--query-prefix", "--passage-prefix")
 
 
+class _StoreOnce(argparse.Action):
+    """Stores a value, and refuses a second one, with which argparse would replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        seen = vars(namespace).setdefault("seen_options", {})
+        if seen.setdefault(self.dest, value) != value:
+            parser.error(f"{flag} is given twice, as {seen[self.dest]} and {value}; give it once")
+        setattr(namespace, self.dest, value)
+
+
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)
+        self.register("action", None, _StoreOnce)
 
     def error(self, message: str) -> NoReturn:
         raise RetroError(f"{message}; see {self.prog} --help")
@@ -23,8 +34,11 @@ class Parser(argparse.ArgumentParser):
         if not self.get_default("handler"):
             return super().parse_known_args(args, namespace)
         words = args[: args.index("--")] if "--" in args else args
-        flags = (word.split("=")[0] for word in words if re.fullmatch(r"--[\w-]+(=.*)?", word))
+        flags = [word.split("=")[0] for word in words if re.fullmatch(r"--[\w-]+(=.*)?", word)]
         require_known(flags, self._option_string_actions)
+        for flag in flags:
+            opposite = f"--no-{flag[2:]}"
+            require(opposite not in flags, f"{flag} and {opposite} are both given; give just one")
         for flag, value in itertools.pairwise(words):  # as from a shell variable that is not set
             require(
                 value or flag in _MAY_BE_EMPTY or not self._takes_value(flag),

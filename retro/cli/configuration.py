@@ -1,5 +1,7 @@
 """Composing a run's configuration with Hydra."""
 
+import json
+import operator
 import os
 import re
 import sys
@@ -16,13 +18,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import retro
+from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.cli.parser import is_override
 from retro.errors import RetroError, one_line, require
 
 # Lightning's arguments and the model's fields need no "+", though no file lists them all.
 # Like every other key, they are checked by name once the configuration is whole.
 _SETTING = re.compile(r"(model|trainer|data|optimizer|parallel|checkpoint|logger)\.\w+=")
-
+_TENSORBOARD = "pytorch_lightning.loggers.TensorBoardLogger"  # the only class that a preset names
 
 # A run's folder is `out`, whichever file it starts from. Hydra writes only a sweep's index.
 _HYDRA_SETTINGS = (
@@ -38,10 +41,22 @@ class _PastHydra(BaseException):
     """Carries a job's error out, as Hydra prints a line of its own for any `Exception`."""
 
 
-def _conf_folder() -> Path:
-    """`conf/` is inside the package in a wheel, and beside it in a checkout."""
+def current_presets() -> Path:
+    """Return `conf/`, which is inside the package in a wheel, and beside it in a checkout."""
     package = Path(retro.__file__).parent
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
+def require_only_settings(presets: Path) -> None:
+    """Refuse presets that would have Hydra run code, as a run from elsewhere may hold any."""
+    for path in presets.rglob("*.yaml"):
+        with RUN_FORMAT.reading(presets.parent, yaml.YAMLError):
+            text = path.read_text(encoding="utf-8")
+            plain = text + json.dumps(yaml.safe_load(text), default=str)
+        targets = set(re.findall(r'"_target_": ("[^"]*")?', plain)) - {f'"{_TENSORBOARD}"'}
+        require(
+            "hydra" not in plain and not targets, f"{path} is not one of our presets; restore it"
+        )
 
 
 def quoted(text: object) -> str:
@@ -60,20 +75,25 @@ def command_line(words: Iterable[str]) -> Iterator[None]:
 
 
 def run_with_hydra(
-    task: Callable[[dict[str, Any]], None], overrides: Iterable[str], flags: Iterable[str] = ()
+    task: Callable[[dict[str, Any]], None],
+    overrides: Iterable[str],
+    flags: Iterable[str] = (),
+    presets: Path | None = None,
 ) -> None:
-    """Call `task` with the resolved configuration, once for each job."""
+    """Call `task` with the configuration that is composed from `presets`, once for each job."""
     words = []
     for word in overrides:
         require(is_override(word), f"{word} is not an override; write KEY=VALUE, as in model=small")
         words.append("++" + word if _SETTING.match(word) else word)
 
-    @hydra.main(str(_conf_folder()), "train", version_base="1.3")
+    OmegaConf.register_new_resolver("not", operator.not_, replace=True)
+
+    @hydra.main(str((presets or current_presets()).absolute()), "train", version_base="1.3")
     def main(config: DictConfig) -> None:
         values: Any = OmegaConf.to_container(config, resolve=True)
         try:
             task(values)
-        except (RetroError, OSError) as error:
+        except Exception as error:
             raise _PastHydra(error) from error
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, rather than print a page and exit
@@ -81,7 +101,8 @@ def run_with_hydra(
         with command_line([*flags, *_HYDRA_SETTINGS, *words]):
             main()
     except _PastHydra as carrier:
-        raise carrier.args[0] from None
+        error = carrier.args[0]
+        raise error from error.__cause__
     except MissingConfigException as error:
         choices = ", ".join(error.options or ["a file in --config-dir"])
         raise RetroError(f"there is no preset {error.missing_cfg_file}; use {choices}") from error

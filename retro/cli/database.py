@@ -34,13 +34,13 @@ def database_settings(arguments: Namespace) -> DatabaseConfig:
 
 
 def build_database(
-    documents: Iterable[Document], out: Path, arguments: Namespace, team: Team | None = None
-) -> Database:
+    documents: Iterable[Document], out: Path, arguments: Namespace, team: Team
+) -> None:
     settings = database_settings(arguments)
     tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None
     require(arguments.exclude or not arguments.exclude_field, "--exclude-field needs --exclude")
     exclude = _excluded(arguments) if arguments.exclude else None
-    return preparation.prepare(documents, out, settings, tokenizer, exclude=exclude, team=team)
+    preparation.build(documents, out, settings, tokenizer, exclude, team)
 
 
 def _excluded(arguments: Namespace) -> Iterator[Document]:
@@ -58,9 +58,9 @@ def prepare(arguments: Namespace) -> None:
     corpus = corpus_of(arguments.words, arguments)
     assert corpus is not None, "the parser requires one"
     with launched_team() as team:
-        database = build_database(corpus, arguments.out, arguments, team)
+        build_database(corpus, arguments.out, arguments, team)
     if team.leads:
-        describe(database, arguments.json)
+        describe(Database.open(arguments.out), arguments.json)
 
 
 def info(arguments: Namespace) -> None:
@@ -78,7 +78,8 @@ def search(arguments: Namespace) -> None:
 
 def add(arguments: Namespace) -> None:
     database = Database.open(arguments.db)
-    counts = database.add(arguments.words, **given(arguments, *READING_OPTIONS, "id_prefix"))
+    options = given(arguments, *READING_OPTIONS, "id_prefix", "replace")
+    counts = database.add(arguments.words, **options)
     describe(database, arguments.json, counts)
 
 

@@ -85,6 +85,9 @@ def add_db(commands: Any) -> None:
     actions["add"].add_argument("words", nargs="+", metavar="CORPUS", help=_CORPUS_HELP)
     add_reading_options(actions["add"])
     actions["add"].add_argument("--id-prefix", metavar="TEXT", help="put this before every id")
+    actions["add"].add_argument(
+        "--replace", action="store_true", help="even what came from another file of the same name"
+    )
     actions["remove"].add_argument("words", nargs="+", metavar="DOCUMENT", help="their ids")
 
 

@@ -1,42 +1,54 @@
-"""The entry point: parse, run the command, and turn bad input into one line."""
+"""The entry point: parse, run the command, and turn an ordinary failure into one line."""
 
 import importlib
-import logging
 import os
+import re
 import sys
 
+from retro.cli.output import log_to_stderr
 from retro.cli.parser import parse
-from retro.cli.process import end_with_launcher, importing
-from retro.errors import RetroError
+from retro.cli.process import end_with_launcher, forget_lone_rank, importing
+from retro.errors import RetroError, is_out_of_memory, one_line, require_linux
+from retro.terminal import escaped_line
+
+# How gloo and NCCL report that a peer has gone. That rank has said why.
+_LOST_RANK = re.compile("Connection (closed|reset) by peer|remote process exited|Broken pipe")
 
 
 def main() -> None:
-    end_with_launcher()
-    _log_to_stderr()
+    log_to_stderr()
     try:
         arguments = parse(sys.argv[1:])
+        require_linux()
+        end_with_launcher()
+        forget_lone_rank()
         module, function = arguments.handler.split(":")
         with importing():
             handler = getattr(importlib.import_module(f"retro.cli.{module}"), function)
         handler(arguments)
         sys.stdout.flush()
-    except RetroError as error:
-        _fail(str(error))
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        _fail(f"{error}; check the path, its permissions and the free disk space")
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        if not (message := _explained(error)):
+            raise
+        print("retro: error:", escaped_line(message), file=sys.stderr)
+        sys.exit(2)
 
 
-def _fail(message: str) -> None:
-    print("retro: error:", " ".join(message.splitlines()), file=sys.stderr)
-    sys.exit(2)
-
-
-def _log_to_stderr() -> None:
-    logger = logging.getLogger("retro")
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def _explained(error: Exception) -> str | None:
+    """Return the cause and the remedy of a failure, or None if it is a fault of ours."""
+    if isinstance(error, RetroError):
+        return str(error)
+    if is_out_of_memory(error):
+        return (
+            f"out of memory ({one_line(error)}); use a smaller model, batch or sequence length, "
+            "or more devices"
+        )
+    if isinstance(error, OSError):
+        return f"{error}; check the path, its permissions and the free disk space"
+    if isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
+        return "another rank has stopped; see its error, and then repeat the command"
+    return None

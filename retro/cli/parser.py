@@ -87,6 +87,11 @@ def _add_training(parser: Parser) -> None:
     parser.add_argument("--db", help="the database to retrieve from")
     parser.add_argument("--out", metavar="RUN", help="the folder for checkpoints and the model")
     _add_data(parser, "text, or prompts with completions, in place of the training split")
+    parser.add_argument(
+        "--use-current-db",
+        action="store_true",
+        help="resume on the database as it is now, and not as it was when the run began",
+    )
     _add_run_settings(parser).add_argument(
         "--multirun", "-m", action="store_true", help="sweep KEY=A,B into RUN/0, RUN/1, ..."
     )

@@ -1,32 +1,46 @@
 """`retro plan`."""
 
+import logging
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.cli.output import show
 from retro.cli.process import importing, quieten_lightning
-from retro.cli.train import compose, run_config, split_settings
+from retro.cli.train import Job, compose, run_config, starting_model, superseded
 from retro.retrieval.database import Database
+from retro.retrieval.neighbors import require_stored_neighbors
+
+log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
     compose(_plan, arguments)
 
 
-def _plan(arguments: Namespace, values: dict[str, Any]) -> None:
-    places, settings = split_settings(values)
+def _plan(arguments: Namespace, job: Job) -> None:
+    places = job.places
     database = Database.open(str(places["db"])) if places["db"] else None
-    config, _ = run_config(settings, database, places["init"])
+    config, _ = run_config(job.settings, database, starting_model(places))
     with importing():  # which is slow, so only once the settings are good
         from retro.evaluation.tables import as_text
+        from retro.planning.memory_limits import shortage
         from retro.planning.plan import plan
-        from retro.training.run import RUN_FORMAT
+        from retro.training.data import RetroDataModule
 
     quieten_lightning()
     if places["out"]:
         RUN_FORMAT.require_room(Path(str(places["out"])))
+    if database:
+        RetroDataModule(database, config.data).training_sequences(config.model)
+    else:
+        require_stored_neighbors(config.model)
     figures = plan(config)
+    if reason := shortage(figures, config.trainer.get("num_nodes", 1)):
+        log.warning("retro train would refuse this here: %s", reason)
+    if replaced := superseded(arguments.words):
+        log.info("Later overrides replace %s", " ".join(replaced))
     model, layout = config.model, figures["layout"]
     sizes = (f"{name} {layout[name]}" for name in ("tensor", "pipeline", "context", "data"))
     idle = f"; stages idle {figures['idle_fraction']:.0%} of it" if layout["pipeline"] > 1 else ""

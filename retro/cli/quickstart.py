@@ -20,6 +20,7 @@ from retro.cli.process import keep_freed_memory, quieten_lightning
 from retro.cli.train import split_settings, train_in_new_process
 from retro.config import RunConfig
 from retro.data.corpus import standard_library
+from retro.data.team import Team
 from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.report import write_report
@@ -30,7 +31,9 @@ from retro.inference.sampling import SamplingParams
 from retro.inference.sequence import Completion
 from retro.model.loading import load_for_inference
 from retro.model.retro import RetroModel
+from retro.planning.plan import require_fit
 from retro.retrieval.database import Database
+from retro.retrieval.neighbors import require_stored_neighbors
 from retro.storage import Format
 from retro.training.metrics import read_metrics
 from retro.training.trainer import make_trainer
@@ -52,7 +55,8 @@ def run(arguments: Namespace) -> None:
 
     seconds: dict[str, float] = {}
     with _stage(seconds, "prepare"):
-        database = build_database(corpus or standard_library(), out / "db", arguments)
+        build_database(corpus or standard_library(), out / "db", arguments, Team())
+        database = Database.open(out / "db")
     for name, own_overrides in _RUNS.items():
         with _stage(seconds, name, f"Training {out / name}"):
             places = f"--db={database.path}", f"--out={out / name}"
@@ -93,7 +97,9 @@ def _check_settings(arguments: Namespace, values: dict[str, Any]) -> None:
     require(database.validation_fraction, "quickstart needs a --validation-fraction above 0")
     config = RunConfig.from_dict(settings, {"chunk_size": database.chunk_size})
     require(not config.minutes, "quickstart compares at equal tokens; for minutes, use retro train")
+    require_stored_neighbors(config.model)
     make_trainer(config, arguments.out, loggers=[])
+    require_fit(config, has_full_batches=True)
 
 
 @contextmanager

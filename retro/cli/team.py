@@ -2,15 +2,13 @@
 
 import logging
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from retro.data.team import Team, count_cores
 from retro.launcher import is_torchrun_rank
-
-log = logging.getLogger(__name__)
 
 _PATIENCE = timedelta(days=30)  # one rank reads and merges alone, and a dead one is seen at once
 
@@ -23,12 +21,10 @@ def launched_team() -> Iterator[Team]:
     import torch
     import torch.distributed as dist
 
-    def wait() -> None:
-        try:
-            dist.barrier()
-        except RuntimeError:
-            log.warning("Stopping, as another rank has")
-            sys.exit(2)
+    def from_leader(value: Any) -> Any:
+        values = [value]
+        dist.broadcast_object_list(values)
+        return values[0]
 
     threads = max(1, count_cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
     torch.set_num_threads(threads)
@@ -37,5 +33,5 @@ def launched_team() -> Iterator[Team]:
     dist.init_process_group("gloo", timeout=_PATIENCE)
     if dist.get_rank():
         logging.getLogger("retro").setLevel(logging.ERROR)
-    yield Team(dist.get_rank(), dist.get_world_size(), threads, wait)
+    yield Team(dist.get_rank(), dist.get_world_size(), threads, dist.barrier, from_leader)
     dist.destroy_process_group()

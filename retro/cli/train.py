@@ -3,26 +3,39 @@
 import dataclasses
 import inspect
 import logging
-import subprocess
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
+from retro.checkpoint.run_folder import RunFolder, RunRecord
 from retro.cli.arguments import flag_of, given
-from retro.cli.configuration import command_line, quoted, run_with_hydra
+from retro.cli.configuration import (
+    command_line,
+    current_presets,
+    quoted,
+    require_only_settings,
+    run_with_hydra,
+)
 from retro.cli.database import corpus_of
 from retro.cli.database_arguments import READING_OPTIONS
 from retro.cli.parser import is_override
-from retro.cli.process import importing, keep_freed_memory, launching, quieten_lightning
+from retro.cli.process import (
+    importing,
+    keep_freed_memory,
+    launching,
+    quieten_lightning,
+    run_passing_signals,
+)
 from retro.config import DatabaseConfig, RunConfig
-from retro.data.pairs import read_pairs
+from retro.data.corpus import Corpus
+from retro.data.pairs import Pair, read_pairs
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.retrieval.database import Database
 
@@ -36,8 +49,22 @@ log = logging.getLogger(__name__)
 _UNFROZEN_BASE_LR = 3e-5
 
 
+class Job(NamedTuple):
+    """One configuration that a training command line describes."""
+
+    places: dict[str, Any]  # `db`, `out`, `init` and `logger`
+    settings: dict[str, Any]  # of a `RunConfig`
+    presets: Path  # that they were composed from
+
+
+class _OtherPresetsError(Exception):
+    """The configuration names a run that is to be resumed with its own presets."""
+
+
 def run(arguments: Namespace) -> None:
-    compose(_train, arguments)
+    material = _material(arguments)
+    preset = "pairs" if isinstance(material, list) else None
+    compose(partial(_train, material), arguments, new_preset=preset)
 
 
 def retrofit(arguments: Namespace) -> None:
@@ -49,25 +76,70 @@ def retrofit(arguments: Namespace) -> None:
     if arguments.unfreeze:
         require("optimizer.base_lr" not in keys, "--unfreeze sets optimizer.base_lr; give just one")
         arguments.words.insert(0, f"optimizer.base_lr={_UNFROZEN_BASE_LR}")
-    compose(partial(_train, retrofits=True), arguments, preset="retrofit")
+    task = partial(_train, _material(arguments), retrofits=True)
+    compose(task, arguments, init_preset="retrofit")
+
+
+def _material(arguments: Namespace) -> Corpus | list[Pair] | None:
+    corpus = corpus_of(arguments.data, arguments)
+    return read_pairs(corpus) or corpus
 
 
 def compose(
-    task: Callable[[Namespace, dict[str, Any]], None], arguments: Namespace, preset: str = "initial"
+    task: Callable[[Namespace, Job], None],
+    arguments: Namespace,
+    new_preset: str | None = None,
+    init_preset: str = "initial",
 ) -> None:
-    """Call `task` with the configuration of each job that a training command line describes.
+    """Call `task` for each job that a training command line describes.
 
-    `preset` is the default for a run that starts from a model.
+    The two presets are the defaults for a new model, and for a run that starts from one. A run
+    that is resumed is composed from the presets that it began with.
     """
     places = given(arguments, "db", "out", "init")
-    words = [f"++{key}={quoted(path)}" for key, path in places.items()]
-    settings = dict(word.lstrip("+").partition("=")[::2] for word in [*words, *arguments.words])
-    if settings.get("init", "null") != "null" and not (
-        "model" in settings or arguments.config_name
-    ):
-        words.append(f"model={preset}")
+    overrides = [*(f"{key}={path}" for key, path in places.items()), *arguments.words]
+    for key in _keyed(superseded(overrides)).keys() & {"db", "out", "init"}:
+        raise RetroError(f"--{key} or {key}= is given twice; give it once")
+    settings = _keyed(overrides)
+    preset = init_preset if settings.get("init", "null") != "null" else new_preset
+    if "model" in settings or arguments.config_name:
+        preset = None
     flags = _flags(arguments, "cfg", "resolve", "config_dir", "config_name", "multirun")
-    run_with_hydra(partial(task, arguments), [*words, *arguments.words], flags)
+
+    def compose_from(presets: Path) -> None:
+        def run_job(values: dict[str, Any]) -> None:
+            job = Job(*split_settings(values), presets)
+            if not arguments.multirun and (own := _presets_of(job.places["out"])) != presets:
+                raise _OtherPresetsError(own)
+            task(arguments, job)
+
+        words = [f"++{key}={quoted(path)}" for key, path in places.items()]
+        if preset and (presets / "model" / f"{preset}.yaml").exists():
+            words.append(f"model={preset}")
+        run_with_hydra(run_job, [*words, *arguments.words], flags, presets)
+
+    try:
+        compose_from(_presets_of(None if arguments.multirun else settings.get("out")))
+    except _OtherPresetsError as other:  # `out` came from a file, or was worked out by Hydra
+        compose_from(other.args[0])
+
+
+def _keyed(overrides: list[str]) -> dict[str, str]:
+    """Return each key's last value, which is the one that Hydra takes."""
+    return dict(word.lstrip("+").partition("=")[::2] for word in overrides)
+
+
+def superseded(overrides: list[str]) -> list[str]:
+    """Return the overrides whose keys a later one sets to something else."""
+    last = _keyed(overrides)
+    return [word for word in overrides if not _keyed([word]).items() <= last.items()]
+
+
+def _presets_of(out: object) -> Path:
+    own = RunFolder(Path(str(out))).presets_to_resume_with() if out else None
+    if own:
+        require_only_settings(own)
+    return own or current_presets()
 
 
 def _flags(arguments: Namespace, *names: str) -> list[str]:
@@ -88,38 +160,62 @@ def split_settings(values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
     return {key: rest.pop(key, None) for key in ("db", "out", "init", "logger")}, rest
 
 
-def _train(arguments: Namespace, values: dict[str, Any], retrofits: bool = False) -> None:
-    places, settings = split_settings(values)
-    corpus = corpus_of(arguments.data, arguments)
-    pairs = read_pairs(corpus)
+def _train(
+    material: Corpus | list[Pair] | None, arguments: Namespace, job: Job, retrofits: bool = False
+) -> None:
+    places, has_pairs = job.places, isinstance(material, list)
     require(
-        places["db"] or (pairs and places["init"]),
+        places["db"] or (has_pairs and places["init"]),
         "--db is missing; give a database made by retro prepare",
     )
     require(places["out"], "--out is missing; give a folder for the run")
-    job = HydraConfig.get()
     out = Path(str(places["out"]))
     database = Database.open(str(places["db"])).pinned() if places["db"] else None
     require(
-        not retrofits or _model_setting(settings, "cross_attention_layers"),
+        not retrofits or _model_setting(job.settings, "cross_attention_layers"),
         "these settings add no retrieval; leave out any model= preset, or set "
         "model.cross_attention_layers, as in [-1]",
     )
-    config, initial = run_config(settings, database, places["init"])
-    flags = _flags(arguments, "config_dir", "config_name", "data", *READING_OPTIONS)
-    this_job = [*flags, *job.overrides.task]
-    if job.mode == RunMode.MULTIRUN:
-        return train_in_new_process([*this_job, f"++out={quoted(out / str(job.job.num))}"])
+    config, initial = run_config(job.settings, database, starting_model(places))
+    flags = "config_dir", "config_name", "use_current_db", "data", *READING_OPTIONS
+    hydra_job = HydraConfig.get()
+    if hydra_job.mode == RunMode.MULTIRUN:
+        own = _with(hydra_job.overrides.task, "out", out / str(hydra_job.job.num))
+        return train_in_new_process([*_flags(arguments, *flags), *own])
 
     with importing():  # which is slow, so only once the settings are good
+        from retro.planning.plan import require_fit
         from retro.training.run import train
+        from retro.training.run_start import RunOrigin
 
     quieten_lightning()
+    require_fit(config, has_full_batches=not has_pairs)
     keep_freed_memory()
     loggers = _loggers(places["logger"], out)
-    # Lightning runs this command line again for each other rank.
-    with command_line(["train", *this_job]), launching():
-        train(config, database, out, pairs or corpus, loggers, places["logger"], initial)
+    init = str(places["init"]) if initial else None
+    origin = RunOrigin(
+        job.presets, init, places["logger"], arguments.use_current_db, superseded(arguments.words)
+    )
+    # Lightning runs this command line again for each other rank. A run's newest weights may
+    # change meanwhile, so they are named exactly.
+    overrides = hydra_job.overrides.task
+    overrides = _with(overrides, "init", initial.name) if initial else overrides
+    with command_line(["train", *_flags(arguments, *flags), *overrides]), launching():
+        train(config, database, out, origin, material, loggers, initial)
+
+
+def _with(overrides: Iterable[str], key: str, value: object) -> list[str]:
+    others = [word for word in overrides if word.lstrip("+").partition("=")[0] != key]
+    return [*others, f"++{key}={quoted(value)}"]
+
+
+def starting_model(places: dict[str, Any]) -> object:
+    """Return `init`, or the copy that the run has kept of the checkpoint which it stood for."""
+    run = RunFolder(Path(str(places["out"])))
+    has_copy = places["out"] and run.presets_to_resume_with() and run.init.exists()
+    if has_copy and RunRecord.read(run.path).init == str(places["init"]):
+        return run.init
+    return places["init"]
 
 
 def run_config(
@@ -161,7 +257,7 @@ def train_in_new_process(words: list[str]) -> None:
     """Run `retro train`. Ranks and their process groups last for one training only."""
     command = [sys.executable, "-P", "-m", "retro", "train", *words]
     with launching():
-        status = subprocess.run(command, stdout=2, check=False).returncode
+        status = run_passing_signals(command)
     if status:
         require(status > 0, "training was killed; repeat the command to resume")
         sys.exit(status)  # it has said why

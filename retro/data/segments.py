@@ -19,7 +19,7 @@ from retro.tokenizer import Tokenizer
 EncodedDocument = tuple[str, int, Array]  # its id, the digest of its text, and its tokens
 T = TypeVar("T")
 
-SEGMENT_FORMAT = Format("token segment", "segment.json", 1, made_by="retro prepare")
+SEGMENT_FORMAT = Format("token segment", "segment.json", 2, made_by="retro prepare")
 SEGMENT_BYTES = 1 << 25
 _BYTES_PER_DOCUMENT = 256  # for what each costs beside its text
 _CHARACTERS_PER_CALL = 1 << 16
@@ -32,7 +32,9 @@ class Segment:
         self.folder = folder
         manifest = SEGMENT_FORMAT.read(folder)
         with SEGMENT_FORMAT.reading(folder):
-            self.fingerprint: str = manifest["fingerprint"]
+            # One that small segments were merged into goes by theirs, which others have stored.
+            self.fingerprints: list[str] = manifest.get("merged") or [manifest["fingerprint"]]
+            self._has_paths: bool = manifest.get("paths", False)
             self.tokenizer: str = manifest["tokenizer"]
             self.tokens = map_array(folder / "tokens.npy")
             self.offsets = map_array(folder / "offsets.npy")
@@ -47,10 +49,13 @@ class Segment:
 
     ids = cached_property(read_ids)
 
-    @property
-    def is_intact(self) -> bool:
-        arrays = self.tokens, self.offsets, self.digests
-        return _content_fingerprint(self.read_ids(), arrays) == self.fingerprint
+    def paths(self) -> list[str | None]:
+        """Return the path of the file that each document came from, where that is known."""
+        if not self._has_paths:
+            return [None] * len(self.digests)
+        with SEGMENT_FORMAT.reading(self.folder):
+            runs = json.loads((self.folder / "paths.json").read_bytes())
+            return [path for path, count in runs for _ in range(count)]
 
     @staticmethod
     def write(
@@ -58,7 +63,10 @@ class Segment:
         documents: Iterable[EncodedDocument],
         tokenizer: Tokenizer,
         signatures: Array | None = None,
+        paths: Iterable[str | None] = (),
+        merged: Sequence[str] = (),
     ) -> None:
+        """Write `documents`. `merged` has the fingerprints of the segments that they come from."""
         ids, digests, tokens = zip(*documents, strict=True)
         arrays = {
             "tokens": np.concatenate(tokens),
@@ -72,8 +80,17 @@ class Segment:
         content = _content_fingerprint(ids, arrays.values())
         if signatures is not None:
             save_array(folder / "signatures.npy", signatures)
-        manifest = {"tokenizer": tokenizer.fingerprint, "fingerprint": content}
-        SEGMENT_FORMAT.write(folder, manifest | {"signatures": signatures is not None})
+        runs = [(path, len(list(same))) for path, same in itertools.groupby(paths)]
+        if has_paths := any(path for path, _ in runs):
+            write_json(folder / "paths.json", runs)
+        manifest = {
+            "tokenizer": tokenizer.fingerprint,
+            "fingerprint": content,
+            "signatures": signatures is not None,
+            "paths": has_paths,
+            "merged": merged,
+        }
+        SEGMENT_FORMAT.write(folder, manifest)
 
 
 def _content_fingerprint(ids: Sequence[str], arrays: Iterable[Array]) -> str:

@@ -2,6 +2,7 @@
 
 import array
 import hashlib
+import itertools
 import json
 import os
 import tempfile
@@ -32,17 +33,23 @@ class Spool:
     """Threads may read it at once."""
 
     file: IO[bytes]
-    entries: Array  # [documents, 4]: the start, the bytes of id and of text, and the text's digest
+    # [documents, 7]: the start, the bytes of id and of text, the text's digest, the start and the
+    # bytes of its file's path, and whether the id is its own
+    entries: Array
 
     @classmethod
     def write(cls, documents: Iterable[Document], file: IO[bytes]) -> "Spool":
-        entries = array.array("q")
-        for name, text in progress("Reading", documents, unit=" documents"):
+        entries, path, path_place = array.array("q"), None, (0, 0)
+        for document in progress("Reading", documents, unit=" documents"):
+            if document.path != path:
+                path = document.path
+                path_place = file.tell(), file.write(os.fsencode(path or ""))
             start = file.tell()
-            sizes = file.write(name.encode()), file.write(text.encode())
-            entries.extend((start, *sizes, text_digest(text)))
+            sizes = file.write(document.id.encode()), file.write(document.text.encode())
+            digest = text_digest(document.text)
+            entries.extend((start, *sizes, digest, *path_place, document.has_own_id))
         file.flush()
-        return cls(file, np.array(entries, dtype=np.int64).reshape(-1, 4))
+        return cls(file, np.array(entries, dtype=np.int64).reshape(-1, 7))
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -51,11 +58,17 @@ class Spool:
         return Spool(self.file, self.entries[chosen])
 
     def __iter__(self) -> Iterator[Document]:
-        for name, (start, id_size, size, _) in zip(self.ids(), self.entries, strict=True):
+        for name, (start, id_size, size, *_) in zip(self.ids(), self.entries, strict=True):
             yield Document(name, self._read(start + id_size, size))
 
     def ids(self) -> Iterator[str]:
-        return (self._read(start, size) for start, size, _, _ in self.entries)
+        return (self._read(start, size) for start, size, *_ in self.entries)
+
+    def paths(self) -> Iterator[str | None]:
+        """Yield the path of each document's file, or None if it had none."""
+        for (start, size), same in itertools.groupby(self.entries[:, 4:6].tolist()):
+            path = os.fsdecode(os.pread(self.file.fileno(), size, start)) or None
+            yield from (path for _ in same)
 
     def _read(self, start: int, size: int) -> str:
         return os.pread(self.file.fileno(), size, start).decode()
@@ -67,6 +80,10 @@ class Spool:
     @property
     def digests(self) -> Array:
         return self.entries[:, 3]
+
+    @property
+    def has_own_ids(self) -> Array:
+        return self.entries[:, 6].astype(bool)
 
     @property
     def fingerprint(self) -> str:

@@ -63,7 +63,7 @@ class TokenStore:
 
     @property
     def fingerprints(self) -> list[str]:
-        return [segment.fingerprint for segment in self.segments]
+        return [x for segment in self.segments for x in segment.fingerprints]
 
     @property
     def present(self) -> Array:

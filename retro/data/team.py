@@ -4,19 +4,18 @@ A step writes one file or folder under a temporary name, so it is done if its na
 """
 
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike
 
 from retro.data.arrays import Array, appending, batches, map_array, save_array
 from retro.progress import progress
-from retro.storage import replacing
+from retro.storage import delete, replacing
 
 Step = Callable[[Path], object]
 T = TypeVar("T")
@@ -39,6 +38,18 @@ def in_threads(function: Callable[[T], U], items: Iterable[T], threads: int) -> 
         pool.shutdown(cancel_futures=True)
 
 
+def _missing(paths: Sequence[Path]) -> list[Path]:
+    """Return those of `paths` that do not exist, and make the folders for them.
+
+    They are not asked for by name, as NFS would remember the answer after another host made one.
+    """
+    found: set[Path] = set()
+    for folder in {path.parent for path in paths}:
+        folder.mkdir(parents=True, exist_ok=True)
+        found.update(folder.iterdir())
+    return [path for path in paths if path not in found]
+
+
 @dataclass(frozen=True)
 class Team:
     """Ranks that see the same disk. All of them make the same calls, which return together."""
@@ -47,6 +58,7 @@ class Team:
     size: int = 1
     threads: int = field(default_factory=count_cores)  # of each rank
     wait: Callable[[], object] = lambda: None  # for all the others
+    from_leader: Callable[[Any], Any] = lambda value: value  # gives all ranks the first one's
 
     @property
     def leads(self) -> bool:
@@ -55,10 +67,9 @@ class Team:
     def share(self, title: str, steps: Mapping[Path, Step], threads: int = 1) -> None:
         """Each rank takes its turn of `steps`, and does `threads` of them at a time."""
         own = list(steps)[self.rank :: self.size]
-        left = [path for path in own if not path.exists()]
+        left = _missing(own)
 
         def take(path: Path) -> None:
-            path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as partial_path:
                 steps[path](partial_path)
 
@@ -85,10 +96,10 @@ class Team:
             save_array(file, piece())
 
         steps = {folder / f"{n}-of-{len(pieces)}": partial(save, x) for n, x in enumerate(pieces)}
-        self.share(title, {} if path.exists() else dict(steps), threads)
+        self.share(title, dict(steps) if _missing([path]) else {}, threads)
         self.once(path, lambda joined: join(joined, list(steps)))
-        if self.leads and folder.exists():
-            shutil.rmtree(folder)
+        if self.leads:
+            delete(folder)
 
     def array(
         self,

@@ -1,4 +1,4 @@
-"""Opening what a user names as a model: one of our folders, or one of Hugging Face's models."""
+"""Opening what a user names as a model: our model, run or checkpoint, or Hugging Face's model."""
 
 import dataclasses
 import os
@@ -11,8 +11,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from retro.checkpoint.model_folder import ModelFolder
+from retro.checkpoint.checkpoint_model import CheckpointModel, open_run
+from retro.checkpoint.model_folder import MODEL_FORMAT, ModelFolder
+from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder
 from retro.checkpoint.stored_model import StoredModel
+from retro.checkpoint.training_state import CHECKPOINT_FORMAT
 from retro.config import RetroConfig
 from retro.errors import RetroError, one_line, require
 from retro.pretrained.families import Family
@@ -33,7 +36,14 @@ def open_model(source: ModelSource) -> StoredModel:
         return HuggingFaceModel.of_object(source)
     if is_hugging_face(source):
         return HuggingFaceModel.of_files(HuggingFaceFiles(os.fspath(source)))
-    return ModelFolder.open(Path(source))
+    path = Path(source)
+    if CHECKPOINT_FORMAT.is_in(path):
+        return CheckpointModel.open(path, open_model)
+    if path.name == "checkpoints" and RUN_FORMAT.is_in(path.parent):
+        path = path.parent
+    if RUN_FORMAT.is_in(path) and not MODEL_FORMAT.is_in(path):
+        return open_run(RunFolder(path), open_model)
+    return ModelFolder.open(path)
 
 
 def is_hugging_face(source: StrPath) -> bool:

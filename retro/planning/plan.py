@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from retro.config import OptimizerConfig, RunConfig
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.model.flops import flops_per_token
 from retro.model.loading import outline
 from retro.model.retro import RetroModel
@@ -14,6 +14,7 @@ from retro.ops.backends.cpu.backend import OWN_BF16_IS_FASTEST
 from retro.parallel.groups import Group, Groups
 from retro.planning.activations import Activations, Arithmetic
 from retro.planning.hardware import hardware_of
+from retro.planning.memory_limits import shortage
 from retro.training.optimizer import parameter_groups
 
 # Training keeps freed memory, of which glibc cannot reuse all. The share is a measured one.
@@ -83,6 +84,16 @@ def plan(config: RunConfig) -> dict[str, Any]:
         "memory": max((stage["memory"] for stage in stages), key=lambda parts: parts["total"]),
         "stages": stages,
     }
+
+
+def require_fit(config: RunConfig, has_full_batches: bool) -> None:
+    """Refuse a run that is certain to need more memory than this machine has."""
+    try:
+        figures = plan(config)
+    except RetroError:  # training has its own word for such settings, or takes them
+        return
+    reason = shortage(figures, config.trainer.get("num_nodes", 1), has_full_batches)
+    require(not reason, f"this run cannot fit: {reason}")
 
 
 def _parameters(model: RetroModel) -> int:

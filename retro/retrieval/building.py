@@ -1,7 +1,7 @@
 """The steps that `prepare`, `convert` and edits share: segments, indexes and neighbour tables."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -44,15 +44,20 @@ class Builder:
     embedder: Embedder | None = None
     team: Team = field(default_factory=Team)
     segment_bytes: int = SEGMENT_BYTES
+    tag: str = ""  # tells an edit's names from those of another edit of the same revision
     _segments_named: int = 0
 
     @property
     def finds_near_duplicates(self) -> bool:
         return self.manifest.near_duplicates == "apart"
 
+    @property
+    def suffix(self) -> str:
+        """What ends the name of each folder that is written."""
+        return f"-{self.tag}-{self.manifest.revision}" if self.tag else ""
+
     def name(self, kind: str, name: str) -> str:
-        revision = self.manifest.revision
-        return f"{kind}/{name}-{revision}" if revision else f"{kind}/{name}"
+        return f"{kind}/{name}{self.suffix}"
 
     def names_of(self, store: TokenStore) -> list[str]:
         return [f"segments/{segment.folder.name}" for segment in store.segments]
@@ -63,7 +68,11 @@ class Builder:
         def encode(rows: slice) -> Iterable[EncodedDocument]:
             return tokenized(spool[documents[rows]], self.tokenizer, self.team.threads)
 
-        return self.store("Tokenizing", spool.sizes[documents], encode, signatures, documents)
+        def paths(rows: slice) -> Iterable[str | None]:
+            return spool[documents[rows]].paths()
+
+        sizes = spool.sizes[documents]
+        return self.store("Tokenizing", sizes, encode, signatures, documents, paths)
 
     def store(
         self,
@@ -72,6 +81,7 @@ class Builder:
         encoded: Callable[[slice], Iterable[EncodedDocument]],
         signatures: Array | None = None,
         signature_rows: Array | None = None,
+        paths: Callable[[slice], Iterable[str | None]] = lambda _: (),
     ) -> TokenStore:
         """Write documents that take about `sizes` bytes, and which `encoded` gives run by run."""
 
@@ -79,15 +89,30 @@ class Builder:
             own = None
             if signatures is not None and signature_rows is not None:
                 own = signatures[signature_rows[rows]]
-            Segment.write(folder, encoded(rows), self.tokenizer, own)
+            Segment.write(folder, encoded(rows), self.tokenizer, own, paths(rows))
 
-        steps = {}
-        for rows in cut_into_segments(sizes, self.segment_bytes):
-            name = self.name("segments", f"{self._segments_named:06d}")
-            steps[self.folder / name] = partial(write, rows)
-            self._segments_named += 1
+        runs = cut_into_segments(sizes, self.segment_bytes)
+        steps = {self._next_segment(): partial(write, rows) for rows in runs}
         self.team.share(title, steps)
         return TokenStore([*map(Segment, steps)], self.manifest.chunk_size, self.tokenizer)
+
+    def merge(self, store: TokenStore) -> TokenStore:
+        """Copy the segments of `store` into one, whose documents keep their numbers."""
+        folder = self._next_segment()
+        write = partial(
+            Segment.write,
+            documents=map(store.document, range(store.num_documents)),
+            tokenizer=self.tokenizer,
+            signatures=joined(store.signatures) if self.finds_near_duplicates else None,
+            paths=[path for segment in store.segments for path in segment.paths()],
+            merged=store.fingerprints,
+        )
+        self.team.once(folder, write)
+        return store.of([Segment(folder)])
+
+    def _next_segment(self) -> Path:
+        self._segments_named += 1
+        return self.folder / self.name("segments", f"{self._segments_named - 1:06d}")
 
     def part(self, name: str, store: TokenStore, origins: Origins | None, is_added: bool) -> Part:
         """Index `store`. What `is_added` is small, and so gets the faiss index for its size."""
@@ -114,11 +139,18 @@ class Builder:
         return Index(store, parts, self.manifest.retriever, self.embedder)
 
     def neighbors(
-        self, name: str, text: TokenStore, source: Index, same: Array, own: Index | None = None
+        self,
+        name: str,
+        text: TokenStore,
+        source: Index,
+        same: Array,
+        own: Index | None = None,
+        known: Sequence[Array] = (),
     ) -> None:
         """Find them in documents that are neither the `same` as `text`'s, nor near-duplicates.
 
         `same` has a document of `source`, or `ABSENT`, for each of `text`. `own` indexes `text`.
+        `known` has tables for its first chunks, which are kept.
         """
         store = source.store
         if not self.finds_near_duplicates:
@@ -128,7 +160,7 @@ class Builder:
         else:
             labels = relate(store.signatures, joined(text.signatures), same)
         exclusions, vectors_at = Exclusions(store, *labels), own.vectors_at if own else None
-        find_neighbors(self.folder / name, text, source, exclusions, self.team, vectors_at)
+        find_neighbors(self.folder / name, text, source, exclusions, self.team, vectors_at, known)
 
     def finish(
         self,

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import logging
 import math
 import shlex
 from collections.abc import Iterable
@@ -25,13 +24,12 @@ from retro.retrieval.edits import editing
 from retro.retrieval.index import MOST_RESULTS, Index
 from retro.retrieval.minhash import signatures_of
 from retro.retrieval.neighbors import NeighborTable, open_places
-from retro.retrieval.snapshot import Snapshot, stamp_of
+from retro.retrieval.snapshot import Snapshot
+from retro.retrieval.state import DatabaseState
 from retro.retrieval.verifying import verify
 from retro.storage import StrPath, nearest_folder
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID
-
-log = logging.getLogger(__name__)
 
 Prefixes = str | Iterable[str] | None
 
@@ -56,7 +54,6 @@ class Database:
         self.path = Path(path)
         self._snapshot = snapshot = Snapshot.open(self.path)
         self.tokenizer, self.chunk_size = snapshot.tokenizer, snapshot.manifest.chunk_size
-        self._warned_of: object = snapshot.stamp
         self._hides_validation = self._is_pinned = False
 
     @classmethod
@@ -64,18 +61,16 @@ class Database:
         return cls(path)
 
     def _latest(self) -> Snapshot:
-        """If the folder has gone or become unusable, what is mapped serves until it is back."""
-        try:
-            if not self._is_pinned:
-                self._snapshot = self._snapshot.latest()
-        except RetroError as error:
-            if (stamp := stamp_of(self._snapshot.folder)) != self._warned_of:
-                log.warning("Going on with %s as it was: %s", self.path, error)
-            self._warned_of = stamp
+        if not self._is_pinned:
+            self._snapshot = self._snapshot.latest()
         return self._snapshot
 
     def refresh(self) -> None:
-        """Let go of the files that edits have deleted, which frees their room on disk."""
+        """Follow any edit now, and so let go of the files that it has deleted.
+
+        Like every call, this raises a `RetroError` while the folder holds no database, or one with
+        another tokenizer or chunk size.
+        """
         self._latest()
 
     def _index(self) -> Index:
@@ -158,9 +153,10 @@ class Database:
         """Refuse a filter that lets no document through, which is most likely misspelt."""
         listed, index = _listed(prefixes), self._index()
         if listed is not None and not index.count_chunks(listed):
-            examples = [index.store.document_id(number) for number in index.store.present[:1]]
-            hint = f"ids look like {examples[0]!r}" if examples else "the database is empty"
-            raise RetroError(f"no document's id starts with {one_line(list(listed))}; {hint}")
+            # No id is given as an example, as a server's client may be kept to a prefix.
+            raise RetroError(
+                f"no document's id starts with {one_line(list(listed))}; check the prefix"
+            )
         return listed
 
     def _passages(
@@ -192,16 +188,29 @@ class Database:
         view._snapshot, view._is_pinned = self._latest(), True
         return view
 
-    def add(self, documents: Additions, **reading: Any) -> dict[str, int]:
+    @property
+    def state(self) -> DatabaseState:
+        return DatabaseState.of(self._latest())
+
+    def pinned_at(self, state: DatabaseState) -> "Database | None":
+        """Return this database as it was in `state`, or None if it has been written anew since."""
+        view = self.pinned()
+        if snapshot := state.within(view._snapshot):
+            view._snapshot = snapshot
+            return view
+        return None
+
+    def add(self, documents: Additions, *, replace: bool = False, **reading: Any) -> dict[str, int]:
         """Add a corpus's path, a list of paths, a dictionary from ids to texts, or such pairs.
 
-        A known id replaces its document. Paths take `text_field`, `id_field`, `id_prefix`,
-        `encoding` and `skip_bad_records`. Returns how many were `added`, `replaced`, `unchanged`
-        and `excluded`.
+        A known id replaces its document. If the id is a file's name, and the document came from
+        another file of that name, this needs `replace`. Paths take `text_field`, `id_field`,
+        `id_prefix`, `encoding` and `skip_bad_records`. Returns how many were `added`, `replaced`,
+        `unchanged` and `excluded`.
         """
-        documents = documents_of(documents, reading)
+        added = documents_of(documents, reading)
         with editing(self._latest()) as edit:
-            return edit.add(documents)
+            return edit.add(added, replace)
 
     def remove(self, ids: str | Iterable[str]) -> dict[str, int]:
         """Never return these documents again. If one is unknown, none is removed."""
@@ -238,7 +247,7 @@ class Database:
     def open_joined(self, folder: Path) -> NeighborTable:
         """Open what `join` wrote."""
         source = self._latest().source.store
-        text = source.of([Segment(path) for path in sorted(folder.glob("segments/*"))])
+        text = source.of([Segment(path) for path in sorted(folder.glob("segments/[0-9]*"))])
         return NeighborTable(text, source, [open_places(folder / "neighbors", text, source)])
 
     @property

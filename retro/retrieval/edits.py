@@ -13,20 +13,23 @@ from retro.data.corpus import Corpus, Document
 from retro.data.segments import EncodedDocument
 from retro.data.spool import Spool, spooled
 from retro.data.store import TokenStore
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.retrieval import duplicates, minhash
 from retro.retrieval.building import Builder
 from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
+from retro.retrieval.name_clashes import refuse_name_clashes
 from retro.retrieval.part import Part
 from retro.retrieval.snapshot import Snapshot
 from retro.retrieval.verifying import require_sound, require_sound_manifest
-from retro.storage import locked
+from retro.storage import delete, locked
 
 log = logging.getLogger(__name__)
 
-# An addition is indexed together with the one before while that is small, so parts stay few.
-TOKENS_TO_ABSORB = 1 << 17
-MOST_ADDITIONS = 4096  # each is five mappings, of which Linux allows a process 65,530
+# An addition is merged with the one before if that is tiny or no larger, up to a limit. So parts
+# stay few, and a token is copied only a few times.
+TOKENS_TO_ABSORB = 1 << 14
+_MOST_TOKENS_TO_MERGE = 1 << 20
+MOST_ADDITIONS = 4096  # segments. Each is five mappings, of which Linux allows a process 65,530
 
 
 @contextmanager
@@ -37,10 +40,15 @@ def editing(snapshot: Snapshot) -> Iterator["Edit"]:
         snapshot = snapshot.latest()
         require_sound_manifest(folder, snapshot.manifest)  # which the edit would sign anew
         snapshot.manifest.sweep(folder)
+        edit = Edit(snapshot)
         try:
-            yield Edit(snapshot)
+            yield edit
+        except (RetroError, OSError):
+            if not edit.is_committed:  # another edit may have swept its files away
+                snapshot.manifest.require_current(folder)
+            raise
         finally:
-            Manifest.read(folder).sweep(folder)
+            edit.tidy()
 
 
 class Edit:
@@ -50,9 +58,23 @@ class Edit:
             old.manifest, revision=old.manifest.revision + 1, inputs=None
         )
         self.builder = Builder(old.folder, manifest, old.tokenizer, old.embedder)
+        self.is_committed = False
+
+    def _begin(self, tag: str) -> None:
+        """Choose the names to write under, and clear what a killed edit has left there."""
+        self.builder.tag = tag
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Delete what this edit has written in vain, and what earlier revisions have left."""
+        folder, suffix = self.old.folder, self.builder.suffix
+        manifest = Manifest.read(folder)
+        manifest.sweep(folder)
+        delete(*(path for path in manifest.unused(folder) if suffix and suffix in path.name))
 
     def _commit(self) -> None:
         dataclasses.replace(self.builder.manifest, sets=self.sets).commit(self.old.folder)
+        self.is_committed = True
 
     def _mark_removed(self, name: str, documents: Array) -> None:
         store = self.stores[name]
@@ -74,24 +96,26 @@ class Edit:
             self._commit()
         return {"removed": len(set(ids))}
 
-    def add(self, documents: Iterable[Document]) -> dict[str, int]:
+    def add(self, documents: Iterable[Document], replace: bool = False) -> dict[str, int]:
         require(
             sum(found.added_segments for found in self.sets.values()) < MOST_ADDITIONS,
-            f"{self.old.folder} has had {MOST_ADDITIONS:,} additions since it was written whole; "
-            "run retro db compact first, and add many documents at a time",
+            f"{self.old.folder} has had {MOST_ADDITIONS:,} large additions since it was written "
+            "whole; run retro db compact first",
         )
         if isinstance(documents, Corpus):  # or its lines would replace those piped in before
             suffix = f"-{self.builder.manifest.revision}"
             documents = dataclasses.replace(documents, pipe_suffix=suffix)
         with spooled(documents, self.old.folder) as spool:
-            return self._add(spool)
+            return self._add(spool, replace)
 
-    def _add(self, spool: Spool) -> dict[str, int]:
+    def _add(self, spool: Spool, replace: bool) -> dict[str, int]:
         searched, excluded = self.old.searched.store, self.old.folder / EXCLUDED
         known = searched.find_ids(list(spool.ids()))
         is_unchanged = np.zeros(len(spool), bool)
         is_known = known != ABSENT
         is_unchanged[is_known] = searched.digests[known[is_known]] == spool.digests[is_known]
+        if not replace:
+            refuse_name_clashes(spool, searched, known, is_unchanged)
         signatures, is_excluded = None, np.zeros_like(is_known)
         excludes = EXCLUDED in self.old.manifest.files
         if self.builder.finds_near_duplicates or excludes:
@@ -100,6 +124,7 @@ class Edit:
                 is_excluded = duplicates.resemble(signatures, map_array(excluded)) & ~is_unchanged
         is_new = ~is_unchanged & ~is_excluded
         if is_new.any():
+            self._begin(spool.fingerprint[:8])
             kept = signatures if self.builder.finds_near_duplicates else None
             self._insert(spool[is_new], None if kept is None else kept[is_new], known[is_new])
             self._commit()
@@ -135,7 +160,9 @@ class Edit:
                 folder = self.builder.name("neighbors", name)
                 own = self.builder.index(text, parts[-1:])
                 same = np.full_like(same, ABSENT) if side else same
-                self.builder.neighbors(folder, text, source, same, own)
+                # Merged documents keep their neighbours, as a stopped run will go on with them.
+                known = old.table(name).parts[len(parts) - 1 :]
+                self.builder.neighbors(folder, text, source, same, own, known)
 
     def _arrange(self, signatures: Array | None, replaced: Array) -> tuple[Array, Array]:
         """An order for the new documents, and whether each is to be held out.
@@ -155,33 +182,37 @@ class Edit:
 
     def _extend(self, name: str, new: TokenStore) -> list[Part]:
         """Append `new` to a set and index it. Returns the set's parts, of which the last has it."""
-        found, index = self.sets[name], self.old.indexes[name]
-        parts, indexes, neighbors = list(index.parts), dict(found.indexes), dict(found.neighbors)
-        text = new
-        if found.last_part_is_added and parts[-1].store.num_tokens <= TOKENS_TO_ABSORB:
-            text = parts.pop().store + new
-            indexes.popitem()
-            neighbors = dict(list(neighbors.items())[:-1])
-        count, before = len(text.segments), index.store.num_documents
-        origins = np.arange(-text.num_documents, 0) + before + new.num_documents
-        origins[origins >= before] = ABSENT
+        found, index, store = self.sets[name], self.old.indexes[name], self.stores[name]
+        parts, text = list(index.parts), new
+        while len(parts) > found.built_parts and _absorbs(text, parts[-1].store):
+            text = parts.pop().store + text
+        earlier = store.segments[: len(store.segments) + len(new.segments) - len(text.segments)]
+        if text is not new:
+            text = self.builder.merge(text)
+        origins = np.arange(-text.num_documents, 0) + store.num_documents + new.num_documents
+        origins[origins >= store.num_documents] = ABSENT
         folder = self.builder.name("indexes", ADDED + name)
-        parts.append(self.builder.part(folder, text, (index, origins), is_added=True))
-        self.stores[name] += new
+        part = self.builder.part(folder, text, (index, origins), is_added=True)
+
+        indexes = _first(found.indexes, len(parts)) | {folder: len(text.segments)}
+        neighbors = _first(found.neighbors, len(parts))
+        if name in SPLITS:
+            neighbors[self.builder.name("neighbors", name)] = len(text.segments)
+        self.stores[name] = store = store.of(earlier + text.segments, store.removed)
         self.sets[name] = DocumentSet(
-            found.segments + self.builder.names_of(new),
-            indexes | {folder: count},
-            neighbors | ({self.builder.name("neighbors", name): count} if name in SPLITS else {}),
-            found.removed,
+            self.builder.names_of(store), indexes, neighbors, found.removed
         )
-        return parts
+        return [*parts, part]
 
     def compact(self) -> dict[str, int]:
         """Write the database again without what was removed, and find all neighbours anew."""
         old, builder = self.old, self.builder
         erased = sum(len(store.removed) for store in old.stores.values())
         counts = {"erased": erased, "merged": sum(map(self._count_added, old.stores))}
+        self._begin("compact")
         if not erased and not old.manifest.has_additions:
+            if old.manifest.unused(old.folder):  # a killed edit's, which the next revision sweeps
+                self._commit()
             return counts
         require_sound(old.folder, old.manifest)  # or a copy of the damage would pass for sound
         kept, stores = {}, {}
@@ -193,18 +224,30 @@ class Edit:
                 documents = documents[np.argsort(labels, kind="stable")]
             kept[name], sizes = documents, 2 * store.lengths[documents]
             copy = partial(_copied, store, documents)
-            stores[name] = builder.store("Copying", sizes, copy, signatures, documents)
+            known = [path for segment in store.segments for path in segment.paths()]
+            paths = [known[number] for number in documents].__getitem__
+            stores[name] = builder.store("Copying", sizes, copy, signatures, documents, paths)
         origins = {name: (index, kept[name]) for name, index in old.indexes.items()}
         given = None
         if old.manifest.neighbor_maps:  # which no search of ours would give
             given = {x: (old.table(x).width, partial(_renumbered, old, x)) for x in SPLITS}
-        builder.finish(stores, origins, given).commit(old.folder)
+        self.sets = builder.finish(stores, origins, given).sets
+        self._commit()
         return counts
 
     def _count_added(self, name: str) -> int:
         store = self.stores[name]
         first = store.first_document[len(store.segments) - self.sets[name].added_segments]
         return int((store.present >= first).sum())
+
+
+def _absorbs(new: TokenStore, last: TokenStore) -> bool:
+    is_small = last.num_tokens <= max(TOKENS_TO_ABSORB, new.num_tokens)
+    return is_small and last.num_tokens + new.num_tokens <= _MOST_TOKENS_TO_MERGE
+
+
+def _first(folders: dict[str, int], count: int) -> dict[str, int]:
+    return dict(list(folders.items())[:count])
 
 
 def _copied(store: TokenStore, documents: Array, rows: slice) -> Iterator[EncodedDocument]:

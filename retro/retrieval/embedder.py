@@ -92,8 +92,12 @@ def _embed(model: Any, texts: Sequence[str], kind: str, prefix: str) -> Array:
 def _load(name: str) -> Any:
     library = import_extra("sentence_transformers", "dense")
     import_extra("transformers", "dense").logging.disable_progress_bar()
+    import torch
+
+    # It would otherwise take the GPU that has this rank's number, which may not exist.
+    device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
     try:
-        return library.SentenceTransformer(name, trust_remote_code=False)
+        return library.SentenceTransformer(name, device=device, trust_remote_code=False)
     except Exception as error:  # the hub client and the parsers share no base class
         raise RetroError(
             f"cannot load the embedder {name} ({one_line(error)}); give a sentence-transformers "

@@ -12,6 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from retro.data.arrays import ABSENT, Array
+from retro.retrieval.compiling import compiled
 
 _SCORE_BITS = 28  # of an entry in the table of sums. The others hold its chunk
 _SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
@@ -19,7 +20,7 @@ _END = 1 << 62
 _POSTINGS_PER_RESULT = 24  # that are summed exactly at the first attempt
 
 # They allocate nothing, so they are spared the counting of references to their arrays.
-_compiled = numba.njit(nogil=True, cache=True, _nrt=False)
+_compiled = compiled(_nrt=False)
 _inlined = numba.njit(inline="always")
 
 

@@ -1,6 +1,7 @@
 """`database.json`: which files make up a database now. Replacing it is what commits a change."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,10 +9,18 @@ from typing import Any
 
 from retro.config.database import NearDuplicates, Retriever
 from retro.data.team import count_cores, in_threads
-from retro.storage import Format, delete, file_digest, fingerprint, partial_name, sync
+from retro.errors import require
+from retro.storage import Format, delete, empty_trash, file_digest, fingerprint, sync
 from retro.tokenizer import TOKENIZER_FORMAT
 
-DATABASE_FORMAT = Format("database", "database.json", 2, made_by="retro prepare")
+DATABASE_FORMAT = Format(
+    "database",
+    "database.json",
+    2,
+    made_by="retro prepare",
+    oldest=2,
+    upgrade="make it again with retro prepare or retro convert",
+)
 SPLITS = ("train", "validation")
 # Documents to retrieve from, in an imported database that keeps them apart from its splits.
 RETRIEVAL = "retrieval"
@@ -34,8 +43,9 @@ class DocumentSet:
         return [*self.segments, *self.indexes, *self.neighbors]
 
     @property
-    def last_part_is_added(self) -> bool:
-        return next(reversed(self.indexes), "").startswith(f"indexes/{ADDED}")
+    def built_parts(self) -> int:
+        """The first so many indexes are from when the set was built or compacted."""
+        return sum(not name.startswith(f"indexes/{ADDED}") for name in self.indexes)
 
     @property
     def added_segments(self) -> int:
@@ -58,17 +68,14 @@ class Manifest:
     inputs: str | None = None  # a fingerprint of what `prepare` was given, until the first edit
     neighbor_maps: list[str] = field(default_factory=list)
     sets: dict[str, DocumentSet] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # with their SHA-256. Format 1 has none
+    files: dict[str, str] = field(default_factory=dict)  # with their SHA-256
     checksum: str | None = None  # of all the above
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         content = DATABASE_FORMAT.read(folder)
         with DATABASE_FORMAT.reading(folder):
-            if "sets" not in content:
-                sets = _sets_of_format_1(content)
-            else:
-                sets = {name: DocumentSet(**x) for name, x in content.pop("sets").items()}
+            sets = {name: DocumentSet(**x) for name, x in content.pop("sets").items()}
             return cls(**content, sets=sets)
 
     @property
@@ -78,10 +85,13 @@ class Manifest:
     @property
     def has_additions(self) -> bool:
         """Since it was built or compacted."""
-        return any(found.last_part_is_added for found in self.sets.values())
+        return any(found.added_segments for found in self.sets.values())
 
     def commit(self, folder: Path) -> None:
-        """Files never change, so those that `files` has already are not read again."""
+        """Make this the database in `folder`, in place of the revision that it was derived from.
+
+        Files never change, so those that `files` has already are not read again.
+        """
 
         def digest(name: str) -> str:
             return self.files.get(name) or file_digest(folder / name).hex()
@@ -93,8 +103,17 @@ class Manifest:
             sync(made)  # so that a power cut cannot keep the manifest and lose what it names
         complete = dataclasses.replace(self, files=files)
         content = dataclasses.asdict(complete) | {"checksum": complete.content_checksum}
+        if self.checksum:  # which is still that of the revision before
+            self.require_current(folder)
         DATABASE_FORMAT.write(folder, content)
         sync(folder)
+
+    def require_current(self, folder: Path) -> None:
+        """Refuse to go on after another's edit, which a disk whose locks do not hold lets in."""
+        require(
+            Manifest.read(folder).checksum == self.checksum,
+            f"another process changed {folder} meanwhile, so this edit was not made; repeat it",
+        )
 
     def _file_names(self, folder: Path) -> Iterator[str]:
         roots = {name for found in self.sets.values() for name in found.folders}
@@ -107,11 +126,15 @@ class Manifest:
                 if path.is_file():
                     yield path.relative_to(folder).as_posix()
 
-    def sweep(self, folder: Path) -> None:
-        """Delete what earlier revisions and killed edits have left."""
+    def unused(self, folder: Path) -> set[Path]:
+        """Return what earlier revisions have left, and what unfinished edits have written."""
         used = {folder / name for found in self.sets.values() for name in found.folders}
-        found = {path for name in EDITED_FOLDERS for path in folder.glob(f"{name}/*")}
-        delete(*(found - used), partial_name(folder / DATABASE_FORMAT.manifest))
+        return {path for name in EDITED_FOLDERS for path in folder.glob(f"{name}/*")} - used
+
+    def sweep(self, folder: Path) -> None:
+        """Delete what no revision will use. Another edit may yet commit the next revision's."""
+        delete(*(x for x in self.unused(folder) if _revision_of(x.name) <= self.revision))
+        empty_trash(folder)
 
 
 def _root_of(name: str) -> str:
@@ -120,12 +143,7 @@ def _root_of(name: str) -> str:
     return "/".join(parts[: 2 if parts[0] in EDITED_FOLDERS else 1])
 
 
-def _sets_of_format_1(content: dict[str, Any]) -> dict[str, DocumentSet]:
-    """They are taken out of `content`. Each segment had its own index, and each split one table."""
-    sets, searched = {}, searched_sets(content)
-    for name in dict.fromkeys((*SPLITS, *searched)):
-        segments = [f"segments/{folder}" for folder in content.pop(name)]
-        indexes = dict.fromkeys(segments, 1) if name in searched else {}
-        neighbors = {f"neighbors/{name}": len(segments)} if name in SPLITS else {}
-        sets[name] = DocumentSet(segments, indexes, neighbors)
-    return sets
+def _revision_of(name: str) -> int:
+    """Return the revision that a folder was written for, which ends the names that edits give."""
+    found = re.search(r"-(\d+)(\.partial)?$", name)
+    return int(found[1]) if found else 0

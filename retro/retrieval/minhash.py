@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-import numba
 import numpy as np
 
 from retro.data.arrays import Array
+from retro.retrieval.compiling import compiled
 
 SIGNATURE_BYTES = 256  # one for each hash function. Eight make a band
 _WORDS = 13
@@ -24,7 +24,7 @@ _KINDS = np.array(
     dtype=np.uint8,
 )
 
-_compiled = numba.njit(nogil=True, cache=True)
+_compiled = compiled()
 
 
 def signatures_of(texts: Iterable[str]) -> Array:

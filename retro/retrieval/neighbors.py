@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from retro.config import RetroConfig
 from retro.data.arrays import ABSENT, Array, batches, map_array, numbers_in
 from retro.data.store import TokenStore
 from retro.data.team import Team
@@ -22,6 +23,15 @@ _TOKENS_PER_STEP = 1 << 17
 _TOKENS_PER_SEARCH = 1 << 13
 
 
+def require_stored_neighbors(config: RetroConfig) -> None:
+    """Refuse a model that reads more neighbours than `retro prepare` stores."""
+    require(
+        not config.retrieves or config.num_neighbors <= TABLE_WIDTH,
+        f"model.num_neighbors is {config.num_neighbors}; it must be at most the {TABLE_WIDTH} that "
+        "retro prepare stores for each chunk",
+    )
+
+
 def find_neighbors(
     folder: Path,
     text: TokenStore,
@@ -29,9 +39,20 @@ def find_neighbors(
     exclusions: Exclusions,
     team: Team,
     vectors_at: Callable[[Array], Array] | None = None,
+    known: Sequence[Array] = (),
 ) -> None:
-    """Search `index` for every chunk of `text`. `vectors_at` has its places' stored embeddings."""
+    """Search `index` for every chunk of `text`. `vectors_at` has its places' stored embeddings.
+
+    `known` has tables that cover its first chunks, which are kept.
+    """
     reuses = index.embedder and index.embedder.is_symmetric
+    kept = np.concatenate([np.zeros((0, TABLE_WIDTH, 2), np.int32), *known])
+
+    def find(chunks: slice) -> Array:
+        if chunks.stop <= len(kept):
+            return kept[chunks]
+        new = slice(max(chunks.start, len(kept)), chunks.stop)
+        return np.concatenate([kept[chunks], search(new)])
 
     def search(chunks: slice) -> Array:
         places, queries = text.places(numbers_in(chunks)), text.scan(chunks, text.chunk_size)
@@ -47,7 +68,7 @@ def find_neighbors(
         return np.concatenate(found)
 
     threads = 1 if index.embedder else team.threads  # PyTorch and faiss have their own
-    write_table(folder, text, index.store, search, TABLE_WIDTH, index.retriever, team, threads)
+    write_table(folder, text, index.store, find, TABLE_WIDTH, index.retriever, team, threads)
 
 
 def write_table(

@@ -1,14 +1,14 @@
 """A part of an index: what is stored for searching a run of segments."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from retro.config.database import Retriever
-from retro.data.arrays import Array, batches, map_array
+from retro.data.arrays import Array, map_array
 from retro.data.store import TokenStore
 from retro.data.team import Team
 from retro.retrieval.postings import LEXICAL_FORMAT, Postings, build_postings
@@ -34,15 +34,8 @@ class Part:
             from retro.retrieval.dense import Vectors  # whose libraries are slow to import
 
             self.vectors = Vectors(folder / "dense", store)
-        if (folder / _PASSAGES).exists():
-            with LEXICAL_FORMAT.reading(folder):
-                self.passages = map_array(folder / _PASSAGES)
-
-    @cached_property
-    def passages(self) -> Array:
-        """For each chunk, a hash of it with its continuation. Format 1 did not store them."""
-        steps = batches(self.store.num_chunks, _TOKENS_PER_STEP // self.store.chunk_size)
-        return np.concatenate([_hash_passages(self.store, chunks) for chunks in steps])
+        with LEXICAL_FORMAT.reading(folder):
+            self.passages = map_array(folder / _PASSAGES)  # a hash of each chunk and the next
 
 
 def build_part(

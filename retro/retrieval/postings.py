@@ -14,7 +14,14 @@ from retro.progress import progress
 from retro.retrieval.terms import ORDERS, TERM_BITS, hash_terms
 from retro.storage import Format
 
-LEXICAL_FORMAT = Format("lexical index", "index.json", 2, made_by="retro prepare")
+LEXICAL_FORMAT = Format(
+    "lexical index",
+    "index.json",
+    2,
+    made_by="retro prepare",
+    oldest=2,
+    upgrade="run retro db compact with commit 2c2df69",
+)
 TOKENS_PER_RUN = 1 << 22
 PAIRS_PER_MERGE = 1 << 22
 _CHUNK_BITS = 64 - TERM_BITS  # in a run
@@ -43,8 +50,7 @@ class Postings:
     def __init__(self, folder: Path, store: TokenStore) -> None:
         manifest = LEXICAL_FORMAT.read(folder)
         with LEXICAL_FORMAT.reading(folder):
-            tokens = [manifest["segment"]] if "segment" in manifest else manifest["segments"]
-            require_built_for(store, folder, manifest["chunk_size"], tokens)
+            require_built_for(store, folder, manifest["chunk_size"], manifest["segments"])
             arrays = [map_array(folder / f"{name}.npy") for name in _ARRAYS]
         self.buckets, self.keys, self.starts, self.postings = arrays
         self.bucket_shift = TERM_BITS - (len(self.buckets) - 1).bit_length() + 1

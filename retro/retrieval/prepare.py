@@ -28,7 +28,8 @@ from retro.version import VERSION
 log = logging.getLogger(__name__)
 
 _TOKENIZER_SAMPLE_BYTES = 1 << 24
-_FIRST_SETTINGS = ("vocab_size", "chunk_size", "validation_fraction")  # which format 1 knew
+# Other settings count among the inputs only if they are changed, so that more can be added.
+_FIRST_SETTINGS = ("vocab_size", "chunk_size", "validation_fraction")
 
 
 def prepare(
@@ -41,12 +42,26 @@ def prepare(
     team: Team | None = None,
     segment_bytes: int = SEGMENT_BYTES,
 ) -> Database:
-    """Build a database at `out`, or open the one that the same inputs have already built there.
+    """Build a database at `out`, or open the one that the same inputs have already built there."""
+    settings, team = settings or DatabaseConfig(), team or Team()
+    build(documents, Path(out), settings, tokenizer, exclude, team, segment_bytes)
+    return Database.open(out)
 
-    Only the first rank of a `team` reads `documents` and `exclude`.
-    """
-    out, settings, team = Path(out), settings or DatabaseConfig(), team or Team()
-    place, is_built = Workplace(out), DATABASE_FORMAT.is_in(out)
+
+def build(
+    documents: Iterable[Document],
+    out: Path,
+    settings: DatabaseConfig,
+    tokenizer: Tokenizer | None,
+    exclude: Iterable[Document] | None,
+    team: Team,
+    segment_bytes: int = SEGMENT_BYTES,
+) -> None:
+    """Do this rank's share of `prepare`. Only the first reads `documents` and `exclude`."""
+    # The others do not look, as what their hosts saw now would be stale later.
+    place, is_built = team.from_leader(
+        (Workplace(out), DATABASE_FORMAT.is_in(out)) if team.leads else None
+    )
     with ExitStack() as stack:
         inputs = None
         if team.leads and not is_built:
@@ -63,11 +78,12 @@ def prepare(
             text = stack.enter_context((place.scratch / "text").open("rb"))
             spool = Spool(text, map_array(place.scratch / "entries.npy"))
             manifest = _build(place, spool, settings, tokenizer, team, segment_bytes, inputs)
+            del spool  # with its mapping, so that NFS can delete the scratch folder
             text.close()
+            team.wait()
             if team.leads:
                 place.publish(manifest)
     team.wait()
-    return Database.open(out)
 
 
 def _inputs(
@@ -84,8 +100,8 @@ def _inputs(
 def _require_same(place: Workplace, inputs: str) -> None:
     require(
         Manifest.read(place.out).inputs == inputs,
-        f"{place.out} was built from other text or settings, or edited since; remove it, choose "
-        "another --out, or use retro db add",
+        f"{place.out} was built from other text or settings, or edited since; choose another "
+        "--out, or use retro db add",
     )
     place.tidy()
     log.info("%s is up to date", place.out)

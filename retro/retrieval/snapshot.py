@@ -1,12 +1,15 @@
 """One revision of a database. Its files are mapped, so it outlives their deletion."""
 
+import copy
 import operator
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from retro.data.arrays import Array
 from retro.data.segments import SEGMENT_FORMAT, Segment
 from retro.data.store import TokenStore
 from retro.errors import RetroError, require
@@ -18,13 +21,28 @@ from retro.retrieval.part import Part
 from retro.storage import fingerprint
 from retro.tokenizer import open_tokenizer
 
+T = TypeVar("T")
+
 
 def stamp_of(folder: Path) -> object:
-    """A value that changes with every commit."""
-    with suppress(OSError):
-        status = (folder / DATABASE_FORMAT.manifest).stat()
-        return status.st_ino, status.st_mtime_ns, status.st_size
+    """Return a value that changes with every commit."""
+    # Opening the file makes NFS ask its server. Times can be coarse, and the checksum comes last.
+    with suppress(OSError), (folder / DATABASE_FORMAT.manifest).open("rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        ending = os.pread(file.fileno(), 64, max(0, status.st_size - 64))
+        return status.st_ino, status.st_mtime_ns, status.st_size, ending
     return None
+
+
+def between_edits(folder: Path, read: Callable[[], T]) -> T:
+    """Call `read`, and again if it failed while an edit was committed, which deletes files."""
+    while True:
+        stamp = stamp_of(folder)
+        try:
+            return read()
+        except (RetroError, OSError):
+            if stamp == stamp_of(folder):
+                raise
 
 
 def covered(store: TokenStore, counts: Mapping[str, int]) -> Iterator[tuple[str, TokenStore]]:
@@ -48,27 +66,35 @@ class Snapshot:
             elif manifest.retriever != "lexical":
                 self.embedder = Embedder(folder / EMBEDDER)
             self.stores = {name: self._open_store(name, earlier) for name in manifest.sets}
-            self.indexes = {name: self._open_index(name) for name in searched_sets(manifest.sets)}
-        self.source = next(iter(self.indexes.values()))  # of stored neighbours
-        self.searched: Index = reduce(operator.add, self.indexes.values())
-        self._tables: dict[str, NeighborTable] = {}
+            self._parts = {name: self._open_parts(name) for name in searched_sets(manifest.sets)}
+        self._places: dict[str, list[Array]] = {}
+        self._join_indexes()
         for split in SPLITS:
             with suppress(RetroError):  # searching does without them
                 self.table(split)
 
+    def _join_indexes(self) -> None:
+        self.indexes = {
+            name: Index(self.stores[name], parts, self.manifest.retriever, self.embedder)
+            for name, parts in self._parts.items()
+        }
+        self.source = next(iter(self.indexes.values()))  # of stored neighbours
+        self.searched: Index = reduce(operator.add, self.indexes.values())
+
     @classmethod
     def open(cls, folder: Path, earlier: "Snapshot | None" = None) -> "Snapshot":
-        """It starts over if an edit is committed meanwhile, which may have deleted files."""
+        """Map the revision that is in `folder` now."""
         while True:
-            stamp = stamp_of(folder)
-            try:
-                snapshot = cls(folder, earlier)
-            except RetroError:
-                if stamp == stamp_of(folder):
-                    raise
-            else:
-                if stamp == stamp_of(folder):
-                    return snapshot
+            snapshot = between_edits(folder, lambda: cls(folder, earlier))
+            if snapshot.stamp == stamp_of(folder):  # or an edit may have deleted its tables
+                return snapshot
+
+    def with_removed(self, removed: Mapping[str, Sequence[int]]) -> "Snapshot":
+        """Return a view in which each set lacks just the documents that `removed` lists."""
+        view = copy.copy(self)
+        view.stores = {name: x.of(x.segments, removed[name]) for name, x in self.stores.items()}
+        view._join_indexes()
+        return view
 
     def latest(self) -> "Snapshot":
         if stamp_of(self.folder) == self.stamp:
@@ -77,7 +103,7 @@ class Snapshot:
         require(
             new.tokenizer.fingerprint == self.tokenizer.fingerprint
             and new.manifest.chunk_size == self.manifest.chunk_size,
-            f"{self.folder} now has another tokenizer or chunk size; open it again",
+            f"{self.folder} was made again with another tokenizer or chunk size; open it again",
         )
         return new
 
@@ -92,36 +118,32 @@ class Snapshot:
                 zip(earlier._segment_keys(name), earlier.stores[name].segments, strict=True)
             )
         segments = [
-            (mapped.get((segment, digest)) if digest else None) or Segment(self.folder / segment)
+            mapped.get((segment, digest)) or Segment(self.folder / segment)
             for segment, digest in self._segment_keys(name)
         ]
         return TokenStore(segments, self.manifest.chunk_size, self.tokenizer, found.removed)
 
-    def _segment_keys(self, name: str) -> list[tuple[str, str | None]]:
+    def _segment_keys(self, name: str) -> list[tuple[str, str]]:
         """With their manifests' digests, as another database may have taken this one's place."""
         files, segments = self.manifest.files, self.manifest.sets[name].segments
-        return [(x, files.get(f"{x}/{SEGMENT_FORMAT.manifest}")) for x in segments]
+        return [(x, files[f"{x}/{SEGMENT_FORMAT.manifest}"]) for x in segments]
 
-    def _open_index(self, name: str) -> Index:
-        store, retriever = self.stores[name], self.manifest.retriever
-        runs = covered(store, self.manifest.sets[name].indexes)
-        parts = [Part(self.folder / part, run, retriever) for part, run in runs]
-        return Index(store, parts, retriever, self.embedder)
+    def _open_parts(self, name: str) -> list[Part]:
+        runs = covered(self.stores[name], self.manifest.sets[name].indexes)
+        return [Part(self.folder / part, run, self.manifest.retriever) for part, run in runs]
 
     def table(self, split: str) -> NeighborTable:
-        if split not in self._tables:
-            text, source = self.stores[split], self.source.store
+        text, source = self.stores[split], self.source.store
+        if split not in self._places:
             runs = covered(text, self.manifest.sets[split].neighbors)
-            parts = [open_places(self.folder / name, run, source) for name, run in runs]
-            self._tables[split] = NeighborTable(text, source, parts)
-        return self._tables[split]
+            self._places[split] = [open_places(self.folder / name, x, source) for name, x in runs]
+        return NeighborTable(text, source, self._places[split])
 
     @property
     def fingerprint(self) -> str:
-        """Runs store it, so that of a format 1 database must stay what it was."""
+        """A digest of this very revision. Runs of version 1 store it, so it must not change."""
         manifest, contents = self.manifest, [x.fingerprints for x in self.stores.values()]
-        further = [manifest.checksum] if manifest.checksum else manifest.neighbor_maps
-        return fingerprint(contents, manifest.chunk_size, manifest.retriever, *further)
+        return fingerprint(contents, manifest.chunk_size, manifest.retriever, manifest.checksum)
 
     def info(self, searched: Index) -> dict[str, Any]:
         def counts(store: TokenStore) -> dict[str, int]:

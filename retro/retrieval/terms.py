@@ -1,16 +1,16 @@
 """The terms of lexical search: hashed token n-grams."""
 
-import numba
 import numpy as np
 
 from retro.data.arrays import ABSENT, Array
+from retro.retrieval.compiling import compiled
 
 ORDERS = np.array([1, 2, 4])
 TERM_BITS = 40
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def hash_terms(tokens: Array, orders: Array) -> Array:
     """Hash the n-grams of `tokens` [rows, length] into [rows, length * orders].
 

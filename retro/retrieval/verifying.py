@@ -1,38 +1,38 @@
 """Checking a database's files against their checksums."""
 
-import logging
+from functools import partial
 from pathlib import Path
 
 from retro.data.team import count_cores, in_threads
 from retro.errors import require
 from retro.progress import progress
 from retro.retrieval.manifest import DATABASE_FORMAT, SPLITS, Manifest
-from retro.retrieval.snapshot import Snapshot
-from retro.storage import file_digest, locked
-
-log = logging.getLogger(__name__)
+from retro.retrieval.snapshot import Snapshot, between_edits
+from retro.storage import file_digest
 
 
 def verify(folder: Path) -> dict[str, int]:
     """Count the files and bytes checked, or raise an error that names the damaged ones."""
-    Manifest.read(folder)
-    with locked(folder, waits=True):
-        manifest = Manifest.read(folder)
-        require_sound(folder, manifest)
-        snapshot = Snapshot.open(folder)
-        for split in SPLITS:
-            snapshot.table(split)
-        sizes = [(folder / name).stat().st_size for name in manifest.files]
-        return {"files": len(sizes), "bytes": sum(sizes)}
+    return between_edits(folder, partial(_verify, folder))
+
+
+def _verify(folder: Path) -> dict[str, int]:
+    manifest = Manifest.read(folder)
+    require_sound(folder, manifest)
+    snapshot = Snapshot.open(folder)
+    for split in SPLITS:
+        snapshot.table(split)
+    sizes = [(folder / name).stat().st_size for name in manifest.files]
+    return {"files": len(sizes), "bytes": sum(sizes)}
 
 
 def require_sound(folder: Path, manifest: Manifest) -> None:
     require_sound_manifest(folder, manifest)
-    _refuse(folder, _faults(folder, manifest) if manifest.checksum else _faults_of_format_1(folder))
+    _refuse(folder, _faults(folder, manifest))
 
 
 def require_sound_manifest(folder: Path, manifest: Manifest) -> None:
-    if manifest.checksum not in (None, manifest.content_checksum):
+    if manifest.checksum != manifest.content_checksum:
         _refuse(folder, [f"{DATABASE_FORMAT.manifest} has changed"])
 
 
@@ -54,9 +54,3 @@ def _faults(folder: Path, manifest: Manifest) -> list[str]:
 
     found = in_threads(fault, manifest.files, count_cores())
     return [*filter(None, progress("Verifying", found, total=len(manifest.files), unit=" files"))]
-
-
-def _faults_of_format_1(folder: Path) -> list[str]:
-    log.warning("%s has checksums only for its text and tokenizer, until it is edited", folder)
-    segments = (x for store in Snapshot.open(folder).stores.values() for x in store.segments)
-    return [f"segments/{x.folder.name} has changed" for x in segments if not x.is_intact]

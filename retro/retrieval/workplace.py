@@ -11,6 +11,7 @@ from retro.storage import (
     INNER_STAGING,
     Format,
     delete,
+    empty_trash,
     is_our_output,
     locked,
     made_folder,
@@ -81,6 +82,7 @@ class Workplace:
     def publish(self, manifest: Manifest) -> None:
         delete(self.scratch)
         manifest.commit(self.folder)
+        empty_trash(self.folder, *self.folder.glob("*/*/"))
         if self.folder != self._target:
             self.folder.rename(self._target)
             sync(self._target.parent)

@@ -2,25 +2,28 @@
 
 import itertools
 import logging
-import shutil
+import math
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities.exceptions import SIGTERMException
 
+from retro.checkpoint.run_folder import RunRecord, checkpoints_in, step_of
 from retro.checkpoint.training_state import (
     Checkpoint,
-    Progress,
-    checkpoints_in,
+    CheckpointRecord,
     damage_in,
+    delete_checkpoint,
     write_checkpoint,
 )
 from retro.config import CheckpointConfig
 from retro.errors import RetroError, require
 from retro.parallel.sharding import own_names, shardings_of
 from retro.parallel.transfers import from_every_rank
+from retro.training.interrupts import Interrupts, StoppedBySignal
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.optimizer import holds_state, named_state, parameter_names
@@ -28,23 +31,37 @@ from retro.training.strategy import groups_of, world_of
 
 log = logging.getLogger(__name__)
 
+_HIGHEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still a number
+
 
 class RunCheckpoints(pl.Callback):
     """Starts from the newest sound checkpoint in `folder`, and adds one now and then.
 
-    It also saves at the end, and after the step in which any rank is sent SIGTERM.
+    It also saves at the end, and after the step in which any rank gets SIGTERM or Ctrl-C.
     """
 
     def __init__(self, folder: Path, config: CheckpointConfig, saves: bool) -> None:
         self.folder, self.config, self.saves = folder, config, saves
-        self._staging = folder.with_name(".checkpoint.partial")  # so `folder` has only whole ones
         self._saved_step = 0
-        self._is_terminated = False
+        self._interrupts = Interrupts()
+
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._interrupts.catch_ctrl_c(trainer)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._interrupts.release()
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        self._interrupts.release()
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # Lightning's own handler would stop ranks at different moments, and communicate in the
-        # midst of whatever they were doing.
-        trainer._signal_connector._sigterm_notifier_fn = self._note_termination  # type: ignore[method-assign]
+        self._interrupts.listen(trainer)
+        # It exists, but this host may remember that it did not. Trying to make it corrects that.
+        self.folder.mkdir(parents=True, exist_ok=True)
+        own = RunRecord.read(self.folder.parent) if trainer.is_global_zero else None
+        self._run, *_ = from_every_rank(own, world_of(trainer))
         if path := self._newest_sound(trainer):
             if trainer.is_global_zero:
                 log.info("Resuming from %s", path)
@@ -54,20 +71,22 @@ class RunCheckpoints(pl.Callback):
             if isinstance(logger, MetricsFile):
                 logger.continue_from(trainer.global_step)
 
-    def _note_termination(self, signum: Any, _: Any) -> None:
-        self._is_terminated = True
-
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         # Saving before the next step, and not after this one, lets validation reach the log first.
         if batch_idx % trainer.accumulate_grad_batches:
             return
-        must_stop = trainer.strategy.reduce_boolean_decision(self._is_terminated, all=False)
+        received = self._interrupts.received
+        must_stop = trainer.strategy.reduce_boolean_decision(bool(received), all=False)
         if must_stop or trainer.global_step % self.config.every_n_steps == 0:
             self._save(trainer)
         if must_stop:
-            raise SIGTERMException
+            raise StoppedBySignal(128 + (received or signal.SIGTERM))
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if (loss := trainer.callback_metrics.get("val_loss")) is not None:
+            _require_sane(float(loss), "the validation loss", trainer.global_step)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._save(trainer)
@@ -78,7 +97,7 @@ class RunCheckpoints(pl.Callback):
         # The first rank's listing, as the others' may lag behind on a shared file system.
         names, *_ = from_every_rank([path.name for path in checkpoints_in(self.folder)], world)
         for path in (self.folder / name for name in reversed(names)):
-            if damage := damage_in(path, world):
+            if damage := damage_in(path, world, step_of(path)):
                 damaged[path] = damage
                 continue
             for newer in damaged if trainer.is_global_zero else ():
@@ -100,7 +119,7 @@ class RunCheckpoints(pl.Callback):
         return checkpoint.rename(next(path for path in paths if not path.exists()))
 
     def _restore(self, trainer: pl.Trainer, module: RetroModule, stored: Checkpoint) -> None:
-        (optimizer,), progress = trainer.optimizers, stored.progress
+        (optimizer,), progress = trainer.optimizers, stored.record
         parameters, shardings = dict(module.named_parameters()), shardings_of(module)
         state = optimizer.state_dict()
         for index, name in enumerate(parameter_names(state)):
@@ -131,17 +150,28 @@ class RunCheckpoints(pl.Callback):
             trainer.strategy.reduce_boolean_decision(is_finite),
             f"the weights are not finite at step {step}; train anew with a lower optimizer.lr",
         )
+        assert self._run is not None
+        loss_scaler = trainer.precision_plugin.state_dict() or None
         write_checkpoint(
             self.folder / f"step-{step:08d}",
-            self._staging,
-            Progress(step, module.meter.seconds, trainer.precision_plugin.state_dict() or None),
+            CheckpointRecord(
+                step, module.meter.seconds, loss_scaler, self._run.model, self._run.frozen_base
+            ),
+            module.tokenizer,
             _own_tensors(trainer, module),
             shardings_of(module),
             world_of(trainer),
         )
         if trainer.is_global_zero:
             for outdated in checkpoints_in(self.folder)[: -self.config.keep]:
-                shutil.rmtree(outdated.rename(self._staging))
+                delete_checkpoint(outdated)
+
+
+def _require_sane(loss: float, name: str, step: int) -> None:
+    require(
+        loss < _HIGHEST_LOSS,  # which NaN is not
+        f"{name} is {loss:g} at step {step}; train anew with a lower optimizer.lr",
+    )
 
 
 def _own_tensors(trainer: pl.Trainer, module: RetroModule) -> dict[str, torch.Tensor]:

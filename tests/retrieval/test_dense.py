@@ -162,9 +162,15 @@ def test_edits_embed_only_what_is_new(build, monkeypatch, retriever):
 def test_ranks_share_the_embedding(build, monkeypatch, tmp_path):
     monkeypatch.setattr(dense_building, "_CHUNKS_PER_STEP", 100)
     options, barrier = {"retriever": "hybrid", "faiss_index": "HNSW8"}, Barrier(2, timeout=60)
-    alone = build(name="alone", **options)
+    alone, told = build(name="alone", **options), []
+
+    def from_leader(value):
+        told.extend([value] if value else [])
+        barrier.wait()
+        return told[-1]
+
     with ThreadPoolExecutor(2) as pool:
-        teams = [Team(rank, 2, 1, barrier.wait) for rank in range(2)]
+        teams = [Team(rank, 2, 1, barrier.wait, from_leader) for rank in range(2)]
         shared, _ = pool.map(lambda team: build(team=team, **options), teams)
     assert files_in(shared.path) == files_in(alone.path)
 

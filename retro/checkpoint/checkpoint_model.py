@@ -1,0 +1,140 @@
+"""A checkpoint as a model, and the choice of a run's newest weights."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from retro.checkpoint.model_folder import MODEL_FORMAT, ModelFolder
+from retro.checkpoint.run_folder import RunFolder, RunRecord, checkpoints_in, step_of
+from retro.checkpoint.stored_model import StoredModel
+from retro.checkpoint.training_state import CHECKPOINT_FORMAT, Checkpoint, damage_in
+from retro.config import RetroConfig
+from retro.errors import RetroError, require
+from retro.parallel.groups import Group
+from retro.storage import fingerprint, is_hub_name
+from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
+
+log = logging.getLogger(__name__)
+
+Opener = Callable[[str], StoredModel]
+_PREFIX = "model."  # of a weight's name in the Lightning module
+
+
+def open_run(run: RunFolder, open_base: Opener) -> StoredModel:
+    """Open a run's model, unless a sound checkpoint is newer."""
+    has_model, damage = MODEL_FORMAT.is_in(run.model), None
+    for path in reversed(checkpoints_in(run.checkpoints)):
+        if has_model and not _is_newer_than_model(path, run):
+            break
+        if not (damage := damage_in(path, Group(), step_of(path))):
+            log.info("%s has not finished; using its newest weights, %s", run.path, path)
+            return CheckpointModel.open_sound(path, open_base)
+        log.warning("Passing over %s, which is damaged (%s)", path, damage)
+    require(
+        run.model.is_dir(),
+        f"the run {run.path} has no {'sound ' if damage else ''}checkpoint yet; wait for one, or "
+        "repeat its retro train command",
+    )
+    return ModelFolder.open(run.model)
+
+
+def _is_newer_than_model(checkpoint: Path, run: RunFolder) -> bool:
+    if (step := RunRecord.read(run.path).model_step) is not None:
+        return step_of(checkpoint) > step
+    # Version 1 does not say. If it kept checkpoints, the one at the model's step has its weights.
+    if run.latest_settings().get("trainer", {}).get("enable_checkpointing") is False:
+        return False
+    with suppress(RetroError):  # a damaged checkpoint is not preferred
+        stored = Checkpoint(checkpoint)
+        name = max(stored.weight_names, key=lambda name: stored.read_whole(name).ndim)
+        for _, saved in ModelFolder.open(run.model).tensors({name.removeprefix(_PREFIX)}):
+            return not torch.equal(saved, stored.read_whole(name).to(saved.dtype))
+    return False
+
+
+@dataclass(frozen=True)
+class CheckpointModel(StoredModel):
+    checkpoint: Checkpoint
+    base: StoredModel | None  # has the frozen weights, which a checkpoint leaves out
+
+    @classmethod
+    def open(cls, path: Path, open_base: Opener) -> "CheckpointModel":
+        damage = damage_in(path, Group())
+        require(not damage, f"{path} is damaged ({damage}); restore it, or use an older one")
+        return cls.open_sound(path, open_base)
+
+    @classmethod
+    def open_sound(cls, path: Path, open_base: Opener) -> "CheckpointModel":
+        checkpoint, run = Checkpoint(path), RunFolder(path.resolve().parent.parent)
+        if checkpoint.record.model is None:
+            return cls._described_by_run(checkpoint, run, open_base)
+        frozen = checkpoint.record.frozen_base
+        base = _frozen_base(path, run, open_base, **frozen) if frozen else None
+        config = RetroConfig.from_dict(checkpoint.record.model)
+        return cls(str(path), config, _tokenizer_in(path), checkpoint, base)
+
+    @classmethod
+    def _described_by_run(
+        cls, checkpoint: Checkpoint, run: RunFolder, open_base: Opener
+    ) -> "CheckpointModel":
+        """Open a checkpoint of version 2, which holds neither its config nor its tokenizer."""
+        path, places = checkpoint.folder, run.latest_settings()
+        require(places, f"{path} needs the files of its run; leave it in RUN/checkpoints")
+        settings, base = RunRecord.read(run.path).settings, None
+        config = RetroConfig.from_dict(places["model"])
+        if settings.get("optimizer.base_lr") == 0 and places["init"]:
+            base = _frozen_base(path, run, open_base, places["init"], settings["--init"])
+            length = max(base.config.sequence_length, config.sequence_length)
+            config = dataclasses.replace(config, sequence_length=length)
+        tokenizer = _tokenizer_in(run.path, run.model) or (base.tokenizer if base else None)
+        if tokenizer is None and (source := places["db"] or places["init"]):
+            tokenizer = _tokenizer_in(*(x for y in _places(source, run) for x in (y, y / "model")))
+        return cls(str(path), config, tokenizer, checkpoint, base)
+
+    def fingerprint(self) -> str:
+        return fingerprint(list(self.checkpoint.files.values()))
+
+    def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
+        names = dict.fromkeys(key.removeprefix(_PREFIX) for key in self.checkpoint.weight_names)
+        for name in names:
+            if wanted is None or name in wanted:
+                yield name, self.checkpoint.read_whole(_PREFIX + name)
+        for name, tensor in self.base.tensors(wanted) if self.base else ():
+            if name not in names:
+                yield name, tensor.float()
+
+    def reading(self) -> AbstractContextManager[None]:
+        return CHECKPOINT_FORMAT.reading(self.checkpoint.folder, SafetensorError, RuntimeError)
+
+
+def _tokenizer_in(*folders: Path) -> Tokenizer | None:
+    return next((open_tokenizer(x) for x in folders if TOKENIZER_FORMAT.is_in(x)), None)
+
+
+def _places(name: str, run: RunFolder) -> list[Path]:
+    """Return where a path that the run was given may be, if the command is now run elsewhere."""
+    return [folder / name for folder in (Path(), *run.path.parents)]
+
+
+def _frozen_base(
+    path: Path, run: RunFolder, open_base: Opener, name: str, fingerprint: str
+) -> StoredModel:
+    """Find the model whose frozen weights the checkpoint at `path` was trained with."""
+    for own in (run.model, run.init):
+        if path.resolve().parent == run.checkpoints and MODEL_FORMAT.is_in(own):
+            return ModelFolder.open(own)
+    given = run.latest_settings().get("init") or name
+    names = [str(x) for x in (Path(name), *_places(given, run)) if x.exists()]
+    for candidate in names or [name] * is_hub_name(name):
+        if (base := open_base(candidate)).fingerprint() == fingerprint:
+            return base
+    raise RetroError(
+        f"{path} leaves out the frozen weights of {name}, which is gone or has changed; restore it"
+    )

@@ -1,0 +1,2 @@
+# Nothing beside metrics.csv, which every run writes.
+{}

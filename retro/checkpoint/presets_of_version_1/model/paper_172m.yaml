@@ -1,0 +1,16 @@
+# @package _global_
+# The RETRO paper's 172M model, with rotary positions. The paper's chunks have 64 tokens.
+model:
+  hidden_size: 896
+  num_layers: 12
+  num_heads: 16
+  head_size: 64
+  norm: rmsnorm
+  cross_attention_layers: [5, 8, 11]
+  num_neighbors: 2
+  encoder_num_layers: 2
+  encoder_hidden_size: 896
+  encoder_num_heads: 14
+
+data:
+  micro_batch_size: 4

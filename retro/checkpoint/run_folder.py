@@ -1,0 +1,97 @@
+"""The run folder: what a run began with, its checkpoints, and at last its model."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from retro.storage import Format
+
+RUN_FORMAT = Format("run", "run.json", 2, made_by="retro train")
+# Version 1 kept no copy of its presets, so they are kept here. They must never change.
+_PRESETS_OF_VERSION_1 = Path(__file__).with_name("presets_of_version_1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """`run.json`. A run of version 1 has only `settings` and `database_revision`."""
+
+    settings: dict[str, Any]  # which a resume must not change, by their dotted keys
+    database: dict[str, Any] | None = None  # the fields of a `DatabaseState`
+    database_revision: str | None = None  # the fingerprint of one revision, in place of `database`
+    model: dict[str, Any] | None = None  # the config of the model that the run will write
+    init: str | None = None  # `--init` as it was given
+    frozen_base: dict[str, str] | None = None  # its `name` and `fingerprint`
+    model_step: int | None = None  # at which `model/` was written
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunRecord":
+        content = RUN_FORMAT.read(folder)
+        with RUN_FORMAT.reading(folder):
+            if "settings" in content:
+                return cls(**content)
+            return cls(database_revision=content.pop("db"), settings=content)
+
+    def write(self, folder: Path) -> None:
+        RUN_FORMAT.write(folder, dataclasses.asdict(self))
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def text(self) -> Path:
+        """The text of `--data`, with its neighbours."""
+        return self.path / "text"
+
+    @property
+    def init(self) -> Path:
+        """A copy of `--init`, if that was a checkpoint, which its own run will delete."""
+        return self.path / "init"
+
+    @property
+    def presets(self) -> Path:
+        return self.path / "presets"
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "config.yaml"
+
+    def latest_settings(self) -> dict[str, Any]:
+        """Return the resolved configuration of the latest start, or nothing if there is none."""
+        if not self.settings.is_file():
+            return {}
+        with RUN_FORMAT.reading(self.path, yaml.YAMLError):
+            return dict(yaml.safe_load(self.settings.read_bytes()))
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it has trained something that starting anew would lose."""
+        return bool(checkpoints_in(self.checkpoints)) or self.model.exists()
+
+    def presets_to_resume_with(self) -> Path | None:
+        """Return the presets that the run began with, or None if there is nothing to resume."""
+        if not (RUN_FORMAT.is_in(self.path) and self.has_weights):
+            return None
+        return self.presets if self.presets.is_dir() else _PRESETS_OF_VERSION_1
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Return the checkpoints in `folder`, oldest first."""
+    found = (path for path in folder.glob("step-*") if path.name[5:].isdigit())
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))

@@ -1,0 +1,19 @@
+"""Checksums of files, and fingerprints of values."""
+
+import hashlib
+import json
+from pathlib import Path
+
+
+def fingerprint(*parts: object) -> str:
+    """Return a short digest of bytes and JSON values."""
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
+        digest.update(hashlib.sha256(data).digest())
+    return digest.hexdigest()[:16]
+
+
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

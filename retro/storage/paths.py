@@ -1,0 +1,46 @@
+"""Where things lie, and the names that we use for our own bookkeeping."""
+
+import os
+import re
+from pathlib import Path
+
+StrPath = str | os.PathLike[str]
+
+INNER_STAGING = ".partial"
+LOCK = ".lock"
+TRASH = ".deleted-"
+# NFS and FUSE keep a deleted file under such a name for as long as it is open.
+DELETED_WHILE_OPEN = (".nfs", ".fuse_hidden")
+
+
+def partial_name(path: Path) -> Path:
+    """Return the name under which `path` is written until it is whole."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def is_vacant(folder: Path) -> bool:
+    """Return whether `folder` is absent, or holds nothing but bookkeeping."""
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(map(_is_bookkeeping, os.listdir(folder)))
+
+
+def _is_bookkeeping(name: str) -> bool:
+    is_deleted = name.startswith((TRASH, *DELETED_WHILE_OPEN))
+    return is_deleted or name in (INNER_STAGING, LOCK, "lost+found")
+
+
+def nearest_folder(path: Path) -> Path:
+    """Return `path` or the closest existing folder above it, which is on the same disk."""
+    return next(folder for folder in (path, *path.resolve().parents) if folder.is_dir())
+
+
+def is_hub_name(source: StrPath) -> bool:
+    """Return whether something that is not on disk is spelt like a model on Hugging Face."""
+    is_spelt_so = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(source))
+    return bool(is_spelt_so) and Path(source).suffix not in (".model", ".json", ".nemo", ".ckpt")
+
+
+def cache_folder() -> Path:
+    """Return where to keep what can be made again, such as built kernels. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "retro")

@@ -1,0 +1,103 @@
+"""Writes that happen whole or not at all."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from retro.storage.deleting import delete, empty_trash
+from retro.storage.locks import locked
+from retro.storage.paths import INNER_STAGING, LOCK, is_vacant, partial_name
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync_all(path: Path) -> None:
+    """Sync a file or a whole folder, but for what is hidden, which may vanish at any moment."""
+    for inner in path.glob("[!.]*") if path.is_dir() else ():
+        _sync_all(inner)
+    sync(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or folder, which becomes `path` if the block succeeds."""
+    partial = partial_name(path)
+    delete(partial)
+    try:
+        yield partial
+        _sync_all(partial)
+        partial.replace(path)
+    except BaseException:
+        delete(partial)
+        raise
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+@contextmanager
+def made_folder(folder: Path) -> Iterator[None]:
+    """Make `folder`. If the block fails, the folders made go again, unless they hold something."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            if new and is_vacant(folder):
+                empty_trash(folder)
+            for path in new:
+                path.rmdir()
+        raise
+
+
+@contextmanager
+def staged_folder(folder: Path, replaces: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder that becomes `folder` if the block succeeds.
+
+    If `folder` exists, the new files are moved in once all are written, and old ones that match
+    the patterns `replaces` go. What a killed process left is cleared. A failure leaves nothing
+    behind, not even the parent folders made for it.
+    """
+    target = folder.resolve()
+    # A folder that exists may be a mount point or in use, so it is filled and not replaced.
+    workplace = target / INNER_STAGING if target.is_dir() else partial_name(target)
+    staging = workplace / "new"  # so that the lock does not move with it
+    with made_folder(workplace):
+        with locked(workplace, shown_as=folder):
+            try:
+                delete(*(path for path in workplace.iterdir() if path.name != LOCK))
+                staging.mkdir()
+                yield staging
+                _sync_all(staging)
+                _move_in(staging, target, replaces)
+            finally:
+                delete(staging)
+        if is_vacant(workplace):  # or another process has begun
+            delete(workplace)
+    empty_trash(workplace.parent)
+
+
+def _move_in(staging: Path, target: Path, replaces: Sequence[str]) -> None:
+    if not target.exists():
+        staging.rename(target)
+        return
+    outdated = {path for pattern in replaces for path in target.glob(pattern)}
+    # Manifests go last, as they are what makes a folder open.
+    for path in sorted(staging.glob("[!.]*"), key=lambda path: path.suffix == ".json"):
+        outdated.discard(path.replace(target / path.name))
+    delete(*outdated)

@@ -1,0 +1,223 @@
+"""Making a run's folder, or checking that it holds the run that is asked for."""
+
+import dataclasses
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from retro.checkpoint.checkpoint_model import CheckpointModel
+from retro.checkpoint.model_folder import write_model_folder
+from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord, checkpoints_in
+from retro.checkpoint.stored_model import StoredModel
+from retro.config import RetroConfig, RunConfig
+from retro.config.run import default_identity
+from retro.data.corpus import Corpus
+from retro.data.spool import Spool, spooled
+from retro.errors import RetroError, require
+from retro.retrieval.state import DatabaseState
+from retro.storage import (
+    delete,
+    fingerprint,
+    is_vacant,
+    locked,
+    nearest_folder,
+    replacing,
+    staged_folder,
+)
+from retro.tokenizer import TOKENIZER_FORMAT, open_tokenizer
+from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunOrigin:
+    """How a run was asked for."""
+
+    presets: Path  # the folder that its settings were composed from
+    init: str | None = None  # `--init` as it was given
+    logger: object = None  # the settings of a further logger
+    uses_current_db: bool = False  # on resuming, in place of the state that it began with
+    superseded: Sequence[str] = ()  # overrides whose keys were given again
+
+
+@dataclass(frozen=True)
+class RunStart:
+    """What the first rank does to the folder before any other touches it."""
+
+    run: RunFolder
+    config: RunConfig
+    origin: RunOrigin
+    data: BatchingDataModule
+    corpus: Corpus | None
+    initial: StoredModel | None
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Create or resume the run, and keep it locked. `data` is set to the run's database."""
+        out = self.run.path
+        RUN_FORMAT.require_room(out)
+        with ExitStack() as lock:
+            with ExitStack() as stack:
+                text = None
+                if self.corpus:
+                    text = stack.enter_context(spooled(self.corpus, nearest_folder(out)))
+                record = self._record(text)
+                if is_vacant(out):
+                    self._create(record, text)
+                lock.enter_context(locked(out))
+                stored = RunRecord.read(out)
+                if self.run.has_weights:
+                    self._resume(stored, record, text)
+                elif stored != record:  # and it has nothing to lose
+                    RunRecord(settings={}).write(out)
+                    delete(self.run.text, self.run.init, self.run.presets)
+                    self._create(record, text)
+            self.run.checkpoints.mkdir(exist_ok=True)
+            yield
+
+    def _record(self, text: Spool | None) -> RunRecord:
+        initial, database = self.initial, self.data.database
+        weights = initial.fingerprint() if initial else None
+        frozen_base = None
+        if initial and weights and self.config.optimizer.freezes_base:
+            name = os.path.abspath(initial.name) if os.path.exists(initial.name) else initial.name
+            frozen_base = {"name": name, "fingerprint": weights}
+        settings = {
+            "--data": text.fingerprint if text else _pairs_fingerprint(self.data),
+            "--init": weights,
+            **self.config.identity(),
+        }
+        return RunRecord(
+            settings=settings,
+            database=database.state.to_dict() if database else None,
+            model=final_config(self.config, initial).to_dict(),
+            init=self.origin.init,
+            frozen_base=frozen_base,
+        )
+
+    def _create(self, record: RunRecord, text: Spool | None) -> None:
+        with staged_folder(self.run.path) as folder:
+            staging = RunFolder(folder)
+            if text:
+                self._join(text, staging.text)
+            self.data.training_sequences(self.config.model)  # refuses what cannot be trained on
+            if isinstance(initial := self.initial, CheckpointModel):
+                weights = initial.tensors(None)
+                write_model_folder(staging.init, initial.config, weights, initial.tokenizer)
+            self._describe(staging, record)
+
+    def _describe(self, run: RunFolder, record: RunRecord) -> None:
+        """Write the presets and the tokenizer, unless they are there, and then `record`."""
+        if not run.presets.exists():
+            with replacing(run.presets) as copy:
+                _copy_presets(self.origin.presets, copy)
+        database = self.data.database
+        tokenizer = self.initial.tokenizer if self.initial else None
+        tokenizer = database.tokenizer.chatting_like(tokenizer) if database else tokenizer
+        if tokenizer and not TOKENIZER_FORMAT.is_in(run.path):
+            tokenizer.save(run.path)
+        record.write(run.path)
+
+    def _join(self, text: Spool, folder: Path) -> None:
+        assert isinstance(self.data, RetroDataModule)
+        self.data.joined_text = folder
+        self.data.database.join(text, folder)
+
+    def _resume(self, stored: RunRecord, record: RunRecord, text: Spool | None) -> None:
+        run = self.run
+        if self.initial and self.initial.name == str(run.init):  # a copy has another fingerprint
+            settings = record.settings | {"--init": stored.settings["--init"]}
+            record = dataclasses.replace(record, settings=settings, frozen_base=stored.frozen_base)
+        if changed := _first_change(stored.settings, record.settings):
+            raise RetroError(
+                f"cannot resume {run.path}: {changed}; restore it, or give another --out, and "
+                f"--init {run.path} to go on from its weights"
+            )
+        require(
+            checkpoints_in(run.checkpoints),
+            f"{run.path} has a finished model and no checkpoint to resume from; choose another "
+            "--out",
+        )
+        state = self._resumed_state(stored, text)
+        self._describe(
+            run, dataclasses.replace(record, database=state, model_step=stored.model_step)
+        )
+
+    def _resumed_state(self, stored: RunRecord, text: Spool | None) -> dict[str, Any] | None:
+        """Choose the state of the database to go on with, and give it to `data`."""
+        database, out = self.data.database, self.run.path
+        had_one = bool(stored.database or stored.database_revision)
+        require(
+            had_one == bool(database),
+            f"cannot resume {out}: it began with {'a' if had_one else 'no'} --db; do so again",
+        )
+        if database is None:
+            return None
+        state = database.state.to_dict()
+        if state == stored.database or database.fingerprint == stored.database_revision:
+            return state
+        if self.origin.uses_current_db:
+            for folder in filter(TOKENIZER_FORMAT.is_in, (out, self.run.model)):
+                database.check_model(self.config.model, open_tokenizer(folder), str(out))
+            if text:
+                with replacing(self.run.text) as staging:
+                    self._join(text, staging)
+                    delete(self.run.text)
+            return state
+        earlier = stored.database and database.pinned_at(DatabaseState(**stored.database))
+        if not earlier:
+            raise RetroError(
+                f"cannot resume {out}: db holds other text than the run began with, or was "
+                f"compacted; restore it, or add --use-current-db to go on with {database.path} as "
+                "it is"
+            )
+        log.info(
+            "%s was edited after the run began, which goes on without the edits; to take them, "
+            "add --use-current-db",
+            database.path,
+        )
+        self.data.use_database(earlier)
+        return stored.database
+
+
+def final_config(config: RunConfig, initial: StoredModel | None) -> RetroConfig:
+    """Return the config of the model that the run writes."""
+    if initial is None:
+        return config.model
+    adds_retrieval = config.model.retrieves and not initial.config.retrieves
+    if not (adds_retrieval or config.optimizer.freezes_base):
+        return config.model
+    # The base reads as far as it did, so both are scored in the same windows.
+    length = max(initial.config.sequence_length, config.model.sequence_length)
+    return dataclasses.replace(config.model, sequence_length=length)
+
+
+def _copy_presets(source: Path, target: Path) -> None:
+    """Copy without the permissions, which in a read-only installation would forbid deleting."""
+    for path in source.rglob("*.yaml"):
+        copy = target / path.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
+def _pairs_fingerprint(data: BatchingDataModule) -> str | None:
+    if not isinstance(data, PairsDataModule):
+        return None
+    return fingerprint(*((x.prompt, x.completion, x.contexts) for x in data.pairs.pairs))
+
+
+def _first_change(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:
+    for key, value in (stored | default_identity() | stored).items():
+        if wanted.get(key) != value:
+            if key == "--init":
+                return f"it began with {'another' if value else 'no'} --init"
+            if key == "--data":
+                return "--data holds other text than the run began with"
+            return f"{key} was {value!r} and is now {wanted.get(key)!r}"
+    return None
