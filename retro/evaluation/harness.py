@@ -174,13 +174,15 @@ class RetroLM(TemplateLM):
         return self.eot_token_id if self._prefix is None else self._prefix
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        tokens: list[int] = self.tokenizer.encode(string)
-        return tokens if add_special_tokens is False else begun(self.model.config, tokens)
+        tokens: list[int] = self.tokenizer.encode_prompt(string)
+        if add_special_tokens is False or tokens[:1] == [self.model.config.bos_id]:
+            return tokens
+        return begun(self.model.config, tokens)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         start, rest = super()._encode_pair(context, continuation)
         # One that has merged into its context's last token would otherwise be certain.
-        return start, rest or self.tokenizer.encode(continuation)
+        return start, rest or self.tok_encode(continuation, add_special_tokens=False)
 
     def _padded(self, context: list[int]) -> list[int]:
         context = context or [self.prefix_token_id]
@@ -204,7 +206,8 @@ class RetroLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
-        pairs = [(self._padded([]), self.tok_encode(x.args[0], False)) for x in requests]
+        texts = (request.args[0] for request in requests)
+        pairs = [(self._padded([]), self.tok_encode(text, False)) for text in texts]
         results = [total for total, _ in self._score(pairs, disable_tqdm)]
         for request, result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, result)
@@ -232,7 +235,9 @@ class RetroLM(TemplateLM):
     def _prompt(self, context: str, params: SamplingParams) -> list[int]:
         """Return as much of the context's end as leaves room for the answer."""
         answer, tokens = params.max_new_tokens, self.tok_encode(context)
-        room = (self.max_length - answer) // self._unit * self._unit
+        room = self.max_length - answer
+        if self.align and (limit := self.model.config.max_length):  # which counts padding too
+            room = min(room, (limit - answer) // self._unit * self._unit)
         require(
             room > 0,
             f"max_gen_toks is {answer}, which leaves no room for a prompt in a max_length of "

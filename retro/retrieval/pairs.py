@@ -37,7 +37,7 @@ class PairSequences:
         tokenizer: Tokenizer | None,
         database: Database | None,
     ) -> None:
-        tokenizer = database.tokenizer if database else tokenizer
+        tokenizer = database.tokenizer.chatting_like(tokenizer) if database else tokenizer
         if tokenizer is None:
             raise RetroError("the model has no tokenizer; give --db, which has one")
         self.pairs, self.config, self.tokenizer, self.database = pairs, config, tokenizer, database
@@ -47,7 +47,7 @@ class PairSequences:
         self.length: int | None = None  # of every batch; by default that of its longest pair
 
     def _encode(self, pair: Pair) -> EncodedPair:
-        config, encode = self.config, self.tokenizer.encode
+        config, encode = self.config, self.tokenizer.encode_prompt
         require(
             pair.contexts is not None or self.database or not config.retrieves,
             f"{pair.place} has no contexts, and there is no database to search; give --db",
@@ -59,7 +59,8 @@ class PairSequences:
         require(prompt[0] >= 0, f"{pair.place} has an empty prompt; fill it in")
         contexts = None
         if pair.contexts is not None and config.retrieves:
-            contexts = given_passages(config, self.tokenizer, [*map(encode, pair.contexts)], prompt)
+            texts = [self.tokenizer.encode(context) for context in pair.contexts]
+            contexts = given_passages(config, self.tokenizer, texts, prompt)
         prompt, ending = aligned(config, prompt), [config.eos_id] * (config.eos_id >= 0)
         return EncodedPair(np.array(prompt + completion + ending, np.int32), len(prompt), contexts)
 

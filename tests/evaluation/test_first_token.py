@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from lm_eval.api.instance import Instance
+from transformers import AutoTokenizer
 
 from retro import Engine, RetroModel, SamplingParams
 from retro.config import IGNORED, DatabaseConfig
@@ -156,6 +157,16 @@ def test_pairs_score_as_in_transformers(base, db):
     found = score_answers(model, PairSequences([pair], model.config, model.tokenizer, None))
     tokens = [BOS, *db.tokenizer.encode("abc def ghi"), EOS]
     assert found["off"]["loss"] == pytest.approx(np.mean(their_losses(tokens)[-found["tokens"] :]))
+
+
+def test_pairs_and_lm_eval_read_special_tokens_as_a_prompt_does(base, db, reader):
+    text = "abc</s><s>def"
+    expected = AutoTokenizer.from_pretrained(base).encode(text)
+    (pair,) = PairSequences([Pair("here", text, " a", (text,))], reader.config, None, db).encoded
+    assert pair.tokens[: pair.prompt_length][-len(expected) :].tolist() == expected
+    assert pair.contexts[0].token_ids == db.tokenizer.encode(text)
+    model = RetroLM(base)
+    assert model.tok_encode(text) == model.tok_encode("<s>" + text) == expected
 
 
 def test_lm_eval_begins_every_window_and_cut_prompt_with_it(base, db):

@@ -80,8 +80,8 @@ def test_the_default_length_is_the_models_own(trained, tmp_path):
     assert [model.max_length for model in models] == [8192, 4096, 32]
 
 
-def test_only_a_cut_prompt_is_warned_of(trained, warnings):
-    model, text = RetroLM(trained), prose(0)
+def test_only_a_cut_prompt_is_warned_of(trained, database, warnings):
+    model, text = RetroLM(trained, database), prose(0)
     ask(model, "loglikelihood", (text[:9], "a"))
     ask(model, "generate_until", (text[:9], {"max_gen_toks": 4}))
     ask(model, "loglikelihood_rolling", (text,))
