@@ -18,20 +18,23 @@ _OTHER_VOCABULARIES = (
     *("tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model", "vocab.txt"),
     *("spiece.model", "sentencepiece.bpe.model"),
 )
+# What mistral-common knows of every tekken.json, and the file does not say.
+_TEKKEN_OPTIONS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 
 
 def published_tokenizer(repository: Repository) -> HuggingFaceTokenizer | None:
     """Read the tokenizer in `repository`, if it has one."""
-    folder = _fetch(repository)
-    if folder is None:
+    vocabulary = _fetch(repository)
+    if vocabulary is None:
         return None
     transformers = import_extra("transformers", "hf")
+    options = _TEKKEN_OPTIONS if vocabulary.name == "tekken.json" else {}
     try:
         # mistral-common's tokenizers, which transformers prefers, cannot be saved as ours are.
         theirs = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, mistral_format=False
+            vocabulary.parent, trust_remote_code=False, mistral_format=False, **options
         )
-        serialized = _serialized(folder / HuggingFaceTokenizer.file_name, theirs.backend_tokenizer)
+        serialized = _serialized(vocabulary, theirs.backend_tokenizer)
     except Exception as error:  # the parsers share no base class
         raise RetroError(
             f"cannot load a tokenizer from {repository.name} ({one_line(error)}); "
@@ -52,28 +55,28 @@ def published_tokenizer(repository: Repository) -> HuggingFaceTokenizer | None:
 
 
 def _fetch(repository: Repository) -> Path | None:
-    """Return a folder with all the tokenizer's files, or None if there is no vocabulary.
+    """Fetch all the tokenizer's files into one folder, and return its vocabulary, if any.
 
     Given a name on the hub, transformers would go without any file that fails to arrive.
     """
     for file in _SETTINGS:
         repository.find(file)
     if whole := repository.find(HuggingFaceTokenizer.file_name):
-        return whole.parent
+        return whole
     repository.find("merges.txt")
     if found := [path for file in _OTHER_VOCABULARIES if (path := repository.find(file))]:
-        return found[0].parent
+        return found[0]
     if repository.trusts_cache:
         raise repository.unavailable("there is no connection, and no tokenizer in the cache")
     return None
 
 
 def _serialized(published: Path, rebuilt: Any) -> bytes:
-    """Return the `published` file, since each release of transformers rebuilds it in its own way.
+    """Return a `published` tokenizer.json, since each release of transformers rebuilds it anew.
 
     It changes only if the settings beside it add tokens, or make some special.
     """
-    if not published.is_file():
+    if published.name != HuggingFaceTokenizer.file_name:
         return rebuilt.to_str().encode()
     model = import_extra("tokenizers", "hf").Tokenizer.from_file(str(published))
     known = {(x.content, x.special) for x in model.get_added_tokens_decoder().values()}

@@ -139,6 +139,32 @@ def test_an_older_config_loads_alike(folder):
     )
 
 
+ORIGINAL = {"original_max_position_embeddings": 16}
+LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"rope_scaling": YARN, **ORIGINAL}),
+        ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, **ORIGINAL}),
+        ("qwen2", {"rope_scaling": YARN | {"factor": None}, "rope_theta": 50.0, **ORIGINAL}),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 70}),
+        ("gpt_neox", {"rotary_pct": 0.5, "partial_rotary_factor": 0.25, "rope_scaling": YARN}),
+        ("gpt_neox", {"rope_parameters": {**YARN, "partial_rotary_factor": 0.5}}),
+        ("gpt_neox", {"head_dim": 8}),
+    ],
+)
+def test_rotary_options_count_wherever_the_config_has_them(tmp_path, family, options):
+    from transformers import AutoModelForCausalLM
+
+    tiny_model(family).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **{"rope_parameters": None, **options})
+    ours, theirs = (x.from_pretrained(tmp_path) for x in (RetroModel, AutoModelForCausalLM))
+    torch.testing.assert_close(log_p(ours, TOKENS), log_p(theirs, TOKENS))
+
+
 def test_a_stored_head_counts_even_if_the_config_ties_it(folder, llama):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_same_weights(folder, llama)

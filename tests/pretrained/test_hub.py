@@ -1,0 +1,148 @@
+"""Models by name, from a hub that the test serves and that fails as real ones do."""
+
+import hashlib
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+from retro import RetroError, RetroModel
+from retro.tokenizer import load_tokenizer
+from tests.helpers import edit_json, run_command
+from tests.hugging_face import CHAT_TEMPLATE
+
+NAME, COMMIT = "someone/tiny", "1" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, name = self.server, self.path.rpartition("/")[2]
+        fault, path = hub.faults.get(name), hub.folder / name
+        if fault == "hang up":
+            return
+        if fault == "time out":
+            hub.closing.wait(0.3)
+            return
+        content = path.read_bytes() if path.is_file() else b""
+        self.send_response(fault if isinstance(fault, int) else 200 if content else 404)
+        if content or not hub.is_mirror:
+            self.send_header("X-Repo-Commit", COMMIT)
+        if not (content or fault or hub.is_mirror):
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.send_header("ETag", hashlib.sha1(content).hexdigest())
+        self.send_header("Content-Length", len(content))
+        self.end_headers()
+        if self.command == "GET" and fault != "cut":
+            self.wfile.write(content)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
+    """It has `NAME`, whose second end token only the generation config knows."""
+    from huggingface_hub import constants, file_download
+    from huggingface_hub.utils import _http
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.folder = shutil.copytree(llama, tmp_path / "hub")
+    server.faults, server.is_mirror, server.closing = {}, False, threading.Event()
+    edit_json(server.folder / "generation_config.json", eos_token_id=[0, 7])
+    address = f"http://127.0.0.1:{server.server_port}"
+    files = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    for module in (file_download, _http):  # which wait between their tries
+        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=lambda _: None))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    stop(server)
+
+
+def stop(server):
+    server.closing.set()
+    server.shutdown()
+    server.server_close()
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def assert_loads_whole():
+    model = RetroModel.from_pretrained(NAME)
+    assert model.config.stop_ids == (7,)
+    assert model.tokenizer.chat["chat_template"] == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("file", "fault"),
+    [
+        ("generation_config.json", 503),
+        ("generation_config.json", "hang up"),
+        ("tokenizer.json", 503),
+        ("tokenizer.json", 401),
+        ("tokenizer_config.json", 429),
+        ("chat_template.jinja", 403),
+        ("chat_template.jinja", "cut"),
+        ("special_tokens_map.json", 500),  # which does not exist, as no one can know
+        ("model.safetensors", 502),
+    ],
+)
+def test_a_file_that_fails_to_arrive_is_an_error(hub, tmp_path, file, fault):
+    hub.faults[file] = fault
+    run_command("convert", NAME, "--out", tmp_path / "m").assert_refused(NAME, file)
+    assert not (tmp_path / "m").exists()
+    hub.faults.clear()
+    assert_loads_whole()
+
+
+def test_a_tokenizer_does_not_go_without_a_file_that_times_out(hub, monkeypatch):
+    load_tokenizer(NAME)
+    next(hub.folder.parent.glob("cache/*/snapshots/*/chat_template.jinja")).unlink()
+    hub.faults["chat_template.jinja"] = "time out"
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.05)
+    monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", 0.05)
+    with pytest.raises(RetroError, match=r"chat_template\.jinja.*Timeout"):
+        load_tokenizer(NAME)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_file_that_does_not_exist_is_absent(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    for file in ("generation_config.json", "tokenizer.json"):
+        (hub.folder / file).unlink()
+    model = RetroModel.from_pretrained(NAME)
+    assert (model.config.stop_ids, model.tokenizer) == ((), None)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_complete_cache_needs_no_hub(hub, monkeypatch, is_mirror):
+    hub.is_mirror = is_mirror  # which leaves no record of the files that do not exist
+    assert_loads_whole()
+    if not is_mirror:
+        hub.faults = dict.fromkeys(("tokenizer.json", "added_tokens.json"), 503)
+        assert_loads_whole()
+    stop(hub)
+    assert_loads_whole()
+    go_offline(monkeypatch)
+    assert_loads_whole()
+
+
+def test_a_cache_that_a_failure_left_is_not_taken_for_complete(hub, monkeypatch):
+    hub.faults["tokenizer.json"] = 503
+    with pytest.raises(RetroError, match="status 503"):
+        RetroModel.from_pretrained(NAME)
+    go_offline(monkeypatch)
+    with pytest.raises(RetroError, match="no tokenizer in the cache"):
+        RetroModel.from_pretrained(NAME)
