@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from retro.data import extraction
-from retro.data.formats import PARQUET, format_of, records_of
-from retro.data.json_records import JSON_LINES
+from retro.data.formats import ARROW, PARQUET, format_of, records_of, require_supported
+from retro.data.readers.extracted import Extracted
+from retro.data.readers.json_records import JSON_LINES
 from retro.data.records import (
     NoRecordsError,
     Record,
@@ -26,7 +27,7 @@ from retro.errors import RetroError, require
 
 # Undecodable files of these kinds are errors. Others in a folder are taken to be binary.
 _TEXT = (".txt", ".text", ".md", ".markdown", ".rst", *JSON_LINES)
-_ONLY_RECORDS = (*JSON_LINES, PARQUET)
+_ONLY_RECORDS = (*JSON_LINES, PARQUET, *ARROW)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,10 +65,11 @@ class DocumentReader:
         except UndecodableError as error:
             is_text = source.suffix in _TEXT and not source.is_compressed
             if source.is_named or has_begun or is_text:
+                require_supported(source)
                 raise
             self._summary.left_out(error.reason, source.name)
         except UnreadableError as error:
-            is_packed = source.is_compressed or source.suffix in extraction.PARSERS
+            is_packed = source.is_compressed or source.suffix in extraction.READERS
             is_stray = is_packed and not source.is_named and source.suffix not in _ONLY_RECORDS
             if not (self._skips_damage or (is_stray and not has_begun)):
                 raise
@@ -99,7 +101,7 @@ class DocumentReader:
 
     def _records(self, source: Source, kind: str) -> Records:
         """In a folder, the first record must show that the file is not one document."""
-        records = records_of(source, kind, [self._name], [self._id_field or "id"], self._summary)
+        records = records_of(source, kind, [self._name], self._summary, self._id_field or "id")
         first = next(records, None)
         if first is None:
             self._summary.left_out("empty", source.name)
@@ -134,21 +136,32 @@ class DocumentReader:
 
     def _whole(self, source: Source) -> Iterator[tuple[str, Document]]:
         source.commit()
-        if (text := self._text(source)) is not None:
-            yield str(source), Document(source.name, text, source.real_path, has_own_id=False)
+        if found := self._extracted(source):
+            text, title, page_breaks = found
+            yield (
+                str(source),
+                Document(
+                    source.name,
+                    text,
+                    source.real_path,
+                    has_own_id=False,
+                    title=title,
+                    page_breaks=page_breaks,
+                ),
+            )
 
-    def _text(self, source: Source) -> str | None:
-        if source.suffix in extraction.PARSERS:
+    def _extracted(self, source: Source) -> Extracted | None:
+        if source.suffix in extraction.READERS:
             remedy = extraction.missing_parser(source.suffix)
             if not remedy:
-                return extraction.extracted_text(source)
+                return extraction.extract(source)
             if source.suffix not in extraction.HTML:
                 require(not source.is_named, f"cannot read {source}: {remedy}")
                 self._summary.left_out(f"{source.suffix[1:].upper()} ({remedy})", source.name)
                 return None
             self._summary.note(f"Read # as HTML source, tags and all ({remedy})", source.name)
         with source.open_text() as file:
-            return whole_text(file, str(source))
+            return Extracted(whole_text(file, str(source)))
 
     def _document(self, record: Record, source: Source) -> Document:
         place, fields = record.place, record.fields

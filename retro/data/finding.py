@@ -7,15 +7,18 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from retro.data.saved_datasets import is_bookkeeping
 from retro.data.source import STANDARD_INPUT, Source, printable
 from retro.data.summary import Summary
 from retro.errors import RetroError, require
 from retro.storage import is_our_output
 
+MAX_FOLDER_DEPTH = 200
+
 
 def require_exists(path: str) -> None:
     if _is_pattern(path):
-        found = any(glob.iglob(path, recursive=True))
+        found = any(_glob(path))
         require(found, f"no file matches {path}; correct the pattern, or give a folder")
     elif path != STANDARD_INPUT:
         require(os.path.exists(path), f"{path} does not exist; give a text file or a folder")
@@ -47,6 +50,20 @@ def _is_pattern(path: str) -> bool:
     return glob.has_magic(path) and not os.path.exists(path)
 
 
+def _glob(pattern: str) -> Iterator[str]:
+    try:
+        yield from glob.iglob(pattern, recursive=True)
+    except RecursionError:
+        raise _too_deep(pattern) from None
+
+
+def _too_deep(path: str) -> RetroError:
+    return RetroError(
+        f"{printable(path)} goes past the limit of {MAX_FOLDER_DEPTH} nested folders; move the "
+        "files up, or give a folder nearer to them"
+    )
+
+
 def _folder_of(path: str) -> Path | None:
     """The folder that ids are relative to, if `path` stands for several files."""
     if _is_pattern(path):
@@ -65,7 +82,9 @@ def _matches(pattern: str, top: Path) -> Iterator[Path]:
         return is_reached(folder.parent) and not is_loop and not is_our_output(folder)
 
     last = None
-    for match in sorted(map(Path, glob.iglob(pattern, recursive=True))):
+    for match in sorted(map(Path, _glob(pattern))):
+        if len(match.parts) - len(top.parts) > MAX_FOLDER_DEPTH + 1:
+            raise _too_deep(pattern)
         is_new = last is None or not match.is_relative_to(last)
         if is_new and is_reached(match if match.is_dir() else match.parent):
             yield (last := match)
@@ -76,12 +95,17 @@ def _walk(
 ) -> Iterator[tuple[str, str]]:
     """The files at or below `path` in name order, each with its name."""
     if os.path.isfile(path):
-        yield path, name
+        if not is_bookkeeping(Path(path)):
+            yield path, name
+        elif name.endswith(".arrow"):
+            summary.left_out("no part of the dataset saved beside it", printable(name))
     elif not os.path.isdir(path):
         summary.left_out("a broken link, a pipe or a device", printable(name))
     elif ancestors and is_our_output(Path(path)):
         summary.left_out("retro's own output", printable(name))
     elif (real := os.path.realpath(path)) not in ancestors:  # or it links back up the tree
+        if len(ancestors) > MAX_FOLDER_DEPTH:
+            raise _too_deep(min(ancestors, key=len))
         for entry in _entries(path):
             below = entry if name == "." else f"{name}/{entry}"
             if entry.startswith("."):

@@ -2,38 +2,65 @@
 
 from collections.abc import Sequence
 
-from retro.data.json_records import JSON_LINES, json_records
+from retro.data.readers.json_records import JSON_LINES, json_records
+from retro.data.readers.tables import TABLES, table_records
 from retro.data.records import Records
 from retro.data.source import Source
 from retro.data.summary import Summary
-from retro.data.tables import TABLES, table_records
+from retro.errors import RetroError
 
 JSON = (".json", *JSON_LINES)
 PARQUET = ".parquet"
+ARROW = (".arrow", ".arrows", ".feather")
+_UNSUPPORTED = {
+    b"PK\3\4": "a zip archive or an Office file; unpack it, or save it as CSV or as a .docx file",
+    b"\xd0\xcf\x11\xe0": "in an old Office format; save it as CSV or DOCX",
+    b"%PDF-": "a PDF file; give it a name that ends in .pdf",
+    b"PAR1": "a Parquet file; give it a name that ends in .parquet",
+    b"\4\x22\x4d\x18": "compressed with LZ4; decompress it",
+    b"7z\xbc\xaf": "a 7-Zip archive; unpack it",
+    b"SQLite format 3": "an SQLite database; export a table as CSV or JSON Lines",
+}
 
 
 def format_of(source: Source, may_be_table: bool = False) -> str | None:
     """The suffix for its kind of records, or None for a document. Without one, its start tells."""
-    if source.suffix in (*JSON, *TABLES, PARQUET):
+    if source.suffix in (*JSON, *TABLES, PARQUET, *ARROW):
         return source.suffix
     if source.suffix or not (source.is_named or source.is_compressed):
         return None
     with source.open_bytes() as file:
-        if file.read(5) == b"PAR1\x15":
-            return PARQUET
+        start = file.read(6)
+    if start.startswith(b"PAR1\x15"):
+        return PARQUET
+    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return ".arrow"
     if source.sample().lstrip().startswith(("{", "[")):
         return ".json"
     return ".csv" if may_be_table and source.is_named else None
 
 
 def records_of(
-    source: Source, kind: str, names: Sequence[str], others: Sequence[str], summary: Summary
+    source: Source,
+    kind: str,
+    names: Sequence[str],
+    summary: Summary,
+    id_field: str = "id",
+    others: Sequence[str] = (),
 ) -> Records:
-    """Records are known by one of the fields `names`. Any but those and `others` may be missing."""
-    if kind == PARQUET:
-        from retro.data.parquet import parquet_records  # Arrow is slow to import
+    """Return the records, known by a field in `names`. Fields not asked for may be missing."""
+    if kind in (PARQUET, *ARROW):
+        from retro.data.readers import columnar  # Arrow is slow to import
 
-        return parquet_records(source, names, others)
+        read = columnar.parquet_records if kind == PARQUET else columnar.arrow_records
+        return read(source, names, others, id_field)
     if kind in TABLES:
         return table_records(source, names, summary)
     return json_records(source, names)
+
+
+def require_supported(source: Source) -> None:
+    """Refuse a file that is not text by what it is, if its first bytes tell."""
+    for signature, advice in _UNSUPPORTED.items():
+        if source.first_bytes.startswith(signature):
+            raise RetroError(f"{source} is {advice}")

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from retro.data.corpus import Corpus
 from retro.data.formats import JSON, format_of, records_of
-from retro.data.json_records import JSON_LINES, mentions, parsed
+from retro.data.readers.json_records import JSON_LINES, mentions
+from retro.data.readers.json_values import parsed
 from retro.data.records import Fields, NoRecordsError, Record, Records, clean_text, field
 from retro.data.source import Source
 from retro.data.summary import Summary
@@ -88,7 +89,7 @@ def _first_fields(source: Source) -> Fields:
 def _records(source: Source, names: Sequence[str], summary: Summary) -> Records:
     kind = format_of(source)
     assert kind, "only files of records are looked into"
-    return records_of(source, kind, names, ("contexts", "context"), summary)
+    return records_of(source, kind, names, summary, others=("contexts", "context"))
 
 
 def _pairs_in(source: Source, summary: Summary) -> list[Pair]:

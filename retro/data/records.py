@@ -1,4 +1,4 @@
-"""What the readers of all formats share: records, their fields, and the limit on their size."""
+"""What the readers of all formats share: records, their fields, and the limits on their size."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TextIO
 from retro.errors import RetroError
 
 MAX_DOCUMENT_CHARACTERS = 1 << 28
+MAX_VALUES = 5_000_000  # in one record, at any depth
 BLOCK = 1 << 16  # characters read at a time
 Fields = dict[str, Any]
 
@@ -35,6 +36,16 @@ class TooLargeError(UnreadableError):
     def __init__(self, place: str) -> None:
         super().__init__(
             f"{place} is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it"
+        )
+
+
+class TooManyValuesError(UnreadableError):
+    reason = "too large"
+
+    def __init__(self, place: str) -> None:
+        super().__init__(
+            f"{place} is over the limit of {MAX_VALUES:,} values in one record; drop its largest "
+            "fields, or save a table as JSON Lines"
         )
 
 

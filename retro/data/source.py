@@ -1,9 +1,12 @@
 """One file or pipe of a corpus, opened as bytes or as text."""
 
+import bz2
 import functools
 import gzip
 import io
+import lzma
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -17,8 +20,10 @@ from retro.data.records import BLOCK, UndecodableError, UnreadableError, without
 from retro.errors import RetroError, one_line
 
 STANDARD_INPUT = "-"
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 _GZIP = b"\x1f\x8b"
+_XZ = b"\xfd7zXZ\0"
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")  # then a block, or the end
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame of its own
 
 
@@ -34,6 +39,7 @@ class Source:
         stem, suffix = os.path.splitext(path.lower())
         self.is_compressed = suffix in _COMPRESSED
         self.suffix = os.path.splitext(stem)[1] if self.is_compressed else suffix
+        self.first_bytes = b""  # after decompression, once it has been opened
         self._pipe: _Pipe | None = None
 
     def __str__(self) -> str:
@@ -51,16 +57,23 @@ class Source:
         try:
             with ExitStack() as stack:
                 file: Any = stack.enter_context(self._open_raw(seekable))
-                start = file.peek(4)[:4]
+                start = file.peek(10)
                 if start.startswith(_GZIP):
                     file = stack.enter_context(gzip.open(file))
-                elif start in _ZSTD:
+                elif start.startswith(_XZ):
+                    damage = (EOFError, lzma.LZMAError)
+                    file = stack.enter_context(lzma.open(file))
+                elif _BZIP2.match(start):
+                    damage = (EOFError, OSError)
+                    file = stack.enter_context(bz2.open(file))
+                elif start.startswith(_ZSTD):
                     if sys.version_info >= (3, 14):
                         from compression import zstd
                     else:
                         from backports import zstd
                     damage = (EOFError, zstd.ZstdError)
                     file = stack.enter_context(zstd.open(file))
+                self.first_bytes = file.peek(16)[:16]
                 yield file
         except damage as error:
             raise self.damaged("compressed", error) from None

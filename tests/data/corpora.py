@@ -4,8 +4,10 @@ import io
 import os
 import sys
 import threading
+import tracemalloc
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 
 from retro.data.corpus import Corpus
@@ -32,6 +34,12 @@ def read_named(folder, name, content, **options):
     return dict(Corpus((folder / name,), **options))
 
 
+def document_of(folder, name, content, **options):
+    write(folder, {name: content})
+    (document,) = Corpus((folder / name,), **options)
+    return document
+
+
 def read_piped(content, **options):
     """As the shell's <(...) hands it over."""
     outlet, inlet = os.pipe()
@@ -51,8 +59,33 @@ def parquet(records):
     return file.getvalue()
 
 
+def arrow(records, writer=pyarrow.ipc.new_stream):
+    file, table = io.BytesIO(), pyarrow.Table.from_pylist(records)
+    with writer(file, table.schema) as opened:
+        opened.write_table(table, max_chunksize=2)
+    return file.getvalue()
+
+
 def zstd_compress(content):
     return zstd.compress(content)
+
+
+def cost_of(action):
+    """The calls that `action` makes, and the most bytes that it holds."""
+    calls = 0
+
+    def count(*_):
+        nonlocal calls
+        calls += 1
+
+    tracemalloc.start()
+    sys.setprofile(count)
+    try:
+        action()
+        return calls, tracemalloc.get_traced_memory()[1]
+    finally:
+        sys.setprofile(None)
+        tracemalloc.stop()
 
 
 def summary_of(monkeypatch):

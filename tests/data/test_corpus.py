@@ -1,6 +1,9 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
+import os
 import subprocess
 import sys
 
@@ -10,6 +13,7 @@ from retro import RetroError
 from retro.data import records
 from retro.data.corpus import Corpus, standard_library
 from tests.data.corpora import (
+    arrow,
     parquet,
     read,
     read_named,
@@ -83,13 +87,16 @@ def test_two_folders_may_hold_the_same_names(tmp_path):
         ({"a.txt": "é".encode("cp1252")}, "a.txt is not utf-8 text.*--encoding"),
         ({"a.txt": "abc".encode("utf-16-le")}, "a.txt is not utf-8 text.*--encoding"),
         ({"a.jsonl": '{"text": "a"}\n{"text": '}, "a.jsonl:2 is not a JSON object"),
-        ({"a.jsonl": "[" * 100_000}, "a.jsonl:1 is not a JSON object"),
+        ({"a.jsonl": "[" * 100_000}, "a.jsonl:1 is nested past the limit"),
         ({"a.jsonl": '{"body": "a"}'}, r"a.jsonl:1 has no text.*\['body'\] with --text-field"),
         ({"a.jsonl": r'{"text": "\ud800"}'}, "a.jsonl:1 has half"),
         ({"a.jsonl": '{"id": 1, "text": "a"}\n' * 2}, "two documents have the id '1'"),
         ({"a.jsonl": b'{"text": "a"}\n"\xe9"'}, "a.jsonl:2 is not utf-8 text.*--encoding"),
         ({"a.jsonl.gz": gzip.compress(LINES)[:-9]}, "a.jsonl.gz is a damaged or incomplete"),
         ({"a.jsonl.zst": zstd_compress(LINES)[:-3]}, "a.jsonl.zst is a damaged or incomplete"),
+        ({"a.jsonl.xz": lzma.compress(LINES)[:-3]}, "a.jsonl.xz is a damaged or incomplete"),
+        ({"a.jsonl.bz2": bz2.compress(LINES)[:20] * 3}, "a.jsonl.bz2 is a damaged or incomplete"),
+        ({"a.arrow": b"ARROW1\0\0"}, "damaged or incomplete Arrow file"),
         ({"a.parquet": parquet([{"text": "a"}])[:-9]}, "damaged or incomplete Parquet file"),
     ],
 )
@@ -182,7 +189,9 @@ def test_a_pattern_names_files_below_its_fixed_folder(tmp_path):
         ids("x/*.rst")
 
 
-@pytest.mark.parametrize("compress", [bytes, gzip.compress, zstd_compress])
+@pytest.mark.parametrize(
+    "compress", [bytes, gzip.compress, zstd_compress, lzma.compress, bz2.compress]
+)
 @pytest.mark.parametrize(
     ("content", "text_field", "expected"),
     [
@@ -192,8 +201,10 @@ def test_a_pattern_names_files_below_its_fixed_folder(tmp_path):
         (json.dumps(["one", "two"], indent=1).encode(), None, {"stdin:1": "one", "stdin:2": "two"}),
         (b"id;body\n7;one\n", "body", {"7": "one"}),
         (parquet([{"text": "one"}]), None, {"stdin:1": "one"}),
+        (arrow([{"text": "one"}]), None, {"stdin:1": "one"}),
+        (b'{"text":{"0":"one"}}', None, {"stdin:1": "one"}),
     ],
-    ids=["text", "braces", "lines", "array", "table", "parquet"],
+    ids=["text", "braces", "lines", "array", "table", "parquet", "arrow", "frame"],
 )
 def test_pipes_are_known_by_their_content(monkeypatch, compress, content, text_field, expected):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(compress(content))))
@@ -201,8 +212,38 @@ def test_pipes_are_known_by_their_content(monkeypatch, compress, content, text_f
     assert read_piped(compress(content), text_field=text_field) == list(expected.values())
 
 
+def test_a_document_says_where_it_came_from(tmp_path, monkeypatch):
+    write(tmp_path, {"real/a.jsonl": '{"id": 7, "text": "a"}\n{"text": "b"}', "real/b.txt": "c"})
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"d")))
+    real = tmp_path.resolve() / "real"
+    assert [(x.id, x.path, x.has_own_id) for x in Corpus(("link", "-"), id_prefix="x/")] == [
+        ("x/7", real / "a.jsonl", True),
+        ("x/a.jsonl:2", real / "a.jsonl", False),
+        ("x/b.txt", real / "b.txt", False),
+        ("x/stdin", None, False),
+    ]
+
+
+def test_folders_are_read_to_a_stated_depth(tmp_path):
+    folders = [os.path.join(tmp_path, *"a" * depth) for depth in range(1, 1101)]
+    for folder in folders:
+        os.mkdir(folder)
+    write(tmp_path, {"a/" * 1000 + "b.txt": "b"})
+    try:
+        for path in (tmp_path, tmp_path / "**/*.txt", tmp_path / ("a/" * 600 + "**/*.txt")):
+            with pytest.raises(RetroError, match="past the limit of 200 nested folders"):
+                list(Corpus((path,)))
+        assert dict(Corpus((folders[899],))) == {"a/" * 100 + "b.txt": "b"}
+    finally:  # shutil.rmtree cannot go this deep
+        os.remove(os.path.join(folders[999], "b.txt"))
+        for folder in reversed(folders):
+            os.rmdir(folder)
+
+
 def test_parsers_are_imported_only_when_needed():
-    parsers = {"pyarrow", "lxml", "pypdf", "docx", "inscriptis"}
+    parsers = {"pyarrow", "pypdf", "turbohtml"}
     code = f"import sys, retro.data.corpus; print({parsers} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

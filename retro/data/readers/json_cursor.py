@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from retro.data import records
+from retro.data.readers.json_values import (
+    InvalidJSONError,
+    TooDeepError,
+    count_values,
+    require_few_values,
+)
 from retro.data.records import BLOCK, TooLargeError, UnreadableError, is_too_large, is_unicode
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LONGEST_TOKEN = 16  # an error this near the end of the window may be a token that was cut
-
-
-class InvalidJSONError(UnreadableError):
-    def __init__(self, place: str, problem: str) -> None:
-        super().__init__(f"{place} is not valid JSON ({problem}); correct it")
 
 
 class Cursor:
@@ -52,6 +53,14 @@ class Cursor:
         self._advance(end)
         return value
 
+    def counted_value(self) -> tuple[Any, int]:
+        """Pass the next value, and return it with the number of values that it is made of."""
+        start = self.offset if self.peek() else 0
+        value = self.value()
+        if not isinstance(value, dict | list):
+            return value, 1
+        return value, count_values(self._window, self._at - (self.offset - start))
+
     def preview(self, characters: int) -> Any:
         """The next value, without passing it. None if it is invalid or longer than `characters`."""
         self.peek()
@@ -81,12 +90,15 @@ class Cursor:
                 if is_cut and (is_too_large(held) or (most and held > most)):
                     raise TooLargeError(self.place) from None
                 if is_cut and self._read_more():
+                    require_few_values(self._window, self._at, self.place)
                     continue
                 line = self.line + self._window.count("\n", self._at, error.pos)
                 problem = error.msg.removesuffix(" at").removesuffix(" starting").lower()
                 raise InvalidJSONError(f"{self._path}:{line}", problem) from None
-            except (RecursionError, ValueError):
-                raise InvalidJSONError(self.place, "too deep, or too long a number") from None
+            except RecursionError:
+                raise TooDeepError(self.place) from None
+            except ValueError:
+                raise InvalidJSONError(self.place, "too long a number") from None
             if is_too_large(end - self._at):
                 raise TooLargeError(self.place)
             if not (self._is_near_end(end) and self._read_more()):  # a number may go on

@@ -137,10 +137,14 @@ def _rows(
     while True:
         try:
             for row in csv.reader(feed(), strict=True, **options):
+                if _swallows_rows(taken, layout):
+                    yield number, _ambiguous_quote(f"{path}:{number}", number + len(taken) - 1)
+                    break
                 yield number, row
                 number += len(taken)
                 taken.clear()
-            return
+            else:
+                return
         except TooLargeError as error:
             yield number, error
         except csv.Error:
@@ -148,6 +152,27 @@ def _rows(
         again.extendleft(reversed(taken[1:]))  # an open quote must not swallow the rows below
         taken.clear()
         number += 1
+
+
+def _swallows_rows(lines: list[str], layout: _Layout) -> bool:
+    """Return whether the lines of one quoted row would each be a whole row without quoting."""
+    if len(lines) < 2 or layout.delimiter != "\t" or len(layout.header) < 2:
+        return False
+    widths = {len(layout.header), len(layout.header) + layout.has_spare_cells}
+    rows = [line.split("\t") for line in lines if line.strip()]
+    if len(rows) < 2 or any(len(row) not in widths for row in rows):
+        return False
+    # Indented text has tabs too, but it does not fill the first column, or number it.
+    first = layout.header.index(next(name for name in layout.header if name.strip()))
+    keys = [row[first].strip() for row in rows]
+    return all(map(str.isdigit, keys)) if keys[0].isdigit() else all(keys)
+
+
+def _ambiguous_quote(place: str, last_line: int) -> RetroError:
+    return RetroError(
+        f"{place} opens a quote that closes on line {last_line}, over what look like whole rows; "
+        "remove the quote, or save the table as CSV or JSON Lines"
+    )
 
 
 def _misquoted(line: str, layout: _Layout, place: str) -> list[str] | RetroError:

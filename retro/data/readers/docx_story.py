@@ -1,0 +1,235 @@
+"""The visible text of one part of a DOCX file, such as its body or its footnotes."""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from retro.data.readers.docx_package import Styles, attribute, is_on, short_name
+
+Attributes = dict[str, str]
+
+MAX_DEPTH = 100_000
+_TEXT = {"w:t", "m:t", "a:t"}
+_PARAGRAPHS = {"w:p", "a:p"}
+_RUNS = {"w:r", "m:r"}
+_DELETED = {"w:del", "w:moveFrom"}
+_CHARACTERS = {"w:tab": "\t", "w:ptab": "\t", "w:cr": "\n", "w:br": "\n", "w:noBreakHyphen": "-"}
+_SET_APART = {"w:rt", "m:num", "m:den", "m:e", "m:sub", "m:sup"}
+_NOTES = {"w:footnote", "w:endnote"}
+_REFERENCES = {"w:footnoteReference": "footnotes", "w:endnoteReference": "endnotes"}
+# The elements that hold another's properties. Those of a tracked change are further down.
+_PROPERTIES = {
+    *(("w:r", "w:rPr"), ("m:r", "w:rPr"), ("w:p", "w:pPr")),
+    *(("w:tbl", "w:tblPr"), ("w:tr", "w:trPr"), ("w:tc", "w:tcPr")),
+}
+
+
+class PageBreak(NamedTuple):
+    offset: int
+    is_typed: bool  # two typed breaks make an empty page; other marks may repeat one break
+
+
+@dataclass(slots=True)
+class _Element:
+    """An open element, with what it inherits from those around it."""
+
+    name: str
+    start: int = 0  # its offset in the text
+    is_removed: bool = False  # with all that it holds
+    table_style: str = ""
+    paragraph_style: str = ""
+    run_style: str = ""
+    vanishes: bool | None = None  # set on a run itself, which overrules its styles
+    starts_page: bool | None = None  # the same for a paragraph
+    row_breaks: int | None = None  # how many page breaks came before its table row
+    repeats_breaks: bool = False  # an earlier cell of the row has marked the same ones
+
+
+class Story:
+    """A target for an XML parser. Text is kept whatever wraps it, unless something hides it."""
+
+    def __init__(self, styles: Styles, embedded_text: Callable[[str], str]) -> None:
+        self._styles, self._embedded_text = styles, embedded_text
+        self._open = [_Element(""), _Element("")]  # so that each element has a grandparent
+        self._text = io.StringIO()
+        self._last = "\n"  # character written
+        self._fields: list[bool] = []  # for each open field, whether its result has begun
+        self._open_instructions = 0
+        self._note = ""
+        self._section_end: int | None = None
+        self._section: dict[str, Attributes] = {}
+        self._margins: dict[tuple[str, str], str] = {}  # which later sections inherit
+        self.page_breaks: list[PageBreak] = []
+        self.notes: dict[str, slice] = {}  # where each is in the text
+        self.references: list[tuple[str, str]] = []  # the kind and id of each note cited
+        self.margins: dict[str, str] = {}  # links to headers and footers, and which pages have them
+
+    def start(self, tag: str, attributes: Attributes) -> None:
+        name, parent, owner = short_name(tag), self._open[-1], self._open[-2]
+        self._open.append(self._inherit(name, parent))
+        if len(self._open) > MAX_DEPTH:
+            raise RecursionError
+        if (owner.name, parent.name) in _PROPERTIES:
+            self._set_property(owner, name, attributes)
+        elif parent.name == "w:sectPr" and owner.name != "w:sectPrChange":
+            self._set_section(name, attributes)
+        elif name == "w:fldChar":
+            self._mark_field(attribute(attributes, "fldCharType"))
+        elif name == "docPr":  # of a drawing
+            parent.is_removed |= is_on(attributes, "hidden", default="0")
+        elif name in _NOTES:
+            self._note = attribute(attributes, "id")
+        elif self._is_shown(self._open[-1]):
+            self._show(name, attributes, parent)
+
+    def data(self, text: str) -> None:
+        element = self._open[-1]
+        if element.name in _TEXT and self._is_shown(element):
+            self._write(text)
+
+    def end(self, tag: str) -> None:
+        element = self._open.pop()
+        if element.name in _NOTES:
+            self.notes[self._note] = slice(element.start, self._text.tell())
+        elif element.is_removed:
+            return
+        elif element.name in _PARAGRAPHS:
+            self._end_paragraph(element)
+        elif element.name in _SET_APART:
+            self._separate(" ")
+        elif element.name == "w:sectPr" and self._open[-1].name == "w:body":
+            self._end_section()
+
+    def close(self) -> str:
+        return self._text.getvalue().removesuffix("\n")
+
+    def _inherit(self, name: str, parent: _Element) -> _Element:
+        element = _Element(name, self._text.tell())
+        # Word saves a text box twice, for programs that know one form of it or the other.
+        is_copy = parent.name == "mc:AlternateContent" and element.start > parent.start
+        is_in_hidden_run = parent.name in _RUNS and name != "w:rPr" and self._is_hidden(parent)
+        element.is_removed = parent.is_removed or name in _DELETED or is_copy or is_in_hidden_run
+        if name not in ("w:tbl", "w:txbxContent"):
+            element.table_style = parent.table_style
+        is_new = name == "w:p"
+        element.paragraph_style = (
+            self._styles.default_paragraph if is_new else parent.paragraph_style
+        )
+        element.repeats_breaks = parent.repeats_breaks
+        if name == "w:tr":
+            element.row_breaks = len(self.page_breaks)
+        elif name == "w:tc" and parent.row_breaks is not None:
+            element.repeats_breaks |= len(self.page_breaks) > parent.row_breaks
+        return element
+
+    def _is_hidden(self, run: _Element) -> bool:
+        """Return whether a run is hidden. Each of its styles may reverse the default."""
+        if run.vanishes is not None:
+            return run.vanishes
+        hides = self._styles.hides
+        styles = (run.table_style, run.paragraph_style, run.run_style)
+        reversals = sum(hides[style] != hides.default for style in styles)
+        return hides.default != (reversals % 2 == 1)
+
+    def _is_shown(self, element: _Element) -> bool:
+        return not (element.is_removed or self._open_instructions)
+
+    def _set_property(self, owner: _Element, name: str, attributes: Attributes) -> None:
+        match name:
+            case "w:tblStyle":
+                owner.table_style = attribute(attributes, "val")
+            case "w:pStyle":
+                owner.paragraph_style = attribute(attributes, "val")
+            case "w:rStyle":
+                owner.run_style = attribute(attributes, "val")
+            case "w:vanish":
+                owner.vanishes = is_on(attributes)
+            case "w:pageBreakBefore":
+                owner.starts_page = is_on(attributes)
+            case "w:sectPr":
+                self._section[name] = attributes
+            case "w:del" | "w:cellDel" | "w:hidden" if owner.name in ("w:tr", "w:tc"):
+                owner.is_removed |= is_on(attributes)
+            case "w:vMerge":  # the cell above covers this one
+                owner.is_removed |= attribute(attributes, "val") != "restart"
+
+    def _mark_field(self, mark: str) -> None:
+        """Follow a field, whose instruction is not shown and may hold other fields' results."""
+        if mark == "begin":
+            self._fields.append(False)
+            self._open_instructions += 1
+        elif self._fields:
+            if not self._fields.pop():
+                self._open_instructions -= 1
+            if mark == "separate":
+                self._fields.append(True)
+
+    def _show(self, name: str, attributes: Attributes, parent: _Element) -> None:
+        if name in _CHARACTERS and parent.name != "w:tabs":
+            self._write(_CHARACTERS[name])
+            if attribute(attributes, "type") == "page":
+                self.page_breaks.append(PageBreak(self._text.tell(), is_typed=True))
+        elif name in _PARAGRAPHS or name == "a:br":
+            self._separate("\n")  # a text box stands in the middle of another paragraph
+            self._open[-1].start = self._text.tell()
+        elif name in _SET_APART:
+            self._separate(" ")
+        elif name == "w:sym":
+            self._write(_symbol(attribute(attributes, "char")))
+        elif name == "w:lastRenderedPageBreak" and not parent.repeats_breaks:
+            self.page_breaks.append(PageBreak(self._text.tell(), is_typed=False))
+        elif name in _REFERENCES:
+            self.references.append((_REFERENCES[name], attribute(attributes, "id")))
+        elif name in ("w:altChunk", "relIds"):  # another document, or a diagram
+            link = attribute(attributes, "id" if name == "w:altChunk" else "dm")
+            self._separate("\n")
+            self._write(self._embedded_text(link))
+            self._separate("\n")
+
+    def _end_paragraph(self, paragraph: _Element) -> None:
+        starts_page = paragraph.starts_page
+        if starts_page or (
+            starts_page is None and self._styles.starts_page[paragraph.paragraph_style]
+        ):
+            self.page_breaks.append(PageBreak(paragraph.start, is_typed=False))
+        if self._text.tell() == paragraph.start or self._last != "\n":
+            self._write("\n")
+        if "w:sectPr" in self._section:
+            self._end_section()
+
+    def _set_section(self, name: str, attributes: Attributes) -> None:
+        if name in ("w:headerReference", "w:footerReference"):
+            self._margins[name, attribute(attributes, "type")] = attribute(attributes, "id")
+        else:
+            self._section[name] = attributes
+
+    def _end_section(self) -> None:
+        """Note how a section began and which headers it shows, as only its end tells."""
+        kind = attribute(self._section.get("w:type", {}), "val")
+        if self._section_end is not None and kind not in ("continuous", "nextColumn"):
+            self.page_breaks.append(PageBreak(self._section_end, is_typed=False))
+        has_title_page = "w:titlePg" in self._section and is_on(self._section["w:titlePg"])
+        for name in ("w:headerReference", "w:footerReference"):
+            for pages in ("first", "default", "even")[0 if has_title_page else 1 :]:
+                if link := self._margins.get((name, pages)):
+                    self.margins.setdefault(link, pages)
+        self._section_end, self._section = self._text.tell(), {}
+
+    def _write(self, text: str) -> None:
+        if text:
+            self._text.write(text)
+            self._last = text[-1]
+
+    def _separate(self, separator: str) -> None:
+        if self._last not in (separator, "\n"):
+            self._write(separator)
+
+
+def _symbol(code: str) -> str:
+    """Return a symbol's character, or a space if it has a meaning only in its own font."""
+    try:
+        character = chr(int(code, 16))
+    except ValueError:
+        return " "
+    return character if character.isprintable() else " "

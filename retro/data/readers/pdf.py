@@ -1,0 +1,73 @@
+"""The text of a PDF file, page by page."""
+
+import io
+import itertools
+import logging
+import re
+import unicodedata
+from contextlib import suppress
+
+import pypdf
+
+from retro.data.readers.extracted import (
+    Budget,
+    ExpansionError,
+    Extracted,
+    clean_title,
+    require_fits,
+)
+from retro.data.records import UnreadableError
+from retro.data.source import Source
+from retro.errors import one_line
+
+_ALLOWANCE = 1 << 23
+_OPERATOR_BYTES = 16  # what one drawing operator counts for, each time that it is run
+# Ligatures, the shaped forms of Arabic letters, and radicals that fonts give for ideographs.
+_GLYPH_FORMS = re.compile("[\u2f00-\u2fdf\ufb00-\ufdff\ufe70-\ufefc]+")
+
+logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it reports each flaw that it mends
+
+
+def read(content: bytes, source: Source) -> Extracted:
+    place = str(source)
+    budget, pages, size = Budget(place, len(content), _ALLOWANCE), [], 0
+    try:
+        reader = pypdf.PdfReader(io.BytesIO(content))
+        if reader.is_encrypted and not reader.decrypt(""):
+            raise UnreadableError(f"{place} needs a password; save a copy without one")
+        for page in reader.pages:
+            pages.append(_page_text(page, budget))
+            size += len(pages[-1]) + 1
+            require_fits(size, place)
+    except pypdf.errors.LimitReachedError as error:
+        raise ExpansionError(
+            f"{place} is over a limit of the PDF reader ({one_line(error)}); "
+            "save its text as a plain file"
+        ) from None
+    breaks = itertools.accumulate(len(page) + 1 for page in pages[:-1])
+    return Extracted("\n".join(pages), _title(reader), tuple(breaks))
+
+
+def _page_text(page: pypdf.PageObject, budget: Budget) -> str:
+    """Extract a page's text. Pages and forms can share content, so every use of it counts."""
+    with suppress(AttributeError):  # a page may have no content, or something else in its place
+        budget.spend(len(page.get_contents().get_data()))  # type: ignore[union-attr]
+    text = page.extract_text(visitor_operand_before=lambda *_: budget.spend(_OPERATOR_BYTES))
+    budget.spend(len(text))
+    return _plain(text)
+
+
+def _plain(text: str) -> str:
+    """Spell glyphs as the letters that people type."""
+    text = _GLYPH_FORMS.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
+    # A character map may name half of a surrogate pair.
+    return text.encode(errors="replace").decode()
+
+
+def _title(reader: pypdf.PdfReader) -> str | None:
+    with suppress(Exception):  # damaged metadata is no reason to lose the text
+        title = reader.metadata and reader.metadata.title
+        if not title and reader.xmp_metadata and reader.xmp_metadata.dc_title:
+            title = next(iter(reader.xmp_metadata.dc_title.values()))
+        return clean_title(_plain(title or ""))
+    return None

@@ -1,0 +1,62 @@
+import gzip
+import io
+
+import pypdf
+import pytest
+from pypdf.generic import DecodedStreamObject, NameObject, read_object
+
+from retro import RetroError
+from retro.data.readers import pdf as pdf_reader
+from tests.data.corpora import document_of
+
+RESOURCES = b"""<</Font <</F <</Type /Font /Subtype /Type1 /BaseFont /Times-Roman
+/Encoding <</Differences [1 /fi /fl /twosuperior]>> >> >> >>"""
+
+
+def pdf(*pages, title=None, padding=0, **encryption):
+    writer, file = pypdf.PdfWriter(), io.BytesIO()
+    for text in pages:
+        page, content = writer.add_blank_page(600, 800), DecodedStreamObject()
+        page[NameObject("/Resources")] = read_object(io.BytesIO(RESOURCES), None)
+        if text:
+            content.set_data(f"BT /F 9 Tf ({text}) Tj ET{' q Q' * padding}".encode())
+            page.replace_contents(content.flate_encode())
+    if title:
+        writer.add_metadata({"/Title": title})
+    if encryption:
+        writer.encrypt(owner_password="owner", **encryption)
+    writer.write(file)
+    return file.getvalue()
+
+
+def test_the_title_and_page_breaks_come_with_the_text(tmp_path):
+    content = gzip.compress(pdf("One", "", "Three", title="Die Fähre"))
+    document = document_of(tmp_path, "a.pdf.gz", content)
+    assert (document.text, document.page_breaks) == ("One\n\nThree", (4, 5))
+    assert document.title == "Die Fähre"
+    assert document_of(tmp_path, "a.pdf", pdf("One")).title is None
+
+
+def test_ligatures_are_spelt_out_and_other_characters_kept(tmp_path):
+    assert document_of(tmp_path, "a.pdf", pdf("\1rst \2ight m\3")).text == "first flight m²"
+
+
+@pytest.mark.parametrize("algorithm", ["RC4-128", "AES-128", "AES-256"])
+def test_an_encrypted_file_is_read_unless_it_needs_a_password(tmp_path, algorithm):
+    content = pdf("One", user_password="", algorithm=algorithm)
+    assert document_of(tmp_path, "a.pdf", content).text == "One"
+    with pytest.raises(RetroError, match=r"a.pdf needs a password"):
+        document_of(tmp_path, "a.pdf", pdf("One", user_password="user", algorithm=algorithm))
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    with pytest.raises(RetroError, match=r"a.pdf is a damaged or incomplete PDF file"):
+        document_of(tmp_path, "a.pdf", pdf("One")[:200])
+
+
+def test_a_file_that_expands_without_measure_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(pdf_reader, "_ALLOWANCE", 0)
+    assert document_of(tmp_path, "a.pdf", pdf("One", padding=100)).text == "One"
+    for padding in (10_000, 1_000_000):  # by its operators, and by its bytes
+        with pytest.raises(RetroError, match="expands past the limit of 200 times its size"):
+            document_of(tmp_path, "a.pdf", pdf("One", padding=padding))
