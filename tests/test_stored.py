@@ -1,4 +1,4 @@
-"""What earlier releases stored must open whole. The folders in `stored/` are never made again."""
+"""What a release stored must open whole. `stored/make.py` wrote the folders, once and for all."""
 
 import json
 import shutil
@@ -9,84 +9,131 @@ import pytorch_lightning as pl
 import torch
 
 from retro import Database, RetroModel
+from retro.cli import train as command
 from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
 from retro.training.metrics import read_metrics
-from tests.helpers import packed_losses, run_command
-from tests.retrieval.databases import contents, documents_read_by
+from tests.helpers import edit_json, packed_losses, run_command
+from tests.retrieval.databases import contents, documents_read_by, prose
 
-STORED = Path(__file__).parent / "stored"
+RELEASE = Path(__file__).parent / "stored/0.1.0"
+RECORDED = json.loads((RELEASE / "recorded.json").read_text())
 
 
 @pytest.fixture
-def release():
-    return STORED / "v1"
+def release(tmp_path, monkeypatch):
+    """A copy, in which commands are run as they first were."""
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
 
 
-def recorded(release):
-    return json.loads((release / "recorded.json").read_text())
+def resume(name, *words):
+    return run_command(*RECORDED["runs"][name]["command"].split(), *words)
 
 
-@pytest.mark.parametrize("folder", ["v1", "v2/edited"])
-def test_a_database_gives_the_same_passages(folder):
-    expected, database = recorded(STORED / folder), Database.open(STORED / folder / "db")
+def assert_losses(model, name):
+    database = Database.open(RELEASE / ("llama-db" if "retrofit" in name else "db"))
+    found = packed_losses(RetroModel.from_pretrained(model), database)
+    assert found == pytest.approx(RECORDED["runs"][name]["losses"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", RECORDED["databases"])
+def test_a_database_is_whole_and_can_be_edited(release, name):
+    expected, database = RECORDED["databases"][name], Database.open(name)
+    database.verify()
     passages = database.search(expected["query"], k=3)
     assert [[passage.document, passage.text] for passage in passages] == expected["passages"]
-
-
-def test_an_edited_database_is_whole_and_can_be_edited_further(tmp_path):
-    expected = recorded(STORED / "v2/edited")
-    database = Database.open(shutil.copytree(STORED / "v2/edited/db", tmp_path / "db"))
-    database.verify()
     assert {name: sorted(x) for name, x in documents_read_by(database).items()} == expected["read"]
-    assert database.add({"test": expected["excluded"]})["excluded"] == 1
+    database.add({"another": prose(7)})
+    assert contents(database) == expected["texts"] | {"another": prose(7)}
     database.compact()
-    assert contents(database) == expected["texts"]
+    database.verify()
+    assert contents(database) == expected["texts"] | {"another": prose(7)}
 
 
-@pytest.mark.parametrize(
-    ("folder", "model", "db"),
-    [("v1", "run/model", "v1"), ("v2", "model", "v1"), ("v1/converted", "model", "v1/converted")],
-)
-def test_a_model_gives_the_same_losses(folder, model, db):
-    found = packed_losses(
-        RetroModel.from_pretrained(STORED / folder / model), Database.open(STORED / db / "db")
+def test_a_database_keeps_what_it_excludes_and_knows_its_inputs(release):
+    assert Database.open("edited-db").add({"test": RECORDED["excluded"]})["excluded"] == 1
+    words = (
+        "prepare corpus.jsonl --out db --vocab-size 300 --chunk-size 8 --validation-fraction 0.2"
     )
-    expected = recorded(STORED / folder)["losses"]
-    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+    assert "is up to date" in run_command(*words.split()).stderr
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
-def test_a_checkpoint_resumes_to_the_same_model(version, release, tmp_path):
-    """Both are of one run. That of version 2 was written by tensor 2 x pipeline 2 x data 2."""
-    run = shutil.copytree(
-        STORED / version / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model")
+def test_a_converted_database_keeps_its_neighbors(release):
+    database = Database.open("converted-db")
+    assert database.table("train").places.tolist() == RECORDED["converted_places"]
+    database.remove(database.table("train").source.document_id(0))
+    assert database.compact()["erased"] == 1
+    database.verify()
+
+
+@pytest.mark.parametrize(("model", "run"), [("model", "run"), ("retrofit-model", "retrofit-run")])
+def test_a_model_gives_the_same_losses(model, run):
+    assert_losses(RELEASE / model, run)
+
+
+@pytest.mark.parametrize("name", RECORDED["runs"])
+def test_a_run_resumes_with_its_own_command_whatever_the_presets_are(release, monkeypatch, name):
+    monkeypatch.setattr(command, "current_presets", lambda: Path("no presets at all"))
+    one_process = ["parallel.tensor=1", "parallel.pipeline=1"] if name == "split-run" else []
+    before = RetroModel.from_pretrained(name)
+    result = resume(name, *one_process)
+    assert (result.status, "Resuming from" in result.stderr) == (0, True), result.stderr
+    losses = [row["train_loss"] for row in read_metrics(Path(name, "metrics.csv"))]
+    assert losses == pytest.approx(RECORDED["runs"][name]["train_loss"], abs=1e-4)
+    assert_losses(name, name)
+    after = RetroModel.from_pretrained(name)
+    assert (before.config, before.tokenizer.fingerprint) == (
+        after.config,
+        after.tokenizer.fingerprint,
     )
-    result = run_command(
-        "train",
-        "--db",
-        release / "db",
-        "--out",
-        run,
-        "--config-dir",
-        release / "run",
-        "--config-name",
-        "config",
-    )
-    assert "Resuming from" in result.stderr
-    torch.testing.assert_close(
-        *(RetroModel.from_pretrained(x).state_dict() for x in (run, release / "run")),
-        atol=1e-4,
-        rtol=0,
-    )
-    assert [row["step"] for row in read_metrics(run / "metrics.csv")] == [1, 2, 3, 4]
+    assert resume(name, *one_process).status == 0
+
+
+def test_a_checkpoint_of_several_ranks_is_the_model_that_one_would_save(release):
+    expected = RetroModel.from_pretrained("split-run").state_dict()
+    resume("split-run", "parallel.tensor=1", "parallel.pipeline=1", "trainer.max_steps=2")
+    saved = RetroModel.from_pretrained("split-run/model").state_dict()
+    torch.testing.assert_close(saved, expected, atol=0, rtol=0)
+
+
+def test_a_run_that_an_edit_had_stranded_is_reached(release):
+    Database.open("db").add({"new": prose(0)})
+    assert run_command("eval", "run", "--db", "db").status == 0
+    resume("run").assert_refused("--use-current-db")
+    assert "Resuming from" in resume("run", "--use-current-db").stderr
+
+
+def test_a_run_whose_model_is_not_its_checkpoints_gives_the_checkpoint(release):
+    """As when it was extended, and then stopped."""
+    expected = RetroModel.from_pretrained("run").state_dict()
+    shutil.copytree("model", "run/model")
+    torch.testing.assert_close(RetroModel.from_pretrained("run").state_dict(), expected)
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
-def test_lightnings_checkpoint_resumes_to_the_same_model(release):
-    expected = RetroModel.from_pretrained(release / "lightning/model")
-    module = RetroModule(expected.config, OptimizerConfig(warmup_steps=1))
-    data = RetroDataModule(release / "db", DataConfig(sequence_length=32, global_batch_size=4))
+def test_lightnings_checkpoint_resumes_to_the_same_model():
+    config = RetroModel.from_pretrained(RELEASE / "model").config
+    module = RetroModule(config, OptimizerConfig(warmup_steps=1))
+    data = RetroDataModule(RELEASE / "db", DataConfig(sequence_length=32, global_batch_size=4))
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = pl.Trainer(accelerator="cpu", max_steps=4, **quiet)
-    trainer.fit(module, data, ckpt_path=release / "lightning/step-2.ckpt", weights_only=True)
-    torch.testing.assert_close(module.model.state_dict(), expected.state_dict(), atol=1e-4, rtol=0)
+    trainer.fit(module, data, ckpt_path=RELEASE / "lightning.ckpt", weights_only=True)
+    found = packed_losses(module.model.eval(), data.database)
+    assert found == pytest.approx(RECORDED["lightning_losses"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "words", "step"),
+    [
+        ("db/database.json", "db info db", "retro prepare"),
+        ("db/indexes/train/lexical/index.json", "db info db", "retro db compact"),
+        ("model/config.json", "generate model --prompt a", "save_pretrained"),
+        (
+            "run/checkpoints/step-00000002/checkpoint.json",
+            RECORDED["runs"]["run"]["command"],
+            "train",
+        ),
+    ],
+)
+def test_format_1_is_refused_with_the_step_to_take(release, manifest, words, step):
+    edit_json(Path(manifest), version=1)
+    run_command(*words.split()).assert_refused("format 1", step)

@@ -5,7 +5,7 @@ import pytest
 
 from retro import Database, RetroError
 from retro.config import DatabaseConfig
-from retro.data.corpus import Document
+from retro.data.corpus import Corpus, Document
 from retro.retrieval import lexical, postings
 from retro.retrieval.prepare import prepare
 from retro.retrieval.sequences import Sequences
@@ -121,9 +121,9 @@ def test_sequences_hold_every_target_once(database):
     assert not batch["neighbor_ids"][-1].any()
 
 
-def test_an_empty_folder_is_filled_in_place(database, tmp_path):
+def test_an_empty_folder_is_filled_in_place(corpus, database, tmp_path):
     identity = tmp_path.stat().st_ino
-    prepare(documents(), tmp_path, SETTINGS)
+    prepare(Corpus((corpus,)), tmp_path, SETTINGS)
     assert (files_in(tmp_path), tmp_path.stat().st_ino) == (files_in(database.path), identity)
 
 

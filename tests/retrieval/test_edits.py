@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import starmap
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from hypothesis import strategies as st
 from retro import Database, RetroError
 from retro.data.corpus import Document
 from retro.retrieval import edits
+from retro.retrieval.index import Index
 from retro.retrieval.prepare import prepare
-from tests.helpers import ROOT, SMALL_RUN, documents, edit_json, files_in, run_command
+from tests.helpers import SMALL_RUN, documents, edit_json, files_in, run_command
 from tests.retrieval.databases import (
     contents,
     documents_read_by,
@@ -145,7 +147,8 @@ def test_a_reader_tries_again_for_an_edit_that_it_could_not_open(copy):
     Database.open(copy.path).add({"new": SECRET})
     (index,) = copy.path.glob("indexes/added*")
     away = index.rename(copy.path / "away")
-    assert "new" not in found_in(copy, SECRET)
+    with pytest.raises(RetroError, match="does not exist"):
+        found_in(copy, SECRET)
     away.rename(index)
     assert "new" in found_in(copy, SECRET)
 
@@ -161,11 +164,12 @@ def test_additions_with_the_same_names_can_be_kept_apart(copy, tmp_path):
     words = "db", "add", copy.path, tmp_path / "00.txt"
     assert run_command(*words, "--id-prefix", "more/", "--json").json()["added"] == 1
     assert found_in(copy, SECRET, 1) == ["more/00.txt"]
-    assert "Replaced '00.txt'" in run_command(*words).stderr
+    assert "Replaced '00.txt'" in run_command(*words, "--replace").stderr
 
 
 def test_too_many_additions_ask_for_compaction(copy, monkeypatch):
     monkeypatch.setattr(edits, "MOST_ADDITIONS", 2)
+    monkeypatch.setattr(edits, "_MOST_TOKENS_TO_MERGE", 0)
     copy.add({"a": prose(0)})
     copy.add({"b": prose(1)})
     with pytest.raises(RetroError, match="run retro db compact"):
@@ -218,7 +222,7 @@ def test_the_commands_edit_and_a_model_trains_on_the_result(copy, tmp_path):
     assert scores["documents"] == copy.info()["validation"]["documents"]
     assert run_command("db", "compact", copy.path, "--json").json()["erased"] == 3
     checked = run_command("db", "verify", copy.path, "--json").json()
-    assert checked["files"] == len(files_in(copy.path)) - 1
+    assert checked["files"] == len(files_in(copy.path).keys() - {"database.json", ".lock"})
 
 
 def test_a_refused_edit_changes_nothing(copy, tmp_path):
@@ -236,7 +240,7 @@ def test_a_refused_edit_changes_nothing(copy, tmp_path):
 def test_verify_names_any_changed_or_missing_file(copy):
     copy.add({"new": SECRET})
     for name, data in files_in(copy.path).items():
-        if name != "database.json":
+        if name not in ("database.json", ".lock"):
             (copy.path / name).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
             run_command("db", "verify", copy.path).assert_refused(f"{name} has changed")
             (copy.path / name).write_bytes(data)
@@ -257,19 +261,59 @@ def test_an_edit_does_not_pass_damage_off_as_sound(copy):
     run_command("db", "remove", copy.path, "01.txt").assert_refused("database.json has changed")
 
 
-@pytest.mark.parametrize("stored", ["v1/db", "v1/converted/db"])
-def test_a_database_of_the_first_format_can_be_edited(stored, tmp_path):
-    database = Database.open(shutil.copytree(ROOT / "tests/stored" / stored, tmp_path / "db"))
-    database.verify()
-    before, source = neighbors_by_name(database), database.table("train").source
-    name, count = source.document_id(0), database.info()["documents"]
-    database.remove(name)
-    assert neighbors_by_name(database) != before
-    if "converted" not in stored:  # which has no tokenizer
-        database.add({"new": SECRET})
-        assert found_in(database, SECRET, 1) == ["new"]
-        count += 1
-    database.compact()
-    database.verify()
-    assert database.info()["documents"] == count - 1
-    assert name not in set().union(*documents_read_by(database).values())
+def test_a_deleted_database_is_not_searched_and_its_successor_is(copy, corpus):
+    tokenizer, (name, text) = copy.tokenizer, documents()[0]
+    shutil.rmtree(copy.path)
+    for call in (copy.refresh, partial(found_in, copy, text)):
+        with pytest.raises(RetroError, match="does not exist"):
+            call()
+    prepare(documents()[1:], copy.path, settings(vocab_size=350))
+    with pytest.raises(RetroError, match="another tokenizer"):
+        found_in(copy, text)
+    shutil.rmtree(copy.path)
+    prepare(documents()[1:], copy.path, settings(), tokenizer)
+    assert set(found_in(copy, text)) <= set(contents(copy)) - {name}
+
+
+def test_a_filter_that_matches_nothing_shows_no_id(copy):
+    with pytest.raises(RetroError) as refusal:
+        copy.search("a", document_prefixes="nobody/")
+    assert ".txt" not in str(refusal.value)
+
+
+def test_a_late_addition_costs_what_an_early_one_does(copy, monkeypatch):
+    searched, search = [], Index.search
+
+    def counted(index, queries, *arguments, **options):
+        searched.append(len(queries))
+        return search(index, queries, *arguments, **options)
+
+    monkeypatch.setattr(Index, "search", counted)
+    monkeypatch.setattr(edits, "TOKENS_TO_ABSORB", 0)
+    for number in range(24):
+        before = copy.info()["chunks"]
+        copy.add({f"{number}": prose(number)})
+        assert searched.pop() == copy.info()["chunks"] - before
+        assert len(list(copy.path.glob("segments/*"))) <= 2 + 5
+    copy.verify()
+
+
+@given(st.lists(steps.filter(lambda step: step[0] != "compact"), min_size=2, max_size=5))
+@searching(max_examples=8)
+def test_an_earlier_state_is_found_again_after_any_edits(database, tmp_path_factory, script):
+    def observed(view):
+        table = view.table("train")
+        chunks = np.arange(table.text.num_chunks)
+        random = table.random_neighbors(chunks, 2).tolist()
+        return contents(view), neighbors_by_name(view), random, view.search(prose(3), 5)
+
+    copy = Database.open(shutil.copytree(database.path, tmp_path_factory.mktemp("state") / "db"))
+    seen = []
+    for action, argument in script:
+        seen.append((copy.state, observed(copy)))
+        if action == "add":
+            copy.add(argument)
+        else:
+            copy.remove(argument & contents(copy).keys())
+    for state, expected in seen:
+        assert observed(copy.pinned_at(state)) == expected

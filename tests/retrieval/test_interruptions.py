@@ -11,6 +11,7 @@ from contextlib import suppress
 import pytest
 
 from retro import Database, RetroError
+from retro.data.corpus import Corpus
 from retro.retrieval import building, neighbors
 from retro.retrieval.prepare import prepare
 from tests.helpers import documents, files_in, run_command
@@ -104,28 +105,28 @@ def test_a_stopped_command_leaves_the_old_database_or_the_new(trial, tmp_path, c
     on_ranks(1, trial, tmp_path, corpus, database.path)  # a process that is safe to fork
 
 
-def test_a_second_start_does_not_repeat_finished_steps(tmp_path, monkeypatch, database):
+def test_a_second_start_does_not_repeat_finished_steps(tmp_path, monkeypatch, corpus, database):
     def fail(*_):
         raise MemoryError
 
     with monkeypatch.context() as patch, suppress(MemoryError):
         patch.setattr(building, "find_neighbors", fail)
-        prepare(documents(), tmp_path / "db", settings())
+        prepare(Corpus((corpus,)), tmp_path / "db", settings())
     with pytest.raises(RetroError, match="does not exist"):
         Database.open(tmp_path / "db")
     monkeypatch.setattr(building, "tokenized", fail)
     monkeypatch.setattr("retro.retrieval.postings.hash_terms", fail)
-    prepare(documents(), tmp_path / "db", settings())
+    prepare(Corpus((corpus,)), tmp_path / "db", settings())
     assert files_in(tmp_path / "db") == files_in(database.path)
 
 
-def test_steps_for_other_text_are_thrown_away(tmp_path, monkeypatch, database):
+def test_steps_for_other_text_are_thrown_away(tmp_path, monkeypatch, corpus, database):
     with monkeypatch.context() as patch, suppress(ZeroDivisionError):
         patch.setattr(building, "find_neighbors", lambda *_: 1 / 0)
         prepare(documents(30), tmp_path, settings())
     with pytest.raises(RetroError, match="not a retro database"):
         Database.open(tmp_path)
-    prepare(documents(), tmp_path, settings())
+    prepare(Corpus((corpus,)), tmp_path, settings())
     assert files_in(tmp_path) == files_in(database.path)
 
 

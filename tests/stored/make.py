@@ -106,10 +106,14 @@ def make_lightning_checkpoint():
     config = RetroConfig.from_dict(RetroModel.from_pretrained("model").config.to_dict())
     module = RetroModule(config, OptimizerConfig(warmup_steps=1))
     data = RetroDataModule("db", DataConfig(sequence_length=32, global_batch_size=4))
-    saver = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=2, save_top_k=-1)
-    pl.Trainer(accelerator="cpu", max_steps=4, logger=False, callbacks=[saver]).fit(module, data)
-    Path("step=2.ckpt").rename("lightning.ckpt")
-    Path("step=4.ckpt").unlink()
+
+    def save(trainer, *_):
+        if trainer.global_step == 2:
+            trainer.save_checkpoint("lightning.ckpt")
+
+    options = {"logger": False, "enable_checkpointing": False}
+    saver = pl.callbacks.LambdaCallback(on_train_batch_end=save)
+    pl.Trainer(accelerator="cpu", max_steps=4, callbacks=[saver], **options).fit(module, data)
     return {"lightning_losses": packed_losses(module.model.eval(), Database.open("db"))}
 
 

@@ -11,12 +11,10 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from retro import RetroModel
 from retro.errors import RetroError
 from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
 from retro.training.apex import fuse_norms, fused_adam
 from tests.helpers import (
-    ROOT,
     awkward_inputs,
     gradients,
     lively_model,
@@ -125,19 +123,6 @@ def test_a_run_stores_what_a_plain_one_does_and_resumes_without_apex(train, plai
     resumed = before_its_last_step(tmp_path / "run", tmp_path / "resumed")
     assert "Resuming from" in train(resumed).stderr
     assert_same_outcome(resumed, plain)
-
-
-def test_a_run_from_before_the_keys_resumes_with_apex(calls, tmp_path):
-    old = ROOT / "tests/stored/v1"
-    run = shutil.copytree(old / "run", tmp_path / "run", ignore=shutil.ignore_patterns("model"))
-    config = ("--config-dir", old / "run", "--config-name", "config")
-    result = run_command(
-        "train", "--db", old / "db", "--out", run, *config, *(f"+{x}" for x in APEX)
-    )
-    assert result.status == 0, result.stderr
-    assert calls["FusedAdam"] == 2
-    weights = (RetroModel.from_pretrained(x).state_dict() for x in (run, old / "run"))
-    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
 def train_on_replicas(db, outs):

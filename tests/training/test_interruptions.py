@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import shutil
 import signal
 import sys
@@ -70,26 +71,48 @@ def test_a_killed_run_ends_with_the_same_bits(count, layout, database, tmp_path)
     assert_same_outcome(killed, whole, tolerance=0)
 
 
-def train_until_terminated(*words):
+def train_until_terminated(signals, *words):
     """Only the last rank is told, and in the middle of the fourth step."""
 
     def terminate(module, batch, number):
         if module.trainer.global_rank == module.trainer.world_size - 1 and number == 7:
-            os.kill(os.getpid(), signal.SIGTERM)
+            for sent in signals:
+                signal.raise_signal(sent)
 
     with mock.patch.object(RetroModule, "on_train_batch_start", terminate):
         return run_command(*train_words(*words, "checkpoint.every_n_steps=100"))
 
 
-@pytest.mark.parametrize(("count", "size"), [(1, 2), (2, 1)])
-def test_sigterm_finishes_the_step_and_saves(count, size, plain, database, tmp_path):
+@pytest.mark.parametrize(
+    ("count", "size", "sent"),
+    [(1, 2, signal.SIGTERM), (2, 1, signal.SIGTERM), (1, 2, signal.SIGINT)],
+)
+def test_a_signal_finishes_the_step_and_saves(count, size, sent, plain, database, tmp_path):
     words = database.path, tmp_path / "run", f"data.micro_batch_size={size}"
-    result = on_ranks(count, train_until_terminated, *words)[0]
-    assert result.status == 143
+    result = on_ranks(count, train_until_terminated, [sent], *words)[0]
+    assert result.status == 128 + sent
     assert "Stopped at step 4; repeat the command to resume" in result.stderr
     assert names_in(tmp_path / "run/checkpoints") == ["step-00000004"]
     assert "Resuming from" in train(*words).stderr
     assert_same_outcome(tmp_path / "run", plain)
+
+
+def test_a_second_ctrl_c_stops_at_once(database, tmp_path):
+    words = database.path, tmp_path / "run", "data.micro_batch_size=2"
+    ranks = Ranks(1, train_until_terminated, [signal.SIGINT] * 2, *words)
+    ranks.processes[0].join(120)
+    assert (ranks.processes[0].exitcode, names_in(tmp_path / "run/checkpoints")) == (130, [])
+
+
+def train_on_a_full_disk(*words):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    return run_command(*train_words(*words))
+
+
+def test_a_full_disk_is_one_line_and_leaves_no_part_of_a_checkpoint(database, tmp_path):
+    (result,) = on_ranks(1, train_on_a_full_disk, database.path, tmp_path)
+    result.assert_refused("cannot write", "free disk space")
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 def train_and_terminate_in_the_sanity_check(*words):

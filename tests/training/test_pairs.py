@@ -158,10 +158,13 @@ def test_exact_match_and_f1(answer, reference, expected):
     assert match_and_f1(answer, reference) == pytest.approx(expected)
 
 
-def test_match_attention_on_pairs_is_warned_of(start, database, tmp_path):
+@pytest.mark.parametrize("choice", [None, "model=tiny", "model.match_attention=true"])
+def test_pairs_get_match_attention_only_if_it_is_asked_for(start, database, tmp_path, choice):
     _, (*_, file) = start
     words = "train", "--db", database.path, "--data", file, *BRIEF, "trainer.max_steps=1"
-    assert "answers questions poorly" in succeed(*words, "--out", tmp_path).stderr
+    said = succeed(*words, "--out", tmp_path, *filter(None, [choice])).stderr
+    assert ("answers questions poorly" in said) == bool(choice)
+    assert ("lack their passages" in said) == (choice == "model=tiny")
 
 
 def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
@@ -184,7 +187,6 @@ def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
     tokens = "--tokenizer", tmp_path / "bytes"
     small = "model.hidden_size=32", "model.num_layers=2", "model.num_neighbors=2"
     reading = "model.copy_head=true", "model.neighbor_ranks=2", "data.global_batch_size=16"
-    reading += "model.match_attention=false", "model.match_bias=true", "model.shifted_keys=true"
     schedule = "trainer.max_steps=200", "optimizer.lr=1e-2", "optimizer.warmup_steps=10"
     run = tmp_path / "run"
     succeed(
@@ -195,7 +197,6 @@ def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
         *BRIEF,
         *small,
         *reading,
-        "data.neighbor_dropout=0",
         *schedule,
     )
     for name in ("new", "changed"):  # the same keys twice, with other values

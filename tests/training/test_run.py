@@ -47,7 +47,8 @@ def train_until_killed(train, monkeypatch, out, *overrides):
 
 def test_a_run_holds_what_is_documented(plain, database):
     assert sorted(path.name for path in plain.iterdir()) == [
-        *("checkpoints", "config.yaml", "metrics.csv", "model", "run.json")
+        *(".lock", "checkpoints", "config.yaml", "metrics.csv", "model", "presets"),
+        *("retro_tokenizer.json", "run.json", "tokenizer.model"),
     ]
     assert sorted(path.name for path in (plain / "checkpoints").iterdir()) == [
         *("step-00000009", "step-00000010")
@@ -135,8 +136,8 @@ def test_other_text_a_newer_checkpoint_and_a_second_writer_are_refused(
     run_command(*command, "--data", corpus).assert_refused("--data holds other text")
     with locked(run):
         run_command(*command).assert_refused("another process is writing")
-    edit_json(run / "checkpoints/step-00000010/checkpoint.json", version=3)
-    run_command(*command).assert_refused("checkpoint format 3")
+    edit_json(run / "checkpoints/step-00000010/checkpoint.json", version=99)
+    run_command(*command).assert_refused("checkpoint format 99")
     shutil.rmtree(run / "checkpoints")
     run_command(*command).assert_refused("no checkpoint to resume from")
 
@@ -145,6 +146,15 @@ def test_a_diverged_run_stops_and_can_start_again(train, database, tmp_path):
     command = ("train", "--db", database.path, "--out", tmp_path / "run", *RUN)
     run_command(*command, "optimizer.lr=1e30").assert_refused("lower optimizer.lr")
     train(tmp_path / "run")
+
+
+@pytest.mark.parametrize("validation", [2, 0])
+def test_a_last_step_that_diverges_leaves_no_model(database, tmp_path, validation):
+    wild = "trainer.max_steps=1", "optimizer.lr=1e20", "optimizer.warmup_steps=0"
+    words = runs.train_words(database.path, tmp_path, *wild)
+    result = run_command(*words, f"trainer.limit_val_batches={validation}")
+    result.assert_refused("at step 1", "lower optimizer.lr")
+    run_command("generate", tmp_path, "--prompt", "a").assert_refused("no checkpoint yet")
 
 
 def test_training_on_other_text(train, database, corpus, plain, tmp_path):

@@ -1,0 +1,66 @@
+"""Ids that are made from a file's name must not let one file erase another."""
+
+import json
+import shutil
+
+import pytest
+
+from retro import Database, RetroError
+from tests.helpers import files_in, run_command
+from tests.retrieval.databases import contents, prose
+
+WRITERS = {
+    "data.jsonl": lambda texts: "".join(json.dumps({"text": x}) + "\n" for x in texts),
+    "data.csv": lambda texts: "\n".join(["text", *texts]),
+    "notes.txt": "\n".join,
+}
+
+
+@pytest.fixture
+def copy(database, tmp_path):
+    return Database.open(shutil.copytree(database.path, tmp_path / "db"))
+
+
+def write(path, *seeds):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(WRITERS[path.name]([prose(seed) for seed in seeds]))
+    return path
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("gives_folder", [False, True])
+def test_another_file_of_the_same_name_is_refused(copy, tmp_path, name, gives_folder):
+    old, new = write(tmp_path / "2024" / name, 0, 1, 2), write(tmp_path / "2025" / name, 0, 4, 5)
+    given = [x.parent if gives_folder else x for x in (old, new)]
+    copy.add(given[0])
+    before = files_in(copy.path)
+    run_command("db", "add", copy.path, given[1]).assert_refused(old, new, "--id-prefix")
+    assert files_in(copy.path) == before
+    assert copy.add(given[1], id_prefix="2025/")["replaced"] == 0
+    assert all(prose(seed) in " ".join(contents(copy).values()) for seed in (1, 2, 4, 5))
+
+
+def test_the_same_file_is_updated_by_any_path_also_after_merging_and_compacting(copy, tmp_path):
+    file, other = write(tmp_path / "a/data.jsonl", 0), write(tmp_path / "b/data.jsonl", 9)
+    (tmp_path / "link").symlink_to(file.parent)
+    copy.add(file)
+    for seed, edit in enumerate((lambda: copy.add({"x": prose("x")}), copy.compact), start=1):
+        edit()
+        assert copy.add(write(tmp_path / "link/data.jsonl", seed))["replaced"] == 1
+        edit()
+        with pytest.raises(RetroError, match="would replace"):
+            copy.add(other)
+    assert copy.add(other, replace=True)["replaced"] == 1
+
+
+def test_a_moved_folder_is_known_by_what_has_not_changed(copy, tmp_path):
+    copy.add(write(tmp_path / "old/data.jsonl", 0, 1, 2))
+    moved = (tmp_path / "old").rename(tmp_path / "new") / "data.jsonl"
+    with pytest.raises(RetroError, match="would replace"):
+        copy.add(write(moved, 3, 4, 5))
+    assert copy.add(write(moved, 0, 1, 5))["replaced"] == 1
+
+
+def test_a_records_own_id_replaces_from_any_file(copy, tmp_path):
+    (tmp_path / "fix.jsonl").write_text(json.dumps({"id": "00.txt", "text": prose(0)}))
+    assert copy.add(tmp_path / "fix.jsonl")["replaced"] == 1

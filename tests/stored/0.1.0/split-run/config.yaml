@@ -1,0 +1,101 @@
+db: db
+init: null
+logger: {}
+model:
+  vocab_size: 300
+  pad_id: 0
+  eos_id: 1
+  bos_id: null
+  stop_ids: []
+  eos_separates_documents: true
+  sequence_length: 32
+  hidden_size: 16
+  num_layers: 2
+  num_heads: 4
+  num_kv_heads: null
+  head_size: null
+  ffn_hidden_size: 16
+  norm: layernorm
+  norm_epsilon: 1.0e-05
+  norm_placement: pre
+  ffn_norm_groups: 1
+  parallel_residual: false
+  activation: gelu
+  bias: false
+  query_key_value_bias: null
+  attention_output_bias: null
+  tied_head: true
+  output_bias: false
+  rotary_size: null
+  rotary_base: 10000.0
+  rotary_scaling: linear
+  rotary_factor: 1.0
+  rotary_slow_period: null
+  rotary_fast_period: null
+  rotary_amplitude: 1.0
+  learned_positions: 0
+  positions_restart: false
+  attention_window: null
+  cross_attention_layers:
+  - 1
+  cross_attention_gate: false
+  chunk_size: 8
+  num_neighbors: 10
+  encoder_num_layers: 1
+  encoder_cross_attention_layers: null
+  encoder_hidden_size: null
+  encoder_num_heads: null
+  encoder_ffn_hidden_size: null
+  encoder_final_norm: true
+  match_attention: true
+  match_bias: false
+  shifted_keys: false
+  copy_init: true
+  copy_head: false
+  neighbor_ranks: 0
+  align_continuation: true
+  cross_attention_bias_everywhere: false
+  dropout: 0.0
+  attention_dropout: 0.0
+  init_std: 0.05
+  activation_checkpointing: false
+data:
+  sequence_length: 32
+  micro_batch_size: null
+  global_batch_size: 8
+  neighbor_dropout: 0.1
+optimizer:
+  lr: 0.006
+  base_lr: null
+  beta1: 0.9
+  beta2: 0.99
+  weight_decay: 0.1
+  warmup_steps: 1
+  decay: linear
+  final_lr_ratio: 0.02
+  apex: false
+parallel:
+  tensor: 2
+  pipeline: 2
+  context: 1
+  sequence: false
+checkpoint:
+  every_n_steps: 250
+  keep: 2
+trainer:
+  accelerator: auto
+  devices: 4
+  num_nodes: 1
+  precision: 32
+  max_steps: 4
+  gradient_clip_val: 1.0
+  log_every_n_steps: 1
+  val_check_interval: 100
+  check_val_every_n_epoch: null
+  limit_val_batches: 16
+  num_sanity_val_steps: 0
+  enable_model_summary: false
+seed: 0
+compile: false
+apex_norms: false
+minutes: null

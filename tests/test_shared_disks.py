@@ -1,0 +1,150 @@
+"""Disks that several hosts share. bindfs, like NFS, renames an open file that is deleted."""
+
+import errno
+import fcntl
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+
+from retro import Database, RetroError
+from retro.retrieval import building, neighbors
+from retro.retrieval.manifest import Manifest
+from retro.storage import delete, empty_trash, locked
+from retro.training import RetroModule
+from tests.helpers import run_command
+from tests.ranks import on_ranks
+from tests.retrieval.databases import contents, prose
+from tests.server.servers import client_of, serving
+from tests.training.runs import train, train_words
+
+SMALL = "--vocab-size", 401, "--chunk-size", 8, "--validation-fraction", 0.15
+
+
+@contextmanager
+def mounted(disk, place, *options):
+    for folder in (disk, place):
+        folder.mkdir(exist_ok=True)
+    command = ["bindfs", "--no-allow-other", *options, disk, place]
+    if not shutil.which("bindfs") or subprocess.run(command, check=False).returncode:
+        pytest.skip("needs bindfs, and the right to mount")
+    try:
+        yield place
+    finally:
+        subprocess.run(["fusermount", "-uz", place], check=True)
+
+
+@pytest.fixture
+def mount(tmp_path):
+    with mounted(tmp_path / "disk", tmp_path / "mount") as place:
+        yield place
+
+
+def succeed(*words):
+    result = run_command(*words)
+    assert result.status == 0, result.stderr
+
+
+def test_a_folder_in_use_gives_up_its_name_and_is_deleted_later(mount):
+    (mount / "a").mkdir()
+    with (mount / "a/file").open("w"):
+        with pytest.raises(OSError, match="not empty"):
+            shutil.rmtree(mount / "a")
+        delete(mount / "a")
+        assert [path.name[:8] for path in mount.iterdir()] == [".deleted"]
+    for _ in range(1000):  # FUSE hears of the closing a moment later
+        empty_trash(mount)
+    assert not list(mount.iterdir())
+
+
+def train_and_stop(*words):
+    def stop(module, *arguments):
+        if module.global_step == 7:
+            signal.raise_signal(signal.SIGTERM)
+
+    with mock.patch.object(RetroModule, "on_train_batch_start", stop):
+        return run_command(*train_words(*words)).status
+
+
+def test_the_whole_workflow_runs_under_a_server(mount, corpus, trained):
+    db, run = mount / "db", mount / "run"
+    succeed("prepare", corpus, "--out", db, *SMALL)
+    with serving(trained, str(db)) as url, client_of(url) as client:
+
+        def found(seed):
+            reply = client.post("/v1/search", json={"query": prose(seed), "k": 1})
+            return reply.json()["data"][0]["document"]
+
+        assert on_ranks(1, train_and_stop, db, run, "--data", corpus) == [143]
+        for seed in range(2):
+            (mount / f"{seed}.txt").write_text(prose(seed))
+            succeed("db", "add", db, mount / f"{seed}.txt")
+            assert found(seed) == f"{seed}.txt"
+        succeed("db", "remove", db, "0.txt")
+        assert "Resuming from" in train(db, run, "--data", corpus).stderr
+        succeed("db", "compact", db)
+        assert (found(0) != "0.txt", found(1)) == (True, "1.txt")
+        train(db, run, "--data", corpus, "--use-current-db", "trainer.max_steps=12")
+    succeed("db", "verify", db)
+    succeed("convert", run, "--out", mount / "model")
+    succeed("db", "compact", db)
+    assert not Manifest.read(db).unused(db)
+
+
+def work_on_own_host(hosts, corpus):
+    os.chdir(hosts[int(os.environ["RANK"])])
+    neighbors._TOKENS_PER_STEP = 256
+    succeed("prepare", corpus, "--out", "new/db", *SMALL)
+
+
+def train_on_own_host(hosts, db, corpus):
+    os.chdir(hosts[int(os.environ["RANK"])])
+    train(db, "runs/run", "--data", corpus, "checkpoint.every_n_steps=1", "trainer.max_steps=4")
+
+
+def test_ranks_do_not_rely_on_what_their_hosts_remember(tmp_path, corpus, database):
+    """Each has a mount of its own, which remembers for ten minutes what was and was not there."""
+    disk, stale = tmp_path / "disk", ("-o", "negative_timeout=600,entry_timeout=600")
+    with mounted(disk, tmp_path / "a", *stale) as a, mounted(disk, tmp_path / "b", *stale) as b:
+        on_ranks(2, work_on_own_host, (a, b), corpus)
+        on_ranks(2, train_on_own_host, (a, b), database.path, corpus)
+    assert Database.open(disk / "new/db").fingerprint == database.fingerprint
+    succeed("generate", disk / "runs/run/checkpoints/step-00000004", "--prompt", "a")
+
+
+def test_a_lock_is_on_a_regular_file_that_is_open_for_writing(tmp_path, monkeypatch):
+    seen = []
+
+    def note(descriptor, _):
+        access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+        seen.append((os.path.isfile(f"/proc/self/fd/{descriptor}"), access))
+
+    monkeypatch.setattr(fcntl, "flock", note)
+    with locked(tmp_path):
+        assert seen == [(True, os.O_RDWR)]
+
+
+@pytest.mark.parametrize(
+    "lock", [lambda *_: None, mock.Mock(side_effect=OSError(errno.ENOSYS, ""))]
+)
+@pytest.mark.parametrize("moment", ["find_neighbors", "build_part"])
+def test_without_locks_the_slower_edit_is_refused(database, tmp_path, monkeypatch, lock, moment):
+    db = Database.open(shutil.copytree(database.path, tmp_path / "db"))
+    step = getattr(building, moment)
+
+    def edit_from_another_host(*arguments):
+        monkeypatch.setattr(building, moment, step)
+        Database.open(db.path).remove("00.txt")
+        step(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", lock)
+    monkeypatch.setattr(building, moment, edit_from_another_host)
+    with pytest.raises(RetroError, match="another process changed"):
+        db.add({"new": prose(0)})
+    db.verify()
+    db.add({"new": prose(0)})
+    assert {"new", "00.txt"} & contents(db).keys() == {"new"}
