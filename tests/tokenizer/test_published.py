@@ -131,7 +131,9 @@ def test_prompts_follow_transformers_where_it_departs_from_the_file(tmp_path):
 def tekken(tmp_path):
     """A Mistral whose only vocabulary is a tekken.json."""
     tiny_model("mistral").save_pretrained(tmp_path / "tekken")
-    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
+    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>", "[TOOL_CALLS]"]
+    special += [f"[{end}{x}]" for x in ("AVAILABLE_TOOLS", "TOOL_RESULTS") for end in ("", "/")]
+    special += ["[PREFIX]", "[MIDDLE]", "[SUFFIX]"]
     tokens = [*(bytes([byte]) for byte in range(256)), b"ab", b"abc"]
     sizes = {"num_vocab_tokens": len(tokens), "default_num_special_tokens": len(special)}
     sizes["default_vocab_size"] = len(special) + len(tokens)
@@ -152,7 +154,7 @@ def tekken(tmp_path):
 def test_a_model_with_only_tekken_loads(tekken):
     model = RetroModel.from_pretrained(tekken)
     assert (model.config.bos_id, model.config.eos_id) == (1, 2)
-    assert model.tokenizer.encode("abc d") == [6 + 257, 6 + ord(" "), 6 + ord("d")]
+    assert model.tokenizer.encode("abc d") == [14 + x for x in (257, ord(" "), ord("d"))]
 
 
 def test_mistral_common_changes_nothing(tekken):
