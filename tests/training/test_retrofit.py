@@ -119,9 +119,9 @@ def test_it_resumes_from_checkpoints_without_the_base(
 ):
     def interrupt(module, *arguments):
         if module.global_step == 3:
-            raise MemoryError
+            raise ZeroDivisionError
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
         patch.setattr(RetroModule, "on_train_batch_start", interrupt)
         attempt(llama, llama_database.path, tmp_path)
     (path,) = tmp_path.glob("checkpoints/*/*.safetensors")
