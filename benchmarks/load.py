@@ -91,9 +91,11 @@ def metrics(url: str) -> dict[str, float]:
 
 
 @contextmanager
-def serving(*words: object) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+def serving(
+    *words: object, program: str = "-mretro"
+) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     """The address and process of `retro serve`, on a free port of this machine."""
-    command = [sys.executable, "-m", "retro", "serve", "--port=0", *map(str, words)]
+    command = [sys.executable, program, "serve", "--port=0", *map(str, words)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr is not None

@@ -15,6 +15,7 @@ from retro.errors import RetroError, import_extra, one_line, require
 from retro.inference.batcher import Batcher
 from retro.inference.launch import open_batcher
 from retro.inference.peers import Led, Peers
+from retro.ops.hardware import precision_name
 from retro.parallel.joining import has_peers
 
 log = logging.getLogger(__name__)
@@ -28,9 +29,10 @@ def run(arguments: Namespace) -> None:
 
     key = os.environ.get("RETRO_API_KEY")
     require(key is None or key.strip(), "RETRO_API_KEY is empty; give it a value, or unset it")
+    require(not (key and config.public), "--public serves without a key; unset RETRO_API_KEY")
     if has_peers() and int(os.environ["RANK"]):
         return _follow(_open(arguments, config))
-    with bind(config) as listener, closing((batcher := _open(arguments, config)).executor):
+    with bind(config, key) as listener, closing((batcher := _open(arguments, config)).executor):
         if db := batcher.reader.db:
             db.search("0")  # so that no request waits for the kernels or the embedder to load
         server = Server(batcher, config, listener, _name_of(arguments.model), key and key.strip())
@@ -41,9 +43,10 @@ def run(arguments: Namespace) -> None:
             server.stop()
 
         _on_signals(drain)
-        if not (key or server.is_local):
-            log.warning("Anyone who reaches this port can read the database; set RETRO_API_KEY")
-        log.info("Serving %s at %s", arguments.model, server.url)
+        if config.public:
+            log.warning("Anyone who reaches this port can read the database")
+        precision = precision_name(batcher.executor.model.embedding.weight.dtype)
+        log.info("Serving %s in %s at %s", arguments.model, precision, server.url)
         server.run()
 
 

@@ -10,7 +10,8 @@ class Capacity(Settings):
     max_batch_size: int = 8
     block_size: int = 16
     cache_tokens: int = 65536
-    prefill_tokens: int = 1024  # of prompts in one step, which running requests have to wait for
+    # Of prompts in one step, which other requests have to wait for. None suits the model's size.
+    prefill_tokens: int | None = 1024
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -28,7 +29,9 @@ class ServerConfig(Capacity):
 
     host: str = "127.0.0.1"
     port: int = 8000
+    public: bool = False  # whether other machines may be served without a key
     max_batch_size: int = 32
+    prefill_tokens: int | None = None
     max_queue: int = 256
     max_body_bytes: int = 1 << 20
 

@@ -40,7 +40,7 @@ class Engine:
         *,
         precision: str | None = None,
         tensor_parallel: int = 1,
-        prefill_tokens: int = Capacity.prefill_tokens,
+        prefill_tokens: int | None = Capacity.prefill_tokens,
     ) -> None:
         capacity = Capacity(
             max_batch_size=max_batch_size,

@@ -1,60 +1,105 @@
 """Choosing what each step computes."""
 
 import heapq
-from collections import deque
-from itertools import islice
+import itertools
+from collections import Counter, deque
+from collections.abc import Sequence
 
 from retro.config import RetroConfig
 from retro.config.serving import Capacity
 from retro.inference.allocator import Allocator
+from retro.inference.budget import Budget
 from retro.inference.seat import Seat
 from retro.inference.sequence import Request
 from retro.inference.step import Piece
 
 _ALWAYS_KEPT_TOKENS = 4096  # of prefixes, however small the requests are
+_NEW_TOKEN_WEIGHT = 8  # a new token holds a seat for a step, which does many of a prompt's
+_MUCH_SMALLER = 5  # size classes
+_ASSURED_BLOCKS = 1 / 16  # of the cache, which a size class can take from larger ones
+
+
+def size_class(prompt_tokens: int, new_tokens: int) -> int:
+    """Return the class of a call with these totals. Each class is twice the work of the last."""
+    return (prompt_tokens + _NEW_TOKEN_WEIGHT * new_tokens).bit_length()
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the latest request gives its own up.
+    """Shares seats, blocks and each step's work equally among size classes of calls.
 
-    Any request fits the cache alone, so the earliest always advances.
+    Callers cannot be told apart, but their calls can: however many large ones there are, a small
+    one joins the next step. Within a class, the first to come is served first. What one class
+    leaves goes to the others.
     """
 
-    def __init__(self, config: RetroConfig, capacity: Capacity) -> None:
-        self._config, self._capacity = config, capacity
+    def __init__(self, config: RetroConfig, capacity: Capacity, prefill_tokens: int) -> None:
+        self._config, self._capacity, self.prefill_tokens = config, capacity, prefill_tokens
         self.allocator = Allocator(capacity.blocks, _ALWAYS_KEPT_TOKENS // capacity.block_size)
-        self.waiting: deque[Request] = deque()
         self.running: list[Seat] = []
         self.preemptions = self.reused_tokens = 0
+        self._queues: dict[int, deque[Request]] = {}  # by size class; none is empty
         self._lanes = list(range(capacity.max_batch_size))  # a heap, so those in use stay together
+        self._arrivals = itertools.count()
+        self._short_of_blocks: Request | None = None  # the earliest that waits for them
+        self._starts: dict[Seat, int] = {}  # of the pieces of the step that is being planned
+        self._has_room, self._was_brief = True, False
 
     @property
     def is_idle(self) -> bool:
-        return not (self.waiting or self.running)
+        return not (self._queues or self.running)
 
-    def next_in_line(self) -> list[Request]:
-        """The waiting requests that the next step could admit, once they have their sources."""
-        line, tokens = [], 0
-        for request in islice(self.waiting, len(self._lanes)):
-            tokens += len(request.tokens)
-            if tokens > self._capacity.cache_tokens:
-                break
-            line.append(request)
-        return line
+    @property
+    def num_waiting(self) -> int:
+        return sum(map(len, list(self._queues.values())))
+
+    def add(self, requests: Sequence[Request]) -> None:
+        """Queue the requests of one call."""
+        given = sum(len(request.tokens) for request in requests)
+        size = size_class(given, sum(request.max_length for request in requests) - given)
+        for request in requests:
+            request.size_class, request.arrival = size, next(self._arrivals)
+            self._queues.setdefault(size, deque()).append(request)
+
+    def next_in_line(self) -> list[list[Request]]:
+        """Return each class's requests that the next step could admit, once they have sources."""
+        seats = max(len(self._lanes), self._assured_seats())
+        lines = []
+        for queue in self._queues.values():
+            line = list(itertools.islice(queue, seats))
+            totals = itertools.accumulate(len(request.tokens) for request in line)
+            lines.append(line[: sum(total <= self._capacity.cache_tokens for total in totals)])
+        return lines
 
     def plan(self) -> list[tuple[Request, Piece]]:
-        """A token for every request that is decoding, and pieces of prompts up to the budget."""
-        preemptions = self.preemptions
+        """Return a token of each decoding request and pieces of prompts, up to the budget."""
+        self._starts, preemptions = {}, self.preemptions
         self._make_room()
-        has_room = self.preemptions == preemptions
-        budget = self._capacity.prefill_tokens
-        planned: list[tuple[Request, Piece]] = []
-        while len(planned) < len(self.running) or (has_room and budget and self._admit()):
-            seat = self.running[len(planned)]
-            count = 1 if seat.pending == 1 else min(seat.pending, budget)
-            budget -= count if seat.pending > 1 else 0
-            planned.append((seat.request, self._advance(seat, count)))
-        return sorted(planned, key=lambda entry: entry[1].lane)
+        self._has_room = self.preemptions == preemptions
+        budget = Budget.for_step(self._config, self._capacity.cache_tokens, self.prefill_tokens)
+        classes = self._classes()
+        # The smaller come first, so a request that they pre-empt has no piece yet.
+        may_be_brief, self._was_brief = not self._was_brief, False
+        for served, size in enumerate(classes):
+            # Never twice in a row, or a stream of small calls would stop all large prompts.
+            if may_be_brief and self._ends_a_much_smaller_prompt(size):
+                budget.tokens, self._was_brief = 0, True
+            share = budget.split_off(len(classes) - served)
+            self._serve(size, share, max(1, self._capacity.max_batch_size // len(classes)))
+            budget.take_back(share)
+        if len(classes) > 1:
+            for size in classes:
+                self._serve(size, budget, None)
+        seats = sorted(self._starts, key=lambda seat: seat.lane)
+        starts, self._starts = self._starts, {}
+        return [(seat.request, seat.piece_from(starts[seat])) for seat in seats]
+
+    def dequeue(self, request: Request) -> None:
+        queue = self._queues[request.size_class]
+        queue.remove(request)
+        if not queue:
+            del self._queues[request.size_class]
+        if request is self._short_of_blocks:
+            self._short_of_blocks = None
 
     def drop_finished(self) -> None:
         for seat in [seat for seat in self.running if seat.request.is_finished]:
@@ -62,57 +107,125 @@ class Scheduler:
 
     def drop_cancelled(self) -> None:
         self.drop_finished()
-        self.waiting = deque(request for request in self.waiting if not request.is_finished)
+        kept = {size: deque(x for x in q if not x.is_finished) for size, q in self._queues.items()}
+        self._queues = {size: queue for size, queue in kept.items() if queue}
+        if self._short_of_blocks and self._short_of_blocks.is_finished:
+            self._short_of_blocks = None
 
     def start_over(self) -> None:
-        """After a step that did not complete, nothing in the cache can be trusted."""
+        """Empty the cache, in which nothing can be trusted after a step that did not complete."""
         while self.running:
-            self._preempt_latest()
+            self._preempt(self.running[-1])
         self.allocator.forget()
 
-    def _make_room(self) -> None:
-        number = 0
-        while number < len(self.running):
-            seat = self.running[number]
-            missing = seat.missing_blocks
-            if (blocks := self.allocator.lend(missing) if missing else []) is None:
-                self._preempt_latest()
-            else:
-                seat.blocks += blocks
-                number += 1
+    def _classes(self) -> list[int]:
+        return sorted({*self._queues, *(seat.request.size_class for seat in self.running)})
 
-    def _admit(self) -> bool:
-        if not (self.waiting and self._lanes):
-            return False
-        request = self.waiting[0]
-        if len(request.sources) < len(request.tokens) // self._config.chunk_size:
-            return False
+    def _seats_of(self, size: int) -> list[Seat]:
+        return [seat for seat in self.running if seat.request.size_class == size]
+
+    def _assured_seats(self) -> int:
+        """Return how many seats a class can take from much larger ones: half of its share."""
+        return max(1, self._capacity.max_batch_size // (2 * max(1, len(self._classes()))))
+
+    def _ends_a_much_smaller_prompt(self, size: int) -> bool:
+        """Return whether the step so far gives a first token to a call far below class `size`."""
+        return any(
+            seat.request.size_class + _MUCH_SMALLER <= size
+            and seat.computed == len(seat.request.prompt.tokens)
+            for seat in self._starts
+        )
+
+    def _make_room(self) -> None:
+        """Lend the blocks that new tokens need. The largest class's latest gives its own up."""
+        for seat in list(self.running):
+            while seat.missing_blocks and seat in self.running:
+                if (blocks := self.allocator.lend(seat.missing_blocks)) is None:
+                    self._preempt(_last_of(self.running))
+                else:
+                    seat.blocks += blocks
+
+    def _serve(self, size: int, budget: Budget, fair_seats: int | None) -> None:
+        """Spend `budget` on one class: its fair share, or with no `fair_seats` what others left."""
+        seats, is_share = self._seats_of(size), fair_seats is not None
+        for seat in seats:
+            self._advance(seat, budget, may_overdraw=is_share and seat is seats[0])
+        while (
+            budget.tokens > 0
+            and (fair_seats is None or len(seats) < fair_seats)
+            and not any(seat.pending for seat in seats)  # whose blocks the next may want to share
+            and (admitted := self._admit(size, seats, may_preempt=is_share))
+        ):
+            self._advance(admitted, budget, may_overdraw=is_share and not seats)
+            seats.append(admitted)
+
+    def _advance(self, seat: Seat, budget: Budget, may_overdraw: bool) -> None:
+        """Extend a seat's piece. Blocks that it fills are published for others in the same step."""
+        start, is_new = seat.computed, seat not in self._starts
+        if count := budget.spend(
+            start, seat.pending, is_new_piece=is_new, may_overdraw=may_overdraw
+        ):
+            self._starts.setdefault(seat, start)
+            seat.computed += count
+            for block in range(start // seat.block_size, seat.computed // seat.block_size):
+                self.allocator.publish(seat.blocks[block], seat.key(block))
+
+    def _admit(self, size: int, peers: list[Seat], may_preempt: bool) -> Seat | None:
+        """Seat the first of a class's queue beside its `peers`, if there is room."""
+        if size not in self._queues or not (request := self._queues[size][0]).has_sources:
+            return None
         seat = Seat(request, self._config, self._capacity.block_size)
-        shared = self.allocator.find(seat.reusable_keys())
-        # Without a spare block for each of the others, it would soon be pre-empted.
-        blocks = self.allocator.lend(seat.missing_blocks - len(shared), shared, len(self.running))
-        if blocks is None:
-            return False
-        seat.blocks, seat.lane = blocks, heapq.heappop(self._lanes)
-        seat.computed = len(shared) * seat.block_size
+        held = seat.missing_blocks + sum(len(peer.blocks) for peer in peers)
+        is_assured = held <= max(2, _ASSURED_BLOCKS * self._capacity.blocks)
+        earlier = self._short_of_blocks
+        is_its_turn = self._has_room and (earlier is None or request.arrival <= earlier.arrival)
+        if not (is_assured or is_its_turn):
+            return None
+        if not self._lanes and not (may_preempt and self._free_a_seat(size, len(peers))):
+            return None
+        while not self._lend_blocks(seat):
+            larger = [x for x in self.running if x.request.size_class > size]
+            if not (may_preempt and is_assured and larger):
+                if earlier is None or request.arrival < earlier.arrival:
+                    self._short_of_blocks = request
+                return None
+            self._preempt(_last_of(larger))
+        seat.lane = heapq.heappop(self._lanes)
         self.reused_tokens += seat.computed
-        self.waiting.popleft()
+        self.dequeue(request)
         self.running.append(seat)
+        return seat
+
+    def _free_a_seat(self, size: int, held: int) -> bool:
+        """Pre-empt for a class that has `held` too few seats. Similar calls are worth the wait."""
+        sizes = [seat.request.size_class for seat in self.running]
+        larger = Counter(other for other in sizes if other > size + 1)
+        if not larger or held >= self._assured_seats():
+            return False
+        count, richest = max((count, other) for other, count in larger.items())
+        if count <= held:
+            return False
+        self._preempt(self._seats_of(richest)[-1])
         return True
 
-    def _advance(self, seat: Seat, count: int) -> Piece:
-        """The blocks that this fills are published at once, for others in the same step."""
-        piece = seat.advance(count)
-        for block in range(piece.start // seat.block_size, seat.computed // seat.block_size):
-            self.allocator.publish(seat.blocks[block], seat.key(block))
-        return piece
+    def _lend_blocks(self, seat: Seat) -> bool:
+        shared = self.allocator.find(seat.reusable_keys())
+        # Without a spare block for each of the others, one would soon be pre-empted.
+        blocks = self.allocator.lend(seat.missing_blocks - len(shared), shared, len(self.running))
+        if blocks is not None:
+            seat.blocks, seat.computed = blocks, len(shared) * seat.block_size
+        return blocks is not None
 
-    def _preempt_latest(self) -> None:
+    def _preempt(self, seat: Seat) -> None:
         self.preemptions += 1
-        self.waiting.appendleft(self.running[-1].request)
-        self._release(self.running[-1])
+        self._queues.setdefault(seat.request.size_class, deque()).appendleft(seat.request)
+        self._release(seat)
 
     def _release(self, seat: Seat) -> None:
         self.running.remove(seat)
         self.allocator.release(seat.blocks)
         heapq.heappush(self._lanes, seat.lane)
+
+
+def _last_of(seats: list[Seat]) -> Seat:
+    return max(seats, key=lambda seat: (seat.request.size_class, seat.request.arrival))

@@ -22,7 +22,6 @@ class Seat:
     lane: int = -1
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # positions, including those of the step that is being planned
-    _keys: list[bytes] = field(default_factory=list)
     _chunk_in_lane: int | None = None
     _latest_ids: tuple[range, Array] | None = None
 
@@ -44,23 +43,24 @@ class Seat:
     def key(self, block: int) -> bytes:
         """A digest of the tokens up to the block's end, and of the neighbours that they read."""
         request, size = self.request, self.config.chunk_size
-        while len(self._keys) <= block:
-            start = len(self._keys) * self.block_size
+        keys = request.block_keys
+        while len(keys) <= block:
+            start = len(keys) * self.block_size
             end = start + self.block_size
-            digest = hashlib.sha256(self._keys[-1] if self._keys else bytes([request.prompt.reads]))
+            digest = hashlib.sha256(keys[-1] if keys else bytes([request.prompt.reads]))
             digest.update(request.tokens[start:end])
             if request.prompt.reads:
                 digest.update(self._neighbor_ids(range(start // size, end // size)).tobytes())
-            self._keys.append(digest.digest())
-        return self._keys[block]
+            keys.append(digest.digest())
+        return keys[block]
 
-    def advance(self, count: int) -> Piece:
-        """The piece that computes the next `count` positions."""
-        request, start, end = self.request, self.computed, self.computed + count
+    def piece_from(self, start: int) -> Piece:
+        """Return the piece that computes the positions from `start` up to `computed`."""
+        request, end = self.request, self.computed
         prompt_length = len(request.prompt.tokens)
         chunks = chunks_read(start, end, self.config.chunk_size)
         new = [n >= 0 and n != self._chunk_in_lane and bool(request.sources[n]) for n in chunks]
-        self.computed, self._chunk_in_lane = end, chunks[-1]
+        self._chunk_in_lane = chunks[-1]
         return Piece(
             tokens=request.tokens[:end],
             start=start,

@@ -42,6 +42,13 @@ class Prompt:
     reads: bool  # whether retrieval is on
 
 
+def final_length(config: RetroConfig, prompt_tokens: int, new_tokens: int) -> int:
+    """Return the length at which a sequence ends, unless something stops it before."""
+    length = prompt_tokens + new_tokens
+    # The last token is never an input, so it needs no position.
+    return min(length, config.max_length + 1) if config.max_length else length
+
+
 class Request:
     def __init__(
         self,
@@ -52,9 +59,7 @@ class Request:
     ) -> None:
         self.prompt, self.params, self.config = prompt, params, config
         self.tokens = array("q", prompt.tokens)
-        self.max_length = len(self.tokens) + params.max_new_tokens
-        if config.max_length:  # the last token is never an input, so it needs no position
-            self.max_length = min(self.max_length, config.max_length + 1)
+        self.max_length = final_length(config, len(self.tokens), params.max_new_tokens)
         self.random_state: RandomState = params.seed or 0
         if params.seed is None and params.temperature:
             self.random_state = int(torch.randint(2**62, (), device="cpu"))
@@ -64,6 +69,9 @@ class Request:
         self.finish_reason: str | None = None
         self.error: RetroError | None = None
         self.is_cancelled = False
+        # For the scheduler, which keeps these through a pre-emption.
+        self.size_class = self.arrival = 0
+        self.block_keys: list[bytes] = []
 
         self._detokenizer = tokenizer and Detokenizer(tokenizer, self.tokens)
         self._stops = StopStrings(params.stop)
@@ -76,8 +84,13 @@ class Request:
         self._finish_if_full()
 
     @property
+    def has_sources(self) -> bool:
+        """Whether every complete chunk has been given its passages."""
+        return len(self.sources) == len(self.tokens) // self.config.chunk_size
+
+    @property
     def is_finished(self) -> bool:
-        return bool(self.finish_reason or self.error or self.is_cancelled)
+        return bool((self.finish_reason and self.has_sources) or self.error or self.is_cancelled)
 
     def record(self, outcome: Outcome) -> None:
         if not outcome.is_finite:
@@ -99,7 +112,7 @@ class Request:
         ends = outcome.token in own_ends or outcome.token in self.params.stop_ids
         self._finish_if_full()
         if self._detokenizer:
-            is_last = ends or self.is_finished
+            is_last = ends or bool(self.finish_reason)
             text = self._detokenizer.add([] if ends else [outcome.token], is_last)
             self._text.append(self._stops.add(text, is_last))
         if ends or self._stops.found:

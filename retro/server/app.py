@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import anyio
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -33,10 +34,13 @@ def make_app(service: Service, name: str) -> FastAPI:
     for path in _PAGE:
         app.add_route(path, page)
 
+    one_thread = anyio.CapacityLimiter(1)  # a database that has changed takes a while to open
+
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if service.failure:
             raise ApiError(503, str(service.failure))
+        await anyio.to_thread.run_sync(service.database, limiter=one_thread)
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")

@@ -43,7 +43,7 @@ class Metrics(Collector):
         batcher, scheduler = self._batcher, self._batcher.scheduler
         for name, meaning, value in (
             ("running", "Choices in the batch", len(scheduler.running)),
-            ("waiting", "Choices in the queue", len(scheduler.waiting)),
+            ("waiting", "Choices in the queue", scheduler.num_waiting),
             ("blocks", "Of the cache", batcher.capacity.blocks),
             ("free_blocks", "Those that no request holds", scheduler.allocator.free),
         ):

@@ -1,9 +1,11 @@
-"""The bodies of requests. A field that would have no effect is refused."""
+"""The bodies of requests. A demand that the server cannot meet is refused."""
 
 import codecs
+from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     AliasChoices,
     BaseModel,
     BeforeValidator,
@@ -16,23 +18,15 @@ from pydantic import (
 
 from retro.inference.sampling import SamplingParams
 from retro.server.errors import ApiError
+from retro.server.fields import asks_for_nothing
 
 MAX_LOGPROBS = 20
 MAX_PASSAGES = 100
+MAX_QUERY_CHARACTERS = 1 << 14
+MAX_TEXTS = 4096  # messages of a chat, or contexts
+_MAX_FIELDS = 256
 _CHAT_TOKENS = 1024
 
-# Clients send these although they ask for nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    "annotations": [[]],
-    "best_of": [1],
-    "logit_bias": [{}],
-    "response_format": [{"type": "text"}],
-    "store": [False],
-    "suffix": [""],
-    "tool_calls": [[]],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-}
 _EXPECTED = {
     "prompt": "text, a list of token ids, or a list of either",
     "contexts": "a list of passages, each text or a list of token ids",
@@ -46,7 +40,12 @@ Texts = Annotated[list[str | Ids], _fail_fast]
 Prefixes = Annotated[
     list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), _one_or_more
 ]
-Stops = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16), _one_or_more]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=256)]],
+    Field(max_length=16),
+    _one_or_more,
+    AfterValidator(lambda stops: [stop for stop in stops if stop]),
+]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
@@ -56,10 +55,15 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_empty_fields(cls, fields: Any) -> Any:
+    def _without_idle_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {name: x for name, x in fields.items() if x not in [None, *_NEUTRAL.get(name, [])]}
+        if len(fields) > _MAX_FIELDS:  # or each unknown one would get an error
+            raise ValueError(f"it has over {_MAX_FIELDS} fields")
+        asked = {name: x for name, x in fields.items() if not asks_for_nothing(name, fields)}
+        if "prompt" in cls.model_fields and fields.get("prompt", "") is None:
+            asked["prompt"] = ""  # OpenAI's way to start a new document
+        return asked
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -71,7 +75,7 @@ class Body(BaseModel):
         if first["type"] == "extra_forbidden" and "content" not in place:
             raise ApiError(400, f"{'.'.join(place)} is not supported; leave it out", place[0])
         for number, name in enumerate(place, start=1):
-            if name in _EXPECTED:
+            if name in _EXPECTED and first["type"] != "too_long":
                 field = ".".join(place[:number])
                 raise ApiError(400, f"{field} must be {_EXPECTED[name]}", place[0])
         field = ".".join(place) or "the body, which must be a JSON object in UTF-8,"
@@ -79,7 +83,9 @@ class Body(BaseModel):
 
 
 class Search(Body):
-    query: str = Field(validation_alias=AliasChoices("query", "text"))
+    query: str = Field(
+        validation_alias=AliasChoices("query", "text"), max_length=MAX_QUERY_CHARACTERS
+    )
     k: int = Field(5, ge=1, le=MAX_PASSAGES)
     document_prefixes: Prefixes | None = None
 
@@ -89,8 +95,6 @@ class StreamOptions(Body):
 
 
 class Generation(Body):
-    model: str = ""  # any name means the one model that is served
-    user: str = ""  # the caller's own label
     n: int = Field(1, ge=1)
     echo: bool = False
     stream: bool = False
@@ -105,14 +109,34 @@ class Generation(Body):
     ignore_eos: bool = False
     seed: int | None = None
     align: bool | None = None
-    contexts: Annotated[Texts, _one_or_more] | None = None
+    contexts: Annotated[Texts, Field(max_length=MAX_TEXTS), _one_or_more] | None = None
     document_prefixes: Prefixes | None = None
 
-    def _params(self, choice: int, **own: Any) -> SamplingParams:
+    @property
+    @abstractmethod
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens come with each score; None without scores."""
+
+    @property
+    def scores_prompt(self) -> bool:
+        return False
+
+    @abstractmethod
+    def new_tokens(self, room: int) -> int:
+        """Return the most that a choice may have, where the server's limits leave `room`."""
+
+    def params(self, choice: int, new_tokens: int) -> SamplingParams:
         penalties = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
         shared = self.model_dump(include={"temperature", "top_p", "stop", "ignore_eos", *penalties})
         seed = None if self.seed is None else (self.seed + choice) % 2**63
-        return SamplingParams(top_k=max(self.top_k, 0), seed=seed, **shared, **own)
+        return SamplingParams(
+            max_new_tokens=new_tokens,
+            top_k=max(self.top_k, 0),
+            seed=seed,
+            logprobs=self.alternatives,
+            prompt_logprobs=self.alternatives if self.scores_prompt else None,
+            **shared,
+        )
 
 
 class Completions(Generation):
@@ -127,27 +151,31 @@ class Completions(Generation):
         )
         return list(self.prompt) if is_several else [self.prompt]
 
-    def params(self, choice: int, room: int) -> SamplingParams:
-        return self._params(
-            choice,
-            max_new_tokens=self.max_tokens,
-            logprobs=self.logprobs,
-            prompt_logprobs=self.logprobs if self.echo else None,
-        )
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
+
+    def new_tokens(self, room: int) -> int:
+        return self.max_tokens
 
 
 class TextPart(Body):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[TextPart], _fail_fast]
+    content: str | Annotated[list[TextPart], _fail_fast] = ""
+    refusal: str = ""  # what an assistant said in place of content
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
-        text = self.content
+        text = self.content or self.refusal
         return {
             "role": "system" if self.role == "developer" else self.role,
             "content": text if isinstance(text, str) else "\n".join(part.text for part in text),
@@ -156,18 +184,17 @@ class Message(Body):
 
 
 class Chat(Generation):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Top = 0
     align: bool | None = True  # so that a short question retrieves
 
-    def params(self, choice: int, room: int) -> SamplingParams:
-        """`room` is what the cache leaves for new tokens."""
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs or self.top_logprobs else None
+
+    def new_tokens(self, room: int) -> int:
         limits = [x for x in (self.max_tokens, self.max_completion_tokens) if x is not None]
-        return self._params(
-            choice,
-            max_new_tokens=min(limits, default=max(1, min(room, _CHAT_TOKENS))),
-            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
-        )
+        return min(limits, default=max(1, min(room, _CHAT_TOKENS)))

@@ -1,70 +1,111 @@
 """A job's response: one JSON object, or a stream of events."""
 
-import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 
-from starlette.concurrency import run_in_threadpool
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from pydantic_core import to_json
+from starlette.responses import Response, StreamingResponse
 
 from retro.inference.sequence import Completion
-from retro.server.choices import ChatChoice, Choice, Json
+from retro.server.choices import ChatChoice, Json
+from retro.server.chores import T, Work
 from retro.server.errors import ApiError
-from retro.server.protocol import Generation
-from retro.server.service import Job
+from retro.server.intake import Call
+from retro.server.parts import ENTRIES_AT_ONCE, extend, halves, is_divisible, slices
+from retro.server.service import Job, Service
+
+EVENT_BYTES = 64_000  # aiohttp reads no line much longer
+_ENTRY_COST = 32  # as for `Chore`
+_LINE_ENDS = {end.encode(): rb"\u%04x" % ord(end) for end in "\x85\u2028\u2029"}  # to some clients
+
+
+def json_response(value: Json) -> Response:
+    return Response(to_json(value), media_type="application/json")
 
 
 class Reply:
-    def __init__(self, model: str, body: Generation, choices: Sequence[Choice]) -> None:
-        self._body, self._choices = body, choices
+    def __init__(self, model: str, service: Service, job: Job, call: Call) -> None:
+        self._service, self._job, self._call = service, job, call
         prefix, kind = "cmpl", "text_completion"
-        if isinstance(choices[0], ChatChoice):
-            prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * body.stream
+        if isinstance(call.choices[0], ChatChoice):
+            prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * job.streams
         name = f"{prefix}-{uuid.uuid4().hex}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
-    async def of(self, job: Job) -> Response:
-        if self._body.stream:
+    async def response(self) -> Response:
+        if self._job.streams:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._events(job), 200, headers, "text/event-stream")
-        parts = {index: part async for index, part in job.parts()}
-        return await run_in_threadpool(self._whole, parts)
+            return StreamingResponse(self._stream(), 200, headers, "text/event-stream")
+        parts = {index: part async for index, part in self._job.parts()}
+        return await self._formatted(self._whole(parts), parts.values())
 
-    def _whole(self, parts: dict[int, Completion]) -> Response:
-        choices = [choice.format(n, parts[n], False) for n, choice in enumerate(self._choices)]
-        return JSONResponse(self._object(choices) | {"usage": self._usage()})
-
-    async def _events(self, job: Job) -> AsyncIterator[str]:
+    async def _stream(self) -> AsyncIterator[bytes]:
         try:
-            async for index, part in job.parts():
-                is_large = part.prompt_logprobs or len(part.sources) > 1  # as a prompt can be
-                yield (
-                    await run_in_threadpool(self._part, index, part)
-                    if is_large
-                    else self._part(index, part)
-                )
+            async for index, part in self._job.parts():
+                for event in await self._formatted(self._events(index, part), [part]):
+                    yield event
         except ApiError as error:
             yield _event(error.body())
             return
-        if self._body.stream_options.include_usage:
+        if self._call.streams_usage:
             yield _event(self._object([]) | {"usage": self._usage()})
-        yield "data: [DONE]\n\n"
+        yield b"data: [DONE]\n\n"
 
-    def _part(self, index: int, part: Completion) -> str:
-        return _event(self._object([self._choices[index].format(index, part, True)]))
+    async def _formatted(self, work: Work[T], parts: Iterable[Completion]) -> T:
+        """Do `work` here if `parts` are short, and else as a chore, to keep the event loop free."""
+        entries = sum(1 + len(x.prompt_logprobs) + len(x.logprobs) + len(x.sources) for x in parts)
+        if entries > ENTRIES_AT_ONCE:
+            return await self._service.do(self._job, work, _ENTRY_COST * entries)
+        try:
+            while True:
+                next(work)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+    def _whole(self, parts: dict[int, Completion]) -> Work[Response]:
+        choices = []
+        for index, choice in enumerate(self._call.choices):
+            formatted = (choice.format(index, x, streams=False) for x in slices(parts[index]))
+            choices.append(next(formatted))
+            yield None
+            for more in formatted:
+                extend(choices[-1], more)
+                yield None
+        return json_response(self._object(choices) | {"usage": self._usage()})
+
+    def _events(self, index: int, part: Completion) -> Work[list[bytes]]:
+        events: list[bytes] = []
+        for short in slices(part):
+            events += self._fitted(self._call.choices[index].format(index, short, streams=True))
+            yield None
+        return events
+
+    def _fitted(self, choice: Json) -> Iterator[bytes]:
+        """Yield `choice` as one event, or as several if that would be too long."""
+        event = _event(self._object([choice]))
+        if len(event) <= EVENT_BYTES or not is_divisible(choice):
+            yield event
+            return
+        for half in halves(choice):
+            yield from self._fitted(half)
 
     def _object(self, choices: list[Json]) -> Json:
-        """The `sources` at the top are the first choice's."""
+        """Return the object for `choices`. The `sources` at its top are the first choice's."""
         sources = choices[0]["sources"] if choices and not choices[0]["index"] else []
         return {**self._head, "choices": choices, "sources": sources}
 
     def _usage(self) -> Json:
-        prompts = [choice.request.prompt for choice in self._choices[:: self._body.n]]
+        choices = self._call.choices
+        prompts = [choice.request.prompt for choice in choices[:: self._call.n]]
         given = sum(len(prompt.tokens) - prompt.lead for prompt in prompts)
-        new = sum(choice.new_tokens for choice in self._choices)
+        new = sum(choice.new_tokens for choice in choices)
         return {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
 
 
-def _event(value: Json) -> str:
-    return f"data: {json.dumps(value)}\n\n"
+def _event(value: Json) -> bytes:
+    line = to_json(value)
+    for end, escaped in _LINE_ENDS.items():
+        line = line.replace(end, escaped)
+    return b"data: " + line + b"\n\n"

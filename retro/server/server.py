@@ -1,29 +1,43 @@
 """Listening, and ending well."""
 
+import asyncio
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
 from retro.config.serving import ServerConfig
-from retro.errors import RetroError, one_line
+from retro.errors import RetroError, one_line, require
 from retro.inference.batcher import Batcher
 from retro.server.app import make_app
+from retro.server.connections import Connection, Connections, connection_limit
 from retro.server.errors import ApiError
 from retro.server.gate import Gate, is_loopback
+from retro.server.quota import Quota
 from retro.server.service import Service
 
 DRAINING_SECONDS = 30
+_LAST_WORDS_SECONDS = 1  # for dropped calls to be told so
+_LARGEST_BODIES = 32  # as many as may be held at once
+_BACKLOG = 2048
+_ACCEPTED_AT_ONCE = 16  # each has a descriptor before it can be counted
 
 
-def bind(config: ServerConfig) -> socket.socket:
+def bind(config: ServerConfig, api_key: str | None = None) -> socket.socket:
     """Take the port before the model loads. Connections are refused until the server runs."""
     with _claiming(config):
         family, kind, protocol, _, address = socket.getaddrinfo(
             config.host, config.port, type=socket.SOCK_STREAM
         )[0]
+        require(
+            api_key or config.public or is_loopback(str(address[0])),
+            f"with --host {config.host} and no key, anyone who reaches the port could read the "
+            "database; set RETRO_API_KEY, or give --public to allow that",
+        )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
@@ -41,6 +55,16 @@ def _claiming(config: ServerConfig) -> Iterator[None]:
         ) from error
 
 
+class _Http(uvicorn.Server):
+    loop: asyncio.AbstractEventLoop | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.loop = asyncio.get_running_loop()
+        await super().startup(sockets)
+        for listener in sockets or []:  # asyncio has one number for this and for accepts at once
+            listener.listen(_BACKLOG)
+
+
 class Server:
     def __init__(
         self,
@@ -52,27 +76,31 @@ class Server:
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self.is_local = is_loopback(host)
         self._listener, self._service = listener, Service(batcher, config.max_queue)
-        responses = self._service.metrics.responses
+        responses, places = self._service.metrics.responses, self._service.places
+        self._connections = Connections(connection_limit(places))
         gate = Gate(
             make_app(self._service, name),
             api_key,
-            self.is_local,
+            is_loopback(host) and not config.public,
             config.max_body_bytes,
+            Quota(places, _LARGEST_BODIES * config.max_body_bytes, "bytes"),
             lambda status: responses.labels(status).inc(),
         )
         settings = uvicorn.Config(
             gate,
             interface="asgi3",
             lifespan="off",
+            loop="asyncio",
+            http=cast(Any, partial(Connection, self._connections)),
             ws="none",
-            log_level="warning",
+            backlog=_ACCEPTED_AT_ONCE,
+            log_level="error",  # its warnings are about bad requests, which could fill the log
             timeout_graceful_shutdown=DRAINING_SECONDS + 5,
         )
-        self._http = uvicorn.Server(settings)
+        self._http = _Http(settings)
         with _claiming(config):  # another server may have been loading on the same port
-            listener.listen(settings.backlog)
+            listener.listen(_BACKLOG)
 
     def run(self) -> None:
         """Run the engine in this thread, and HTTP in another, until `stop` or an error."""
@@ -80,12 +108,11 @@ class Server:
         http.start()
         try:
             self._service.run()
-        except RetroError as error:
-            self._service.fail(ApiError(500, str(error)))
-            raise
-        except Exception as error:
+        except Exception as error:  # whose message may name paths, and so is not for clients
+            self._drop_open_calls(ApiError(500, "the engine failed; see the server's log"))
+            if isinstance(error, RetroError):
+                raise
             failure = f"the engine failed ({type(error).__name__}: {one_line(error)}); start again"
-            self._service.fail(ApiError(500, failure))
             raise RetroError(failure) from error
         except KeyboardInterrupt:
             self._drop_open_calls()
@@ -102,8 +129,13 @@ class Server:
             deadline.daemon = True
             deadline.start()
 
-    def _drop_open_calls(self) -> None:
-        self._service.fail(ApiError(503, "the server was stopped"))
+    def _drop_open_calls(self, failure: ApiError | None = None) -> None:
+        """Answer them with an error, and then close the connections that still linger."""
+        self._service.fail(failure or ApiError(503, "the server was stopped"))
+        if loop := self._http.loop:
+            with suppress(RuntimeError):  # it has ended already
+                drop = self._connections.drop_all
+                loop.call_soon_threadsafe(loop.call_later, _LAST_WORDS_SECONDS, drop)
 
     def _answer(self) -> None:
         try:

@@ -31,17 +31,24 @@ class Detokenizer:
 
     def add(self, tokens: Iterable[int], is_last: bool = False) -> str:
         """The text that `tokens` complete. The last ones bring out any unfinished character."""
-        self._new += filter(self._tokenizer.has_text, tokens)
-        if not self._new:
+        added = list(filter(self._tokenizer.has_text, tokens))
+        if not (added or is_last):
             return ""
-        decode, joined, old_text = (
-            self._tokenizer.decode_plain,
-            self._old + self._new,
-            self._old_text,
-        )
+        decode, old_text = self._tokenizer.decode_plain, self._old_text
+        joined = self._old + self._new + added
         whole = decode(joined)
-        if whole.endswith(_BROKEN) and not is_last and len(self._new) < _MAX_HELD_TOKENS:
-            return ""
+        if whole.endswith(_BROKEN) and not is_last:
+            if len(added) > 1:  # some decoders spoil all the bytes before an unfinished character
+                return "".join(self.add([token]) for token in added)
+            complete = whole.rstrip(_BROKEN)
+            if complete.startswith(old_text) and complete != old_text:
+                self._old, self._new = joined[-_MAX_OLD_TOKENS:], []
+                self._old_text = decode(self._old).rstrip(_BROKEN)
+                return complete[len(old_text) :]
+            if len(self._new) < _MAX_HELD_TOKENS:
+                self._new += added
+                return ""
+        self._new += added
         alone = decode(self._new)
         # Tokens that decode to nothing alone would leave the next word at the start of a text.
         self._old = self._new if alone else joined[-_MAX_OLD_TOKENS:]

@@ -1,8 +1,11 @@
 """Servers on threads of the test's own process."""
 
+import json
+import socket
 import threading
 import time
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import httpx2 as httpx
 
@@ -15,7 +18,7 @@ from retro.server.server import Server, bind
 @contextmanager
 def serving(model, db=None, api_key=None, **settings):
     config = ServerConfig(port=0, **settings)
-    with bind(config) as listener:
+    with bind(config, api_key) as listener:
         server = Server(open_batcher(model, db, config), config, listener, "my/model", api_key)
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
@@ -39,3 +42,27 @@ def wait_for(url, **wanted):
             return found
         time.sleep(0.02)
     raise AssertionError(found)
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def message(body):
+    """A call for completions, as it goes over the wire."""
+    content = json.dumps(body)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
+    return f"{head}\r\n\r\n{content}".encode()
+
+
+def connect(url, sent):
+    connection = socket.create_connection(("127.0.0.1", urlsplit(url).port), timeout=120)
+    connection.sendall(sent)
+    return connection
+
+
+def status_of(connection):
+    return int(connection.recv(12, socket.MSG_WAITALL)[-3:])

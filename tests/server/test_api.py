@@ -1,5 +1,5 @@
+import itertools
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -8,11 +8,13 @@ import openai
 import pytest
 
 from retro import Engine, SamplingParams
+from retro.config.serving import ServerConfig
 from retro.inference import runner
-from retro.server import gate, routes, server
-from tests.helpers import AIDS
+from retro.inference.launch import open_batcher
+from retro.server import replies, server
+from tests.helpers import AIDS, documents
 from tests.inference.engines import model_for
-from tests.server.servers import client_of, serving, wait_for
+from tests.server.servers import client_of, connect, message, serving, wait_for
 
 PROMPT = "abc def ghij abc de fgh ij a bb cc dd ee"
 QUESTION = [{"role": "user", "content": "abc def"}]
@@ -150,13 +152,13 @@ def test_chat_follows_the_template_and_is_aligned(client, engine, llama):
     [("completions", {"prompt": PROMPT}), ("chat/completions", {"messages": QUESTION})],
 )
 def test_contexts_and_document_prefixes_choose_the_sources(http, route, given):
-    def documents(**fields):
+    def cited(**fields):
         reply = http.post(f"/v1/{route}", json=given | fields | {"max_tokens": 1}).json()
         return {passage["document"] for chunk in reply["sources"] for passage in chunk}
 
-    assert documents(contexts=["abc", [5, 6]]) == {"context 1", "context 2"}
-    assert documents(contexts=[]) == set()
-    assert documents(document_prefixes="07") == {"07.txt"} != documents()
+    assert cited(contexts=["abc", [5, 6]]) == {"context 1", "context 2"}
+    assert cited(contexts=[]) == set()
+    assert cited(document_prefixes="07") == {"07.txt"} != cited()
 
 
 def test_search_gives_the_databases_passages(http, engine):
@@ -183,11 +185,11 @@ def test_a_body_may_be_typed_or_saved_in_any_ordinary_way(http):
     }
     saved = "\ufeff" + json.dumps(clean | idle, indent=2).replace("\n", "\r\n")
     headers = {"Content-Type": "application/x-www-form-urlencoded"}  # as curl -d sends
-    replies = (
+    both = (
         http.post("/v1/completions", json=clean),
         http.post("/v1/completions", content=saved.encode(), headers=headers),
     )
-    assert replies[0].json()["choices"] == replies[1].json()["choices"]
+    assert both[0].json()["choices"] == both[1].json()["choices"]
 
 
 @pytest.mark.parametrize(
@@ -234,16 +236,11 @@ def test_errors_have_openais_shape(http, route, body, status, fragment):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_refuses_and_a_disconnect_frees_everything(url, client, stream):
-    body = json.dumps(ENDLESS | {"n": 6, "stream": stream})
-    head = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-    )
     before = wait_for(url, running=0)["retro_generated_tokens_total"]
-    with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as connection:
-        connection.sendall((head + body).encode())
+    with connect(url, message(ENDLESS | {"n": 6, "stream": stream})):
         wait_for(url, running=4, waiting=2)
         with pytest.raises(openai.RateLimitError):
-            client.completions.create(model="", prompt="a")
+            client.completions.create(model="", prompt="a", n=2)
     after = wait_for(url, running=0, waiting=0, free_blocks=250)["retro_generated_tokens_total"]
     assert after - before < ENDLESS["max_tokens"]
     assert client.completions.create(model="", prompt="a", n=6).usage.prompt_tokens == 1
@@ -256,6 +253,11 @@ def test_without_a_key_only_this_machines_names_are_answered(http, url):
         for x in ("localhost:1", "[::1]", "a.example")
     ]
     assert statuses == [200, 200, 403]
+
+
+def test_a_public_server_answers_to_any_name(engine):
+    with serving(engine.model, public=True) as url, client_of(url) as http:
+        assert http.get("/v1/models", headers={"Host": "a.example"}).status_code == 200
 
 
 def test_a_key_guards_the_api_of_a_bare_model(database):
@@ -280,24 +282,67 @@ def test_a_key_guards_the_api_of_a_bare_model(database):
             right.post("/search", cast_to=object, body={"query": "a"})
 
 
-def test_a_calls_tokens_are_limited_over_all_its_choices(client, monkeypatch):
-    monkeypatch.setattr(routes, "_MAX_CALL_TOKENS", 5000)
-    for asked in (
-        {"prompt": [5] * 2000, "n": 3},
-        {"prompt": ["a"] * 3, "extra_body": {"contexts": [[5] * 2000]}},
-    ):
-        with pytest.raises(openai.BadRequestError, match="over 5,000 tokens"):
-            client.completions.create(model="", **asked)
+def test_the_model_is_listed_with_the_length_that_it_was_trained_for(engine):
+    lengths = {}
+    for cache_tokens in (4096, 32):
+        model = model_for(engine.db, sequence_length=64)
+        with serving(model, cache_tokens=cache_tokens) as url, client_of(url) as http:
+            lengths[cache_tokens] = http.get("/v1/models").json()["data"][0]["max_model_len"]
+    assert lengths == {4096: 64, 32: 32}
 
 
-def test_a_caller_who_stops_reading_is_dropped(url, http, monkeypatch):
-    monkeypatch.setattr(gate, "UNREAD_SECONDS", 1)
-    before = wait_for(url, running=0)["retro_generated_tokens_total"]
-    body = ENDLESS | {"n": 4, "stream": True}
-    monkeypatch.setattr("retro.server.replies._event", lambda _: " " * 2**20)  # fills the socket
-    with http.stream("POST", "/v1/completions", json=body):
-        wait_for(url, running=4)
-        assert wait_for(url, running=0)["retro_generated_tokens_total"] - before < 3900
+def joined(parts):
+    """A streamed choice's fields, each put together."""
+    first, *_, last = parts
+    if isinstance(first, dict):
+        return {name: joined([x[name] for x in parts]) for name in last}
+    return first[:0].join(parts) if isinstance(first, str) else [y for x in parts for y in x]
+
+
+@pytest.mark.parametrize("event_bytes", [64_000, 4000])
+def test_a_long_prompt_is_streamed_in_short_events(http, engine, monkeypatch, event_bytes):
+    monkeypatch.setattr(replies, "EVENT_BYTES", event_bytes)
+    prompt = "".join(document.text for document in documents())[: event_bytes // 12] + "\u2028"
+    asked = {"prompt": prompt, "echo": True, "logprobs": 5, "max_tokens": 2, "temperature": 0}
+    (whole,) = http.post("/v1/completions", json=asked).json()["choices"]
+    lines = http.post("/v1/completions", json=asked | {"stream": True}).text.splitlines()
+    assert max(len(line.encode()) for line in lines) < event_bytes < sum(map(len, lines)) / 5
+    parts = [json.loads(line[6:])["choices"][0] for line in lines if line[6:7] == "{"]
+    assert [x["finish_reason"] for x in parts] == [None] * (len(parts) - 1) + ["length"]
+    for name in ("text", "token_ids", "chunks", "sources"):
+        assert joined([part[name] for part in parts]) == whole[name]
+    scores = joined([part["logprobs"] for part in parts])
+    assert len(scores["tokens"]) == len(engine.tokenizer.encode(prompt)) + 2
+    for name in ("tokens", "text_offset", "token_logprobs"):
+        assert scores[name] == pytest.approx(whole["logprobs"][name], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "prompt", ["Паром уходит в полдень", "フェリーは正午に出る", "a€b€€c€d€€€e"]
+)
+def test_each_chunk_holds_the_characters_that_end_in_it(http, engine, prompt):
+    ids = engine.tokenizer.encode(prompt)
+    reply = http.post("/v1/completions", json={"prompt": ids, "max_tokens": 0}).json()
+    ends = [engine.tokenizer.decode(ids[:n]).rstrip("\ufffd") for n in range(8, len(ids) + 1, 8)]
+    assert list(itertools.accumulate(reply["choices"][0]["chunks"])) == ends
+    assert len(ends) > 2
+
+
+def test_an_engines_failure_is_not_spelt_out_to_clients(engine, monkeypatch):
+    def fail(*_):
+        raise OSError("cannot read /private/weights")
+
+    monkeypatch.setattr(runner, "sample", fail)
+    config = ServerConfig(port=0)
+    with server.bind(config) as listener, ThreadPoolExecutor() as pool:
+        running = server.Server(
+            open_batcher(engine.model, None, config), config, listener, "", None
+        )
+        ended = pool.submit(running.run)
+        with client_of(running.url) as http:
+            reply = http.post("/v1/completions", json={"prompt": [5]})
+    assert (reply.status_code, "private" in reply.text) == (500, False)
+    assert "/private/weights" in str(ended.exception())
 
 
 def test_calls_that_outlast_a_shutdown_get_an_error(engine, monkeypatch):

@@ -71,6 +71,7 @@ def test_text_streams_with_its_passages_and_can_be_compared(page, engine):
     page.get_by_role("button", name="Generate").click()
     assert finished_text(page, "#on") == PROMPT + on.text
 
+    expect(page.locator("#on h2")).to_have_text("With retrieval")
     page.locator("#on .chunk").nth(1).click()
     assert page.locator("#passages h3").all_text_contents() == [x.document for x in on.sources[1]]
     assert page.locator("#passages .text").all_text_contents() == [x.text for x in on.sources[1]]
@@ -96,3 +97,19 @@ def test_a_chat_shows_text_before_it_ends_and_can_be_stopped(page, url, monkeypa
     page.get_by_label("New tokens").fill("70000")
     page.get_by_role("button", name="Generate").click()
     expect(page.get_by_role("alert")).to_contain_text("does not fit the cache")
+
+
+@pytest.mark.parametrize("has_database", [False, True])
+def test_it_says_so_if_nothing_is_retrieved(browser, engine, has_database):
+    model = model_for(engine.db, cross_attention_layers=()) if has_database else engine.model
+    model.tokenizer = engine.tokenizer
+    with serving(model, engine.db if has_database else None) as url, browser.new_page() as page:
+        page.goto(url)
+        expect(page.get_by_text("Nothing is retrieved here")).to_be_visible()
+        expect(page.get_by_label("Retrieval")).to_be_hidden()
+        page.get_by_label("Prompt").fill(PROMPT)
+        page.get_by_label("New tokens").fill("9")
+        page.get_by_role("button", name="Generate").click()
+        assert finished_text(page, "#on").startswith(PROMPT)
+        expect(page.locator("#on h2")).to_have_text("Nothing was retrieved")
+        expect(page.locator("#sources")).to_be_hidden()

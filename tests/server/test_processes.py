@@ -6,6 +6,7 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import httpx2 as httpx
 import openai
@@ -13,6 +14,8 @@ import pytest
 
 from benchmarks.load import serving
 from retro import Engine, SamplingParams
+from retro.config.serving import ServerConfig
+from retro.server.server import bind
 from tests.helpers import run_command
 from tests.ranks import free_port, on_ranks
 from tests.server.servers import client_of, wait_for
@@ -47,13 +50,13 @@ def test_when_a_worker_dies_open_requests_fail_and_the_server_exits(trained, dat
         workers = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
         os.kill(int(workers[1]), signal.SIGKILL)
 
-        with pytest.raises(openai.APIError, match="worker 1 ended by signal 9"):
+        with pytest.raises(openai.APIError, match="the engine failed"):
             list(events)
-        with pytest.raises(openai.InternalServerError, match="worker 1 ended"):
+        with pytest.raises(openai.InternalServerError, match="the engine failed"):
             whole.result()
         assert process.wait(120) == 2
         (line,) = process.stderr.read().splitlines()
-        assert line.startswith("retro: error: tensor-parallel worker 1 ended")
+        assert line.startswith("retro: error: tensor-parallel worker 1 ended by signal 9")
         assert [Path(f"/proc/{pid}").exists() for pid in workers] == [False, False]
 
 
@@ -81,12 +84,12 @@ def serve_and_ask(model, db, port):
         "serve", model, "--db", db, "--port", port, "--precision=32", "--tensor-parallel=2"
     )
     asking.join()
-    return result.status, found
+    return result.status, found, " in fp32 at " in result.stderr
 
 
 def test_under_torchrun_the_first_rank_serves_and_drains_on_a_signal(trained, database, expected):
     results = on_ranks(2, serve_and_ask, trained, database.path, free_port())
-    assert results == [(0, expected), (0, [])]
+    assert results == [(0, expected, True), (0, [], False)]
 
 
 def test_a_taken_port_or_an_empty_key_is_refused(trained, monkeypatch):
@@ -97,3 +100,16 @@ def test_a_taken_port_or_an_empty_key_is_refused(trained, monkeypatch):
         )
         monkeypatch.setenv("RETRO_API_KEY", "")
         run_command("serve", trained, "--port", port).assert_refused("RETRO_API_KEY is empty")
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.1"])
+def test_no_other_machine_is_served_without_a_key_unless_that_is_asked_for(host, monkeypatch):
+    monkeypatch.delenv("RETRO_API_KEY", raising=False)
+    with mock.patch("socket.socket") as made:  # so that nothing really listens there
+        run_command("serve", "no-such-model", "--host", host).assert_refused(
+            "RETRO_API_KEY", "--public"
+        )
+        assert not made.called
+        bind(ServerConfig(host=host, public=True))
+        bind(ServerConfig(host=host), "key")
+        assert made.return_value.bind.call_count == 2

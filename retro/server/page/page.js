@@ -43,17 +43,20 @@ async function* events(response) {
 class Output {
   constructor(section) {
     this.tail = document.createTextNode("");
+    this.text = "";
+    this.chunked = 0; // characters, which a long prompt's chunks may bring before its text does
     this.box = section.querySelector(".text");
     this.box.replaceChildren(this.tail);
     section.hidden = false;
   }
 
   add(text, chunks, sources) {
-    this.tail.data += text;
+    this.text += text;
     chunks.forEach((chunk, number) => {
-      this.tail.deleteData(0, chunk.length);
+      this.chunked += chunk.length;
       this.tail.before(this.span(chunk, sources[number]));
     });
+    this.tail.data = this.text.slice(this.chunked);
   }
 
   span(text, passages) {
@@ -81,6 +84,11 @@ function select(span, passages) {
   );
 }
 
+function showRetrieved(hasPassages) {
+  byId("on").querySelector("h2").textContent = hasPassages ? "With retrieval" : "Nothing was retrieved";
+  byId("sources").hidden = !hasPassages;
+}
+
 let lastAsked = null;
 
 async function generate() {
@@ -101,7 +109,7 @@ async function generate() {
   }
   lastAsked = JSON.stringify(asked);
   if (retrieves) {
-    byId("sources").hidden = false;
+    showRetrieved(false);
     byId("passages").replaceChildren(element("p", "note", "Select a shaded chunk to see what it found."));
   }
   const output = new Output(byId(retrieves ? "on" : "off"));
@@ -113,6 +121,7 @@ async function generate() {
     const response = await call(path, { method: "POST", body, signal: controller.signal });
     for await (const { choices: [choice] } of events(response)) {
       output.add(choice.text ?? choice.delta.content, choice.chunks, choice.sources);
+      if (choice.sources.some((passages) => passages.length)) showRetrieved(true);
     }
   } catch (error) {
     if (!controller.signal.aborted) byId("error").textContent = error.message;
@@ -126,6 +135,8 @@ async function showModel() {
     const { data: [model] } = await (await call("models")).json();
     byId("model").textContent = model.id;
     byId("chat-label").hidden = !model.chat;
+    byId("retrieval-label").hidden = !model.retrieves;
+    byId("no-retrieval").hidden = model.retrieves;
     byId("error").textContent = "";
   } catch (error) {
     byId("error").textContent = error.message;

@@ -1,0 +1,115 @@
+"""How many connections are open, and how long each may take to send a request."""
+
+import asyncio
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import h11
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+REQUEST_SECONDS = 20
+_MOST_CONNECTIONS = 1024  # unless the queue is long
+_FREE_CHUNKS, _BYTES_PER_CHUNK = 1024, 256
+
+
+def connection_limit(places: int) -> int:
+    """Return how many may be open. A quarter of the free descriptors is left for the rest."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(_MOST_CONNECTIONS, 3 * places)
+    if descriptors == resource.RLIM_INFINITY:
+        return wanted
+    return min(wanted, (descriptors - len(os.listdir("/dev/fd"))) * 3 // 4)
+
+
+class Connections:
+    """Past the `limit`, a new one displaces the one that has owed a request the longest."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._open: set[Connection] = set()
+        self._deadlines: dict[Connection, asyncio.TimerHandle] = {}  # the earliest first
+
+    def add(self, connection: "Connection") -> None:
+        self._open.add(connection)
+        self.start_clock(connection)
+        if len(self._open) > self.limit:
+            next(iter(self._deadlines)).drop()
+
+    def remove(self, connection: "Connection") -> None:
+        self._open.discard(connection)
+        self.stop_clock(connection)
+
+    def start_clock(self, connection: "Connection") -> None:
+        self.stop_clock(connection)
+        if connection in self._open:
+            loop = asyncio.get_running_loop()
+            self._deadlines[connection] = loop.call_later(REQUEST_SECONDS, connection.drop)
+
+    def stop_clock(self, connection: "Connection") -> None:
+        if deadline := self._deadlines.pop(connection, None):
+            deadline.cancel()
+
+    def drop_all(self) -> None:
+        for connection in list(self._open):
+            connection.drop()
+
+
+class Connection(H11Protocol):
+    """Each of its requests has it as `request.state.connection`."""
+
+    def __init__(self, connections: Connections, **options: Any) -> None:
+        options["app_state"] = {"connection": self}
+        super().__init__(**options)
+        self.conn = _Parser(h11.SERVER)
+        self._connections, self._calls = connections, 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.remove(self)
+        super().connection_lost(exc)
+
+    def send_400_response(self, msg: str) -> None:
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            super().send_400_response(msg)
+        else:  # it has had its answer, and a second one would put a traceback in the log
+            self.drop()
+
+    def drop(self) -> None:
+        """Close at once, whatever the client has yet to read."""
+        self._connections.remove(self)
+        self.transport.abort()
+
+    @contextmanager
+    def answering(self) -> Iterator[None]:
+        """Stop the client's clock, as it is the server's turn."""
+        self._calls += 1  # the next may begin before this one has unwound
+        self._connections.stop_clock(self)
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._connections.start_clock(self)
+
+
+class _Parser(h11.Connection):
+    """Refuses a body in tiny chunks, as each costs the event loop as much as a large one."""
+
+    _chunks = _bytes = 0
+
+    def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
+        event = super().next_event()
+        if isinstance(event, h11.Request):
+            self._chunks = self._bytes = 0
+        elif isinstance(event, h11.Data):
+            self._chunks += event.chunk_start
+            self._bytes += len(event.data)
+            if self._chunks > _FREE_CHUNKS + self._bytes // _BYTES_PER_CHUNK:
+                raise h11.RemoteProtocolError("too many chunks")
+        return event

@@ -1,0 +1,145 @@
+"""From a call's body to the engine's requests or a search's result, within a call's limits."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from retro.errors import RetroError, require
+from retro.inference.prompts import PromptReader, Text
+from retro.inference.scheduler import size_class
+from retro.inference.sequence import Prompt, final_length
+from retro.server.choices import ChatChoice, Choice, Json, TextChoice, passage_json
+from retro.server.chores import Work
+from retro.server.errors import ApiError
+from retro.server.protocol import Chat, Completions, Search
+from retro.server.quota import Claim
+from retro.server.service import Job, Service
+from retro.tokenizer.chat import ChatEncoder
+
+TEXT_BYTES = 1 << 19  # unless the cache is larger; nothing else runs while a text is tokenized
+_BYTES_PER_TOKEN = 8  # about twice that of real text
+_ALTERNATIVES_PER_TOKEN = 8  # so many take the memory of a token with its share of passages
+_CHOICE_COST, _PASSAGE_COST, _FILTER_COST = 256, 64, 512  # as for `Chore`
+
+
+class Call(NamedTuple):
+    """What a reply needs to know of its call."""
+
+    choices: list[Choice]
+    n: int
+    streams_usage: bool
+
+
+class Intake:
+    """Its methods return work for the engine's thread."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._batcher = service, service.batcher
+        self._tokenizer = tokenizer = service.batcher.reader.tokenizer
+        self.chat_encoder = ChatEncoder(tokenizer) if tokenizer and tokenizer.chat else None
+        self._text_bytes = max(TEXT_BYTES, _BYTES_PER_TOKEN * self._batcher.max_length)
+
+    def search(self, job: Job, content: bytes) -> Work[Json]:
+        body = Search.parse(content)
+        if self._batcher.reader.db is None:
+            raise ApiError(400, "there is no database; start the server with --db")
+        cost = 2 * len(body.query.encode()) + _PASSAGE_COST * body.k  # it is tokenized twice
+        cost += _FILTER_COST * len(body.document_prefixes or [])
+        self._service.admit(job, Claim(("search", cost.bit_length()), 1, 0))
+        yield cost
+        db = self._service.database()
+        assert db is not None
+        # What the client can get wrong fails first, as any later error may name the server's files.
+        prefixes = db.checked_prefixes(body.document_prefixes)
+        db.tokenizer.encode(body.query)
+        try:
+            found = db.search(body.query, body.k, document_prefixes=prefixes)
+        except RetroError as error:
+            raise self._service.outage(error) from None
+        return {"object": "list", "data": [passage_json(passage) for passage in found]}
+
+    def completions(self, job: Job, content: bytes) -> Work[Call]:
+        body = Completions.parse(content)
+        self._check_choices(len(body.prompts) * body.n)
+        for prompt in body.prompts:
+            self._check_length("a prompt", "prompt", [prompt])
+        yield len(content) + _CHOICE_COST * len(body.prompts) * body.n
+        return (yield from self._start(job, body, body.prompts, TextChoice))
+
+    def chat(self, job: Job, content: bytes) -> Work[Call]:
+        body = Chat.parse(content)
+        if self.chat_encoder is None:
+            raise ApiError(400, "this model's tokenizer has no chat template; use /v1/completions")
+        self._check_choices(body.n)
+        messages = [message.for_template() for message in body.messages]
+        self._check_length("the chat", "messages", (text for x in messages for text in x.values()))
+        yield len(content) + _CHOICE_COST * body.n
+        prompt = self.chat_encoder.encode(messages)
+        return (yield from self._start(job, body, [prompt], ChatChoice))
+
+    def _start(
+        self, job: Job, body: Completions | Chat, texts: list[Text], kind: type[Choice]
+    ) -> Work[Call]:
+        """Tokenize a call, admit it, and submit a request for each choice."""
+        prompts, tokens = yield from self._read(body, texts)
+        given = body.n * sum(len(prompt.tokens) for prompt in prompts)
+        new = body.n * sum(self._new_tokens(body, prompt) for prompt in prompts)
+        claim = Claim(size_class(given, new), len(prompts) * body.n, tokens)
+        self._service.admit(job, claim)
+        tokenizer, choices = self._tokenizer, []
+        for text, prompt in zip(texts, prompts, strict=True):
+            spelt = text if isinstance(text, str) else tokenizer.decode(text) if tokenizer else ""
+            for choice in range(body.n):
+                params = body.params(choice, self._new_tokens(body, prompt))
+                request = self._batcher.request(prompt, params)
+                choices.append(kind(request, tokenizer, spelt, body.echo))
+                yield None
+        self._service.start(job, [choice.request for choice in choices], body.stream)
+        return Call(choices, body.n, body.stream_options.include_usage)
+
+    def _read(self, body: Completions | Chat, texts: list[Text]) -> Work[tuple[list[Prompt], int]]:
+        """Return the prompts, and the tokens that the call counts as. Stop once it is too many."""
+        contexts: list[list[int]] | None = None if body.contexts is None else []
+        tokens, prompts = 0, []
+        for context in body.contexts or []:
+            assert contexts is not None
+            self._check_length("a context", "contexts", [context])
+            contexts.append(self._batcher.reader.encode(context, "context"))
+            self._check_tokens(tokens := tokens + len(texts) * len(contexts[-1]))
+            yield None
+        for text in texts:
+            prompt = self._reader().read(text, body.align, contexts, body.document_prefixes)
+            given, new = len(prompt.tokens), self._new_tokens(body, prompt)
+            self._batcher.check_fits(given, new)
+            scored = new + (given if body.scores_prompt else 0)
+            alternatives = scored * ((body.alternatives or 1) - 1) // _ALTERNATIVES_PER_TOKEN
+            self._check_tokens(tokens := tokens + body.n * (given + new + alternatives))
+            prompts.append(prompt)
+            yield None
+        return prompts, tokens
+
+    def _reader(self) -> PromptReader:
+        """Return one whose database cannot vanish, so that its errors are about the call alone."""
+        return dataclasses.replace(self._batcher.reader, db=self._service.database())
+
+    def _new_tokens(self, body: Completions | Chat, prompt: Prompt) -> int:
+        given = len(prompt.tokens)
+        room = min(self._batcher.max_length, self._service.call_tokens // body.n) - given
+        return final_length(self._batcher.config, given, body.new_tokens(room)) - given
+
+    def _check_choices(self, choices: int) -> None:
+        if choices > (most := self._service.places):
+            raise ApiError(
+                400, f"that is {choices:,} choices; ask for at most {most:,} in one call", "n"
+            )
+
+    def _check_length(self, name: str, field: str, texts: Iterable[Text]) -> None:
+        if sum(len(text.encode()) for text in texts if isinstance(text, str)) > self._text_bytes:
+            raise ApiError(400, f"{name} is over {self._text_bytes:,} bytes; shorten it", field)
+
+    def _check_tokens(self, tokens: int) -> None:
+        require(
+            tokens <= self._service.call_tokens,
+            "the prompts, contexts, new tokens and top log-probabilities of all choices come to "
+            f"over {self._service.call_tokens:,} tokens; lower max_tokens or n, or split the call",
+        )
