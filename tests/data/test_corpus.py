@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from retro import RetroError
-from retro.data import records
+from retro.data import finding, records
 from retro.data.corpus import Corpus, standard_library
 from tests.data.corpora import (
     arrow,
@@ -226,18 +226,25 @@ def test_a_document_says_where_it_came_from(tmp_path, monkeypatch):
     ]
 
 
-def test_folders_are_read_to_a_stated_depth(tmp_path):
+@pytest.mark.parametrize("pattern", ["", "**/*.txt"])
+def test_folders_are_read_to_a_stated_depth(tmp_path, monkeypatch, pattern):
+    monkeypatch.setattr(finding, "MAX_FOLDER_DEPTH", 3)
+    write(tmp_path, {"a/a/a/b.txt": "b"})
+    assert dict(Corpus((tmp_path / pattern,))) == {"a/a/a/b.txt": "b"}
+    write(tmp_path, {"a/a/a/a/b.txt": "b"})
+    with pytest.raises(RetroError, match="past the limit of 3 nested folders"):
+        list(Corpus((tmp_path / pattern,)))
+
+
+def test_a_folder_deeper_than_pythons_stack_is_refused(tmp_path):
     folders = [os.path.join(tmp_path, *"a" * depth) for depth in range(1, 1101)]
     for folder in folders:
         os.mkdir(folder)
-    write(tmp_path, {"a/" * 1000 + "b.txt": "b"})
     try:
-        for path in (tmp_path, tmp_path / "**/*.txt", tmp_path / ("a/" * 600 + "**/*.txt")):
+        for path in (tmp_path, tmp_path / "**/*.txt"):
             with pytest.raises(RetroError, match="past the limit of 200 nested folders"):
                 list(Corpus((path,)))
-        assert dict(Corpus((folders[899],))) == {"a/" * 100 + "b.txt": "b"}
     finally:  # shutil.rmtree cannot go this deep
-        os.remove(os.path.join(folders[999], "b.txt"))
         for folder in reversed(folders):
             os.rmdir(folder)
 

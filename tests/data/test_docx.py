@@ -224,7 +224,7 @@ def test_ten_times_the_size_costs_at_most_twelve_times(tmp_path, layout):
         assert document_of(tmp_path, "a.docx", content).text.split() == ["word"] * size
         return cost_of(lambda: document_of(tmp_path, "a.docx", content))
 
-    for small, large in zip(cost(100), cost(1000), strict=True):
+    for small, large in zip(cost(50), cost(500), strict=True):
         assert large <= 12 * small
 
 

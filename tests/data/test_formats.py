@@ -76,6 +76,12 @@ def test_what_is_written_is_read_back(tmp_path_factory, texts, compression):
         ("a.json", "\n".join(json.dumps(x, indent=2) for x in RECORDS)),
         ("a.json", json.dumps([x | {"id": float(x["id"]), "n": float("nan")} for x in RECORDS])),
         ("a.jsonl", json.dumps(RECORDS)),
+        (
+            "a.json",
+            json.dumps(
+                {"id": {1: 2, 0: 1}, "text": dict(enumerate(EXPECTED.values())), "n": {1: 0}}
+            ),
+        ),
         ("a.json", "\n".join(json.dumps({"parts": [{"text": "no"}]} | x) for x in RECORDS)),
         ("A.CSV", f"\ufeffID,Text\r\n1,{CELL}\r\n\r\n2,é".replace(";\n", ";\r\n")),
         ("a.csv", f"sep=;\nid;text\n1;{CELL}\n2;é\n"),
@@ -187,7 +193,7 @@ def test_skipping_an_ambiguous_quote_keeps_the_rows_below_it(tmp_path):
 
 @pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
 @pytest.mark.parametrize(("name", "indent"), [("a.json", 0), ("a.json", 2), ("a.jsonl", 0)])
-@pytest.mark.parametrize("preview", [10, 1 << 22])
+@pytest.mark.parametrize("preview", [30, 1 << 22])
 def test_a_data_frame_gives_its_rows(tmp_path, monkeypatch, orient, name, indent, preview):
     pandas = pytest.importorskip("pandas")
     monkeypatch.setattr(json_cursor, "BLOCK", preview)

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from retro import RetroError
+from retro.data.readers import html
 from tests.data.corpora import cost_of, document_of
 
 INLINE = [
@@ -161,7 +162,9 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_ten_times_the_size_costs_at_most_twelve_times(tmp_path, layout):
+def test_ten_times_the_size_costs_at_most_twelve_times(tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(html, "_MAX_TREE_DEPTH", 50)  # so that both sizes are deep, and quick
+
     def cost(size):
         markup = LAYOUTS[layout](size)
         text = text_of(tmp_path, markup)
@@ -169,5 +172,5 @@ def test_ten_times_the_size_costs_at_most_twelve_times(tmp_path, layout):
         assert len(text) < len(markup)
         return cost_of(lambda: text_of(tmp_path, markup))
 
-    for small, large in zip(cost(520), cost(5200), strict=True):
+    for small, large in zip(cost(100), cost(1000), strict=True):
         assert large <= 12 * small

@@ -49,6 +49,34 @@ def test_an_encrypted_file_is_read_unless_it_needs_a_password(tmp_path, algorith
         document_of(tmp_path, "a.pdf", pdf("One", user_password="user", algorithm=algorithm))
 
 
+def with_forms(content, *forms):
+    """A page whose content may draw the forms /X0, /X1 and so on."""
+    names = b"".join(b"/X%d %d 0 R" % (n, n + 6) for n in range(len(forms)))
+    stream = b"<</Subtype /Form /Resources 4 0 R /Length %d>> stream\n%s\nendstream"
+    objects = [
+        b"<</Type /Catalog /Pages 2 0 R>>",
+        b"<</Type /Pages /Kids [3 0 R] /Count 1>>",
+        b"<</Type /Page /Parent 2 0 R /Resources 4 0 R /Contents 5 0 R>>",
+        b"<</XObject <<%s>> %s" % (names, RESOURCES[2:]),
+        *(stream % (len(x), x) for x in (content, *forms)),
+    ]
+    body = b"".join(b"%d 0 obj %s endobj\n" % x for x in enumerate(objects, start=1))
+    return b"%PDF-1.4\n" + body + b"trailer <</Root 1 0 R>>\nstartxref\n0\n%%EOF"
+
+
+def test_text_in_a_form_is_read_however_many_forms_come_first(tmp_path):
+    content = with_forms(b"/X0 Do " * 9 + b"/X1 Do", b"0 0 m", b"BT /F 9 Tf (Legend) Tj ET")
+    with pypdf.apply_configuration(xform_maximum_invocations_per_extraction=5):
+        assert document_of(tmp_path, "a.pdf", content).text.strip() == "Legend"
+
+
+def test_forms_that_multiply_each_other_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(pdf_reader, "_ALLOWANCE", 0)
+    forms = [b"/X%d Do " % (n + 1) * 10 for n in range(9)]
+    with pytest.raises(RetroError, match="expands past the limit"):
+        document_of(tmp_path, "a.pdf", with_forms(b"/X0 Do", *forms, b"0 0 m"))
+
+
 def test_a_damaged_file_is_named(tmp_path):
     with pytest.raises(RetroError, match=r"a.pdf is a damaged or incomplete PDF file"):
         document_of(tmp_path, "a.pdf", pdf("One")[:200])

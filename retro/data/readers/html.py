@@ -34,6 +34,7 @@ _ENDED_BY = {
     **dict.fromkeys(("dt", "dd"), frozenset({"dt", "dd"})),
     **dict.fromkeys(("rt", "rp"), frozenset({"rt", "rp"})),
 }
+_HEAD_BYTES = 1 << 17  # in which a page may declare its encoding
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _XML_ENCODING = re.compile(rb"""<\?xml[^>]{0,80}encoding=["']([\w.:-]+)""")
 _XML_ONLY = re.compile(r"<!\[CDATA\[(.*?)(?:\]\]>|\Z)|<([\w:-]++)([^<>]*)/>", flags=re.DOTALL)
@@ -61,7 +62,7 @@ def _decoded(content: bytes, encoding: str) -> str:
     if b"\x1b$" not in content:
         with suppress(UnicodeError):
             return content.decode("utf-8-sig")
-    page = turbohtml.parse(content, positions=False)
+    page = turbohtml.parse(content[:_HEAD_BYTES], positions=False)
     declared = page.encoding if page.encoding_confidence == "certain" else None
     if not declared and (declaration := _XML_ENCODING.match(content)):
         with suppress(LookupError):

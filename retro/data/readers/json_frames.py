@@ -35,26 +35,25 @@ def is_numbered(frame: Fields) -> bool:
 
 def _by_column(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
     """Read orient="columns", or a list for each column."""
-    texts = frame[key_of(frame, *names) or ""]
-    if not isinstance(texts, dict | list):
+    texts, columns = frame[key_of(frame, *names) or ""], frame.values()
+    if not _is_nested(texts) or any(type(column) is not type(texts) for column in columns):
         return None
-    labels = _labels(texts)
-    if not all(
-        type(column) is type(texts) and _labels(column) == labels for column in frame.values()
-    ):
+    if any(map(_is_nested, texts if isinstance(texts, list) else texts.values())):
         return None
-    if any(isinstance(texts[label], dict | list) for label in labels):
-        return None
-    return ({name: column[label] for name, column in frame.items()} for label in labels)
+    if isinstance(texts, list) and all(len(column) == len(texts) for column in columns):
+        return (dict(zip(frame, row, strict=True)) for row in zip(*columns, strict=True))
+    if isinstance(texts, dict) and not any(map(texts.keys().isdisjoint, columns)):
+        return ({name: column.get(label) for name, column in frame.items()} for label in texts)
+    return None
 
 
-def _labels(column: Any) -> Any:
-    return column.keys() if isinstance(column, dict) else range(len(column))
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, dict | list)
 
 
 def _has_cell(row: Fields, names: Sequence[str]) -> bool:
     key = key_of(row, *names)
-    return key is not None and not isinstance(row[key], dict | list)
+    return key is not None and not _is_nested(row[key])
 
 
 def _has_numbers_for_keys(value: Fields) -> bool:

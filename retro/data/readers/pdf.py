@@ -4,6 +4,7 @@ import io
 import itertools
 import logging
 import re
+import sys
 import unicodedata
 from contextlib import suppress
 
@@ -21,7 +22,8 @@ from retro.data.source import Source
 from retro.errors import one_line
 
 _ALLOWANCE = 1 << 23
-_OPERATOR_BYTES = 16  # what one drawing operator counts for, each time that it is run
+# What a drawing operator counts for each time that it is run. One that draws a form costs more.
+_OPERATOR_BYTES, _FORM_BYTES = 16, 1024
 # Ligatures, the shaped forms of Arabic letters, and radicals that fonts give for ideographs.
 _GLYPH_FORMS = re.compile("[\u2f00-\u2fdf\ufb00-\ufdff\ufe70-\ufefc]+")
 
@@ -50,9 +52,15 @@ def read(content: bytes, source: Source) -> Extracted:
 
 def _page_text(page: pypdf.PageObject, budget: Budget) -> str:
     """Extract a page's text. Pages and forms can share content, so every use of it counts."""
+
+    def count(operator: bytes, *_: object) -> None:
+        budget.spend(_FORM_BYTES if operator == b"Do" else _OPERATOR_BYTES)
+
     with suppress(AttributeError):  # a page may have no content, or something else in its place
         budget.spend(len(page.get_contents().get_data()))  # type: ignore[union-attr]
-    text = page.extract_text(visitor_operand_before=lambda *_: budget.spend(_OPERATOR_BYTES))
+    # Past its own limit on forms, pypdf would drop the rest of the page's text silently.
+    with pypdf.apply_configuration(xform_maximum_invocations_per_extraction=sys.maxsize):
+        text = page.extract_text(visitor_operand_before=count)
     budget.spend(len(text))
     return _plain(text)
 
