@@ -34,7 +34,11 @@ class Tokenizer(ABC):
         self.pad_id = NO_PAD_ID if pad_id == eos_id else pad_id
 
     @abstractmethod
-    def encode(self, text: str) -> list[int]: ...
+    def encode_lazily(self, text: str) -> Iterable[int]:
+        """Give the ids of `text` a few at a time, as a list would take 40 bytes for each."""
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.encode_lazily(text))
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encode a raw prompt, which may spell special tokens if it is for a Hugging Face model."""

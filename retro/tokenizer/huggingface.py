@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any
 
@@ -52,11 +53,11 @@ class HuggingFaceTokenizer(Tokenizer):
         first, *_ = self._prompt_model.encode("a").ids or [None]
         return None if [first] == self.encode_prompt("a")[:1] else first
 
-    def encode(self, text: str) -> list[int]:
+    def encode_lazily(self, text: str) -> Iterable[int]:
         return encode_in_windows(partial(_ids, self._model), text, _WINDOW)
 
     def encode_prompt(self, text: str) -> list[int]:
-        return encode_in_windows(partial(_ids, self._prompt_model), text, _WINDOW)
+        return list(encode_in_windows(partial(_ids, self._prompt_model), text, _WINDOW))
 
     def new_prompt_model(self) -> Any:
         """Build the `tokenizers.Tokenizer` that transformers reads a prompt with."""

@@ -16,7 +16,7 @@ class IdTokenizer(Tokenizer):
     def of_size(cls, vocab_size: int) -> "IdTokenizer":
         return cls(str(vocab_size).encode(), NO_EOS_ID, NO_PAD_ID)
 
-    def encode(self, text: str) -> list[int]:
+    def encode_lazily(self, text: str) -> list[int]:
         words = text.split()
         require(
             all(w.isdecimal() and len(w) < 10 and int(w) < self.vocab_size for w in words),

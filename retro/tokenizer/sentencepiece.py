@@ -37,7 +37,7 @@ class SentencePieceTokenizer(Tokenizer):
         keeps_spaces = "".join(model.encode("a  ", out_type=str)) == "a" + 2 * SPACE_MARK
         self._can_cut_text = keeps_spaces and model.is_byte(self._mark_ids[0])
 
-    def encode(self, text: str) -> list[int]:
+    def encode_lazily(self, text: str) -> Iterable[int]:
         if not self._can_cut_text:
             return encode_in_windows(self._model.encode, text, _WINDOW)
         ids: list[int] = []

@@ -4,8 +4,9 @@ No cut is safe for every tokenizer: some mark the start of a text, and some text
 So windows overlap, and are joined where both give the same tokens.
 """
 
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 Encode = Callable[[str], list[int]]
@@ -22,15 +23,11 @@ class _Window(NamedTuple):
     ids: list[int]
 
 
-def encode_in_windows(encode: Encode, text: str, size: int) -> list[int]:
-    """Return `encode(text)`, from calls on about `size` characters each."""
+def encode_in_windows(encode: Encode, text: str, size: int) -> Iterable[int]:
+    """Return the ids of `encode(text)`, from calls on about `size` characters each."""
     if len(text) <= size:
         return encode(text)
-    result: list[int] = []
-    shared: dict[int, int] = {}  # one object for each id makes the list a fifth of the size
-    for ids in _joined_windows(encode, text, size):
-        result += map(shared.setdefault, ids, ids)
-    return result
+    return itertools.chain.from_iterable(_joined_windows(encode, text, size))
 
 
 def _joined_windows(encode: Encode, text: str, size: int) -> Iterator[list[int]]:
