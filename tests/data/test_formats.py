@@ -139,6 +139,7 @@ def test_records_without_ids_are_numbered(tmp_path):
         ("a.json", '{"id":{"0":1},"body":{"0":"a"}}', r"\['id', 'body'\] with --text-field"),
         ("a.json", '{"0":{"id":1,"body":"a"}}', r"\['id', 'body'\] with --text-field"),
         ("a.json", '{"columns":["body"],"data":[["a"]]}', r"\['body'\] with --text-field"),
+        ("a.arrow", arrow(RECORDS)[:-20], "a.arrow is a damaged or incomplete Arrow file"),
         ("a.json", '[[1,"a"]]', "without the names of their columns"),
         ("a.json", b'{"text":{"0":"a","1":"\xe9"}}', r"\(record 2\) is not utf-8 text"),
         ("a.json", '{"text": "a", "b": ' + '{"c":' * 99_000, "a.json:1 is nested past the limit"),

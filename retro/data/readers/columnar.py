@@ -57,7 +57,7 @@ def _opened(source: Source, kind: str) -> Iterator[IO[bytes]]:
     with source.open_bytes(seekable=True) as stream:
         try:
             yield stream
-        except (pyarrow.ArrowException, OSError) as error:
+        except (pyarrow.ArrowException, OSError, MemoryError) as error:  # a length may be damaged
             raise source.damaged(kind, error) from None
 
 
