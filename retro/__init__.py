@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from retro.config import RetroConfig
-from retro.errors import RetroError, require_linux
+from retro.errors import RetroError, require_supported_system
 
 if TYPE_CHECKING:
     from retro.inference.engine import Engine
@@ -26,5 +26,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'retro' has no attribute {name!r}")
-    require_linux()
+    require_supported_system()
     return getattr(importlib.import_module(_HOMES[name]), name)

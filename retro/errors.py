@@ -53,12 +53,13 @@ def require_known(names: Iterable[str], known: Iterable[str], prefix: str = "") 
             raise RetroError(f"unknown option {prefix}{name}; {hint}")
 
 
-def require_linux() -> None:
+def require_supported_system() -> None:
     require(
         sys.platform == "linux",
         f"retro runs only on Linux, and this is {sys.platform}; use WSL, a container or a virtual "
         "machine",
     )
+    require(sys.version_info < (3, 14), "retro needs Python 3.11, 3.12 or 3.13; use one of those")
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -13,7 +13,6 @@ import pytest
 
 from retro import Database, RetroError
 from retro.retrieval import building, neighbors
-from retro.retrieval.manifest import Manifest
 from retro.storage import delete, empty_trash, locked
 from retro.training import RetroModule
 from tests.helpers import run_command
@@ -70,7 +69,7 @@ def train_and_stop(*words):
         return run_command(*train_words(*words)).status
 
 
-def test_the_whole_workflow_runs_under_a_server(mount, corpus, trained):
+def test_the_whole_workflow_runs_under_a_server(mount, corpus, trained, tmp_path):
     db, run = mount / "db", mount / "run"
     succeed("prepare", corpus, "--out", db, *SMALL)
     with serving(trained, str(db)) as url, client_of(url) as client:
@@ -91,8 +90,10 @@ def test_the_whole_workflow_runs_under_a_server(mount, corpus, trained):
         train(db, run, "--data", corpus, "--use-current-db", "trainer.max_steps=12")
     succeed("db", "verify", db)
     succeed("convert", run, "--out", mount / "model")
-    succeed("db", "compact", db)
-    assert not Manifest.read(db).unused(db)
+    assert list(db.rglob(".deleted-*"))
+    kept = shutil.copytree(db, tmp_path / "kept", ignore=shutil.ignore_patterns(".fuse*"))
+    succeed("db", "compact", kept)  # as once the readers have ended
+    assert not list(kept.rglob(".deleted-*"))
 
 
 def work_on_own_host(hosts, corpus):

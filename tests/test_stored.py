@@ -72,7 +72,7 @@ def test_a_model_gives_the_same_losses(model, run):
 
 @pytest.mark.parametrize("name", RECORDED["runs"])
 def test_a_run_resumes_with_its_own_command_whatever_the_presets_are(release, monkeypatch, name):
-    monkeypatch.setattr(command, "current_presets", lambda: Path("no presets at all"))
+    monkeypatch.setattr(command, "current_presets", lambda: {"train.yaml": "later: true"})
     one_process = ["parallel.tensor=1", "parallel.pipeline=1"] if name == "split-run" else []
     before = RetroModel.from_pretrained(name)
     result = resume(name, *one_process)

@@ -6,9 +6,8 @@ defaults:
 
 model:
   match_attention: false  # which only continues text
-  # These two give way to a user's model.match_attention=true.
-  match_bias: ${not:${model.match_attention}}
-  shifted_keys: ${not:${model.match_attention}}
+  match_bias: true
+  shifted_keys: true
 
 data:
   neighbor_dropout: 0.0  # or some answers would lack their passages

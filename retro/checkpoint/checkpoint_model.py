@@ -14,7 +14,7 @@ from torch import Tensor
 from retro.checkpoint.model_folder import MODEL_FORMAT, ModelFolder
 from retro.checkpoint.run_folder import RunFolder, RunRecord, checkpoints_in, step_of
 from retro.checkpoint.stored_model import StoredModel
-from retro.checkpoint.training_state import CHECKPOINT_FORMAT, Checkpoint, damage_in
+from retro.checkpoint.training_state import CHECKPOINT_FORMAT, WEIGHT_PREFIX, Checkpoint, damage_in
 from retro.config import RetroConfig
 from retro.errors import RetroError, require
 from retro.parallel.groups import Group
@@ -24,7 +24,6 @@ from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
 log = logging.getLogger(__name__)
 
 Opener = Callable[[str], StoredModel]
-_PREFIX = "model."  # of a weight's name in the Lightning module
 
 
 def open_run(run: RunFolder, open_base: Opener) -> StoredModel:
@@ -54,7 +53,7 @@ def _is_newer_than_model(checkpoint: Path, run: RunFolder) -> bool:
     with suppress(RetroError):  # a damaged checkpoint is not preferred
         stored = Checkpoint(checkpoint)
         name = max(stored.weight_names, key=lambda name: stored.read_whole(name).ndim)
-        for _, saved in ModelFolder.open(run.model).tensors({name.removeprefix(_PREFIX)}):
+        for _, saved in ModelFolder.open(run.model).tensors({name.removeprefix(WEIGHT_PREFIX)}):
             return not torch.equal(saved, stored.read_whole(name).to(saved.dtype))
     return False
 
@@ -93,19 +92,22 @@ class CheckpointModel(StoredModel):
             base = _frozen_base(path, run, open_base, places["init"], settings["--init"])
             length = max(base.config.sequence_length, config.sequence_length)
             config = dataclasses.replace(config, sequence_length=length)
-        tokenizer = _tokenizer_in(run.path, run.model) or (base.tokenizer if base else None)
-        if tokenizer is None and (source := places["db"] or places["init"]):
-            tokenizer = _tokenizer_in(*(x for y in _places(source, run) for x in (y, y / "model")))
+        sources = [x for key in ("db", "init") if places[key] for x in _places(places[key], run)]
+        folders = (x for source in (run.path, *sources) for x in (source, source / "model"))
+        tokenizer, of_base = _tokenizer_in(*folders), base.tokenizer if base else None
+        tokenizer = tokenizer.chatting_like(of_base) if tokenizer else of_base
         return cls(str(path), config, tokenizer, checkpoint, base)
 
     def fingerprint(self) -> str:
         return fingerprint(list(self.checkpoint.files.values()))
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
-        names = dict.fromkeys(key.removeprefix(_PREFIX) for key in self.checkpoint.weight_names)
+        names = dict.fromkeys(
+            key.removeprefix(WEIGHT_PREFIX) for key in self.checkpoint.weight_names
+        )
         for name in names:
             if wanted is None or name in wanted:
-                yield name, self.checkpoint.read_whole(_PREFIX + name)
+                yield name, self.checkpoint.read_whole(WEIGHT_PREFIX + name)
         for name, tensor in self.base.tensors(wanted) if self.base else ():
             if name not in names:
                 yield name, tensor.float()

@@ -7,11 +7,10 @@ from typing import Any
 
 import yaml
 
+from retro.checkpoint.presets import Presets, presets_of_version_1, require_only_settings
 from retro.storage import Format
 
 RUN_FORMAT = Format("run", "run.json", 2, made_by="retro train")
-# Version 1 kept no copy of its presets, so they are kept here. They must never change.
-_PRESETS_OF_VERSION_1 = Path(__file__).with_name("presets_of_version_1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +24,7 @@ class RunRecord:
     init: str | None = None  # `--init` as it was given
     frozen_base: dict[str, str] | None = None  # its `name` and `fingerprint`
     model_step: int | None = None  # at which `model/` was written
+    presets: Presets | None = None  # that its settings are composed from
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord":
@@ -61,10 +61,6 @@ class RunFolder:
         return self.path / "init"
 
     @property
-    def presets(self) -> Path:
-        return self.path / "presets"
-
-    @property
     def settings(self) -> Path:
         return self.path / "config.yaml"
 
@@ -80,11 +76,14 @@ class RunFolder:
         """Whether it has trained something that starting anew would lose."""
         return bool(checkpoints_in(self.checkpoints)) or self.model.exists()
 
-    def presets_to_resume_with(self) -> Path | None:
+    def presets_to_resume_with(self) -> Presets | None:
         """Return the presets that the run began with, or None if there is nothing to resume."""
         if not (RUN_FORMAT.is_in(self.path) and self.has_weights):
             return None
-        return self.presets if self.presets.is_dir() else _PRESETS_OF_VERSION_1
+        presets = RunRecord.read(self.path).presets or presets_of_version_1()
+        with RUN_FORMAT.reading(self.path, yaml.YAMLError):
+            require_only_settings(presets, self.path)
+        return presets
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

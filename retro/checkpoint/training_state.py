@@ -41,6 +41,7 @@ CHECKPOINT_FORMAT = Format(
     oldest=2,
     upgrade="train it one more step with commit 2c2df69",
 )
+WEIGHT_PREFIX = "model."  # of a weight's name in the Lightning module
 _MISSING_OR_MALFORMED = (*PARSE_ERRORS, SafetensorError)
 _STAGING = ".checkpoint"  # starts the name of one that is being written or deleted
 

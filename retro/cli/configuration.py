@@ -1,7 +1,5 @@
 """Composing a run's configuration with Hydra."""
 
-import json
-import operator
 import os
 import re
 import sys
@@ -18,14 +16,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import retro
-from retro.checkpoint.run_folder import RUN_FORMAT
+from retro.checkpoint.presets import Presets, read_presets, write_presets
 from retro.cli.parser import is_override
 from retro.errors import RetroError, one_line, require
+from retro.storage import scratch_folder
 
 # Lightning's arguments and the model's fields need no "+", though no file lists them all.
 # Like every other key, they are checked by name once the configuration is whole.
 _SETTING = re.compile(r"(model|trainer|data|optimizer|parallel|checkpoint|logger)\.\w+=")
-_TENSORBOARD = "pytorch_lightning.loggers.TensorBoardLogger"  # the only class that a preset names
 
 # A run's folder is `out`, whichever file it starts from. Hydra writes only a sweep's index.
 _HYDRA_SETTINGS = (
@@ -41,22 +39,10 @@ class _PastHydra(BaseException):
     """Carries a job's error out, as Hydra prints a line of its own for any `Exception`."""
 
 
-def current_presets() -> Path:
-    """Return `conf/`, which is inside the package in a wheel, and beside it in a checkout."""
+def current_presets() -> Presets:
+    """Read `conf/`, which is inside the package in a wheel, and beside it in a checkout."""
     package = Path(retro.__file__).parent
-    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
-
-
-def require_only_settings(presets: Path) -> None:
-    """Refuse presets that would have Hydra run code, as a run from elsewhere may hold any."""
-    for path in presets.rglob("*.yaml"):
-        with RUN_FORMAT.reading(presets.parent, yaml.YAMLError):
-            text = path.read_text(encoding="utf-8")
-            plain = text + json.dumps(yaml.safe_load(text), default=str)
-        targets = set(re.findall(r'"_target_": ("[^"]*")?', plain)) - {f'"{_TENSORBOARD}"'}
-        require(
-            "hydra" not in plain and not targets, f"{path} is not one of our presets; restore it"
-        )
+    return read_presets((package if (package / "conf").is_dir() else package.parent) / "conf")
 
 
 def quoted(text: object) -> str:
@@ -78,7 +64,7 @@ def run_with_hydra(
     task: Callable[[dict[str, Any]], None],
     overrides: Iterable[str],
     flags: Iterable[str] = (),
-    presets: Path | None = None,
+    presets: Presets | None = None,
 ) -> None:
     """Call `task` with the configuration that is composed from `presets`, once for each job."""
     words = []
@@ -86,9 +72,6 @@ def run_with_hydra(
         require(is_override(word), f"{word} is not an override; write KEY=VALUE, as in model=small")
         words.append("++" + word if _SETTING.match(word) else word)
 
-    OmegaConf.register_new_resolver("not", operator.not_, replace=True)
-
-    @hydra.main(str((presets or current_presets()).absolute()), "train", version_base="1.3")
     def main(config: DictConfig) -> None:
         values: Any = OmegaConf.to_container(config, resolve=True)
         try:
@@ -98,8 +81,9 @@ def run_with_hydra(
 
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, rather than print a page and exit
     try:
-        with command_line([*flags, *_HYDRA_SETTINGS, *words]):
-            main()
+        with scratch_folder() as folder, command_line([*flags, *_HYDRA_SETTINGS, *words]):
+            write_presets(presets or current_presets(), folder)
+            hydra.main(str(folder), "train", version_base="1.3")(main)()
     except _PastHydra as carrier:
         error = carrier.args[0]
         raise error from error.__cause__

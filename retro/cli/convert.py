@@ -39,11 +39,11 @@ def run(arguments: Namespace) -> None:
     with importing():  # PyTorch, which data sets do without
         from retro.convert.hf_model import convert_hugging_face
         from retro.convert.nemo_model import convert_model
-        from retro.model.sources import is_hugging_face
+        from retro.model.sources import is_hugging_face, is_ours
 
-    if is_hugging_face(arguments.source):
+    if is_hugging_face(arguments.source) or is_ours(source):
         flags = ", ".join(map(flag_of, ids))
-        require(not flags, f"a Hugging Face model names its own ids; leave out {flags}")
+        require(not flags, f"{source} names its own ids; leave out {flags}")
         config, parameters = convert_hugging_face(arguments.source, arguments.out, tokenizer)
     else:
         config, parameters = convert_model(source, arguments.out, vocabulary)

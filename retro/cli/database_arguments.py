@@ -19,12 +19,13 @@ def add_prepare(commands: Any) -> None:
 
 
 def add_convert(commands: Any) -> None:
-    summary = "import a Hugging Face or NeMo model, or NeMo's or Megatron's token files"
+    summary = "make a model of a checkpoint, Hugging Face's or NeMo's, or a database of token files"
     parser = add_command(commands, "convert", "convert:run", summary)
     parser.add_argument(
         "source",
         metavar="SOURCE",
-        help="a Hugging Face name or folder, a .nemo archive, or a .bin and .idx's prefix",
+        help="a run or checkpoint, a Hugging Face name or folder, a .nemo archive, or a .bin and "
+        ".idx's prefix",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     add_json(parser)

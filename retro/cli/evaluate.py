@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import tempfile
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from retro.data.pairs import read_pairs
 from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.answers import score_answers
-from retro.evaluation.report import write_report
+from retro.evaluation.report import require_room_for_report, write_report
 from retro.evaluation.scores import Scores, require_text, score
 from retro.evaluation.summary import summarize
 from retro.evaluation.sweeps import Sweeps, plan_sweeps, readings_of
@@ -29,13 +28,12 @@ from retro.parallel.transfers import wait_for_all
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import NeighborTable
 from retro.retrieval.pairs import PairSequences
+from retro.storage import scratch_folder
 
 
 def run(arguments: Namespace) -> None:
-    report = arguments.report
-    require(not (report and report.is_dir()), f"--report {report} is a folder; name a file")
-    for above in report.parents if report else ():
-        require(not above.is_file(), f"--report {report} is inside the file {above}; name another")
+    if arguments.report:
+        require_room_for_report(arguments.report, "--report")
     database = Database.open(arguments.db).pinned() if arguments.db else None
     corpus = corpus_of(arguments.data, arguments)
     pairs = read_pairs(corpus)
@@ -107,14 +105,12 @@ def _score_text(
     ranks: Ranks,
     arguments: Namespace,
 ) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch_folder() as folder:
         if ranks.leads_node:  # and finds what is wrong with the text before others have started
-            require_text(
-                database.join(corpus, Path(folder)) if corpus else database.table("validation")
-            )
+            require_text(database.join(corpus, folder) if corpus else database.table("validation"))
         groups, device = ranks.start()
-        joined = Path(ranks.from_node_leader(folder))
-        own = Path(folder, "searched")  # which each rank fills for itself
+        joined = ranks.from_node_leader(folder)
+        own = folder / "searched"  # which each rank fills for itself
         table = database.open_joined(joined) if corpus else database.current_validation(own)
         sweeps = _sweeps(stored, database, table, own, arguments)
         load = partial(

@@ -8,7 +8,7 @@ import sys
 from retro.cli.output import log_to_stderr
 from retro.cli.parser import parse
 from retro.cli.process import end_with_launcher, forget_lone_rank, importing
-from retro.errors import RetroError, is_out_of_memory, one_line, require_linux
+from retro.errors import RetroError, is_out_of_memory, one_line, require_supported_system
 from retro.terminal import escaped_line
 
 # How gloo and NCCL report that a peer has gone. That rank has said why.
@@ -19,7 +19,7 @@ def main() -> None:
     log_to_stderr()
     try:
         arguments = parse(sys.argv[1:])
-        require_linux()
+        require_supported_system()
         end_with_launcher()
         forget_lone_rank()
         module, function = arguments.handler.split(":")

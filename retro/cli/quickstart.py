@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.cli.configuration import run_with_hydra
 from retro.cli.database import build_database, corpus_of, database_settings
 from retro.cli.generate import describe
@@ -20,10 +21,11 @@ from retro.cli.process import keep_freed_memory, quieten_lightning
 from retro.cli.train import split_settings, train_in_new_process
 from retro.config import RunConfig
 from retro.data.corpus import standard_library
+from retro.data.source import printable
 from retro.data.team import Team
 from retro.errors import require
 from retro.evaluation import tables
-from retro.evaluation.report import write_report
+from retro.evaluation.report import require_room_for_report, write_report
 from retro.evaluation.scores import Scores, score
 from retro.evaluation.summary import summarize
 from retro.inference.engine import Engine
@@ -34,7 +36,7 @@ from retro.model.retro import RetroModel
 from retro.planning.plan import require_fit
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import require_stored_neighbors
-from retro.storage import Format
+from retro.storage import Format, require_replaceable
 from retro.training.metrics import read_metrics
 from retro.training.trainer import make_trainer
 
@@ -42,6 +44,7 @@ log = logging.getLogger(__name__)
 
 REPORT_FORMAT = Format("report", "report.json", 1, made_by="retro quickstart")
 _RUNS = {"retro": [], "baseline": ["model.cross_attention_layers=[]"]}
+_FOLDERS = {"model": "retro", "baseline": "baseline", "database": "db"}
 _SAMPLE = SamplingParams(max_new_tokens=48, temperature=0.6, seed=0)
 _PROMPT_TOKENS = 48
 
@@ -50,6 +53,7 @@ def run(arguments: Namespace) -> None:
     out: Path = arguments.out
     overrides = [word for word in arguments.words if is_override(word)]
     corpus = corpus_of([word for word in arguments.words if not is_override(word)], arguments)
+    _require_room(out)
     quieten_lightning()
     run_with_hydra(partial(_check_settings, arguments), overrides)
 
@@ -71,6 +75,7 @@ def run(arguments: Namespace) -> None:
 
     metrics = {name: read_metrics(out / name / "metrics.csv") for name in _RUNS}
     report |= {
+        "names": {key: printable(str(out / name)) for key, name in _FOLDERS.items()},
         "seconds": seconds,
         "training_seconds": {name: rows[-1]["seconds"] for name, rows in metrics.items()},
         "sample": {"prompt": prompt, **completion.to_dict()},
@@ -86,6 +91,13 @@ def run(arguments: Namespace) -> None:
         f"The report is {out / 'report.html'}",
     ]
     show(arguments.json, REPORT_FORMAT.header | report, "\n" + "\n\n".join(parts))
+
+
+def _require_room(out: Path) -> None:
+    require_room_for_report(out / "report.html", "--out")
+    require_replaceable(out / REPORT_FORMAT.manifest, REPORT_FORMAT.signature, "--out")
+    for name in _RUNS:
+        RUN_FORMAT.require_room(out / name)
 
 
 def _check_settings(arguments: Namespace, values: dict[str, Any]) -> None:

@@ -14,13 +14,13 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
+from retro.checkpoint.presets import Presets
 from retro.checkpoint.run_folder import RunFolder, RunRecord
 from retro.cli.arguments import flag_of, given
 from retro.cli.configuration import (
     command_line,
     current_presets,
     quoted,
-    require_only_settings,
     run_with_hydra,
 )
 from retro.cli.database import corpus_of
@@ -54,7 +54,7 @@ class Job(NamedTuple):
 
     places: dict[str, Any]  # `db`, `out`, `init` and `logger`
     settings: dict[str, Any]  # of a `RunConfig`
-    presets: Path  # that they were composed from
+    presets: Presets  # that they were composed from
 
 
 class _OtherPresetsError(Exception):
@@ -106,7 +106,7 @@ def compose(
         preset = None
     flags = _flags(arguments, "cfg", "resolve", "config_dir", "config_name", "multirun")
 
-    def compose_from(presets: Path) -> None:
+    def compose_from(presets: Presets) -> None:
         def run_job(values: dict[str, Any]) -> None:
             job = Job(*split_settings(values), presets)
             if not arguments.multirun and (own := _presets_of(job.places["out"])) != presets:
@@ -114,7 +114,7 @@ def compose(
             task(arguments, job)
 
         words = [f"++{key}={quoted(path)}" for key, path in places.items()]
-        if preset and (presets / "model" / f"{preset}.yaml").exists():
+        if preset and f"model/{preset}.yaml" in presets:
             words.append(f"model={preset}")
         run_with_hydra(run_job, [*words, *arguments.words], flags, presets)
 
@@ -135,10 +135,8 @@ def superseded(overrides: list[str]) -> list[str]:
     return [word for word in overrides if not _keyed([word]).items() <= last.items()]
 
 
-def _presets_of(out: object) -> Path:
+def _presets_of(out: object) -> Presets:
     own = RunFolder(Path(str(out))).presets_to_resume_with() if out else None
-    if own:
-        require_only_settings(own)
     return own or current_presets()
 
 
@@ -212,7 +210,7 @@ def _with(overrides: Iterable[str], key: str, value: object) -> list[str]:
 def starting_model(places: dict[str, Any]) -> object:
     """Return `init`, or the copy that the run has kept of the checkpoint which it stood for."""
     run = RunFolder(Path(str(places["out"])))
-    has_copy = places["out"] and run.presets_to_resume_with() and run.init.exists()
+    has_copy = places["out"] and run.has_weights and run.init.exists()
     if has_copy and RunRecord.read(run.path).init == str(places["init"]):
         return run.init
     return places["init"]

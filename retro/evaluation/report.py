@@ -8,7 +8,14 @@ import jinja2
 
 from retro.evaluation import chart, passage, tables
 from retro.evaluation.scores import Scores
-from retro.storage import write_text
+from retro.storage import require_replaceable, write_output
+
+_SIGNATURE = "<title>RETRO report</title>"
+
+
+def require_room_for_report(path: Path, option: str) -> None:
+    """Refuse a `path` that holds anything but an earlier report. `option` chose it."""
+    require_replaceable(path, _SIGNATURE, option)
 
 
 def write_report(
@@ -38,5 +45,4 @@ def write_report(
         passages={"helped": helped, "hurt": hurt},
         num_neighbors=scores.config.num_neighbors,
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, page)
+    write_output(path, page, _SIGNATURE, "the report")

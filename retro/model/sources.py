@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from retro.checkpoint.checkpoint_model import CheckpointModel, open_run
+from retro.checkpoint.lightning_model import LightningModel
 from retro.checkpoint.model_folder import MODEL_FORMAT, ModelFolder
 from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder
 from retro.checkpoint.stored_model import StoredModel
@@ -22,7 +23,14 @@ from retro.pretrained.families import Family
 from retro.pretrained.hf_files import HuggingFaceFiles, holds_their_files, open_tensors
 from retro.pretrained.hf_options import family_of, native_config
 from retro.pretrained.hf_weights import HuggingFaceWeights, Readers
-from retro.storage import PARSE_ERRORS, StrPath, file_digest, fingerprint, is_hub_name
+from retro.storage import (
+    PARSE_ERRORS,
+    StrPath,
+    file_digest,
+    fingerprint,
+    is_hub_name,
+    is_our_output,
+)
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 
@@ -37,6 +45,8 @@ def open_model(source: ModelSource) -> StoredModel:
     if is_hugging_face(source):
         return HuggingFaceModel.of_files(HuggingFaceFiles(os.fspath(source)))
     path = Path(source)
+    if path.suffix == ".ckpt" and path.is_file():
+        return LightningModel.open(path)
     if CHECKPOINT_FORMAT.is_in(path):
         return CheckpointModel.open(path, open_model)
     if path.name == "checkpoints" and RUN_FORMAT.is_in(path.parent):
@@ -49,6 +59,12 @@ def open_model(source: ModelSource) -> StoredModel:
 def is_hugging_face(source: StrPath) -> bool:
     path = Path(source)
     return holds_their_files(path) if path.exists() else is_hub_name(source)
+
+
+def is_ours(path: Path) -> bool:
+    """Return whether `path` is a model, a run or a checkpoint that we wrote."""
+    is_in_run = path.name == "checkpoints" and is_our_output(path.parent)
+    return path.suffix == ".ckpt" or is_in_run or is_our_output(path)
 
 
 def with_tokenizer(config: RetroConfig, tokenizer: Tokenizer) -> RetroConfig:

@@ -10,7 +10,7 @@ from typing import Any
 from retro.config.database import NearDuplicates, Retriever
 from retro.data.team import count_cores, in_threads
 from retro.errors import require
-from retro.storage import Format, delete, empty_trash, file_digest, fingerprint, sync
+from retro.storage import Format, delete, empty_trash, file_digest, fingerprint, is_deleted, sync
 from retro.tokenizer import TOKENIZER_FORMAT
 
 DATABASE_FORMAT = Format(
@@ -129,12 +129,13 @@ class Manifest:
     def unused(self, folder: Path) -> set[Path]:
         """Return what earlier revisions have left, and what unfinished edits have written."""
         used = {folder / name for found in self.sets.values() for name in found.folders}
-        return {path for name in EDITED_FOLDERS for path in folder.glob(f"{name}/*")} - used
+        found = (path for name in EDITED_FOLDERS for path in folder.glob(f"{name}/*"))
+        return {path for path in found if not is_deleted(path.name)} - used
 
     def sweep(self, folder: Path) -> None:
         """Delete what no revision will use. Another edit may yet commit the next revision's."""
         delete(*(x for x in self.unused(folder) if _revision_of(x.name) <= self.revision))
-        empty_trash(folder)
+        empty_trash(folder, *(folder / name for name in EDITED_FOLDERS))
 
 
 def _root_of(name: str) -> str:

@@ -25,9 +25,13 @@ def is_vacant(folder: Path) -> bool:
     return all(map(_is_bookkeeping, os.listdir(folder)))
 
 
+def is_deleted(name: str) -> bool:
+    """Return whether `name` is that of something deleted, which waits until it is closed."""
+    return name.startswith((TRASH, *DELETED_WHILE_OPEN))
+
+
 def _is_bookkeeping(name: str) -> bool:
-    is_deleted = name.startswith((TRASH, *DELETED_WHILE_OPEN))
-    return is_deleted or name in (INNER_STAGING, LOCK, "lost+found")
+    return is_deleted(name) or name in (INNER_STAGING, LOCK, "lost+found")
 
 
 def nearest_folder(path: Path) -> Path:

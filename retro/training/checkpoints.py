@@ -2,9 +2,7 @@
 
 import itertools
 import logging
-import math
 import signal
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +28,6 @@ from retro.training.optimizer import holds_state, named_state, parameter_names
 from retro.training.strategy import groups_of, world_of
 
 log = logging.getLogger(__name__)
-
-_HIGHEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still a number
 
 
 class RunCheckpoints(pl.Callback):
@@ -84,11 +80,9 @@ class RunCheckpoints(pl.Callback):
         if must_stop:
             raise StoppedBySignal(128 + (received or signal.SIGTERM))
 
-    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if (loss := trainer.callback_metrics.get("val_loss")) is not None:
-            _require_sane(float(loss), "the validation loss", trainer.global_step)
-
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        assert isinstance(pl_module, RetroModule)
+        pl_module.check_last_step(next(iter(trainer.train_dataloader or ())).inputs)
         self._save(trainer)
 
     def _newest_sound(self, trainer: pl.Trainer) -> Path | None:
@@ -165,13 +159,6 @@ class RunCheckpoints(pl.Callback):
         if trainer.is_global_zero:
             for outdated in checkpoints_in(self.folder)[: -self.config.keep]:
                 delete_checkpoint(outdated)
-
-
-def _require_sane(loss: float, name: str, step: int) -> None:
-    require(
-        loss < _HIGHEST_LOSS,  # which NaN is not
-        f"{name} is {loss:g} at step {step}; train anew with a lower optimizer.lr",
-    )
 
 
 def _own_tensors(trainer: pl.Trainer, module: RetroModule) -> dict[str, torch.Tensor]:

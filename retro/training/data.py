@@ -7,7 +7,7 @@ from typing import Any
 import pytorch_lightning as pl
 
 from retro.config import DataConfig, RetroConfig
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.retrieval.database import Database
 from retro.retrieval.pairs import PairSequences
 from retro.retrieval.sequences import Sequences
@@ -32,7 +32,22 @@ class BatchingDataModule(pl.LightningDataModule):
     def training_sequences(self, model: RetroConfig) -> Sequences | PairSequences:
         raise NotImplementedError
 
+    def use_database(self, database: Database) -> None:
+        self.database = database
+
+    def _agree_on_database(self) -> None:
+        """Take the first rank's state of the database, which may be edited while ranks start."""
+        if self.database is None:
+            return
+        state = self.trainer.strategy.broadcast(self.database.state)
+        if state != self.database.state:
+            same = Database.open(self.database.path).pinned_at(state)
+            if same is None:
+                raise RetroError(f"{self.database.path} changed as the ranks started; start again")
+            self.use_database(same)
+
     def setup(self, stage: str) -> None:
+        self._agree_on_database()
         trainer, module = self.trainer, self.trainer.lightning_module
         assert isinstance(module, RetroModule), "this data module feeds a RetroModule"
         self._group, self._batching = module.data_group, self.config
@@ -109,6 +124,9 @@ class PairsDataModule(BatchingDataModule):
         pairs.require_fit(
             config.sequence_length, "data.sequence_length", "shorten it, or raise that"
         )
+
+    def use_database(self, database: Database) -> None:
+        self.database = self.pairs.database = database
 
     def training_sequences(self, model: RetroConfig) -> PairSequences:
         return self.pairs

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -33,6 +34,7 @@ from retro.parallel.transfers import from_every_rank
 from retro.retrieval.database import Database
 from retro.retrieval.sequences import Condition
 from retro.tokenizer import Tokenizer
+from retro.tokenizer.packing import tokenizer_files, tokenizer_from
 from retro.training.apex import check_apex, fuse_norms
 from retro.training.batches import Inputs, MicroBatch
 from retro.training.compiling import estimated_seconds, repays_compiling
@@ -41,12 +43,12 @@ from retro.training.optimizer import make_optimizer
 from retro.training.pipeline import Pipeline, Stage
 from retro.training.plain_batches import plain_inputs
 from retro.training.strategy import MegatronStrategy, groups_of, settle_buckets, world_of
-from retro.training.tokenizer_state import tokenizer_files, tokenizer_from
 from retro.training.whole_state import make_whole, take_shards
 
 log = logging.getLogger(__name__)
 
 _CONDITION_SUFFIXES = {"retrieval": "", "random": "_random"}  # of a metric's name
+_HIGHEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still a number
 _NO_CONFIG = (
     "model is missing, and no checkpoint records it; give the RetroConfig, as in "
     "RetroModule.load_from_checkpoint(path, model=config)"
@@ -96,6 +98,7 @@ class RetroModule(pl.LightningModule):
         self.minutes = minutes
         self._micro_batches: tuple[int, int] | None = None
         self._pipeline: Pipeline | None = None
+        self._checked_step: int | None = None  # after which a loss was last computed
         self._plain_targets: list[int] = []  # of each of this step's batches that is a dictionary
 
     def bind(
@@ -376,6 +379,7 @@ class RetroModule(pl.LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         metrics = self._mean_losses("val_loss")
+        self._checked_step = self.global_step
         if not self.trainer.sanity_checking:
             publish(self, metrics)
         self.meter.start()
@@ -396,13 +400,25 @@ class RetroModule(pl.LightningModule):
         metrics = {}
         for key, sums in self._validation.items():
             loss, count = all_sum(sums, self.data_group).tolist()
+            metrics[name + key] = mean = loss / max(1, count)
             require(
-                math.isfinite(loss) or self.trainer.state.fn != TrainerFn.FITTING,
-                f"the validation loss is {loss} at step {self.global_step}; train anew with a "
-                "lower optimizer.lr",
+                mean < _HIGHEST_LOSS or self.trainer.state.fn != TrainerFn.FITTING,
+                f"the loss is {mean:g} at step {self.global_step}; train anew with a lower "
+                "optimizer.lr",
             )
-            metrics[name + key] = loss / max(1, count)
         return metrics
+
+    @torch.no_grad()
+    def check_last_step(self, inputs: Inputs) -> None:
+        """Refuse weights that the last step has ruined, which only a further pass can show."""
+        if self._checked_step != self.global_step:
+            batch: dict[Condition, list[Inputs]] = {"retrieval": [inputs]}
+            self._validation = {}
+            self.eval()
+            with self.trainer.precision_plugin.forward_context():
+                self.validation_step(batch)
+            self.train()
+            self._mean_losses("loss")
 
     def predict_step(
         self, batch: Inputs | Tensor, batch_idx: int = 0, dataloader_idx: int = 0

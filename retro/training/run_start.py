@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from retro.checkpoint.checkpoint_model import CheckpointModel
+from retro.checkpoint.lightning_model import LightningModel
 from retro.checkpoint.model_folder import write_model_folder
+from retro.checkpoint.presets import Presets
 from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord, checkpoints_in
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig, RunConfig
@@ -39,7 +40,7 @@ log = logging.getLogger(__name__)
 class RunOrigin:
     """How a run was asked for."""
 
-    presets: Path  # the folder that its settings were composed from
+    presets: Presets  # that its settings were composed from
     init: str | None = None  # `--init` as it was given
     logger: object = None  # the settings of a further logger
     uses_current_db: bool = False  # on resuming, in place of the state that it began with
@@ -76,7 +77,7 @@ class RunStart:
                     self._resume(stored, record, text)
                 elif stored != record:  # and it has nothing to lose
                     RunRecord(settings={}).write(out)
-                    delete(self.run.text, self.run.init, self.run.presets)
+                    delete(self.run.text, self.run.init)
                     self._create(record, text)
             self.run.checkpoints.mkdir(exist_ok=True)
             yield
@@ -99,6 +100,7 @@ class RunStart:
             model=final_config(self.config, initial).to_dict(),
             init=self.origin.init,
             frozen_base=frozen_base,
+            presets=self.origin.presets,
         )
 
     def _create(self, record: RunRecord, text: Spool | None) -> None:
@@ -107,16 +109,13 @@ class RunStart:
             if text:
                 self._join(text, staging.text)
             self.data.training_sequences(self.config.model)  # refuses what cannot be trained on
-            if isinstance(initial := self.initial, CheckpointModel):
+            if isinstance(initial := self.initial, CheckpointModel | LightningModel):
                 weights = initial.tensors(None)
                 write_model_folder(staging.init, initial.config, weights, initial.tokenizer)
             self._describe(staging, record)
 
     def _describe(self, run: RunFolder, record: RunRecord) -> None:
-        """Write the presets and the tokenizer, unless they are there, and then `record`."""
-        if not run.presets.exists():
-            with replacing(run.presets) as copy:
-                _copy_presets(self.origin.presets, copy)
+        """Write the tokenizer, unless it is there, and then `record`."""
         database = self.data.database
         tokenizer = self.initial.tokenizer if self.initial else None
         tokenizer = database.tokenizer.chatting_like(tokenizer) if database else tokenizer
@@ -196,14 +195,6 @@ def final_config(config: RunConfig, initial: StoredModel | None) -> RetroConfig:
     # The base reads as far as it did, so both are scored in the same windows.
     length = max(initial.config.sequence_length, config.model.sequence_length)
     return dataclasses.replace(config.model, sequence_length=length)
-
-
-def _copy_presets(source: Path, target: Path) -> None:
-    """Copy without the permissions, which in a read-only installation would forbid deleting."""
-    for path in source.rglob("*.yaml"):
-        copy = target / path.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
 
 
 def _pairs_fingerprint(data: BatchingDataModule) -> str | None:

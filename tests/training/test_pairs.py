@@ -108,9 +108,12 @@ def tune_under_each(layouts, folder, data, out):
         succeed("train", "--init", folder, *data, *words, *BRIEF, *layout.split())
 
 
+TEXTS = "names", "precision"
+
+
 def score_under(layout, folder, data):
     result = succeed("eval", folder, *data, "--precision", 32, "--json", *layout)
-    return result.stdout and result.json()
+    return result.stdout and {k: v for k, v in result.json().items() if k not in TEXTS}
 
 
 def test_every_layout_gives_the_same(start, tmp_path):
@@ -158,13 +161,13 @@ def test_exact_match_and_f1(answer, reference, expected):
     assert match_and_f1(answer, reference) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("choice", [None, "model=tiny", "model.match_attention=true"])
+@pytest.mark.parametrize("choice", [None, "model=tiny"])
 def test_pairs_get_match_attention_only_if_it_is_asked_for(start, database, tmp_path, choice):
     _, (*_, file) = start
     words = "train", "--db", database.path, "--data", file, *BRIEF, "trainer.max_steps=1"
     said = succeed(*words, "--out", tmp_path, *filter(None, [choice])).stderr
     assert ("answers questions poorly" in said) == bool(choice)
-    assert ("lack their passages" in said) == (choice == "model=tiny")
+    assert ("lack their passages" in said) == bool(choice)
 
 
 def test_a_tuned_model_answers_from_the_database_alone(tmp_path):

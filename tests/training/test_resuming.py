@@ -5,14 +5,15 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
+import pytorch_lightning as pl
 import torch
 import yaml
 
 from retro import Database, Engine, RetroModel
 from retro.cli import train as command
 from retro.tokenizer import load_tokenizer
-from retro.training import RetroModule
-from tests.helpers import ROOT, SMALL_RUN, run_command
+from retro.training import DataConfig, RetroDataModule, RetroModule
+from tests.helpers import SMALL_RUN, edit_json, run_command, small_config
 from tests.retrieval.databases import prose
 from tests.training.runs import assert_same_outcome, curve, train, train_words, weights
 
@@ -85,9 +86,8 @@ def test_a_compacted_database_is_taken_only_by_choice(db, corpus, tmp_path, has_
 
 @pytest.mark.parametrize("names_out_in_a_file", [False, True])
 def test_a_run_keeps_its_presets(run, database, plain, tmp_path, monkeypatch, names_out_in_a_file):
-    later = shutil.copytree(ROOT / "conf", tmp_path / "conf")
-    tiny = later / "model/tiny.yaml"
-    tiny.write_text(tiny.read_text().replace("beta2: 0.99", "beta2: 0.5"))
+    later = command.current_presets()
+    later["model/tiny.yaml"] = later["model/tiny.yaml"].replace("beta2: 0.99", "beta2: 0.5")
     monkeypatch.setattr(command, "current_presets", lambda: later)
     words = list(train_words(database.path, run))
     if names_out_in_a_file:
@@ -103,8 +103,7 @@ def test_a_run_keeps_its_presets(run, database, plain, tmp_path, monkeypatch, na
     "text", ["hydra: {callbacks: {a: {x: 1}}}", '"\\x68ydra": {}', "logger: {_target_: this.Zen}"]
 )
 def test_a_runs_presets_cannot_name_code(run, database, text):
-    with (run / "presets/model/tiny.yaml").open("a") as file:
-        file.write(text)
+    edit_json(run / "run.json", presets=command.current_presets() | {"model/tiny.yaml": text})
     run_command(*train_words(database.path, run)).assert_refused("is not one of our presets")
 
 
@@ -162,3 +161,16 @@ def test_an_unfinished_retrofit_finds_its_frozen_base(llama, llama_database, tmp
     assert RetroModel.from_pretrained(run).config == RetroModel.from_pretrained(model).config
     shutil.rmtree(base)
     run_command("generate", run, "--prompt", "a").assert_refused("frozen weights", base)
+
+
+def test_a_checkpoint_of_a_plain_trainer_is_a_model(database, tmp_path):
+    module, path = RetroModule(small_config(**database.model_settings())), tmp_path / "last.ckpt"
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = pl.Trainer(accelerator="cpu", max_steps=1, limit_val_batches=0, **quiet)
+    trainer.fit(module, RetroDataModule(database, DataConfig(sequence_length=32)))
+    trainer.save_checkpoint(path)
+    torch.testing.assert_close(weights(path), dict(module.model.state_dict()), atol=0, rtol=0)
+    assert run_command("generate", path, "--db", database.path, "--prompt", "a").status == 0
+    assert run_command("convert", path, "--out", tmp_path / "model").status == 0
+    torch.save({"state_dict": mock.sentinel.code}, path)
+    run_command("generate", path, "--prompt", "a").assert_refused("it holds code")

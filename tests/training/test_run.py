@@ -47,7 +47,7 @@ def train_until_killed(train, monkeypatch, out, *overrides):
 
 def test_a_run_holds_what_is_documented(plain, database):
     assert sorted(path.name for path in plain.iterdir()) == [
-        *(".lock", "checkpoints", "config.yaml", "metrics.csv", "model", "presets"),
+        *(".lock", "checkpoints", "config.yaml", "metrics.csv", "model"),
         *("retro_tokenizer.json", "run.json", "tokenizer.model"),
     ]
     assert sorted(path.name for path in (plain / "checkpoints").iterdir()) == [

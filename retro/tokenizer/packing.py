@@ -3,7 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from retro.tokenizer import Tokenizer, open_tokenizer
+from retro.tokenizer.base import Tokenizer
+from retro.tokenizer.loading import open_tokenizer
 
 
 def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
