@@ -5,6 +5,7 @@ import fcntl
 import os
 import shutil
 import signal
+import socket
 import subprocess
 from contextlib import contextmanager
 from unittest import mock
@@ -115,6 +116,18 @@ def test_ranks_do_not_rely_on_what_their_hosts_remember(tmp_path, corpus, databa
         on_ranks(2, train_on_own_host, (a, b), database.path, corpus)
     assert Database.open(disk / "new/db").fingerprint == database.fingerprint
     succeed("generate", disk / "runs/run/checkpoints/step-00000004", "--prompt", "a")
+
+
+def test_files_that_another_host_has_pinned_are_deleted_once_it_is_done(database, tmp_path):
+    db = Database.open(shutil.copytree(database.path, tmp_path / "db"))
+    with mock.patch.object(socket, "gethostname", return_value="another"):
+        pinned = db.pinned()
+    db.remove("00.txt")
+    assert "its old files stay on disk" in run_command("db", "compact", db.path).stderr
+    assert (db.path / "segments/000000/tokens.npy").exists()
+    del pinned
+    db.compact()
+    assert not (db.path / "segments/000000").exists()
 
 
 def test_a_lock_is_on_a_regular_file_that_is_open_for_writing(tmp_path, monkeypatch):

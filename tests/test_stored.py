@@ -102,6 +102,14 @@ def test_a_run_that_an_edit_had_stranded_is_reached(release):
     assert "Resuming from" in resume("run", "--use-current-db").stderr
 
 
+def test_a_run_on_text_is_refused_other_text_but_not_a_page_that_is_read_anew(release):
+    Path("page.html").write_text("<p>The released reader may have found no text here.</p>")
+    Path("notes.txt").write_text("Other text.")
+    resume("text-run", "--data", "notes.txt").assert_refused("--data holds other text")
+    assert resume("text-run", "--data", "page.html").status == 0
+    assert_losses("text-run", "text-run")
+
+
 def test_a_run_whose_model_is_not_its_checkpoints_gives_the_checkpoint(release):
     """As when it was extended, and then stopped."""
     expected = RetroModel.from_pretrained("run").state_dict()

@@ -151,15 +151,12 @@ class DocumentReader:
             )
 
     def _extracted(self, source: Source) -> Extracted | None:
+        if source.suffix == ".pdf" and (remedy := extraction.missing_pdf_reader()):
+            require(not source.is_named, f"cannot read {source}: {remedy}")
+            self._summary.left_out(f"PDF ({remedy})", source.name)
+            return None
         if source.suffix in extraction.READERS:
-            remedy = extraction.missing_parser(source.suffix)
-            if not remedy:
-                return extraction.extract(source)
-            if source.suffix not in extraction.HTML:
-                require(not source.is_named, f"cannot read {source}: {remedy}")
-                self._summary.left_out(f"{source.suffix[1:].upper()} ({remedy})", source.name)
-                return None
-            self._summary.note(f"Read # as HTML source, tags and all ({remedy})", source.name)
+            return extraction.extract(source)
         with source.open_text() as file:
             return Extracted(whole_text(file, str(source)))
 

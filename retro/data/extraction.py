@@ -1,4 +1,4 @@
-"""Which reader a formatted document calls for. They take the `documents` extra."""
+"""Which reader a formatted document calls for."""
 
 import functools
 import importlib
@@ -8,16 +8,14 @@ from retro.data.readers.extracted import Extracted, require_fits
 from retro.data.source import Source
 from retro.errors import RetroError, import_extra
 
-HTML = (".html", ".htm", ".xhtml")
-READERS = {**dict.fromkeys(HTML, "html"), ".pdf": "pdf", ".docx": "docx"}
-_LIBRARIES = {"html": ["turbohtml"], "docx": ["turbohtml"], "pdf": ["pypdf", "cryptography"]}
+READERS = {".html": "html", ".htm": "html", ".xhtml": "html", ".pdf": "pdf", ".docx": "docx"}
 
 
 @functools.cache
-def missing_parser(suffix: str) -> str | None:
-    """Return how to install what reads such files, unless it is installed."""
+def missing_pdf_reader() -> str | None:
+    """Return how to install what reads PDF files, unless it is installed."""
     try:
-        for library in _LIBRARIES[READERS[suffix]]:
+        for library in ("pypdf", "cryptography"):
             import_extra(library, "documents")
     except RetroError as error:
         return str(error)

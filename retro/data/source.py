@@ -67,10 +67,8 @@ class Source:
                     damage = (EOFError, OSError)
                     file = stack.enter_context(bz2.open(file))
                 elif start.startswith(_ZSTD):
-                    if sys.version_info >= (3, 14):
-                        from compression import zstd
-                    else:
-                        from backports import zstd
+                    from backports import zstd
+
                     damage = (EOFError, zstd.ZstdError)
                     file = stack.enter_context(zstd.open(file))
                 self.first_bytes = file.peek(16)[:16]

@@ -27,7 +27,7 @@ from retro.retrieval.neighbors import NeighborTable, open_places
 from retro.retrieval.snapshot import Snapshot
 from retro.retrieval.state import DatabaseState
 from retro.retrieval.verifying import verify
-from retro.storage import StrPath, nearest_folder
+from retro.storage import Lease, StrPath, nearest_folder
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID
 
@@ -54,14 +54,15 @@ class Database:
         self.path = Path(path)
         self._snapshot = snapshot = Snapshot.open(self.path)
         self.tokenizer, self.chunk_size = snapshot.tokenizer, snapshot.manifest.chunk_size
-        self._hides_validation = self._is_pinned = False
+        self._hides_validation = False
+        self._pin: Lease | None = None
 
     @classmethod
     def open(cls, path: StrPath) -> "Database":
         return cls(path)
 
     def _latest(self) -> Snapshot:
-        if not self._is_pinned:
+        if not self._pin:
             self._snapshot = self._snapshot.latest()
         return self._snapshot
 
@@ -185,7 +186,8 @@ class Database:
     def pinned(self) -> "Database":
         """This database as it is now, whatever edits follow."""
         view = copy.copy(self)
-        view._snapshot, view._is_pinned = self._latest(), True
+        view._pin = self._pin or Lease(self._snapshot.folder)
+        view._snapshot = self._latest()
         return view
 
     @property

@@ -21,7 +21,7 @@ from retro.retrieval.name_clashes import refuse_name_clashes
 from retro.retrieval.part import Part
 from retro.retrieval.snapshot import Snapshot
 from retro.retrieval.verifying import require_sound, require_sound_manifest
-from retro.storage import delete, locked
+from retro.storage import delete, is_leased_elsewhere, locked
 
 log = logging.getLogger(__name__)
 
@@ -209,6 +209,12 @@ class Edit:
         old, builder = self.old, self.builder
         erased = sum(len(store.removed) for store in old.stores.values())
         counts = {"erased": erased, "merged": sum(map(self._count_added, old.stores))}
+        if is_leased_elsewhere(old.folder):
+            log.warning(
+                "Another host is training or scoring on %s, so its old files stay on disk; "
+                "compact it again afterwards",
+                old.folder,
+            )
         self._begin("compact")
         if not erased and not old.manifest.has_additions:
             if old.manifest.unused(old.folder):  # a killed edit's, which the next revision sweeps

@@ -10,7 +10,17 @@ from typing import Any
 from retro.config.database import NearDuplicates, Retriever
 from retro.data.team import count_cores, in_threads
 from retro.errors import require
-from retro.storage import Format, delete, empty_trash, file_digest, fingerprint, is_deleted, sync
+from retro.storage import (
+    Format,
+    allow_leases,
+    delete,
+    empty_trash,
+    file_digest,
+    fingerprint,
+    is_deleted,
+    is_leased_elsewhere,
+    sync,
+)
 from retro.tokenizer import TOKENIZER_FORMAT
 
 DATABASE_FORMAT = Format(
@@ -103,6 +113,7 @@ class Manifest:
             sync(made)  # so that a power cut cannot keep the manifest and lose what it names
         complete = dataclasses.replace(self, files=files)
         content = dataclasses.asdict(complete) | {"checksum": complete.content_checksum}
+        allow_leases(folder)
         if self.checksum:  # which is still that of the revision before
             self.require_current(folder)
         DATABASE_FORMAT.write(folder, content)
@@ -134,6 +145,8 @@ class Manifest:
 
     def sweep(self, folder: Path) -> None:
         """Delete what no revision will use. Another edit may yet commit the next revision's."""
+        if is_leased_elsewhere(folder):
+            return
         delete(*(x for x in self.unused(folder) if _revision_of(x.name) <= self.revision))
         empty_trash(folder, *(folder / name for name in EDITED_FOLDERS))
 

@@ -3,6 +3,7 @@
 from retro.storage.deleting import delete, empty_trash, scratch_folder
 from retro.storage.digests import file_digest, fingerprint
 from retro.storage.formats import PARSE_ERRORS, Format, FormatVersionError, is_our_output
+from retro.storage.leases import Lease, allow_leases, is_leased_elsewhere
 from retro.storage.locks import locked
 from retro.storage.overwriting import require_replaceable, require_vacant, write_output
 from retro.storage.paths import (
@@ -29,7 +30,9 @@ __all__ = [
     "PARSE_ERRORS",
     "Format",
     "FormatVersionError",
+    "Lease",
     "StrPath",
+    "allow_leases",
     "cache_folder",
     "delete",
     "empty_trash",
@@ -37,6 +40,7 @@ __all__ = [
     "fingerprint",
     "is_deleted",
     "is_hub_name",
+    "is_leased_elsewhere",
     "is_our_output",
     "is_vacant",
     "locked",

@@ -18,6 +18,8 @@ from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig, RunConfig
 from retro.config.run import default_identity
 from retro.data.corpus import Corpus
+from retro.data.extraction import READERS
+from retro.data.segments import Segment
 from retro.data.spool import Spool, spooled
 from retro.errors import RetroError, require
 from retro.retrieval.state import DatabaseState
@@ -133,7 +135,10 @@ class RunStart:
         if self.initial and self.initial.name == str(run.init):  # a copy has another fingerprint
             settings = record.settings | {"--init": stored.settings["--init"]}
             record = dataclasses.replace(record, settings=settings, frozen_base=stored.frozen_base)
-        if changed := _first_change(stored.settings, record.settings):
+        began_with = stored.settings
+        if text and stored.presets is None and _differs_only_by_extraction(text, run):
+            began_with = began_with | {"--data": text.fingerprint}  # and goes on with its own copy
+        if changed := _first_change(began_with, record.settings):
             raise RetroError(
                 f"cannot resume {run.path}: {changed}; restore it, or give another --out, and "
                 f"--init {run.path} to go on from its weights"
@@ -195,6 +200,15 @@ def final_config(config: RunConfig, initial: StoredModel | None) -> RetroConfig:
     # The base reads as far as it did, so both are scored in the same windows.
     length = max(initial.config.sequence_length, config.model.sequence_length)
     return dataclasses.replace(config.model, sequence_length=length)
+
+
+def _differs_only_by_extraction(text: Spool, run: RunFolder) -> bool:
+    """Return whether `text` is the run's but for HTML, DOCX and PDF, which 0.1.0 read otherwise."""
+    segments = map(Segment, run.text.glob("segments/[0-9]*"))
+    old = {pair for x in segments for pair in zip(x.ids, x.digests.tolist(), strict=True)}
+    new = set(zip(text.ids(), text.digests.tolist(), strict=True))
+    suffixes = (Path(name.lower()).suffixes for name, _ in old ^ new)
+    return bool(old) and all(READERS.keys() & found for found in suffixes)
 
 
 def _pairs_fingerprint(data: BatchingDataModule) -> str | None:

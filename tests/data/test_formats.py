@@ -161,11 +161,10 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
 
 def test_without_the_extra_the_summary_says_how_to_install_it(tmp_path, monkeypatch):
     summary = summary_of(monkeypatch)
-    monkeypatch.setattr(extraction, "missing_parser", extraction.missing_parser.__wrapped__)
-    for module in ("turbohtml", "pypdf"):
-        monkeypatch.setitem(sys.modules, module, None)
-    assert read(tmp_path, {"a.html": "<p>a</p>", "b.pdf": "%PDF"}) == {"a.html": "<p>a</p>"}
-    assert ["pip install '.[documents]'" in line for line in summary] == [True, True]
+    monkeypatch.setattr(extraction, "missing_pdf_reader", extraction.missing_pdf_reader.__wrapped__)
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    assert read(tmp_path, {"a.html": "<p>a</p>", "b.pdf": "%PDF"}) == {"a.html": "a"}
+    assert ["pip install '.[documents]'" in line for line in summary] == [True]
     with pytest.raises(RetroError, match=r"cannot read .*b\.pdf.*\[documents\]"):
         read_named(tmp_path, "b.pdf", "%PDF")
 

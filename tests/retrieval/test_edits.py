@@ -28,6 +28,7 @@ from tests.retrieval.databases import (
 )
 from tests.server.servers import client_of, serving
 
+UNLISTED = {"database.json", ".lock", ".leases"}
 SECRET = "jjj iii hhh ggg fff eee ddd ccc bbb aaa jihg fedc"
 
 
@@ -222,7 +223,7 @@ def test_the_commands_edit_and_a_model_trains_on_the_result(copy, tmp_path):
     assert scores["documents"] == copy.info()["validation"]["documents"]
     assert run_command("db", "compact", copy.path, "--json").json()["erased"] == 3
     checked = run_command("db", "verify", copy.path, "--json").json()
-    assert checked["files"] == len(files_in(copy.path).keys() - {"database.json", ".lock"})
+    assert checked["files"] == len(files_in(copy.path).keys() - UNLISTED)
 
 
 def test_a_refused_edit_changes_nothing(copy, tmp_path):
@@ -240,7 +241,7 @@ def test_a_refused_edit_changes_nothing(copy, tmp_path):
 def test_verify_names_any_changed_or_missing_file(copy):
     copy.add({"new": SECRET})
     for name, data in files_in(copy.path).items():
-        if name not in ("database.json", ".lock"):
+        if name not in UNLISTED:
             (copy.path / name).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
             run_command("db", "verify", copy.path).assert_refused(f"{name} has changed")
             (copy.path / name).write_bytes(data)
