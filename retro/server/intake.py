@@ -99,14 +99,13 @@ class Intake:
 
     def _read(self, body: Completions | Chat, texts: list[Text]) -> Work[tuple[list[Prompt], int]]:
         """Return the prompts, and the tokens that the call counts as. Stop once it is too many."""
-        contexts: list[list[int]] | None = None if body.contexts is None else []
-        tokens, prompts = 0, []
+        tokens, prompts, encoded = 0, [], []
         for context in body.contexts or []:
-            assert contexts is not None
             self._check_length("a context", "contexts", [context])
-            contexts.append(self._batcher.reader.encode(context, "context"))
-            self._check_tokens(tokens := tokens + len(texts) * len(contexts[-1]))
+            encoded.append(self._batcher.reader.encode(context, "context"))
+            self._check_tokens(tokens := tokens + len(texts) * len(encoded[-1]))
             yield None
+        contexts = None if body.contexts is None else encoded
         for text in texts:
             prompt = self._reader().read(text, body.align, contexts, body.document_prefixes)
             given, new = len(prompt.tokens), self._new_tokens(body, prompt)
