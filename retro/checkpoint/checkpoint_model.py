@@ -91,7 +91,9 @@ class CheckpointModel(StoredModel):
         if settings.get("optimizer.base_lr") == 0 and places["init"]:
             base = _frozen_base(path, run, open_base, places["init"], settings["--init"])
             length = max(base.config.sequence_length, config.sequence_length)
-            config = dataclasses.replace(config, sequence_length=length)
+            config = dataclasses.replace(
+                config, sequence_length=length, context_length=base.config.context_length
+            )
         sources = [x for key in ("db", "init") if places[key] for x in _places(places[key], run)]
         folders = (x for source in (run.path, *sources) for x in (source, source / "model"))
         tokenizer, of_base = _tokenizer_in(*folders), base.tokenizer if base else None

@@ -52,8 +52,8 @@ def run(arguments: Namespace) -> None:
     if Group.world().rank:
         return
     config = engine.model.config
-    if len(completion.sources) * config.chunk_size > config.sequence_length:
-        log.warning("This is longer than the model's sequence_length of %d", config.sequence_length)
+    if len(completion.sources) * config.chunk_size > config.trained_length:
+        log.warning("The model was trained on shorter texts, of %d tokens", config.trained_length)
     precision = engine.model.precision
     if not arguments.json:
         log.info("Precision: %s", precision)  # beside the text, which may be piped on

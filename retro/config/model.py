@@ -32,6 +32,7 @@ class RetroConfig(Settings):
     stop_ids: tuple[int, ...] = ()
     eos_separates_documents: bool = True
     sequence_length: int = 2048  # of training, and so of the windows that evaluation scores
+    context_length: int | None = None  # that an imported model was made for
 
     # Decoder
     hidden_size: int = 256
@@ -102,7 +103,7 @@ class RetroConfig(Settings):
         sizes = (name for name in vars(self) if name.endswith(("size", "heads", "groups")))
         self._check_at_least(1, *(name for name in sizes if name not in may_be_zero))
         self._check_at_least(1, "num_layers", "num_neighbors", "sequence_length", "rotary_base")
-        self._check_at_least(1, "attention_window")
+        self._check_at_least(1, "attention_window", "context_length")
         self._check_at_least(0, *may_be_zero, "bos_id", "neighbor_ranks")
         self._check("bos_id", (self.bos_id or 0) < self.vocab_size, "below model.vocab_size")
         self._check_fraction("dropout", "attention_dropout")
@@ -204,6 +205,11 @@ class RetroConfig(Settings):
     def max_length(self) -> int | None:
         """Of an input, if there is a limit."""
         return min(filter(None, (self.learned_positions, self.attention_window)), default=None)
+
+    @property
+    def trained_length(self) -> int:
+        """The longest text that the model has been trained on, here or before it was imported."""
+        return max(self.sequence_length, self.context_length or 0)
 
     @property
     def kv_heads(self) -> int:

@@ -13,7 +13,8 @@ from retro.errors import require, require_known
 
 # These change how a step is computed, and of its result only rounding and dropout masks.
 _FREE_ON_RESUME = {
-    *("model.activation_checkpointing", "model.original_dtype", "optimizer.apex"),
+    *("model.activation_checkpointing", "optimizer.apex"),
+    *("model.context_length", "model.original_dtype"),
     *("data.micro_batch_size", "data.num_workers"),
 }
 # These may differ from those of the model that training starts from.

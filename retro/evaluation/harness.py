@@ -29,8 +29,7 @@ from retro.evaluation.windows import sliding_windows
 from retro.inference.engine import Engine
 from retro.inference.sampling import SamplingParams
 from retro.model.loading import load_for_inference
-from retro.model.sources import HuggingFaceModel, ModelSource, open_model
-from retro.pretrained.hf_files import HuggingFaceFiles
+from retro.model.sources import ModelSource, open_model
 from retro.progress import progress
 from retro.retrieval.database import Database, Passage
 from retro.retrieval.prompts import aligned, begun, begun_again
@@ -84,7 +83,7 @@ class RetroLM(TemplateLM):
         self.tokenizer: Any = self._find_tokenizer(stored, tokenizer)
         self.align = align and self.db is not None
         self._unit = stored.config.chunk_size if self.db else 1
-        self._set_windows(_own_length(pretrained, stored), max_length, stride)
+        self._set_windows(stored.config.trained_length, max_length, stride)
         self._own_text = OwnTextHits(stored.config.chunk_size)
         self.model = load_for_inference(stored, precision, device=place)
         self.model.tokenizer, self._device = self.tokenizer, self.model.device
@@ -284,15 +283,6 @@ class RetroLM(TemplateLM):
         self._own_text.add(sources)
         if any(sources):
             log.warning(self._own_text.warning())
-
-
-def _own_length(source: Any, stored: StoredModel) -> int:
-    """Return the longest text that a model was made for."""
-    config = stored.config
-    if not isinstance(stored, HuggingFaceModel):
-        return config.sequence_length
-    theirs = HuggingFaceFiles(stored.name).config() if stored.files else source.config
-    return min(filter(None, (theirs.max_position_embeddings, config.max_length)))
 
 
 if __name__ == "__main__":

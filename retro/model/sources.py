@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Container, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ from retro.storage import (
 )
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
+from retro.tokenizer.repository import HubError
 
 ModelSource = StrPath | nn.Module | StoredModel
 
@@ -95,10 +96,7 @@ class HuggingFaceModel(StoredModel):
             hasattr(getattr(model, "config", None), "model_type"),
             f"a {name} is not a transformers model; give one, or a name or folder",
         )
-        tokenizer = None
-        if (origin := model.config.name_or_path) and is_hugging_face(origin):
-            with suppress(RetroError):
-                tokenizer = HuggingFaceFiles(origin).tokenizer()
+        tokenizer = _tokenizer_at(model.config.name_or_path)
         with _reading(name):
             family = family_of(model.config.model_type)
             generation = getattr(model, "generation_config", None)
@@ -136,6 +134,16 @@ class HuggingFaceModel(StoredModel):
 
     def reading(self) -> AbstractContextManager[None]:
         return _reading(self.name)
+
+
+def _tokenizer_at(origin: str) -> HuggingFaceTokenizer | None:
+    """Return the tokenizer at a model object's `origin`, which may be gone or have none."""
+    try:
+        return HuggingFaceFiles(origin).tokenizer() if origin and is_hugging_face(origin) else None
+    except HubError:
+        raise
+    except RetroError:
+        return None
 
 
 @contextmanager

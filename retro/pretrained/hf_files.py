@@ -17,9 +17,8 @@ from retro.pretrained.hf_weights import Readers
 from retro.storage import PARSE_ERRORS
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.published import published_tokenizer
-from retro.tokenizer.repository import Repository
+from retro.tokenizer.repository import CONFIG, Repository
 
-_CONFIG = "config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -27,17 +26,17 @@ class HuggingFaceFiles(Repository):
     """The parts of one model."""
 
     def config(self) -> Any:
-        path = self.find(_CONFIG)
+        path = self.find(CONFIG)
         if path is None and not self.is_folder:
-            raise self.unavailable("no connection" if self.trusts_cache else f"no {_CONFIG}")
+            raise self.unavailable("no connection" if self.trusts_cache else f"no {CONFIG}")
         if path is None:
-            raise RetroError(f"{_CONFIG} is missing; give a whole model, with any adapter merged")
+            raise RetroError(f"{CONFIG} is missing; give a whole model, with any adapter merged")
         family_of(json.loads(path.read_bytes()).get("model_type"))
         transformers = import_extra("transformers", "hf")
         try:
             return transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
         except Exception as error:  # its validators have classes of their own
-            raise RetroError(f"{_CONFIG} is not valid ({one_line(error)}); correct it") from error
+            raise RetroError(f"{CONFIG} is not valid ({one_line(error)}); correct it") from error
 
     def generation_eos(self) -> Any:
         path = self.find("generation_config.json")
@@ -62,7 +61,7 @@ class HuggingFaceFiles(Repository):
 def holds_their_files(folder: Path) -> bool:
     """Even if its config is damaged or missing."""
     with suppress(*PARSE_ERRORS):
-        return "model_type" in json.loads((folder / _CONFIG).read_bytes())
+        return "model_type" in json.loads((folder / CONFIG).read_bytes())
     return any(
         (folder / f"{x}_config.json").exists() for x in ("tokenizer", "generation", "adapter")
     )

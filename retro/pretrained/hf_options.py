@@ -60,6 +60,7 @@ def native_config(theirs: Any, generation_eos: int | list[int] | None) -> RetroC
         stop_ids=tuple(ends[1:]),
         eos_separates_documents=False,
         sequence_length=min(length, _LONGEST_DEFAULT_SEQUENCE),
+        context_length=length,
         cross_attention_layers=(),
     )
 

@@ -41,13 +41,12 @@ class Routes:
         if name != self._name:
             raise ApiError(404, f"there is no such model; this one is {self._name}", "model")
         batcher, config = self._service.batcher, self._service.batcher.config
-        lengths = config.sequence_length, config.max_length, batcher.max_length
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "retro",
-            "max_model_len": min(filter(None, lengths)),
+            "max_model_len": min(config.trained_length, batcher.max_length),
             "sequence_length": config.sequence_length,
             "chat": self._intake.chat_encoder is not None,
             "retrieves": config.retrieves and batcher.reader.db is not None,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from retro.errors import RetroError, import_extra
 
+CONFIG = "config.json"
 # By name, as the hub's client has changed its HTTP library between releases.
 _NO_CONNECTION = ("OfflineModeIsEnabled", "ConnectError", "ConnectTimeout")
 
@@ -65,7 +66,10 @@ class Repository:
         except hub.errors.CachedRepoTreeNotFoundError:
             return None
 
-    def _failure(self, file: str, cause: BaseException) -> HubError:
+    def _failure(self, file: str, cause: BaseException) -> RetroError:
+        is_denied = _status(cause) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        if is_denied and file == CONFIG:  # which is asked for first, so the name may be a typo
+            return self.unavailable(f"{file}: {_reason(cause)}")
         return HubError(
             f"{self.name} needs {file}, which could not be fetched from Hugging Face "
             f"({_reason(cause)}); check your access and the connection, and try again"

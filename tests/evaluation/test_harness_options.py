@@ -13,7 +13,7 @@ from retro import RetroError
 from retro.evaluation.harness import RetroLM
 from retro.evaluation.harness_options import sampling_of
 from retro.inference.sampling import SamplingParams
-from tests.helpers import documents
+from tests.helpers import documents, run_command
 from tests.hugging_face import save_with_tokenizer, tiny_model
 from tests.retrieval.databases import prose
 
@@ -74,10 +74,11 @@ def test_requests_that_retrieve_their_own_text_are_counted(trained, database, wa
 
 
 def test_the_default_length_is_the_models_own(trained, tmp_path):
-    folder = save_with_tokenizer(tmp_path, max_position_embeddings=8192)
+    folder = save_with_tokenizer(tmp_path / "theirs", max_position_embeddings=8192)
     windowed = tiny_model("mistral", max_position_embeddings=8192, sliding_window=4096)
-    models = RetroLM(folder), RetroLM(windowed, tokenizer=folder), RetroLM(trained)
-    assert [model.max_length for model in models] == [8192, 4096, 32]
+    run_command("convert", folder, "--out", ours := tmp_path / "ours")
+    models = RetroLM(folder), RetroLM(ours), RetroLM(windowed, tokenizer=folder), RetroLM(trained)
+    assert [model.max_length for model in models] == [8192, 8192, 4096, 32]
 
 
 def test_only_a_cut_prompt_is_warned_of(trained, database, warnings):

@@ -203,7 +203,7 @@ NEEDS = {
 }
 # These decide the inputs or the memory, and are tested with the engine, the scores and above.
 TESTED_ELSEWHERE = {"chunk_size", "num_neighbors", "sequence_length", "activation_checkpointing"}
-TESTED_ELSEWHERE |= {"bos_id", "stop_ids", "attention_window"}
+TESTED_ELSEWHERE |= {"bos_id", "stop_ids", "attention_window", "context_length", "original_dtype"}
 
 
 @pytest.mark.parametrize("name", sorted(vars(RetroConfig()).keys() - TESTED_ELSEWHERE))

@@ -11,7 +11,7 @@ import pytest
 from retro import RetroError, RetroModel
 from retro.tokenizer import load_tokenizer
 from tests.helpers import edit_json, run_command
-from tests.hugging_face import CHAT_TEMPLATE
+from tests.hugging_face import CHAT_TEMPLATE, tiny_model
 
 NAME, COMMIT = "someone/tiny", "1" * 40
 
@@ -105,6 +105,18 @@ def test_a_file_that_fails_to_arrive_is_an_error(hub, tmp_path, file, fault):
     assert not (tmp_path / "m").exists()
     hub.faults.clear()
     assert_loads_whole()
+
+
+def test_a_model_object_does_not_go_without_a_tokenizer_that_fails_to_arrive(hub):
+    theirs = tiny_model("llama")
+    theirs.config.name_or_path, hub.faults["tokenizer.json"] = NAME, 503
+    with pytest.raises(RetroError, match=r"tokenizer\.json.*status 503"):
+        RetroModel.from_pretrained(theirs)
+
+
+def test_a_name_that_the_hub_denies_may_be_a_mistyped_path(hub):
+    hub.faults["config.json"] = 403
+    run_command("serve", "rnu").assert_refused("rnu does not exist here", "status 403")
 
 
 def test_a_tokenizer_does_not_go_without_a_file_that_times_out(hub, monkeypatch):

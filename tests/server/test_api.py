@@ -282,13 +282,16 @@ def test_a_key_guards_the_api_of_a_bare_model(database):
             right.post("/search", cast_to=object, body={"query": "a"})
 
 
-def test_the_model_is_listed_with_the_length_that_it_was_trained_for(engine):
-    lengths = {}
-    for cache_tokens in (4096, 32):
-        model = model_for(engine.db, sequence_length=64)
-        with serving(model, cache_tokens=cache_tokens) as url, client_of(url) as http:
-            lengths[cache_tokens] = http.get("/v1/models").json()["data"][0]["max_model_len"]
-    assert lengths == {4096: 64, 32: 32}
+@pytest.mark.parametrize(
+    ("cache_tokens", "context_length", "listed"),
+    [(4096, None, 64), (4096, 512, 512), (32, 512, 32)],
+)
+def test_the_model_is_listed_with_the_length_that_it_was_trained_for(
+    engine, cache_tokens, context_length, listed
+):
+    model = model_for(engine.db, sequence_length=64, context_length=context_length)
+    with serving(model, cache_tokens=cache_tokens) as url, client_of(url) as http:
+        assert http.get("/v1/models").json()["data"][0]["max_model_len"] == listed
 
 
 def joined(parts):
