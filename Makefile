@@ -16,7 +16,7 @@ GPU_TESTS := skipif(reason="needs a CUDA device") or skipif(reason="needs two CU
 # The tests load a small part of what is installed, so Python compiles it on import and keeps it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart test types pytest benchmark gpu test-gpu benchmark-gpu
+.PHONY: quickstart test test-oldest types pytest benchmark gpu test-gpu benchmark-gpu
 
 quickstart: $(VENV)/.installed
 	$(BIN)/retro quickstart $(ARGS)
@@ -26,6 +26,17 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-logo
 	$(MAKE) --jobs=2 --no-print-directory types pytest
+
+# Runs the tests with each dependency at its lower bound, but for PyTorch and Triton.
+# mistral-common is tested only here, as it needs an older NumPy than the pinned one.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	grep -oE '"[a-z][a-z0-9.-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -vE '"(torch|triton)>' \
+		| sed -E 's/"|\[.*\]//g; s/>=/==/' >$(VENV)-oldest/constraints.txt
+	grep -E '^(torch|triton)==' constraints.txt >>$(VENV)-oldest/constraints.txt
+	$(VENV)-oldest/bin/python -m pip install --quiet -c $(VENV)-oldest/constraints.txt \
+		--editable ".[dev]" "mistral-common>=1.11.5"
+	$(MAKE) --no-print-directory pytest VENV=$(VENV)-oldest
 
 types:
 	$(BIN)/mypy

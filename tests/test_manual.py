@@ -48,7 +48,8 @@ def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
         scores = run_command("eval", f"out/{run}", "--db", "out/db", "--json").json()
         assert scores["retrieval"] == pytest.approx(report[condition], rel=1e-3)
     retro, baseline = (
-        json.loads((tmp_path / f"out/{run}/run.json").read_text()) for run in ("retro", "baseline")
+        json.loads((tmp_path / f"out/{run}/run.json").read_text())["settings"]
+        for run in ("retro", "baseline")
     )
     assert {key for key in retro if retro[key] != baseline[key]} == {"model.cross_attention_layers"}
 

@@ -158,7 +158,7 @@ def test_a_model_with_only_tekken_loads(tekken):
 
 
 def test_mistral_common_changes_nothing(tekken):
-    pytest.importorskip("mistral_common")
+    pytest.importorskip("mistral_common", "1.11.5")
     assert auto_tokenizer(tekken).encode("abc d") == [1, *load_tokenizer(tekken).encode("abc d")]
     save_tokenizer(tekken)
     assert load_tokenizer(tekken).serialized == (tekken / "tokenizer.json").read_bytes()

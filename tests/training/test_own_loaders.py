@@ -115,7 +115,7 @@ def test_another_batch_is_refused(change, reason):
 
 def test_a_validation_loss_that_is_not_finite_ends_training():
     module = RetroModule(small_config(), OptimizerConfig(lr=1e20, warmup_steps=0))
-    with pytest.raises(RetroError, match="validation loss is nan at step 1"):
+    with pytest.raises(RetroError, match="the loss is nan at step 1"):
         quiet_trainer(max_epochs=1).fit(module, *[DataLoader(examples(2), batch_size=2)] * 2)
 
 
