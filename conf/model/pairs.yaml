@@ -8,6 +8,8 @@ model:
   match_attention: false  # which only continues text
   match_bias: true
   shifted_keys: true
+  copy_head: true
+  neighbor_ranks: 10
 
 data:
   neighbor_dropout: 0.0  # or some answers would lack their passages

@@ -163,6 +163,11 @@ class DocumentReader:
     def _document(self, record: Record, source: Source) -> Document:
         place, fields = record.place, record.fields
         text = clean_text(field(fields, self._name), place) if fields else ""
+        if text is None and (value := field(fields, self._name)) is not None:
+            raise RetroError(
+                f"{place} has a {type(value).__name__} and no text in its field {self._name!r}; "
+                "make it a string, or choose another with --text-field"
+            )
         if text is None:
             raise NoRecordsError(place, self._name, fields, is_table=True)
         identifier = None if self._id_field == "" else field(fields, self._id_field or "id")

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from retro.data.saved_datasets import is_bookkeeping
+from retro.data.saved_datasets import is_bookkeeping, is_stale_split
 from retro.data.source import STANDARD_INPUT, Source, printable
 from retro.data.summary import Summary
 from retro.errors import RetroError, require
@@ -103,6 +103,8 @@ def _walk(
         summary.left_out("a broken link, a pipe or a device", printable(name))
     elif ancestors and is_our_output(Path(path)):
         summary.left_out("retro's own output", printable(name))
+    elif ancestors and is_stale_split(Path(path)):
+        summary.left_out("no part of the dataset saved beside it", printable(name))
     elif (real := os.path.realpath(path)) not in ancestors:  # or it links back up the tree
         if len(ancestors) > MAX_FOLDER_DEPTH:
             raise _too_deep(min(ancestors, key=len))

@@ -7,7 +7,7 @@ from retro.data.readers.tables import TABLES, table_records
 from retro.data.records import Records
 from retro.data.source import Source
 from retro.data.summary import Summary
-from retro.errors import RetroError
+from retro.errors import RetroError, require
 
 JSON = (".json", *JSON_LINES)
 PARQUET = ".parquet"
@@ -17,6 +17,8 @@ _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "in an old Office format; save it as CSV or DOCX",
     b"%PDF-": "a PDF file; give it a name that ends in .pdf",
     b"PAR1": "a Parquet file; give it a name that ends in .parquet",
+    b"ARROW1": "an Arrow file; give it a name that ends in .arrow",
+    b"\x5d\0\0": "compressed with LZMA; decompress it",
     b"\4\x22\x4d\x18": "compressed with LZ4; decompress it",
     b"7z\xbc\xaf": "a 7-Zip archive; unpack it",
     b"SQLite format 3": "an SQLite database; export a table as CSV or JSON Lines",
@@ -61,6 +63,9 @@ def records_of(
 
 def require_supported(source: Source) -> None:
     """Refuse a file that is not text by what it is, if its first bytes tell."""
+    if source.suffix in (PARQUET, *ARROW, ".docx"):  # the fault is in some text inside it
+        return
+    require(source.first_bytes[257:262] != b"ustar", f"{source} is a tar archive; unpack it")
     for signature, advice in _UNSUPPORTED.items():
         if source.first_bytes.startswith(signature):
             raise RetroError(f"{source} is {advice}")

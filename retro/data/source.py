@@ -71,7 +71,7 @@ class Source:
 
                     damage = (EOFError, zstd.ZstdError)
                     file = stack.enter_context(zstd.open(file))
-                self.first_bytes = file.peek(16)[:16]
+                self.first_bytes = file.peek(512)[:512]
                 yield file
         except damage as error:
             raise self.damaged("compressed", error) from None

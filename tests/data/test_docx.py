@@ -50,11 +50,14 @@ HIDDEN_RUNS = [
     f"<w:del>{run(content='<w:delText>secret</w:delText>')}{text_box(line('secret'))}</w:del>",
     f"<w:moveFrom>{run('secret')}</w:moveFrom>",
     run(content=f'<x:anchor><x:docPr hidden="1"/>{line("secret")}</x:anchor>'),
+    run(content=f'<x:shape style="position:absolute;visibility:hidden">{line("secret")}</x:shape>'),
+    text_box(line("secret")).replace("<w:drawing>", '<w:drawing><x:docPr hidden="1"/>'),
+    '<w:del><w:r><w:fldChar w:fldCharType="begin"/></w:r></w:del>',
 ]
 HIDDEN_BLOCKS = [
     line("secret", '<w:pStyle w:val="Heir"/>'),
     table(row(cell(line("secret")), "<w:del/>")),
-    table(row(cell(line("secret"), "<w:vMerge/>"))),
+    table(row(cell(line(""))) + row(cell(line("secret"), "<w:vMerge/>"))),
     table(row(cell(line("secret"))), '<w:tblStyle w:val="Secret"/>'),
 ]
 
@@ -130,12 +133,37 @@ def test_every_visible_word_comes_back_once_in_order_and_apart(tmp_path, seed):
             "<mc:Fallback><w:t>😀</w:t></mc:Fallback></mc:AlternateContent></w:r>",
             "😀",
         ),
+        (run("5 ") + run("g", content='<w:sym w:font="Symbol" w:char="F06D"/>'), "5 μg"),
+        (run("a") + run(content='<x:shape><x:textpath string="Art"/></x:shape>'), "a\nArt"),
+        (
+            '<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:ddList><w:result w:val="1"/>'
+            '<w:listEntry w:val="North"/><w:listEntry w:val="South"/><w:listEntry w:val="West"/>'
+            '</w:ddList></w:ffData></w:fldChar><w:fldChar w:fldCharType="end"/></w:r>',
+            "South",
+        ),
     ],
-    ids=["link", "hyphens", "symbols", "equation", "ruby", "emoji"],
+    ids=["link", "hyphens", "symbols", "equation", "ruby", "emoji", "greek", "art", "list"],
 )
 def test_a_paragraph_reads_as_word_shows_it(tmp_path, content, expected):
     tab_stops = '<w:tabs><w:tab w:pos="9"/></w:tabs>'
     assert text_of(tmp_path, paragraph(content, tab_stops)) == expected
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (line("fer", "<w:rPr><w:del/></w:rPr>") + line("ry") + line("b"), "ferry\nb"),
+        (line("a", "<w:rPr><w:del/></w:rPr>") + table(row(cell(line("b")))) + line("c"), "a\nb\nc"),
+        (
+            paragraph(run("a") + run(content='<w:fldChar w:fldCharType="begin"/>')) + line("b"),
+            "a\nb",
+        ),
+        (table(row(cell(line("a"), "<w:vMerge/>"))), "a"),
+    ],
+    ids=["deleted mark", "deleted mark before a table", "unclosed field", "merged with nothing"],
+)
+def test_paragraphs_read_as_word_shows_them(tmp_path, body, expected):
+    assert text_of(tmp_path, body) == expected
 
 
 def test_the_default_style_may_hide_text(tmp_path):
@@ -174,13 +202,14 @@ def test_imported_files_and_diagrams_are_read_in_place(tmp_path):
     files = {
         "a.html": "<p>page<p hidden>secret",
         "b.docx": docx(line("inner")),
-        "c.mht": "Content-Type: text/html\nContent-Transfer-Encoding: quoted-printable\n\nm=61il",
+        "c.mht": "Content-Type: text/html; charset=cp1252\n"
+        "Content-Transfer-Encoding: quoted-printable\n\nm=E4il",
         "d.txt": "plain",
     }
     body = "".join(f'<w:altChunk r:id="{name}"/>' for name in files)
     body += paragraph(run("last", content='<x:relIds r:dm="diagramData"/>'))
     text = text_of(tmp_path, body, files=files, diagramData="<a:p><a:r><a:t>box</a:t></a:r></a:p>")
-    assert text.split() == ["page", "inner", "mail", "plain", "box", "last"]
+    assert text.split() == ["page", "inner", "mäil", "plain", "box", "last"]
 
 
 def test_the_title_and_page_breaks_come_with_the_text(tmp_path):

@@ -149,6 +149,15 @@ def test_records_without_ids_are_numbered(tmp_path):
             "a.tsv:2 opens a quote that closes on line 5",
         ),
         ("a.tsv", 'text\tid\n"a\tx\nb"\ty\n', "a.tsv:2 opens a quote that closes on line 3"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2a\tb\n3\tc"\n', "a.tsv:2 opens a quote"),
+        ("a.tsv", 'tag\ttext\n\t"a\nx\tb\ny\tc"\n', "a.tsv:2 opens a quote"),
+        ("a.tsv", 'id\ttext\tn\n1\t"a\tx\n2\tb\n3\tc"\ty\n', "a.tsv:2 opens a quote"),
+        ("a.json", '{"data":[["a"]],"columns":["text"]}', "lists its data before its columns"),
+        ("a.parquet", parquet([{"text": ["a"]}]), "has a list and no text in its field 'text'"),
+        ("a.parquet", parquet([{"text": b"\xff"}]), "a.parquet:1 is not utf-8 text"),
+        ("a.feather", b"FEA1\0\0\0\0", "a.feather is in version 1 of Feather"),
+        ("a.ipc", b"ARROW1\0\0", "a.ipc is an Arrow file"),
+        ("a.csv.tar", b"a.csv".ljust(257, b"\0") + b"ustar", "a.csv.tar is a tar archive"),
         ("a.xlsx", b"PK\3\4\0", "a.xlsx is a zip archive or an Office file"),
         ("paper", b"%PDF-1.7\n\xe2", "paper is a PDF file"),
     ],
@@ -218,7 +227,8 @@ def test_a_saved_dataset_gives_its_rows_once(tmp_path):
     assert len(list((tmp_path / "one").glob("*.arrow"))) == 6
     for path in ("one", "one/*"):
         assert [text for _, text in Corpus((tmp_path / path,))] == ["a", "b", "c"]
-    splits = {"train": rows.select([0]), "test": rows.select([1])}
+    datasets.DatasetDict(old=rows).save_to_disk(tmp_path / "two")
+    splits = {"train": rows.select([0]), "test": rows.select([1]), "empty": rows.select([])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "two")
     assert read(tmp_path / "two", {"state.json": "mine"}) == {
         "state.json": "mine",

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from retro import RetroError
-from retro.data.readers import html
+from retro.data.readers import html, html_layout
 from tests.data.corpora import cost_of, document_of
 
 INLINE = [
@@ -95,10 +95,44 @@ def test_every_visible_word_comes_back_once_in_order_and_apart(tmp_path, seed, a
         ("<dialog>no</dialog><dialog open>a</dialog><iframe>no</iframe><video>no</video>", "a"),
         ('<div><template shadowrootmode="open">a</template></div>', "a"),
         ("<p hidden>no<p>a", "a"),
+        ('<div popover>no</div><div style="content-visibility: hidden">no</div>a', "a"),
+        ('<svg><text display="none">no</text><g visibility="hidden"><text>no</svg>a', "a"),
+        ("<svg><switch><foreignObject>a</foreignObject><text>no</text></switch></svg>b", "a\nb"),
+        ('<i style="float: left">a</i><i style="position: absolute">b</i>c', "a\nb\nc"),
+        ("<math><mfrac><mn>1</mn><mn>2</mn></mfrac></math>", "1 2"),
     ],
 )
 def test_a_page_reads_as_a_browser_shows_it(tmp_path, markup, expected):
     assert text_of(tmp_path, markup) == expected
+
+
+@pytest.mark.parametrize(
+    "markup",
+    [
+        "a<table><thead hidden><tr><td>no<tbody><tr><td>b</table>",
+        "a<p hidden>no<article>b</article>",
+        "a</p>b",
+        "a</br>b",
+    ],
+)
+@pytest.mark.parametrize("around", ["", "<a name=x>" * 600, "<font>" * 600], ids=len)
+def test_missing_tags_lose_no_word_at_any_depth(tmp_path, around, markup):
+    assert text_of(tmp_path, around + markup).split() == ["a", "b"]
+
+
+def test_a_stray_byte_does_not_spoil_a_page(tmp_path):
+    content = "<meta charset=utf-8>Fähre".encode() + b"<!-- \xa9 -->"
+    assert text_of(tmp_path, content) == "Fähre"
+
+
+def test_a_long_style_is_not_read_again_for_each_paragraph(tmp_path, monkeypatch):
+    lengths, parse = [], html_layout._parse_style
+    monkeypatch.setattr(
+        html_layout, "_parse_style", lambda x: lengths.append(len(x or "")) or parse(x)
+    )
+    markup = f'<p><b style="{"color:red;" * 5000}">' + "<p>word" * 5000
+    assert text_of(tmp_path, markup).split() == ["word"] * 5000
+    assert sum(lengths) < 250 * len(markup)
 
 
 def test_xhtml_may_close_any_tag_and_hold_cdata(tmp_path):

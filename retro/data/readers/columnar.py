@@ -17,6 +17,7 @@ from retro.data.records import (
     TooLargeError,
     TooManyValuesError,
     UndecodableError,
+    UnreadableError,
     is_too_large,
     key_of,
 )
@@ -41,9 +42,11 @@ def arrow_records(
 ) -> Records:
     """Yield the rows of an Arrow file, which is also called Feather, or of an Arrow stream."""
     with _opened(source, "Arrow") as stream:
-        is_file = stream.read(6) == b"ARROW1"
+        start = stream.read(6)
         stream.seek(0)
-        if is_file:
+        if start.startswith(b"FEA1"):
+            raise UnreadableError(f"{source} is in version 1 of Feather; save it as Parquet")
+        if start == b"ARROW1":
             reader = pyarrow.ipc.open_file(stream)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:

@@ -72,6 +72,8 @@ class _Reader:
             pages = email.message_from_bytes(content).walk()
             page = next(page for page in pages if page.get_content_type() == "text/html")
             content, part = page.get_payload(decode=True), "page.html"  # type: ignore[assignment]
+            if charset := page.get_content_charset():
+                content = content.decode(charset).encode("utf-8-sig")
         if part.endswith((".htm", ".html", ".xhtml")):
             return html.read(content, self._source).text
         if part.endswith(".txt"):

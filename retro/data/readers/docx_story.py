@@ -1,11 +1,13 @@
 """The visible text of one part of a DOCX file, such as its body or its footnotes."""
 
 import io
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from retro.data.readers.docx_package import Styles, attribute, is_on, short_name
+from retro.data.readers.docx_symbols import symbol
 
 Attributes = dict[str, str]
 
@@ -23,6 +25,7 @@ _PROPERTIES = {
     *(("w:r", "w:rPr"), ("m:r", "w:rPr"), ("w:p", "w:pPr")),
     *(("w:tbl", "w:tblPr"), ("w:tr", "w:trPr"), ("w:tc", "w:tcPr")),
 }
+_HIDDEN_SHAPE = re.compile(r"visibility\s*:\s*hidden")
 
 
 class PageBreak(NamedTuple):
@@ -44,6 +47,8 @@ class _Element:
     starts_page: bool | None = None  # the same for a paragraph
     row_breaks: int | None = None  # how many page breaks came before its table row
     repeats_breaks: bool = False  # an earlier cell of the row has marked the same ones
+    has_row_above: bool = False  # for a table, whether its next row has
+    runs_on: bool = False  # the mark that ends its last paragraph is deleted
 
 
 class Story:
@@ -56,6 +61,7 @@ class Story:
         self._last = "\n"  # character written
         self._fields: list[bool] = []  # for each open field, whether its result has begun
         self._open_instructions = 0
+        self._chosen_entry = 0  # of a drop-down list, counted down as its entries pass
         self._note = ""
         self._section_end: int | None = None
         self._section: dict[str, Attributes] = {}
@@ -76,8 +82,14 @@ class Story:
             self._set_section(name, attributes)
         elif name == "w:fldChar":
             self._mark_field(attribute(attributes, "fldCharType"))
-        elif name == "docPr":  # of a drawing
-            parent.is_removed |= is_on(attributes, "hidden", default="0")
+        elif (owner.name, parent.name) == ("w:pPr", "w:rPr") and name in _DELETED:
+            self._open[-5].runs_on = True
+        elif name in ("docPr", "cNvPr") and is_on(attributes, "hidden", default="0"):
+            self._hide_drawing()
+        elif _HIDDEN_SHAPE.search(attributes.get("style", "")):
+            self._open[-1].is_removed = True
+        elif name == "w:ddList" or parent.name == "w:ddList":
+            self._read_list(name, attribute(attributes, "val"))
         elif name in _NOTES:
             self._note = attribute(attributes, "id")
         elif self._is_shown(self._open[-1]):
@@ -119,7 +131,9 @@ class Story:
         element.repeats_breaks = parent.repeats_breaks
         if name == "w:tr":
             element.row_breaks = len(self.page_breaks)
+            element.has_row_above, parent.has_row_above = parent.has_row_above, True
         elif name == "w:tc" and parent.row_breaks is not None:
+            element.has_row_above = parent.has_row_above
             element.repeats_breaks |= len(self.page_breaks) > parent.row_breaks
         return element
 
@@ -151,14 +165,30 @@ class Story:
                 self._section[name] = attributes
             case "w:del" | "w:cellDel" | "w:hidden" if owner.name in ("w:tr", "w:tc"):
                 owner.is_removed |= is_on(attributes)
-            case "w:vMerge":  # the cell above covers this one
+            case "w:vMerge" if owner.has_row_above:  # the cell above covers this one
                 owner.is_removed |= attribute(attributes, "val") != "restart"
+
+    def _hide_drawing(self) -> None:
+        """Remove the shape that the innermost element describes, and its copy for old programs."""
+        self._open[-2].is_removed = True
+        for element in self._open[-5:]:
+            element.is_removed |= element.name == "mc:AlternateContent"
+
+    def _read_list(self, name: str, value: str) -> None:
+        """Write the chosen entry of a drop-down field, which stores no result."""
+        if name != "w:listEntry":
+            self._chosen_entry = int(value) if value.isdecimal() else 0
+            return
+        if self._chosen_entry == 0 and not self._open[-1].is_removed:
+            self._write(value)
+        self._chosen_entry -= 1
 
     def _mark_field(self, mark: str) -> None:
         """Follow a field, whose instruction is not shown and may hold other fields' results."""
         if mark == "begin":
-            self._fields.append(False)
-            self._open_instructions += 1
+            is_removed = self._open[-1].is_removed
+            self._fields.append(is_removed)
+            self._open_instructions += not is_removed
         elif self._fields:
             if not self._fields.pop():
                 self._open_instructions -= 1
@@ -171,12 +201,17 @@ class Story:
             if attribute(attributes, "type") == "page":
                 self.page_breaks.append(PageBreak(self._text.tell(), is_typed=True))
         elif name in _PARAGRAPHS or name == "a:br":
-            self._separate("\n")  # a text box stands in the middle of another paragraph
+            if not parent.runs_on:
+                self._separate("\n")  # a text box stands in the middle of another paragraph
+            parent.runs_on = False
             self._open[-1].start = self._text.tell()
         elif name in _SET_APART:
             self._separate(" ")
         elif name == "w:sym":
-            self._write(_symbol(attribute(attributes, "char")))
+            self._write(symbol(attribute(attributes, "font"), attribute(attributes, "char")))
+        elif name == "textpath" and "string" in attributes:  # WordArt
+            self._separate("\n")
+            self._write(attributes["string"] + "\n")
         elif name == "w:lastRenderedPageBreak" and not parent.repeats_breaks:
             self.page_breaks.append(PageBreak(self._text.tell(), is_typed=False))
         elif name in _REFERENCES:
@@ -193,8 +228,11 @@ class Story:
             starts_page is None and self._styles.starts_page[paragraph.paragraph_style]
         ):
             self.page_breaks.append(PageBreak(paragraph.start, is_typed=False))
-        if self._text.tell() == paragraph.start or self._last != "\n":
+        is_empty = self._text.tell() == paragraph.start
+        if (is_empty or self._last != "\n") and not self._open[-1].runs_on:
             self._write("\n")
+        # A field that is never closed must not hide the rest of the document.
+        self._fields, self._open_instructions = [], 0
         if "w:sectPr" in self._section:
             self._end_section()
 
@@ -224,12 +262,3 @@ class Story:
     def _separate(self, separator: str) -> None:
         if self._last not in (separator, "\n"):
             self._write(separator)
-
-
-def _symbol(code: str) -> str:
-    """Return a symbol's character, or a space if it has a meaning only in its own font."""
-    try:
-        character = chr(int(code, 16))
-    except ValueError:
-        return " "
-    return character if character.isprintable() else " "

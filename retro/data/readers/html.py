@@ -10,7 +10,7 @@ import turbohtml
 import turbohtml.detect  # registers the decoders that browsers use, as the codecs whatwg-*
 from turbohtml import Element, Node, Text, TokenType
 
-from retro.data.readers.extracted import Extracted
+from retro.data.readers.extracted import MAX_EXPANSION, Extracted
 from retro.data.readers.html_layout import Layout
 from retro.data.records import UndecodableError, without_nul
 from retro.data.source import Source
@@ -21,16 +21,21 @@ _VOID = {
     *("area", "base", "basefont", "bgsound", "br", "col", "embed", "frame", "hr", "img", "input"),
     *("keygen", "link", "meta", "param", "source", "track", "wbr"),
 }
+_ROW_GROUPS = frozenset({"tbody", "tfoot", "thead"})
 # Elements whose end tag may be left out, and the start tags that then end them.
 _ENDED_BY = {
     "p": {
         *("blockquote", "dd", "div", "dl", "dt", "h1", "h2", "h3", "h4", "h5", "h6", "hr", "li"),
-        *("ol", "p", "pre", "section", "table", "td", "th", "tr", "ul"),
+        *("ol", "p", "pre", "section", "table", "td", "th", "tr", "ul", "address", "article"),
+        *("aside", "center", "details", "fieldset", "figure", "footer", "form", "header", "main"),
+        *("nav", *_ROW_GROUPS),
     },
+    "a": {"a"},
     "li": {"li"},
     "option": {"option", "optgroup"},
-    "tr": {"tr"},
-    **dict.fromkeys(("td", "th"), frozenset({"td", "th", "tr"})),
+    "tr": {"tr", *_ROW_GROUPS},
+    **dict.fromkeys(_ROW_GROUPS, _ROW_GROUPS),
+    **dict.fromkeys(("td", "th"), frozenset({"td", "th", "tr", *_ROW_GROUPS})),
     **dict.fromkeys(("dt", "dd"), frozenset({"dt", "dd"})),
     **dict.fromkeys(("rt", "rp"), frozenset({"rt", "rp"})),
 }
@@ -67,9 +72,17 @@ def _decoded(content: bytes, encoding: str) -> str:
     if not declared and (declaration := _XML_ENCODING.match(content)):
         with suppress(LookupError):
             declared = turbohtml.parse(b"", encoding=declaration[1].decode()).encoding
+    if declared == "UTF-8" and _is_mostly_right(text := content.decode("utf-8-sig", "replace")):
+        return text
     if declared in (None, "UTF-8"):
         return content.decode("utf-8-sig")  # raises, since any other encoding would be a guess
     return content.decode(f"whatwg-{declared}").removeprefix("\ufeff")
+
+
+def _is_mostly_right(text: str) -> bool:
+    """Tell UTF-8 with stray bytes, which browsers pass over, from a page that is mislabelled."""
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return 2 * text.count("\ufffd") <= beyond_ascii
 
 
 def _as_html(match: re.Match[str]) -> str:
@@ -81,13 +94,13 @@ def _as_html(match: re.Match[str]) -> str:
 
 
 def _from_tree(markup: str) -> Extracted | None:
-    """Lay out the tree that the HTML standard builds. Return None if it is too deep."""
+    """Lay out the tree that the HTML standard builds. Return None if it is too costly."""
     if _leaves_many_open(markup):
         return None
     page = turbohtml.parse(
         markup, positions=False, scripting=True, allow_declarative_shadow_roots=False
     )
-    layout = Layout()
+    layout, style_characters = Layout(), 0
     pending: list[Node | None] = [page]  # None closes an element
     while pending:
         node = pending.pop()
@@ -97,7 +110,9 @@ def _from_tree(markup: str) -> Extracted | None:
             layout.write(node.text)
         else:
             if isinstance(node, Element):
-                if layout.depth > _MAX_TREE_DEPTH:
+                # An unclosed <b> is opened again in each paragraph, with all of its style.
+                style_characters += len(node.attr("style") or "")
+                if layout.depth > _MAX_TREE_DEPTH or style_characters > MAX_EXPANSION * len(markup):
                     return None
                 layout.open(node.tag, node.attr)
                 pending.append(None)
@@ -135,5 +150,8 @@ def _from_tags(markup: str) -> Extracted:
         elif token.type == TokenType.END_TAG and layout.is_inside(tag):
             while layout.tag != tag:
                 layout.close()
+            layout.close()
+        elif token.type == TokenType.END_TAG and tag in ("p", "br"):  # which stand for whole ones
+            layout.open(tag, token.attr)
             layout.close()
     return layout.finish()

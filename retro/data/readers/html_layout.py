@@ -41,6 +41,8 @@ _CONTENT_NOT_SHOWN = {
     *("noframes", "noscript", "progress", "rp", "script", "style", "title", "video"),
 }
 _NOT_SHOWN_IN_SVG = {"defs", "desc", "metadata"}
+# The parts of these formulas stand above or below each other.
+_STACKED = {"mfrac", "mover", "mroot", "msub", "msubsup", "msup", "munder", "munderover"}
 _PREFORMATTED = {"listing", "plaintext", "pre", "textarea", "xmp"}
 _SPACES = re.compile(r"[ \t\n\r\f\xa0]+")
 
@@ -60,6 +62,13 @@ class _Style(NamedTuple):
     display: str = ""
     visibility: str = ""
     white_space: str = ""
+    content_visibility: str = ""
+    position: str = ""
+    float: str = ""
+
+    @property
+    def leaves_its_line(self) -> bool:
+        return self.position in ("absolute", "fixed") or self.float in ("left", "right")
 
 
 class Layout:
@@ -86,6 +95,8 @@ class Layout:
 
     def open(self, tag: str, attributes: Attributes) -> None:
         box = self._box(tag.lower(), attributes)
+        if self.tag == "switch" and not box.is_removed:  # of SVG, which shows one child
+            self._boxes[-1] = self._boxes[-1]._replace(is_removed=True)
         self._boxes.append(box)
         self._open_tags[box.tag] += 1
         is_second_break = box.tag == "br" and box.gap and self._gap >= _Gap.LINE
@@ -123,11 +134,18 @@ class Layout:
 
     def _box(self, tag: str, attributes: Attributes) -> _Box:
         parent, style = self._boxes[-1], _parse_style(attributes("style"))
+        is_in_svg = tag == "svg" or self.is_inside("svg")
+        if is_in_svg:  # where attributes may stand for styles
+            style = style._replace(
+                display=style.display or attributes("display") or "",
+                visibility=style.visibility or attributes("visibility") or "",
+            )
         is_hidden = style.display == "none" if style.display else _is_hidden(tag, attributes)
-        if parent.is_removed or is_hidden or (tag in _NOT_SHOWN_IN_SVG and self.is_inside("svg")):
+        if parent.is_removed or is_hidden or (tag in _NOT_SHOWN_IN_SVG and is_in_svg):
             return _Box(tag, is_removed=True)
-        gap = _GAPS.get(tag, _Gap.NONE)
-        if parent.splits_children or style.display not in ("", "inline", "contents"):
+        gap = _Gap.SPACE if parent.tag in _STACKED else _GAPS.get(tag, _Gap.NONE)
+        is_inline = style.display in ("", "inline", "contents") and not style.leaves_its_line
+        if parent.splits_children or not is_inline:
             gap = gap or (_Gap.SPACE if style.display.startswith("inline") else _Gap.LINE)
         is_invisible = parent.is_invisible
         if style.visibility in ("visible", "hidden", "collapse"):
@@ -140,7 +158,9 @@ class Layout:
         return _Box(
             tag,
             gap,
-            is_removed=is_inert or tag in _CONTENT_NOT_SHOWN,
+            is_removed=is_inert
+            or tag in _CONTENT_NOT_SHOWN
+            or style.content_visibility == "hidden",
             is_invisible=is_invisible,
             keeps_spaces=keeps_spaces,
             splits_children=style.display.endswith(("flex", "grid")),
@@ -153,7 +173,7 @@ def _is_hidden(tag: str, attributes: Attributes) -> bool:
         return True
     if tag == "input" and attributes("type") == "hidden":
         return True
-    return attributes("hidden") is not None
+    return attributes("hidden") is not None or attributes("popover") is not None
 
 
 @functools.lru_cache(maxsize=64)
@@ -161,5 +181,5 @@ def _parse_style(style: str | None) -> _Style:
     if not style:
         return _Style()
     declared = StyleDeclaration.parse(style)
-    names = ("display", "visibility", "white-space")
+    names = (name.replace("_", "-") for name in _Style._fields)
     return _Style(*((declared.get(name) or "").lower() for name in names))

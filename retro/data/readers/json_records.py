@@ -146,6 +146,8 @@ class _Values:
         self.is_table &= sum(isinstance(x, list | dict) for x in fields.values()) == 1
         if columns := frame_columns(fields):
             self.other_fields, self.is_table = columns, True
+            is_late = key_of(columns, *self._names) and next(iter(fields)) == "data"
+            require(not is_late, f"{self._source} lists its data before its columns; swap them")
 
     def _members(self) -> Generator[Record | RetroError, None, tuple[Fields, bool]]:
         """Yield the records in an object's arrays. Return its fields and whether they decoded."""

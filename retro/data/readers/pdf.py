@@ -7,8 +7,10 @@ import re
 import sys
 import unicodedata
 from contextlib import suppress
+from typing import Any
 
 import pypdf
+from pypdf.generic import NameObject
 
 from retro.data.readers.extracted import (
     Budget,
@@ -32,13 +34,13 @@ logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it reports each flaw th
 
 def read(content: bytes, source: Source) -> Extracted:
     place = str(source)
-    budget, pages, size = Budget(place, len(content), _ALLOWANCE), [], 0
+    extractor, pages, size = _Extractor(Budget(place, len(content), _ALLOWANCE)), [], 0
     try:
         reader = pypdf.PdfReader(io.BytesIO(content))
         if reader.is_encrypted and not reader.decrypt(""):
             raise UnreadableError(f"{place} needs a password; save a copy without one")
         for page in reader.pages:
-            pages.append(_page_text(page, budget))
+            pages.append(extractor.page_text(page))
             size += len(pages[-1]) + 1
             require_fits(size, place)
     except pypdf.errors.LimitReachedError as error:
@@ -50,19 +52,48 @@ def read(content: bytes, source: Source) -> Extracted:
     return Extracted("\n".join(pages), _title(reader), tuple(breaks))
 
 
-def _page_text(page: pypdf.PageObject, budget: Budget) -> str:
-    """Extract a page's text. Pages and forms can share content, so every use of it counts."""
+class _Extractor:
+    """Extracts pages' text. Pages and forms can share content, so every use of it counts."""
 
-    def count(operator: bytes, *_: object) -> None:
-        budget.spend(_FORM_BYTES if operator == b"Do" else _OPERATOR_BYTES)
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._resources: Any = None  # of the page
+        self._depth = 0  # in forms
 
-    with suppress(AttributeError):  # a page may have no content, or something else in its place
-        budget.spend(len(page.get_contents().get_data()))  # type: ignore[union-attr]
-    # Past its own limit on forms, pypdf would drop the rest of the page's text silently.
-    with pypdf.apply_configuration(xform_maximum_invocations_per_extraction=sys.maxsize):
-        text = page.extract_text(visitor_operand_before=count)
-    budget.spend(len(text))
-    return _plain(text)
+    def page_text(self, page: pypdf.PageObject) -> str:
+        self._resources, self._depth = page.get("/Resources"), 0
+        with suppress(AttributeError):  # a page may have no content, or something else in its place
+            self._budget.spend(len(page.get_contents().get_data()))  # type: ignore[union-attr]
+        # Past its own limit on forms, pypdf would drop the rest of the page's text silently.
+        with pypdf.apply_configuration(xform_maximum_invocations_per_extraction=sys.maxsize):
+            text = page.extract_text(
+                visitor_operand_before=self._before, visitor_operand_after=self._after
+            )
+        self._budget.spend(len(text))
+        return _plain(text)
+
+    def _before(self, operator: bytes, operands: list[Any], *_: object) -> None:
+        is_form = operator == b"Do" and (self._depth > 0 or self._may_hold_text(operands))
+        self._budget.spend(_FORM_BYTES if is_form else _OPERATOR_BYTES)
+        self._depth += operator == b"Do"
+
+    def _after(self, operator: bytes, *_: object) -> None:
+        self._depth -= operator == b"Do"
+
+    def _may_hold_text(self, operands: list[Any]) -> bool:
+        """Look at what the page draws. A plot's marker or a logo is marked as an image."""
+        try:
+            drawn = self._resources["/XObject"][operands[0]]
+            if drawn["/Subtype"] == "/Image":
+                return False
+            content = drawn.get_data()
+        except (LookupError, TypeError, AttributeError, ValueError, pypdf.errors.PyPdfError):
+            return True  # pypdf passes over a damaged form
+        if b"BT" in content or b"Do" in content:
+            return True
+        self._budget.spend(len(content))
+        drawn[NameObject("/Subtype")] = NameObject("/Image")  # which pypdf does not parse
+        return False
 
 
 def _plain(text: str) -> str:

@@ -160,12 +160,14 @@ def _swallows_rows(lines: list[str], layout: _Layout) -> bool:
         return False
     widths = {len(layout.header), len(layout.header) + layout.has_spare_cells}
     rows = [line.split("\t") for line in lines if line.strip()]
-    if len(rows) < 2 or any(len(row) not in widths for row in rows):
+    if len(rows) < 2 or not {len(rows[0]), len(rows[-1])} <= widths:
+        return False
+    if not all(2 <= len(row) <= max(widths) for row in rows):  # last cells may be left off
         return False
     # Indented text has tabs too, but it does not fill the first column, or number it.
     first = layout.header.index(next(name for name in layout.header if name.strip()))
-    keys = [row[first].strip() for row in rows]
-    return all(map(str.isdigit, keys)) if keys[0].isdigit() else all(keys)
+    own, *later = ("".join(row[first : first + 1]).strip() for row in rows)
+    return all(later) and (not own.isdigit() or any(key[0].isdigit() for key in later))
 
 
 def _ambiguous_quote(place: str, last_line: int) -> RetroError:
