@@ -33,6 +33,15 @@ _MODEL_OPTIONS_MET: dict[str, tuple[object, ...]] = {
     "truncation": (False,),
     "load_in_8bit": (False,),
     "load_in_4bit": (False,),
+    "autogptq": (False,),
+    "gptqmodel": (False,),
+    "subfolder": ("",),
+    "enable_thinking": (False,),
+    "softmax_dtype": ("float32", torch.float32),
+    # These choose among ways to the same result.
+    "attn_implementation": ("sdpa", "eager", "flash_attention_2"),
+    "low_cpu_mem_usage": (True, False),
+    "logits_cache": (True, False),
 }
 _GENERATION_OPTIONS_MET: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),

@@ -35,9 +35,10 @@ class Scheduler:
     def __init__(self, config: RetroConfig, capacity: Capacity, prefill_tokens: int) -> None:
         self._config, self._capacity, self.prefill_tokens = config, capacity, prefill_tokens
         self.allocator = Allocator(capacity.blocks, _ALWAYS_KEPT_TOKENS // capacity.block_size)
+        self._assured_blocks = max(2, int(_ASSURED_BLOCKS * capacity.blocks))
         self.running: list[Seat] = []
         self.preemptions = self.reused_tokens = 0
-        self._queues: dict[int, deque[Request]] = {}  # by size class; none is empty
+        self._queues: dict[float, deque[Request]] = {}  # by size class; none is empty
         self._lanes = list(range(capacity.max_batch_size))  # a heap, so those in use stay together
         self._arrivals = itertools.count()
         self._short_of_blocks: Request | None = None  # the earliest that waits for them
@@ -55,7 +56,10 @@ class Scheduler:
     def add(self, requests: Sequence[Request]) -> None:
         """Queue the requests of one call."""
         given = sum(len(request.tokens) for request in requests)
-        size = size_class(given, sum(request.max_length for request in requests) - given)
+        size: float = size_class(given, sum(request.max_length for request in requests) - given)
+        longest = max((request.max_length for request in requests), default=0)
+        if longest > self._assured_blocks * self._capacity.block_size:
+            size += 0.5  # it may wait long for blocks, and shorter texts must not wait behind it
         for request in requests:
             request.size_class, request.arrival = size, next(self._arrivals)
             self._queues.setdefault(size, deque()).append(request)
@@ -118,17 +122,17 @@ class Scheduler:
             self._preempt(self.running[-1])
         self.allocator.forget()
 
-    def _classes(self) -> list[int]:
+    def _classes(self) -> list[float]:
         return sorted({*self._queues, *(seat.request.size_class for seat in self.running)})
 
-    def _seats_of(self, size: int) -> list[Seat]:
+    def _seats_of(self, size: float) -> list[Seat]:
         return [seat for seat in self.running if seat.request.size_class == size]
 
     def _assured_seats(self) -> int:
         """Return how many seats a class can take from much larger ones: half of its share."""
         return max(1, self._capacity.max_batch_size // (2 * max(1, len(self._classes()))))
 
-    def _ends_a_much_smaller_prompt(self, size: int) -> bool:
+    def _ends_a_much_smaller_prompt(self, size: float) -> bool:
         """Return whether the step so far gives a first token to a call far below class `size`."""
         return any(
             seat.request.size_class + _MUCH_SMALLER <= size
@@ -145,7 +149,7 @@ class Scheduler:
                 else:
                     seat.blocks += blocks
 
-    def _serve(self, size: int, budget: Budget, fair_seats: int | None) -> None:
+    def _serve(self, size: float, budget: Budget, fair_seats: int | None) -> None:
         """Spend `budget` on one class: its fair share, or with no `fair_seats` what others left."""
         seats, is_share = self._seats_of(size), fair_seats is not None
         for seat in seats:
@@ -170,13 +174,13 @@ class Scheduler:
             for block in range(start // seat.block_size, seat.computed // seat.block_size):
                 self.allocator.publish(seat.blocks[block], seat.key(block))
 
-    def _admit(self, size: int, peers: list[Seat], may_preempt: bool) -> Seat | None:
+    def _admit(self, size: float, peers: list[Seat], may_preempt: bool) -> Seat | None:
         """Seat the first of a class's queue beside its `peers`, if there is room."""
         if size not in self._queues or not (request := self._queues[size][0]).has_sources:
             return None
         seat = Seat(request, self._config, self._capacity.block_size)
         held = seat.missing_blocks + sum(len(peer.blocks) for peer in peers)
-        is_assured = held <= max(2, _ASSURED_BLOCKS * self._capacity.blocks)
+        is_assured = held <= self._assured_blocks
         earlier = self._short_of_blocks
         is_its_turn = self._has_room and (earlier is None or request.arrival <= earlier.arrival)
         if not (is_assured or is_its_turn):
@@ -196,7 +200,7 @@ class Scheduler:
         self.running.append(seat)
         return seat
 
-    def _free_a_seat(self, size: int, held: int) -> bool:
+    def _free_a_seat(self, size: float, held: int) -> bool:
         """Pre-empt for a class that has `held` too few seats. Similar calls are worth the wait."""
         sizes = [seat.request.size_class for seat in self.running]
         larger = Counter(other for other in sizes if other > size + 1)

@@ -70,7 +70,7 @@ class Request:
         self.error: RetroError | None = None
         self.is_cancelled = False
         # For the scheduler, which keeps these through a pre-emption.
-        self.size_class = self.arrival = 0
+        self.size_class, self.arrival = 0.0, 0
         self.block_keys: list[bytes] = []
 
         self._detokenizer = tokenizer and Detokenizer(tokenizer, self.tokens)

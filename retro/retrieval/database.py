@@ -170,7 +170,8 @@ class Database:
 
         def passage(document: int, row: Array, score: float) -> Passage:
             ids = row[row != ABSENT].tolist()
-            return Passage(store.document_id(document), self.tokenizer.decode(ids), ids, score)
+            text = self.tokenizer.decode_excerpt(ids)
+            return Passage(store.document_id(document), text, ids, score)
 
         return [
             [passage(*found) for found in zip(*query, strict=True) if found[0] != ABSENT]

@@ -75,7 +75,7 @@ def given_passages(
     if are_too_many:
         scored.sort(key=lambda entry: -entry[1])
     return [
-        Passage(f"context {number}", tokenizer.decode(ids) if tokenizer else "", ids, score)
+        Passage(f"context {number}", tokenizer.decode_excerpt(ids) if tokenizer else "", ids, score)
         for (number, ids), score in scored[:room]
     ]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import anyio
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -13,7 +13,11 @@ from retro.server.errors import ApiError
 from retro.server.routes import Routes
 from retro.server.service import Service
 
-_PAGE = {"/": "index.html", "/page.css": "page.css", "/page.js": "page.js"}
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -27,9 +31,12 @@ def make_app(service: Service, name: str) -> FastAPI:
     for kind in (ApiError, RetroError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 
+    # Read once, so that a request takes no file descriptor beside its connection's.
+    files = {x: (Path(__file__).parent / "page" / x).read_bytes() for x, _ in _PAGE.values()}
+
     async def page(request: Request) -> Response:
-        file = Path(__file__).parent / "page" / _PAGE[request.scope["path"]]
-        return FileResponse(file, headers=_PAGE_HEADERS)
+        file, media_type = _PAGE[request.scope["path"]]
+        return Response(files[file], media_type=media_type, headers=_PAGE_HEADERS)
 
     for path in _PAGE:
         app.add_route(path, page)

@@ -1,6 +1,7 @@
 """How many connections are open, and how long each may take to send a request."""
 
 import asyncio
+import itertools
 import os
 import resource
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 REQUEST_SECONDS = 20
 _MOST_CONNECTIONS = 1024  # unless the queue is long
+_MOST_PIPELINED = 8  # requests in a row that come before the last one's answer
 _FREE_CHUNKS, _BYTES_PER_CHUNK = 1024, 256
 
 
@@ -25,7 +27,7 @@ def connection_limit(places: int) -> int:
 
 
 class Connections:
-    """Past the `limit`, a new one displaces the one that has owed a request the longest."""
+    """Past the `limit`, a new one displaces one that owes a request, or else one that is unread."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -34,9 +36,10 @@ class Connections:
 
     def add(self, connection: "Connection") -> None:
         self._open.add(connection)
-        self.start_clock(connection)
         if len(self._open) > self.limit:
-            next(iter(self._deadlines)).drop()
+            unread = (other for other in self._open if other.flow.write_paused)
+            next(itertools.chain(self._deadlines, unread), connection).drop()
+        self.start_clock(connection)
 
     def remove(self, connection: "Connection") -> None:
         self._open.discard(connection)
@@ -64,7 +67,7 @@ class Connection(H11Protocol):
         options["app_state"] = {"connection": self}
         super().__init__(**options)
         self.conn = _Parser(h11.SERVER)
-        self._connections, self._calls = connections, 0
+        self._connections, self._calls, self._pipelined = connections, 0, 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -73,6 +76,13 @@ class Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.remove(self)
         super().connection_lost(exc)
+
+    def on_response_complete(self) -> None:
+        is_ahead = self.conn.their_state is h11.DONE and self.conn.trailing_data[0]
+        self._pipelined = self._pipelined + 1 if is_ahead else 0
+        if self._pipelined > _MOST_PIPELINED:  # each costs the server far more than the client
+            self.transport.close()
+        super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):

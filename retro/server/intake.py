@@ -107,6 +107,8 @@ class Intake:
             yield None
         contexts = None if body.contexts is None else encoded
         for text in texts:
+            if not body.add_special_tokens:
+                text = self._batcher.reader.encode(text, "prompt")  # as ids get no first token
             prompt = self._reader().read(text, body.align, contexts, body.document_prefixes)
             given, new = len(prompt.tokens), self._new_tokens(body, prompt)
             self._batcher.check_fits(given, new)

@@ -26,6 +26,7 @@ MAX_QUERY_CHARACTERS = 1 << 14
 MAX_TEXTS = 4096  # messages of a chat, or contexts
 _MAX_FIELDS = 256
 _CHAT_TOKENS = 1024
+_PLAIN_ROLES = {"developer": "system", "tool": "user", "function": "user"}
 
 _EXPECTED = {
     "prompt": "text, a list of token ids, or a list of either",
@@ -108,6 +109,7 @@ class Generation(Body):
     stop: Stops = []
     ignore_eos: bool = False
     seed: int | None = None
+    add_special_tokens: bool = True  # to a prompt that is text; a chat's are in its template
     align: bool | None = None
     contexts: Annotated[Texts, Field(max_length=MAX_TEXTS), _one_or_more] | None = None
     document_prefixes: Prefixes | None = None
@@ -168,17 +170,33 @@ class TextPart(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+class Function(BaseModel):
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(BaseModel):
+    function: Function
+
+
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
+    """Another model's calls of tools, and their results, are read as plain turns."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[TextPart], _fail_fast] = ""
     refusal: str = ""  # what an assistant said in place of content
     name: str | None = None
+    tool_calls: Annotated[list[ToolCall], _fail_fast] = []
+    function_call: Function | None = None
 
     def for_template(self) -> dict[str, str]:
         text = self.content or self.refusal
+        lines = list(filter(None, [text])) if isinstance(text, str) else [x.text for x in text]
+        called = filter(None, [self.function_call, *(call.function for call in self.tool_calls)])
+        lines += [f"{function.name}({function.arguments})" for function in called]
         return {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text if isinstance(text, str) else "\n".join(part.text for part in text),
+            "role": _PLAIN_ROLES.get(self.role, self.role),
+            "content": "\n".join(lines),
             **({"name": self.name} if self.name else {}),
         }
 

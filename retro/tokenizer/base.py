@@ -61,6 +61,10 @@ class Tokenizer(ABC):
         tokens = ids if isinstance(ids, np.ndarray) else np.fromiter(ids, np.int64)
         return self.decode_plain(tokens[self.has_text(tokens)].tolist())
 
+    def decode_excerpt(self, ids: Iterable[int]) -> str:
+        """Decode ids that were cut from a text, without the parts of characters at their ends."""
+        return self.decode(ids).strip("\ufffd")
+
     def has_text(self, ids: Any) -> Any:
         """For an id, or for each of an array's."""
         return (ids >= 0) & (ids < self.vocab_size) & (ids != self.pad_id) & (ids != self.eos_id)

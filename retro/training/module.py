@@ -3,10 +3,11 @@
 import dataclasses
 import logging
 import math
+import os
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 import pytorch_lightning as pl
 import torch
@@ -24,6 +25,7 @@ from retro.model.flops import flops_per_token
 from retro.model.loading import outline, resharded
 from retro.model.retro import RetroModel, RetroOutput
 from retro.model.retrofit import freeze_base
+from retro.model.sources import open_model
 from retro.model.weights import drawing
 from retro.ops.hardware import peak_flops, peak_memory, synchronize
 from retro.ops.tensors import matmul_dtype
@@ -101,6 +103,18 @@ class RetroModule(pl.LightningModule):
         self._checked_step: int | None = None  # after which a loss was last computed
         self._plain_targets: list[int] = []  # of each of this step's batches that is a dictionary
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Load a `.ckpt` file as Lightning does, or the weights of a run, checkpoint or model."""
+        if not (isinstance(checkpoint_path, str | os.PathLike) and os.path.isdir(checkpoint_path)):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        device = kwargs.pop("map_location", next(iter(args), None))
+        for name in ("strict", "weights_only"):  # a folder is always loaded so
+            kwargs.pop(name, None)
+        module = cls(open_model(checkpoint_path), **kwargs)
+        module.configure_model()
+        return module.to(device or "cpu")
+
     def bind(
         self,
         database: Database | None,
@@ -158,6 +172,8 @@ class RetroModule(pl.LightningModule):
         return make_optimizer(self, self.optimizer_config, self.model.groups.replicas, fused)
 
     def forward(self, *args: Any, **kwargs: Any) -> RetroOutput:
+        if not hasattr(self, "model"):
+            self.configure_model()
         output: RetroOutput = self.model(*args, **kwargs)
         return output
 

@@ -65,14 +65,14 @@ def with_forms(content, *forms):
 
 
 def test_text_in_a_form_is_read_however_many_forms_come_first(tmp_path):
-    content = with_forms(b"/X0 Do " * 9 + b"/X1 Do", b"BT ET", b"BT /F 9 Tf (Legend) Tj ET")
+    content = with_forms(b"/X0 Do " * 9 + b"/X1 Do", b"BT () Tj ET", b"BT /F 9 Tf (Legend) Tj ET")
     with pypdf.apply_configuration(xform_maximum_invocations_per_extraction=5):
         assert document_of(tmp_path, "a.pdf", content).text.strip() == "Legend"
 
 
 def test_a_plot_with_many_markers_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr(pdf_reader, "_ALLOWANCE", 0)
-    marker = b"0 0 m " * 300
+    marker = b"BT /F 9 Tf ET " + b"0 0 m " * 300
     content = with_forms(b"/X0 Do " * 1000 + b"/Missing Do BT /F 9 Tf (Title) Tj ET", marker)
     assert document_of(tmp_path, "a.pdf", content).text.strip() == "Title"
 

@@ -70,6 +70,16 @@ def test_a_small_call_joins_the_next_step_behind_any_large_ones(model, heavy, ma
         assert steps_for(batcher, call(batcher, 7, 1)) == 1
 
 
+def test_a_chat_does_not_wait_behind_a_prompt_of_equal_work_that_lacks_blocks(model):
+    batcher = batcher_for(model)
+    for seed, shape in enumerate([(62_000, 3500), *[(9000, 1)] * 10]):
+        call(batcher, *shape, seed=seed)
+        batcher.step()
+    (chat,) = call(batcher, 7, 1024)
+    batcher.step()
+    assert len(chat.tokens) == 8
+
+
 def test_a_small_calls_own_step_computes_no_large_prompt_unless_the_last_was_such(model):
     batcher = batcher_for(model)
     call(batcher, 5000, 1)

@@ -331,6 +331,21 @@ def test_each_chunk_holds_the_characters_that_end_in_it(http, engine, prompt):
     assert len(ends) > 2
 
 
+def test_no_passage_shows_a_part_of_a_character(http):
+    asked = {"prompt": "a", "max_tokens": 1, "contexts": ["フェリーは正午に出る"]}
+    (passages,) = http.post("/v1/completions", json=asked).json()["sources"]
+    assert [passage["text"] for passage in passages] == ["フェリーは", "午に出る"]
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_client_may_render_the_first_token_itself(llama_database, is_added):
+    asked = {"prompt": "a", "max_tokens": 0, "echo": True, "logprobs": 0}
+    with serving(model_for(llama_database, bos_id=1)) as url, client_of(url) as http:
+        reply = http.post("/v1/completions", json=asked | {"add_special_tokens": is_added})
+    (first,) = reply.json()["choices"][0]["logprobs"]["token_logprobs"]
+    assert (first is not None) == is_added
+
+
 def test_an_engines_failure_is_not_spelt_out_to_clients(engine, monkeypatch):
     def fail(*_):
         raise OSError("cannot read /private/weights")

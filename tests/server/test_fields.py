@@ -15,6 +15,7 @@ ASKED = {
     Search: {"query": "a"},
 }
 TOOL = {"type": "function", "function": {"name": "time", "parameters": {}}}
+CALL = {"name": "time", "arguments": "{}"}
 
 
 def parsed(kind, **fields):
@@ -48,6 +49,8 @@ def test_every_field_of_the_openai_client_may_be_empty(kind, theirs, nothing):
         {"functions": [TOOL["function"]], "function_call": "none"},
         {"logit_bias": {"5": 0}, "stop": [""], "min_p": 0.0, "best_of": 1},
         {"logprobs": False, "top_logprobs": 3},
+        {"repeat_penalty": 1.0, "priority": 0, "mirostat": 0, "keep_alive": "5m"},
+        {"response_format": {"type": "text", "json_schema": None}, "tool_choice": {"type": "auto"}},
         {"messages": [{"role": "user", "content": "a", "name": "", "id": "1", "audio": None}]},
     ],
 )
@@ -81,6 +84,9 @@ def test_a_demand_that_cannot_be_met_is_refused_by_name(fields):
     [
         ({"content": None, "tool_calls": [], "function_call": None}, ""),
         ({"content": None, "refusal": "No"}, "No"),
+        ({"content": "a", "reasoning_content": "b", "timestamp": 5}, "a"),
+        ({"content": None, "tool_calls": [{"id": "1", "function": CALL}]}, "time({})"),
+        ({"content": "a", "function_call": CALL}, "a\ntime({})"),
         ({"content": [{"type": "refusal", "refusal": "No"}]}, "No"),
         ({"content": [{"type": "text", "text": "a", "prompt_cache_breakpoint": {"a": 1}}]}, "a"),
     ],
@@ -88,6 +94,13 @@ def test_a_demand_that_cannot_be_met_is_refused_by_name(fields):
 def test_an_assistants_message_is_read_in_any_of_its_forms(said, content):
     (message,) = parsed(Chat, messages=[{"role": "assistant", **said}]).messages
     assert message.for_template() == {"role": "assistant", "content": content}
+
+
+def test_a_tools_result_is_read_as_the_users_turn():
+    (message,) = parsed(
+        Chat, messages=[{"role": "tool", "tool_call_id": "1", "content": "a"}]
+    ).messages
+    assert message.for_template() == {"role": "user", "content": "a"}
 
 
 def test_false_and_empty_values_that_mean_something_are_kept():

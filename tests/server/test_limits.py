@@ -161,6 +161,30 @@ def test_silent_connections_give_way_before_descriptors_run_out(trained):
         assert len(process.stderr.read().splitlines()) <= 1
 
 
+def test_an_unread_reply_gives_way_to_a_new_connection(model, monkeypatch):
+    monkeypatch.setattr(server, "connection_limit", lambda _: 2)
+    monkeypatch.setattr("retro.server.replies.to_json", lambda _: b" " * 2**25)  # fills the socket
+    paused, pause = [], connections.Connection.pause_writing
+    monkeypatch.setattr(connections.Connection, "pause_writing", lambda x: paused.append(pause(x)))
+    with serving(model) as url, ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(connect(url, message({"prompt": [5]})))
+        until(lambda: len(paused) == 2)
+        assert stack.enter_context(client_of(url)).get("/health").status_code == 200
+
+
+def test_few_requests_may_be_sent_ahead_of_their_answers(url):
+    with connect(url, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n" * 50) as connection:
+        assert connection.makefile("rb").read().count(b"200 OK") == 9
+
+
+def test_the_page_is_served_without_opening_a_file(http, monkeypatch):
+    assert http.get("/page.js").status_code == 200
+    monkeypatch.setattr("io.open", None)
+    monkeypatch.setattr("builtins.open", None)
+    assert http.get("/page.css").headers["content-type"].startswith("text/css")
+
+
 def test_half_sent_bodies_hold_a_limited_number_of_bytes(model, monkeypatch):
     monkeypatch.setattr(server, "_LARGEST_BODIES", 2)
     large = message(SMALL | {"user": "a" * 90_000})

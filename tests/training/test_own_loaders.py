@@ -124,6 +124,16 @@ def assert_same_model(found, expected):
     assert found.config == expected.config
 
 
+def test_a_run_gives_a_module_too(trained):
+    loaded = RetroModule.load_from_checkpoint(trained, map_location="cpu")
+    assert_same_model(loaded.model, RetroModel.from_pretrained(trained))
+
+
+def test_a_module_runs_before_it_is_fitted():
+    module = RetroModule(small_config())
+    assert module(examples(2)[0]["input_ids"][None]).logits.isfinite().all()
+
+
 @pytest.mark.parametrize("only_weights", [False, True])
 def test_a_checkpoint_gives_the_module_that_wrote_it(database, tmp_path, only_weights):
     module = RetroModule(small_config(**database.model_settings()), OptimizerConfig(lr=0.1), seed=3)

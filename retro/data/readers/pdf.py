@@ -89,7 +89,7 @@ class _Extractor:
             content = drawn.get_data()
         except (LookupError, TypeError, AttributeError, ValueError, pypdf.errors.PyPdfError):
             return True  # pypdf passes over a damaged form
-        if b"BT" in content or b"Do" in content:
+        if any(mark in content for mark in (b"(", b"<", b"Do")):  # a string, or another form
             return True
         self._budget.spend(len(content))
         drawn[NameObject("/Subtype")] = NameObject("/Image")  # which pypdf does not parse
