@@ -340,7 +340,10 @@ def test_no_passage_shows_a_part_of_a_character(http):
 @pytest.mark.parametrize("is_added", [True, False])
 def test_a_client_may_render_the_first_token_itself(llama_database, is_added):
     asked = {"prompt": "a", "max_tokens": 0, "echo": True, "logprobs": 0}
-    with serving(model_for(llama_database, bos_id=1)) as url, client_of(url) as http:
+    with (
+        serving(model_for(llama_database, bos_id=1), llama_database) as url,
+        client_of(url) as http,
+    ):
         reply = http.post("/v1/completions", json=asked | {"add_special_tokens": is_added})
     (first,) = reply.json()["choices"][0]["logprobs"]["token_logprobs"]
     assert (first is not None) == is_added
