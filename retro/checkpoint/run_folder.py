@@ -57,7 +57,7 @@ class RunFolder:
 
     @property
     def init(self) -> Path:
-        """A copy of `--init`, if that was a checkpoint, which its own run will delete."""
+        """A copy of `--init`, if that was another run's weights, which it may yet replace."""
         return self.path / "init"
 
     @property

@@ -19,6 +19,7 @@ from retro.retrieval import prepare as preparation
 from retro.retrieval import verifying
 from retro.retrieval.database import Database
 from retro.retrieval.manifest import RETRIEVAL, SPLITS
+from retro.terminal import escaped_line
 from retro.tokenizer import load_tokenizer
 
 
@@ -71,7 +72,10 @@ def search(arguments: Namespace) -> None:
     passages = Database.open(arguments.db).search(
         arguments.text, arguments.k, document_prefixes=arguments.document_prefix
     )
-    texts = [f"{p.document} ({p.score:.1f})\n{textwrap.indent(p.text, '    ')}" for p in passages]
+    texts = [
+        f"{escaped_line(x.document)} ({x.score:.1f})\n{textwrap.indent(x.text, '    ')}"
+        for x in passages
+    ]
     value = [dataclasses.asdict(passage) for passage in passages]
     show(arguments.json, value, "\n\n".join(texts) or "No passage is like that text.")
 
@@ -114,4 +118,4 @@ def describe(database: Database, as_json: bool, changes: dict[str, int] | None =
         )
     if count := facts["awaiting_compaction"]:
         lines.append(f"  removed, and on disk until retro db compact: {count:,}")
-    show(as_json, facts | (changes or {}), "\n".join(lines))
+    show(as_json, facts | (changes or {}), "\n".join(map(escaped_line, lines)))

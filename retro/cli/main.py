@@ -49,6 +49,8 @@ def _explained(error: Exception) -> str | None:
         )
     if isinstance(error, OSError):
         return f"{error}; check the path, its permissions and the free disk space"
+    if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):  # from pathlib
+        return f"{error}; mend the link, or give another path"
     if isinstance(error, RuntimeError) and _LOST_RANK.search(str(error)):
         return "another rank has stopped; see its error, and then repeat the command"
     return None

@@ -102,6 +102,7 @@ def _plan(commands: Any) -> None:
     parser = add_command(commands, "plan", "plan:run", summary)
     parser.add_argument("--db", help="gives model.vocab_size and model.chunk_size")
     parser.add_argument("--out", metavar="RUN", help="check that a run could be kept there")
+    _add_data(parser, "chooses the default preset, as it does for retro train")
     add_json(parser)
     _add_init(parser)
     _add_run_settings(parser)

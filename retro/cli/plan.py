@@ -2,13 +2,24 @@
 
 import logging
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.cli.output import show
 from retro.cli.process import importing, quieten_lightning
-from retro.cli.train import Job, compose, run_config, starting_model, superseded
+from retro.cli.train import (
+    Job,
+    compose,
+    material_of,
+    preset_for,
+    run_config,
+    starting_model,
+    superseded,
+)
+from retro.data.corpus import Corpus
+from retro.data.pairs import Pair
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import require_stored_neighbors
 
@@ -16,10 +27,11 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
-    compose(_plan, arguments)
+    material = material_of(arguments)
+    compose(partial(_plan, material), arguments, new_preset=preset_for(material))
 
 
-def _plan(arguments: Namespace, job: Job) -> None:
+def _plan(material: Corpus | list[Pair] | None, arguments: Namespace, job: Job) -> None:
     places = job.places
     database = Database.open(str(places["db"])) if places["db"] else None
     config, _ = run_config(job.settings, database, starting_model(places))
@@ -32,9 +44,9 @@ def _plan(arguments: Namespace, job: Job) -> None:
     quieten_lightning()
     if places["out"]:
         RUN_FORMAT.require_room(Path(str(places["out"])))
-    if database:
+    if database and not material:
         RetroDataModule(database, config.data).training_sequences(config.model)
-    else:
+    elif not isinstance(material, list):
         require_stored_neighbors(config.model)
     figures = plan(config)
     if reason := shortage(figures, config.trainer.get("num_nodes", 1)):

@@ -15,7 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
 from retro.checkpoint.presets import Presets
-from retro.checkpoint.run_folder import RunFolder, RunRecord
+from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord
 from retro.cli.arguments import flag_of, given
 from retro.cli.configuration import (
     command_line,
@@ -62,9 +62,8 @@ class _OtherPresetsError(Exception):
 
 
 def run(arguments: Namespace) -> None:
-    material = _material(arguments)
-    preset = "pairs" if isinstance(material, list) else None
-    compose(partial(_train, material), arguments, new_preset=preset)
+    material = material_of(arguments)
+    compose(partial(_train, material), arguments, new_preset=preset_for(material))
 
 
 def retrofit(arguments: Namespace) -> None:
@@ -76,11 +75,16 @@ def retrofit(arguments: Namespace) -> None:
     if arguments.unfreeze:
         require("optimizer.base_lr" not in keys, "--unfreeze sets optimizer.base_lr; give just one")
         arguments.words.insert(0, f"optimizer.base_lr={_UNFROZEN_BASE_LR}")
-    task = partial(_train, _material(arguments), retrofits=True)
+    task = partial(_train, material_of(arguments), retrofits=True)
     compose(task, arguments, init_preset="retrofit")
 
 
-def _material(arguments: Namespace) -> Corpus | list[Pair] | None:
+def preset_for(material: Corpus | list[Pair] | None) -> str | None:
+    """Return the preset of a new model that learns `material`, unless it is the default."""
+    return "pairs" if isinstance(material, list) else None
+
+
+def material_of(arguments: Namespace) -> Corpus | list[Pair] | None:
     corpus = corpus_of(arguments.data, arguments)
     return read_pairs(corpus) or corpus
 
@@ -208,12 +212,15 @@ def _with(overrides: Iterable[str], key: str, value: object) -> list[str]:
 
 
 def starting_model(places: dict[str, Any]) -> object:
-    """Return `init`, or the copy that the run has kept of the checkpoint which it stood for."""
-    run = RunFolder(Path(str(places["out"])))
-    has_copy = places["out"] and run.has_weights and run.init.exists()
-    if has_copy and RunRecord.read(run.path).init == str(places["init"]):
+    """Return `init`, or the copy that the run has kept of the weights which it stood for."""
+    run, init = RunFolder(Path(str(places["out"]))), places["init"]
+    if not (init and places["out"] and run.has_weights and RUN_FORMAT.is_in(run.path)):
+        return init
+    record, parent = RunRecord.read(run.path), RunFolder(Path(str(init)))
+    if run.init.exists() and record.init == str(init):
         return run.init
-    return places["init"]
+    # Without a copy, the run began under 0.1.0, where another run stood for its finished model.
+    return parent.model if RUN_FORMAT.is_in(parent.path) and parent.model.is_dir() else init
 
 
 def run_config(

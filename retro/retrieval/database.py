@@ -62,9 +62,15 @@ class Database:
         return cls(path)
 
     def _latest(self) -> Snapshot:
-        if not self._pin:
-            self._snapshot = self._snapshot.latest()
-        return self._snapshot
+        if self._pin:
+            return self._snapshot
+        try:
+            self._snapshot = latest = self._snapshot.latest()
+        except RetroError:
+            # NFS and FUSE do not let a deleted database's folder go while its files are mapped.
+            self._snapshot = self._snapshot.emptied()
+            raise
+        return latest
 
     def refresh(self) -> None:
         """Follow any edit now, and so let go of the files that it has deleted.

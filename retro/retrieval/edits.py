@@ -17,11 +17,11 @@ from retro.errors import RetroError, require
 from retro.retrieval import duplicates, minhash
 from retro.retrieval.building import Builder
 from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
-from retro.retrieval.name_clashes import refuse_name_clashes
+from retro.retrieval.name_clashes import lost_rows, refuse_name_clashes
 from retro.retrieval.part import Part
 from retro.retrieval.snapshot import Snapshot
 from retro.retrieval.verifying import require_sound, require_sound_manifest
-from retro.storage import delete, is_leased_elsewhere, locked
+from retro.storage import delete, is_leased_elsewhere, lock_domain, locked
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Edit:
 
     def _begin(self, tag: str) -> None:
         """Choose the names to write under, and clear what a killed edit has left there."""
-        self.builder.tag = tag
+        self.builder.tag = f"{tag}-{lock_domain(self.old.folder)}"
         self.tidy()
 
     def tidy(self) -> None:
@@ -123,11 +123,19 @@ class Edit:
             if excludes:
                 is_excluded = duplicates.resemble(signatures, map_array(excluded)) & ~is_unchanged
         is_new = ~is_unchanged & ~is_excluded
+        if len(lost := lost_rows(spool, searched, known)):
+            self._remove_searched(lost)
         if is_new.any():
             self._begin(spool.fingerprint[:8])
             kept = signatures if self.builder.finds_near_duplicates else None
             self._insert(spool[is_new], None if kept is None else kept[is_new], known[is_new])
+        if is_new.any() or len(lost):
             self._commit()
+        if len(lost):
+            log.info(
+                "Removed %d rows that their files no longer have, such as %r",
+                *(len(lost), searched.document_id(lost[0])),
+            )
         for chosen, outcome in ((is_new, "Replaced"), (is_excluded, "Kept the earlier text of")):
             if len(numbers := known[chosen & is_known]):
                 examples = ", ".join(repr(searched.document_id(x)) for x in numbers[:3])
@@ -136,15 +144,18 @@ class Edit:
         names = "added", "replaced", "unchanged", "excluded"
         return {name: int(chosen.sum()) for name, chosen in zip(names, counts, strict=True)}
 
+    def _remove_searched(self, documents: Array) -> None:
+        """Remove documents by their numbers in the searched store, which spans several sets."""
+        first = 0
+        for name in self.old.indexes:
+            end = first + self.old.stores[name].num_documents
+            self._mark_removed(name, documents[(documents >= first) & (documents < end)] - first)
+            first = end
+
     def _insert(self, spool: Spool, signatures: Array | None, replaced: Array) -> None:
         """`replaced` has documents of the searched store, or `ABSENT`."""
-        old, first = self.old, 0
-        for name in old.indexes:
-            count = old.stores[name].num_documents
-            self._mark_removed(
-                name, replaced[(replaced >= first) & (replaced < first + count)] - first
-            )
-            first += count
+        old = self.old
+        self._remove_searched(replaced)
         order, is_held_out = self._arrange(signatures, replaced)
         source = old.source
         for side, name in enumerate(old.indexes):

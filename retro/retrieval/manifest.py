@@ -13,6 +13,7 @@ from retro.errors import require
 from retro.storage import (
     Format,
     allow_leases,
+    committing,
     delete,
     empty_trash,
     file_digest,
@@ -114,9 +115,10 @@ class Manifest:
         complete = dataclasses.replace(self, files=files)
         content = dataclasses.asdict(complete) | {"checksum": complete.content_checksum}
         allow_leases(folder)
-        if self.checksum:  # which is still that of the revision before
-            self.require_current(folder)
-        DATABASE_FORMAT.write(folder, content)
+        with committing(folder):
+            if self.checksum:  # which is still that of the revision before
+                self.require_current(folder)
+            DATABASE_FORMAT.write(folder, content)
         sync(folder)
 
     def require_current(self, folder: Path) -> None:

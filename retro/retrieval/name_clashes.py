@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from pathlib import PurePath
 
 import numpy as np
 
@@ -11,32 +12,62 @@ from retro.data.spool import Spool
 from retro.data.store import TokenStore
 from retro.errors import RetroError
 
+_ROW_ID = re.compile(r"(.*):\d+", flags=re.DOTALL)
+
 
 def refuse_name_clashes(spool: Spool, store: TokenStore, known: Array, is_unchanged: Array) -> None:
     """Refuse a document whose id we made from its file's name, if that id is another file's.
 
     `known` has, for each document of `spool`, the one of `store` with its id, or `ABSENT`.
     """
-    is_known = known != ABSENT
-    suspects = np.flatnonzero(is_known & ~is_unchanged & ~spool.has_own_ids)
-    if not len(suspects):
+    is_named_so = (known != ABSENT) & ~spool.has_own_ids
+    if is_unchanged[is_named_so].all():
         return
-    # A folder that was moved, or is mounted elsewhere, shows itself by what has not changed.
-    is_mostly_unchanged = 2 * is_unchanged.sum() >= is_known.sum()
-    old_paths: Sequence[str | None] = [x for segment in store.segments for x in segment.paths()]
-    replacing = spool[suspects]
-    for name, path, number in zip(replacing.ids(), replacing.paths(), known[suspects], strict=True):
-        old = old_paths[number]
-        if path is None or old == path:
+    old_paths, named = _paths_of(store), spool[is_named_so]
+    documents = zip(named.ids(), named.paths(), known[is_named_so], strict=True)
+    # What was moved, or is mounted elsewhere, shows itself by what has not changed in it.
+    lead_of_unchanged: Counter[object] = Counter()
+    suspects: dict[tuple[str, str | None], tuple[str, object]] = {}
+    for (name, path, number), is_same in zip(documents, is_unchanged[is_named_so], strict=True):
+        old, is_row = old_paths[number], _ROW_ID.fullmatch(name)
+        if path is None or old == path or (old is None and not is_row):  # 0.1.0 kept no paths
             continue
-        if old is None:  # no path was recorded, so only a line's number is suspicious
-            is_update = is_unchanged.any() or not re.search(r":\d+$", name)
-        elif os.path.exists(old):
-            is_update = os.path.samefile(old, path)
-        else:
-            is_update = is_mostly_unchanged
-        if not is_update:
+        moved: object = path if is_row or old is None else _differing_folders(old, path)
+        lead_of_unchanged[moved] += 1 if is_same else -1
+        if not is_same:
+            suspects.setdefault((path, old), (name, moved))
+    for (path, old), (name, moved) in suspects.items():
+        is_there = old is not None and os.path.exists(old)
+        if not (os.path.samefile(old or "", path) if is_there else lead_of_unchanged[moved] > 0):
             raise RetroError(
                 f"{path} would replace {name!r}, which came from {old or 'another file'}, so "
                 "nothing was added; give --id-prefix to keep both, or --replace"
             )
+
+
+def lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
+    """Return the documents that are numbered rows of a file in `spool`, which has them no more."""
+    is_named_so = (known != ABSENT) & ~spool.has_own_ids
+    rows = zip(map(_ROW_ID.fullmatch, spool[is_named_so].ids()), known[is_named_so], strict=True)
+    numbers = {row[1]: number for row, number in rows if row}
+    if not numbers:
+        return np.zeros(0, np.int64)
+    paths = _paths_of(store)
+    of_those_files = [
+        number
+        for number, row in enumerate(map(_ROW_ID.fullmatch, store.ids()))
+        if row and row[1] in numbers and paths[number] == paths[numbers[row[1]]]
+    ]
+    return np.setdiff1d(np.array(of_those_files, np.int64), np.union1d(known, store.removed))
+
+
+def _paths_of(store: TokenStore) -> list[str | None]:
+    return [path for segment in store.segments for path in segment.paths()]
+
+
+def _differing_folders(old: str, new: str) -> tuple[tuple[str, ...], ...]:
+    """Return both paths without the end that they share."""
+    first, second = PurePath(old).parts, PurePath(new).parts
+    while first and first[-1:] == second[-1:]:
+        first, second = first[:-1], second[:-1]
+    return first, second

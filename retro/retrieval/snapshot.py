@@ -96,6 +96,14 @@ class Snapshot:
         view._join_indexes()
         return view
 
+    def emptied(self) -> "Snapshot":
+        """Return a stand-in that maps no file, and is good only for `latest`."""
+        view = copy.copy(self)
+        view.stamp, view.stores, view.indexes, view._parts, view._places = object(), {}, {}, {}, {}
+        vars(view).pop("source", None)
+        vars(view).pop("searched", None)
+        return view
+
     def latest(self) -> "Snapshot":
         if stamp_of(self.folder) == self.stamp:
             return self

@@ -4,7 +4,7 @@ from retro.storage.deleting import delete, empty_trash, scratch_folder
 from retro.storage.digests import file_digest, fingerprint
 from retro.storage.formats import PARSE_ERRORS, Format, FormatVersionError, is_our_output
 from retro.storage.leases import Lease, allow_leases, is_leased_elsewhere
-from retro.storage.locks import locked
+from retro.storage.locks import committing, lock_domain, locked
 from retro.storage.overwriting import require_replaceable, require_vacant, write_output
 from retro.storage.paths import (
     INNER_STAGING,
@@ -34,6 +34,7 @@ __all__ = [
     "StrPath",
     "allow_leases",
     "cache_folder",
+    "committing",
     "delete",
     "empty_trash",
     "file_digest",
@@ -43,6 +44,7 @@ __all__ = [
     "is_leased_elsewhere",
     "is_our_output",
     "is_vacant",
+    "lock_domain",
     "locked",
     "made_folder",
     "nearest_folder",

@@ -4,16 +4,20 @@ import errno
 import fcntl
 import logging
 import os
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from retro.errors import require
-from retro.storage.paths import LOCK, is_vacant
+from retro.storage.digests import fingerprint
+from retro.storage.paths import COMMITTING, LOCK, is_vacant
 
 log = logging.getLogger(__name__)
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without `-o flock`
+_COMMIT_SECONDS, _POLL_SECONDS = 30, 0.02
 
 
 @contextmanager
@@ -36,6 +40,31 @@ def locked(folder: Path, shown_as: Path | None = None, waits: bool = False) -> I
                 path.unlink(missing_ok=True)
     finally:
         os.close(descriptor)
+
+
+def lock_domain(folder: Path) -> str:
+    """Return a name for this host's mount of `folder`, within which locks hold if any do."""
+    return fingerprint(socket.gethostname(), folder.stat().st_dev)[:6]
+
+
+@contextmanager
+def committing(folder: Path) -> Iterator[None]:
+    """Keep out, for a moment, the other hosts that `locked` may not reach. It is held meanwhile."""
+    claim, own = folder / COMMITTING, lock_domain(folder)
+    deadline = time.monotonic() + _COMMIT_SECONDS
+    while True:
+        with suppress(FileExistsError), claim.open("x") as file:
+            file.write(own)
+            break
+        with suppress(FileNotFoundError):
+            if claim.read_text() == own or time.monotonic() > deadline:  # its process was killed
+                claim.unlink()
+                continue
+        time.sleep(_POLL_SECONDS)
+    try:
+        yield
+    finally:
+        claim.unlink(missing_ok=True)
 
 
 def _acquire(descriptor: int, shown_as: Path, waits: bool) -> None:

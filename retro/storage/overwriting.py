@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from retro.errors import require
+from retro.storage.formats import is_our_output
 from retro.storage.paths import is_vacant
 from retro.storage.writing import write_text
 
@@ -23,7 +24,16 @@ def require_replaceable(path: Path, signature: str, option: str) -> None:
     for above in path.parents:
         is_sound = above.is_dir() or not above.exists()
         require(is_sound, f"{path} is inside the file {above}; give {option} another name")
-    if _is_stream(path) or not path.exists():
+    if _is_stream(path):
+        return
+    real = path.resolve()
+    for database in (above for above in real.parents if (above / "database.json").is_file()):
+        is_its_own = real.parent != database or real.name.startswith(".")
+        require(
+            not (is_its_own and is_our_output(database)),
+            f"{path} is among a database's files, and would be lost; give {option} another name",
+        )
+    if not path.exists():
         return
     require(path.is_file(), f"{path} is a device or a socket; give {option} another name")
     with path.open("rb") as file:

@@ -9,6 +9,7 @@ StrPath = str | os.PathLike[str]
 INNER_STAGING = ".partial"
 LOCK = ".lock"
 LEASES = ".leases"
+COMMITTING = ".committing"
 TRASH = ".deleted-"
 # NFS and FUSE keep a deleted file under such a name for as long as it is open.
 DELETED_WHILE_OPEN = (".nfs", ".fuse_hidden")
@@ -32,7 +33,7 @@ def is_deleted(name: str) -> bool:
 
 
 def _is_bookkeeping(name: str) -> bool:
-    return is_deleted(name) or name in (INNER_STAGING, LOCK, LEASES, "lost+found")
+    return is_deleted(name) or name in (INNER_STAGING, LOCK, LEASES, COMMITTING, "lost+found")
 
 
 def nearest_folder(path: Path) -> Path:

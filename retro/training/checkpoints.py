@@ -29,6 +29,8 @@ from retro.training.strategy import groups_of, world_of
 
 log = logging.getLogger(__name__)
 
+_LARGEST_WEIGHT = 1e6  # far above any that has learned something
+
 
 class RunCheckpoints(pl.Callback):
     """Starts from the newest sound checkpoint in `folder`, and adds one now and then.
@@ -39,7 +41,7 @@ class RunCheckpoints(pl.Callback):
     def __init__(self, folder: Path, config: CheckpointConfig, saves: bool) -> None:
         self.folder, self.config, self.saves = folder, config, saves
         self._saved_step = 0
-        self._interrupts = Interrupts()
+        self._interrupts = Interrupts(saves)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._interrupts.catch_ctrl_c(trainer)
@@ -114,6 +116,13 @@ class RunCheckpoints(pl.Callback):
 
     def _restore(self, trainer: pl.Trainer, module: RetroModule, stored: Checkpoint) -> None:
         (optimizer,), progress = trainer.optimizers, stored.record
+        assert self._run is not None
+        require(
+            self._run.model_step in (None, progress.step)
+            or not 0 < trainer.max_steps < progress.step,
+            f"{self.folder.parent} has gone on to step {progress.step}, past trainer.max_steps and "
+            f"its finished model; give trainer.max_steps={progress.step} or more to replace that",
+        )
         parameters, shardings = dict(module.named_parameters()), shardings_of(module)
         state = optimizer.state_dict()
         for index, name in enumerate(parameter_names(state)):
@@ -139,10 +148,10 @@ class RunCheckpoints(pl.Callback):
             return
         assert isinstance(module, RetroModule)
         self._saved_step = step
-        is_finite = all(weight.isfinite().all() for weight in module.parameters())
+        is_sound = all((weight.abs() < _LARGEST_WEIGHT).all() for weight in module.parameters())
         require(
-            trainer.strategy.reduce_boolean_decision(is_finite),
-            f"the weights are not finite at step {step}; train anew with a lower optimizer.lr",
+            trainer.strategy.reduce_boolean_decision(is_sound),
+            f"the weights have diverged at step {step}; train anew with a lower optimizer.lr",
         )
         assert self._run is not None
         loss_scaler = trainer.precision_plugin.state_dict() or None

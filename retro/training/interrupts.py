@@ -15,7 +15,8 @@ class StoppedBySignal(SystemExit):
 class Interrupts:
     """Holds the signal that asks training to stop, once `listen` has been called."""
 
-    def __init__(self) -> None:
+    def __init__(self, saves: bool) -> None:
+        self._verb = b"Saving" if saves else b"Stopping"
         self.received: int | None = None
         self._can_save = self._speaks = False
         self._earlier_handler: Any = None
@@ -48,4 +49,4 @@ class Interrupts:
             os._exit(128 + signum)  # a checkpoint appears whole or not at all
         self.received = signum
         if self._speaks:  # not through a stream, which this may have interrupted
-            os.write(2, b"\nSaving after this step; press Ctrl-C again to stop at once\n")
+            os.write(2, b"\n%s after this step; press Ctrl-C again to stop at once\n" % self._verb)

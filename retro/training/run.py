@@ -78,7 +78,7 @@ def train(
             write_text(run.settings, yaml.safe_dump(resolved, sort_keys=False))
         if corpus and isinstance(data, RetroDataModule):
             data.joined_text = run.text
-        if _fit(trainer, module, data):
+        if _fit(trainer, module, data, config.trainer.get("enable_checkpointing", True)):
             module.model.config = final_config(config, initial)
             _save_model(run, trainer, module, config)
 
@@ -97,14 +97,17 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Corpus | list[Pair
         log.info("Training for %g minutes, in place of trainer.max_steps", config.minutes)
 
 
-def _fit(trainer: pl.Trainer, module: RetroModule, data: BatchingDataModule) -> bool:
+def _fit(trainer: pl.Trainer, module: RetroModule, data: BatchingDataModule, saves: bool) -> bool:
     """Train, and return whether that went on to the end."""
     try:
         with reporting_trainer_errors():
             trainer.fit(module, datamodule=data)
     except StoppedBySignal as stop:
         if trainer.is_global_zero:
-            log.warning("Stopped at step %d; repeat the command to resume", trainer.global_step)
+            outlook = (
+                "repeat the command to resume" if saves else "checkpoints are off, so it is lost"
+            )
+            log.warning("Stopped at step %d; %s", trainer.global_step, outlook)
         if trainer.local_rank:  # were it to fail, its launcher would kill the first rank
             return False
         raise SystemExit(stop.code) from None

@@ -111,7 +111,7 @@ class RunStart:
             if text:
                 self._join(text, staging.text)
             self.data.training_sequences(self.config.model)  # refuses what cannot be trained on
-            if isinstance(initial := self.initial, CheckpointModel | LightningModel):
+            if (initial := self.initial) and _may_be_replaced(initial):
                 weights = initial.tensors(None)
                 write_model_folder(staging.init, initial.config, weights, initial.tokenizer)
             self._describe(staging, record)
@@ -200,6 +200,14 @@ def final_config(config: RunConfig, initial: StoredModel | None) -> RetroConfig:
     # The base reads as far as it did, so both are scored in the same windows.
     length = max(initial.config.sequence_length, config.model.sequence_length)
     return dataclasses.replace(config.model, sequence_length=length)
+
+
+def _may_be_replaced(initial: StoredModel) -> bool:
+    """Return whether further training of another run would delete or overwrite these weights."""
+    is_in_run = os.path.isdir(initial.name) and RUN_FORMAT.is_in(
+        Path(initial.name).absolute().parent
+    )
+    return is_in_run or isinstance(initial, CheckpointModel | LightningModel)
 
 
 def _differs_only_by_extraction(text: Spool, run: RunFolder) -> bool:
