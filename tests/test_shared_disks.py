@@ -7,19 +7,19 @@ import shutil
 import signal
 import socket
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
 
 from retro import Database, RetroError
 from retro.retrieval import building, neighbors
-from retro.storage import delete, empty_trash, locked
+from retro.storage import committing, delete, empty_trash, locked, locks
 from retro.training import RetroModule
 from tests.helpers import run_command
 from tests.ranks import on_ranks
 from tests.retrieval.databases import contents, prose
-from tests.server.servers import client_of, serving
+from tests.server.servers import client_of, serving, until
 from tests.training.runs import train, train_words
 
 SMALL = "--vocab-size", 401, "--chunk-size", 8, "--validation-fraction", 0.15
@@ -59,6 +59,16 @@ def test_a_folder_in_use_gives_up_its_name_and_is_deleted_later(mount):
     for _ in range(1000):  # FUSE hears of the closing a moment later
         empty_trash(mount)
     assert not list(mount.iterdir())
+
+
+def test_an_open_database_lets_go_of_its_files_once_they_are_deleted(mount, database):
+    db = Database.open(shutil.copytree(database.path, mount / "db"))
+    shutil.rmtree(mount / "db", ignore_errors=True)
+    with pytest.raises(RetroError, match="not a retro database"):
+        db.refresh()
+    until(lambda: shutil.rmtree(mount / "db", ignore_errors=True) or not (mount / "db").exists())
+    shutil.copytree(database.path, mount / "db")
+    assert db.search(prose(0))
 
 
 def train_and_stop(*words):
@@ -162,3 +172,28 @@ def test_without_locks_the_slower_edit_is_refused(database, tmp_path, monkeypatc
     db.verify()
     db.add({"new": prose(0)})
     assert {"new", "00.txt"} & contents(db).keys() == {"new"}
+
+
+def test_a_commit_waits_for_another_hosts_and_is_then_refused(database, tmp_path, monkeypatch):
+    db = Database.open(shutil.copytree(database.path, tmp_path / "db"))
+    another = Database.open(shutil.copytree(database.path, tmp_path / "another"))
+    another.remove("00.txt")
+    with ExitStack() as claim:
+
+        def finish_its_commit(_):
+            shutil.copy(another.path / "database.json", db.path)
+            claim.close()
+
+        with mock.patch.object(socket, "gethostname", return_value="another"):
+            claim.enter_context(committing(db.path))
+        monkeypatch.setattr(locks, "time", mock.Mock(sleep=finish_its_commit, monotonic=int))
+        with pytest.raises(RetroError, match="another process changed"):
+            db.remove("01.txt")
+    assert {"00.txt", "01.txt"} & contents(db).keys() == {"01.txt"}
+
+
+def test_a_host_that_was_killed_in_a_commit_blocks_none_for_long(database, tmp_path, monkeypatch):
+    db = Database.open(shutil.copytree(database.path, tmp_path / "db"))
+    (db.path / ".committing").write_text("another")
+    monkeypatch.setattr(locks, "_COMMIT_SECONDS", 0.05)
+    assert db.remove("01.txt") == {"removed": 1}

@@ -12,6 +12,7 @@ from retro.inference.sampling import SamplingParams
 from retro.inference.sequence import Completion
 from retro.model.sources import open_model
 from retro.parallel.groups import Group
+from retro.terminal import escaped_line
 
 log = logging.getLogger(__name__)
 
@@ -79,4 +80,5 @@ def describe(prompt: str, completion: Completion) -> str:
         for number, passages in enumerate(completion.sources, start=1)
         if passages
     ]
-    return "\n".join([prompt + completion.text, *(["", "Sources:", *sources] if sources else [])])
+    listed = ["", "Sources:", *map(escaped_line, sources)] if sources else []
+    return "\n".join([prompt + completion.text, *listed])

@@ -8,7 +8,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from retro.storage.paths import DELETED_WHILE_OPEN, TRASH
@@ -37,8 +37,9 @@ def _delete_folder(folder: Path) -> None:
     except OSError as error:
         if error.errno not in _IN_USE:
             raise
-    if folder.exists() and not folder.name.startswith(TRASH):
-        folder.rename(folder.with_name(TRASH + secrets.token_hex(4)))
+    if not folder.name.startswith(TRASH):
+        with suppress(FileNotFoundError):  # as nothing was in use
+            folder.rename(folder.with_name(TRASH + secrets.token_hex(4)))
 
 
 def empty_trash(*folders: Path) -> None:

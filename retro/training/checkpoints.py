@@ -117,9 +117,9 @@ class RunCheckpoints(pl.Callback):
     def _restore(self, trainer: pl.Trainer, module: RetroModule, stored: Checkpoint) -> None:
         (optimizer,), progress = trainer.optimizers, stored.record
         assert self._run is not None
+        was_extended = self._run.model_step not in (None, progress.step)
         require(
-            self._run.model_step in (None, progress.step)
-            or not 0 < trainer.max_steps < progress.step,
+            not (was_extended and 0 < trainer.max_steps < progress.step),
             f"{self.folder.parent} has gone on to step {progress.step}, past trainer.max_steps and "
             f"its finished model; give trainer.max_steps={progress.step} or more to replace that",
         )

@@ -104,9 +104,7 @@ def _fit(trainer: pl.Trainer, module: RetroModule, data: BatchingDataModule, sav
             trainer.fit(module, datamodule=data)
     except StoppedBySignal as stop:
         if trainer.is_global_zero:
-            outlook = (
-                "repeat the command to resume" if saves else "checkpoints are off, so it is lost"
-            )
+            outlook = "repeat the command to resume" if saves else "checkpoints are switched off"
             log.warning("Stopped at step %d; %s", trainer.global_step, outlook)
         if trainer.local_rank:  # were it to fail, its launcher would kill the first rank
             return False

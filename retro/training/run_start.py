@@ -204,9 +204,8 @@ def final_config(config: RunConfig, initial: StoredModel | None) -> RetroConfig:
 
 def _may_be_replaced(initial: StoredModel) -> bool:
     """Return whether further training of another run would delete or overwrite these weights."""
-    is_in_run = os.path.isdir(initial.name) and RUN_FORMAT.is_in(
-        Path(initial.name).absolute().parent
-    )
+    path = Path(initial.name).absolute()
+    is_in_run = path.is_dir() and RUN_FORMAT.is_in(path.parent)
     return is_in_run or isinstance(initial, CheckpointModel | LightningModel)
 
 

@@ -31,9 +31,16 @@ def test_a_report_replaces_no_input(evaluate, corpus, database, tmp_path):
     data = shutil.copy(corpus / "00.txt", tmp_path)
     (tmp_path / "link").symlink_to(data)
     before = files_in(tmp_path), files_in(database.path)
-    for report in (data, tmp_path / "link", database.path / "database.json"):
+    own = "database.json", ".leases", "segments/report.html"
+    for report in (data, tmp_path / "link", *(database.path / name for name in own)):
         evaluate(report, "--data", data).assert_refused("would be lost", "--report")
     assert (files_in(tmp_path), files_in(database.path)) == before
+
+
+def test_a_link_to_itself_is_one_line(evaluate, corpus, tmp_path):
+    (loop := tmp_path / "loop").symlink_to(loop)
+    evaluate(loop).assert_refused("loop")
+    run_command("prepare", corpus, "--out", loop).assert_refused("loop")
 
 
 def test_a_report_replaces_an_earlier_one_and_is_written_through_links_and_pipes(

@@ -221,15 +221,15 @@ def test_settings_that_resemble_a_data_frame_stay_text_in_a_folder(tmp_path):
 def test_a_saved_dataset_gives_its_rows_once(tmp_path):
     datasets = pytest.importorskip("datasets")
     rows = datasets.Dataset.from_dict({"text": ["a", "b", "c"]})
-    rows.save_to_disk(tmp_path / "one", num_shards=3)
-    rows.save_to_disk(tmp_path / "one", num_shards=2)  # which leaves the three old shards
-    datasets.load_from_disk(tmp_path / "one").map(lambda _: {"n": 1})  # and this a cache
+    rows.save_to_disk(f"{tmp_path}/one", num_shards=3)
+    rows.save_to_disk(f"{tmp_path}/one", num_shards=2)  # which leaves the three old shards
+    datasets.load_from_disk(f"{tmp_path}/one").map(lambda _: {"n": 1})  # and this a cache
     assert len(list((tmp_path / "one").glob("*.arrow"))) == 6
     for path in ("one", "one/*"):
         assert [text for _, text in Corpus((tmp_path / path,))] == ["a", "b", "c"]
-    datasets.DatasetDict(old=rows).save_to_disk(tmp_path / "two")
+    datasets.DatasetDict(old=rows).save_to_disk(f"{tmp_path}/two")
     splits = {"train": rows.select([0]), "test": rows.select([1]), "empty": rows.select([])}
-    datasets.DatasetDict(splits).save_to_disk(tmp_path / "two")
+    datasets.DatasetDict(splits).save_to_disk(f"{tmp_path}/two")
     assert read(tmp_path / "two", {"state.json": "mine"}) == {
         "state.json": "mine",
         "test/data-00000-of-00001.arrow:1": "b",

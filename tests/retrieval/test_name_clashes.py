@@ -64,3 +64,33 @@ def test_a_moved_folder_is_known_by_what_has_not_changed(copy, tmp_path):
 def test_a_records_own_id_replaces_from_any_file(copy, tmp_path):
     (tmp_path / "fix.jsonl").write_text(json.dumps({"id": "00.txt", "text": prose(0)}))
     assert copy.add(tmp_path / "fix.jsonl")["replaced"] == 1
+
+
+def test_other_unchanged_files_do_not_vouch_for_a_file(copy, tmp_path):
+    same = [write(tmp_path / "a/data.csv", *range(10, 20)), write(tmp_path / "a/notes.txt", 7)]
+    copy.add([write(tmp_path / "2024/data.jsonl", 0, 1), *same])
+    shutil.rmtree(tmp_path / "2024")
+    for seeds in ((2, 3), (0, 3)):
+        with pytest.raises(RetroError, match="would replace"):
+            copy.add([write(tmp_path / "2025/data.jsonl", *seeds), *same])
+
+
+def test_a_moved_folders_whole_files_vouch_for_each_other(copy, tmp_path):
+    (tmp_path / "old").mkdir()
+    for seed in range(3):
+        (tmp_path / f"old/new{seed}.txt").write_text(prose(seed))
+    copy.add(tmp_path / "old")
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    (moved / "new0.txt").write_text(prose(9))
+    assert copy.add(moved)["replaced"] == 1
+
+
+@pytest.mark.parametrize("kept", [(0, 1), (1, 2)], ids=["last row", "first row"])
+def test_a_shortened_file_loses_its_deleted_rows_and_no_other_files(copy, tmp_path, kept):
+    file = write(tmp_path / "a/data.jsonl", 0, 1, 2)
+    copy.add(file, id_prefix="other/")
+    before = contents(copy)
+    copy.add(file)
+    copy.add(write(file, *kept))
+    rows = {f"data.jsonl:{number}": prose(seed) for number, seed in enumerate(kept, start=1)}
+    assert contents(copy) == before | rows

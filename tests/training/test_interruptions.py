@@ -97,6 +97,12 @@ def test_a_signal_finishes_the_step_and_saves(count, size, sent, plain, database
     assert_same_outcome(tmp_path / "run", plain)
 
 
+def test_without_checkpoints_a_signal_promises_no_resuming(database, tmp_path):
+    words = database.path, tmp_path, "data.micro_batch_size=2", "trainer.enable_checkpointing=false"
+    (result,) = on_ranks(1, train_until_terminated, [signal.SIGINT], *words)
+    assert "Stopped at step 4; checkpoints are switched off" in result.stderr
+
+
 def test_a_second_ctrl_c_stops_at_once(database, tmp_path):
     words = database.path, tmp_path / "run", "data.micro_batch_size=2"
     ranks = Ranks(1, train_until_terminated, [signal.SIGINT] * 2, *words)

@@ -170,6 +170,15 @@ def test_pairs_get_match_attention_only_if_it_is_asked_for(start, database, tmp_
     assert ("lack their passages" in said) == bool(choice)
 
 
+def test_a_plan_takes_the_preset_that_training_would(database, tmp_path):
+    file = write(tmp_path / "pairs.jsonl", [{"prompt": "a", "completion": "b"}])
+    plans = [
+        run_command("plan", "--db", database.path, *words, "--json").json()["parameters"]
+        for words in (["--data", file], ["model=pairs"], [])
+    ]
+    assert plans[0] == plans[1] != plans[2]
+
+
 def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
     rng = random.Random(0)
     names = rng.sample(range(10**5, 10**6), 640)
@@ -189,7 +198,6 @@ def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
     succeed("prepare", tmp_path / "letters", "--out", tmp_path / "bytes", *tokens)
     tokens = "--tokenizer", tmp_path / "bytes"
     small = "model.hidden_size=32", "model.num_layers=2", "model.num_neighbors=2"
-    reading = "model.copy_head=true", "model.neighbor_ranks=2", "data.global_batch_size=16"
     schedule = "trainer.max_steps=200", "optimizer.lr=1e-2", "optimizer.warmup_steps=10"
     run = tmp_path / "run"
     succeed(
@@ -199,7 +207,7 @@ def test_a_tuned_model_answers_from_the_database_alone(tmp_path):
         run,
         *BRIEF,
         *small,
-        *reading,
+        "data.global_batch_size=16",
         *schedule,
     )
     for name in ("new", "changed"):  # the same keys twice, with other values

@@ -139,6 +139,29 @@ def test_an_extended_run_gives_its_newest_weights(plain, database, tmp_path):
     assert_same_weights(run / "model", plain)
 
 
+def test_an_abandoned_extension_does_not_replace_the_finished_model(plain, database, tmp_path):
+    run = shutil.copytree(plain, tmp_path / "run")
+    with killed_at(14):
+        train(database.path, run, "trainer.max_steps=100")
+    run_command(*train_words(database.path, run)).assert_refused("gone on to step 12")
+    assert_same_weights(run / "model", plain)
+
+
+def test_a_run_resumes_after_the_run_that_it_began_from_has_gone_on(plain, database, tmp_path):
+    parent = shutil.copytree(plain, tmp_path / "parent")
+    words = database.path, tmp_path / "child", "--init", parent
+    with killed_at(4):
+        train(*words)
+    train(database.path, parent, "trainer.max_steps=12")
+    assert "Resuming from" in train(*words).stderr
+
+
+def test_diverged_weights_make_no_checkpoint(database, tmp_path):
+    wild = "optimizer.lr=1e20", "optimizer.warmup_steps=0", "checkpoint.every_n_steps=1"
+    run_command(*train_words(database.path, tmp_path, *wild)).assert_refused("lower optimizer.lr")
+    assert not list(tmp_path.glob("checkpoints/step-*"))
+
+
 def test_a_run_from_a_checkpoint_outlives_that_checkpoint(run, database, tmp_path):
     child = tmp_path / "child"
     words = "train", "--init", run, "--db", database.path, "--out", child, *SMALL_RUN[6:]
