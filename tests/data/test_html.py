@@ -30,6 +30,7 @@ HIDDEN = [
     "<noscript><p>secret</p></noscript>",
     "<datalist><option>secret</option></datalist>",
     "<!-- <p>secret -->",
+    '<style>.gone, #also {display: none}</style><span class="red gone">secret</span>',
     '<input type="hidden" value="secret">',
 ]
 
@@ -118,6 +119,23 @@ def test_a_page_reads_as_a_browser_shows_it(tmp_path, markup, expected):
 @pytest.mark.parametrize("around", ["", "<a name=x>" * 600, "<font>" * 600], ids=len)
 def test_missing_tags_lose_no_word_at_any_depth(tmp_path, around, markup):
     assert text_of(tmp_path, around + markup).split() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("head", "is_read"),
+    [
+        ("<style>#x {display: none}</style>", False),
+        ("<style>.a {color: red} P.a {DISPLAY: none !important}</style>", False),
+        ("<style>div.a, .a b, .ab {display: none}</style>", True),
+        ("<style>.a {display: none} .b {display: block}</style>", True),
+        ("<style>.a {display: none} @media screen {.a {display: block}}</style>", True),
+        ("<style>@media print {.a {display: none}}</style>", True),
+        ("<style media=print>.a {display: none}</style>", True),
+        ("<style>#x {display: none}</style><script>$('#x').show()</script>", True),
+    ],
+)
+def test_a_style_sheet_hides_what_nothing_shows_again(tmp_path, head, is_read):
+    assert ("word" in text_of(tmp_path, f'{head}more<p id=x class="a b">word')) == is_read
 
 
 def test_a_stray_byte_does_not_spoil_a_page(tmp_path):

@@ -12,6 +12,7 @@ from turbohtml import Element, Node, Text, TokenType
 
 from retro.data.readers.extracted import MAX_EXPANSION, Extracted
 from retro.data.readers.html_layout import Layout
+from retro.data.readers.html_sheets import Sheets
 from retro.data.records import UndecodableError, without_nul
 from retro.data.source import Source
 
@@ -54,7 +55,8 @@ def read(content: bytes, source: Source) -> Extracted:
         raise UndecodableError(str(source), source.encoding, cause) from None
     if source.suffix == ".xhtml" or markup.startswith("<?xml"):
         markup = _XML_ONLY.sub(_as_html, markup)
-    return _from_tree(markup) or _from_tags(markup)
+    sheets = Sheets(markup)
+    return _from_tree(markup, Layout(sheets)) or _from_tags(markup, Layout(sheets))
 
 
 def _decoded(content: bytes, encoding: str) -> str:
@@ -93,14 +95,14 @@ def _as_html(match: re.Match[str]) -> str:
     return match[0] if tag in _VOID else f"<{tag}{attributes}></{tag}>"
 
 
-def _from_tree(markup: str) -> Extracted | None:
+def _from_tree(markup: str, layout: Layout) -> Extracted | None:
     """Lay out the tree that the HTML standard builds. Return None if it is too costly."""
     if _leaves_many_open(markup):
         return None
     page = turbohtml.parse(
         markup, positions=False, scripting=True, allow_declarative_shadow_roots=False
     )
-    layout, style_characters = Layout(), 0
+    style_characters = 0
     pending: list[Node | None] = [page]  # None closes an element
     while pending:
         node = pending.pop()
@@ -111,7 +113,7 @@ def _from_tree(markup: str) -> Extracted | None:
         else:
             if isinstance(node, Element):
                 # An unclosed <b> is opened again in each paragraph, with all of its style.
-                style_characters += len(node.attr("style") or "")
+                style_characters += sum(len(node.attr(name) or "") for name in ("style", "class"))
                 if layout.depth > _MAX_TREE_DEPTH or style_characters > MAX_EXPANSION * len(markup):
                     return None
                 layout.open(node.tag, node.attr)
@@ -133,9 +135,8 @@ def _leaves_many_open(markup: str) -> bool:
     return False
 
 
-def _from_tags(markup: str) -> Extracted:
+def _from_tags(markup: str, layout: Layout) -> Extracted:
     """Lay out a page of any depth, in which an element lasts until its end tag or its parent's."""
-    layout = Layout()
     for token in turbohtml.tokenize(markup):
         tag = token.tag or ""
         if token.type == TokenType.TEXT:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from turbohtml.cssom import StyleDeclaration
 
 from retro.data.readers.extracted import Extracted, clean_title
+from retro.data.readers.html_sheets import Sheets
 
 Attributes = Callable[[str], str | None]  # gives an attribute's value by its name
 
@@ -74,7 +75,8 @@ class _Style(NamedTuple):
 class Layout:
     """Takes a page's elements and texts in order, and keeps the visible text."""
 
-    def __init__(self) -> None:
+    def __init__(self, sheets: Sheets) -> None:
+        self._sheets = sheets
         self._boxes = [_Box()]
         self._open_tags: Counter[str] = Counter()
         self._text = io.StringIO()
@@ -140,7 +142,9 @@ class Layout:
                 display=style.display or attributes("display") or "",
                 visibility=style.visibility or attributes("visibility") or "",
             )
-        is_hidden = style.display == "none" if style.display else _is_hidden(tag, attributes)
+        is_hidden = style.display == "none"
+        if not style.display:
+            is_hidden = _is_hidden(tag, attributes) or self._sheets.hide(tag, attributes)
         if parent.is_removed or is_hidden or (tag in _NOT_SHOWN_IN_SVG and is_in_svg):
             return _Box(tag, is_removed=True)
         gap = _Gap.SPACE if parent.tag in _STACKED else _GAPS.get(tag, _Gap.NONE)
