@@ -1,6 +1,6 @@
 """Time one client's small calls while another sends `retro serve` its heaviest, kind by kind.
 
-The server has its default settings. A one-token completion and a search must each be answered
+The server has its default limits. A one-token completion and a search must each be answered
 within ten times their idle time or two seconds, and the server must stay within its memory.
 
 A CPU would take many minutes to reach the end of a prompt of 60,000 tokens, where steps cost the
@@ -29,7 +29,7 @@ from retro import Database
 from retro.inference.runner import Runner
 from retro.inference.step import Outcome, Piece
 
-MEMORY_BOUND_MIB = 4096
+MEMORY_BOUND_MIB = {"bf16": 4096, "32": 6144}  # for SmolLM2-135M
 _LEAST_ALLOWED_SECONDS, _ALLOWED_FACTOR = 2, 10
 _SKIPPED_MARK, _SKIPPED_TOKENS = 7, 60_000  # the first token of the prompt, and how far it is free
 _PROBES = {
@@ -76,14 +76,14 @@ def loads(db: Database) -> dict[str, list[Load]]:
     half_sent = http("completions", {"prompt": "a" * 10**6})
     kinds = {
         "288 choices, 20 top scores": [
-            calls(2, lambda: endless | costly | {"n": 288, "max_tokens": 300})
+            calls(2, lambda: endless | costly | {"n": 288, "max_tokens": 268})
         ],
         "320 endless streams": [
             calls(320, lambda: endless | {"max_tokens": 1500, "stream": True})
         ],
         "prompts of 65,000": [calls(10, lambda: {"prompt": ids(65_000), "max_tokens": 1})],
         "lists of prompts, scored": [
-            calls(3, lambda: {"prompt": [ids(300) for _ in range(288)], "echo": True, **costly,
+            calls(3, lambda: {"prompt": [ids(268) for _ in range(288)], "echo": True, **costly,
                               "max_tokens": 1})
         ],
         "texts and contexts": [
@@ -195,11 +195,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("db")
     parser.add_argument("--seconds", type=float, default=10, help="for each kind")
+    parser.add_argument("--precision", choices=MEMORY_BOUND_MIB, default="32")
     parser.add_argument("--only", default="", help="a part of a kind's name")
     arguments = parser.parse_args()
     db, has_passed = Database.open(arguments.db), True
     kinds = {name: kind for name, kind in loads(db).items() if arguments.only in name}
-    with serving(arguments.model, f"--db={arguments.db}", program=__file__) as (url, _):
+    options = f"--db={arguments.db}", f"--precision={arguments.precision}"
+    with serving(arguments.model, *options, program=__file__) as (url, _):
         port = urlsplit(url).port or 0
         idle = [statistics.median(times) for times in asyncio.run(measure(port, [], 3))[0]]
         allowed = [max(_LEAST_ALLOWED_SECONDS, _ALLOWED_FACTOR * seconds) for seconds in idle]
@@ -212,7 +214,9 @@ def main() -> None:
             # The server keeps the memory that it frees, so this is its peak.
             mib = int(metrics(url)["process_resident_memory_bytes"]) >> 20
             is_met = all(max(x) <= most for x, most in zip(times, allowed, strict=True))
-            has_passed &= (is_met := is_met and mib <= MEMORY_BOUND_MIB)
+            is_met &= mib <= MEMORY_BOUND_MIB[arguments.precision]
+            is_met &= set(ends) != {"400"}  # calls that are all refused show nothing
+            has_passed &= is_met
             shown = "".join(f"{statistics.median(x):7.2f}{max(x):5.2f}" for x in times)
             print(f"{name:28}{shown}{mib:7}  {ends}{'' if is_met else '  MISSED'}", flush=True)
             while any(metrics(url)[f"retro_{x}"] for x in ("running", "waiting")):

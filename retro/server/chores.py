@@ -19,6 +19,7 @@ Work = Generator[int | None, None, T]
 
 SHORT_COST = 1 << 14
 _TURN_SECONDS = 0.05
+_PAUSE_SHARE = 0.2
 
 
 @dataclass(eq=False)
@@ -60,6 +61,8 @@ class Chores:
             long = [chore for chore in self.pending if chore.cost > SHORT_COST]
             chosen = self.pending[:1] if next(self._favours_oldest) else long
             _work_on(chosen, math.inf, _TURN_SECONDS)
+            if long and not has_steps:  # a tokenizer keeps Python's lock from the event loop
+                time.sleep(_PAUSE_SHARE * (time.monotonic() - started))
             self._rested_at = 2 * time.monotonic() - started
         _work_on(self.pending, SHORT_COST, seconds)
         self._ended_at = time.monotonic()

@@ -124,6 +124,22 @@ def test_long_chores_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
     assert 0.45 < stepping / clock.now < 0.55
 
 
+def test_long_chores_leave_time_for_the_connections(monkeypatch):
+    pauses = []
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=pauses.append)
+    monkeypatch.setattr(chores, "time", clock)
+
+    def work():
+        clock.now += 1
+        yield
+
+    queue = Chores()
+    for cost in (100, 10**6):
+        queue.pending = [Chore(work(), cost)]
+        queue.take_turn(has_steps=False)
+    assert pauses == [pytest.approx(0.2)]
+
+
 @pytest.mark.parametrize("sent", [b"", HALF_SENT[:30], HALF_SENT], ids=["none", "head", "body"])
 def test_a_request_that_does_not_come_times_out(url, monkeypatch, sent):
     monkeypatch.setattr(connections, "REQUEST_SECONDS", 0.05)
