@@ -113,7 +113,7 @@ def tokenized(spool: Spool, tokenizer: Tokenizer, threads: int) -> Iterator[Enco
     dtype = token_type(tokenizer)
 
     def encode(bundle: list[tuple[int, str]]) -> list[tuple[int, Array]]:
-        return [(number, np.array(tokenizer.encode(text), dtype)) for number, text in bundle]
+        return [(n, np.fromiter(tokenizer.encode_lazily(text), dtype)) for n, text in bundle]
 
     pieces = ((n, piece) for n, (_, text) in enumerate(spool) for piece in tokenizer.pieces(text))
     bundles = _bundles(pieces, _CHARACTERS_PER_CALL, lambda piece: len(piece[1]))

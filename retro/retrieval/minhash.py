@@ -1,5 +1,6 @@
 """Near-duplicates: documents whose sets of 13-word runs have a Jaccard similarity of 0.8."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -24,13 +25,20 @@ _KINDS = np.array(
     dtype=np.uint8,
 )
 
+_PIECE = re.compile(r".{1,65536}\S*", flags=re.DOTALL)  # whole words, as a last sigma differs
+
 _compiled = compiled()
 
 
 def signatures_of(texts: Iterable[str]) -> Array:
     """uint8 [texts, 256]. Two agree in a byte about as often as the texts' similarity says."""
-    rows = [_signature(np.frombuffer(text.lower().encode(), np.uint8)) for text in texts]
+    rows = [_signature(np.frombuffer(_lowered(text), np.uint8)) for text in texts]
     return np.array(rows, np.uint8).reshape(-1, SIGNATURE_BYTES)
+
+
+def _lowered(text: str) -> bytes:
+    """Return `text` in lower case, a piece at a time, as `lower` takes 12 bytes a character."""
+    return b"".join(piece[0].lower().encode() for piece in _PIECE.finditer(text))
 
 
 @_compiled

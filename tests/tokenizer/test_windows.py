@@ -2,12 +2,17 @@
 
 import io
 import random
+import tracemalloc
 
 import pytest
 import sentencepiece
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
+from retro.data.corpus import Document
+from retro.data.segments import tokenized
+from retro.data.spool import spooled
+from retro.retrieval import minhash
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 from tests.helpers import documents
@@ -94,3 +99,19 @@ def test_windows_give_the_ids_of_the_whole(kind, monkeypatch):
     for name, text in TEXTS.items():
         assert tokenizer.encode(text) == encode_whole(text), name
         assert max(watched.lengths) < LENGTH // 2, name
+
+
+def test_preparing_a_long_text_holds_no_list_of_its_ids(tmp_path):
+    tokenizer, _ = KINDS["mistral"]()
+    text = "é " + TEXTS["prose"] * 80
+    minhash.signatures_of(["which is compiled first"])
+    with spooled([Document("a", text)], tmp_path) as spool:
+        for step in (
+            lambda: list(tokenized(spool, tokenizer, 1)),
+            lambda: minhash.signatures_of([text]),
+        ):
+            tracemalloc.start()
+            step()
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < 5 * len(text)
