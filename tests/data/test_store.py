@@ -14,7 +14,7 @@ def numbers_tokenizer(vocab_size):
         eos_id=1,
         fingerprint="numbers",
         pieces=lambda text: [text],
-        encode=lambda text: [int(word) for word in text.split()],
+        encode_lazily=lambda text: [int(word) for word in text.split()],
     )
 
 
