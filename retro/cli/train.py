@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import logging
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
@@ -217,7 +218,7 @@ def starting_model(places: dict[str, Any]) -> object:
     if not (init and places["out"] and run.has_weights and RUN_FORMAT.is_in(run.path)):
         return init
     record, parent = RunRecord.read(run.path), RunFolder(Path(str(init)))
-    if run.init.exists() and record.init == str(init):
+    if run.init.exists() and os.path.realpath(record.init or "") == os.path.realpath(str(init)):
         return run.init
     # Without a copy, the run began under 0.1.0, where another run stood for its finished model.
     return parent.model if RUN_FORMAT.is_in(parent.path) and parent.model.is_dir() else init

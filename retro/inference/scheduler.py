@@ -1,5 +1,6 @@
 """Choosing what each step computes."""
 
+import bisect
 import heapq
 import itertools
 from collections import Counter, deque
@@ -56,13 +57,10 @@ class Scheduler:
     def add(self, requests: Sequence[Request]) -> None:
         """Queue the requests of one call."""
         given = sum(len(request.tokens) for request in requests)
-        size: float = size_class(given, sum(request.max_length for request in requests) - given)
-        longest = max((request.max_length for request in requests), default=0)
-        if longest > self._assured_blocks * self._capacity.block_size:
-            size += 0.5  # it may wait long for blocks, and shorter texts must not wait behind it
+        size = size_class(given, sum(request.max_length for request in requests) - given)
         for request in requests:
             request.size_class, request.arrival = size, next(self._arrivals)
-            self._queues.setdefault(size, deque()).append(request)
+            self._queue_for(request).append(request)
 
     def next_in_line(self) -> list[list[Request]]:
         """Return each class's requests that the next step could admit, once they have sources."""
@@ -121,6 +119,12 @@ class Scheduler:
         while self.running:
             self._preempt(self.running[-1])
         self.allocator.forget()
+
+    def _queue_for(self, request: Request) -> deque[Request]:
+        """Return its class's queue. A text that may wait long for blocks is half a class larger."""
+        if len(request.tokens) > self._assured_blocks * self._capacity.block_size:
+            request.size_class = int(request.size_class) + 0.5
+        return self._queues.setdefault(request.size_class, deque())
 
     def _classes(self) -> list[float]:
         return sorted({*self._queues, *(seat.request.size_class for seat in self.running)})
@@ -222,7 +226,8 @@ class Scheduler:
 
     def _preempt(self, seat: Seat) -> None:
         self.preemptions += 1
-        self._queues.setdefault(seat.request.size_class, deque()).appendleft(seat.request)
+        # In order of arrival, or the one whose turn it is could be stuck behind a later one.
+        bisect.insort(self._queue_for(seat.request), seat.request, key=lambda x: x.arrival)
         self._release(seat)
 
     def _release(self, seat: Seat) -> None:

@@ -106,9 +106,10 @@ class Edit:
             suffix = f"-{self.builder.manifest.revision}"
             documents = dataclasses.replace(documents, pipe_suffix=suffix)
         with spooled(documents, self.old.folder) as spool:
-            return self._add(spool, replace)
+            may_lack_rows = isinstance(documents, Corpus) and documents.skip_bad_records
+            return self._add(spool, replace, may_lack_rows)
 
-    def _add(self, spool: Spool, replace: bool) -> dict[str, int]:
+    def _add(self, spool: Spool, replace: bool, may_lack_rows: bool) -> dict[str, int]:
         searched, excluded = self.old.searched.store, self.old.folder / EXCLUDED
         known = searched.find_ids(list(spool.ids()))
         is_unchanged = np.zeros(len(spool), bool)
@@ -123,7 +124,8 @@ class Edit:
             if excludes:
                 is_excluded = duplicates.resemble(signatures, map_array(excluded)) & ~is_unchanged
         is_new = ~is_unchanged & ~is_excluded
-        if len(lost := lost_rows(spool, searched, known)):
+        lost = known[:0] if may_lack_rows else lost_rows(spool, searched, known)
+        if len(lost):
             self._remove_searched(lost)
         if is_new.any():
             self._begin(spool.fingerprint[:8])

@@ -46,18 +46,14 @@ def refuse_name_clashes(spool: Spool, store: TokenStore, known: Array, is_unchan
 
 
 def lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
-    """Return the documents that are numbered rows of a file in `spool`, which has them no more."""
-    is_named_so = (known != ABSENT) & ~spool.has_own_ids
-    rows = zip(map(_ROW_ID.fullmatch, spool[is_named_so].ids()), known[is_named_so], strict=True)
-    numbers = {row[1]: number for row, number in rows if row}
-    if not numbers:
+    """Return the numbered rows that came from the very files of `spool`, and are there no more."""
+    named = spool[(known != ABSENT) & ~spool.has_own_ids]
+    rows = zip(map(_ROW_ID.fullmatch, named.ids()), named.paths(), strict=True)
+    files = {(row[1], path) for row, path in rows if row and path}
+    if not files:
         return np.zeros(0, np.int64)
-    paths = _paths_of(store)
-    of_those_files = [
-        number
-        for number, row in enumerate(map(_ROW_ID.fullmatch, store.ids()))
-        if row and row[1] in numbers and paths[number] == paths[numbers[row[1]]]
-    ]
+    stored = enumerate(zip(map(_ROW_ID.fullmatch, store.ids()), _paths_of(store), strict=True))
+    of_those_files = [number for number, (row, path) in stored if row and (row[1], path) in files]
     return np.setdiff1d(np.array(of_those_files, np.int64), np.union1d(known, store.removed))
 
 

@@ -137,6 +137,7 @@ def test_every_visible_word_comes_back_once_in_order_and_apart(tmp_path, seed):
         (run("a") + run(content='<x:shape><x:textpath string="Art"/></x:shape>'), "a\nArt"),
         (
             '<w:r><w:fldChar w:fldCharType="begin"><w:ffData><w:ddList><w:result w:val="1"/>'
+            '<w:default w:val="2"/>'
             '<w:listEntry w:val="North"/><w:listEntry w:val="South"/><w:listEntry w:val="West"/>'
             '</w:ddList></w:ffData></w:fldChar><w:fldChar w:fldCharType="end"/></w:r>',
             "South",
@@ -159,8 +160,15 @@ def test_a_paragraph_reads_as_word_shows_it(tmp_path, content, expected):
             "a\nb",
         ),
         (table(row(cell(line("a"), "<w:vMerge/>"))), "a"),
+        (paragraph(field("</w:p><w:p>" + run("secret"), run("a"))), "\na"),
     ],
-    ids=["deleted mark", "deleted mark before a table", "unclosed field", "merged with nothing"],
+    ids=[
+        "deleted mark",
+        "deleted mark before a table",
+        "unclosed field",
+        "merged with nothing",
+        "long field",
+    ],
 )
 def test_paragraphs_read_as_word_shows_them(tmp_path, body, expected):
     assert text_of(tmp_path, body) == expected

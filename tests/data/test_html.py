@@ -100,6 +100,8 @@ def test_every_visible_word_comes_back_once_in_order_and_apart(tmp_path, seed, a
         ('<svg><text display="none">no</text><g visibility="hidden"><text>no</svg>a', "a"),
         ("<svg><switch><foreignObject>a</foreignObject><text>no</text></switch></svg>b", "a\nb"),
         ('<i style="float: left">a</i><i style="position: absolute">b</i>c', "a\nb\nc"),
+        ('<p><span style="float: left">O</span>nce', "Once"),
+        ('<switch><i popover="A tip">a</i> <i>b</i></switch>', "a b"),
         ("<math><mfrac><mn>1</mn><mn>2</mn></mfrac></math>", "1 2"),
     ],
 )
@@ -132,6 +134,16 @@ def test_missing_tags_lose_no_word_at_any_depth(tmp_path, around, markup):
         ("<style>@media print {.a {display: none}}</style>", True),
         ("<style media=print>.a {display: none}</style>", True),
         ("<style>#x {display: none}</style><script>$('#x').show()</script>", True),
+        ("<style>#x {display: none}</style><body onload=\"show('x')\">", True),
+        ("<style>.a {display: none}</style><script src=tabs.js></script>", True),
+        ("<style>.a {display: none}</style><link rel=stylesheet href=a.css>", True),
+        ("<style>.a {display: none} input:checked + p {display: block}</style>", True),
+        (
+            "<style>.a {display: none}</style><style media='(color)'>.a {display: flex}</style>",
+            True,
+        ),
+        ("<template><style>.a {display: none}</style></template>", True),
+        ("<style>.a {display: none} nav, .c {display: flex}</style>", False),
     ],
 )
 def test_a_style_sheet_hides_what_nothing_shows_again(tmp_path, head, is_read):

@@ -70,14 +70,27 @@ def test_a_small_call_joins_the_next_step_behind_any_large_ones(model, heavy, ma
         assert steps_for(batcher, call(batcher, 7, 1)) == 1
 
 
-def test_a_chat_does_not_wait_behind_a_prompt_of_equal_work_that_lacks_blocks(model):
+@pytest.mark.parametrize(("blocked", "new"), [(9000, 1024), (40_000, 4096)])
+def test_a_chat_does_not_wait_behind_a_prompt_that_lacks_blocks(model, blocked, new):
     batcher = batcher_for(model)
-    for seed, shape in enumerate([(62_000, 3500), *[(9000, 1)] * 10]):
+    for seed, shape in enumerate([(62_000, 3500), *[(blocked, 1)] * 10]):
         call(batcher, *shape, seed=seed)
         batcher.step()
-    (chat,) = call(batcher, 7, 1024)
+    (chat,) = call(batcher, 7, new)
     batcher.step()
     assert len(chat.tokens) == 8
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_calls_of_any_sizes_all_finish_in_a_tight_cache(model, seed):
+    rng = random.Random(seed)
+    batcher, requests = batcher_for(model, cache_tokens=512, max_batch_size=rng.choice([2, 8])), []
+    for number in range(14):
+        shape = rng.choice([3, 30, 70, 300]), rng.choice([1, 20, 100]), rng.choice([1, 3])
+        requests += call(batcher, *shape, seed=number)
+        for _ in range(rng.choice([0, 1, 30])):
+            batcher.step()
+    assert steps_for(batcher, requests) < 4000
 
 
 def test_a_small_calls_own_step_computes_no_large_prompt_unless_the_last_was_such(model):

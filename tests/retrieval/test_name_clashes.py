@@ -94,3 +94,13 @@ def test_a_shortened_file_loses_its_deleted_rows_and_no_other_files(copy, tmp_pa
     copy.add(write(file, *kept))
     rows = {f"data.jsonl:{number}": prose(seed) for number, seed in enumerate(kept, start=1)}
     assert contents(copy) == before | rows
+
+
+def test_neither_a_sample_of_a_file_nor_a_damaged_copy_removes_rows(copy, tmp_path):
+    file = write(tmp_path / "a/data.jsonl", 0, 1, 2)
+    copy.add(file)
+    before = contents(copy)
+    copy.add(write(tmp_path / "sample/data.jsonl", 0))
+    file.write_text(file.read_text()[:-9])
+    copy.add(file, skip_bad_records=True)
+    assert contents(copy) == before

@@ -153,7 +153,7 @@ def test_a_run_resumes_after_the_run_that_it_began_from_has_gone_on(plain, datab
     with killed_at(4):
         train(*words)
     train(database.path, parent, "trainer.max_steps=12")
-    assert "Resuming from" in train(*words).stderr
+    assert "Resuming from" in train(*words[:-1], f"{parent}/").stderr
 
 
 def test_diverged_weights_make_no_checkpoint(database, tmp_path):

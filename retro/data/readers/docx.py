@@ -49,7 +49,7 @@ class _Reader:
         require_fits(len(text), str(self._source))
         return Extracted(text, self._title(), page_breaks)
 
-    def _story(self, part: str) -> tuple[str, Story]:
+    def _story(self, part: str, mends_fields: bool = False) -> tuple[str, Story]:
         links = self._package.links(part)
 
         def embedded_text(link: str) -> str:
@@ -59,8 +59,11 @@ class _Reader:
                 return self._package.parse(target, Story(self._styles, lambda _: "")).strip()
             return self._imported(target) if kind.lower() == "afchunk" else ""
 
-        story = Story(self._styles, embedded_text)
-        return self._package.parse(part, story), story
+        story = Story(self._styles, embedded_text, mends_fields)
+        text = self._package.parse(part, story)
+        if story.has_open_field and not mends_fields:  # which has hidden all that follows it
+            return self._story(part, mends_fields=True)
+        return text, story
 
     def _imported(self, part: str) -> str:
         """Return the text of a file that Word merges into the document when it opens it."""

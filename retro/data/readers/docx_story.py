@@ -54,14 +54,19 @@ class _Element:
 class Story:
     """A target for an XML parser. Text is kept whatever wraps it, unless something hides it."""
 
-    def __init__(self, styles: Styles, embedded_text: Callable[[str], str]) -> None:
+    def __init__(
+        self, styles: Styles, embedded_text: Callable[[str], str], mends_fields: bool = False
+    ) -> None:
         self._styles, self._embedded_text = styles, embedded_text
+        self._mends_fields = mends_fields  # by closing them with their paragraph
         self._open = [_Element(""), _Element("")]  # so that each element has a grandparent
         self._text = io.StringIO()
         self._last = "\n"  # character written
         self._fields: list[bool] = []  # for each open field, whether its result has begun
         self._open_instructions = 0
-        self._chosen_entry = 0  # of a drop-down list, counted down as its entries pass
+        self._chosen_entry: int | None = (
+            None  # of a drop-down list, counted down as its entries pass
+        )
         self._note = ""
         self._section_end: int | None = None
         self._section: dict[str, Attributes] = {}
@@ -70,6 +75,10 @@ class Story:
         self.notes: dict[str, slice] = {}  # where each is in the text
         self.references: list[tuple[str, str]] = []  # the kind and id of each note cited
         self.margins: dict[str, str] = {}  # links to headers and footers, and which pages have them
+
+    @property
+    def has_open_field(self) -> bool:
+        return self._open_instructions > 0
 
     def start(self, tag: str, attributes: Attributes) -> None:
         name, parent, owner = short_name(tag), self._open[-1], self._open[-2]
@@ -176,12 +185,14 @@ class Story:
 
     def _read_list(self, name: str, value: str) -> None:
         """Write the chosen entry of a drop-down field, which stores no result."""
-        if name != "w:listEntry":
-            self._chosen_entry = int(value) if value.isdecimal() else 0
-            return
-        if self._chosen_entry == 0 and not self._open[-1].is_removed:
-            self._write(value)
-        self._chosen_entry -= 1
+        if name == "w:ddList":
+            self._chosen_entry = None
+        elif name == "w:listEntry":
+            if not (self._chosen_entry or self._open[-1].is_removed):
+                self._write(value)
+            self._chosen_entry = (self._chosen_entry or 0) - 1
+        elif value.isdecimal() and (name == "w:result" or self._chosen_entry is None):
+            self._chosen_entry = int(value)
 
     def _mark_field(self, mark: str) -> None:
         """Follow a field, whose instruction is not shown and may hold other fields' results."""
@@ -231,8 +242,8 @@ class Story:
         is_empty = self._text.tell() == paragraph.start
         if (is_empty or self._last != "\n") and not self._open[-1].runs_on:
             self._write("\n")
-        # A field that is never closed must not hide the rest of the document.
-        self._fields, self._open_instructions = [], 0
+        if self._mends_fields:
+            self._fields, self._open_instructions = [], 0
         if "w:sectPr" in self._section:
             self._end_section()
 

@@ -44,6 +44,7 @@ _CONTENT_NOT_SHOWN = {
 _NOT_SHOWN_IN_SVG = {"defs", "desc", "metadata"}
 # The parts of these formulas stand above or below each other.
 _STACKED = {"mfrac", "mover", "mroot", "msub", "msubsup", "msup", "munder", "munderover"}
+_POPOVERS = ("", "auto", "hint", "manual")  # older libraries give the attribute other meanings
 _PREFORMATTED = {"listing", "plaintext", "pre", "textarea", "xmp"}
 _SPACES = re.compile(r"[ \t\n\r\f\xa0]+")
 
@@ -57,6 +58,7 @@ class _Box(NamedTuple):
     is_invisible: bool = False  # which a descendant may undo
     keeps_spaces: bool = False
     splits_children: bool = False
+    floats_left: bool = False
 
 
 class _Style(NamedTuple):
@@ -82,6 +84,7 @@ class Layout:
         self._text = io.StringIO()
         self._gap = _Gap.NONE
         self._title: str | None = None
+        self._is_initial = False  # the last text was one letter
 
     @property
     def depth(self) -> int:
@@ -97,7 +100,7 @@ class Layout:
 
     def open(self, tag: str, attributes: Attributes) -> None:
         box = self._box(tag.lower(), attributes)
-        if self.tag == "switch" and not box.is_removed:  # of SVG, which shows one child
+        if self.tag == "switch" and self.is_inside("svg") and not box.is_removed:  # shows one child
             self._boxes[-1] = self._boxes[-1]._replace(is_removed=True)
         self._boxes.append(box)
         self._open_tags[box.tag] += 1
@@ -107,7 +110,8 @@ class Layout:
     def close(self) -> None:
         box = self._boxes.pop()
         self._open_tags[box.tag] -= 1
-        self._gap = max(self._gap, box.gap)
+        if not (box.floats_left and self._is_initial):  # a drop cap belongs to its word
+            self._gap = max(self._gap, box.gap)
 
     def write(self, text: str) -> None:
         box = self._boxes[-1]
@@ -132,7 +136,7 @@ class Layout:
     def _put(self, text: str) -> None:
         if text:
             self._text.write(_SEPARATORS[self._gap] + text if self._text.tell() else text)
-            self._gap = _Gap.NONE
+            self._gap, self._is_initial = _Gap.NONE, len(text) == 1 and text.isupper()
 
     def _box(self, tag: str, attributes: Attributes) -> _Box:
         parent, style = self._boxes[-1], _parse_style(attributes("style"))
@@ -168,6 +172,7 @@ class Layout:
             is_invisible=is_invisible,
             keeps_spaces=keeps_spaces,
             splits_children=style.display.endswith(("flex", "grid")),
+            floats_left=style.float == "left" and tag not in _GAPS,
         )
 
 
@@ -177,7 +182,7 @@ def _is_hidden(tag: str, attributes: Attributes) -> bool:
         return True
     if tag == "input" and attributes("type") == "hidden":
         return True
-    return attributes("hidden") is not None or attributes("popover") is not None
+    return attributes("hidden") is not None or attributes("popover") in _POPOVERS
 
 
 @functools.lru_cache(maxsize=64)

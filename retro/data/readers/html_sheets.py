@@ -1,40 +1,53 @@
 """The classes and ids that a page's own style sheets hide for good.
 
-Menus and tabs are hidden only until another rule or a script shows them, so they are still read.
-Only rules for one class or id count, as matching all rules with all elements takes quadratic time.
+Menus and tabs are hidden only until another rule or a script shows them. So wherever that may
+happen, the text is read. Only rules for one class or id count, as matching all rules with all
+elements takes quadratic time.
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import turbohtml
 from turbohtml import TokenType
 from turbohtml.cssom import StyleSheet
 
-_NAME = re.compile(r"[.#][\w-]+")
-_SIMPLE_SELECTOR = re.compile(r"(\w*)([.#][\w-]+)")
+_PLAIN_SELECTOR = re.compile(r"(\w*)([.#][\w-]+)?")
+_SHOWING = re.compile(r"display\s*+:\s*+(?!none)|@import", flags=re.IGNORECASE)
 _WORD = re.compile(r"[\w-]+")
 _SHEET = re.compile("<style", flags=re.IGNORECASE)
+
+
+@dataclass
+class _Code:
+    sheets: list[str] = field(default_factory=list)
+    conditional_sheets: list[str] = field(default_factory=list)
+    scripts: list[str] = field(default_factory=list)
+    has_more_elsewhere: bool = False
 
 
 class Sheets:
     def __init__(self, markup: str) -> None:
         self._hidden: set[tuple[str, str]] = set()  # a tag or "", and a name such as ".note"
         self._shown: set[str] = set()
-        css, scripts = _code_in(markup) if _SHEET.search(markup) else ("", "")
-        # The parser leaves out @media rules, so any mention that it does not explain may show.
-        mentions = Counter(_NAME.findall(css))
+        code = _code_in(markup) if _SHEET.search(markup) else _Code()
+        css = "\n".join(code.sheets)
+        # The parser leaves out @media rules, so what may show something is counted in the text.
+        unexplained = len(_SHOWING.findall("\n".join([css, *code.conditional_sheets])))
         for rule in StyleSheet(css).rules:
             display = (rule.style.get("display") or "").lower()
-            if display in ("", "none"):
-                mentions.subtract(_NAME.findall(rule.selector_text))
-            for selector in rule.selector_text.split(",") if display == "none" else ():
-                if simple := _SIMPLE_SELECTOR.fullmatch(selector.strip()):
-                    self._hidden.add((simple[1].lower(), simple[2]))
-        if self._hidden:
-            words = set(_WORD.findall(scripts))
-            self._shown = set(+mentions) | {x for _, x in self._hidden if x[1:] in words}
+            plain = [_PLAIN_SELECTOR.fullmatch(x.strip()) for x in rule.selector_text.split(",")]
+            named = [(x[1].lower(), x[2]) for x in plain if x and x[2]]
+            if display == "none":
+                self._hidden.update(named)
+            elif display and all(plain):
+                self._shown.update(name for _, name in named)
+                unexplained -= 1
+        if unexplained > 0 or code.has_more_elsewhere:
+            self._hidden.clear()
+        words = set(_WORD.findall("\n".join(code.scripts))) if self._hidden else set()
+        self._shown.update(name for _, name in self._hidden if name[1:] in words)
 
     def hide(self, tag: str, attributes: Callable[[str], str | None]) -> bool:
         """Return whether they hide the element."""
@@ -46,16 +59,28 @@ class Sheets:
         return is_named and self._shown.isdisjoint(names)
 
 
-def _code_in(markup: str) -> tuple[str, str]:
-    """Return the page's style sheets for screens, and its scripts."""
-    code: dict[str | None, list[str]] = {"style": [], "script": []}
-    inside = None
+def _code_in(markup: str) -> _Code:
+    code, templates = _Code(), 0
+    inside: list[str] | None = None
     for token in turbohtml.tokenize(markup):
-        if token.type == TokenType.TEXT and inside in code:
-            code[inside].append(token.data or "")
-        elif token.type == TokenType.START_TAG:
-            media = (token.attr("media") or "all").strip().lower()
-            inside = token.tag if media in ("all", "screen") else None
-        else:
-            inside = None
-    return "\n".join(code["style"]), "\n".join(code["script"])
+        if token.type == TokenType.TEXT:
+            if inside is not None:
+                inside.append(token.data or "")
+            continue
+        inside, is_start = None, token.type == TokenType.START_TAG
+        if token.tag == "template":
+            templates += 1 if is_start else -1
+        if not is_start:
+            continue
+        attributes = dict(token.attrs or ())
+        code.scripts += [x or "" for name, x in attributes.items() if name.startswith("on")]
+        if token.tag == "style":
+            media = (attributes.get("media") or "all").strip().lower()
+            is_always = media in ("all", "screen") and templates <= 0
+            inside = code.sheets if is_always else code.conditional_sheets
+        elif token.tag == "script":
+            inside = code.scripts
+            code.has_more_elsewhere |= "src" in attributes
+        elif token.tag == "link":
+            code.has_more_elsewhere |= "stylesheet" in (attributes.get("rel") or "").lower()
+    return code
