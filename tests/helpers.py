@@ -177,3 +177,9 @@ def packed_losses(model, database):
         name: model(**{key: torch.from_numpy(x) for key, x in batch.items()}).loss.item()
         for name, batch in batches.items()
     }
+
+
+def succeed(*words):
+    result = run_command(*words)
+    assert result.status == 0, result.stderr
+    return result

@@ -16,11 +16,11 @@ from retro import Database, RetroError
 from retro.retrieval import building, neighbors
 from retro.storage import committing, delete, empty_trash, locked, locks
 from retro.training import RetroModule
-from tests.helpers import run_command
+from tests.helpers import run_command, succeed
 from tests.ranks import on_ranks
 from tests.retrieval.databases import contents, prose
-from tests.server.servers import client_of, serving, until
-from tests.training.runs import train, train_words
+from tests.server.servers import client_of, serving
+from tests.training.runs import train, train_words, wait_until
 
 SMALL = "--vocab-size", 401, "--chunk-size", 8, "--validation-fraction", 0.15
 
@@ -44,11 +44,6 @@ def mount(tmp_path):
         yield place
 
 
-def succeed(*words):
-    result = run_command(*words)
-    assert result.status == 0, result.stderr
-
-
 def test_a_folder_in_use_gives_up_its_name_and_is_deleted_later(mount):
     (mount / "a").mkdir()
     with (mount / "a/file").open("w"):
@@ -66,7 +61,7 @@ def test_an_open_database_lets_go_of_its_files_once_they_are_deleted(mount, data
     shutil.rmtree(mount / "db", ignore_errors=True)
     with pytest.raises(RetroError, match="not a retro database"):
         db.refresh()
-    until(lambda: shutil.rmtree(mount / "db", ignore_errors=True) or not (mount / "db").exists())
+    wait_until(lambda: shutil.rmtree(db.path, ignore_errors=True) or not db.path.exists(), 120)
     shutil.copytree(database.path, mount / "db")
     assert db.search(prose(0))
 

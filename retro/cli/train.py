@@ -71,7 +71,7 @@ def retrofit(arguments: Namespace) -> None:
     """It is `retro train --init BASE model=retrofit`, which is what further ranks run."""
     base = arguments.init
     require(base and not is_override(base), "BASE is missing; name a model after retro retrofit")
-    keys = {word.lstrip("+").partition("=")[0] for word in arguments.words}
+    keys = _keyed(arguments.words)
     require("init" not in keys, "BASE is the model to start from; leave out init=")
     if arguments.unfreeze:
         require("optimizer.base_lr" not in keys, "--unfreeze sets optimizer.base_lr; give just one")
@@ -208,7 +208,7 @@ def _train(
 
 
 def _with(overrides: Iterable[str], key: str, value: object) -> list[str]:
-    others = [word for word in overrides if word.lstrip("+").partition("=")[0] != key]
+    others = [word for word in overrides if key not in _keyed([word])]
     return [*others, f"++{key}={quoted(value)}"]
 
 

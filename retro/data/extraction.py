@@ -4,7 +4,7 @@ import functools
 import importlib
 
 from retro.data import records
-from retro.data.readers.extracted import Extracted, require_fits
+from retro.data.readers.extracted import Extracted
 from retro.data.source import Source
 from retro.errors import RetroError, import_extra
 
@@ -30,7 +30,7 @@ def extract(source: Source) -> Extracted:
     with source.open_bytes() as file:
         while block := file.read(records.BLOCK):
             content += block
-            require_fits(len(content), str(source))
+            records.require_fits(len(content), str(source))
     try:
         return reader.read(bytes(content), source)
     except (RetroError, MemoryError):

@@ -73,14 +73,18 @@ def is_too_large(characters: int) -> bool:
     return characters > MAX_DOCUMENT_CHARACTERS
 
 
+def require_fits(size: int, place: str) -> None:
+    if is_too_large(size):
+        raise TooLargeError(place)
+
+
 def whole_text(file: TextIO, place: str) -> str:
     blocks = [without_nul(file.read(4096))]  # a large binary file is not read further
     size = len(blocks[0])
     while not is_too_large(size) and (block := file.read(BLOCK)):
         blocks.append(block)
         size += len(block)
-    if is_too_large(size):
-        raise TooLargeError(place)
+    require_fits(size, place)
     return "".join(blocks).removeprefix("\ufeff")
 
 
@@ -129,6 +133,5 @@ def clean_text(value: Any, place: str) -> str | None:
         return None
     if not is_unicode(value):
         raise RetroError(f"{place} has half of a \\u surrogate pair; remove it")
-    if is_too_large(len(value)):
-        raise TooLargeError(place)
+    require_fits(len(value), place)
     return value.replace("\r\n", "\n").replace("\r", "\n")

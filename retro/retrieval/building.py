@@ -104,7 +104,7 @@ class Builder:
             documents=map(store.document, range(store.num_documents)),
             tokenizer=self.tokenizer,
             signatures=joined(store.signatures) if self.finds_near_duplicates else None,
-            paths=[path for segment in store.segments for path in segment.paths()],
+            paths=store.paths(),
             merged=store.fingerprints,
         )
         self.team.once(folder, write)

@@ -243,7 +243,7 @@ class Edit:
                 documents = documents[np.argsort(labels, kind="stable")]
             kept[name], sizes = documents, 2 * store.lengths[documents]
             copy = partial(_copied, store, documents)
-            known = [path for segment in store.segments for path in segment.paths()]
+            known = store.paths()
             paths = [known[number] for number in documents].__getitem__
             stores[name] = builder.store("Copying", sizes, copy, signatures, documents, paths)
         origins = {name: (index, kept[name]) for name, index in old.indexes.items()}

@@ -23,7 +23,7 @@ def refuse_name_clashes(spool: Spool, store: TokenStore, known: Array, is_unchan
     is_named_so = (known != ABSENT) & ~spool.has_own_ids
     if is_unchanged[is_named_so].all():
         return
-    old_paths, named = _paths_of(store), spool[is_named_so]
+    old_paths, named = store.paths(), spool[is_named_so]
     documents = zip(named.ids(), named.paths(), known[is_named_so], strict=True)
     # What was moved, or is mounted elsewhere, shows itself by what has not changed in it.
     lead_of_unchanged: Counter[object] = Counter()
@@ -52,13 +52,9 @@ def lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
     files = {(row[1], path) for row, path in rows if row and path}
     if not files:
         return np.zeros(0, np.int64)
-    stored = enumerate(zip(map(_ROW_ID.fullmatch, store.ids()), _paths_of(store), strict=True))
+    stored = enumerate(zip(map(_ROW_ID.fullmatch, store.ids()), store.paths(), strict=True))
     of_those_files = [number for number, (row, path) in stored if row and (row[1], path) in files]
     return np.setdiff1d(np.array(of_those_files, np.int64), np.union1d(known, store.removed))
-
-
-def _paths_of(store: TokenStore) -> list[str | None]:
-    return [path for segment in store.segments for path in segment.paths()]
 
 
 def _differing_folders(old: str, new: str) -> tuple[tuple[str, ...], ...]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from retro.errors import RetroError, require
-from retro.inference.prompts import PromptReader, Text
+from retro.inference.prompts import Text
 from retro.inference.scheduler import size_class
 from retro.inference.sequence import Prompt, final_length
 from retro.server.choices import ChatChoice, Choice, Json, TextChoice, passage_json
@@ -106,10 +106,12 @@ class Intake:
             self._check_tokens(tokens := tokens + len(texts) * len(encoded[-1]))
             yield None
         contexts = None if body.contexts is None else encoded
+        # Its database cannot vanish, so that its errors are about the call alone.
+        reader = dataclasses.replace(self._batcher.reader, db=self._service.database())
         for text in texts:
             if not body.add_special_tokens:
-                text = self._batcher.reader.encode(text, "prompt")  # as ids get no first token
-            prompt = self._reader().read(text, body.align, contexts, body.document_prefixes)
+                text = reader.encode(text, "prompt")  # as ids get no first token
+            prompt = reader.read(text, body.align, contexts, body.document_prefixes)
             given, new = len(prompt.tokens), self._new_tokens(body, prompt)
             self._batcher.check_fits(given, new)
             scored = new + (given if body.scores_prompt else 0)
@@ -118,10 +120,6 @@ class Intake:
             prompts.append(prompt)
             yield None
         return prompts, tokens
-
-    def _reader(self) -> PromptReader:
-        """Return one whose database cannot vanish, so that its errors are about the call alone."""
-        return dataclasses.replace(self._batcher.reader, db=self._service.database())
 
     def _new_tokens(self, body: Completions | Chat, prompt: Prompt) -> int:
         given = len(prompt.tokens)

@@ -44,13 +44,6 @@ def wait_for(url, **wanted):
     raise AssertionError(found)
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def message(body):
     """A call for completions, as it goes over the wire."""
     content = json.dumps(body)

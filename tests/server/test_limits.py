@@ -15,7 +15,8 @@ from retro.server.chores import Chore, Chores
 from retro.server.errors import ApiError
 from retro.server.quota import Claim, Quota
 from tests.inference.engines import model_for
-from tests.server.servers import client_of, connect, message, serving, status_of, until, wait_for
+from tests.server.servers import client_of, connect, message, serving, status_of, wait_for
+from tests.training.runs import wait_until
 
 SMALL = {"prompt": "abc", "max_tokens": 1}
 ENDLESS = {"prompt": "a", "max_tokens": 60_000, "ignore_eos": True}
@@ -185,7 +186,7 @@ def test_an_unread_reply_gives_way_to_a_new_connection(model, monkeypatch):
     with serving(model) as url, ExitStack() as stack:
         for _ in range(2):
             stack.enter_context(connect(url, message({"prompt": [5]})))
-        until(lambda: len(paused) == 2)
+        wait_until(lambda: len(paused) == 2, 120)
         assert stack.enter_context(client_of(url)).get("/health").status_code == 200
 
 
@@ -228,5 +229,5 @@ def test_a_caller_who_stops_reading_is_dropped(url, monkeypatch, stream):
     dropped, drop = [], connections.Connection.drop
     monkeypatch.setattr(connections.Connection, "drop", lambda x: dropped.append(drop(x)))
     with connect(url, message(SMALL | {"stream": stream})) as connection:
-        until(lambda: dropped)
+        wait_until(lambda: dropped, 120)
         assert len(connection.makefile("rb").read()) < 2**25

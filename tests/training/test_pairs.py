@@ -12,7 +12,7 @@ from retro.data.pairs import Pair
 from retro.evaluation.answers import match_and_f1
 from retro.inference import runner
 from retro.retrieval.pairs import PairSequences
-from tests.helpers import AIDS, documents, lively_model, run_command
+from tests.helpers import AIDS, documents, lively_model, run_command, succeed
 from tests.ranks import on_ranks
 from tests.training.runs import assert_same_outcome, curve
 
@@ -29,12 +29,6 @@ BRIEF = ("trainer.accelerator=cpu", "trainer.precision=32", "trainer.log_every_n
 def write(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
-
-
-def succeed(*words):
-    result = run_command(*words)
-    assert result.status == 0, result.stderr
-    return result
 
 
 @pytest.fixture(scope="module")

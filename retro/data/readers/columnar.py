@@ -14,12 +14,11 @@ from retro.data.records import (
     NoRecordsError,
     Record,
     Records,
-    TooLargeError,
     TooManyValuesError,
     UndecodableError,
     UnreadableError,
-    is_too_large,
     key_of,
+    require_fits,
 )
 from retro.data.source import Source
 
@@ -93,8 +92,7 @@ def _arrow_batches(batches: Iterator[Any], columns: list[str], source: Source) -
 
 
 def _require_small_rows(rows: int, size: int, values: int, source: Source) -> None:
-    if is_too_large(size // max(rows, 1)):
-        raise TooLargeError(f"a row of {source}")
+    require_fits(size // max(rows, 1), f"a row of {source}")
     if values // max(rows, 1) > records.MAX_VALUES:
         raise TooManyValuesError(f"a row of {source}")
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from retro.data.readers import html
 from retro.data.readers.docx_package import Package, Styles, is_on, linked
 from retro.data.readers.docx_story import MAX_DEPTH, PageBreak, Story
-from retro.data.readers.extracted import Extracted, clean_title, require_fits
-from retro.data.records import UnreadableError
+from retro.data.readers.extracted import Extracted, clean_title
+from retro.data.records import UnreadableError, require_fits
 from retro.data.source import Source
 
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from retro.data.readers.extracted import Budget, require_fits
+from retro.data.readers.extracted import Budget
+from retro.data.records import require_fits
 
 _ALLOWANCE = 1 << 25
 # Each vocabulary has a transitional namespace and a strict one.

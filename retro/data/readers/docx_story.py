@@ -64,9 +64,7 @@ class Story:
         self._last = "\n"  # character written
         self._fields: list[bool] = []  # for each open field, whether its result has begun
         self._open_instructions = 0
-        self._chosen_entry: int | None = (
-            None  # of a drop-down list, counted down as its entries pass
-        )
+        self._chosen_entry: int | None = None  # of a drop-down list; it counts down to 0
         self._note = ""
         self._section_end: int | None = None
         self._section: dict[str, Attributes] = {}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from retro.data.records import TooLargeError, UnreadableError, is_too_large
+from retro.data.records import UnreadableError
 
 MAX_EXPANSION = 200  # times the file's size, on top of a free allowance
 
@@ -31,11 +31,6 @@ class Budget:
                 f"{self._place} expands past the limit of {MAX_EXPANSION} times its size; "
                 "save its text as a plain file"
             )
-
-
-def require_fits(size: int, place: str) -> None:
-    if is_too_large(size):
-        raise TooLargeError(place)
 
 
 def clean_title(title: str | None) -> str | None:

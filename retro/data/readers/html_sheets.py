@@ -24,7 +24,6 @@ class _Code:
     sheets: list[str] = field(default_factory=list)
     conditional_sheets: list[str] = field(default_factory=list)
     scripts: list[str] = field(default_factory=list)
-    has_more_elsewhere: bool = False
 
 
 class Sheets:
@@ -44,7 +43,7 @@ class Sheets:
             elif display and all(plain):
                 self._shown.update(name for _, name in named)
                 unexplained -= 1
-        if unexplained > 0 or code.has_more_elsewhere:
+        if unexplained > 0:
             self._hidden.clear()
         words = set(_WORD.findall("\n".join(code.scripts))) if self._hidden else set()
         self._shown.update(name for _, name in self._hidden if name[1:] in words)
@@ -60,6 +59,7 @@ class Sheets:
 
 
 def _code_in(markup: str) -> _Code:
+    """Return the page's code, or none if a linked file may show whatever that hides."""
     code, templates = _Code(), 0
     inside: list[str] | None = None
     for token in turbohtml.tokenize(markup):
@@ -79,8 +79,9 @@ def _code_in(markup: str) -> _Code:
             is_always = media in ("all", "screen") and templates <= 0
             inside = code.sheets if is_always else code.conditional_sheets
         elif token.tag == "script":
+            if "src" in attributes:
+                return _Code()
             inside = code.scripts
-            code.has_more_elsewhere |= "src" in attributes
-        elif token.tag == "link":
-            code.has_more_elsewhere |= "stylesheet" in (attributes.get("rel") or "").lower()
+        elif token.tag == "link" and "stylesheet" in (attributes.get("rel") or "").lower():
+            return _Code()
     return code

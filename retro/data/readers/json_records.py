@@ -22,6 +22,7 @@ from retro.data.records import (
     is_too_large,
     is_unicode,
     key_of,
+    require_fits,
 )
 from retro.data.source import Source
 from retro.errors import RetroError, require
@@ -165,8 +166,7 @@ class _Values:
             else:
                 fields[key], count = cursor.counted_value()
             is_decodable &= cursor.was_decodable
-            if is_too_large(cursor.offset - start):
-                raise TooLargeError(place)
+            require_fits(cursor.offset - start, place)
             if (values := values + count) > records.MAX_VALUES:
                 raise TooManyValuesError(place)
         return fields, is_decodable
@@ -207,8 +207,7 @@ class _Values:
                 raise TooManyValuesError(array_place)
             elif not isinstance(value, dict | list):
                 cells.append(value)
-                if is_too_large(cursor.offset - start):
-                    raise TooLargeError(array_place)
+                require_fits(cursor.offset - start, array_place)
         return cells
 
     def _refuse_bare_row(self, value: Any) -> None:

@@ -12,14 +12,8 @@ from typing import Any
 import pypdf
 from pypdf.generic import NameObject
 
-from retro.data.readers.extracted import (
-    Budget,
-    ExpansionError,
-    Extracted,
-    clean_title,
-    require_fits,
-)
-from retro.data.records import UnreadableError
+from retro.data.readers.extracted import Budget, ExpansionError, Extracted, clean_title
+from retro.data.records import UnreadableError, require_fits
 from retro.data.source import Source
 from retro.errors import one_line
 
