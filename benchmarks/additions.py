@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from retro.data.corpus import standard_library
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import standard_library
+from retro.retrieval.build.prepare import prepare
 
 ADDITIONS, CHARACTERS = 1000, 2000
 SHOWN = (10, 218, 990)

@@ -9,9 +9,9 @@ import yaml
 
 from retro import Database, RetroConfig, RetroModel, SamplingParams
 from retro.config import DatabaseConfig
-from retro.data.corpus import standard_library
+from retro.corpus.corpus import standard_library
 from retro.ops.hardware import dtype_for
-from retro.retrieval.prepare import prepare
+from retro.retrieval.build.prepare import prepare
 
 FOLDER = Path(__file__).resolve().parent
 CPU = torch.device("cpu")

@@ -3,7 +3,7 @@
 import hashlib
 from pathlib import Path
 
-from retro.data.corpus import Corpus
+from retro.corpus.corpus import Corpus
 
 
 def sample(folder: Path, megabytes: float) -> list[str]:

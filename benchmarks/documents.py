@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from retro.data.corpus import Corpus
+from retro.corpus.corpus import Corpus
 
 WORD = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
 RUN = "<w:r><w:t>word </w:t></w:r>"

@@ -27,7 +27,7 @@ from load import metrics, serving
 
 from retro import Database
 from retro.inference.runner import Runner
-from retro.inference.step import Outcome, Piece
+from retro.inference.step_batch import Outcome, Piece
 
 MEMORY_BOUND_MIB = {"bf16": 4096, "32": 6144}  # for SmolLM2-135M
 _LEAST_ALLOWED_SECONDS, _ALLOWED_FACTOR = 2, 10

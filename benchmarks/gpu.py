@@ -25,10 +25,10 @@ from rounds import json_from, run
 
 from retro import Database
 from retro.config import DatabaseConfig
-from retro.data.corpus import standard_library
+from retro.corpus.corpus import standard_library
 from retro.errors import RetroError, require
 from retro.ops.hardware import peak_flops
-from retro.retrieval.prepare import prepare
+from retro.retrieval.build.prepare import prepare
 from retro.training.metrics import read_metrics
 
 DATABASE = DatabaseConfig(vocab_size=32_000, chunk_size=64)

@@ -23,8 +23,8 @@ import torch.distributed as dist
 from retro import RetroConfig, RetroModel
 from retro.cli.main import main
 from retro.config import ParallelConfig
+from retro.parallel.collectives import from_every_rank
 from retro.parallel.groups import Group, Groups, initialize_groups
-from retro.parallel.transfers import from_every_rank
 
 RUN = (
     *("model=small", "model.num_layers=6", "data.sequence_length=512", "data.global_batch_size=4"),

@@ -15,12 +15,12 @@ from corpora import link, megabytes_in, sample
 from results import Column, Samples, Table, add_round, ratio
 
 from retro.config import DatabaseConfig
-from retro.data.arrays import ABSENT, Array
-from retro.data.corpus import Corpus
-from retro.data.store import TokenStore
-from retro.retrieval.building import Builder
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import Corpus
+from retro.retrieval.build.builder import Builder
+from retro.retrieval.build.prepare import prepare
 from retro.retrieval.snapshot import Snapshot
+from retro.store.arrays import ABSENT, Array
+from retro.store.token_store import TokenStore
 
 PEER_TERMS = {"tokens": (1,), "trigrams": (3,), "our terms": (1, 2, 4)}
 APPROXIMATE = ("HNSW32,SQ8", "IVF512,PQ192x4fs")  # the two kinds that are chosen by size

@@ -12,10 +12,10 @@ import bm25s
 import numpy as np
 import tantivy
 
-from retro.data.arrays import ABSENT, Array, batches
-from retro.data.team import count_cores
+from retro.retrieval.index.postings import hash_terms
 from retro.retrieval.neighbors import TABLE_WIDTH
-from retro.retrieval.terms import hash_terms
+from retro.store.arrays import ABSENT, Array, batches
+from retro.store.build_group import count_cores
 
 
 def terms_of(tokens: Array, orders: tuple[int, ...]) -> list[list[int]]:

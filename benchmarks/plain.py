@@ -16,7 +16,7 @@ from results import Column, Figures, Table, ratio
 from rounds import Entrants, alternate, in_new_process, timed_calls
 
 from retro import Engine
-from retro.inference.batcher import Batcher
+from retro.inference.core import Batcher
 from retro.ops.hardware import dtype_for
 
 Generate = Callable[[list[list[int]], int], object]  # from prompts and a number of new tokens

@@ -17,11 +17,11 @@ from rounds import in_new_process, timed_calls
 
 from retro import Database, Engine, SamplingParams
 from retro.config import DatabaseConfig
-from retro.data.corpus import standard_library
-from retro.inference.batcher import Batcher
-from retro.inference.sequence import Request
-from retro.inference.step import Outcome
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import standard_library
+from retro.inference.core import Batcher
+from retro.inference.request import Request
+from retro.inference.step_batch import Outcome
+from retro.retrieval.build.prepare import prepare
 
 BATCHES, TEXTS, PROMPT, NEW_TOKENS = (1, 8), 16, 32, 96  # the last two fill a window of `tiny`
 PARAMS = SamplingParams(max_new_tokens=NEW_TOKENS, temperature=0.6, seed=0, ignore_eos=True)

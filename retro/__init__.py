@@ -8,7 +8,7 @@ from retro.errors import RetroError, require_supported_system
 
 if TYPE_CHECKING:
     from retro.inference.engine import Engine
-    from retro.inference.sampling import SamplingParams
+    from retro.inference.sampler import SamplingParams
     from retro.model.retro import RetroModel
     from retro.retrieval.database import Database
 
@@ -19,7 +19,7 @@ _HOMES = {
     "Database": "retro.retrieval.database",
     "Engine": "retro.inference.engine",
     "RetroModel": "retro.model.retro",
-    "SamplingParams": "retro.inference.sampling",
+    "SamplingParams": "retro.inference.sampler",
 }
 
 

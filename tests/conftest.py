@@ -5,9 +5,9 @@ import torch
 from hypothesis import settings
 
 from retro.config import DatabaseConfig
-from retro.data.corpus import Corpus
+from retro.corpus.corpus import Corpus
 from retro.ops.backends.cpu.build import library
-from retro.retrieval.prepare import prepare
+from retro.retrieval.build.prepare import prepare
 from retro.tokenizer import load_tokenizer
 from tests.helpers import ROOT, SMALL_RUN, documents, run_command
 from tests.hugging_face import save_with_tokenizer

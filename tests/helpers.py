@@ -16,9 +16,9 @@ import torch
 
 from retro import RetroConfig, RetroModel
 from retro.cli.main import main
-from retro.data.corpus import Document
+from retro.corpus.corpus import Document
+from retro.datasets.packed import Sequences
 from retro.parallel.sharding import shardings_of
-from retro.retrieval.sequences import Sequences
 
 ROOT = Path(__file__).parent.parent
 PAD, EOS = 0, 1

@@ -13,7 +13,8 @@ from unittest import mock
 import pytest
 
 from retro import Database, RetroError
-from retro.retrieval import building, neighbors
+from retro.retrieval import neighbors
+from retro.retrieval.build import builder
 from retro.storage import committing, delete, empty_trash, locked, locks
 from retro.training import RetroModule
 from tests.helpers import run_command, succeed
@@ -153,15 +154,15 @@ def test_a_lock_is_on_a_regular_file_that_is_open_for_writing(tmp_path, monkeypa
 @pytest.mark.parametrize("moment", ["find_neighbors", "build_part"])
 def test_without_locks_the_slower_edit_is_refused(database, tmp_path, monkeypatch, lock, moment):
     db = Database.open(shutil.copytree(database.path, tmp_path / "db"))
-    step = getattr(building, moment)
+    step = getattr(builder, moment)
 
     def edit_from_another_host(*arguments):
-        monkeypatch.setattr(building, moment, step)
+        monkeypatch.setattr(builder, moment, step)
         Database.open(db.path).remove("00.txt")
         step(*arguments)
 
     monkeypatch.setattr(fcntl, "flock", lock)
-    monkeypatch.setattr(building, moment, edit_from_another_host)
+    monkeypatch.setattr(builder, moment, edit_from_another_host)
     with pytest.raises(RetroError, match="another process changed"):
         db.add({"new": prose(0)})
     db.verify()

@@ -1,9 +1,10 @@
-"""A checkpoint as a model, and the choice of a run's newest weights."""
+"""Opening a checkpoint as a model: a run's newest one, or a plain Lightning `Trainer`'s."""
 
 import dataclasses
 import logging
+import pickle
 from collections.abc import Callable, Container, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +17,11 @@ from retro.checkpoint.run_folder import RunFolder, RunRecord, checkpoints_in, st
 from retro.checkpoint.stored_model import StoredModel
 from retro.checkpoint.training_state import CHECKPOINT_FORMAT, WEIGHT_PREFIX, Checkpoint, damage_in
 from retro.config import RetroConfig
-from retro.errors import RetroError, require
+from retro.errors import RetroError, is_out_of_memory, one_line, require
 from retro.parallel.groups import Group
-from retro.storage import fingerprint, is_hub_name
+from retro.storage import PARSE_ERRORS, file_digest, fingerprint, is_hub_name
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
+from retro.tokenizer.loading import tokenizer_from
 
 log = logging.getLogger(__name__)
 
@@ -142,3 +144,48 @@ def _frozen_base(
     raise RetroError(
         f"{path} leaves out the frozen weights of {name}, which is gone or has changed; restore it"
     )
+
+
+@dataclass(frozen=True)
+class LightningModel(StoredModel):
+    weights: dict[str, Tensor]  # mapped from the file
+
+    @classmethod
+    def open(cls, path: Path) -> "LightningModel":
+        with _reading(path):
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            config = content.get("hyper_parameters", {}).get("model")
+            require(
+                isinstance(config, dict),
+                f"{path} holds no RetroConfig; load it with RetroModule.load_from_checkpoint(path, "
+                "model=config), and save its model with save_pretrained",
+            )
+            tokenizer = tokenizer_from(content["tokenizer"]) if "tokenizer" in content else None
+            weights = {
+                key.removeprefix(WEIGHT_PREFIX): tensor
+                for key, tensor in content["state_dict"].items()
+                if key.startswith(WEIGHT_PREFIX)
+            }
+        return cls(str(path), RetroConfig.from_dict(config), tokenizer, weights)
+
+    def fingerprint(self) -> str:
+        return fingerprint(file_digest(Path(self.name)))
+
+    def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
+        return (x for x in self.weights.items() if wanted is None or x[0] in wanted)
+
+    def reading(self) -> AbstractContextManager[None]:
+        return _reading(Path(self.name))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (*PARSE_ERRORS, RuntimeError, pickle.UnpicklingError) as error:
+        if isinstance(error, RetroError) or is_out_of_memory(error):
+            raise
+        cause = "it holds code" if isinstance(error, pickle.UnpicklingError) else one_line(error)
+        raise RetroError(
+            f"cannot read {path} ({cause}); give a whole checkpoint of a RetroModule"
+        ) from error

@@ -1,16 +1,49 @@
 """The run folder: what a run began with, its checkpoints, and at last its model."""
 
 import dataclasses
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from retro.checkpoint.presets import Presets, presets_of_version_1, require_only_settings
+from retro.errors import require
 from retro.storage import Format
 
+Presets = dict[str, str]  # the text of each file, by its name within `conf/`
+
+_TENSORBOARD = "pytorch_lightning.loggers.TensorBoardLogger"  # the only class that a preset names
+
 RUN_FORMAT = Format("run", "run.json", 2, made_by="retro train")
+
+
+def read_presets(folder: Path) -> Presets:
+    files = sorted(folder.rglob("*.yaml"))
+    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in files}
+
+
+def write_presets(presets: Presets, folder: Path) -> None:
+    for name, text in presets.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
+
+
+def presets_of_version_1() -> Presets:
+    """Return those of runs that kept no copy. These files must never change."""
+    return read_presets(Path(__file__).with_name("presets_of_version_1"))
+
+
+def require_only_settings(presets: Presets, run: Path) -> None:
+    """Refuse presets that would have Hydra run code, as a run from elsewhere may hold any."""
+    for name, text in presets.items():
+        plain = text + json.dumps(yaml.safe_load(text), default=str)
+        targets = set(re.findall(r'"_target_": ("[^"]*")?', plain)) - {f'"{_TENSORBOARD}"'}
+        require(
+            re.fullmatch(r"([\w-]+/)?[\w.-]+\.yaml", name) and "hydra" not in plain and not targets,
+            f"{name} in {run} is not one of our presets; restore its run.json",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

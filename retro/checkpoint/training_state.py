@@ -19,9 +19,9 @@ from torch import Tensor
 
 from retro.checkpoint.tensors import write_file
 from retro.errors import one_line
+from retro.parallel.collectives import from_every_rank, wait_for_all
 from retro.parallel.groups import Group
 from retro.parallel.sharding import Sharding
-from retro.parallel.transfers import from_every_rank, wait_for_all
 from retro.storage import (
     PARSE_ERRORS,
     Format,

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import retro
-from retro.checkpoint.presets import Presets, read_presets, write_presets
+from retro.checkpoint.run_folder import Presets, read_presets, write_presets
 from retro.cli.parser import is_override
 from retro.errors import RetroError, one_line, require
 from retro.storage import scratch_folder

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from retro.cli.arguments import flag_of, given
-from retro.cli.database_arguments import READING_OPTIONS
 from retro.cli.output import show
+from retro.cli.parser import READING_OPTIONS
 from retro.cli.team import launched_team
 from retro.config import DatabaseConfig
-from retro.data.corpus import Corpus, Document
-from retro.data.team import Team
+from retro.corpus.corpus import Corpus, Document
 from retro.errors import RetroError, require
-from retro.retrieval import prepare as preparation
 from retro.retrieval import verifying
+from retro.retrieval.build import prepare as preparation
 from retro.retrieval.database import Database
 from retro.retrieval.manifest import RETRIEVAL, SPLITS
+from retro.store.build_group import Team
 from retro.terminal import escaped_line
 from retro.tokenizer import load_tokenizer
 

@@ -13,8 +13,9 @@ from retro.cli.database import corpus_of
 from retro.cli.output import show
 from retro.cli.process import keep_freed_memory
 from retro.cli.ranks import Ranks
-from retro.data.corpus import Corpus
-from retro.data.pairs import read_pairs
+from retro.corpus.corpus import Corpus
+from retro.corpus.pairs import read_pairs
+from retro.datasets.pairs import PairSequences
 from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.answers import score_answers
@@ -24,10 +25,9 @@ from retro.evaluation.summary import summarize
 from retro.evaluation.sweeps import Sweeps, plan_sweeps, readings_of
 from retro.model.loading import load_for_inference
 from retro.model.sources import open_model
-from retro.parallel.transfers import wait_for_all
+from retro.parallel.collectives import wait_for_all
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import NeighborTable
-from retro.retrieval.pairs import PairSequences
 from retro.storage import scratch_folder
 
 

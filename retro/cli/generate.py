@@ -8,8 +8,8 @@ from retro.cli.arguments import given
 from retro.cli.output import show
 from retro.errors import RetroError
 from retro.inference.engine import Engine
-from retro.inference.sampling import SamplingParams
-from retro.inference.sequence import Completion
+from retro.inference.request import Completion
+from retro.inference.sampler import SamplingParams
 from retro.model.sources import open_model
 from retro.parallel.groups import Group
 from retro.terminal import escaped_line

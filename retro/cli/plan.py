@@ -18,8 +18,8 @@ from retro.cli.train import (
     starting_model,
     superseded,
 )
-from retro.data.corpus import Corpus
-from retro.data.pairs import Pair
+from retro.corpus.corpus import Corpus
+from retro.corpus.pairs import Pair
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import require_stored_neighbors
 
@@ -37,7 +37,7 @@ def _plan(material: Corpus | list[Pair] | None, arguments: Namespace, job: Job) 
     config, _ = run_config(job.settings, database, starting_model(places))
     with importing():  # which is slow, so only once the settings are good
         from retro.evaluation.tables import as_text
-        from retro.planning.memory_limits import shortage
+        from retro.planning.hardware import shortage
         from retro.planning.plan import plan
         from retro.training.data import RetroDataModule
 

@@ -20,23 +20,23 @@ from retro.cli.parser import is_override
 from retro.cli.process import keep_freed_memory, quieten_lightning
 from retro.cli.train import split_settings, train_in_new_process
 from retro.config import RunConfig
-from retro.data.corpus import standard_library
-from retro.data.source import printable
-from retro.data.team import Team
+from retro.corpus.corpus import standard_library
+from retro.corpus.source import printable
 from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.report import require_room_for_report, write_report
 from retro.evaluation.scores import Scores, score
 from retro.evaluation.summary import summarize
 from retro.inference.engine import Engine
-from retro.inference.sampling import SamplingParams
-from retro.inference.sequence import Completion
+from retro.inference.request import Completion
+from retro.inference.sampler import SamplingParams
 from retro.model.loading import load_for_inference
 from retro.model.retro import RetroModel
 from retro.planning.plan import require_fit
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import require_stored_neighbors
 from retro.storage import Format, require_replaceable
+from retro.store.build_group import Team
 from retro.training.metrics import read_metrics
 from retro.training.trainer import make_trainer
 

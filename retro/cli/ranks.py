@@ -10,8 +10,8 @@ from retro.config import ParallelConfig
 from retro.errors import require
 from retro.launcher import is_torchrun_rank
 from retro.ops.hardware import best_device
+from retro.parallel.collectives import from_every_rank
 from retro.parallel.groups import Group, Groups, initialize_groups
-from retro.parallel.transfers import from_every_rank
 
 T = TypeVar("T")
 

@@ -12,9 +12,8 @@ from retro.cli.arguments import given
 from retro.cli.process import keep_freed_memory
 from retro.config.serving import ServerConfig
 from retro.errors import RetroError, import_extra, one_line, require
-from retro.inference.batcher import Batcher
-from retro.inference.launch import open_batcher
-from retro.inference.peers import Led, Peers
+from retro.inference.core import Batcher
+from retro.inference.executors import Led, Peers, open_batcher
 from retro.ops.hardware import precision_name
 from retro.parallel.joining import has_peers
 

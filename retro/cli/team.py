@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from retro.data.team import Team, count_cores
 from retro.launcher import is_torchrun_rank
+from retro.store.build_group import Team, count_cores
 
 _PATIENCE = timedelta(days=30)  # one rank reads and merges alone, and a dead one is seen at once
 

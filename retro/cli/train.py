@@ -15,8 +15,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 
-from retro.checkpoint.presets import Presets
-from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord
+from retro.checkpoint.run_folder import RUN_FORMAT, Presets, RunFolder, RunRecord
 from retro.cli.arguments import flag_of, given
 from retro.cli.configuration import (
     command_line,
@@ -25,8 +24,7 @@ from retro.cli.configuration import (
     run_with_hydra,
 )
 from retro.cli.database import corpus_of
-from retro.cli.database_arguments import READING_OPTIONS
-from retro.cli.parser import is_override
+from retro.cli.parser import READING_OPTIONS, is_override
 from retro.cli.process import (
     importing,
     keep_freed_memory,
@@ -35,8 +33,8 @@ from retro.cli.process import (
     run_passing_signals,
 )
 from retro.config import DatabaseConfig, RunConfig
-from retro.data.corpus import Corpus
-from retro.data.pairs import Pair, read_pairs
+from retro.corpus.corpus import Corpus
+from retro.corpus.pairs import Pair, read_pairs
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.retrieval.database import Database
 

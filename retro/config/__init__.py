@@ -1,11 +1,9 @@
 """Frozen, validated settings."""
 
 from retro.config.database import DatabaseConfig
-from retro.config.layer import LayerSpec
-from retro.config.model import IGNORED, RetroConfig
+from retro.config.model import IGNORED, LayerSpec, RetroConfig
 from retro.config.parallel import ParallelConfig
-from retro.config.run import RunConfig
-from retro.config.training import CheckpointConfig, DataConfig, OptimizerConfig
+from retro.config.run import CheckpointConfig, DataConfig, OptimizerConfig, RunConfig
 
 __all__ = [
     "IGNORED",

@@ -9,21 +9,19 @@ import numpy as np
 
 from retro.config import DatabaseConfig
 from retro.config.database import MAX_VOCAB_SIZE
-from retro.convert.documents import Documents, padding_of
 from retro.convert.neighbor_maps import NeighborMaps
-from retro.convert.token_files import TokenFile
+from retro.convert.token_files import Documents, TokenFile, padding_of
 from retro.convert.vocabulary import Vocabulary
-from retro.data.arrays import ABSENT, Array, numbers_in
-from retro.data.store import TokenStore
 from retro.errors import require
-from retro.retrieval.building import Builder
+from retro.retrieval.build.builder import Builder
 from retro.retrieval.database import Database
 from retro.retrieval.manifest import RETRIEVAL, SPLITS, Manifest
 from retro.retrieval.neighbors import TABLE_WIDTH
 from retro.storage import require_vacant, staged_folder
+from retro.store.arrays import ABSENT, Array, numbers_in
+from retro.store.token_store import TokenStore
 from retro.tokenizer import Tokenizer
-from retro.tokenizer.base import NO_PAD_ID
-from retro.tokenizer.ids import IdTokenizer
+from retro.tokenizer.base import NO_PAD_ID, IdTokenizer
 
 log = logging.getLogger(__name__)
 

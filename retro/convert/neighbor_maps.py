@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from retro.convert.token_files import MAP_MAGIC, IndexFile, TokenFile
-from retro.data.arrays import ABSENT, Array
 from retro.errors import require
 from retro.storage import fingerprint
+from retro.store.arrays import ABSENT, Array
 
 
 @dataclass(frozen=True)

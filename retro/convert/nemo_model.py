@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,15 @@ from typing import Any
 from retro.checkpoint.model_folder import write_model_folder
 from retro.config import RetroConfig
 from retro.convert.archive import CONFIG, Archive, open_archive
-from retro.convert.nemo_tokenizer import archived_tokenizer, is_gpt2
 from retro.convert.nemo_weights import WORD_TABLE, State, fold_mu_transfer, merge_ranks, read_ranks
 from retro.convert.vocabulary import Vocabulary
-from retro.errors import RetroError, require
-from retro.pretrained.nemo_options import NemoOptions
+from retro.errors import RetroError, one_line, require
+from retro.pretrained.nemo import NemoOptions
 from retro.storage import nearest_folder, require_vacant
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID, NO_PAD_ID
+from retro.tokenizer.huggingface import HuggingFaceTokenizer
+from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -175,3 +176,32 @@ def _config(
         "ffn_norm_groups": len(ranks) if options.transformer_block_type == "normformer" else 1,
     }
     return options.native(**{name: value for name, value in others.items() if value is not None})
+
+
+def archived_tokenizer(archive: Archive, section: Mapping[str, Any]) -> Tokenizer | None:
+    """The one that the config's `section` describes, if its files are there and of a known kind."""
+    library = section.get("library")
+    try:
+        if library == "sentencepiece":
+            model = archive.artifact(section.get("model"))
+            model = model or archive.artifact(section.get("tokenizer_model"))
+            return SentencePieceTokenizer(model) if model else None
+        if library in ("megatron", "huggingface") and is_gpt2(section):
+            vocabulary, merges = (
+                archive.artifact(section.get(k)) for k in ("vocab_file", "merge_file")
+            )
+            if vocabulary and merges:
+                return HuggingFaceTokenizer.from_gpt2_files(vocabulary, merges)
+    except RetroError:
+        raise
+    except Exception as error:  # the two libraries' parsers share no base class
+        raise RetroError(
+            f"the tokenizer in {archive.path} cannot be read ({one_line(error)}); give it with "
+            "--tokenizer"
+        ) from error
+    return None
+
+
+def is_gpt2(section: Mapping[str, Any]) -> bool:
+    name = str(section.get("type")).lower()
+    return "gpt2" in name or name == "megatron-gpt-345m"

@@ -12,8 +12,7 @@ from retro.errors import require
 from retro.model.retro import RetroModel
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import shardings_of
-from retro.pretrained.nemo_names import model_names
-from retro.pretrained.nemo_options import check_frequencies, frequencies
+from retro.pretrained.nemo import check_frequencies, frequencies, model_names
 
 State = dict[str, Tensor]
 

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from retro.data.arrays import Array
+from retro.datasets.packed import Condition
+from retro.datasets.pairs import PairSequences
 from retro.evaluation.scores import CONDITIONS, losses_under, require_finite
 from retro.inference.engine import Engine
-from retro.inference.sampling import SamplingParams
+from retro.inference.sampler import SamplingParams
 from retro.model.retro import RetroModel
 from retro.parallel.collectives import all_sum
 from retro.progress import progress
-from retro.retrieval.pairs import PairSequences
-from retro.retrieval.sequences import Condition
+from retro.store.arrays import Array
 
 _ARTICLES = {"a", "an", "the"}
 _BATCH_SIZE = 16

@@ -8,7 +8,7 @@ import torch
 from lm_eval.models.utils import normalize_gen_kwargs
 
 from retro.errors import RetroError, require, require_known
-from retro.inference.sampling import SamplingParams
+from retro.inference.sampler import SamplingParams
 
 # Below lm-eval's logger, whose handler and level its command line sets.
 log = logging.getLogger("lm_eval.models.retro")

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from retro.config import IGNORED
-from retro.model.batch import Batch
 from retro.model.copy_head import Candidates
-from retro.model.inputs import check_inputs
+from retro.model.inputs import Batch, check_inputs
 from retro.model.retro import RetroModel
 from retro.retrieval.database import Database, Passage
 from retro.retrieval.prompts import neighbor_ids, searched_passages

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from retro.data.arrays import ABSENT, Array
-from retro.retrieval.duplicates import joined, relate
+from retro.retrieval.dedup.duplicates import joined, relate
 from retro.retrieval.neighbors import NeighborTable
+from retro.store.arrays import ABSENT, Array
 
 _TOKENS_PER_PASS = 1 << 15
 _EXAMPLES = 5

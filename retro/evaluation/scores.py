@@ -10,18 +10,39 @@ import numpy as np
 import torch
 
 from retro.config import RetroConfig
-from retro.data.arrays import ABSENT, Array
+from retro.datasets.packed import Condition, Sequences
 from retro.errors import require
-from retro.evaluation.windows import sliding_windows
 from retro.model.retro import RetroModel
 from retro.parallel.collectives import all_sum
 from retro.progress import progress
 from retro.retrieval.neighbors import NeighborTable
-from retro.retrieval.sequences import Condition, Sequences
+from retro.store.arrays import ABSENT, Array
 
 CONDITIONS: tuple[Condition, ...] = get_args(Condition)
 _TOKENS_PER_BATCH = 2048
 _LARGEST_LOSS = 700  # whose perplexity is still a finite number
+
+
+class Window(NamedTuple):
+    """The model reads from `start` to `end`, and what comes before `scored` is only context."""
+
+    start: int
+    scored: int
+    end: int
+
+
+def sliding_windows(
+    first: int, stop: int, length: int, stride: int, unit: int = 1
+) -> Iterator[Window]:
+    """Score the positions from `first` to `stop`, in windows of at most `length`.
+
+    Each starts at a multiple of `unit`, which divides `length` and `stride`, and as early as it
+    can. Only one that starts at 0 scores more than `stride` positions.
+    """
+    while first < stop:
+        end = min(stop, max(length, (first + stride) // unit * unit))
+        yield Window(max(0, -((length - end) // unit) * unit), first, end)
+        first = end
 
 
 class Reading(NamedTuple):

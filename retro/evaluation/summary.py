@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from retro.data.arrays import Array
 from retro.evaluation.overlap import chunk_overlaps, leakage, leakage_warnings
 from retro.evaluation.scores import CONDITIONS, Scores
 from retro.evaluation.sweeps import Sweeps
+from retro.store.arrays import Array
 
 ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)
 _RESAMPLES = 1000

@@ -8,10 +8,10 @@ from torch import nn
 
 from retro.config.serving import Capacity
 from retro.errors import require
-from retro.inference.launch import open_batcher
+from retro.inference.executors import open_batcher
 from retro.inference.prompts import Contexts, Text
-from retro.inference.sampling import SamplingParams
-from retro.inference.sequence import Completion, Request
+from retro.inference.request import Completion, Request
+from retro.inference.sampler import SamplingParams
 from retro.model.retro import RetroModel
 from retro.model.sources import ModelSource
 from retro.retrieval.database import Database, Prefixes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from retro.config import RetroConfig
 from retro.errors import RetroError, require
-from retro.inference.sequence import Prompt
+from retro.inference.request import Prompt
 from retro.model.inputs import check_length
 from retro.retrieval.database import Database, Passage, Prefixes
 from retro.retrieval.prompts import aligned, begun, given_passages

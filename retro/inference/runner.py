@@ -13,11 +13,11 @@ from retro.attention.paged import PagedCache, PagedContext, Pieces
 from retro.attention.paged_neighbors import CachedNeighbors, Lanes, Windows, chunks_read
 from retro.config.serving import Capacity
 from retro.errors import RetroError, require
-from retro.inference.replays import Replays
-from retro.inference.sampling import logprobs, penalised, sample
-from retro.inference.step import Outcome, Piece
-from retro.model.batch import documents_of
+from retro.inference.graphs import Replays
+from retro.inference.sampler import logprobs, penalised, sample
+from retro.inference.step_batch import Outcome, Piece
 from retro.model.copy_head import Candidates
+from retro.model.inputs import documents_of
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
 from retro.ops.backends.cpu.backend import FEW_ROWS
 from retro.ops.paged import Indexes, PagedMetadata, on

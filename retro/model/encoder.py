@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from retro.attention.context import CrossStates
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
-from retro.model.norm import final_norm
-from retro.model.stack import Stack
+from retro.model.layers import final_norm
+from retro.model.transformer import Stack
 from retro.model.weights import encoder_projection, rank_table
 from retro.ops.rotary import rotation_for
 from retro.parallel.groups import Groups

@@ -1,8 +1,8 @@
 """The arithmetic of training. A multiplication and an addition are two operations."""
 
-from retro.model.block import Block
 from retro.model.retro import RetroModel
 from retro.model.retrofit import has_frozen_base
+from retro.model.transformer import Block
 from retro.parallel.layers import ColumnLinear, RowLinear
 
 _OF_CROSS_STATES = ("cross_attention.key_value", "cross_attention.value")

@@ -13,27 +13,23 @@ from retro.attention.context import Context, CrossStates, Neighbors
 from retro.checkpoint.model_folder import write_model_folder
 from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
-from retro.model.batch import Batch
 from retro.model.compiler import Compiler
 from retro.model.copy_head import Candidates, CopyHead
 from retro.model.encoder import Encoder
-from retro.model.inputs import check_inputs
-from retro.model.norm import final_norm
+from retro.model.inputs import Batch, check_inputs
+from retro.model.layers import Positions, final_norm
 from retro.model.placement import Placement, may_use_table
-from retro.model.positions import Positions
 from retro.model.sources import ModelSource, open_model
-from retro.model.stack import Stack
+from retro.model.transformer import Stack
 from retro.model.weights import input_weight
 from retro.ops.hardware import precision_name
 from retro.ops.loss import map_chunks, sum_chunks
 from retro.ops.tensors import matmul_dtype
-from retro.parallel.collectives import join_shards, own_shard, sum_shards
+from retro.parallel.collectives import join_shards, own_shard, sum_shards, wait_for_all
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
-from retro.parallel.layers import ShardedEmbedding
-from retro.parallel.sequence import POSITIONS
+from retro.parallel.layers import POSITIONS, ShardedEmbedding
 from retro.parallel.sharding import stream_whole
-from retro.parallel.transfers import wait_for_all
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from retro.checkpoint.stored_model import StoredModel
-from retro.model.block import Block
 from retro.model.copy_head import CopyHead
 from retro.model.encoder import Encoder
+from retro.model.transformer import Block
 from retro.model.weights import drawing
 from retro.parallel.groups import Groups
 

@@ -11,8 +11,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from retro.checkpoint.checkpoint_model import CheckpointModel, open_run
-from retro.checkpoint.lightning_model import LightningModel
+from retro.checkpoint.checkpoint_model import CheckpointModel, LightningModel, open_run
 from retro.checkpoint.model_folder import MODEL_FORMAT, ModelFolder
 from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder
 from retro.checkpoint.stored_model import StoredModel
@@ -20,9 +19,15 @@ from retro.checkpoint.training_state import CHECKPOINT_FORMAT
 from retro.config import RetroConfig
 from retro.errors import RetroError, one_line, require
 from retro.pretrained.families import Family
-from retro.pretrained.hf_files import HuggingFaceFiles, holds_their_files, open_tensors
-from retro.pretrained.hf_options import family_of, native_config
-from retro.pretrained.hf_weights import HuggingFaceWeights, Readers
+from retro.pretrained.hugging_face import (
+    HuggingFaceFiles,
+    HuggingFaceWeights,
+    Readers,
+    family_of,
+    holds_their_files,
+    native_config,
+    open_tensors,
+)
 from retro.storage import (
     PARSE_ERRORS,
     StrPath,

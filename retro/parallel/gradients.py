@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from retro.parallel.collectives import all_sum
+from retro.parallel.collectives import all_sum, sum_among
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import own_names, shardings_of, tied_stages
-from retro.parallel.transfers import sum_among
 
 
 def _gradients(model: nn.Module) -> dict[str, Tensor]:

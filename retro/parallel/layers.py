@@ -1,16 +1,21 @@
-"""megatron-core's sharded layers, with forward passes that autocast, compile and take any shape.
+"""Sharded layers: megatron-core's linears and embedding, a norm, and attention dropout.
 
 Each is built from its whole starting weight, so a seed gives the same model at any tensor size.
 Under sequence parallelism, a tensor that would be on every rank holds only that rank's positions.
+Positions are the last dimension but one, in the decoder and in the encoder.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
-from retro.parallel.collectives import enter_shards, sum_shards
+from retro.ops.tensors import matmul_dtype, wide_dtype
+from retro.parallel.collectives import all_gather, enter_shards, sum_and_split, sum_shards
 from retro.parallel.groups import Group, Groups
 from retro.parallel.megatron import (
     ColumnParallelLinear,
@@ -18,8 +23,50 @@ from retro.parallel.megatron import (
     RowParallelLinear,
     VocabParallelEmbedding,
 )
-from retro.parallel.sequence import gathered_linear, sum_positions
 from retro.parallel.sharding import Sharding
+
+POSITIONS = -2
+
+
+class _GatheredLinear(torch.autograd.Function):
+    """Keeps only this rank's positions for the backward pass, and gathers the rest again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
+        ctx.group, ctx.has_bias = group, bias is not None
+        ctx.save_for_backward(x, weight)
+        return backend_for(x).linear(all_gather(x, group, POSITIONS), weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows, weight_grad = grad.flatten(0, -2), None
+        if ctx.needs_input_grad[1]:
+            weight_grad = rows.T @ all_gather(x, ctx.group, POSITIONS).flatten(0, -2)
+        x_grad = sum_and_split(grad @ weight, ctx.group, POSITIONS)
+        return x_grad, weight_grad, rows.sum(0) if ctx.has_bias else None, None
+
+
+class _SumPositions(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return sum_and_split(x, group, POSITIONS)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return all_gather(grad, ctx.group, POSITIONS), None
+
+
+def gathered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
+    """This rank's positions [..., n / ranks, in] -> all of them, [..., n, out]."""
+    x, weight = (y.to(matmul_dtype(y)) for y in (x, weight))  # first, so fewer bytes travel
+    return _GatheredLinear.apply(x, weight, bias, group)
+
+
+def sum_positions(x: Tensor, group: Group) -> Tensor:
+    """Add the shards' partial results [..., n, d], and keep this rank's [..., n / ranks, d]."""
+    return _SumPositions.apply(x, group)
 
 
 class _Unconnected:
@@ -124,3 +171,63 @@ class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
             return F.embedding(ids, self.weight)
         is_held, rows = self.vocabulary.locate(ids)
         return self._sum(F.embedding(rows, self.weight) * is_held[..., None])
+
+
+class ShardedNorm(nn.Module):
+    """LayerNorm, or RMSNorm if not `centred`, within each of `parts` equal runs of `channels`.
+
+    Ranks share their sums, so the result does not depend on how the channels are dealt.
+    """
+
+    def __init__(self, channels: Sharding, parts: int, epsilon: float, centred: bool) -> None:
+        super().__init__()
+        self.channels, self.parts, self.epsilon = channels, parts, epsilon
+        self.weight = nn.Parameter(torch.empty(channels.local_size))
+        self.bias = nn.Parameter(torch.empty(channels.local_size)) if centred else None
+        self.shardings = {name: channels for name, _ in self.named_parameters()}
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        self.weight.copy_(self.channels.shard(self.weight.new_ones(self.channels.size)))
+        if self.bias is not None:
+            self.bias.zero_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[..., this rank's channels] -> the same."""
+        with torch.autocast(x.device.type, enabled=False):
+            wide = x.to(wide_dtype(x))
+            # [channels, parts], true where a channel lies. One that pads a shard lies in none.
+            numbers = self.channels.start + torch.arange(x.shape[-1], device=x.device)
+            part = numbers[:, None] // (self.channels.size // self.parts)
+            members = (part == torch.arange(self.parts, device=x.device)).to(wide.dtype)
+            if self.bias is not None:
+                wide = wide - self._means(wide, members)
+            wide = wide * (self._means(wide.square(), members) + self.epsilon).rsqrt()
+        scaled = wide * self.weight
+        return (scaled if self.bias is None else scaled + self.bias).to(x.dtype)
+
+    def _means(self, x: Tensor, members: Tensor) -> Tensor:
+        """For each channel, the mean of `x` over its part."""
+        group = self.channels.group
+        sums = enter_shards(sum_shards(x @ members, group), group)
+        return (sums * (self.parts / self.channels.size)) @ members.T
+
+
+class AttentionDropout(nn.Module):
+    """Calls an attention function with a layer's `params`, whose dropout is only for training."""
+
+    def __init__(self, params: AttentionParams, group: Group) -> None:
+        super().__init__()
+        self.params, self.group = params, group
+        self.evaluation_params = params._replace(dropout=0.0)
+
+    def forward(self, attend: Callable[..., Tensor], query: Tensor, *others: Any) -> Tensor:
+        params = self.params if self.training else self.evaluation_params
+        if not params.dropout or self.group.size == 1:
+            return attend(query, *others, params)
+        # Ranks share one random stream, which must stay in step, so each branches off it here.
+        seed = int(torch.randint(2**62, ())) + self.group.rank
+        with torch.random.fork_rng(devices=[query.device] if query.is_cuda else []):
+            torch.manual_seed(seed)
+            return attend(query, *others, params)

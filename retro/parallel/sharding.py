@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from retro.parallel.collectives import join_shards
+from retro.parallel.collectives import collect, join_shards
 from retro.parallel.groups import Group, Groups
-from retro.parallel.transfers import collect
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from retro.ops.backends import BACKENDS, choose
 from retro.ops.backends.cpu.backend import OWN_BF16_IS_FASTEST
 from retro.parallel.groups import Group, Groups
 from retro.planning.activations import Activations, Arithmetic
-from retro.planning.hardware import hardware_of
-from retro.planning.memory_limits import shortage
+from retro.planning.hardware import hardware_of, shortage
 from retro.training.optimizer import parameter_groups
 
 # Training keeps freed memory, of which glibc cannot reuse all. The share is a measured one.

@@ -12,22 +12,21 @@ from typing import Any
 import numpy as np
 
 from retro.config import RetroConfig
-from retro.data.arrays import ABSENT, Array
-from retro.data.corpus import Document
-from retro.data.segments import Segment
-from retro.data.spool import spooled
-from retro.data.store import TokenStore
+from retro.corpus.corpus import Document
+from retro.corpus.inputs import Additions, documents_of
 from retro.errors import RetroError, one_line, require
-from retro.retrieval.additions import Additions, documents_of
-from retro.retrieval.building import Builder
-from retro.retrieval.edits import editing
-from retro.retrieval.index import MOST_RESULTS, Index
-from retro.retrieval.minhash import signatures_of
+from retro.retrieval.build.builder import Builder
+from retro.retrieval.build.edits import editing
+from retro.retrieval.dedup.minhash import signatures_of
+from retro.retrieval.index.retriever import MOST_RESULTS, Index
 from retro.retrieval.neighbors import NeighborTable, open_places
-from retro.retrieval.snapshot import Snapshot
-from retro.retrieval.state import DatabaseState
+from retro.retrieval.snapshot import DatabaseState, Snapshot
 from retro.retrieval.verifying import verify
 from retro.storage import Lease, StrPath, nearest_folder
+from retro.store.arrays import ABSENT, Array
+from retro.store.segments import Segment
+from retro.store.spool import spooled
+from retro.store.token_store import TokenStore
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from retro.config.database import NearDuplicates, Retriever
-from retro.data.team import count_cores, in_threads
 from retro.errors import require
 from retro.storage import (
     Format,
@@ -22,6 +21,7 @@ from retro.storage import (
     is_leased_elsewhere,
     sync,
 )
+from retro.store.build_group import count_cores, in_threads
 from retro.tokenizer import TOKENIZER_FORMAT
 
 DATABASE_FORMAT = Format(

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from retro.config import RetroConfig
-from retro.data.arrays import ABSENT, Array, batches, map_array, numbers_in
-from retro.data.store import TokenStore
-from retro.data.team import Team
 from retro.errors import require
-from retro.retrieval.duplicates import Exclusions
-from retro.retrieval.index import Index
+from retro.retrieval.dedup.duplicates import Exclusions
+from retro.retrieval.index.retriever import Index
 from retro.storage import Format
+from retro.store.arrays import ABSENT, Array, batches, map_array, numbers_in
+from retro.store.build_group import Team
+from retro.store.token_store import TokenStore
 
 TABLE_FORMAT = Format("neighbour table", "neighbors.json", 1, made_by="retro prepare")
 TABLE_WIDTH = 10

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from retro.config import RetroConfig
-from retro.data.arrays import ABSENT, Array
 from retro.retrieval.database import Database, Passage, Prefixes
+from retro.store.arrays import ABSENT, Array
 from retro.tokenizer import Tokenizer
 
 

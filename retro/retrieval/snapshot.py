@@ -1,24 +1,26 @@
 """One revision of a database. Its files are mapped, so it outlives their deletion."""
 
 import copy
+import dataclasses
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
-from retro.data.arrays import Array
-from retro.data.segments import SEGMENT_FORMAT, Segment
-from retro.data.store import TokenStore
 from retro.errors import RetroError, require
-from retro.retrieval.embedder import Embedder
-from retro.retrieval.index import Index
+from retro.retrieval.index.embedder import Embedder
+from retro.retrieval.index.retriever import Index
+from retro.retrieval.index.shard import Part
 from retro.retrieval.manifest import DATABASE_FORMAT, EMBEDDER, SPLITS, Manifest, searched_sets
 from retro.retrieval.neighbors import NeighborTable, open_places
-from retro.retrieval.part import Part
 from retro.storage import fingerprint
+from retro.store.arrays import Array
+from retro.store.segments import SEGMENT_FORMAT, Segment
+from retro.store.token_store import TokenStore
 from retro.tokenizer import open_tokenizer
 
 T = TypeVar("T")
@@ -176,3 +178,55 @@ class Snapshot:
             "awaiting_compaction": sum(len(store.removed) for store in self.stores.values()),
             **{name: counts(store) for name, store in self.stores.items()},
         }
+
+
+@dataclass(frozen=True)
+class DatabaseState:
+    """What a database held at some moment, which can be told apart from what was added since.
+
+    Until a compaction, an edit only appends documents and marks some as removed. It never renumbers
+    one, nor changes its stored neighbours. Each field but the last has an entry for each set of
+    documents. Nothing here depends on how the text is indexed.
+    """
+
+    segments: dict[str, int]  # how many had been written
+    documents: dict[str, int]  # the removed ones too
+    removed: dict[str, list[int]]
+    fingerprint: str  # of those segments, and of the settings that chose their neighbours
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> "DatabaseState":
+        stores = snapshot.stores.items()
+        segments = {name: len(store.fingerprints) for name, store in stores}
+        return cls(
+            segments,
+            {name: store.num_documents for name, store in stores},
+            {name: store.removed.tolist() for name, store in stores},
+            _fingerprint(snapshot, segments),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def within(self, later: Snapshot) -> Snapshot | None:
+        """Return `later` as it was in this state, or None if it has been written anew since."""
+        if later.stores.keys() != self.segments.keys():
+            return None
+        if _fingerprint(later, self.segments) != self.fingerprint:
+            return None
+        hidden = {
+            name: [*self.removed[name], *range(self.documents[name], store.num_documents)]
+            for name, store in later.stores.items()
+        }
+        return later.with_removed(hidden)
+
+
+def _fingerprint(snapshot: Snapshot, counts: dict[str, int]) -> str:
+    stores, manifest = snapshot.stores.items(), snapshot.manifest
+    return fingerprint(
+        {name: store.fingerprints[: counts[name]] for name, store in stores},
+        manifest.chunk_size,
+        manifest.retriever,
+        manifest.near_duplicates,
+        manifest.neighbor_maps,
+    )

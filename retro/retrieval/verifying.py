@@ -3,12 +3,12 @@
 from functools import partial
 from pathlib import Path
 
-from retro.data.team import count_cores, in_threads
 from retro.errors import require
 from retro.progress import progress
 from retro.retrieval.manifest import DATABASE_FORMAT, SPLITS, Manifest
 from retro.retrieval.snapshot import Snapshot, between_edits
 from retro.storage import file_digest
+from retro.store.build_group import count_cores, in_threads
 
 
 def verify(folder: Path) -> dict[str, int]:

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from retro.inference.sampling import Logprob
-from retro.inference.sequence import Completion, Request
+from retro.inference.request import Completion, Request
+from retro.inference.sampler import Logprob
 from retro.retrieval.database import Passage
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.streaming import Detokenizer, token_name

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from retro.errors import RetroError, require
 from retro.inference.prompts import Text
+from retro.inference.request import Prompt, final_length
 from retro.inference.scheduler import size_class
-from retro.inference.sequence import Prompt, final_length
 from retro.server.choices import ChatChoice, Choice, Json, TextChoice, passage_json
 from retro.server.chores import Work
 from retro.server.errors import ApiError

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from retro.inference.batcher import Batcher
-from retro.inference.sequence import Request
+from retro.inference.core import Batcher
+from retro.inference.request import Request
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 

@@ -12,11 +12,11 @@ import uvicorn
 
 from retro.config.serving import ServerConfig
 from retro.errors import RetroError, one_line, require
-from retro.inference.batcher import Batcher
+from retro.inference.core import Batcher
 from retro.server.app import make_app
 from retro.server.connections import Connection, Connections, connection_limit
 from retro.server.errors import ApiError
-from retro.server.gate import Gate, is_loopback
+from retro.server.middleware import Gate, is_loopback
 from retro.server.quota import Quota
 from retro.server.service import Service
 

@@ -9,8 +9,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from retro.errors import RetroError
-from retro.inference.batcher import Batcher, SearchError
-from retro.inference.sequence import Completion, Request
+from retro.inference.core import Batcher, SearchError
+from retro.inference.request import Completion, Request
 from retro.retrieval.database import Database
 from retro.server.chores import Chore, Chores, T, Work
 from retro.server.errors import ApiError

@@ -1,11 +1,23 @@
 """Files on disk: their formats, and how they are written, locked and deleted, also on NFS."""
 
-from retro.storage.deleting import delete, empty_trash, scratch_folder
 from retro.storage.digests import file_digest, fingerprint
-from retro.storage.formats import PARSE_ERRORS, Format, FormatVersionError, is_our_output
-from retro.storage.leases import Lease, allow_leases, is_leased_elsewhere
-from retro.storage.locks import committing, lock_domain, locked
-from retro.storage.overwriting import require_replaceable, require_vacant, write_output
+from retro.storage.formats import (
+    PARSE_ERRORS,
+    Format,
+    FormatVersionError,
+    is_our_output,
+    require_replaceable,
+    require_vacant,
+    write_output,
+)
+from retro.storage.locks import (
+    Lease,
+    allow_leases,
+    committing,
+    is_leased_elsewhere,
+    lock_domain,
+    locked,
+)
 from retro.storage.paths import (
     INNER_STAGING,
     StrPath,
@@ -17,8 +29,11 @@ from retro.storage.paths import (
     partial_name,
 )
 from retro.storage.writing import (
+    delete,
+    empty_trash,
     made_folder,
     replacing,
+    scratch_folder,
     staged_folder,
     sync,
     write_json,

@@ -1,6 +1,7 @@
-"""Kinds of folder that we store, each with a manifest that carries a version."""
+"""The kinds of folder that we store, their versioned manifests, and what may be overwritten."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from typing import Any
 
 from retro.errors import RetroError, is_out_of_memory, one_line, require
 from retro.storage.paths import is_vacant
-from retro.storage.writing import write_json
+from retro.storage.writing import write_json, write_text
 
 PARSE_ERRORS = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError)
+
+_HEAD_BYTES = 1024
 
 
 class FormatVersionError(RetroError):
@@ -94,3 +97,57 @@ def is_our_output(folder: Path) -> bool:
                 if b'"format": "retro ' in file.read(32):
                     return True
     return False
+
+
+def require_vacant(folder: Path) -> None:
+    require(is_vacant(folder), f"{folder} exists already; choose another --out")
+
+
+def require_replaceable(path: Path, signature: str, option: str) -> None:
+    """Refuse an output file's `path` unless it is new, empty, a stream, or one of the same kind.
+
+    Files of that kind have `signature` near their start. `option` is how the user chose `path`.
+    """
+    require(not path.is_dir(), f"{path} is a folder; give {option} another name")
+    for above in path.parents:
+        is_sound = above.is_dir() or not above.exists()
+        require(is_sound, f"{path} is inside the file {above}; give {option} another name")
+    if _is_stream(path):
+        return
+    real = path.resolve()
+    for database in (above for above in real.parents if (above / "database.json").is_file()):
+        is_its_own = real.parent != database or real.name.startswith(".")
+        require(
+            not (is_its_own and is_our_output(database)),
+            f"{path} is among a database's files, and would be lost; give {option} another name",
+        )
+    if not path.exists():
+        return
+    require(path.is_file(), f"{path} is a device or a socket; give {option} another name")
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    require(
+        not head or signature.encode() in head,
+        f"{path} holds something else, which would be lost; give {option} another name",
+    )
+
+
+def write_output(path: Path, text: str, signature: str, option: str) -> None:
+    """Write a file that the user has named. A link, a pipe or a terminal is written through."""
+    require_replaceable(path, signature, option)
+    if _is_stream(path) or _is_standard_output(path):
+        with path.open("a", encoding="utf-8") as stream:
+            stream.write(text)
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_text(target, text)
+
+
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _is_standard_output(path: Path) -> bool:
+    """Return whether `path` is the file that the shell has sent our output to."""
+    return path.exists() and os.path.samestat(path.stat(), os.fstat(1))

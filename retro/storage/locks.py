@@ -1,23 +1,28 @@
-"""Keeping two writers out of one folder."""
+"""Locks that keep two writers out of a folder, and leases that keep its files for a reader."""
 
 import errno
 import fcntl
 import logging
 import os
 import socket
+import struct
 import time
+import weakref
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from retro.errors import require
 from retro.storage.digests import fingerprint
-from retro.storage.paths import COMMITTING, LOCK, is_vacant
+from retro.storage.paths import COMMITTING, LEASES, LOCK, is_vacant
 
 log = logging.getLogger(__name__)
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # as on Lustre without `-o flock`
 _COMMIT_SECONDS, _POLL_SECONDS = 30, 0.02
+
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length (0 is to the end), process
 
 
 @contextmanager
@@ -78,3 +83,39 @@ def _acquire(descriptor: int, shown_as: Path, waits: bool) -> None:
         if error.errno not in _NO_LOCKS:
             raise
         log.warning("%s is on a disk without locks; let one command write it at a time", shown_as)
+
+
+def allow_leases(folder: Path) -> None:
+    if not (folder / LEASES).exists():
+        (folder / LEASES).touch()
+
+
+class Lease:
+    """Asks other hosts not to delete a folder's files, for as long as this object lives.
+
+    NFS keeps a deleted file only for the processes of the host that deleted it. On any other host,
+    a process that has it mapped is killed. So a reader locks its host's byte of a shared file.
+    Where the disk has no locks, this does nothing.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        with suppress(OSError):
+            descriptor = os.open(folder / LEASES, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            request = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _own_byte(), 1, 0)
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+
+
+def is_leased_elsewhere(folder: Path) -> bool:
+    """Return whether a process on another host holds a `Lease` on `folder`."""
+    with suppress(OSError), (folder / LEASES).open("rb") as file:
+        for start, length in ((0, _own_byte()), (_own_byte() + 1, 0)):
+            request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
+            kind, *_ = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, request))
+            if kind != fcntl.F_UNLCK:
+                return True
+    return False
+
+
+def _own_byte() -> int:
+    return 1 + zlib.crc32(socket.gethostname().encode()) // 4  # which NFS version 3 can address

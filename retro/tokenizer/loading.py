@@ -1,13 +1,12 @@
 """Finding a tokenizer from what the user names."""
 
+import tempfile
 from pathlib import Path
 
 from retro.errors import RetroError, require
 from retro.storage import StrPath, fingerprint, is_hub_name, is_our_output
-from retro.tokenizer.base import TOKENIZER_FORMAT, Tokenizer
-from retro.tokenizer.huggingface import HuggingFaceTokenizer
-from retro.tokenizer.ids import IdTokenizer
-from retro.tokenizer.published import published_tokenizer
+from retro.tokenizer.base import TOKENIZER_FORMAT, IdTokenizer, Tokenizer
+from retro.tokenizer.huggingface import HuggingFaceTokenizer, published_tokenizer
 from retro.tokenizer.repository import Repository
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 
@@ -65,3 +64,18 @@ def _load_sentencepiece(path: Path) -> Tokenizer:
         raise RetroError(f"{path} is not a SentencePiece model; give a .model file") from error
     require(tokenizer.eos_id >= 0, f"the tokenizer {path} has no end-of-text token; use another")
     return tokenizer
+
+
+def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """Return the contents of the files that `tokenizer` is saved as, by name."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(Path(folder))
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def tokenizer_from(files: dict[str, bytes]) -> Tokenizer:
+    """Open the tokenizer that has these `files`."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, Path(name).name).write_bytes(content)
+        return open_tokenizer(Path(folder))

@@ -4,7 +4,7 @@ So a run resumes where it stopped, and every layout sees the same global batches
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -15,12 +15,16 @@ import torch
 from torch import Tensor
 
 from retro.config import DataConfig
-from retro.data.arrays import Array
+from retro.datasets.packed import Condition, Sequences
+from retro.datasets.pairs import PairSequences
+from retro.errors import RetroError, require
 from retro.parallel.groups import Group
-from retro.retrieval.pairs import PairSequences
-from retro.retrieval.sequences import Condition, Sequences
+from retro.store.arrays import Array
 
 Inputs = dict[str, Tensor]  # the arguments of `RetroModel.forward`
+
+_ARGUMENTS = ("input_ids", "targets", "neighbor_ids", "document_ids")
+_EXPECTED = "a dict of tensors: input_ids, targets, and any neighbor_ids and document_ids"
 
 
 class MicroBatch(NamedTuple):
@@ -145,3 +149,20 @@ class ValidationBatches(_Batches):
                 condition: [self._read(numbers, condition) for numbers in own]
                 for condition in conditions[: 2 if self.sequences.config.retrieves else 1]
             }
+
+
+def plain_inputs(batch: object) -> Inputs:
+    """Check a batch whose loss is wanted, and return its tensors."""
+    if not isinstance(batch, Mapping):
+        raise RetroError(f"a batch is a {type(batch).__name__}; give {_EXPECTED}")
+    # A step needs no logits, whatever `forward` would be asked for.
+    inputs = {name: x for name, x in batch.items() if x is not None and name != "return_logits"}
+    for name, value in inputs.items():
+        require(name in _ARGUMENTS, f"a batch has the key {name!r}; give {_EXPECTED}")
+        kind = type(value).__name__
+        require(isinstance(value, Tensor), f"a batch's {name} is a {kind}; give {_EXPECTED}")
+    for name in ("input_ids", "targets"):
+        require(name in inputs, f"a batch has no {name}; give {_EXPECTED}")
+    shapes = [list(inputs[name].shape) for name in ("input_ids", "targets")]
+    require(shapes[0] == shapes[1], f"targets has shape {shapes[1]}; give input_ids' {shapes[0]}")
+    return inputs

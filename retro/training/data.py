@@ -7,10 +7,10 @@ from typing import Any
 import pytorch_lightning as pl
 
 from retro.config import DataConfig, RetroConfig
+from retro.datasets.packed import Sequences
+from retro.datasets.pairs import PairSequences
 from retro.errors import RetroError, require
 from retro.retrieval.database import Database
-from retro.retrieval.pairs import PairSequences
-from retro.retrieval.sequences import Sequences
 from retro.storage import StrPath
 from retro.training.batches import TrainingBatches, ValidationBatches
 from retro.training.module import RetroModule

@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import OptimizerConfig, RetroConfig
 from retro.config.run import Compile, check_compile
+from retro.datasets.packed import Condition
 from retro.errors import RetroError, require
-from retro.model.batch import count_targets
 from retro.model.compiler import Compiler
 from retro.model.flops import flops_per_token
+from retro.model.inputs import count_targets
 from retro.model.loading import outline, resharded
 from retro.model.retro import RetroModel, RetroOutput
 from retro.model.retrofit import freeze_base
@@ -29,21 +30,18 @@ from retro.model.sources import open_model
 from retro.model.weights import drawing
 from retro.ops.hardware import peak_flops, peak_memory, synchronize
 from retro.ops.tensors import matmul_dtype
-from retro.parallel.collectives import all_sum
+from retro.parallel.collectives import all_sum, from_every_rank
 from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.parallel.groups import Group, Groups
-from retro.parallel.transfers import from_every_rank
 from retro.retrieval.database import Database
-from retro.retrieval.sequences import Condition
 from retro.tokenizer import Tokenizer
-from retro.tokenizer.packing import tokenizer_files, tokenizer_from
+from retro.tokenizer.loading import tokenizer_files, tokenizer_from
 from retro.training.apex import check_apex, fuse_norms
-from retro.training.batches import Inputs, MicroBatch
+from retro.training.batches import Inputs, MicroBatch, plain_inputs
 from retro.training.compiling import estimated_seconds, repays_compiling
 from retro.training.metrics import Meter, publish
 from retro.training.optimizer import make_optimizer
 from retro.training.pipeline import Pipeline, Stage
-from retro.training.plain_batches import plain_inputs
 from retro.training.strategy import MegatronStrategy, groups_of, settle_buckets, world_of
 from retro.training.whole_state import make_whole, take_shards
 

@@ -15,17 +15,17 @@ from pytorch_lightning.loggers import Logger
 from retro.checkpoint.run_folder import RunFolder, RunRecord
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RunConfig
-from retro.data.corpus import Corpus
-from retro.data.pairs import Pair
+from retro.corpus.corpus import Corpus
+from retro.corpus.pairs import Pair
+from retro.datasets.pairs import PairSequences
 from retro.errors import require
 from retro.model.loading import check_weights
 from retro.model.retrofit import Retrofitted
 from retro.retrieval.database import Database
-from retro.retrieval.pairs import PairSequences
 from retro.storage import write_text
 from retro.training.apex import check_apex
+from retro.training.checkpoints import StoppedBySignal
 from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
-from retro.training.interrupts import StoppedBySignal
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.run_start import RunOrigin, RunStart, final_config

@@ -9,20 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from retro.checkpoint.checkpoint_model import CheckpointModel
-from retro.checkpoint.lightning_model import LightningModel
+from retro.checkpoint.checkpoint_model import CheckpointModel, LightningModel
 from retro.checkpoint.model_folder import write_model_folder
-from retro.checkpoint.presets import Presets
-from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord, checkpoints_in
+from retro.checkpoint.run_folder import RUN_FORMAT, Presets, RunFolder, RunRecord, checkpoints_in
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig, RunConfig
 from retro.config.run import default_identity
-from retro.data.corpus import Corpus
-from retro.data.extraction import READERS
-from retro.data.segments import Segment
-from retro.data.spool import Spool, spooled
+from retro.corpus.corpus import Corpus
+from retro.corpus.formats import READERS
 from retro.errors import RetroError, require
-from retro.retrieval.state import DatabaseState
+from retro.retrieval.snapshot import DatabaseState
 from retro.storage import (
     delete,
     fingerprint,
@@ -32,6 +28,8 @@ from retro.storage import (
     replacing,
     staged_folder,
 )
+from retro.store.segments import Segment
+from retro.store.spool import Spool, spooled
 from retro.tokenizer import TOKENIZER_FORMAT, open_tokenizer
 from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
 

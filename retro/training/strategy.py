@@ -16,9 +16,8 @@ from torch.optim import Optimizer
 
 from retro.config import ParallelConfig
 from retro.errors import require
-from retro.parallel.collectives import all_sum
+from retro.parallel.collectives import all_sum, from_first_rank
 from retro.parallel.groups import Group, Groups, initialize_groups
-from retro.parallel.transfers import from_first_rank
 from retro.training.optimizer import is_sharded
 
 T = TypeVar("T")

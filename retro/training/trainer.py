@@ -13,14 +13,21 @@ from lightning_fabric.plugins.environments.lightning import LightningEnvironment
 from lightning_fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning_fabric.plugins.environments.torchelastic import TorchElasticEnvironment
 from lightning_fabric.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.loggers import Logger
 
 from retro.config import RunConfig
 from retro.errors import RetroError, one_line, require, require_known
 from retro.ops.hardware import best_device, default_precision
+from retro.progress import progress
 from retro.training.checkpoints import RunCheckpoints
-from retro.training.progress_bar import StepProgressBar
 from retro.training.strategy import MegatronStrategy
+
+_SHOWN = {
+    "train_loss": "loss {:.3f}",
+    "val_loss": "validation {:.3f}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+}
 
 _REPLACED_ARGUMENTS = {
     "accumulate_grad_batches": "data.global_batch_size and data.micro_batch_size",
@@ -33,6 +40,46 @@ _REPLACED_ARGUMENTS = {
     "strategy": "parallel.tensor, .pipeline, .context and .sequence",
 }
 _LIGHTNING_PRECISIONS = {"64": "64-true", "32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+class StepProgressBar(ProgressBar):
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        total = trainer.estimated_stepping_batches
+        self._bar = progress(
+            "Training",
+            total=total if 0 < total < float("inf") else None,
+            initial=trainer.global_step,
+            unit="step",
+            disable=not self._enabled,
+            delay=0,
+        )
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *args: Any) -> None:
+        self._show(trainer)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._show(trainer)
+        self._bar.close()
+
+    def on_exception(self, *args: Any) -> None:
+        if hasattr(self, "_bar"):
+            self._bar.close()
+
+    def _show(self, trainer: pl.Trainer) -> None:
+        metrics = trainer.progress_bar_metrics
+        shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
+        self._bar.set_postfix_str(", ".join(shown), refresh=False)
+        self._bar.update(trainer.global_step - self._bar.n)
 
 
 def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.Trainer:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from retro.model.loading import outline
 from retro.model.retro import RetroModel
+from retro.parallel.collectives import collect, from_every_rank
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import shardings_of, stream_whole
-from retro.parallel.transfers import collect, from_every_rank
 from retro.training.optimizer import named_state, parameter_names
 
 

@@ -65,7 +65,8 @@ def test_another_system_is_told_what_is_supported(monkeypatch):
 
 
 def test_search_compiles_where_no_cache_can_be_written():
-    code = "from retro.retrieval.terms import *; print(hash_terms(np.array([[1]]), ORDERS).ndim)"
+    code = "from retro.retrieval.index.postings import *;"
+    code += "print(hash_terms(np.array([[1]]), ORDERS).ndim)"
     nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
     result = run_python("-c", code, env=os.environ | nowhere, cwd=ROOT)
     assert result.stdout == "2\n", result.stderr

@@ -15,7 +15,7 @@ from retro.convert.database import convert_data
 from retro.convert.neighbor_maps import NeighborMap
 from retro.convert.token_files import TokenFile
 from retro.convert.vocabulary import Vocabulary
-from retro.retrieval.sequences import Sequences
+from retro.datasets.packed import Sequences
 from retro.training.metrics import read_metrics
 from tests.helpers import SMALL_RUN, documents, run_command, small_config
 from tests.nemo_cases import EOS, FORMATS, PAD

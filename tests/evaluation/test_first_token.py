@@ -10,15 +10,15 @@ from transformers import AutoTokenizer
 
 from retro import Engine, RetroModel, SamplingParams
 from retro.config import IGNORED, DatabaseConfig
-from retro.data.corpus import Document
-from retro.data.pairs import Pair
+from retro.corpus.corpus import Document
+from retro.corpus.pairs import Pair
+from retro.datasets.packed import Sequences
+from retro.datasets.pairs import PairSequences
 from retro.evaluation.answers import score_answers
 from retro.evaluation.harness import RetroLM
 from retro.evaluation.scores import score
 from retro.evaluation.summary import summarize
-from retro.retrieval.pairs import PairSequences
-from retro.retrieval.prepare import prepare
-from retro.retrieval.sequences import Sequences
+from retro.retrieval.build.prepare import prepare
 from retro.tokenizer import load_tokenizer
 from retro.training.metrics import read_metrics
 from tests.helpers import AIDS, SMALL_RUN, documents, lively_model, run_command

@@ -12,7 +12,7 @@ from lm_eval.tasks import TaskManager
 from retro import RetroError
 from retro.evaluation.harness import RetroLM
 from retro.evaluation.harness_options import sampling_of
-from retro.inference.sampling import SamplingParams
+from retro.inference.sampler import SamplingParams
 from tests.helpers import documents, run_command
 from tests.hugging_face import save_with_tokenizer, tiny_model
 from tests.retrieval.databases import prose

@@ -12,14 +12,12 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from retro import RetroModel
-from retro.data.corpus import Document
+from retro.corpus.corpus import Document
 from retro.evaluation import scores as scores_module
 from retro.evaluation.overlap import longest_shared_runs
-from retro.evaluation.passage import Piece, ShownChunk, ShownPassage, extreme_passages
-from retro.evaluation.report import write_report
-from retro.evaluation.scores import CONDITIONS, score
+from retro.evaluation.report import Piece, ShownChunk, ShownPassage, extreme_passages, write_report
+from retro.evaluation.scores import CONDITIONS, score, sliding_windows
 from retro.evaluation.summary import summarize
-from retro.evaluation.windows import sliding_windows
 from tests.helpers import documents, run_command, run_python
 from tests.ranks import on_ranks
 
@@ -149,7 +147,7 @@ def test_the_report_escapes_passages_and_their_neighbours(model, database, tmp_p
     pieces = [Piece("<script>", 0), Piece("<img>", 1)]
     shown = ShownPassage("<link>", 1.0, [ShownChunk(pieces, [("<link>", pieces)])])
     scores = score(model, database.table("validation"))
-    with mock.patch("retro.evaluation.passage.extreme_passages", return_value=([shown], [])):
+    with mock.patch("retro.evaluation.report.extreme_passages", return_value=([shown], [])):
         write_report(tmp_path / "page.html", summarize(scores), scores, {})
     page = (tmp_path / "page.html").read_text()
     assert [page.count(f"&lt;{name}&gt;") for name in ("script", "img", "link")] == [2, 2, 2]

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from retro import RetroModel
-from retro.data.corpus import Document
+from retro.corpus.corpus import Document
 from retro.evaluation.overlap import chunk_overlaps
 from retro.evaluation.scores import score
 from retro.evaluation.summary import estimates, summarize
-from retro.retrieval.prepare import prepare
+from retro.retrieval.build.prepare import prepare
 from tests.helpers import documents, run_command
 from tests.retrieval.databases import prose, settings, texts_in
 

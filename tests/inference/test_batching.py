@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from retro import Engine, SamplingParams
 from retro.config import DatabaseConfig
-from retro.data.corpus import Corpus
+from retro.corpus.corpus import Corpus
 from retro.inference import runner
-from retro.inference.allocator import Allocator
-from retro.retrieval.prepare import prepare
+from retro.inference.block_manager import Allocator
+from retro.retrieval.build.prepare import prepare
 from tests.helpers import documents
 from tests.inference.engines import GREEDY, is_all_free, poisoned
 

@@ -8,9 +8,9 @@ import torch
 
 from retro import SamplingParams
 from retro.config.serving import ServerConfig
-from retro.inference.batcher import Batcher
-from retro.inference.budget import default_prefill_tokens
-from retro.inference.step import Outcome
+from retro.inference.core import Batcher
+from retro.inference.scheduler import default_prefill_tokens
+from retro.inference.step_batch import Outcome
 
 PREFILL = 256
 SCORES = PREFILL * 2048

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from retro import Engine, SamplingParams
-from retro.inference import replays
+from retro.inference import graphs
 from retro.ops.backends.cpu import kernels
 from retro.ops.backends.cpu.recording import Recording
 from tests.helpers import AIDS, MATCHES
@@ -60,7 +60,7 @@ def test_replayed_steps_are_bit_identical(changes, dtype, database, replayed, mo
     ours = poisoned(Engine(model, database, cache_tokens=512)).generate(PROMPTS, params)
     assert len(replayed) > 150
     replayed.clear()
-    monkeypatch.setattr(replays, "_STEPS_BEFORE_RECORDING", 1000)
+    monkeypatch.setattr(graphs, "_STEPS_BEFORE_RECORDING", 1000)
     assert Engine(model, database, cache_tokens=512).generate(PROMPTS, params) == ours
     assert not replayed
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from retro import Engine, RetroError, SamplingParams
 from retro.inference import runner
-from retro.inference.sampling import penalised, sample
+from retro.inference.sampler import penalised, sample
 from tests.hugging_face import log_p, tiny_model
 from tests.inference.engines import model_for
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from retro.parallel.groups import Group
-from retro.parallel.norm import ShardedNorm
+from retro.parallel.layers import ShardedNorm
 from retro.parallel.sharding import Sharding
 from tests.helpers import gradients
 

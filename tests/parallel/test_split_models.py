@@ -11,9 +11,9 @@ from retro.config import ParallelConfig
 from retro.model.loading import outline
 from retro.ops.attention import AttentionParams
 from retro.parallel.collectives import all_sum, join_shards
-from retro.parallel.dropout import AttentionDropout
 from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.parallel.groups import Group, Groups, initialize_groups
+from retro.parallel.layers import AttentionDropout
 from tests.helpers import (
     AIDS,
     MATCHES,

@@ -5,10 +5,10 @@ import pytest
 
 from retro import Database, RetroError
 from retro.config import DatabaseConfig
-from retro.data.corpus import Corpus, Document
-from retro.retrieval import lexical, postings
-from retro.retrieval.prepare import prepare
-from retro.retrieval.sequences import Sequences
+from retro.corpus.corpus import Corpus, Document
+from retro.datasets.packed import Sequences
+from retro.retrieval.build.prepare import prepare
+from retro.retrieval.index import lexical, postings
 from tests.helpers import documents, edit_json, files_in, small_config
 from tests.retrieval.databases import contents, settings
 

@@ -11,11 +11,11 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from retro import Database, RetroError
-from retro.data.corpus import Document
-from retro.data.team import Team
-from retro.retrieval import dense_building
-from retro.retrieval.embedder import Embedder
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import Document
+from retro.retrieval.build.prepare import prepare
+from retro.retrieval.index import dense
+from retro.retrieval.index.embedder import Embedder
+from retro.store.build_group import Team
 from tests.helpers import documents, files_in, run_command
 from tests.retrieval.databases import documents_read_by, neighbors_by_name, prose, settings
 
@@ -98,7 +98,7 @@ def test_the_reported_recall_is_that_against_exact_search(build, factory):
 
 def test_the_index_is_chosen_by_size():
     sizes = 20_000, 20_001, 10**6 + 1, 10**9
-    assert [dense_building.index_by_size(size, 384) for size in sizes] == [
+    assert [dense.index_by_size(size, 384) for size in sizes] == [
         *("Flat", "HNSW32,SQ8", "IVF2048,PQ192x4fs", "IVF8192,PQ192x4fs")
     ]
 
@@ -160,7 +160,7 @@ def test_edits_embed_only_what_is_new(build, monkeypatch, retriever):
 
 
 def test_ranks_share_the_embedding(build, monkeypatch, tmp_path):
-    monkeypatch.setattr(dense_building, "_CHUNKS_PER_STEP", 100)
+    monkeypatch.setattr(dense, "_CHUNKS_PER_STEP", 100)
     options, barrier = {"retriever": "hybrid", "faiss_index": "HNSW8"}, Barrier(2, timeout=60)
     alone, told = build(name="alone", **options), []
 

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retro import Database
-from retro.data.corpus import Document
-from retro.retrieval import minhash
-from retro.retrieval.duplicates import hold_out, relate
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import Document
+from retro.retrieval.build.prepare import prepare
+from retro.retrieval.dedup import minhash
+from retro.retrieval.dedup.duplicates import hold_out, relate
 from tests.helpers import run_command
 from tests.retrieval.databases import SPLITS, contents, documents_read_by, prose, settings, texts_in
 

@@ -13,10 +13,10 @@ from hypothesis import settings as searching
 from hypothesis import strategies as st
 
 from retro import Database, RetroError
-from retro.data.corpus import Document
-from retro.retrieval import edits
-from retro.retrieval.index import Index
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import Document
+from retro.retrieval.build import edits
+from retro.retrieval.build.prepare import prepare
+from retro.retrieval.index.retriever import Index
 from tests.helpers import SMALL_RUN, documents, edit_json, files_in, run_command
 from tests.retrieval.databases import (
     contents,

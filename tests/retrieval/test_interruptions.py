@@ -11,9 +11,10 @@ from contextlib import suppress
 import pytest
 
 from retro import Database, RetroError
-from retro.data.corpus import Corpus
-from retro.retrieval import building, neighbors
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import Corpus
+from retro.retrieval import neighbors
+from retro.retrieval.build import builder
+from retro.retrieval.build.prepare import prepare
 from tests.helpers import documents, files_in, run_command
 from tests.ranks import on_ranks
 from tests.retrieval.databases import prose, settings
@@ -110,19 +111,19 @@ def test_a_second_start_does_not_repeat_finished_steps(tmp_path, monkeypatch, co
         raise MemoryError
 
     with monkeypatch.context() as patch, suppress(MemoryError):
-        patch.setattr(building, "find_neighbors", fail)
+        patch.setattr(builder, "find_neighbors", fail)
         prepare(Corpus((corpus,)), tmp_path / "db", settings())
     with pytest.raises(RetroError, match="does not exist"):
         Database.open(tmp_path / "db")
-    monkeypatch.setattr(building, "tokenized", fail)
-    monkeypatch.setattr("retro.retrieval.postings.hash_terms", fail)
+    monkeypatch.setattr(builder, "tokenized", fail)
+    monkeypatch.setattr("retro.retrieval.index.postings.hash_terms", fail)
     prepare(Corpus((corpus,)), tmp_path / "db", settings())
     assert files_in(tmp_path / "db") == files_in(database.path)
 
 
 def test_steps_for_other_text_are_thrown_away(tmp_path, monkeypatch, corpus, database):
     with monkeypatch.context() as patch, suppress(ZeroDivisionError):
-        patch.setattr(building, "find_neighbors", lambda *_: 1 / 0)
+        patch.setattr(builder, "find_neighbors", lambda *_: 1 / 0)
         prepare(documents(30), tmp_path, settings())
     with pytest.raises(RetroError, match="not a retro database"):
         Database.open(tmp_path)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from retro.config import DatabaseConfig
-from retro.data.corpus import Corpus
-from retro.retrieval import lexical
-from retro.retrieval.duplicates import Exclusions
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import Corpus
+from retro.retrieval.build.prepare import prepare
+from retro.retrieval.dedup.duplicates import Exclusions
+from retro.retrieval.index import lexical
+from retro.retrieval.index.postings import hash_terms
 from retro.retrieval.snapshot import Snapshot
-from retro.retrieval.terms import hash_terms
 from tests.helpers import documents
 
 

@@ -11,7 +11,7 @@ import httpx2 as httpx
 
 from benchmarks.load import metrics
 from retro.config.serving import ServerConfig
-from retro.inference.launch import open_batcher
+from retro.inference.executors import open_batcher
 from retro.server.server import Server, bind
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from retro import Engine, SamplingParams
 from retro.config import DatabaseConfig
-from retro.retrieval.prepare import prepare
+from retro.retrieval.build.prepare import prepare
 from retro.server import service
 from tests.helpers import AIDS, documents
 from tests.inference.engines import model_for

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import load
-from retro.server import chores, connections, gate, server
+from retro.server import chores, connections, middleware, server
 from retro.server.chores import Chore, Chores
 from retro.server.errors import ApiError
 from retro.server.quota import Claim, Quota
@@ -223,7 +223,7 @@ def test_a_body_may_not_come_in_thousands_of_tiny_chunks(url, chunk_bytes, statu
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_caller_who_stops_reading_is_dropped(url, monkeypatch, stream):
-    monkeypatch.setattr(gate, "UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(middleware, "UNREAD_SECONDS", 0.2)
     monkeypatch.setattr("retro.server.replies.to_json", lambda _: b" " * 2**25)  # fills the socket
     monkeypatch.setattr(connections, "REQUEST_SECONDS", 1000)
     dropped, drop = [], connections.Connection.drop

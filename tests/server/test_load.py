@@ -3,7 +3,7 @@ import gc
 
 from benchmarks.load import SMALL, cases, load
 from retro import Engine
-from retro.inference.sequence import Request
+from retro.inference.request import Request
 from retro.server.service import Job
 from tests.inference.engines import model_for
 from tests.server.servers import serving, wait_for

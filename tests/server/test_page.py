@@ -5,8 +5,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from retro import Engine, SamplingParams
 from retro.config import DatabaseConfig
-from retro.data.corpus import Corpus
-from retro.retrieval.prepare import prepare
+from retro.corpus.corpus import Corpus
+from retro.retrieval.build.prepare import prepare
 from tests.helpers import AIDS
 from tests.inference.engines import model_for
 from tests.server.servers import serving, wait_for

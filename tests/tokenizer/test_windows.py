@@ -9,10 +9,10 @@ import sentencepiece
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
-from retro.data.corpus import Document
-from retro.data.segments import tokenized
-from retro.data.spool import spooled
-from retro.retrieval import minhash
+from retro.corpus.corpus import Document
+from retro.retrieval.dedup import minhash
+from retro.store.segments import tokenized
+from retro.store.spool import spooled
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 from tests.helpers import documents

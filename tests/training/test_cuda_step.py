@@ -20,11 +20,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from retro.config import DatabaseConfig
-from retro.data.corpus import Corpus
+from retro.corpus.corpus import Corpus
 from retro.model.compiler import _compiled
 from retro.ops import backends
 from retro.ops.backends.cuda import verdicts
-from retro.retrieval.prepare import prepare
+from retro.retrieval.build.prepare import prepare
 from retro.tokenizer import load_tokenizer
 from tests.helpers import documents, needs_cuda, run_command
 from tests.hugging_face import save_with_tokenizer

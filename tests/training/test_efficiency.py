@@ -11,10 +11,10 @@ from torch._dynamo.backends.common import aot_autograd
 
 from retro import RetroModel
 from retro.config import DataConfig
+from retro.datasets.packed import Sequences
 from retro.model import compiler
 from retro.model.flops import flops_per_token
 from retro.ops import backends
-from retro.retrieval.sequences import Sequences
 from retro.training.metrics import Meter, read_metrics
 from tests.helpers import needs_cuda, run_command
 from tests.training.runs import assert_same_outcome, train

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from retro.config import RetroConfig
+from retro.datasets.packed import Sequences
 from retro.parallel.sharding import shardings_of, stream_whole
-from retro.retrieval.sequences import Sequences
 from retro.training import RetroModule
 from tests.helpers import needs_two_gpus
 from tests.ranks import on_ranks

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from retro import Engine, RetroError, RetroModel, SamplingParams
-from retro.data.pairs import Pair
+from retro.corpus.pairs import Pair
+from retro.datasets.pairs import PairSequences
 from retro.evaluation.answers import match_and_f1
 from retro.inference import runner
-from retro.retrieval.pairs import PairSequences
 from tests.helpers import AIDS, documents, lively_model, run_command, succeed
 from tests.ranks import on_ranks
 from tests.training.runs import assert_same_outcome, curve

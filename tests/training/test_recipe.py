@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from retro import RetroConfig
 from retro.config import DataConfig
+from retro.datasets.packed import Sequences
 from retro.parallel.groups import Group
-from retro.retrieval.sequences import Sequences
 from retro.training import metrics
 from retro.training.batches import TrainingBatches
 from tests.helpers import run_command

@@ -7,8 +7,8 @@ import torch
 from safetensors import safe_open
 
 from retro import Engine, RetroModel, SamplingParams
+from retro.model.layers import SelfAttention
 from retro.model.retrofit import serves_retrieval
-from retro.model.self_attention import SelfAttention
 from retro.training import RetroModule
 from tests.helpers import SMALL_RUN, lively_model, needs_cuda, random_inputs, run_command
 from tests.hugging_face import log_p, save_with_tokenizer, tiny_model

@@ -3,6 +3,8 @@
 from retro.compat.nemo.basics import (
     AttnMaskType,
     LayerType,
+    RotaryEmbedding,
+    apply_rotary_pos_emb,
     build_attention_mask_3d,
     init_method_normal,
     scaled_init_method_normal,
@@ -12,7 +14,6 @@ from retro.compat.nemo.decoder import MegatronRetrievalTransformerDecoderModule
 from retro.compat.nemo.distributed import NLPDDPStrategy, initialize_model_parallel_for_nemo
 from retro.compat.nemo.encoder import MegatronRetrievalTransformerEncoderModule
 from retro.compat.nemo.model import MegatronRetrievalTokenLevelEncoderDecoderModule
-from retro.compat.nemo.rotary import RotaryEmbedding, apply_rotary_pos_emb
 
 __all__ = [
     "AttnMaskType",

@@ -14,8 +14,7 @@ from retro.compat.nemo.view import View, require_shape
 from retro.model.cross_attention import ChunkedCrossAttention
 from retro.ops.chunks import from_windows, to_windows
 from retro.ops.rotary import rotation_by
-from retro.pretrained.nemo_names import cross_attention_names
-from retro.pretrained.nemo_options import NemoOptions
+from retro.pretrained.nemo import NemoOptions, cross_attention_names
 
 
 class ParallelChunkedCrossAttention(View):

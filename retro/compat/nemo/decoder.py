@@ -16,13 +16,12 @@ from retro.compat.nemo.stack import StackView
 from retro.compat.nemo.steps import Call
 from retro.compat.nemo.view import require_shape
 from retro.errors import require
-from retro.model.block import Block
-from retro.model.norm import final_norm
-from retro.model.stack import Stack
+from retro.model.layers import final_norm
+from retro.model.transformer import Block, Stack
 from retro.ops.attention import AttentionMetadata
 from retro.ops.masks import document_mask, number_documents
 from retro.ops.paged import on
-from retro.pretrained.nemo_names import below, block_names
+from retro.pretrained.nemo import below, block_names
 
 Pair = tuple[Tensor, Tensor]  # the residual stream and the next sublayer's input, each [n, b, d]
 EodPositions = tuple[Tensor, ...]  # the rows and the positions of end-of-text tokens

@@ -14,7 +14,7 @@ from retro.compat.nemo.view import require_shape
 from retro.errors import require
 from retro.model.encoder import Encoder
 from retro.ops.chunks import to_chunks
-from retro.pretrained.nemo_names import encoder_names
+from retro.pretrained.nemo import encoder_names
 
 
 class MegatronRetrievalTransformerEncoderModule(StackView):

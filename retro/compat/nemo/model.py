@@ -21,12 +21,12 @@ from retro.compat.nemo.view import View, require_shape
 from retro.config import IGNORED, RetroConfig
 from retro.errors import require
 from retro.model.inputs import check_ids, check_length
-from retro.model.positions import Positions
+from retro.model.layers import Positions
 from retro.model.weights import input_weight
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
 from retro.parallel.layers import ShardedEmbedding
-from retro.pretrained.nemo_options import NemoOptions, first_crossing
+from retro.pretrained.nemo import NemoOptions, first_crossing
 
 _MODEL = (
     *("enc_num_layers", "dec_num_layers", "enc_cross_attention", "dec_cross_attention"),

@@ -6,19 +6,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from retro.compat.nemo.basics import InitMethod, LayerType
+from retro.compat.nemo.basics import InitMethod, LayerType, RotaryEmbedding
 from retro.compat.nemo.options import LAYER, RECOMPUTING, honoured, takes_config
-from retro.compat.nemo.rotary import RotaryEmbedding
 from retro.compat.nemo.steps import Progress
 from retro.compat.nemo.view import View
 from retro.config import LayerSpec, RetroConfig
 from retro.errors import require
-from retro.model.block import Block
-from retro.model.feed_forward import FeedForward
+from retro.model.layers import FeedForward
+from retro.model.transformer import Block
 from retro.parallel.groups import Groups
 from retro.parallel.layers import ColumnLinear
 from retro.parallel.sharding import Sharding
-from retro.pretrained.nemo_options import NemoOptions
+from retro.pretrained.nemo import NemoOptions
 
 
 class StackView(View, ABC):

@@ -1,15 +1,35 @@
 """The gradients of the kernels that only a CPU has."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.library import custom_op
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from retro.ops.attention import empty_attention
 from retro.ops.backends.cpu import kernels
-from retro.ops.backends.cpu.recompute import recompute_of
+
+_RECOMPUTES = WeakTensorKeyDictionary()  # not an attribute, which `torch.save` would keep
+
+
+class Recompute(NamedTuple):
+    make: Callable[..., Tensor]
+    inputs: tuple[Tensor | None, ...]
+
+
+def recomputable(x: Tensor, make: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    """Note on `x` that it equals `make(*inputs)`."""
+    _RECOMPUTES[x] = x._version, Recompute(make, inputs)
+    return x
+
+
+def recompute_of(x: Tensor) -> Recompute:
+    """Return how to make `x` again. Without a note, or once it is changed, it must be kept."""
+    version, recompute = _RECOMPUTES.get(x, (None, None))
+    return recompute if recompute and version == x._version else Recompute(lambda kept: kept, (x,))
 
 
 def _rows(x: Tensor) -> Tensor:

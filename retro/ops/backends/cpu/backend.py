@@ -9,9 +9,9 @@ from torch import Tensor
 from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, MatchBias
 from retro.ops.backends.base import heads_first
 from retro.ops.backends.cpu import autograd, kernels
+from retro.ops.backends.cpu.autograd import recomputable
+from retro.ops.backends.cpu.kernels import empty_like
 from retro.ops.backends.cpu.matches import sparse_match_attention
-from retro.ops.backends.cpu.memory import empty_like
-from retro.ops.backends.cpu.recompute import recomputable
 from retro.ops.backends.fused import FusedBackend, Kernels, has_key_mask, mark_empty_rows
 from retro.ops.tensors import (
     KERNEL_DTYPES,

@@ -1,0 +1,158 @@
+"""The files that paths, folders and patterns stand for, and their names in the corpus."""
+
+import functools
+import glob
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from retro.corpus.source import STANDARD_INPUT, Source, printable
+from retro.corpus.summary import Summary
+from retro.errors import RetroError, require
+from retro.storage import is_our_output
+
+_METADATA = ("dataset_info.json", "state.json")
+
+MAX_FOLDER_DEPTH = 200
+
+
+def is_bookkeeping(path: Path) -> bool:
+    """Return whether a file is a saved dataset's metadata, or holds a stale copy of its rows."""
+    if path.name == "dataset_dict.json":
+        return any(path.parent.glob("*/dataset_info.json"))
+    if path.name not in _METADATA and path.suffix != ".arrow":
+        return False
+    if not path.with_name("dataset_info.json").is_file():
+        return False
+    files = _listed(path.with_name("state.json"), "_data_files")
+    if path.name in _METADATA:
+        return files is not None or any(path.parent.glob("*.arrow"))
+    if files is None:  # as in the library's cache
+        return path.name.startswith("cache-")
+    return {"filename": path.name} not in files
+
+
+def is_stale_split(folder: Path) -> bool:
+    """Return whether a split was left behind when its dataset was saved again without it."""
+    splits = _listed(folder.parent / "dataset_dict.json", "splits")
+    return splits is not None and folder.name not in splits and (folder / "state.json").is_file()
+
+
+def _listed(path: Path, key: str) -> list[Any] | None:
+    """Return a list in a JSON file, or None if there is no such list."""
+    try:
+        return list(json.loads(path.read_bytes())[key])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def require_exists(path: str) -> None:
+    if _is_pattern(path):
+        found = any(_glob(path))
+        require(found, f"no file matches {path}; correct the pattern, or give a folder")
+    elif path != STANDARD_INPUT:
+        require(os.path.exists(path), f"{path} does not exist; give a text file or a folder")
+
+
+def find_sources(
+    paths: Sequence[str], encoding: str, pipe_suffix: str, summary: Summary
+) -> Iterator[Source]:
+    folders = {path: folder for path in paths if (folder := _folder_of(path))}
+    are_several = len({folder.resolve() for folder in folders.values()}) > 1
+    for path in paths:
+        if path not in folders:
+            name = "stdin" if path == STANDARD_INPUT else printable(Path(path).name)
+            source = Source(path, name, encoding, is_named=True)
+            source.name += pipe_suffix if source.is_pipe else ""
+            yield source
+            continue
+        folder = folders[path]
+        # Several folders may hold the same names, so then the folder is part of the id.
+        prefix = Path(folder.resolve().name if are_several else "")
+        for match in _matches(path, folder) if _is_pattern(path) else [folder]:
+            below = match.relative_to(folder)
+            ancestors = tuple(os.path.realpath(folder / parent) for parent in below.parents)
+            for file, name in _walk(str(match), (prefix / below).as_posix(), summary, ancestors):
+                yield Source(file, printable(name), encoding, is_named=False)
+
+
+def _is_pattern(path: str) -> bool:
+    return glob.has_magic(path) and not os.path.exists(path)
+
+
+def _glob(pattern: str) -> Iterator[str]:
+    try:
+        yield from glob.iglob(pattern, recursive=True)
+    except RecursionError:
+        raise _too_deep(pattern) from None
+
+
+def _too_deep(path: str) -> RetroError:
+    return RetroError(
+        f"{printable(path)} goes past the limit of {MAX_FOLDER_DEPTH} nested folders; move the "
+        "files up, or give a folder nearer to them"
+    )
+
+
+def _folder_of(path: str) -> Path | None:
+    """The folder that ids are relative to, if `path` stands for several files."""
+    if _is_pattern(path):
+        return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(path).parts))
+    return Path(path) if path != STANDARD_INPUT and os.path.isdir(path) else None
+
+
+def _matches(pattern: str, top: Path) -> Iterator[Path]:
+    """In name order, without those that are inside another or that a walk would not reach."""
+
+    @functools.cache
+    def is_reached(folder: Path) -> bool:
+        if folder == top:
+            return True
+        is_loop = folder.resolve() in folder.parent.resolve().joinpath("_").parents
+        return is_reached(folder.parent) and not is_loop and not is_our_output(folder)
+
+    last = None
+    for match in sorted(map(Path, _glob(pattern))):
+        if len(match.parts) - len(top.parts) > MAX_FOLDER_DEPTH + 1:
+            raise _too_deep(pattern)
+        is_new = last is None or not match.is_relative_to(last)
+        if is_new and is_reached(match if match.is_dir() else match.parent):
+            yield (last := match)
+
+
+def _walk(
+    path: str, name: str, summary: Summary, ancestors: tuple[str, ...]
+) -> Iterator[tuple[str, str]]:
+    """The files at or below `path` in name order, each with its name."""
+    if os.path.isfile(path):
+        if not is_bookkeeping(Path(path)):
+            yield path, name
+        elif name.endswith(".arrow"):
+            summary.left_out("no part of the dataset saved beside it", printable(name))
+    elif not os.path.isdir(path):
+        summary.left_out("a broken link, a pipe or a device", printable(name))
+    elif ancestors and is_our_output(Path(path)):
+        summary.left_out("retro's own output", printable(name))
+    elif ancestors and is_stale_split(Path(path)):
+        summary.left_out("no part of the dataset saved beside it", printable(name))
+    elif (real := os.path.realpath(path)) not in ancestors:  # or it links back up the tree
+        if len(ancestors) > MAX_FOLDER_DEPTH:
+            raise _too_deep(min(ancestors, key=len))
+        for entry in _entries(path):
+            below = entry if name == "." else f"{name}/{entry}"
+            if entry.startswith("."):
+                summary.left_out("hidden", printable(below))
+            else:
+                yield from _walk(os.path.join(path, entry), below, summary, (*ancestors, real))
+
+
+def _entries(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError as error:
+        raise RetroError(
+            f"cannot read {folder} ({error.strerror}); make it readable, or leave it out"
+        ) from None

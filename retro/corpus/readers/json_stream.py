@@ -1,0 +1,179 @@
+"""Parsing JSON of any size one value at a time, within limits on depth and on count."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from retro.corpus import records
+from retro.corpus.records import (
+    BLOCK,
+    TooLargeError,
+    TooManyValuesError,
+    UnreadableError,
+    is_too_large,
+    is_unicode,
+)
+
+_STRUCTURE = re.compile(r'([\[{])|([\]}])|(,)|"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
+_OPENING, _CLOSING = 1, 2  # its groups
+
+_DECODER = json.JSONDecoder()
+_SPACE = re.compile(r"[\s\ufeff]*")
+_LONGEST_TOKEN = 16  # an error this near the end of the window may be a token that was cut
+
+
+class InvalidJSONError(UnreadableError):
+    def __init__(self, place: str, problem: str) -> None:
+        super().__init__(f"{place} is not valid JSON ({problem}); correct it")
+
+
+class TooDeepError(InvalidJSONError):
+    def __init__(self, place: str) -> None:
+        UnreadableError.__init__(
+            self, f"{place} is nested past the limit of about 1,000 levels; flatten it"
+        )
+
+
+def count_values(text: str, start: int = 0) -> int:
+    """Count the values in the array or object at `start`, and stop just past the limit."""
+    count = depth = 0
+    for match in _STRUCTURE.finditer(text, start):
+        kind = match.lastindex
+        if kind == _CLOSING:
+            depth -= 1
+        elif kind:
+            count += 1
+            depth += kind == _OPENING
+        if depth <= 0 or count > records.MAX_VALUES:
+            break
+    return count
+
+
+def require_few_values(text: str, start: int, place: str) -> None:
+    """Refuse a value before it is parsed, when each `[]` would take twenty times its size."""
+    limit = records.MAX_VALUES
+    may_be_over = len(text) - start > limit and sum(text.count(x, start) for x in "[{,") > limit
+    if may_be_over and count_values(text, start) > limit:
+        raise TooManyValuesError(place)
+
+
+def parse(text: str, place: str) -> Any:
+    """Return the value, or None if `text` is not one. Raise if it is over a limit."""
+    require_few_values(text, 0, place)
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+    except RecursionError:
+        raise TooDeepError(place) from None
+
+
+def parsed(text: str) -> Any:
+    """Return the value, or None if `text` is not one or is over a limit."""
+    try:
+        return parse(text, "")
+    except UnreadableError:
+        return None
+
+
+class Cursor:
+    def __init__(self, file: TextIO, path: str) -> None:
+        self._file, self._path = file, path
+        self._window, self._at = "", 0
+        self.line, self.offset = 1, 0
+        self.was_decodable = True  # of the last value
+
+    @property
+    def place(self) -> str:
+        return f"{self._path}:{self.line}"
+
+    def peek(self) -> str:
+        """The next character that is not a space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self._window, self._at)
+            assert space, "it may be empty"
+            self._advance(space.end())
+            if self._at < len(self._window) or not self._read_more():
+                return self._window[self._at : self._at + 1]
+
+    def take(self, expected: str) -> str:
+        found = self.peek()
+        if not found or found not in expected:
+            raise InvalidJSONError(self.place, f"expecting {' or '.join(map(repr, expected))}")
+        self._advance(self._at + 1)
+        return found
+
+    def value(self) -> Any:
+        self.peek()
+        value, end = self._parse(None)
+        self.was_decodable = is_unicode(self._window[self._at : end])
+        self._advance(end)
+        return value
+
+    def counted_value(self) -> tuple[Any, int]:
+        """Pass the next value, and return it with the number of values that it is made of."""
+        start = self.offset if self.peek() else 0
+        value = self.value()
+        if not isinstance(value, dict | list):
+            return value, 1
+        return value, count_values(self._window, self._at - (self.offset - start))
+
+    def preview(self, characters: int) -> Any:
+        """The next value, without passing it. None if it is invalid or longer than `characters`."""
+        self.peek()
+        try:
+            return self._parse(characters)[0]
+        except UnreadableError:
+            return None
+
+    def items(self, opening: str, closing: str) -> Iterator[None]:
+        """Stops before each item of an array or object, which the caller then passes."""
+        self.take(opening)
+        if self.peek() == closing:
+            self.take(closing)
+            return
+        yield
+        while self.take("," + closing) == ",":
+            self.peek()  # to the item's line
+            yield
+
+    def _parse(self, most: int | None) -> tuple[Any, int]:
+        while True:
+            held = len(self._window) - self._at
+            try:
+                value, end = _DECODER.raw_decode(self._window, self._at)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or self._is_near_end(error.pos)
+                if is_cut and (is_too_large(held) or (most and held > most)):
+                    raise TooLargeError(self.place) from None
+                if is_cut and self._read_more():
+                    require_few_values(self._window, self._at, self.place)
+                    continue
+                line = self.line + self._window.count("\n", self._at, error.pos)
+                problem = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+                raise InvalidJSONError(f"{self._path}:{line}", problem) from None
+            except RecursionError:
+                raise TooDeepError(self.place) from None
+            except ValueError:
+                raise InvalidJSONError(self.place, "too long a number") from None
+            if is_too_large(end - self._at):
+                raise TooLargeError(self.place)
+            if not (self._is_near_end(end) and self._read_more()):  # a number may go on
+                return value, end
+
+    def _is_near_end(self, position: int) -> bool:
+        return position + _LONGEST_TOKEN >= len(self._window)
+
+    def _advance(self, end: int) -> None:
+        self.line += self._window.count("\n", self._at, end)
+        self.offset += end - self._at
+        self._at = end
+
+    def _read_more(self) -> bool:
+        """What is held doubles, so a long value is parsed only a few times over."""
+        held = len(self._window) - self._at
+        more = self._file.read(max(BLOCK, min(held, records.MAX_DOCUMENT_CHARACTERS - held + 1)))
+        if more:
+            self._window, self._at = self._window[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,164 @@
+"""One file or pipe of a corpus, opened as bytes or as text."""
+
+import bz2
+import functools
+import gzip
+import io
+import lzma
+import os
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from retro.corpus.records import BLOCK, UndecodableError, UnreadableError, without_nul
+from retro.errors import RetroError, one_line
+
+STANDARD_INPUT = "-"
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
+_GZIP = b"\x1f\x8b"
+_XZ = b"\xfd7zXZ\0"
+_BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")  # then a block, or the end
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame of its own
+
+
+class Source:
+    """Each opening starts at the beginning, even that of a pipe, until `commit` is called."""
+
+    def __init__(self, path: str, name: str, encoding: str, is_named: bool) -> None:
+        self.path = path
+        self.name = name  # in the corpus
+        self.encoding = encoding
+        self.is_named = is_named  # by the user, not found in a folder or by a pattern
+        self.is_pipe = is_named and (path == STANDARD_INPUT or not os.path.isfile(path))
+        stem, suffix = os.path.splitext(path.lower())
+        self.is_compressed = suffix in _COMPRESSED
+        self.suffix = os.path.splitext(stem)[1] if self.is_compressed else suffix
+        self.first_bytes = b""  # after decompression, once it has been opened
+        self._pipe: _Pipe | None = None
+
+    def __str__(self) -> str:
+        return "standard input" if self.path == STANDARD_INPUT else printable(self.path)
+
+    @functools.cached_property
+    def real_path(self) -> Path | None:
+        """Return the absolute path with links resolved, or None for a pipe."""
+        return None if self.is_pipe else Path(os.path.realpath(self.path))
+
+    @contextmanager
+    def open_bytes(self, seekable: bool = False) -> Iterator[IO[bytes]]:
+        """Decompressed if its first bytes call for it: downloads often have the wrong suffix."""
+        damage: tuple[type[Exception], ...] = (EOFError, gzip.BadGzipFile, zlib.error)
+        try:
+            with ExitStack() as stack:
+                file: Any = stack.enter_context(self._open_raw(seekable))
+                start = file.peek(10)
+                if start.startswith(_GZIP):
+                    file = stack.enter_context(gzip.open(file))
+                elif start.startswith(_XZ):
+                    damage = (EOFError, lzma.LZMAError)
+                    file = stack.enter_context(lzma.open(file))
+                elif _BZIP2.match(start):
+                    damage = (EOFError, OSError)
+                    file = stack.enter_context(bz2.open(file))
+                elif start.startswith(_ZSTD):
+                    from backports import zstd
+
+                    damage = (EOFError, zstd.ZstdError)
+                    file = stack.enter_context(zstd.open(file))
+                self.first_bytes = file.peek(512)[:512]
+                yield file
+        except damage as error:
+            raise self.damaged("compressed", error) from None
+        except UnicodeError as error:
+            cause = getattr(error, "reason", error)
+            raise UndecodableError(str(self), self.encoding, cause) from None
+        except OSError as error:
+            raise RetroError(
+                f"cannot read {self} ({error.strerror}); make it readable, or leave it out"
+            ) from None
+
+    @contextmanager
+    def open_text(self, errors: str = "strict") -> Iterator[TextIO]:
+        with self.open_bytes() as file, io.TextIOWrapper(file, self.encoding, errors) as text:
+            yield text
+
+    def sample(self, characters: int = BLOCK) -> str:
+        """How the text begins."""
+        with self.open_text(errors="surrogateescape") as file:
+            start = without_nul(file.read(min(characters, 4096)))
+            return (start + file.read(characters - len(start))).removeprefix("\ufeff")
+
+    def commit(self) -> None:
+        """The format is known, so a pipe need not be kept for another reader."""
+        if self._pipe:
+            self._pipe.is_kept = False
+
+    def close(self) -> None:
+        if self._pipe:
+            self._pipe.kept.close()
+            if self.path != STANDARD_INPUT:
+                self._pipe.stream.close()
+
+    def damaged(self, kind: str, error: Exception) -> UnreadableError:
+        return UnreadableError(
+            f"{self} is a damaged or incomplete {kind} file ({one_line(error)}); "
+            "get it again, or leave it out"
+        )
+
+    def _open_raw(self, seekable: bool) -> IO[bytes]:
+        if not self.is_pipe:
+            return open(self.path, "rb")
+        if not self._pipe:
+            is_stdin = self.path == STANDARD_INPUT
+            self._pipe = _Pipe(sys.stdin.buffer if is_stdin else open(self.path, "rb"))  # noqa: SIM115
+        if seekable:
+            return self._pipe.whole()
+        return io.BufferedReader(_Replay(self._pipe), BLOCK)
+
+
+class _Pipe:
+    """Keeps what has been read, for as long as readers take turns at guessing its format."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream = stream
+        self.kept = tempfile.TemporaryFile()  # noqa: SIM115
+        self.is_kept = True
+
+    def read(self, position: int, size: int) -> bytes:
+        self.kept.seek(position)
+        if data := self.kept.read(size):
+            return data
+        data = self.stream.read(size)
+        if self.is_kept:
+            self.kept.write(data)
+        return data
+
+    def whole(self) -> IO[bytes]:
+        self.kept.seek(0, os.SEEK_END)
+        shutil.copyfileobj(self.stream, self.kept)
+        self.kept.seek(0)
+        return self.kept
+
+
+class _Replay(io.RawIOBase):
+    def __init__(self, pipe: _Pipe) -> None:
+        self._pipe, self._position = pipe, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._pipe.read(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")

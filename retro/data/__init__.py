@@ -1,1 +1,0 @@
-"""Reading corpora, and the memory-mapped token store."""

@@ -1,0 +1,104 @@
+"""Model inputs cut from a neighbour table."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from retro.config import IGNORED, RetroConfig
+from retro.errors import require
+from retro.retrieval.neighbors import NeighborTable
+from retro.store.arrays import ABSENT, Array
+
+Condition = Literal["retrieval", "random", "off"]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """A table's chunks in order, `length` tokens at a time, as a model with `config` reads them.
+
+    Documents are packed, each padded to the end of its last chunk. Every token of a document but
+    its first is a target exactly once. A number past the last sequence gives one of padding.
+
+    For a model with a `bos_id`, a *lead* chunk stands before each document: padding and then that
+    token, as in an aligned prompt. So the text's chunks still meet their stored neighbours, and
+    the first token is a target too. A sequence that starts inside a document has `bos_id` in
+    place of its first token. *Slots* number the chunks and the leads together.
+    """
+
+    table: NeighborTable
+    length: int
+    config: RetroConfig
+
+    def __post_init__(self) -> None:
+        reads = self.config.retrieves and self.table.text.num_chunks
+        require(
+            not reads or self.config.num_neighbors <= self.table.width,
+            f"model.num_neighbors is {self.config.num_neighbors}; it must be at most the "
+            f"{self.table.width} that the database stores for each chunk",
+        )
+
+    @property
+    def leads(self) -> int:
+        """Return how many slots stand before a document's first chunk: 0 or 1."""
+        return int(self.config.bos_id is not None)
+
+    @cached_property
+    def first_slot(self) -> Array:
+        """Return each document's first slot, and then the number of all slots."""
+        store = self.table.text
+        if not self.leads:
+            return store.first_chunk
+        return store.first_chunk + np.concatenate([[0], np.cumsum(store.lengths > 0)])
+
+    def __len__(self) -> int:
+        return -(-int(self.first_slot[-1]) // self._slots_each)
+
+    @property
+    def _slots_each(self) -> int:
+        return self.length // self.table.text.chunk_size
+
+    def _slots(self, numbers: Array) -> Array:
+        return numbers[:, None] * self._slots_each + np.arange(self._slots_each)
+
+    def places(self, slots: Array) -> Array:
+        """Return where `slots` [...] start, as [..., 2]. A lead starts a chunk before its text."""
+        documents = np.searchsorted(self.first_slot, slots, side="right") - 1
+        offsets = (slots - self.first_slot[documents] - self.leads) * self.table.text.chunk_size
+        exists = (slots >= 0) & (slots < self.first_slot[-1])
+        return np.where(exists[..., None], np.stack([documents, offsets], axis=-1), ABSENT)
+
+    def count_targets(self, numbers: Array) -> int:
+        store, places = self.table.text, self.places(self._slots(numbers))
+        documents, offsets = places[places[..., 0] != ABSENT].T
+        targets = (store.lengths[documents] - offsets - 1).clip(max=store.chunk_size)
+        return int(np.where(offsets < 0, 1, targets).sum())
+
+    def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
+        """Return the arguments of `RetroModel.forward` for the sequences `numbers` [b]."""
+        return self.read_places(self.places(self._slots(numbers)), condition)
+
+    def read_places(self, places: Array, condition: Condition) -> dict[str, Array]:
+        """Return the same for sequences of any `places` [b, k, 2], where `ABSENT` is padding."""
+        store, documents = self.table.text, places[..., 0]
+        is_lead = (documents != ABSENT) & (places[..., 1] < 0)
+        tokens = store.read(places, store.chunk_size + 1)
+        tokens[is_lead, :-1] = ABSENT
+        inputs, targets = tokens[..., :-1].copy(), tokens[..., 1:]
+        if self.config.bos_id is not None:
+            inputs[is_lead, -1] = self.config.bos_id
+            inputs[inputs[:, 0, 0] != ABSENT, 0, 0] = self.config.bos_id
+        batch = {
+            "input_ids": self._padded(inputs).reshape(len(places), -1),
+            "targets": np.where(targets == ABSENT, IGNORED, targets).reshape(len(places), -1),
+            "document_ids": documents.repeat(store.chunk_size, axis=1),
+        }
+        if self.config.retrieves and condition != "off":
+            read = self.table.random_neighbors if condition == "random" else self.table.neighbors
+            chunks = np.where(is_lead, ABSENT, store.chunks_at(places))
+            batch["neighbor_ids"] = self._padded(read(chunks, self.config.num_neighbors))
+        return batch
+
+    def _padded(self, tokens: Array) -> Array:
+        return np.where(tokens == ABSENT, self.config.pad_id, tokens)

@@ -1,0 +1,125 @@
+"""Model inputs made from prompts with their completions."""
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from retro.config import IGNORED, RetroConfig
+from retro.corpus.pairs import Pair
+from retro.datasets.packed import Condition
+from retro.errors import RetroError, require
+from retro.retrieval.database import Database, Passage
+from retro.retrieval.prompts import aligned, begun, given_passages, neighbor_ids, searched_passages
+from retro.store.arrays import Array
+from retro.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class EncodedPair(NamedTuple):
+    tokens: Array  # the aligned prompt, the completion, and end-of-text
+    prompt_length: int
+    contexts: list[Passage] | None
+
+
+class PairSequences:
+    """One pair in each sequence, with the neighbours that `Engine` would give it under `align`.
+
+    Only the completion and its end-of-text token are targets.
+    """
+
+    def __init__(
+        self,
+        pairs: Sequence[Pair],
+        config: RetroConfig,
+        tokenizer: Tokenizer | None,
+        database: Database | None,
+    ) -> None:
+        tokenizer = database.tokenizer.chatting_like(tokenizer) if database else tokenizer
+        if tokenizer is None:
+            raise RetroError("the model has no tokenizer; give --db, which has one")
+        self.pairs, self.config, self.tokenizer, self.database = pairs, config, tokenizer, database
+        if not config.retrieves and any(pair.contexts for pair in pairs):
+            log.warning("This model cannot read the pairs' contexts; retro retrofit adds that")
+        self.encoded = [self._encode(pair) for pair in pairs]
+        self.length: int | None = None  # of every batch; by default that of its longest pair
+
+    def _encode(self, pair: Pair) -> EncodedPair:
+        config, encode = self.config, self.tokenizer.encode_prompt
+        require(
+            pair.contexts is not None or self.database or not config.retrieves,
+            f"{pair.place} has no contexts, and there is no database to search; give --db",
+        )
+        text, joined = encode(pair.prompt), encode(pair.prompt + pair.completion)
+        # Alone, a completion may gain a leading space. Joined, it may merge with the prompt.
+        completion = joined[len(text) :] if joined[: len(text)] == text else encode(pair.completion)
+        prompt = begun(config, text) or [config.eos_id]
+        require(prompt[0] >= 0, f"{pair.place} has an empty prompt; fill it in")
+        contexts = None
+        if pair.contexts is not None and config.retrieves:
+            texts = [self.tokenizer.encode(context) for context in pair.contexts]
+            contexts = given_passages(config, self.tokenizer, texts, prompt)
+        prompt, ending = aligned(config, prompt), [config.eos_id] * (config.eos_id >= 0)
+        return EncodedPair(np.array(prompt + completion + ending, np.int32), len(prompt), contexts)
+
+    def require_fit(self, length: int, limit_name: str, remedy: str) -> None:
+        for pair, encoded in zip(self.pairs, self.encoded, strict=True):
+            require(
+                len(encoded.tokens) - 1 <= length,
+                f"{pair.place} takes {len(encoded.tokens) - 1} tokens, and {limit_name} is "
+                f"{length}; {remedy}",
+            )
+
+    def __len__(self) -> int:
+        return len(self.encoded)
+
+    @property
+    def has_passages(self) -> bool:
+        """Return whether the model is given a passage to read for any pair."""
+        rows = (self._passages(number, "retrieval") for number in range(len(self)))
+        return self.config.retrieves and any(map(any, rows))
+
+    def count_targets(self, numbers: Array) -> int:
+        return sum(len(self.encoded[n].tokens) - self.encoded[n].prompt_length for n in numbers)
+
+    def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
+        """The arguments of `RetroModel.forward` for the pairs `numbers` [b]."""
+        config, pairs = self.config, [self.encoded[number] for number in numbers]
+        longest = max(
+            config.chunk_size if config.retrieves else 1, *(len(x.tokens) - 1 for x in pairs)
+        )
+        inputs = np.full((len(pairs), self.length or longest), config.pad_id, dtype=np.int64)
+        targets = np.full_like(inputs, IGNORED)
+        for row, (tokens, start, _) in enumerate(pairs):
+            inputs[row, : len(tokens) - 1] = tokens[:-1]
+            targets[row, start - 1 : len(tokens) - 1] = tokens[start:]
+        batch = {"input_ids": inputs, "targets": targets, "document_ids": np.zeros_like(inputs)}
+        if config.retrieves and condition != "off":
+            chunks = inputs.shape[1] // config.chunk_size
+            rows = (self._passages(number, condition) for number in numbers)
+            padded = [[*row, *[[]] * (chunks - len(row))] for row in rows]
+            batch["neighbor_ids"] = np.stack([neighbor_ids(config, row) for row in padded])
+        return batch
+
+    def _passages(self, number: int, condition: Condition) -> list[list[Passage]]:
+        """For each complete chunk of a pair's input."""
+        tokens, _, contexts = self.encoded[number]
+        size = self.config.chunk_size
+        count = (len(tokens) - 1) // size
+        if condition == "random":
+            contexts = self.unrelated_passages(number)
+        if contexts is not None:
+            return [contexts] * count
+        assert self.database is not None
+        chunks = tokens[: count * size].reshape(count, size).tolist()
+        return searched_passages(self.config, self.database, chunks)
+
+    def unrelated_passages(self, number: int) -> list[Passage]:
+        """Those that the prompt half the file away reads. A lone pair has none."""
+        other = (number + len(self) // 2) % len(self)
+        if other == number:
+            return []
+        last_chunk = self.encoded[other].prompt_length // self.config.chunk_size - 1
+        return self._passages(other, "retrieval")[last_chunk]

@@ -1,0 +1,144 @@
+"""Continuous batching: requests join and leave between any two steps."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from retro.config.serving import Capacity
+from retro.errors import RetroError, require
+from retro.inference.prompts import PromptReader
+from retro.inference.request import Prompt, Request, final_length
+from retro.inference.sampler import SamplingParams
+from retro.inference.scheduler import Scheduler, default_prefill_tokens
+from retro.inference.step_batch import Executor
+from retro.retrieval.database import Database, Prefixes
+from retro.retrieval.prompts import searched_passages
+
+_SEARCHED_PREFILLS = 4  # a step searches for as many prompt tokens as so many steps compute
+
+Chunk = tuple[int, ...]
+
+
+class SearchError(RetroError):
+    """The database could not be searched for a request."""
+
+
+class Batcher:
+    """Any thread may call `reader` and `request`. The rest is for one at a time."""
+
+    def __init__(self, executor: Executor, db: Database | None, capacity: Capacity) -> None:
+        self.executor, self.capacity, self.config = executor, capacity, executor.model.config
+        prefill_tokens = capacity.prefill_tokens or default_prefill_tokens(executor.model)
+        self.scheduler = Scheduler(self.config, capacity, prefill_tokens)
+        self.max_length = capacity.blocks * capacity.block_size
+        self.generated_tokens = 0
+        self._is_stepping = self._has_cancelled = False
+        self.use(db)
+
+    def use(self, db: Database | None) -> None:
+        """Search `db` from now on. Cached prefixes stay valid, as their keys cover neighbours."""
+        tokenizer = self.executor.model.tokenizer
+        if db:
+            db.check_model(self.config, tokenizer)
+            tokenizer = db.tokenizer.chatting_like(tokenizer)
+        self.reader = PromptReader(self.config, tokenizer, db)
+
+    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        """One that could never be answered is refused here."""
+        tokenizer = self.reader.tokenizer
+        require(tokenizer or not params.stop, "stop strings need a tokenizer; give a database")
+        self.check_fits(len(prompt.tokens), params.max_new_tokens)
+        return Request(prompt, params, self.config, tokenizer)
+
+    def check_fits(self, prompt_tokens: int, new_tokens: int) -> None:
+        require(
+            final_length(self.config, prompt_tokens, new_tokens) <= self.max_length,
+            f"a prompt of {prompt_tokens:,} tokens with {new_tokens:,} new ones "
+            f"does not fit the cache of {self.max_length:,}; shorten it, or ask for fewer",
+        )
+
+    def submit(self, *requests: Request) -> None:
+        """Queue the requests of one call."""
+        self.scheduler.add([request for request in requests if not request.is_finished])
+
+    def cancel(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if not request.is_finished:
+                request.is_cancelled = self._has_cancelled = True
+        # The garbage collector may close an abandoned stream in the middle of a step.
+        if not self._is_stepping:
+            self._drop_cancelled()
+
+    def _drop_cancelled(self) -> None:
+        if self._has_cancelled:
+            self._has_cancelled = False
+            self.scheduler.drop_cancelled()
+
+    def step(self) -> list[Request]:
+        """Run the model once, and return the requests that took part."""
+        scheduler, self._is_stepping = self.scheduler, True
+        try:
+            finished = self._retrieve_for_waiting()
+            planned = dict(scheduler.plan())
+            outcomes = self.executor.run(list(planned.values()))
+            for request, outcome in zip(planned, outcomes, strict=True):
+                request.record(outcome)
+                self.generated_tokens += outcome.token is not None
+            self._retrieve(planned)
+        except BaseException:
+            scheduler.drop_finished()
+            scheduler.start_over()
+            raise
+        finally:
+            self._is_stepping = False
+        scheduler.drop_finished()
+        self._drop_cancelled()
+        return [*finished, *planned]
+
+    def _retrieve_for_waiting(self) -> list[Request]:
+        """Search for those next in line, and return the ones that need nothing more."""
+        lines, finished = self.scheduler.next_in_line(), []
+        tokens = _SEARCHED_PREFILLS * self.scheduler.prefill_tokens
+        for line in lines:
+            self._retrieve(line, max(1, tokens // self.config.chunk_size // len(lines)))
+            finished += [request for request in line if request.is_finished]
+        for request in finished:
+            self.scheduler.dequeue(request)
+        return finished
+
+    def _retrieve(self, requests: Iterable[Request], most_chunks: float = math.inf) -> None:
+        """Give passages to complete chunks that have none, with one search for each filter."""
+        size, db = self.config.chunk_size, self.reader.db
+        wanted: dict[Any, list[tuple[Request, Chunk]]] = defaultdict(list)
+        distinct: set[tuple[Any, Chunk]] = set()
+        for request in requests:
+            prompt = request.prompt
+            for number in range(len(request.sources), len(request.tokens) // size):
+                if not (db and prompt.reads and prompt.contexts is None):
+                    request.sources.append(list(prompt.contexts or []))
+                    continue
+                chunk = tuple(request.tokens[number * size : (number + 1) * size])
+                query = prompt.document_prefixes, chunk
+                if query not in distinct and len(distinct) >= most_chunks:
+                    break
+                distinct.add(query)
+                wanted[prompt.document_prefixes].append((request, chunk))
+        for prefixes, entries in wanted.items():
+            assert db is not None
+            self._search(db, prefixes, entries)
+
+    def _search(
+        self, db: Database, prefixes: Prefixes, entries: list[tuple[Request, Chunk]]
+    ) -> None:
+        """Give each chunk's passages to its request. A failure ends just these requests."""
+        chunks = list(dict.fromkeys(chunk for _, chunk in entries))
+        try:
+            passages = searched_passages(self.config, db, chunks, prefixes)
+        except RetroError as error:
+            for request, _ in entries:
+                request.error = SearchError(*error.args)
+            return
+        found = dict(zip(chunks, passages, strict=True))
+        for request, chunk in entries:
+            request.sources.append(list(found[chunk]))

@@ -1,0 +1,143 @@
+"""A prompt on its way to becoming a completion."""
+
+from array import array
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from retro.config import RetroConfig
+from retro.errors import RetroError
+from retro.inference.sampler import Logprob, SamplingParams
+from retro.inference.step_batch import Outcome, RandomState
+from retro.retrieval.database import Passage
+from retro.tokenizer import Tokenizer
+from retro.tokenizer.streaming import Detokenizer, StopStrings
+
+
+@dataclass(frozen=True)
+class Completion:
+    """In a stream, each holds what is new since the one before."""
+
+    text: str  # of the new tokens; empty if there is no tokenizer
+    token_ids: list[int]  # the new ones, with any that stopped them
+    finish_reason: str | None  # "stop" or "length"; None while a stream goes on
+    sources: list[list[Passage]]  # for each complete chunk of prompt plus output
+    logprobs: list[Logprob] = field(default_factory=list)  # if asked for
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON values, with log-probabilities only if there are any."""
+        return {name: x for name, x in asdict(self).items() if x or not name.endswith("logprobs")}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Checked, and ready to run."""
+
+    tokens: list[int]
+    lead: int  # of them, the padding and beginning-of-text token that the caller did not give
+    contexts: list[Passage] | None  # what every chunk reads, in place of a search
+    document_prefixes: tuple[str, ...] | None
+    reads: bool  # whether retrieval is on
+
+
+def final_length(config: RetroConfig, prompt_tokens: int, new_tokens: int) -> int:
+    """Return the length at which a sequence ends, unless something stops it before."""
+    length = prompt_tokens + new_tokens
+    # The last token is never an input, so it needs no position.
+    return min(length, config.max_length + 1) if config.max_length else length
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        config: RetroConfig,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.prompt, self.params, self.config = prompt, params, config
+        self.tokens = array("q", prompt.tokens)
+        self.max_length = final_length(config, len(self.tokens), params.max_new_tokens)
+        self.random_state: RandomState = params.seed or 0
+        if params.seed is None and params.temperature:
+            self.random_state = int(torch.randint(2**62, (), device="cpu"))
+        self.sources: list[list[Passage]] = []
+        # The first position whose next token is yet to be scored, if it is in the prompt.
+        self.scored = self.max_length if params.prompt_logprobs is None else max(prompt.lead - 1, 0)
+        self.finish_reason: str | None = None
+        self.error: RetroError | None = None
+        self.is_cancelled = False
+        # For the scheduler, which keeps these through a pre-emption.
+        self.size_class, self.arrival = 0.0, 0
+        self.block_keys: list[bytes] = []
+
+        self._detokenizer = tokenizer and Detokenizer(tokenizer, self.tokens)
+        self._stops = StopStrings(params.stop)
+        self._text: list[str] = []
+        self._logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] = []
+        self._taken_tokens, self._taken_sources = len(self.tokens), 0
+        if params.prompt_logprobs is not None and not prompt.lead:
+            self._prompt_logprobs.append(Logprob(self.tokens[0], None, {}))
+        self._finish_if_full()
+
+    @property
+    def has_sources(self) -> bool:
+        """Whether every complete chunk has been given its passages."""
+        return len(self.sources) == len(self.tokens) // self.config.chunk_size
+
+    @property
+    def is_finished(self) -> bool:
+        return bool((self.finish_reason and self.has_sources) or self.error or self.is_cancelled)
+
+    def record(self, outcome: Outcome) -> None:
+        if not outcome.is_finite:
+            self.error = RetroError(
+                "the model's output is not finite; try --precision 32, or check its weights"
+            )
+            return
+        for entry in outcome.prompt_logprobs:
+            is_padded = self.config.pad_id in self.tokens[self.scored : self.scored + 2]
+            self._prompt_logprobs.append(Logprob(entry.token_id, None, {}) if is_padded else entry)
+            self.scored += 1
+        if outcome.token is None:
+            self._finish_if_full()
+            return
+        self.tokens.append(outcome.token)
+        self.random_state = outcome.random_state
+        self._logprobs += filter(None, [outcome.logprob])
+        own_ends = () if self.params.ignore_eos else (self.config.eos_id, *self.config.stop_ids)
+        ends = outcome.token in own_ends or outcome.token in self.params.stop_ids
+        self._finish_if_full()
+        if self._detokenizer:
+            is_last = ends or bool(self.finish_reason)
+            text = self._detokenizer.add([] if ends else [outcome.token], is_last)
+            self._text.append(self._stops.add(text, is_last))
+        if ends or self._stops.found:
+            self.finish_reason = "stop"
+
+    def _finish_if_full(self) -> None:
+        if len(self.tokens) >= self.max_length and self.scored >= len(self.prompt.tokens) - 1:
+            self.finish_reason = "length"
+
+    @property
+    def has_news(self) -> bool:
+        return self.is_finished or len(self.tokens) > self._taken_tokens
+
+    def take(self) -> Completion:
+        """What is new since the last call."""
+        if self.error:
+            raise self.error
+        news = Completion(
+            "".join(self._text),
+            self.tokens[self._taken_tokens :].tolist(),
+            self.finish_reason,
+            self.sources[self._taken_sources :],
+            self._logprobs,
+            self._prompt_logprobs,
+        )
+        self._text, self._logprobs, self._prompt_logprobs = [], [], []
+        self._taken_tokens, self._taken_sources = len(self.tokens), len(self.sources)
+        return news

@@ -1,0 +1,194 @@
+"""The steps that `prepare`, `convert` and edits share: segments, indexes and neighbour tables."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from retro.retrieval.dedup.duplicates import Exclusions, joined, relate
+from retro.retrieval.dedup.minhash import group
+from retro.retrieval.index.embedder import Embedder
+from retro.retrieval.index.retriever import Index
+from retro.retrieval.index.shard import Part, build_part
+from retro.retrieval.manifest import SPLITS, DocumentSet, Manifest, searched_sets
+from retro.retrieval.neighbors import IMPORTED, find_neighbors, write_table
+from retro.store.arrays import ABSENT, Array
+from retro.store.build_group import Team
+from retro.store.segments import (
+    SEGMENT_BYTES,
+    EncodedDocument,
+    Segment,
+    cut_into_segments,
+    tokenized,
+)
+from retro.store.spool import Spool
+from retro.store.token_store import TokenStore
+from retro.tokenizer import Tokenizer
+
+# An index that has embedded some of a store's documents, and their numbers there or `ABSENT`.
+Origins = tuple[Index, Array]
+# A table's width, and the places [c, width, 2] for a run of chunks.
+GivenNeighbors = tuple[int, Callable[[slice], Array]]
+
+
+@dataclass
+class Builder:
+    """Writes into `folder` under names that no other revision than `manifest`'s has."""
+
+    folder: Path
+    manifest: Manifest
+    tokenizer: Tokenizer
+    embedder: Embedder | None = None
+    team: Team = field(default_factory=Team)
+    segment_bytes: int = SEGMENT_BYTES
+    tag: str = ""  # tells an edit's names from those of another edit of the same revision
+    _segments_named: int = 0
+
+    @property
+    def finds_near_duplicates(self) -> bool:
+        return self.manifest.near_duplicates == "apart"
+
+    @property
+    def suffix(self) -> str:
+        """What ends the name of each folder that is written."""
+        return f"-{self.tag}-{self.manifest.revision}" if self.tag else ""
+
+    def name(self, kind: str, name: str) -> str:
+        return f"{kind}/{name}{self.suffix}"
+
+    def names_of(self, store: TokenStore) -> list[str]:
+        return [f"segments/{segment.folder.name}" for segment in store.segments]
+
+    def tokenize(self, spool: Spool, documents: Array, signatures: Array | None) -> TokenStore:
+        """The `documents` of `spool`, for all of which there are `signatures`, if for any."""
+
+        def encode(rows: slice) -> Iterable[EncodedDocument]:
+            return tokenized(spool[documents[rows]], self.tokenizer, self.team.threads)
+
+        def paths(rows: slice) -> Iterable[str | None]:
+            return spool[documents[rows]].paths()
+
+        sizes = spool.sizes[documents]
+        return self.store("Tokenizing", sizes, encode, signatures, documents, paths)
+
+    def store(
+        self,
+        title: str,
+        sizes: Array,
+        encoded: Callable[[slice], Iterable[EncodedDocument]],
+        signatures: Array | None = None,
+        signature_rows: Array | None = None,
+        paths: Callable[[slice], Iterable[str | None]] = lambda _: (),
+    ) -> TokenStore:
+        """Write documents that take about `sizes` bytes, and which `encoded` gives run by run."""
+
+        def write(rows: slice, folder: Path) -> None:
+            own = None
+            if signatures is not None and signature_rows is not None:
+                own = signatures[signature_rows[rows]]
+            Segment.write(folder, encoded(rows), self.tokenizer, own, paths(rows))
+
+        runs = cut_into_segments(sizes, self.segment_bytes)
+        steps = {self._next_segment(): partial(write, rows) for rows in runs}
+        self.team.share(title, steps)
+        return TokenStore([*map(Segment, steps)], self.manifest.chunk_size, self.tokenizer)
+
+    def merge(self, store: TokenStore) -> TokenStore:
+        """Copy the segments of `store` into one, whose documents keep their numbers."""
+        folder = self._next_segment()
+        write = partial(
+            Segment.write,
+            documents=map(store.document, range(store.num_documents)),
+            tokenizer=self.tokenizer,
+            signatures=joined(store.signatures) if self.finds_near_duplicates else None,
+            paths=store.paths(),
+            merged=store.fingerprints,
+        )
+        self.team.once(folder, write)
+        return store.of([Segment(folder)])
+
+    def _next_segment(self) -> Path:
+        self._segments_named += 1
+        return self.folder / self.name("segments", f"{self._segments_named - 1:06d}")
+
+    def part(self, name: str, store: TokenStore, origins: Origins | None, is_added: bool) -> Part:
+        """Index `store`. What `is_added` is small, and so gets the faiss index for its size."""
+
+        def known(chunks: Array) -> tuple[Array, Array]:
+            assert origins is not None
+            places = store.places(chunks)
+            places[:, 0] = origins[1][places[:, 0]]
+            return origins[0].vectors_at(places), places[:, 0] != ABSENT
+
+        def build_vectors(folder: Path, passages: Array) -> None:
+            from retro.retrieval.index.dense import DenseBuilder
+
+            assert self.embedder is not None
+            factory = None if is_added else self.manifest.faiss_index
+            reuse = known if origins else None
+            DenseBuilder(store, self.embedder, factory, reuse, self.team).build(folder, passages)
+
+        folder, retriever = self.folder / name, self.manifest.retriever
+        build_part(folder, store, retriever, self.team, build_vectors)
+        return Part(folder, store, retriever)
+
+    def index(self, store: TokenStore, parts: list[Part]) -> Index:
+        return Index(store, parts, self.manifest.retriever, self.embedder)
+
+    def neighbors(
+        self,
+        name: str,
+        text: TokenStore,
+        source: Index,
+        same: Array,
+        own: Index | None = None,
+        known: Sequence[Array] = (),
+    ) -> None:
+        """Find them in documents that are neither the `same` as `text`'s, nor near-duplicates.
+
+        `same` has a document of `source`, or `ABSENT`, for each of `text`. `own` indexes `text`.
+        `known` has tables for its first chunks, which are kept.
+        """
+        store = source.store
+        if not self.finds_near_duplicates:
+            labels = np.arange(store.num_documents), same
+        elif text is store:
+            labels = (group(joined(text.signatures)),) * 2
+        else:
+            labels = relate(store.signatures, joined(text.signatures), same)
+        exclusions, vectors_at = Exclusions(store, *labels), own.vectors_at if own else None
+        find_neighbors(self.folder / name, text, source, exclusions, self.team, vectors_at, known)
+
+    def finish(
+        self,
+        stores: Mapping[str, TokenStore],
+        origins: Mapping[str, Origins] | None = None,
+        given: Mapping[str, GivenNeighbors] | None = None,
+    ) -> Manifest:
+        """Index `stores`, the database's whole sets, and give the splits their neighbours."""
+        sets = {name: DocumentSet(self.names_of(store)) for name, store in stores.items()}
+        indexes = {}
+        for name in searched_sets(stores):
+            store, parts = stores[name], []
+            if store.segments:
+                folder = self.name("indexes", name)
+                parts.append(self.part(folder, store, (origins or {}).get(name), is_added=False))
+                sets[name].indexes[folder] = len(store.segments)
+            indexes[name] = self.index(store, parts)
+        source = next(iter(indexes.values()))
+        for split in (split for split in SPLITS if stores[split].segments):
+            text, folder = stores[split], self.name("neighbors", split)
+            sets[split].neighbors[folder] = len(text.segments)
+            if given:
+                width, find = given[split]
+                place = self.folder / folder
+                write_table(place, text, source.store, find, width, IMPORTED, self.team)
+                continue
+            same = np.arange(text.num_documents)
+            if text is not source.store:
+                same = np.full_like(same, ABSENT) if split in indexes else source.store.find(text)
+            self.neighbors(folder, text, source, same, indexes.get(split))
+        return dataclasses.replace(self.manifest, sets=sets)

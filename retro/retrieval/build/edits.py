@@ -1,0 +1,336 @@
+"""Adding, removing and compacting. An edit writes new files, and then a manifest to name them."""
+
+import dataclasses
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import PurePath
+
+import numpy as np
+
+from retro.corpus.corpus import Corpus, Document
+from retro.errors import RetroError, require
+from retro.retrieval.build.builder import Builder
+from retro.retrieval.dedup import duplicates, minhash
+from retro.retrieval.index.shard import Part
+from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
+from retro.retrieval.snapshot import Snapshot
+from retro.retrieval.verifying import require_sound, require_sound_manifest
+from retro.storage import delete, is_leased_elsewhere, lock_domain, locked
+from retro.store.arrays import ABSENT, Array, map_array, numbers_in, release
+from retro.store.segments import EncodedDocument
+from retro.store.spool import Spool, spooled
+from retro.store.token_store import TokenStore
+
+_ROW_ID = re.compile(r"(.*):\d+", flags=re.DOTALL)
+
+log = logging.getLogger(__name__)
+
+# An addition is merged with the one before if that is tiny or no larger, up to a limit. So parts
+# stay few, and a token is copied only a few times.
+TOKENS_TO_ABSORB = 1 << 14
+_MOST_TOKENS_TO_MERGE = 1 << 20
+MOST_ADDITIONS = 4096  # segments. Each is five mappings, of which Linux allows a process 65,530
+
+
+def refuse_name_clashes(spool: Spool, store: TokenStore, known: Array, is_unchanged: Array) -> None:
+    """Refuse a document whose id we made from its file's name, if that id is another file's.
+
+    `known` has, for each document of `spool`, the one of `store` with its id, or `ABSENT`.
+    """
+    is_named_so = (known != ABSENT) & ~spool.has_own_ids
+    if is_unchanged[is_named_so].all():
+        return
+    old_paths, named = store.paths(), spool[is_named_so]
+    documents = zip(named.ids(), named.paths(), known[is_named_so], strict=True)
+    # What was moved, or is mounted elsewhere, shows itself by what has not changed in it.
+    lead_of_unchanged: Counter[object] = Counter()
+    suspects: dict[tuple[str, str | None], tuple[str, object]] = {}
+    for (name, path, number), is_same in zip(documents, is_unchanged[is_named_so], strict=True):
+        old, is_row = old_paths[number], _ROW_ID.fullmatch(name)
+        if path is None or old == path or (old is None and not is_row):  # 0.1.0 kept no paths
+            continue
+        moved: object = path if is_row or old is None else _differing_folders(old, path)
+        lead_of_unchanged[moved] += 1 if is_same else -1
+        if not is_same:
+            suspects.setdefault((path, old), (name, moved))
+    for (path, old), (name, moved) in suspects.items():
+        is_there = old is not None and os.path.exists(old)
+        if not (os.path.samefile(old or "", path) if is_there else lead_of_unchanged[moved] > 0):
+            raise RetroError(
+                f"{path} would replace {name!r}, which came from {old or 'another file'}, so "
+                "nothing was added; give --id-prefix to keep both, or --replace"
+            )
+
+
+def lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
+    """Return the numbered rows that came from the very files of `spool`, and are there no more."""
+    named = spool[(known != ABSENT) & ~spool.has_own_ids]
+    rows = zip(map(_ROW_ID.fullmatch, named.ids()), named.paths(), strict=True)
+    files = {(row[1], path) for row, path in rows if row and path}
+    if not files:
+        return np.zeros(0, np.int64)
+    stored = enumerate(zip(map(_ROW_ID.fullmatch, store.ids()), store.paths(), strict=True))
+    of_those_files = [number for number, (row, path) in stored if row and (row[1], path) in files]
+    return np.setdiff1d(np.array(of_those_files, np.int64), np.union1d(known, store.removed))
+
+
+def _differing_folders(old: str, new: str) -> tuple[tuple[str, ...], ...]:
+    """Return both paths without the end that they share."""
+    first, second = PurePath(old).parts, PurePath(new).parts
+    while first and first[-1:] == second[-1:]:
+        first, second = first[:-1], second[:-1]
+    return first, second
+
+
+@contextmanager
+def editing(snapshot: Snapshot) -> Iterator["Edit"]:
+    """Wait for other edits, and start from the state that they have left."""
+    folder = snapshot.folder
+    with locked(folder, waits=True):
+        snapshot = snapshot.latest()
+        require_sound_manifest(folder, snapshot.manifest)  # which the edit would sign anew
+        snapshot.manifest.sweep(folder)
+        edit = Edit(snapshot)
+        try:
+            yield edit
+        except (RetroError, OSError):
+            if not edit.is_committed:  # another edit may have swept its files away
+                snapshot.manifest.require_current(folder)
+            raise
+        finally:
+            edit.tidy()
+
+
+class Edit:
+    def __init__(self, old: Snapshot) -> None:
+        self.old, self.stores, self.sets = old, dict(old.stores), dict(old.manifest.sets)
+        manifest = dataclasses.replace(
+            old.manifest, revision=old.manifest.revision + 1, inputs=None
+        )
+        self.builder = Builder(old.folder, manifest, old.tokenizer, old.embedder)
+        self.is_committed = False
+
+    def _begin(self, tag: str) -> None:
+        """Choose the names to write under, and clear what a killed edit has left there."""
+        self.builder.tag = f"{tag}-{lock_domain(self.old.folder)}"
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Delete what this edit has written in vain, and what earlier revisions have left."""
+        folder, suffix = self.old.folder, self.builder.suffix
+        manifest = Manifest.read(folder)
+        manifest.sweep(folder)
+        delete(*(path for path in manifest.unused(folder) if suffix and suffix in path.name))
+
+    def _commit(self) -> None:
+        dataclasses.replace(self.builder.manifest, sets=self.sets).commit(self.old.folder)
+        self.is_committed = True
+
+    def _mark_removed(self, name: str, documents: Array) -> None:
+        store = self.stores[name]
+        removed = np.union1d(store.removed, documents[documents != ABSENT]).tolist()
+        self.stores[name] = store.of(store.segments, removed)
+        self.sets[name] = dataclasses.replace(self.sets[name], removed=removed)
+
+    def remove(self, ids: Sequence[str]) -> dict[str, int]:
+        found = {name: store.find_ids(ids) for name, store in self.stores.items()}
+        unknown = np.flatnonzero(np.all([x == ABSENT for x in found.values()], axis=0))
+        require(
+            not len(unknown),
+            f"{self.old.folder} has no document {ids[unknown[0]] if len(unknown) else ''!r}, so "
+            "nothing was removed; retro db search shows the ids of what it finds",
+        )
+        for name, documents in found.items():
+            self._mark_removed(name, documents)
+        if ids:
+            self._commit()
+        return {"removed": len(set(ids))}
+
+    def add(self, documents: Iterable[Document], replace: bool = False) -> dict[str, int]:
+        require(
+            sum(found.added_segments for found in self.sets.values()) < MOST_ADDITIONS,
+            f"{self.old.folder} has had {MOST_ADDITIONS:,} large additions since it was written "
+            "whole; run retro db compact first",
+        )
+        if isinstance(documents, Corpus):  # or its lines would replace those piped in before
+            suffix = f"-{self.builder.manifest.revision}"
+            documents = dataclasses.replace(documents, pipe_suffix=suffix)
+        with spooled(documents, self.old.folder) as spool:
+            may_lack_rows = isinstance(documents, Corpus) and documents.skip_bad_records
+            return self._add(spool, replace, may_lack_rows)
+
+    def _add(self, spool: Spool, replace: bool, may_lack_rows: bool) -> dict[str, int]:
+        searched, excluded = self.old.searched.store, self.old.folder / EXCLUDED
+        known = searched.find_ids(list(spool.ids()))
+        is_unchanged = np.zeros(len(spool), bool)
+        is_known = known != ABSENT
+        is_unchanged[is_known] = searched.digests[known[is_known]] == spool.digests[is_known]
+        if not replace:
+            refuse_name_clashes(spool, searched, known, is_unchanged)
+        signatures, is_excluded = None, np.zeros_like(is_known)
+        excludes = EXCLUDED in self.old.manifest.files
+        if self.builder.finds_near_duplicates or excludes:
+            signatures = minhash.signatures_of(text for _, text in spool)
+            if excludes:
+                is_excluded = duplicates.resemble(signatures, map_array(excluded)) & ~is_unchanged
+        is_new = ~is_unchanged & ~is_excluded
+        lost = known[:0] if may_lack_rows else lost_rows(spool, searched, known)
+        if len(lost):
+            self._remove_searched(lost)
+        if is_new.any():
+            self._begin(spool.fingerprint[:8])
+            kept = signatures if self.builder.finds_near_duplicates else None
+            self._insert(spool[is_new], None if kept is None else kept[is_new], known[is_new])
+        if is_new.any() or len(lost):
+            self._commit()
+        if len(lost):
+            log.info(
+                "Removed %d rows that their files no longer have, such as %r",
+                *(len(lost), searched.document_id(lost[0])),
+            )
+        for chosen, outcome in ((is_new, "Replaced"), (is_excluded, "Kept the earlier text of")):
+            if len(numbers := known[chosen & is_known]):
+                examples = ", ".join(repr(searched.document_id(x)) for x in numbers[:3])
+                log.info("%s %s%s", outcome, examples, " and others" * (len(numbers) > 3))
+        counts = is_new & ~is_known, is_new & is_known, is_unchanged, is_excluded
+        names = "added", "replaced", "unchanged", "excluded"
+        return {name: int(chosen.sum()) for name, chosen in zip(names, counts, strict=True)}
+
+    def _remove_searched(self, documents: Array) -> None:
+        """Remove documents by their numbers in the searched store, which spans several sets."""
+        first = 0
+        for name in self.old.indexes:
+            end = first + self.old.stores[name].num_documents
+            self._mark_removed(name, documents[(documents >= first) & (documents < end)] - first)
+            first = end
+
+    def _insert(self, spool: Spool, signatures: Array | None, replaced: Array) -> None:
+        """`replaced` has documents of the searched store, or `ABSENT`."""
+        old = self.old
+        self._remove_searched(replaced)
+        order, is_held_out = self._arrange(signatures, replaced)
+        source = old.source
+        for side, name in enumerate(old.indexes):
+            parts = old.indexes[name].parts
+            if len(documents := order[is_held_out[order] == side]):
+                new = self.builder.tokenize(spool, documents, signatures)
+                parts = self._extend(name, new)
+            index = self.builder.index(self.stores[name], parts)
+            source = source if side else index
+            if len(documents) and name in SPLITS:
+                text = parts[-1].store
+                same = np.arange(-text.num_documents, 0) + index.store.num_documents
+                folder = self.builder.name("neighbors", name)
+                own = self.builder.index(text, parts[-1:])
+                same = np.full_like(same, ABSENT) if side else same
+                # Merged documents keep their neighbours, as a stopped run will go on with them.
+                known = old.table(name).parts[len(parts) - 1 :]
+                self.builder.neighbors(folder, text, source, same, own, known)
+
+    def _arrange(self, signatures: Array | None, replaced: Array) -> tuple[Array, Array]:
+        """An order for the new documents, and whether each is to be held out.
+
+        One goes where its near-duplicates are, or else where the one that it replaces was.
+        """
+        searched, order = self.old.searched.store, np.arange(len(replaced))
+        first_held_out = self.old.source.store.num_documents
+        was_held_out = replaced >= first_held_out
+        if signatures is None:
+            return order, was_held_out
+        ours, new = duplicates.relate(searched.signatures, signatures, removed=searched.removed)
+        is_near_training = np.isin(new, ours[:first_held_out])
+        is_held_out = np.isin(new, ours[first_held_out:])
+        is_held_out |= np.isin(new, new[was_held_out]) & ~is_near_training
+        return duplicates.side_by_side(new, order), is_held_out
+
+    def _extend(self, name: str, new: TokenStore) -> list[Part]:
+        """Append `new` to a set and index it. Returns the set's parts, of which the last has it."""
+        found, index, store = self.sets[name], self.old.indexes[name], self.stores[name]
+        parts, text = list(index.parts), new
+        while len(parts) > found.built_parts and _absorbs(text, parts[-1].store):
+            text = parts.pop().store + text
+        earlier = store.segments[: len(store.segments) + len(new.segments) - len(text.segments)]
+        if text is not new:
+            text = self.builder.merge(text)
+        origins = np.arange(-text.num_documents, 0) + store.num_documents + new.num_documents
+        origins[origins >= store.num_documents] = ABSENT
+        folder = self.builder.name("indexes", ADDED + name)
+        part = self.builder.part(folder, text, (index, origins), is_added=True)
+
+        indexes = _first(found.indexes, len(parts)) | {folder: len(text.segments)}
+        neighbors = _first(found.neighbors, len(parts))
+        if name in SPLITS:
+            neighbors[self.builder.name("neighbors", name)] = len(text.segments)
+        self.stores[name] = store = store.of(earlier + text.segments, store.removed)
+        self.sets[name] = DocumentSet(
+            self.builder.names_of(store), indexes, neighbors, found.removed
+        )
+        return [*parts, part]
+
+    def compact(self) -> dict[str, int]:
+        """Write the database again without what was removed, and find all neighbours anew."""
+        old, builder = self.old, self.builder
+        erased = sum(len(store.removed) for store in old.stores.values())
+        counts = {"erased": erased, "merged": sum(map(self._count_added, old.stores))}
+        if is_leased_elsewhere(old.folder):
+            log.warning(
+                "Another host is training or scoring on %s, so its old files stay on disk; "
+                "compact it again afterwards",
+                old.folder,
+            )
+        self._begin("compact")
+        if not erased and not old.manifest.has_additions:
+            if old.manifest.unused(old.folder):  # a killed edit's, which the next revision sweeps
+                self._commit()
+            return counts
+        require_sound(old.folder, old.manifest)  # or a copy of the damage would pass for sound
+        kept, stores = {}, {}
+        for name, store in old.stores.items():
+            documents, signatures = store.present, None
+            if builder.finds_near_duplicates:
+                signatures = duplicates.joined(store.signatures)
+                labels = minhash.group(signatures[documents])
+                documents = documents[np.argsort(labels, kind="stable")]
+            kept[name], sizes = documents, 2 * store.lengths[documents]
+            copy = partial(_copied, store, documents)
+            known = store.paths()
+            paths = [known[number] for number in documents].__getitem__
+            stores[name] = builder.store("Copying", sizes, copy, signatures, documents, paths)
+        origins = {name: (index, kept[name]) for name, index in old.indexes.items()}
+        given = None
+        if old.manifest.neighbor_maps:  # which no search of ours would give
+            given = {x: (old.table(x).width, partial(_renumbered, old, x)) for x in SPLITS}
+        self.sets = builder.finish(stores, origins, given).sets
+        self._commit()
+        return counts
+
+    def _count_added(self, name: str) -> int:
+        store = self.stores[name]
+        first = store.first_document[len(store.segments) - self.sets[name].added_segments]
+        return int((store.present >= first).sum())
+
+
+def _absorbs(new: TokenStore, last: TokenStore) -> bool:
+    is_small = last.num_tokens <= max(TOKENS_TO_ABSORB, new.num_tokens)
+    return is_small and last.num_tokens + new.num_tokens <= _MOST_TOKENS_TO_MERGE
+
+
+def _first(folders: dict[str, int], count: int) -> dict[str, int]:
+    return dict(list(folders.items())[:count])
+
+
+def _copied(store: TokenStore, documents: Array, rows: slice) -> Iterator[EncodedDocument]:
+    release(*(segment.tokens for segment in store.segments))
+    return map(store.document, documents[rows].tolist())
+
+
+def _renumbered(old: Snapshot, split: str, chunks: slice) -> Array:
+    table = old.table(split)
+    places = table.places_for(numbers_in(chunks))
+    places[..., 0] -= np.searchsorted(table.source.removed, places[..., 0]).astype(np.int32)
+    return places

@@ -1,0 +1,296 @@
+"""Building a database from documents."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from retro.config import DatabaseConfig
+from retro.corpus.corpus import Document
+from retro.errors import RetroError, require
+from retro.retrieval.build.builder import Builder
+from retro.retrieval.database import Database
+from retro.retrieval.dedup import duplicates, minhash
+from retro.retrieval.index.embedder import Embedder
+from retro.retrieval.manifest import (
+    DATABASE_FORMAT,
+    EDITED_FOLDERS,
+    EMBEDDER,
+    EXCLUDED,
+    SPLITS,
+    Manifest,
+)
+from retro.storage import (
+    INNER_STAGING,
+    Format,
+    StrPath,
+    delete,
+    empty_trash,
+    fingerprint,
+    is_our_output,
+    locked,
+    made_folder,
+    nearest_folder,
+    partial_name,
+    sync,
+)
+from retro.store.arrays import Array, map_array, save_array
+from retro.store.build_group import Team
+from retro.store.segments import SEGMENT_BYTES
+from retro.store.spool import Spool, spooled
+from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer, train_tokenizer
+from retro.tokenizer.loading import TOKENIZER_FILES
+from retro.version import VERSION
+
+log = logging.getLogger(__name__)
+
+BUILD_FORMAT = Format("unfinished database", "build.json", 1, made_by="retro prepare")
+_BUILT = (*EDITED_FOLDERS, EMBEDDER, EXCLUDED, TOKENIZER_FORMAT.manifest, *TOKENIZER_FILES)
+
+_TOKENIZER_SAMPLE_BYTES = 1 << 24
+# Other settings count among the inputs only if they are changed, so that more can be added.
+_FIRST_SETTINGS = ("vocab_size", "chunk_size", "validation_fraction")
+
+
+class Workplace:
+    """A folder that exists may be a mount point or in use, so it is filled and not replaced."""
+
+    def __init__(self, out: Path) -> None:
+        self.out, self._target = out, out.resolve()
+        self.folder = self._target if self._target.is_dir() else partial_name(self._target)
+        self.scratch = self.folder / INNER_STAGING
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Bad input leaves nothing of its own behind. After other failures, the steps stay."""
+        if not (BUILD_FORMAT.is_in(self.out) and is_our_output(self.out)):
+            DATABASE_FORMAT.require_room(self.out)
+        with made_folder(self.folder), locked(self.folder, shown_as=self.out):
+            require(
+                not DATABASE_FORMAT.is_in(self.out),
+                f"another process has just written {self.out}; repeat the command",
+            )
+            earlier = self._inputs()
+            self.scratch.mkdir(exist_ok=True)
+            try:
+                yield
+            except BaseException as error:
+                if isinstance(error, RetroError) and self._inputs() != earlier:
+                    self._clear()
+                    delete(self.folder / BUILD_FORMAT.manifest)
+                if self._inputs():
+                    log.info(
+                        "%s keeps the finished steps; repeat the command to go on", self.folder
+                    )
+                delete(self.scratch)
+                raise
+
+    def _inputs(self) -> str | None:
+        with suppress(RetroError):
+            return BUILD_FORMAT.read(self.folder).get("inputs")
+        return None
+
+    def _clear(self) -> None:
+        paths = [self.folder / name for name in (DATABASE_FORMAT.manifest, *_BUILT)]
+        delete(*paths, *map(partial_name, paths))
+
+    def begin(self, inputs: str) -> None:
+        """Steps that were taken for other `inputs` are thrown away."""
+        if self._inputs() == inputs:
+            log.info("Going on with the build in %s", self.folder)
+            return
+        for content in (None, inputs):  # so that half-cleared steps never pass for anyone's
+            BUILD_FORMAT.write(self.scratch, {"inputs": content})
+            (self.scratch / BUILD_FORMAT.manifest).replace(self.folder / BUILD_FORMAT.manifest)
+            self._clear()
+
+    def publish(self, manifest: Manifest) -> None:
+        delete(self.scratch)
+        manifest.commit(self.folder)
+        empty_trash(self.folder, *self.folder.glob("*/*/"))
+        if self.folder != self._target:
+            self.folder.rename(self._target)
+            sync(self._target.parent)
+        self.tidy()
+
+    def tidy(self) -> None:
+        if BUILD_FORMAT.is_in(self._target):
+            delete(self._target / BUILD_FORMAT.manifest)
+
+
+def prepare(
+    documents: Iterable[Document],
+    out: StrPath,
+    settings: DatabaseConfig | None = None,
+    tokenizer: Tokenizer | None = None,
+    *,
+    exclude: Iterable[Document] | None = None,
+    team: Team | None = None,
+    segment_bytes: int = SEGMENT_BYTES,
+) -> Database:
+    """Build a database at `out`, or open the one that the same inputs have already built there."""
+    settings, team = settings or DatabaseConfig(), team or Team()
+    build(documents, Path(out), settings, tokenizer, exclude, team, segment_bytes)
+    return Database.open(out)
+
+
+def build(
+    documents: Iterable[Document],
+    out: Path,
+    settings: DatabaseConfig,
+    tokenizer: Tokenizer | None,
+    exclude: Iterable[Document] | None,
+    team: Team,
+    segment_bytes: int = SEGMENT_BYTES,
+) -> None:
+    """Do this rank's share of `prepare`. Only the first reads `documents` and `exclude`."""
+    # The others do not look, as what their hosts saw now would be stale later.
+    place, is_built = team.from_leader(
+        (Workplace(out), DATABASE_FORMAT.is_in(out)) if team.leads else None
+    )
+    with ExitStack() as stack:
+        inputs = None
+        if team.leads and not is_built:
+            stack.enter_context(place.claimed())
+        if team.leads:
+            excluded = None if exclude is None else minhash.signatures_of(x for _, x in exclude)
+            if is_built:
+                spool = stack.enter_context(spooled(documents, nearest_folder(out.parent)))
+                _require_same(place, _inputs(spool, settings, tokenizer, excluded))
+            else:
+                inputs = _begin(place, documents, settings, tokenizer, excluded)
+        team.wait()
+        if not is_built:
+            text = stack.enter_context((place.scratch / "text").open("rb"))
+            spool = Spool(text, map_array(place.scratch / "entries.npy"))
+            manifest = _build(place, spool, settings, tokenizer, team, segment_bytes, inputs)
+            del spool  # with its mapping, so that NFS can delete the scratch folder
+            text.close()
+            team.wait()
+            if team.leads:
+                place.publish(manifest)
+    team.wait()
+
+
+def _inputs(
+    spool: Spool, settings: DatabaseConfig, tokenizer: Tokenizer | None, excluded: Array | None
+) -> str:
+    defaults = DatabaseConfig().to_dict()
+    chosen = {
+        k: v for k, v in settings.to_dict().items() if k in _FIRST_SETTINGS or v != defaults[k]
+    }
+    further = [] if excluded is None else [excluded.tobytes()]
+    return fingerprint(spool.fingerprint, tokenizer and tokenizer.fingerprint, chosen, *further)
+
+
+def _require_same(place: Workplace, inputs: str) -> None:
+    require(
+        Manifest.read(place.out).inputs == inputs,
+        f"{place.out} was built from other text or settings, or edited since; choose another "
+        "--out, or use retro db add",
+    )
+    place.tidy()
+    log.info("%s is up to date", place.out)
+
+
+def _begin(
+    place: Workplace,
+    documents: Iterable[Document],
+    settings: DatabaseConfig,
+    tokenizer: Tokenizer | None,
+    excluded: Array | None,
+) -> str:
+    """Leave the text where all ranks can read it, and return the fingerprint of the inputs."""
+    delete(*place.scratch.iterdir())
+    with (place.scratch / "text").open("wb") as file, (place.scratch / "text").open("rb") as text:
+        entries = Spool.write(documents, file).entries
+        save_array(place.scratch / "entries.npy", entries)
+        inputs = _inputs(Spool(text, entries), settings, tokenizer, excluded)
+    # Another release may cut the work into other steps.
+    place.begin(fingerprint(inputs, VERSION))
+    if excluded is not None:
+        Team().once(place.folder / EXCLUDED, partial(save_array, array=excluded))
+    return inputs
+
+
+def _build(
+    place: Workplace,
+    spool: Spool,
+    settings: DatabaseConfig,
+    tokenizer: Tokenizer | None,
+    team: Team,
+    segment_bytes: int,
+    inputs: str | None,
+) -> Manifest:
+    folder = place.folder
+    embedder = None if settings.retriever == "lexical" else _embedder(folder, settings, team)
+    signatures = None
+    if settings.near_duplicates == "apart" or (folder / EXCLUDED).exists():
+        signatures = duplicates.sign(spool, place.scratch / "signatures.npy", team)
+    splits = _split(folder, spool, signatures, settings)
+
+    size = sum(int(spool.sizes[documents].sum()) for documents in splits)
+    log.info("Tokenizing %s documents (%.1f MB)", f"{sum(map(len, splits)):,}", size / 1e6)
+    if team.leads and not TOKENIZER_FORMAT.is_in(folder):
+        (tokenizer or _trained(spool[splits[0]], settings.vocab_size)).save(folder)
+    team.wait()
+
+    manifest = Manifest(
+        chunk_size=settings.chunk_size,
+        retriever=settings.retriever,
+        faiss_index=settings.faiss_index,
+        near_duplicates=settings.near_duplicates,
+        inputs=inputs,
+    )
+    builder = Builder(folder, manifest, open_tokenizer(folder), embedder, team, segment_bytes)
+    kept = signatures if builder.finds_near_duplicates else None
+    stores = [builder.tokenize(spool, documents, kept) for documents in splits]
+    return builder.finish(dict(zip(SPLITS, stores, strict=True)))
+
+
+def _embedder(folder: Path, settings: DatabaseConfig, team: Team) -> Embedder:
+    from retro.retrieval.index.dense import new_proposer
+
+    team.once(folder / EMBEDDER, partial(Embedder.write, settings=settings))
+    embedder = Embedder(folder / EMBEDDER)
+    if settings.faiss_index:
+        new_proposer(settings.faiss_index, embedder)  # a misspelt one is refused before the work
+    return embedder
+
+
+def _split(
+    folder: Path, spool: Spool, signatures: Array | None, settings: DatabaseConfig
+) -> tuple[Array, Array]:
+    """The numbers of the documents to train on, and of those to hold out."""
+    documents = np.arange(len(spool))
+    if signatures is not None and (folder / EXCLUDED).exists():
+        documents = documents[~duplicates.resemble(signatures, map_array(folder / EXCLUDED))]
+        require(len(documents), "--exclude leaves no document; give it other text than the corpus")
+        log.info("Left out %d as near-duplicates of --exclude", len(spool) - len(documents))
+    labels = spool.digests
+    if signatures is not None and settings.near_duplicates == "apart":
+        labels = minhash.group(signatures)
+        documents = duplicates.side_by_side(labels, documents)
+        sizes = np.bincount(labels[documents])
+        if (sizes > 1).any():
+            groups = sizes[sizes > 1]
+            log.info("%d documents are near-duplicates, in %d groups", groups.sum(), len(groups))
+    fraction = settings.validation_fraction
+    is_held_out = duplicates.hold_out(labels[documents], spool.digests[documents], fraction)
+    require(
+        is_held_out.any() or not fraction,
+        "the corpus is too small: it has one distinct document, near-duplicates aside, and both "
+        "neighbours and validation need others; split it into several, or use retro prepare "
+        "--validation-fraction 0 to search it only",
+    )
+    return documents[~is_held_out], documents[is_held_out]
+
+
+def _trained(text: Spool, vocab_size: int) -> Tokenizer:
+    tokenizer = train_tokenizer(text.sample(_TOKENIZER_SAMPLE_BYTES), vocab_size)
+    if tokenizer.vocab_size < vocab_size:
+        log.info("The corpus is small, so its vocabulary has %d ids", tokenizer.vocab_size)
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Finding near-duplicate documents, and keeping them apart."""

@@ -1,0 +1,108 @@
+"""What follows from near-duplicates: the split, and which documents a chunk must not be given.
+
+Documents with the same label are related: the same, or joined by near-duplicates.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from retro.retrieval.dedup.minhash import SIGNATURE_BYTES, bands_of, group, signatures_of
+from retro.retrieval.index.kernels import Hidden
+from retro.store.arrays import ABSENT, Array, batches
+from retro.store.build_group import Team
+from retro.store.spool import Spool, count_held_out
+from retro.store.token_store import TokenStore
+
+_DOCUMENTS_PER_STEP = 1 << 12
+_DOCUMENTS_PER_PASS = 1 << 16
+_FILTER_BITS = 24
+
+
+def sign(spool: Spool, path: Path, team: Team) -> Array:
+    """Store the signatures of `spool`'s documents."""
+
+    def compute(rows: slice) -> Array:
+        return signatures_of(text for _, text in spool[rows])
+
+    shape = len(spool), SIGNATURE_BYTES
+    return team.array(
+        "Comparing documents", path, compute, shape, np.uint8, _DOCUMENTS_PER_STEP, team.threads
+    )
+
+
+def joined(signatures: Sequence[Array]) -> Array:
+    return np.concatenate([np.zeros((0, SIGNATURE_BYTES), np.uint8), *signatures])
+
+
+def relate(
+    many: Sequence[Array], few: Array, same: Array | None = None, removed: Array | None = None
+) -> tuple[Array, Array]:
+    """The labels of two sets of signatures, of which `many` is read in passes.
+
+    Only relations that reach one of `few` are looked for. `same` [few] gives the one of `many`
+    that each is related to in any case, or `ABSENT`. Those `removed` are related to none.
+    """
+    bits = max(_FILTER_BITS, few.size.bit_length())
+    is_wanted = np.zeros(1 << bits, bool)
+    is_wanted[_slots(few, bits)] = True
+    passes = [x[rows] for x in many for rows in batches(len(x), _DOCUMENTS_PER_PASS)]
+    hits = [is_wanted[_slots(signatures, bits)].any(axis=1) for signatures in passes]
+    is_near = np.concatenate([np.zeros(0, bool), *hits])
+    linked = np.zeros(0, np.int64) if same is None else np.flatnonzero(same != ABSENT)
+    partners = linked if same is None else same[linked]
+    is_near[partners] = True
+    if removed is not None:
+        is_near[removed] = False
+
+    near, starts = np.flatnonzero(is_near), np.cumsum([0, *map(len, passes)])
+    chosen = (x[is_near[start : start + len(x)]] for start, x in zip(starts, passes, strict=False))
+    links = np.stack([near.searchsorted(partners), len(near) + linked], axis=1)
+    labels = np.arange(len(is_near) + len(few))
+    members = np.concatenate([near, labels[len(is_near) :]])
+    labels[members] = members[group(joined([*chosen, few]), links)]
+    return labels[: len(is_near)], labels[len(is_near) :]
+
+
+def _slots(signatures: Array, bits: int) -> Array:
+    return bands_of(signatures) >> (64 - bits)
+
+
+def resemble(signatures: Array, others: Array) -> Array:
+    """Whether each of `signatures` is related to one of `others`."""
+    return np.isin(*relate([signatures], others))
+
+
+def hold_out(labels: Array, digests: Array, fraction: float) -> Array:
+    """Whether each document is among the `fraction` to validate on, by whole groups.
+
+    The choice follows the texts' digests, so it ignores names and order.
+    """
+    order = np.lexsort((digests, labels))
+    groups, texts = np.unique(labels, return_inverse=True)[1], digests[order]
+    is_first = np.diff(groups[order], prepend=-1).astype(bool) | (texts != np.roll(texts, 1))
+    keys = np.zeros(groups.max(initial=-1) + 1, np.int64)
+    np.add.at(keys, groups[order][is_first], texts[is_first])
+    return np.isin(keys, np.sort(keys)[: count_held_out(len(keys), fraction)])[groups]
+
+
+def side_by_side(labels: Array, documents: Array) -> Array:
+    """`documents` with each group together, where one range of chunks hides all of it."""
+    return documents[np.argsort(labels[documents], kind="stable")]
+
+
+class Exclusions:
+    """For each document of a text, the chunks of `source` in documents with its label."""
+
+    def __init__(self, source: TokenStore, source_labels: Array, text_labels: Array) -> None:
+        documents = side_by_side(source_labels, np.flatnonzero(np.isin(source_labels, text_labels)))
+        labels = source_labels[documents]
+        follows = (np.diff(documents, prepend=-2) == 1) & (labels == np.roll(labels, 1))
+        firsts, lasts = documents[~follows], documents[~np.roll(follows, -1)]
+        self._edges = source.stored.first_chunk[np.stack([firsts, lasts + 1], axis=1)].flatten()
+        ends = [labels[~follows].searchsorted(text_labels, side) for side in ("left", "right")]
+        self._spans = 2 * np.stack(ends, axis=1)
+
+    def of(self, documents: Array) -> Hidden:
+        return Hidden(self._edges[:0], self._edges, self._spans[documents])

@@ -1,0 +1,1 @@
+"""`Retriever`, and its lexical, dense and hybrid kinds."""

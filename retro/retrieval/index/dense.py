@@ -1,0 +1,239 @@
+"""Dense search: faiss proposes candidates, and the stored vectors score them exactly."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from retro.errors import RetroError, import_extra, one_line
+from retro.progress import progress
+from retro.retrieval.index.embedder import Embedder
+from retro.retrieval.index.kernels import Hidden, Ranking, offer
+from retro.retrieval.index.postings import require_built_for
+from retro.storage import Format, replacing
+from retro.store.arrays import ABSENT, Array, batches, map_array, numbers_in, release
+from retro.store.build_group import Team
+from retro.store.token_store import TokenStore
+
+faiss = import_extra("faiss", "dense")
+
+DENSE_FORMAT = Format("dense index", "index.json", 1, made_by="retro prepare")
+VECTORS, PROPOSER = "vectors.npy", "index.faiss"
+_SECOND_TRY = 8  # times as many candidates, where too many were hidden or copies
+_VECTORS_AT_ONCE = 1 << 12
+_DISTANCE_POWERS = {"euclidean": 2, "manhattan": 1}
+
+log = logging.getLogger(__name__)
+
+EXACT = "Flat"
+MOST_FOR_EXACT, MOST_FOR_HNSW = 20_000, 1_000_000  # chunks
+_WANTED_RECALL = 0.95
+_EFFORTS = (32, 64, 128, 256, 512, 1024, 2048)
+_RECALL_QUERIES = 500
+_CHUNKS_PER_STEP = 1 << 11
+_VECTORS_PER_ADD = 1 << 16
+_TRAINING_VECTORS = 1 << 16  # at least
+_TRAINING_VECTORS_PER_LIST = 40  # with fewer, faiss warns
+_MOST_LISTS = 1 << 13  # which bounds the memory for training
+
+# From chunks [c] to their vectors [c, width] and whether each is known [c].
+KnownVectors = Callable[[Array], tuple[Array, Array]]
+
+
+class Vectors:
+    """A part's stored embeddings."""
+
+    def __init__(self, folder: Path, store: TokenStore) -> None:
+        manifest = DENSE_FORMAT.read(folder)
+        with DENSE_FORMAT.reading(folder, RuntimeError):
+            require_built_for(store, folder, manifest["chunk_size"], manifest["segments"])
+            self.rows = map_array(folder / VECTORS)
+            self.similarity: str = manifest["similarity"]
+            self.facts = {key: manifest[key] for key in ("faiss_index", "recall_at_10")}
+            self.effort: int = manifest["effort"]
+            self.proposer = None
+            if self.effort:
+                self.proposer = faiss.read_index(str(folder / PROPOSER), faiss.IO_FLAG_MMAP_IFC)
+                set_effort(self.proposer, self.effort)
+
+
+def set_effort(proposer: Any, effort: int) -> None:
+    for name, value in {"efSearch": effort, "nprobe": effort // 4}.items():
+        with suppress(RuntimeError):  # this kind of index has no such setting
+            faiss.ParameterSpace().set_index_parameter(proposer, name, value)
+
+
+class DenseSearch:
+    """Ranks one part's chunks, which are numbered from `first`, for vectors [q, width]."""
+
+    def __init__(self, rows: Array, similarity: str, passages: Array, first: int) -> None:
+        self.rows, self.similarity, self.passages, self.first = rows, similarity, passages, first
+
+    def rank(self, queries: Array, k: int, hidden: Hidden, proposer: Any, effort: int) -> Ranking:
+        """A query that is left short asks for more candidates, and at last reads every vector."""
+        ranking, short = Ranking.empty(len(queries), k), np.arange(len(queries))
+        count = max(effort, 2 * k)
+        for width in (count, _SECOND_TRY * count, None) if proposer else (None,):
+            found = Ranking.empty(len(short), k)
+            if width:
+                self._rescore(found, queries[short], hidden.rows(short), proposer, width)
+            else:
+                self._scan(found, queries[short], hidden.rows(short))
+            for whole, some in zip(ranking, found, strict=True):
+                whole[short] = some
+            if not len(short := short[found.chunks[:, -1] == ABSENT]):
+                break
+        return ranking
+
+    def _rescore(
+        self, ranking: Ranking, queries: Array, hidden: Hidden, proposer: Any, width: int
+    ) -> None:
+        _, proposed = proposer.search(queries.astype(np.float32), width)
+        for rows in batches(len(queries), _VECTORS_AT_ONCE // width):
+            local = proposed[rows]  # where faiss has too few, it says -1
+            scores = self._scores(queries[rows, None], self.rows[local])[:, 0]
+            chunks = np.where(local < 0, ABSENT, local + self.first)
+            candidates = Ranking(chunks, scores, self.passages[local].astype(np.int64))
+            offer(Ranking(*(x[rows] for x in ranking)), candidates, hidden.rows(rows))
+
+    def _scan(self, ranking: Ranking, queries: Array, hidden: Hidden) -> None:
+        for rows in batches(len(self.rows), _VECTORS_AT_ONCE):
+            chunks = numbers_in(rows) + self.first
+            before, through = hidden.for_all.searchsorted(chunks[[0, -1]], side="right")
+            if before == through and before % 2:  # all of them are hidden
+                continue
+            scores = self._scores(queries, self.rows[rows])
+            passages = self.passages[rows].astype(np.int64)
+            each = (np.broadcast_to(x, scores.shape) for x in (chunks, passages))
+            offer(ranking, Ranking(next(each), scores, next(each)), hidden)
+
+    def _scores(self, queries: Array, vectors: Array) -> Array:
+        """[..., q, v], from [..., q, width] and [..., v, width]"""
+        left, right = (torch.from_numpy(x.copy()).float() for x in (queries, vectors))
+        power = _DISTANCE_POWERS.get(self.similarity)
+        return (-torch.cdist(left, right, power) if power else left @ right.mT).numpy()
+
+
+def index_by_size(chunks: int, width: int) -> str:
+    """A faiss factory string."""
+    if chunks <= MOST_FOR_EXACT:
+        return EXACT
+    if chunks <= MOST_FOR_HNSW:
+        return "HNSW32,SQ8"
+    lists = min(1 << round(math.log2(2 * math.sqrt(chunks))), _MOST_LISTS)
+    codes = max(n for n in range(1, width // 2 + 1) if width % n == 0)
+    return f"IVF{lists},PQ{codes}x4fs"
+
+
+def new_proposer(factory: str, embedder: Embedder) -> Any:
+    by_product = embedder.similarity in ("cosine", "dot")
+    try:
+        metric = faiss.METRIC_INNER_PRODUCT if by_product else faiss.METRIC_L2
+        return faiss.index_factory(embedder.width, factory, metric)
+    except RuntimeError as error:
+        raise RetroError(
+            f"--faiss-index {factory} is not one for vectors of {embedder.width} numbers "
+            f"({_reason(error)}); try {EXACT}, HNSW32 or IVF1024,SQ8"
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    return one_line(str(error).rsplit(": ", 1)[-1])
+
+
+@dataclass(frozen=True)
+class DenseBuilder:
+    store: TokenStore
+    embedder: Embedder
+    factory: str | None  # None chooses by size
+    known: KnownVectors | None
+    team: Team
+
+    def build(self, folder: Path, passages: Array) -> None:
+        shape = self.store.num_chunks, self.embedder.width
+        rows = self.team.array(
+            "Embedding", folder / VECTORS, self._vectors, shape, np.float16, _CHUNKS_PER_STEP, 1
+        )
+        if self.team.leads and not DENSE_FORMAT.is_in(folder):
+            self._index(folder, DenseSearch(rows, self.embedder.similarity, passages, 0))
+        self.team.wait()
+
+    def _vectors(self, rows: slice) -> Array:
+        chunks = numbers_in(rows)
+        if not self.known:
+            return self._embed(chunks, "passage")
+        vectors, is_known = self.known(chunks)
+        if not is_known.all():
+            vectors[~is_known] = self._embed(chunks[~is_known], "passage")
+        return vectors
+
+    def _embed(self, chunks: Array, kind: str) -> Array:
+        tokens = self.store.read(self.store.places(chunks), self.store.chunk_size)
+        return self.embedder.embed([self.store.tokenizer.decode(row) for row in tokens], kind)
+
+    def _index(self, folder: Path, search: DenseSearch) -> None:
+        by_size = index_by_size(*search.rows.shape)
+        factory = self.factory or by_size
+        try:
+            proposer = self._filled(factory, search.rows)
+        except RuntimeError as error:
+            message = "%s cannot index %d chunks (%s), so they get %s"
+            log.warning(message, factory, len(search.rows), _reason(error), by_size)
+            factory, proposer = by_size, self._filled(by_size, search.rows)
+        effort, recall = self._tune(proposer, search) if proposer else (0, 1.0)
+        if proposer:
+            log.info("%s finds %.1f%% of exact search's ten neighbours", factory, 100 * recall)
+            with replacing(folder / PROPOSER) as partial, partial.open("wb") as file:
+                faiss.write_index(proposer, faiss.PyCallbackIOWriter(file.write))
+        manifest = {
+            "segments": self.store.fingerprints,
+            "chunk_size": self.store.chunk_size,
+            "similarity": search.similarity,
+            "faiss_index": factory,
+            "effort": effort,
+            "recall_at_10": recall,
+        }
+        DENSE_FORMAT.write(folder, manifest)
+
+    def _filled(self, factory: str, rows: Array) -> Any:
+        """None for exact search, which needs only the vectors."""
+        if factory == EXACT:
+            return None
+        proposer = new_proposer(factory, self.embedder)
+        lists = getattr(faiss.try_extract_index_ivf(proposer), "nlist", 0)
+        count = max(_TRAINING_VECTORS, _TRAINING_VECTORS_PER_LIST * lists)
+        proposer.train(rows[_spread(len(rows), count)].astype(np.float32))
+        for some in progress("Indexing", batches(len(rows), _VECTORS_PER_ADD), unit=" steps"):
+            proposer.add(rows[some].astype(np.float32))
+            release(rows)
+        return proposer
+
+    def _tune(self, proposer: Any, search: DenseSearch) -> tuple[int, float]:
+        """The least effort that is enough for a sample of chunks, and its recall."""
+        chunks = _spread(self.store.num_chunks, _RECALL_QUERIES)
+        symmetric = self.embedder.is_symmetric
+        queries = search.rows[chunks] if symmetric else self._embed(chunks, "query")
+        own = self.store.first_chunk[self.store.places(chunks)[:, :1] + [0, 1]].flatten()
+        spans = 2 * np.arange(len(chunks))[:, None] + [0, 2]
+        hidden = Hidden(own[:0], own, spans)
+        exact = search.rank(queries, 10, hidden, None, 0).scores
+        for effort in _EFFORTS:
+            set_effort(proposer, effort)
+            found = search.rank(queries, 10, hidden, proposer, effort)
+            # A chunk that ties with the tenth, within rounding, is as good.
+            bar = exact[:, -1:] - 1e-5 * np.abs(exact[:, -1:])
+            hits = (found.scores >= bar) & (found.chunks != ABSENT)
+            wanted = int(np.isfinite(exact).sum())
+            if (recall := int(hits.sum()) / wanted if wanted else 1.0) >= _WANTED_RECALL:
+                break
+        return effort, recall
+
+
+def _spread(total: int, count: int) -> Array:
+    return np.linspace(0, total - 1, min(count, total), dtype=np.int64)

@@ -1,0 +1,78 @@
+"""Search by shared token n-grams, weighted by rarity.
+
+A term's weight comes from its count among the chunks that the query may see, and scores are
+integers, so results depend neither on how the index is divided nor on what is hidden.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from retro.retrieval.index.kernels import (
+    Hidden,
+    Ranking,
+    Room,
+    count_visible,
+    find_terms,
+    rank_postings,
+)
+from retro.retrieval.index.postings import ORDERS, hash_terms
+from retro.retrieval.index.shard import Part
+from retro.store.arrays import Array
+
+# A query reads its rarest terms' postings, up to a budget that bounds its time. Terms are as much
+# commoner as the corpus is larger, so between these two the budget is a share of its chunks.
+FEWEST_POSTINGS, MOST_POSTINGS = 2048, 8192
+_CHUNKS_PER_POSTING = 64
+_SCORE_UNIT = 256
+
+
+def search_terms(
+    parts: Sequence[tuple[int, Part]],
+    queries: Array,
+    k: int,
+    hidden: Hidden,
+    num_chunks: int,
+    continuing: bool,
+) -> Ranking:
+    """Rank the chunks that share a term with the tokens `queries` [q, length].
+
+    Each of `parts` comes with its first chunk. Rarity is measured against `num_chunks`. With
+    `continuing`, a query's last tokens count most, as suits a search for the text that follows it.
+    """
+    budget = min(MOST_POSTINGS, max(FEWEST_POSTINGS, num_chunks // _CHUNKS_PER_POSTING))
+    terms = hash_terms(np.ascontiguousarray(queries, dtype=np.int64), ORDERS)
+    counts, found = np.zeros_like(terms), np.empty((len(parts), *terms.shape, 2), np.int64)
+    for (first, part), spans in zip(parts, found, strict=True):
+        index = part.postings
+        find_terms(terms, index.bucket_shift, index.buckets, index.keys, index.starts, spans)
+        count_visible(spans, index.postings, first, hidden, budget + 1, counts)
+
+    emphasis = _emphasis(queries.shape[1]) if continuing else np.ones(terms.shape[1])
+    limits = _reading_limits(counts, emphasis, budget)
+    rarity = np.log1p(num_chunks / np.maximum(counts, 1))
+    weights = np.ceil(rarity * emphasis * _SCORE_UNIT).astype(np.int64)
+
+    ranking, room = Ranking.empty(len(queries), k), Room.for_postings(budget)
+    for (first, part), spans in zip(parts, found, strict=True):
+        postings, passages = part.postings.postings, part.passages
+        rank_postings(ranking, spans, postings, passages, first, hidden, limits, weights, room)
+    return ranking._replace(scores=ranking.scores / _SCORE_UNIT)
+
+
+def _emphasis(length: int) -> Array:
+    """A factor for each term of a query, by its length and how far before the end it ends."""
+    return np.outer(1 + np.exp(-np.arange(length) / 4) / 2, np.where(ORDERS == 1, 0.5, 1)).ravel()
+
+
+def _reading_limits(counts: Array, emphasis: Array, budget: int) -> Array:
+    """How many postings to read for each term [q, terms]: the rarest first, within the budget."""
+    # Counting stops past the budget. Of those terms, the longer are taken for the rarer.
+    guesses = 64 * budget / np.resize(ORDERS, len(emphasis)) ** 2
+    costs = np.where(counts > budget, guesses, counts) / emphasis
+    order = np.argsort(costs, axis=1, kind="stable")
+    ranked = np.take_along_axis(counts, order, axis=1)
+    left = budget - ranked.cumsum(axis=1) + ranked
+    limits = np.empty_like(counts)
+    np.put_along_axis(limits, order, left.clip(0, ranked), axis=1)
+    return limits

@@ -1,0 +1,62 @@
+"""A part of an index: what is stored for searching a run of segments."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from retro.config.database import Retriever
+from retro.retrieval.index.postings import LEXICAL_FORMAT, Postings, build_postings
+from retro.store.arrays import Array, map_array
+from retro.store.build_group import Team
+from retro.store.token_store import TokenStore
+
+if TYPE_CHECKING:
+    from retro.retrieval.index.dense import Vectors
+
+_PASSAGES = "passages.npy"
+_TOKENS_PER_STEP = 1 << 19
+
+
+class Part:
+    """Its chunks are numbered as in `store`, which has no removed documents."""
+
+    postings: Postings
+    vectors: "Vectors"
+
+    def __init__(self, folder: Path, store: TokenStore, retriever: Retriever) -> None:
+        self.store = store
+        if retriever != "dense":
+            self.postings = Postings(folder / "lexical", store)
+        if retriever != "lexical":
+            from retro.retrieval.index.dense import Vectors  # whose libraries are slow to import
+
+            self.vectors = Vectors(folder / "dense", store)
+        with LEXICAL_FORMAT.reading(folder):
+            self.passages = map_array(folder / _PASSAGES)  # a hash of each chunk and the next
+
+
+def build_part(
+    folder: Path,
+    store: TokenStore,
+    retriever: Retriever,
+    team: Team,
+    build_vectors: Callable[[Path, Array], None],
+) -> None:
+    """`build_vectors` is given its folder, and the hashes of the passages."""
+    compute, step = partial(_hash_passages, store), _TOKENS_PER_STEP // store.chunk_size
+    passages = team.array(
+        "Hashing", folder / _PASSAGES, compute, (store.num_chunks,), np.uint32, step, team.threads
+    )
+    if retriever != "dense":
+        build_postings(folder / "lexical", store, team)
+    if retriever != "lexical":
+        build_vectors(folder / "dense", passages)
+
+
+def _hash_passages(store: TokenStore, chunks: slice) -> Array:
+    tokens = store.scan(chunks, 2 * store.chunk_size).view(np.uint64)
+    powers = np.full(tokens.shape[1], 0x9E3779B97F4A7C15, np.uint64).cumprod()
+    return (tokens @ powers >> 32).astype(np.uint32)
