@@ -26,8 +26,8 @@ from urllib.parse import urlsplit
 from load import metrics, serving
 
 from retro import Database
-from retro.inference.runner import Runner
-from retro.inference.step_batch import Outcome, Piece
+from retro.inference.runner import ModelRunner
+from retro.inference.step_batch import ScheduledRequest, StepOutput
 
 MEMORY_BOUND_MIB = {"bf16": 4096, "32": 6144}  # for SmolLM2-135M
 _LEAST_ALLOWED_SECONDS, _ALLOWED_FACTOR = 2, 10
@@ -173,9 +173,9 @@ async def measure(port: int, kind: list[Load], seconds: float) -> tuple[list[lis
 
 def serve_skipping() -> None:
     """Be `retro`, but store zeros for the marked prompt's first tokens in place of computing."""
-    run = Runner.run
+    run = ModelRunner.run
 
-    def skipping(runner: Runner, pieces: list[Piece]) -> list[Outcome]:
+    def skipping(runner: ModelRunner, pieces: list[ScheduledRequest]) -> list[StepOutput]:
         if len(pieces) != 1 or pieces[0].tokens[0] != _SKIPPED_MARK:
             return run(runner, pieces)
         (piece,), cache = pieces, runner.cache
@@ -184,9 +184,9 @@ def serve_skipping() -> None:
         size = cache.block_size
         blocks = piece.blocks[piece.start // size : -(-len(piece.tokens) // size)]
         cache.keys_and_values[:, :, blocks] = cache.states[blocks] = 0
-        return [Outcome()]
+        return [StepOutput()]
 
-    with mock.patch.object(Runner, "run", skipping):
+    with mock.patch.object(ModelRunner, "run", skipping):
         runpy.run_module("retro", run_name="__main__")
 
 

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from retro import RetroConfig, RetroModel
 from retro.cli.main import main
 from retro.config import ParallelConfig
-from retro.parallel.collectives import from_every_rank
+from retro.parallel.collectives import all_gather_object
 from retro.parallel.groups import Group, Groups, initialize_groups
 
 RUN = (
@@ -108,7 +108,7 @@ def as_rank(kind: str, *words: str) -> None:
     else:
         used = tensor_bytes(*words)
     world = Group.world()
-    peaks = from_every_rank(used, world)
+    peaks = all_gather_object(used, world)
     if world.rank == 0:
         print(max(peaks))
 

@@ -16,7 +16,7 @@ from results import Column, Figures, Table, ratio
 from rounds import Entrants, alternate, in_new_process, timed_calls
 
 from retro import Engine
-from retro.inference.core import Batcher
+from retro.inference.core import EngineCore
 from retro.ops.hardware import dtype_for
 
 Generate = Callable[[list[list[int]], int], object]  # from prompts and a number of new tokens
@@ -47,7 +47,9 @@ def time_ours(folder: str, precision: str) -> Figures:
     engine = Engine(
         folder, max_batch_size=BATCH, precision=precision, prefill_tokens=BATCH * PROMPT
     )
-    return time_steps(lambda prompts, new: engine.generate(prompts, greedy(new)), Batcher, "step")
+    return time_steps(
+        lambda prompts, new: engine.generate(prompts, greedy(new)), EngineCore, "step"
+    )
 
 
 def their_model(folder: str, precision: str) -> Any:

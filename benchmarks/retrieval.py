@@ -18,9 +18,9 @@ from rounds import in_new_process, timed_calls
 from retro import Database, Engine, SamplingParams
 from retro.config import DatabaseConfig
 from retro.corpus.corpus import standard_library
-from retro.inference.core import Batcher
+from retro.inference.core import EngineCore
 from retro.inference.request import Request
-from retro.inference.step_batch import Outcome
+from retro.inference.step_batch import StepOutput
 from retro.retrieval.build.prepare import prepare
 
 BATCHES, TEXTS, PROMPT, NEW_TOKENS = (1, 8), 16, 32, 96  # the last two fill a window of `tiny`
@@ -38,7 +38,7 @@ def following(texts: list[list[int]]) -> AbstractContextManager[object]:
     """Make each request take its next token from the text that it began with."""
     by_prompt, record = {tuple(text[:PROMPT]): text for text in texts}, Request.record
 
-    def replace(request: Request, outcome: Outcome) -> None:
+    def replace(request: Request, outcome: StepOutput) -> None:
         outcome.token = by_prompt[tuple(request.prompt.tokens)][len(request.tokens)]
         record(request, outcome)
 
@@ -48,7 +48,7 @@ def following(texts: list[list[int]]) -> AbstractContextManager[object]:
 def time_batches(engine: Engine, texts: list[list[int]], batch: int) -> Figures:
     prompts = [text[:PROMPT] for text in texts]
     batches = [prompts[first : first + batch] for first in range(0, len(texts), batch)]
-    with timed_calls(Batcher, "_retrieve") as calls:
+    with timed_calls(EngineCore, "_retrieve") as calls:
         start = time.perf_counter()
         completions = [x for together in batches for x in engine.generate(together, PARAMS)]
         seconds = time.perf_counter() - start

@@ -17,7 +17,7 @@ import torch
 from retro import RetroConfig, RetroModel
 from retro.cli.main import main
 from retro.corpus.corpus import Document
-from retro.datasets.packed import Sequences
+from retro.datasets.packed import PackedDataset
 from retro.parallel.sharding import shardings_of
 
 ROOT = Path(__file__).parent.parent
@@ -170,7 +170,9 @@ def edit_json(path, **changes):
 @torch.no_grad()
 def packed_losses(model, database):
     """Each condition's mean loss on the validation split, cut up as training does."""
-    sequences = Sequences(database.table("validation"), model.config.sequence_length, model.config)
+    sequences = PackedDataset(
+        database.table("validation"), model.config.sequence_length, model.config
+    )
     numbers = np.arange(len(sequences))
     batches = {name: sequences.read(numbers, name) for name in ("retrieval", "random", "off")}
     return {

@@ -51,11 +51,11 @@ class Context(ABC):
         self.positions = positions  # [b or 1, n], or [n]
         self.rotation = rotation_for(config, positions, rotary_size)
 
-    def own(self, x: Tensor) -> Tensor:
+    def shard(self, x: Tensor) -> Tensor:
         """From whole sequences [b, length, ...], the positions of this pass."""
         return x
 
-    def whole(self, x: Tensor) -> Tensor:
+    def gather(self, x: Tensor) -> Tensor:
         """The inverse of `own`."""
         return x
 

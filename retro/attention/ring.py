@@ -26,10 +26,10 @@ class RingContext(Context):
         super().__init__(config, own_pieces(positions, group))
         self._group, self._documents = group, documents.cpu()
 
-    def own(self, x: Tensor) -> Tensor:
+    def shard(self, x: Tensor) -> Tensor:
         return own_pieces(x, self._group)
 
-    def whole(self, x: Tensor) -> Tensor:
+    def gather(self, x: Tensor) -> Tensor:
         return join_pieces(x, self._group)
 
     def attend(

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from retro.checkpoint.tensors import write_file
 from retro.errors import one_line
-from retro.parallel.collectives import from_every_rank, wait_for_all
+from retro.parallel.collectives import all_gather_object, barrier
 from retro.parallel.groups import Group
 from retro.parallel.sharding import Sharding
 from retro.storage import (
@@ -74,13 +74,13 @@ def write_checkpoint(
     if world.rank == 0:
         _delete_leftovers(folder)
     # A name that was never used, as another host may remember what an old one stood for.
-    name, *_ = from_every_rank(_staging_name(), world)
+    name, *_ = all_gather_object(_staging_name(), world)
     staging = folder.parent.with_name(name)  # so that `checkpoints/` has only whole ones
     try:
         staging.mkdir(parents=True, exist_ok=True)
         path = staging / f"rank-{world.rank:05d}.safetensors"
         write_file(path, pieces, {"starts": json.dumps(starts)})
-        files = dict(from_every_rank((path.name, file_digest(path).hex()), world))
+        files = dict(all_gather_object((path.name, file_digest(path).hex()), world))
         if world.rank == 0:
             if tokenizer:
                 tokenizer.save(staging)
@@ -92,7 +92,7 @@ def write_checkpoint(
     except BaseException:
         delete(staging)
         raise
-    wait_for_all(world)
+    barrier(world)
 
 
 def delete_checkpoint(folder: Path) -> None:
@@ -122,7 +122,7 @@ def damage_in(folder: Path, world: Group, step: int | None = None) -> str | None
 
     `step` is the one that it should have.
     """
-    found = from_every_rank(_damage_in_share(folder, world, step), world)
+    found = all_gather_object(_damage_in_share(folder, world, step), world)
     return next(filter(None, found), None)
 
 

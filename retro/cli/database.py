@@ -18,7 +18,7 @@ from retro.retrieval import verifying
 from retro.retrieval.build import prepare as preparation
 from retro.retrieval.database import Database
 from retro.retrieval.manifest import RETRIEVAL, SPLITS
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from retro.terminal import escaped_line
 from retro.tokenizer import load_tokenizer
 
@@ -35,7 +35,7 @@ def database_settings(arguments: Namespace) -> DatabaseConfig:
 
 
 def build_database(
-    documents: Iterable[Document], out: Path, arguments: Namespace, team: Team
+    documents: Iterable[Document], out: Path, arguments: Namespace, team: BuildGroup
 ) -> None:
     settings = database_settings(arguments)
     tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None

@@ -15,7 +15,7 @@ from retro.cli.process import keep_freed_memory
 from retro.cli.ranks import Ranks
 from retro.corpus.corpus import Corpus
 from retro.corpus.pairs import read_pairs
-from retro.datasets.pairs import PairSequences
+from retro.datasets.pairs import PairDataset
 from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.answers import score_answers
@@ -25,7 +25,7 @@ from retro.evaluation.summary import summarize
 from retro.evaluation.sweeps import Sweeps, plan_sweeps, readings_of
 from retro.model.loading import load_for_inference
 from retro.model.sources import open_model
-from retro.parallel.collectives import wait_for_all
+from retro.parallel.collectives import barrier
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import NeighborTable
 from retro.storage import scratch_folder
@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> None:
     ranks = Ranks(arguments.devices, tensor)
     keep_freed_memory()
     if pairs:
-        sequences = PairSequences(pairs, stored.config, stored.tokenizer, database)
+        sequences = PairDataset(pairs, stored.config, stored.tokenizer, database)
         _score_answers(stored, sequences, ranks, arguments)
     else:
         assert database is not None
@@ -83,7 +83,7 @@ def _opened(name: str, database: Database | None, arguments: Namespace) -> Store
 
 
 def _score_answers(
-    stored: StoredModel, pairs: PairSequences, ranks: Ranks, arguments: Namespace
+    stored: StoredModel, pairs: PairDataset, ranks: Ranks, arguments: Namespace
 ) -> None:
     if limit := stored.config.max_length:
         pairs.require_fit(limit, "the model's limit", "shorten it")
@@ -121,7 +121,7 @@ def _score_text(
         other = None
         if baseline:
             other = score_text(load(baseline), conditions=["retrieval"], name=arguments.baseline)
-        wait_for_all(ranks.world)  # before the joined text is removed
+        barrier(ranks.world)  # before the joined text is removed
         if groups.data.rank == groups.tensor.rank == 0:
             summary = summarize(scores, other, sweeps) | {"names": _names(arguments)}
             _print(summary, arguments)  # first, so that it is never lost

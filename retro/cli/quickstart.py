@@ -36,7 +36,7 @@ from retro.planning.plan import require_fit
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import require_stored_neighbors
 from retro.storage import Format, require_replaceable
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from retro.training.metrics import read_metrics
 from retro.training.trainer import make_trainer
 
@@ -59,7 +59,7 @@ def run(arguments: Namespace) -> None:
 
     seconds: dict[str, float] = {}
     with _stage(seconds, "prepare"):
-        build_database(corpus or standard_library(), out / "db", arguments, Team())
+        build_database(corpus or standard_library(), out / "db", arguments, BuildGroup())
         database = Database.open(out / "db")
     for name, own_overrides in _RUNS.items():
         with _stage(seconds, name, f"Training {out / name}"):

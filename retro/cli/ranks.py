@@ -10,7 +10,7 @@ from retro.config import ParallelConfig
 from retro.errors import require
 from retro.launcher import is_torchrun_rank
 from retro.ops.hardware import best_device
-from retro.parallel.collectives import from_every_rank
+from retro.parallel.collectives import all_gather_object
 from retro.parallel.groups import Group, Groups, initialize_groups
 
 T = TypeVar("T")
@@ -73,4 +73,4 @@ class Ranks:
 
     def from_node_leader(self, value: T) -> T:
         """The `value` of this node's first rank, once every rank has called this."""
-        return from_every_rank(value, self.world)[self.world.rank - self._local_rank]
+        return all_gather_object(value, self.world)[self.world.rank - self._local_rank]

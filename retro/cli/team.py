@@ -8,15 +8,15 @@ from datetime import timedelta
 from typing import Any
 
 from retro.launcher import is_torchrun_rank
-from retro.store.build_group import Team, count_cores
+from retro.store.build_group import BuildGroup, count_cores
 
 _PATIENCE = timedelta(days=30)  # one rank reads and merges alone, and a dead one is seen at once
 
 
 @contextmanager
-def launched_team() -> Iterator[Team]:
+def launched_team() -> Iterator[BuildGroup]:
     if not is_torchrun_rank() or os.environ["WORLD_SIZE"] == "1":
-        yield Team()
+        yield BuildGroup()
         return
     import torch
     import torch.distributed as dist
@@ -33,5 +33,5 @@ def launched_team() -> Iterator[Team]:
     dist.init_process_group("gloo", timeout=_PATIENCE)
     if dist.get_rank():
         logging.getLogger("retro").setLevel(logging.ERROR)
-    yield Team(dist.get_rank(), dist.get_world_size(), threads, dist.barrier, from_leader)
+    yield BuildGroup(dist.get_rank(), dist.get_world_size(), threads, dist.barrier, from_leader)
     dist.destroy_process_group()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from retro.config.serving import Capacity
+from retro.config.serving import EngineConfig
 from retro.errors import require, require_known
 from retro.inference.engine import Engine
 from retro.inference.sampler import SamplingParams
@@ -217,7 +217,7 @@ class TPInferEngine:
         require(shard_config.inference_only, "TPInferEngine cannot train; set inference_only=True")
         self.model, self.max_input_len, self.max_output_len = model, max_input_len, max_output_len
         self.tp_size = Group.world().size if shard_config.enable_tensor_parallelism else 1
-        room = max_input_len + max_output_len + 2 * Capacity.block_size
+        room = max_input_len + max_output_len + 2 * EngineConfig.block_size
         self._engine = Engine(
             model,
             None,

@@ -6,7 +6,7 @@ from retro.config.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Capacity(Settings):
+class EngineConfig(Settings):
     max_batch_size: int = 8
     block_size: int = 16
     cache_tokens: int = 65536
@@ -24,7 +24,7 @@ class Capacity(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig(Capacity):
+class ServerConfig(EngineConfig):
     prefix = "--"
 
     host: str = "127.0.0.1"

@@ -15,7 +15,7 @@ Condition = Literal["retrieval", "random", "off"]
 
 
 @dataclass(frozen=True)
-class Sequences:
+class PackedDataset:
     """A table's chunks in order, `length` tokens at a time, as a model with `config` reads them.
 
     Documents are packed, each padded to the end of its last chunk. Every token of a document but

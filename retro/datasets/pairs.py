@@ -24,7 +24,7 @@ class EncodedPair(NamedTuple):
     contexts: list[Passage] | None
 
 
-class PairSequences:
+class PairDataset:
     """One pair in each sequence, with the neighbours that `Engine` would give it under `align`.
 
     Only the completion and its end-of-text token are targets.

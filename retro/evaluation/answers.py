@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from retro.datasets.packed import Condition
-from retro.datasets.pairs import PairSequences
+from retro.datasets.pairs import PairDataset
 from retro.evaluation.scores import CONDITIONS, losses_under, require_finite
 from retro.inference.engine import Engine
 from retro.inference.sampler import SamplingParams
 from retro.model.retro import RetroModel
-from retro.parallel.collectives import all_sum
+from retro.parallel.collectives import raw_all_reduce
 from retro.progress import progress
 from retro.store.arrays import Array
 
@@ -45,9 +45,7 @@ def match_and_f1(answer: str, reference: str) -> tuple[float, float]:
     return 0.0, 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
 
 
-def score_answers(
-    model: RetroModel, pairs: PairSequences, name: str = "the model"
-) -> dict[str, Any]:
+def score_answers(model: RetroModel, pairs: PairDataset, name: str = "the model") -> dict[str, Any]:
     """Return the figures that `retro eval --json` prints. Data-parallel ranks share the pairs."""
     groups, conditions = model.groups, CONDITIONS if model.config.retrieves else CONDITIONS[-1:]
     own = np.arange(len(pairs))[groups.data.rank :: groups.data.size]
@@ -67,7 +65,7 @@ def score_answers(
             for number, answer in zip(numbers, answerer.answers(numbers, condition), strict=True):
                 sums[row, 1:] += torch.tensor(match_and_f1(answer, pairs.pairs[number].completion))
     totals = dict(
-        zip(conditions, all_sum(sums.to(model.device), groups.data).tolist(), strict=True)
+        zip(conditions, raw_all_reduce(sums.to(model.device), groups.data).tolist(), strict=True)
     )
     tokens = pairs.count_targets(np.arange(len(pairs)))
     size = sum(len(pair.completion.encode()) for pair in pairs.pairs)
@@ -92,7 +90,7 @@ def score_answers(
 
 
 class _Answerer:
-    def __init__(self, model: RetroModel, pairs: PairSequences) -> None:
+    def __init__(self, model: RetroModel, pairs: PairDataset) -> None:
         self._pairs = pairs
         longest = max(len(x.tokens) - x.prompt_length for x in pairs.encoded)
         self._params = SamplingParams(max_new_tokens=longest + _SPARE_TOKENS, temperature=0)

@@ -23,15 +23,17 @@ _SIGNATURE = "<title>RETRO report</title>"
 
 
 @dataclass(frozen=True)
-class Piece:
+class TokenSpan:
     text: str
     value: float
 
 
 @dataclass(frozen=True)
 class ShownChunk:
-    pieces: list[Piece]  # valued by the nats that retrieval saved
-    neighbors: list[tuple[str, list[Piece]]]  # by document; 1 for a token pair the chunk has too
+    pieces: list[TokenSpan]  # valued by the nats that retrieval saved
+    neighbors: list[
+        tuple[str, list[TokenSpan]]
+    ]  # by document; 1 for a token pair the chunk has too
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def extreme_passages(scores: Scores) -> tuple[list[ShownPassage], list[ShownPass
     return leading(totals), leading(-totals)
 
 
-def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[Piece]]]:
+def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[TokenSpan]]]:
     """The best neighbours of the chunk before, which are those that `chunk` is predicted from."""
     if scores.lacks_context[chunk]:
         return []
@@ -86,13 +88,13 @@ def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[Piece]]]
     return shown
 
 
-def _pieces(tokenizer: Tokenizer, tokens: Array, values: Array) -> Iterator[Piece]:
+def _pieces(tokenizer: Tokenizer, tokens: Array, values: Array) -> Iterator[TokenSpan]:
     """Each token's text and value. Tokens that share one character's bytes are joined."""
     start, shown = 0, ""
     for end in range(1, len(tokens) + 1):
         text = tokenizer.decode(tokens[:end])
         if not text.endswith("\ufffd") or end == len(tokens):
-            yield Piece(text[len(shown) :], float(values[start:end].sum()))
+            yield TokenSpan(text[len(shown) :], float(values[start:end].sum()))
             start, shown = end, text
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from retro.config import RetroConfig
-from retro.datasets.packed import Condition, Sequences
+from retro.datasets.packed import Condition, PackedDataset
 from retro.errors import require
 from retro.model.retro import RetroModel
-from retro.parallel.collectives import all_sum
+from retro.parallel.collectives import raw_all_reduce
 from retro.progress import progress
 from retro.retrieval.neighbors import NeighborTable
 from retro.store.arrays import ABSENT, Array
@@ -131,7 +131,7 @@ def score(
     config, size = model.config, table.text.chunk_size
     length = max(1, config.sequence_length // size)
     step = min(length, stride // size) if stride else max(1, length // 2)
-    text = Sequences(table, length * size, config)
+    text = PackedDataset(table, length * size, config)
     windows = _windows_of(text, step)
     readings: dict[str, Reading] = {x: Reading(table, x, config.num_neighbors) for x in conditions}
     readings |= further or {}
@@ -157,7 +157,7 @@ def score(
     return scores
 
 
-def _windows_of(text: Sequences, stride: int) -> Array:
+def _windows_of(text: PackedDataset, stride: int) -> Array:
     """Return the windows [w, 3] in slots, longest first, so that a batch has little padding."""
     store, limit = text.table.text, text.config.max_length
     size = store.chunk_size
@@ -185,12 +185,15 @@ def _batches(windows: Array, chunk_size: int) -> Iterator[Array]:
 
 @torch.inference_mode()
 def _token_losses(
-    model: RetroModel, text: Sequences, windows: Array, readings: list[Reading]
+    model: RetroModel, text: PackedDataset, windows: Array, readings: list[Reading]
 ) -> Array:
     """Return each token's loss, as [readings, slots, m]."""
     groups, size = model.groups, text.table.text.chunk_size
     readers = [
-        (Sequences(table, size, dataclasses.replace(model.config, num_neighbors=count)), condition)
+        (
+            PackedDataset(table, size, dataclasses.replace(model.config, num_neighbors=count)),
+            condition,
+        )
         for table, condition, count in readings
     ]
     own = list(_batches(windows, size))[groups.data.rank :: groups.data.size]
@@ -205,7 +208,7 @@ def _token_losses(
         counts = slots >= scored
         losses[:, slots[counts]] = found.float().unflatten(2, (-1, size))[:, counts]
     # A position's loss is that of the token after it.
-    by_position = all_sum(losses, groups.data).cpu().numpy()
+    by_position = raw_all_reduce(losses, groups.data).cpu().numpy()
     return np.roll(by_position.reshape(len(readings), -1), 1, axis=1).reshape(by_position.shape)
 
 

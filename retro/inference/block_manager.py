@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from retro.attention.paged_neighbors import chunks_read
 from retro.config import RetroConfig
 from retro.inference.request import Request
-from retro.inference.step_batch import Piece
+from retro.inference.step_batch import ScheduledRequest
 from retro.retrieval.prompts import neighbor_ids
 from retro.store.arrays import Array
 
 
-class Allocator:
+class BlockManager:
     """A full block has a key for all that it depends on. A free one keeps it until evicted.
 
     On a CPU, a block takes memory only once it is written. So old prefixes may fill no more than
@@ -86,7 +86,7 @@ class Allocator:
 
 
 @dataclass(eq=False)
-class Seat:
+class SequenceState:
     """Pre-emption drops a seat. The request keeps its tokens, sources and random state."""
 
     request: Request
@@ -127,14 +127,14 @@ class Seat:
             keys.append(digest.digest())
         return keys[block]
 
-    def piece_from(self, start: int) -> Piece:
+    def piece_from(self, start: int) -> ScheduledRequest:
         """Return the piece that computes the positions from `start` up to `computed`."""
         request, end = self.request, self.computed
         prompt_length = len(request.prompt.tokens)
         chunks = chunks_read(start, end, self.config.chunk_size)
         new = [n >= 0 and n != self._chunk_in_lane and bool(request.sources[n]) for n in chunks]
         self._chunk_in_lane = chunks[-1]
-        return Piece(
+        return ScheduledRequest(
             tokens=request.tokens[:end],
             start=start,
             blocks=self.blocks,

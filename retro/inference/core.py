@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from retro.config.serving import Capacity
+from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
 from retro.inference.prompts import PromptReader
 from retro.inference.request import Prompt, Request, final_length
@@ -24,10 +24,10 @@ class SearchError(RetroError):
     """The database could not be searched for a request."""
 
 
-class Batcher:
+class EngineCore:
     """Any thread may call `reader` and `request`. The rest is for one at a time."""
 
-    def __init__(self, executor: Executor, db: Database | None, capacity: Capacity) -> None:
+    def __init__(self, executor: Executor, db: Database | None, capacity: EngineConfig) -> None:
         self.executor, self.capacity, self.config = executor, capacity, executor.model.config
         prefill_tokens = capacity.prefill_tokens or default_prefill_tokens(executor.model)
         self.scheduler = Scheduler(self.config, capacity, prefill_tokens)

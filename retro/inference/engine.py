@@ -6,9 +6,9 @@ from typing import Self
 
 from torch import nn
 
-from retro.config.serving import Capacity
+from retro.config.serving import EngineConfig
 from retro.errors import require
-from retro.inference.executors import open_batcher
+from retro.inference.executors import open_core
 from retro.inference.prompts import Contexts, Text
 from retro.inference.request import Completion, Request
 from retro.inference.sampler import SamplingParams
@@ -34,44 +34,44 @@ class Engine:
         self,
         model: ModelSource,
         db: Database | StrPath | None = None,
-        max_batch_size: int = Capacity.max_batch_size,
-        block_size: int = Capacity.block_size,
-        cache_tokens: int = Capacity.cache_tokens,
+        max_batch_size: int = EngineConfig.max_batch_size,
+        block_size: int = EngineConfig.block_size,
+        cache_tokens: int = EngineConfig.cache_tokens,
         *,
         precision: str | None = None,
         tensor_parallel: int = 1,
-        prefill_tokens: int | None = Capacity.prefill_tokens,
+        prefill_tokens: int | None = EngineConfig.prefill_tokens,
     ) -> None:
-        capacity = Capacity(
+        capacity = EngineConfig(
             max_batch_size=max_batch_size,
             block_size=block_size,
             cache_tokens=cache_tokens,
             prefill_tokens=prefill_tokens,
         )
-        self._batcher = open_batcher(model, db, capacity, precision, tensor_parallel)
+        self._core = open_core(model, db, capacity, precision, tensor_parallel)
         self._shares_weights = isinstance(model, nn.Module)
 
     @property
     def model(self) -> RetroModel:
         """If workers hold the weights, this has none."""
         self._shares_weights = True
-        return self._batcher.executor.model
+        return self._core.executor.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._batcher.reader.tokenizer
+        return self._core.reader.tokenizer
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer | None) -> None:
-        self._batcher.reader = dataclasses.replace(self._batcher.reader, tokenizer=tokenizer)
+        self._core.reader = dataclasses.replace(self._core.reader, tokenizer=tokenizer)
 
     @property
     def db(self) -> Database | None:
-        return self._batcher.reader.db
+        return self._core.reader.db
 
     @db.setter
     def db(self, db: Database | None) -> None:
-        self._batcher.use(db)
+        self._core.use(db)
 
     def generate(
         self,
@@ -109,9 +109,9 @@ class Engine:
             self._submit(requests)
             for request in requests:
                 while not request.is_finished:
-                    self._batcher.step()
+                    self._core.step()
         finally:
-            self._batcher.cancel(requests)
+            self._core.cancel(requests)
         return [request.take() for request in requests]
 
     def stream(
@@ -131,7 +131,7 @@ class Engine:
 
     def close(self) -> None:
         """Stop any workers. They also stop when the engine is collected, or this process ends."""
-        self._batcher.executor.close()
+        self._core.executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -147,24 +147,24 @@ class Engine:
         contexts: Contexts,
         prefixes: Prefixes,
     ) -> Request:
-        read = self._batcher.reader.read(prompt, align, contexts, prefixes)
-        return self._batcher.request(read, params or SamplingParams())
+        read = self._core.reader.read(prompt, align, contexts, prefixes)
+        return self._core.request(read, params or SamplingParams())
 
     def _submit(self, requests: list[Request]) -> None:
-        scheduler = self._batcher.scheduler
+        scheduler = self._core.scheduler
         if self._shares_weights and scheduler.is_idle:  # they may have been trained meanwhile
             scheduler.allocator.forget()
-        self._batcher.submit(*requests)
+        self._core.submit(*requests)
 
     def _parts(self, request: Request) -> Generator[Completion, None, None]:
         try:
             self._submit([request])
             while True:
                 while not request.has_news:
-                    self._batcher.step()
+                    self._core.step()
                 part = request.take()
                 yield part
                 if part.finish_reason:
                     return
         finally:
-            self._batcher.cancel([request])
+            self._core.cancel([request])

@@ -16,17 +16,17 @@ import torch.distributed as dist
 from torch import nn
 
 from retro.checkpoint.stored_model import StoredModel
-from retro.config.serving import Capacity
+from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
-from retro.inference.core import Batcher
-from retro.inference.runner import Runner
-from retro.inference.step_batch import Executor, Outcome, Piece
+from retro.inference.core import EngineCore
+from retro.inference.runner import ModelRunner
+from retro.inference.step_batch import Executor, ScheduledRequest, StepOutput
 from retro.inference.worker import Setup
-from retro.model.loading import load_for_inference, outline, resharded
+from retro.model.loading import load_for_inference, meta_model, resharded
 from retro.model.retro import RetroModel
 from retro.model.sources import ModelSource, open_model
 from retro.ops.hardware import best_device, dtype_for
-from retro.parallel.collectives import from_first_rank
+from retro.parallel.collectives import broadcast_object
 from retro.parallel.groups import Group, Groups
 from retro.parallel.joining import has_peers, join_peers
 from retro.retrieval.database import Database
@@ -37,50 +37,50 @@ _IDLE_LIMIT = timedelta(days=3650)  # a server may wait any time for its next re
 _LAST_WORDS_SECONDS = 1.0
 
 
-class Peers:
+class SPMDExecutor:
     """Every rank plans the same steps, and all keep the first one's tokens."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.runner, self.model = runner, runner.model
 
-    def run(self, pieces: list[Piece]) -> list[Outcome]:
-        return from_first_rank(self.runner.run(pieces), self.model.groups.tensor)
+    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
+        return broadcast_object(self.runner.run(pieces), self.model.groups.tensor)
 
     def close(self) -> None:
         """The ranks are their launcher's to end."""
 
 
-class Led:
+class DriverExecutor:
     """Only the first of all ranks plans steps, as only it has the requests. The others `follow`."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.runner, self.model = runner, runner.model
         self._orders = Group.of(dist.new_group(backend="gloo", timeout=_IDLE_LIMIT))
 
-    def run(self, pieces: list[Piece]) -> list[Outcome]:
-        return self.runner.run(from_first_rank(pieces, self._orders))
+    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
+        return self.runner.run(broadcast_object(pieces, self._orders))
 
     def follow(self) -> None:
-        while (pieces := from_first_rank(None, self._orders)) is not None:
+        while (pieces := broadcast_object(None, self._orders)) is not None:
             self.runner.run(pieces)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # they may be gone already
-            from_first_rank(None, self._orders)
+            broadcast_object(None, self._orders)
 
 
-class Workers:
+class MultiprocExecutor:
     """This process takes no part in their collectives, so it sees at once when one of them dies."""
 
     def __init__(
         self,
         source: RetroModel | StoredModel,
-        capacity: Capacity,
+        capacity: EngineConfig,
         precision: str | None,
         count: int,
         device: torch.device,
     ) -> None:
-        self.model = outline(source.config, Groups())
+        self.model = meta_model(source.config, Groups())
         self.model.tokenizer = source.tokenizer
         self._processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
@@ -102,7 +102,7 @@ class Workers:
             self.close()
             raise
 
-    def run(self, pieces: list[Piece]) -> list[Outcome]:
+    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
         require(self._stop.alive, "the engine's workers have been stopped; make a new engine")
         try:
             for pipe in self._pipes:
@@ -179,13 +179,13 @@ def _stop(
     folder.cleanup()
 
 
-def open_batcher(
+def open_core(
     model: ModelSource,
     db: Database | StrPath | None,
-    capacity: Capacity,
+    capacity: EngineConfig,
     precision: str | None = None,
     tensor_parallel: int = 1,
-) -> Batcher:
+) -> EngineCore:
     db = db if db is None or isinstance(db, Database) else Database.open(db)
     source = _opened(model, precision)
     if db and isinstance(source, StoredModel):  # before the weights are read
@@ -196,7 +196,7 @@ def open_batcher(
         f"the tensor-parallel size is {tensor_parallel!r}; it must be from 1 to the model's "
         f"{heads} heads",
     )
-    return Batcher(_executor(source, capacity, precision, tensor_parallel), db, capacity)
+    return EngineCore(_executor(source, capacity, precision, tensor_parallel), db, capacity)
 
 
 def _opened(model: ModelSource, precision: str | None) -> RetroModel | StoredModel:
@@ -209,7 +209,7 @@ def _opened(model: ModelSource, precision: str | None) -> RetroModel | StoredMod
 
 
 def _executor(
-    source: RetroModel | StoredModel, capacity: Capacity, precision: str | None, ranks: int
+    source: RetroModel | StoredModel, capacity: EngineConfig, precision: str | None, ranks: int
 ) -> Executor:
     device = source.device if isinstance(source, RetroModel) else best_device()
     if isinstance(source, RetroModel) and (split := source.groups.tensor.size) > 1:
@@ -223,7 +223,7 @@ def _executor(
             device.type != "cuda" or ranks <= gpus,
             f"the tensor-parallel size is {ranks}; it must be at most the {gpus} GPUs",
         )
-        return Workers(source, capacity, precision, ranks, device)
+        return MultiprocExecutor(source, capacity, precision, ranks, device)
     else:
         groups, device = join_peers(ranks, device)
         if isinstance(source, RetroModel):
@@ -231,5 +231,5 @@ def _executor(
             model.tokenizer = source.tokenizer
         else:
             model = load_for_inference(source, precision, groups, device)
-    runner = Runner(model, capacity)
-    return Peers(runner) if model.groups.tensor.size > 1 else runner
+    runner = ModelRunner(model, capacity)
+    return SPMDExecutor(runner) if model.groups.tensor.size > 1 else runner

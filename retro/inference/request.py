@@ -9,7 +9,7 @@ import torch
 from retro.config import RetroConfig
 from retro.errors import RetroError
 from retro.inference.sampler import Logprob, SamplingParams
-from retro.inference.step_batch import Outcome, RandomState
+from retro.inference.step_batch import RandomState, StepOutput
 from retro.retrieval.database import Passage
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.streaming import Detokenizer, StopStrings
@@ -92,7 +92,7 @@ class Request:
     def is_finished(self) -> bool:
         return bool((self.finish_reason and self.has_sources) or self.error or self.is_cancelled)
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcome: StepOutput) -> None:
         if not outcome.is_finite:
             self.error = RetroError(
                 "the model's output is not finite; try --precision 32, or check its weights"

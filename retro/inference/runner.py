@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from retro.attention.paged import PagedCache, PagedContext, Pieces
 from retro.attention.paged_neighbors import CachedNeighbors, Lanes, Windows, chunks_read
-from retro.config.serving import Capacity
+from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
 from retro.inference.graphs import Replays
 from retro.inference.sampler import logprobs, penalised, sample
-from retro.inference.step_batch import Outcome, Piece
+from retro.inference.step_batch import ScheduledRequest, StepOutput
 from retro.model.copy_head import Candidates
 from retro.model.inputs import documents_of
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
@@ -53,8 +53,8 @@ class _Plan(NamedTuple):
         return inputs
 
 
-class Runner:
-    def __init__(self, model: RetroModel, capacity: Capacity) -> None:
+class ModelRunner:
+    def __init__(self, model: RetroModel, capacity: EngineConfig) -> None:
         self.model, self.config = model, model.config
         groups = model.groups
         require(groups.pipeline.size == groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
@@ -75,17 +75,17 @@ class Runner:
             ) from error
 
     @torch.inference_mode()
-    def run(self, pieces: list[Piece]) -> list[Outcome]:
+    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
         if not pieces:
             return []
         logits_at = self._forward(pieces)
-        outcomes = [Outcome() for _ in pieces]
+        outcomes = [StepOutput() for _ in pieces]
         ends = np.cumsum([len(piece.tokens) - piece.start for piece in pieces]).tolist()
         drawing = [n for n, piece in enumerate(pieces) if piece.random_state is not None]
         if drawing:
             logits = logits_at([ends[n] - 1 for n in drawing])
             for n, row, is_finite in zip(drawing, logits, _are_finite(logits), strict=True):
-                outcomes[n] = _draw(row, pieces[n]) if is_finite else Outcome(is_finite=False)
+                outcomes[n] = _draw(row, pieces[n]) if is_finite else StepOutput(is_finite=False)
         for piece, end, outcome in zip(pieces, ends, outcomes, strict=True):
             _score(logits_at, piece, end - len(piece.tokens) + piece.first_scored, outcome)
         return outcomes
@@ -93,7 +93,7 @@ class Runner:
     def close(self) -> None:
         """It has started nothing."""
 
-    def _forward(self, pieces: list[Piece]) -> LogitsAt:
+    def _forward(self, pieces: list[ScheduledRequest]) -> LogitsAt:
         """Fill the cache. The result gives logits [n, vocabulary] for n of the packed tokens."""
         if any(piece.start < piece.prompt_length for piece in pieces):
             self._replays.check_model()
@@ -123,7 +123,7 @@ class Runner:
         logits = self.model.logits(hidden, candidates)[0]
         return logits.to(wide_dtype(logits))
 
-    def _plan(self, pieces: list[Piece]) -> _Plan:
+    def _plan(self, pieces: list[ScheduledRequest]) -> _Plan:
         config, cache = self.config, self.cache
         # A width that seldom changes lets one recording serve many steps.
         width = -(-max(len(piece.tokens) for piece in pieces) // _WIDTH_STEP) * _WIDTH_STEP
@@ -143,7 +143,9 @@ class Runner:
             self._neighbors(pieces, batch) if reads else None,
         )
 
-    def _neighbors(self, pieces: list[Piece], batch: Pieces) -> tuple[Windows, Tensor, Lanes]:
+    def _neighbors(
+        self, pieces: list[ScheduledRequest], batch: Pieces
+    ) -> tuple[Windows, Tensor, Lanes]:
         ids, new, size, cache = [], [], self.config.chunk_size, self.cache
         for piece in pieces:
             if piece.neighbor_ids is None:
@@ -161,7 +163,7 @@ class Runner:
         )
 
 
-def _draw(logits: Tensor, piece: Piece) -> Outcome:
+def _draw(logits: Tensor, piece: ScheduledRequest) -> StepOutput:
     params, generator = piece.params, None
     if params.temperature:
         generator = torch.Generator(logits.device)
@@ -170,13 +172,13 @@ def _draw(logits: Tensor, piece: Piece) -> Outcome:
         else:
             generator.set_state(torch.from_numpy(piece.random_state))
     token = sample(penalised(logits, params, piece.tokens, piece.prompt_length), params, generator)
-    outcome = Outcome(token, random_state=generator.get_state().numpy() if generator else 0)
+    outcome = StepOutput(token, random_state=generator.get_state().numpy() if generator else 0)
     if params.logprobs is not None:
         (outcome.logprob,) = logprobs(logits[None], [token], params.logprobs)
     return outcome
 
 
-def _score(logits_at: LogitsAt, piece: Piece, first: int, outcome: Outcome) -> None:
+def _score(logits_at: LogitsAt, piece: ScheduledRequest, first: int, outcome: StepOutput) -> None:
     for start in range(0, len(piece.targets), _SCORED_AT_ONCE):
         targets = piece.targets[start : start + _SCORED_AT_ONCE]
         logits = logits_at(range(first + start, first + start + len(targets)))

@@ -11,10 +11,10 @@ from typing import Self
 import torch
 
 from retro.config import RetroConfig
-from retro.config.serving import Capacity
-from retro.inference.block_manager import Allocator, Seat
+from retro.config.serving import EngineConfig
+from retro.inference.block_manager import BlockManager, SequenceState
 from retro.inference.request import Request
-from retro.inference.step_batch import Piece
+from retro.inference.step_batch import ScheduledRequest
 
 _KEY_READING_COST = 4  # fetching a piece's keys takes as long as scoring them for so many queries
 _KEYS_PER_HIDDEN_UNIT = 6  # at so many keys, a token's attention costs as much as its matmuls
@@ -30,7 +30,7 @@ _ASSURED_BLOCKS = 1 / 16  # of the cache, which a size class can take from large
 
 def default_prefill_tokens(model: torch.nn.Module) -> int:
     """Return as many prompt tokens as keep a step of `model` short on its device."""
-    most, weights = Capacity.prefill_tokens, list(model.parameters())
+    most, weights = EngineConfig.prefill_tokens, list(model.parameters())
     assert most is not None
     if not weights[0].is_cpu and torch.cuda.is_available():
         return most
@@ -94,17 +94,19 @@ class Scheduler:
     leaves goes to the others.
     """
 
-    def __init__(self, config: RetroConfig, capacity: Capacity, prefill_tokens: int) -> None:
+    def __init__(self, config: RetroConfig, capacity: EngineConfig, prefill_tokens: int) -> None:
         self._config, self._capacity, self.prefill_tokens = config, capacity, prefill_tokens
-        self.allocator = Allocator(capacity.blocks, _ALWAYS_KEPT_TOKENS // capacity.block_size)
+        self.allocator = BlockManager(capacity.blocks, _ALWAYS_KEPT_TOKENS // capacity.block_size)
         self._assured_blocks = max(2, int(_ASSURED_BLOCKS * capacity.blocks))
-        self.running: list[Seat] = []
+        self.running: list[SequenceState] = []
         self.preemptions = self.reused_tokens = 0
         self._queues: dict[float, deque[Request]] = {}  # by size class; none is empty
         self._lanes = list(range(capacity.max_batch_size))  # a heap, so those in use stay together
         self._arrivals = itertools.count()
         self._short_of_blocks: Request | None = None  # the earliest that waits for them
-        self._starts: dict[Seat, int] = {}  # of the pieces of the step that is being planned
+        self._starts: dict[
+            SequenceState, int
+        ] = {}  # of the pieces of the step that is being planned
         self._has_room, self._was_brief = True, False
 
     @property
@@ -133,7 +135,7 @@ class Scheduler:
             lines.append(line[: sum(total <= self._capacity.cache_tokens for total in totals)])
         return lines
 
-    def plan(self) -> list[tuple[Request, Piece]]:
+    def plan(self) -> list[tuple[Request, ScheduledRequest]]:
         """Return a token of each decoding request and pieces of prompts, up to the budget."""
         self._starts, preemptions = {}, self.preemptions
         self._make_room()
@@ -190,7 +192,7 @@ class Scheduler:
     def _classes(self) -> list[float]:
         return sorted({*self._queues, *(seat.request.size_class for seat in self.running)})
 
-    def _seats_of(self, size: float) -> list[Seat]:
+    def _seats_of(self, size: float) -> list[SequenceState]:
         return [seat for seat in self.running if seat.request.size_class == size]
 
     def _assured_seats(self) -> int:
@@ -228,7 +230,7 @@ class Scheduler:
             self._advance(admitted, budget, may_overdraw=is_share and not seats)
             seats.append(admitted)
 
-    def _advance(self, seat: Seat, budget: Budget, may_overdraw: bool) -> None:
+    def _advance(self, seat: SequenceState, budget: Budget, may_overdraw: bool) -> None:
         """Extend a seat's piece. Blocks that it fills are published for others in the same step."""
         start, is_new = seat.computed, seat not in self._starts
         if count := budget.spend(
@@ -239,11 +241,13 @@ class Scheduler:
             for block in range(start // seat.block_size, seat.computed // seat.block_size):
                 self.allocator.publish(seat.blocks[block], seat.key(block))
 
-    def _admit(self, size: float, peers: list[Seat], may_preempt: bool) -> Seat | None:
-        """Seat the first of a class's queue beside its `peers`, if there is room."""
+    def _admit(
+        self, size: float, peers: list[SequenceState], may_preempt: bool
+    ) -> SequenceState | None:
+        """SequenceState the first of a class's queue beside its `peers`, if there is room."""
         if size not in self._queues or not (request := self._queues[size][0]).has_sources:
             return None
-        seat = Seat(request, self._config, self._capacity.block_size)
+        seat = SequenceState(request, self._config, self._capacity.block_size)
         held = seat.missing_blocks + sum(len(peer.blocks) for peer in peers)
         is_assured = held <= self._assured_blocks
         earlier = self._short_of_blocks
@@ -277,7 +281,7 @@ class Scheduler:
         self._preempt(self._seats_of(richest)[-1])
         return True
 
-    def _lend_blocks(self, seat: Seat) -> bool:
+    def _lend_blocks(self, seat: SequenceState) -> bool:
         shared = self.allocator.find(seat.reusable_keys())
         # Without a spare block for each of the others, one would soon be pre-empted.
         blocks = self.allocator.lend(seat.missing_blocks - len(shared), shared, len(self.running))
@@ -285,17 +289,17 @@ class Scheduler:
             seat.blocks, seat.computed = blocks, len(shared) * seat.block_size
         return blocks is not None
 
-    def _preempt(self, seat: Seat) -> None:
+    def _preempt(self, seat: SequenceState) -> None:
         self.preemptions += 1
         # In order of arrival, or the one whose turn it is could be stuck behind a later one.
         bisect.insort(self._queue_for(seat.request), seat.request, key=lambda x: x.arrival)
         self._release(seat)
 
-    def _release(self, seat: Seat) -> None:
+    def _release(self, seat: SequenceState) -> None:
         self.running.remove(seat)
         self.allocator.release(seat.blocks)
         heapq.heappush(self._lanes, seat.lane)
 
 
-def _last_of(seats: list[Seat]) -> Seat:
+def _last_of(seats: list[SequenceState]) -> SequenceState:
     return max(seats, key=lambda seat: (seat.request.size_class, seat.request.arrival))

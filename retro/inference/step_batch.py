@@ -12,7 +12,7 @@ RandomState = int | Array  # a seed, until the first draw
 
 
 @dataclass(frozen=True)
-class Piece:
+class ScheduledRequest:
     """One request's share of a step: its `tokens` from `start`."""
 
     tokens: Sequence[int]
@@ -29,7 +29,7 @@ class Piece:
 
 
 @dataclass
-class Outcome:
+class StepOutput:
     token: int | None = None
     logprob: Logprob | None = None
     prompt_logprobs: list[Logprob] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Outcome:
 class Executor(Protocol):
     model: RetroModel  # on the meta device if workers hold the weights
 
-    def run(self, pieces: list[Piece]) -> list[Outcome]:
+    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
         """With no pieces, this only checks that it still could."""
 
     def close(self) -> None: ...

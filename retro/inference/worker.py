@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from retro.config.serving import Capacity
+from retro.config.serving import EngineConfig
 from retro.errors import RetroError, one_line
-from retro.inference.runner import Runner
+from retro.inference.runner import ModelRunner
 from retro.model.retro import RetroModel
 from retro.parallel.groups import Group, Groups
 
@@ -23,20 +23,20 @@ class Setup:
     model: str
     dtype: torch.dtype
     device_type: str
-    capacity: Capacity
+    capacity: EngineConfig
     meeting: str  # the file by which the ranks find each other
     rank: int
     ranks: int
 
 
-def _runner(setup: Setup) -> Runner:
+def _runner(setup: Setup) -> ModelRunner:
     device = torch.device(setup.device_type)
     if device.type == "cuda":
         torch.cuda.set_device(setup.rank)
     backend = dist.get_default_backend_for_device(device)
     dist.init_process_group(backend, setup.meeting, world_size=setup.ranks, rank=setup.rank)
     model = RetroModel.from_pretrained(setup.model, Groups(tensor=Group.world()), dtype=setup.dtype)
-    return Runner(model.to(device), setup.capacity)
+    return ModelRunner(model.to(device), setup.capacity)
 
 
 def _end_with(pipe: Connection) -> None:

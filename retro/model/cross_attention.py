@@ -16,7 +16,7 @@ from retro.ops.backends.base import look_up
 from retro.ops.chunks import MAX_MATCH
 from retro.ops.rotary import Rotation
 from retro.ops.tensors import wide_dtype
-from retro.parallel.collectives import own_shard
+from retro.parallel.collectives import local_shard
 from retro.parallel.groups import Group, Groups
 from retro.parallel.layers import AttentionDropout, ColumnLinear, RowLinear
 from retro.parallel.sharding import Sharding
@@ -125,7 +125,7 @@ class ChunkedCrossAttention(CrossAttention):
         attended = self.attend(query, keys_and_values, neighbors.real, match_bias)
         output = self.output(neighbors.from_windows(attended))
         reads = neighbors.from_windows(neighbors.reads[..., None])
-        return torch.where(own_shard(reads, self.sequence_group, 1), output, self._unread(output))
+        return torch.where(local_shard(reads, self.sequence_group, 1), output, self._unread(output))
 
     def project(self, encoded: CrossStates | None) -> Projections:
         """Return the keys and values [c, r * l, kv heads, size] of the new neighbours."""
@@ -195,7 +195,7 @@ class MatchAttention(nn.Module):
             return torch.zeros_like(x)
         output = self.output(neighbors.from_windows(self._attend(x, neighbors, encoded).flatten(2)))
         reads = neighbors.from_windows(neighbors.reads[..., None])
-        return output.where(own_shard(reads, self.sequence_group, 1), 0)
+        return output.where(local_shard(reads, self.sequence_group, 1), 0)
 
     def _attend(self, x: Tensor, neighbors: Neighbors, encoded: CrossStates | None) -> Tensor:
         """Return what each window reads, [w, s, heads, size]."""

@@ -7,7 +7,7 @@ from retro.attention.context import CrossStates
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
 from retro.model.layers import final_norm
-from retro.model.transformer import Stack
+from retro.model.transformer import TransformerStack
 from retro.model.weights import encoder_projection, rank_table
 from retro.ops.rotary import rotation_for
 from retro.parallel.groups import Groups
@@ -25,7 +25,10 @@ class Encoder(nn.Module):
         self.layers = None
         if config.encoder_num_layers:
             specs = [config.encoder_layer(index) for index in range(config.encoder_num_layers)]
-            self.layers, self.rotary_size = Stack(config, specs, groups), specs[0].rotary_size
+            self.layers, self.rotary_size = (
+                TransformerStack(config, specs, groups),
+                specs[0].rotary_size,
+            )
         self.norm = final_norm(config, config.encoder_width, config.encoder_final_norm)
         self.rank_embedding = rank_table(config, config.encoder_width)
         if config.copy_init:

@@ -2,7 +2,7 @@
 
 from retro.model.retro import RetroModel
 from retro.model.retrofit import has_frozen_base
-from retro.model.transformer import Block
+from retro.model.transformer import TransformerLayer
 from retro.parallel.layers import ColumnLinear, RowLinear
 
 _OF_CROSS_STATES = ("cross_attention.key_value", "cross_attention.value")
@@ -35,7 +35,11 @@ def first_learning_layer(model: RetroModel) -> int:
 
 
 def _products(
-    block: Block, tokens: int, cross_tokens: int, keys: tuple[float, int], has_backward: bool
+    block: TransformerLayer,
+    tokens: int,
+    cross_tokens: int,
+    keys: tuple[float, int],
+    has_backward: bool,
 ) -> float:
     """Count the multiplications for `tokens` that pass through a block and read `cross_tokens`.
 

@@ -89,7 +89,7 @@ def count_targets(config: RetroConfig, input_ids: Tensor, targets: Tensor) -> in
 
 
 class Batch:
-    """Sequences [b, n], which context parallelism cuts over the `ring`.
+    """Whole sequences [b, n], which context parallelism cuts over the `ring`.
 
     Attention is laid out on the host. So inputs that come from there cost no wait for the device.
     """
@@ -115,7 +115,7 @@ class Batch:
             self._documents = metadata.documents
             self.context = LocalContext(config, metadata, training)
         self._tokens = to_device(input_ids, device).long()
-        self.ids = self.context.own(self._tokens)  # this rank's
+        self.ids = self.context.shard(self._tokens)  # this rank's
 
     def set_neighbors(self, neighbor_ids: Tensor | None) -> None:
         """Give the context the neighbours [b, n // m, r, l] to read, or none."""

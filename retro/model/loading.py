@@ -12,7 +12,7 @@ from retro.parallel.groups import Groups
 from retro.parallel.sharding import shardings_of
 
 
-def outline(config: RetroConfig, groups: Groups) -> RetroModel:
+def meta_model(config: RetroConfig, groups: Groups) -> RetroModel:
     """A model with names and shapes, and no memory."""
     with torch.device("meta"):
         return RetroModel(config, groups)
@@ -21,7 +21,7 @@ def outline(config: RetroConfig, groups: Groups) -> RetroModel:
 def resharded(model: RetroModel, groups: Groups) -> RetroModel:
     """A copy of `model` in fp32, split over other `groups`."""
     require(model.groups.pipeline.size == 1, NEEDS_WHOLE_MODEL)
-    copy = outline(model.config, groups).to_empty(device="cpu")
+    copy = meta_model(model.config, groups).to_empty(device="cpu")
     wanted, old, new = dict(copy.named_parameters()), shardings_of(model), shardings_of(copy)
     for name, parameter in model.named_parameters():
         whole = old[name].gather(parameter) if name in old else parameter.detach()
@@ -33,7 +33,7 @@ def resharded(model: RetroModel, groups: Groups) -> RetroModel:
 
 def check_weights(stored: StoredModel) -> int:
     """Refuse missing or misshapen tensors, and keep none. Returns the number of parameters."""
-    model = outline(stored.config, Groups())
+    model = meta_model(stored.config, Groups())
     stored.load_into(model, device="meta")
     return sum(parameter.numel() for parameter in model.parameters())
 

@@ -20,16 +20,16 @@ from retro.model.inputs import Batch, check_inputs
 from retro.model.layers import Positions, final_norm
 from retro.model.placement import Placement, may_use_table
 from retro.model.sources import ModelSource, open_model
-from retro.model.transformer import Stack
+from retro.model.transformer import TransformerStack
 from retro.model.weights import input_weight
 from retro.ops.hardware import precision_name
 from retro.ops.loss import map_chunks, sum_chunks
 from retro.ops.tensors import matmul_dtype
-from retro.parallel.collectives import join_shards, own_shard, sum_shards, wait_for_all
+from retro.parallel.collectives import all_gather, all_reduce, barrier, local_shard
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
 from retro.parallel.layers import POSITIONS, ShardedEmbedding
-from retro.parallel.sharding import stream_whole
+from retro.parallel.sharding import gather_tensors
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 
@@ -64,7 +64,7 @@ class RetroModel(nn.Module):
         self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
         specs = [config.layer(index) for index in range(config.num_layers)]
-        self.layers = Stack(config, specs, groups, placement.layers)
+        self.layers = TransformerStack(config, specs, groups, placement.layers)
         self.norm = final_norm(config, config.hidden_size)
         own_table = None if config.tied_head else draw_table()
         self.head = Head(self.embedding.vocabulary, config.output_bias, own_table)
@@ -94,11 +94,11 @@ class RetroModel(nn.Module):
         batch = self._batch(input_ids, neighbor_ids, targets, document_ids)
         context, candidates = batch.context, self.candidates(batch.context.neighbors)
         hidden, _ = self.run_layers(self.embed(batch.ids, context.positions), context)
-        logits = context.whole(self.logits(hidden, candidates)) if return_logits else None
+        logits = context.gather(self.logits(hidden, candidates)) if return_logits else None
         if targets is None:
             return RetroOutput(logits, None, None)
         targets = batch.counted(targets)
-        losses = context.whole(self.token_losses(hidden, context.own(targets), candidates))
+        losses = context.gather(self.token_losses(hidden, context.shard(targets), candidates))
         return RetroOutput(logits, losses.sum() / (targets != IGNORED).sum().clamp(min=1), losses)
 
     def token_losses_under(
@@ -118,14 +118,14 @@ class RetroModel(nn.Module):
             yield from (losses for _ in alternatives)
             return
         batch = self._batch(input_ids, None, targets, document_ids)
-        context, own_targets = batch.context, batch.context.own(batch.counted(targets))
+        context, own_targets = batch.context, batch.context.shard(batch.counted(targets))
         x, y = self.layers.run_to_encoder(self.embed(batch.ids, context.positions), context)
         for neighbor_ids in alternatives:
             check_inputs(self.config, self._layout, input_ids, neighbor_ids, None, None)
             batch.set_neighbors(neighbor_ids)
             hidden = self.layers.run_from_encoder(x, y, context, self.encode(context.neighbors, y))
             candidates = self.candidates(context.neighbors)
-            yield context.whole(self.token_losses(hidden, own_targets, candidates))
+            yield context.gather(self.token_losses(hidden, own_targets, candidates))
 
     def run_stage(
         self,
@@ -148,9 +148,9 @@ class RetroModel(nn.Module):
             encoded = neighbors.cross_states(received[1])
         x, encoded = self.run_layers(x, context, encoded)
         if self.placement.is_last:
-            own_targets = context.own(batch.counted(targets))
+            own_targets = context.shard(batch.counted(targets))
             total = self.total_loss(x, own_targets, self.candidates(neighbors))
-            return (sum_shards(total, self.groups.context),)
+            return (all_reduce(total, self.groups.context),)
         if self.placement.sends_encoded:
             assert encoded is not None, "a pipeline is always given neighbours"
             return x, encoded.states
@@ -176,7 +176,7 @@ class RetroModel(nn.Module):
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         """Turn `ids` [..., n] at `positions` [..., n] or [n] into states [..., n, hidden]."""
         words = self.embedding(ids * (ids != self.config.pad_id))
-        return self.dropout(self.positions(words, own_shard(positions, self.groups.sequence)))
+        return self.dropout(self.positions(words, local_shard(positions, self.groups.sequence)))
 
     def run_layers(
         self, x: Tensor, context: Context, encoded: CrossStates | None = None
@@ -195,7 +195,7 @@ class RetroModel(nn.Module):
         """Encode any new `neighbors`, given the first cross-attention's input [b, n, hidden]."""
         if neighbors is None or self.encoder is None:
             return None
-        chunk_states = neighbors.chunk_states(join_shards(states, self.groups.sequence, POSITIONS))
+        chunk_states = neighbors.chunk_states(all_gather(states, self.groups.sequence, POSITIONS))
         if not len(chunk_states):
             return None
         ids = neighbors.new_ids
@@ -237,7 +237,7 @@ class RetroModel(nn.Module):
         return sum_chunks(self._losses, rows, weights, self.head.loss_rows(hidden))
 
     def _final_states(self, hidden: Tensor) -> Tensor:
-        return join_shards(self.norm(hidden), self.groups.sequence, POSITIONS)
+        return all_gather(self.norm(hidden), self.groups.sequence, POSITIONS)
 
     def _loss_inputs(
         self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
@@ -271,21 +271,21 @@ class RetroModel(nn.Module):
     def compile_blocks(self, compiler: Compiler | None) -> None:
         """Have a `compiler` run each block in training, or with None stop doing so."""
         for module in self.modules():
-            if isinstance(module, Stack):
+            if isinstance(module, TransformerStack):
                 module.compiler = compiler
 
     def save_pretrained(self, folder: StrPath) -> None:
         """Write the config, whole weights and any tokenizer. Every shard must call this."""
         if not self.groups.is_first_copy:
             return
-        weights = stream_whole(self, self.groups, self.state_dict().items())
+        weights = gather_tensors(self, self.groups, self.state_dict().items())
         try:
             if self.groups.tensor.rank == self.groups.pipeline.rank == 0:
                 write_model_folder(Path(folder), self.config, weights, self.tokenizer)
         finally:
             deque(weights, maxlen=0)  # the other ranks send theirs here, whatever the first does
             for group in (self.groups.pipeline, self.groups.tensor):
-                wait_for_all(group)
+                barrier(group)
 
     @classmethod
     def from_pretrained(

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from retro.checkpoint.stored_model import StoredModel
 from retro.model.copy_head import CopyHead
 from retro.model.encoder import Encoder
-from retro.model.transformer import Block
-from retro.model.weights import drawing
+from retro.model.transformer import TransformerLayer
+from retro.model.weights import seeded_init
 from retro.parallel.groups import Groups
 
 
@@ -58,9 +58,9 @@ class Retrofitted(StoredModel):
             state = part.state_dict(prefix=f"{prefix}.").items()
             weights.update((name, x) for name, x in state if serves_retrieval(name))
 
-        with drawing(self.seed):
+        with seeded_init(self.seed):
             for layer in config.cross_attention_layers:
-                keep(f"layers.{layer}", Block(config, config.layer(layer), whole))
+                keep(f"layers.{layer}", TransformerLayer(config, config.layer(layer), whole))
             keep("encoder", Encoder(config, whole))
             if config.copy_head:
                 keep("copy_head", CopyHead(config))

@@ -34,7 +34,7 @@ def _gated(update: Tensor, gate: Tensor, stream: Tensor) -> Tensor:
     return (update * gate * (length * _GATE_GAIN / len(gate) ** 0.5)).to(stream.dtype)
 
 
-class Block(nn.Module):
+class TransformerLayer(nn.Module):
     """Self-attention, cross-attention if it has any, and feed-forward, each with a norm.
 
     That norm comes before its sublayer, or under post-norm after the residual sum. NormFormer also
@@ -102,7 +102,7 @@ class Block(nn.Module):
         return norm(x) if self.is_post_norm else x
 
 
-class Stack(nn.ModuleList):
+class TransformerStack(nn.ModuleList):
     """Blocks in order. A pipeline stage keeps only those `held`, under their own numbers."""
 
     def __init__(
@@ -115,14 +115,14 @@ class Stack(nn.ModuleList):
         super().__init__()
         for spec in specs:
             # Other stages' blocks are drawn and dropped, so that a seed gives one model.
-            block = Block(config, spec, groups)
+            block = TransformerLayer(config, spec, groups)
             if held is None or spec.index in held:
                 self.add_module(str(spec.index), block)
         self.recomputes = config.activation_checkpointing
         self.compiler: Compiler | None = None
 
-    def __iter__(self) -> Iterator[Block]:
-        return cast(Iterator[Block], super().__iter__())
+    def __iter__(self) -> Iterator[TransformerLayer]:
+        return cast(Iterator[TransformerLayer], super().__iter__())
 
     def forward(self, x: Tensor, context: Context, cross_states: CrossStates | None) -> Tensor:
         """Run `x` [b, n, hidden] through every block."""
@@ -135,14 +135,14 @@ class Stack(nn.ModuleList):
         *below, crossing = list(self)[: self._first_crossing() + 1]
         for block in below:
             x = self.run(_whole, block, x, context, None)
-        return self.run(Block.begin, crossing, x, context)
+        return self.run(TransformerLayer.begin, crossing, x, context)
 
     def run_from_encoder(
         self, x: Tensor, y: Tensor, context: Context, encoded: CrossStates | None
     ) -> Tensor:
         """Go on from what `run_to_encoder` has returned, to the end."""
         crossing, *above = list(self)[self._first_crossing() :]
-        x = self.run(Block.finish, crossing, x, y, context, encoded)
+        x = self.run(TransformerLayer.finish, crossing, x, y, context, encoded)
         for block in above:
             x = self.run(_whole, block, x, context, encoded)
         return x

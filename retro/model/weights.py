@@ -11,7 +11,7 @@ from retro.config import LayerSpec, RetroConfig
 
 
 @contextmanager
-def drawing(seed: int) -> Iterator[None]:
+def seeded_init(seed: int) -> Iterator[None]:
     """Draw on the CPU, whichever device is the default, so that `seed` gives one model anywhere."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)

@@ -22,7 +22,7 @@ _reduce_scatter = getattr(functional, f"reduce_scatter_{_SUFFIX}")
 T = TypeVar("T")
 
 
-def all_sum(x: Tensor, group: Group) -> Tensor:
+def raw_all_reduce(x: Tensor, group: Group) -> Tensor:
     """The sum of `x` over the group. Not differentiable."""
     if group.handle is None:
         return x
@@ -32,7 +32,7 @@ def all_sum(x: Tensor, group: Group) -> Tensor:
     return total
 
 
-def all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
+def raw_all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
     """Every rank's `x`, concatenated along `dim`. Not differentiable."""
     assert group.handle is not None
     stacked = _all_gather(x[None].contiguous(), 0, group.handle)
@@ -40,7 +40,7 @@ def all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
     return functional.wait_tensor(stacked).movedim(0, dim).flatten(dim, dim + 1)
 
 
-def sum_and_split(x: Tensor, group: Group, dim: int) -> Tensor:
+def raw_reduce_scatter(x: Tensor, group: Group, dim: int) -> Tensor:
     """This rank's part along `dim` of the sum of `x`. Not differentiable."""
     assert group.handle is not None
     dim %= x.ndim
@@ -68,13 +68,13 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return all_sum(grad, ctx.group), None
+        return raw_all_reduce(grad, ctx.group), None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        return all_sum(x, group)
+        return raw_all_reduce(x, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -85,11 +85,11 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
-        return all_gather(x, group, dim).detach()  # a view could not be changed in place
+        return raw_all_gather(x, group, dim).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return own_shard(grad, ctx.group, ctx.dim), None, None
+        return local_shard(grad, ctx.group, ctx.dim), None, None
 
 
 class _Shift(torch.autograd.Function):
@@ -103,22 +103,22 @@ class _Shift(torch.autograd.Function):
         return _shifted(grad, ctx.group, -ctx.by), None, None
 
 
-def enter_shards(x: Tensor, group: Group) -> Tensor:
+def copy_to_tp_region(x: Tensor, group: Group) -> Tensor:
     """Hand a replicated tensor to sharded work. Its gradient is the sum of the shards'."""
     return x if group.size == 1 else _Enter.apply(x, group)
 
 
-def sum_shards(x: Tensor, group: Group) -> Tensor:
+def all_reduce(x: Tensor, group: Group) -> Tensor:
     """Add the shards' partial results into a replicated tensor."""
     return x if group.size == 1 else _Sum.apply(x, group)
 
 
-def join_shards(x: Tensor, group: Group, dim: int = -1) -> Tensor:
+def all_gather(x: Tensor, group: Group, dim: int = -1) -> Tensor:
     """Concatenate equal shards into a replicated tensor."""
     return x if group.size == 1 else _Join.apply(x, group, dim)
 
 
-def own_shard(x: Tensor, group: Group, dim: int = -1) -> Tensor:
+def local_shard(x: Tensor, group: Group, dim: int = -1) -> Tensor:
     """This rank's equal share of `x`."""
     return x if group.size == 1 else x.chunk(group.size, dim)[group.rank]
 
@@ -167,7 +167,7 @@ def sum_among(x: Tensor, group: Group, ranks: Sequence[int]) -> None:
     x.copy_(sum(terms[1:], terms[0]))
 
 
-def collect(items: Iterable[T], group: Group) -> Iterator[T]:
+def gather_objects(items: Iterable[T], group: Group) -> Iterator[T]:
     """Yield every rank's items on the group's first rank, one at a time, and none on the others."""
     if group.rank:
         for item in itertools.chain(items, [None]):
@@ -183,7 +183,7 @@ def collect(items: Iterable[T], group: Group) -> Iterator[T]:
             yield box[0]
 
 
-def from_every_rank(item: T, group: Group) -> list[T]:
+def all_gather_object(item: T, group: Group) -> list[T]:
     """Each rank's `item`, on all of them. None returns before all have called it."""
     items = [item] * group.size
     if group.size > 1:
@@ -191,12 +191,12 @@ def from_every_rank(item: T, group: Group) -> list[T]:
     return items
 
 
-def from_first_rank(item: T, group: Group) -> T:
+def broadcast_object(item: T, group: Group) -> T:
     box = [item]
     if group.size > 1:
         dist.broadcast_object_list(box, group=group.handle, group_src=0)
     return box[0]
 
 
-def wait_for_all(group: Group) -> None:
-    from_every_rank(None, group)
+def barrier(group: Group) -> None:
+    all_gather_object(None, group)

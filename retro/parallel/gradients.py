@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from retro.parallel.collectives import all_sum, sum_among
+from retro.parallel.collectives import raw_all_reduce, sum_among
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import own_names, shardings_of, tied_stages
 
@@ -32,7 +32,7 @@ def _sum_over_positions(model: nn.Module, groups: Groups) -> None:
         for name, _ in module.named_parameters(path)
     }
     if partial := [grad for name, grad in _gradients(model).items() if name not in whole]:
-        total = all_sum(torch.cat([grad.flatten() for grad in partial]), groups.sequence)
+        total = raw_all_reduce(torch.cat([grad.flatten() for grad in partial]), groups.sequence)
         for grad, part in zip(partial, total.split([x.numel() for x in partial]), strict=True):
             grad.copy_(part.view_as(grad))
 
@@ -43,4 +43,4 @@ def gradient_norm(model: nn.Module, groups: Groups) -> Tensor:
     own = [grad for name, grad in _gradients(model).items() if name in names]
     device = next(model.parameters()).device
     square = torch.nn.utils.get_total_norm(own).to(device, torch.float32).square()
-    return all_sum(all_sum(square, groups.tensor), groups.pipeline).sqrt()
+    return raw_all_reduce(raw_all_reduce(square, groups.tensor), groups.pipeline).sqrt()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from retro.ops.backends import backend_for
 from retro.ops.backends.base import LOWEST_LOGIT
 from retro.ops.loss import map_chunks
-from retro.parallel.collectives import enter_shards, join_shards, sum_shards
+from retro.parallel.collectives import all_gather, all_reduce, copy_to_tp_region
 from retro.parallel.sharding import Sharding
 
 
@@ -28,7 +28,7 @@ class Head(nn.Module):
     def forward(self, hidden: Tensor, table: Tensor) -> Tensor:
         """This rank's logits [..., its share of the vocabulary]."""
         backend = backend_for(hidden, self.training)
-        logits = backend.linear(enter_shards(hidden, self.group), table, self.bias)
+        logits = backend.linear(copy_to_tp_region(hidden, self.group), table, self.bias)
         return self._without_padding(logits, torch.finfo(logits.dtype).min)
 
     def _without_padding(self, x: Tensor, fill: float) -> Tensor:
@@ -40,7 +40,7 @@ class Head(nn.Module):
 
     def logits(self, hidden: Tensor, table: Tensor) -> Tensor:
         """[..., vocabulary], whole on every rank."""
-        return join_shards(self(hidden, table), self.group)[..., : self.vocabulary.size]
+        return all_gather(self(hidden, table), self.group)[..., : self.vocabulary.size]
 
     def loss_rows(self, hidden: Tensor) -> int:
         """Return how many tokens' logits may exist at once."""
@@ -59,8 +59,8 @@ class Head(nn.Module):
             return chosen - lse
         bias = table.new_zeros(len(table)) if self.bias is None else self.bias
         bias = self._without_padding(bias, LOWEST_LOGIT)
-        logits = backend.loss_logits(enter_shards(hidden, group), table, bias)
+        logits = backend.loss_logits(copy_to_tp_region(hidden, group), table, bias)
         is_held, columns = self.vocabulary.locate(ids)
         chosen, lse = backend.select_logits(logits, columns)
-        whole_lse = join_shards(lse, group).logsumexp(-1, keepdim=True)
-        return sum_shards(chosen * is_held, group) - whole_lse
+        whole_lse = all_gather(lse, group).logsumexp(-1, keepdim=True)
+        return all_reduce(chosen * is_held, group) - whole_lse

@@ -15,7 +15,12 @@ from torch import Tensor, nn
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
 from retro.ops.tensors import matmul_dtype, wide_dtype
-from retro.parallel.collectives import all_gather, enter_shards, sum_and_split, sum_shards
+from retro.parallel.collectives import (
+    all_reduce,
+    copy_to_tp_region,
+    raw_all_gather,
+    raw_reduce_scatter,
+)
 from retro.parallel.groups import Group, Groups
 from retro.parallel.megatron import (
     ColumnParallelLinear,
@@ -35,15 +40,15 @@ class _GatheredLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
         ctx.group, ctx.has_bias = group, bias is not None
         ctx.save_for_backward(x, weight)
-        return backend_for(x).linear(all_gather(x, group, POSITIONS), weight, bias)
+        return backend_for(x).linear(raw_all_gather(x, group, POSITIONS), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         rows, weight_grad = grad.flatten(0, -2), None
         if ctx.needs_input_grad[1]:
-            weight_grad = rows.T @ all_gather(x, ctx.group, POSITIONS).flatten(0, -2)
-        x_grad = sum_and_split(grad @ weight, ctx.group, POSITIONS)
+            weight_grad = rows.T @ raw_all_gather(x, ctx.group, POSITIONS).flatten(0, -2)
+        x_grad = raw_reduce_scatter(grad @ weight, ctx.group, POSITIONS)
         return x_grad, weight_grad, rows.sum(0) if ctx.has_bias else None, None
 
 
@@ -51,11 +56,11 @@ class _SumPositions(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return sum_and_split(x, group, POSITIONS)
+        return raw_reduce_scatter(x, group, POSITIONS)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return all_gather(grad, ctx.group, POSITIONS), None
+        return raw_all_gather(grad, ctx.group, POSITIONS), None
 
 
 def gathered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
@@ -109,7 +114,7 @@ class _ShardedLayer(nn.Module):
         return backend_for(x, self.training).linear(x, self.weight, bias)
 
     def _sum(self, partial: Tensor) -> Tensor:
-        return (sum_positions if self.splits_positions else sum_shards)(partial, self.group)
+        return (sum_positions if self.splits_positions else all_reduce)(partial, self.group)
 
 
 class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
@@ -125,7 +130,7 @@ class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         if self.splits_positions:
             return gathered_linear(x, self.weight, self.bias, self.group)
-        return self._linear(enter_shards(x, self.group), self.bias)
+        return self._linear(copy_to_tp_region(x, self.group), self.bias)
 
 
 class RowLinear(_ShardedLayer, RowParallelLinear):
@@ -210,7 +215,7 @@ class ShardedNorm(nn.Module):
     def _means(self, x: Tensor, members: Tensor) -> Tensor:
         """For each channel, the mean of `x` over its part."""
         group = self.channels.group
-        sums = enter_shards(sum_shards(x @ members, group), group)
+        sums = copy_to_tp_region(all_reduce(x @ members, group), group)
         return (sums * (self.parts / self.channels.size)) @ members.T
 
 

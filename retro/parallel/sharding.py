@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from retro.parallel.collectives import collect, join_shards
+from retro.parallel.collectives import all_gather, gather_objects
 from retro.parallel.groups import Group, Groups
 
 
@@ -58,7 +58,7 @@ class Sharding:
         """The whole tensor without its padding. Every rank of the group must call this."""
         if self.group.handle and dist.get_backend(self.group.handle) == "nccl":
             shard = shard.cuda()  # Lightning moves a model to the CPU when it is done
-        return join_shards(shard.detach(), self.group, self.dim).narrow(self.dim, 0, self.size)
+        return all_gather(shard.detach(), self.group, self.dim).narrow(self.dim, 0, self.size)
 
 
 def shardings_of(model: nn.Module) -> dict[str, Sharding]:
@@ -93,7 +93,7 @@ def own_names(model: nn.Module, groups: Groups) -> set[str]:
     return names.keys() - stage_copies(model, groups)
 
 
-def stream_whole(
+def gather_tensors(
     model: nn.Module, groups: Groups, tensors: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield whole CPU tensors on the first rank of one model, from all its shards and stages.
@@ -113,4 +113,4 @@ def stream_whole(
                     # A view would take all of its storage with it.
                     yield key, whole.to("cpu", copy=whole.nbytes < whole.untyped_storage().nbytes())
 
-    return gathered() if groups.tensor.rank else collect(gathered(), groups.pipeline)
+    return gathered() if groups.tensor.rank else gather_objects(gathered(), groups.pipeline)

@@ -6,7 +6,7 @@ Under a causal mask an early piece is cheap and a late one dear, so every rank h
 import torch
 from torch import Tensor
 
-from retro.parallel.collectives import join_shards, shift
+from retro.parallel.collectives import all_gather, shift
 from retro.parallel.groups import Group
 
 
@@ -22,7 +22,7 @@ def own_pieces(x: Tensor, group: Group) -> Tensor:
 
 def join_pieces(x: Tensor, group: Group) -> Tensor:
     """The inverse of `own_pieces`, on every rank."""
-    pieces = join_shards(x, group, 1).chunk(2 * group.size, 1)
+    pieces = all_gather(x, group, 1).chunk(2 * group.size, 1)
     return torch.cat([*pieces[::2], *pieces[::-2]], 1)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from retro.config import OptimizerConfig, RunConfig
 from retro.errors import RetroError, require
 from retro.model.flops import flops_per_token
-from retro.model.loading import outline
+from retro.model.loading import meta_model
 from retro.model.retro import RetroModel
 from retro.model.retrofit import freeze_base
 from retro.ops.backends import BACKENDS, choose
@@ -44,7 +44,7 @@ def plan(config: RunConfig) -> dict[str, Any]:
     arithmetic = Arithmetic(stored, computed, on_cpu, BACKENDS[backend], remakes)
 
     def outline_for(groups: Groups) -> RetroModel:
-        model = outline(config.model, groups)
+        model = meta_model(config.model, groups)
         if config.optimizer.freezes_base:
             freeze_base(model)
         return model

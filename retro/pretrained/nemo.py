@@ -187,7 +187,7 @@ def block_names(
     joins_gate: bool,
     half: Literal["first", "second"] | None = None,
 ) -> dict[str, str]:
-    """The modules of a NeMo layer, or of one half of it, and the names of the same in a `Block`."""
+    """Map the modules of a NeMo layer, or of half of one, to their names in our layer."""
     is_post, is_normformer = (config.norm_placement == kind for kind in ("post", "normformer"))
     first = {
         "input_layernorm": "attention_norm",

@@ -13,7 +13,7 @@ from retro.retrieval.dedup.duplicates import Exclusions
 from retro.retrieval.index.retriever import Index
 from retro.storage import Format
 from retro.store.arrays import ABSENT, Array, batches, map_array, numbers_in
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from retro.store.token_store import TokenStore
 
 TABLE_FORMAT = Format("neighbour table", "neighbors.json", 1, made_by="retro prepare")
@@ -37,7 +37,7 @@ def find_neighbors(
     text: TokenStore,
     index: Index,
     exclusions: Exclusions,
-    team: Team,
+    team: BuildGroup,
     vectors_at: Callable[[Array], Array] | None = None,
     known: Sequence[Array] = (),
 ) -> None:
@@ -78,7 +78,7 @@ def write_table(
     find: Callable[[slice], Array],
     width: int,
     retriever: str,
-    team: Team,
+    team: BuildGroup,
     threads: int = 1,
 ) -> None:
     """Store the places [c, width, 2] that `find` gives for a run of chunks."""

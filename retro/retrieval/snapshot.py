@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from retro.errors import RetroError, require
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.retriever import Index
-from retro.retrieval.index.shard import Part
+from retro.retrieval.index.shard import IndexShard
 from retro.retrieval.manifest import DATABASE_FORMAT, EMBEDDER, SPLITS, Manifest, searched_sets
 from retro.retrieval.neighbors import NeighborTable, open_places
 from retro.storage import fingerprint
@@ -138,9 +138,9 @@ class Snapshot:
         files, segments = self.manifest.files, self.manifest.sets[name].segments
         return [(x, files[f"{x}/{SEGMENT_FORMAT.manifest}"]) for x in segments]
 
-    def _open_parts(self, name: str) -> list[Part]:
+    def _open_parts(self, name: str) -> list[IndexShard]:
         runs = covered(self.stores[name], self.manifest.sets[name].indexes)
-        return [Part(self.folder / part, run, self.manifest.retriever) for part, run in runs]
+        return [IndexShard(self.folder / part, run, self.manifest.retriever) for part, run in runs]
 
     def table(self, split: str) -> NeighborTable:
         text, source = self.stores[split], self.source.store

@@ -56,16 +56,16 @@ class Routes:
     async def model(self, name: str) -> Json:
         if name != self._name:
             raise ApiError(404, f"there is no such model; this one is {self._name}", "model")
-        batcher, config = self._service.batcher, self._service.batcher.config
+        core, config = self._service.core, self._service.core.config
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "retro",
-            "max_model_len": min(config.trained_length, batcher.max_length),
+            "max_model_len": min(config.trained_length, core.max_length),
             "sequence_length": config.sequence_length,
             "chat": self._intake.chat_encoder is not None,
-            "retrieves": config.retrieves and batcher.reader.db is not None,
+            "retrieves": config.retrieves and core.reader.db is not None,
         }
 
     async def search(self, request: Request, held: Held) -> Response:

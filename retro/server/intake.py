@@ -34,14 +34,14 @@ class Intake:
     """Its methods return work for the engine's thread."""
 
     def __init__(self, service: Service) -> None:
-        self._service, self._batcher = service, service.batcher
-        self._tokenizer = tokenizer = service.batcher.reader.tokenizer
+        self._service, self._core = service, service.core
+        self._tokenizer = tokenizer = service.core.reader.tokenizer
         self.chat_encoder = ChatEncoder(tokenizer) if tokenizer and tokenizer.chat else None
-        self._text_bytes = max(TEXT_BYTES, _BYTES_PER_TOKEN * self._batcher.max_length)
+        self._text_bytes = max(TEXT_BYTES, _BYTES_PER_TOKEN * self._core.max_length)
 
     def search(self, job: Job, content: bytes) -> Work[Json]:
         body = Search.parse(content)
-        if self._batcher.reader.db is None:
+        if self._core.reader.db is None:
             raise ApiError(400, "there is no database; start the server with --db")
         cost = 2 * len(body.query.encode()) + _PASSAGE_COST * body.k  # it is tokenized twice
         cost += _FILTER_COST * len(body.document_prefixes or [])
@@ -91,7 +91,7 @@ class Intake:
             spelt = text if isinstance(text, str) else tokenizer.decode(text) if tokenizer else ""
             for choice in range(body.n):
                 params = body.params(choice, self._new_tokens(body, prompt))
-                request = self._batcher.request(prompt, params)
+                request = self._core.request(prompt, params)
                 choices.append(kind(request, tokenizer, spelt, body.echo))
                 yield None
         self._service.start(job, [choice.request for choice in choices], body.stream)
@@ -102,18 +102,18 @@ class Intake:
         tokens, prompts, encoded = 0, [], []
         for context in body.contexts or []:
             self._check_length("a context", "contexts", [context])
-            encoded.append(self._batcher.reader.encode(context, "context"))
+            encoded.append(self._core.reader.encode(context, "context"))
             self._check_tokens(tokens := tokens + len(texts) * len(encoded[-1]))
             yield None
         contexts = None if body.contexts is None else encoded
         # Its database cannot vanish, so that its errors are about the call alone.
-        reader = dataclasses.replace(self._batcher.reader, db=self._service.database())
+        reader = dataclasses.replace(self._core.reader, db=self._service.database())
         for text in texts:
             if not body.add_special_tokens:
                 text = reader.encode(text, "prompt")  # as ids get no first token
             prompt = reader.read(text, body.align, contexts, body.document_prefixes)
             given, new = len(prompt.tokens), self._new_tokens(body, prompt)
-            self._batcher.check_fits(given, new)
+            self._core.check_fits(given, new)
             scored = new + (given if body.scores_prompt else 0)
             alternatives = scored * ((body.alternatives or 1) - 1) // _ALTERNATIVES_PER_TOKEN
             self._check_tokens(tokens := tokens + body.n * (given + new + alternatives))
@@ -123,8 +123,8 @@ class Intake:
 
     def _new_tokens(self, body: Completions | Chat, prompt: Prompt) -> int:
         given = len(prompt.tokens)
-        room = min(self._batcher.max_length, self._service.call_tokens // body.n) - given
-        return final_length(self._batcher.config, given, body.new_tokens(room)) - given
+        room = min(self._core.max_length, self._service.call_tokens // body.n) - given
+        return final_length(self._core.config, given, body.new_tokens(room)) - given
 
     def _check_choices(self, choices: int) -> None:
         if choices > (most := self._service.places):

@@ -7,15 +7,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from retro.inference.core import Batcher
+from retro.inference.core import EngineCore
 from retro.inference.request import Request
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, batcher: Batcher) -> None:
-        self._batcher = batcher
+    def __init__(self, core: EngineCore) -> None:
+        self._core = core
         self._begun: WeakSet[Request] = WeakSet()
         self.registry = registry = CollectorRegistry()
         registry.register(self)
@@ -40,16 +40,16 @@ class Metrics(Collector):
             self.finished.labels(request.finish_reason or "error").inc()
 
     def collect(self) -> Iterator[Metric]:
-        batcher, scheduler = self._batcher, self._batcher.scheduler
+        core, scheduler = self._core, self._core.scheduler
         for name, meaning, value in (
             ("running", "Choices in the batch", len(scheduler.running)),
             ("waiting", "Choices in the queue", scheduler.num_waiting),
-            ("blocks", "Of the cache", batcher.capacity.blocks),
+            ("blocks", "Of the cache", core.capacity.blocks),
             ("free_blocks", "Those that no request holds", scheduler.allocator.free),
         ):
             yield GaugeMetricFamily(f"retro_{name}", meaning, value)
         for name, meaning, value in (
-            ("generated_tokens", "Drawn", batcher.generated_tokens),
+            ("generated_tokens", "Drawn", core.generated_tokens),
             ("reused_tokens", "Found in the cache, and not computed", scheduler.reused_tokens),
             ("preemptions", "Times that a request gave up its blocks", scheduler.preemptions),
         ):

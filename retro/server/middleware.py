@@ -60,7 +60,7 @@ class _Sender:
 
 
 @dataclass(frozen=True)
-class Gate:
+class RequestMiddleware:
     """Checks the caller and the body's size, and cancels a route whose caller has gone."""
 
     app: ASGIApp

@@ -12,11 +12,11 @@ import uvicorn
 
 from retro.config.serving import ServerConfig
 from retro.errors import RetroError, one_line, require
-from retro.inference.core import Batcher
+from retro.inference.core import EngineCore
 from retro.server.app import make_app
 from retro.server.connections import Connection, Connections, connection_limit
 from retro.server.errors import ApiError
-from retro.server.middleware import Gate, is_loopback
+from retro.server.middleware import RequestMiddleware, is_loopback
 from retro.server.quota import Quota
 from retro.server.service import Service
 
@@ -68,7 +68,7 @@ class _Http(uvicorn.Server):
 class Server:
     def __init__(
         self,
-        batcher: Batcher,
+        core: EngineCore,
         config: ServerConfig,
         listener: socket.socket,
         name: str,
@@ -76,10 +76,10 @@ class Server:
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._listener, self._service = listener, Service(batcher, config.max_queue)
+        self._listener, self._service = listener, Service(core, config.max_queue)
         responses, places = self._service.metrics.responses, self._service.places
         self._connections = Connections(connection_limit(places))
-        gate = Gate(
+        gate = RequestMiddleware(
             make_app(self._service, name),
             api_key,
             is_loopback(host) and not config.public,

@@ -9,7 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from retro.errors import RetroError
-from retro.inference.core import Batcher, SearchError
+from retro.inference.core import EngineCore, SearchError
 from retro.inference.request import Completion, Request
 from retro.retrieval.database import Database
 from retro.server.chores import Chore, Chores, T, Work
@@ -55,11 +55,11 @@ class Job:
 class Service:
     """`job` and `do` are for the event loop. `run`, `admit` and `start` are for the engine's."""
 
-    def __init__(self, batcher: Batcher, max_queue: int) -> None:
-        self.batcher, self.metrics = batcher, Metrics(batcher)
+    def __init__(self, core: EngineCore, max_queue: int) -> None:
+        self.core, self.metrics = core, Metrics(core)
         self.failure: ApiError | None = None
-        self.places = batcher.capacity.max_batch_size + max_queue
-        self.call_tokens = max(CALL_TOKENS, batcher.max_length)
+        self.places = core.capacity.max_batch_size + max_queue
+        self.call_tokens = max(CALL_TOKENS, core.max_length)
         self._quota = Quota(self.places, _LARGEST_CALLS * self.call_tokens, "tokens")
         self._chores = Chores()
         self._jobs: set[Job] = set()
@@ -98,7 +98,7 @@ class Service:
 
     def start(self, job: Job, requests: list[Request], streams: bool) -> None:
         job.requests, job.streams = requests, streams
-        self.batcher.submit(*requests)
+        self.core.submit(*requests)
         for choice, request in enumerate(requests):
             self._owners[request] = job, choice
             self.metrics.prompt_tokens.inc(len(request.prompt.tokens))
@@ -106,7 +106,7 @@ class Service:
 
     def database(self) -> Database | None:
         """Return the database as it is now, if there is one. While it is gone, raise a 503."""
-        db = self.batcher.reader.db
+        db = self.core.reader.db
         try:
             pinned = db and db.pinned()
         except RetroError as error:
@@ -123,7 +123,7 @@ class Service:
 
     def run(self) -> None:
         """Take turns at chores and steps, until `stop` or an error."""
-        scheduler = self.batcher.scheduler
+        scheduler = self.core.scheduler
         while not self._is_stopped:
             with suppress(Empty):
                 if scheduler.is_idle and not self._chores.pending:
@@ -133,7 +133,7 @@ class Service:
                 for _ in range(self._orders.qsize()):
                     self._orders.get_nowait()()
             self._chores.take_turn(has_steps=not scheduler.is_idle)
-            for request in self.batcher.step():
+            for request in self.core.step():
                 self._report(request)
 
     def stop(self) -> None:
@@ -151,7 +151,7 @@ class Service:
     def _end(self, job: Job) -> None:
         unfinished = [request for request in job.requests if self._owners.pop(request, None)]
         self.metrics.finished.labels("cancelled").inc(len(unfinished))
-        self.batcher.cancel(unfinished)
+        self.core.cancel(unfinished)
         if job.claim:
             self._quota.release(job.claim)
 

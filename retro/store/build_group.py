@@ -51,7 +51,7 @@ def _missing(paths: Sequence[Path]) -> list[Path]:
 
 
 @dataclass(frozen=True)
-class Team:
+class BuildGroup:
     """Ranks that see the same disk. All of them make the same calls, which return together."""
 
     rank: int = 0

@@ -21,7 +21,7 @@ from retro.checkpoint.training_state import (
 )
 from retro.config import CheckpointConfig
 from retro.errors import RetroError, require
-from retro.parallel.collectives import from_every_rank
+from retro.parallel.collectives import all_gather_object
 from retro.parallel.sharding import own_names, shardings_of
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
@@ -104,7 +104,7 @@ class RunCheckpoints(pl.Callback):
         # It exists, but this host may remember that it did not. Trying to make it corrects that.
         self.folder.mkdir(parents=True, exist_ok=True)
         own = RunRecord.read(self.folder.parent) if trainer.is_global_zero else None
-        self._run, *_ = from_every_rank(own, world_of(trainer))
+        self._run, *_ = all_gather_object(own, world_of(trainer))
         if path := self._newest_sound(trainer):
             if trainer.is_global_zero:
                 log.info("Resuming from %s", path)
@@ -136,7 +136,7 @@ class RunCheckpoints(pl.Callback):
         damaged: dict[Path, str] = {}
         world = world_of(trainer)
         # The first rank's listing, as the others' may lag behind on a shared file system.
-        names, *_ = from_every_rank([path.name for path in checkpoints_in(self.folder)], world)
+        names, *_ = all_gather_object([path.name for path in checkpoints_in(self.folder)], world)
         for path in (self.folder / name for name in reversed(names)):
             if damage := damage_in(path, world, step_of(path)):
                 damaged[path] = damage

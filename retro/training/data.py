@@ -7,8 +7,8 @@ from typing import Any
 import pytorch_lightning as pl
 
 from retro.config import DataConfig, RetroConfig
-from retro.datasets.packed import Sequences
-from retro.datasets.pairs import PairSequences
+from retro.datasets.packed import PackedDataset
+from retro.datasets.pairs import PairDataset
 from retro.errors import RetroError, require
 from retro.retrieval.database import Database
 from retro.storage import StrPath
@@ -29,7 +29,7 @@ class BatchingDataModule(pl.LightningDataModule):
         super().__init__()
         self.config, self.seed = config or DataConfig(), seed
 
-    def training_sequences(self, model: RetroConfig) -> Sequences | PairSequences:
+    def training_sequences(self, model: RetroConfig) -> PackedDataset | PairDataset:
         raise NotImplementedError
 
     def use_database(self, database: Database) -> None:
@@ -93,7 +93,7 @@ class RetroDataModule(BatchingDataModule):
         self.config.check_chunk_size(self.database.chunk_size)
         self.joined_text: Path | None = None  # trained on in place of the training split
 
-    def training_sequences(self, model: RetroConfig) -> Sequences:
+    def training_sequences(self, model: RetroConfig) -> PackedDataset:
         database, joined = self.database, self.joined_text
         table = database.open_joined(joined) if joined else database.table("train")
         require(
@@ -101,11 +101,11 @@ class RetroDataModule(BatchingDataModule):
             f"{database.path} is too small to train on: no chunk has a neighbour, as those come "
             "from other training documents; prepare a corpus of at least three documents",
         )
-        return Sequences(table, self.config.sequence_length, model)
+        return PackedDataset(table, self.config.sequence_length, model)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._validation = Sequences(
+        self._validation = PackedDataset(
             self.database.table("validation"), self.config.sequence_length, self._module.config
         )
         if not len(self._validation):
@@ -118,7 +118,7 @@ class RetroDataModule(BatchingDataModule):
 class PairsDataModule(BatchingDataModule):
     """Feeds a `RetroModule` prompts with their completions. Nothing is held out."""
 
-    def __init__(self, pairs: PairSequences, config: DataConfig, seed: int) -> None:
+    def __init__(self, pairs: PairDataset, config: DataConfig, seed: int) -> None:
         super().__init__(config, seed)
         self.pairs, self.database = pairs, pairs.database
         pairs.require_fit(
@@ -128,7 +128,7 @@ class PairsDataModule(BatchingDataModule):
     def use_database(self, database: Database) -> None:
         self.database = self.pairs.database = database
 
-    def training_sequences(self, model: RetroConfig) -> PairSequences:
+    def training_sequences(self, model: RetroConfig) -> PairDataset:
         return self.pairs
 
     def val_dataloader(self) -> list[object]:

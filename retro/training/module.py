@@ -23,14 +23,14 @@ from retro.errors import RetroError, require
 from retro.model.compiler import Compiler
 from retro.model.flops import flops_per_token
 from retro.model.inputs import count_targets
-from retro.model.loading import outline, resharded
+from retro.model.loading import meta_model, resharded
 from retro.model.retro import RetroModel, RetroOutput
 from retro.model.retrofit import freeze_base
 from retro.model.sources import open_model
-from retro.model.weights import drawing
+from retro.model.weights import seeded_init
 from retro.ops.hardware import peak_flops, peak_memory, synchronize
 from retro.ops.tensors import matmul_dtype
-from retro.parallel.collectives import all_sum, from_every_rank
+from retro.parallel.collectives import all_gather_object, raw_all_reduce
 from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.parallel.groups import Group, Groups
 from retro.retrieval.database import Database
@@ -149,7 +149,7 @@ class RetroModule(pl.LightningModule):
                 self._stored, groups, dtype=torch.float32
             ).train()
         else:
-            with drawing(self.seed):
+            with seeded_init(self.seed):
                 self.model = RetroModel(self.config, groups)
         self.model.config, self.model.tokenizer = self.config, self.tokenizer
         self.optimizer_config.check_model(self.config)
@@ -243,7 +243,7 @@ class RetroModule(pl.LightningModule):
         """Return those of one token in the whole model, of which this rank may hold a part."""
         whole = self.model
         if whole.groups.tensor.size > 1 or whole.groups.pipeline.size > 1:
-            whole = outline(self.config, Groups())
+            whole = meta_model(self.config, Groups())
             if self.optimizer_config.freezes_base:
                 freeze_base(whole)
         return flops_per_token(whole)
@@ -349,7 +349,7 @@ class RetroModule(pl.LightningModule):
         if self.is_finished():
             self.trainer.should_stop = True  # which makes Lightning validate one last time
         if self.trainer.should_stop or (interval and step % interval == 0):
-            loss = all_sum(loss, self.data_group)
+            loss = raw_all_reduce(loss, self.data_group)
             require(
                 loss.isfinite(),
                 f"the loss is {loss.item()} at step {step}; train anew with a lower optimizer.lr",
@@ -360,7 +360,7 @@ class RetroModule(pl.LightningModule):
     def _efficiency(self) -> dict[str, float]:
         """Return the speed since the last call, and the memory of the fullest rank."""
         metrics = self.meter.read()
-        peaks = from_every_rank(peak_memory(self.device), world_of(self.trainer))
+        peaks = all_gather_object(peak_memory(self.device), world_of(self.trainer))
         if self._micro_batches:  # or else the length, and so the work for a token, is not known
             flops = metrics["tokens_per_second"] * self._flops_per_token
             metrics["mfu"] = flops / self._peak_flops
@@ -413,7 +413,7 @@ class RetroModule(pl.LightningModule):
         """Return the losses over all the epoch's targets, under keys that start with `name`."""
         metrics = {}
         for key, sums in self._validation.items():
-            loss, count = all_sum(sums, self.data_group).tolist()
+            loss, count = raw_all_reduce(sums, self.data_group).tolist()
             metrics[name + key] = mean = loss / max(1, count)
             require(
                 mean < _HIGHEST_LOSS or self.trainer.state.fn != TrainerFn.FITTING,

@@ -11,7 +11,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from retro.model.placement import boundary_shapes
 from retro.model.retro import RetroModel
 from retro.ops.tensors import wide_dtype
-from retro.parallel.collectives import all_sum
+from retro.parallel.collectives import raw_all_reduce
 from retro.training.batches import Inputs
 
 
@@ -71,7 +71,7 @@ class Pipeline:
                 **inputs,
             )
         own = sum((loss.detach().float() for loss in losses), zero)
-        return all_sum(own, self._group)
+        return raw_all_reduce(own, self._group)
 
 
 def _scaled(outputs: tuple[Tensor], scales: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from retro.checkpoint.stored_model import StoredModel
 from retro.config import RunConfig
 from retro.corpus.corpus import Corpus
 from retro.corpus.pairs import Pair
-from retro.datasets.pairs import PairSequences
+from retro.datasets.pairs import PairDataset
 from retro.errors import require
 from retro.model.loading import check_weights
 from retro.model.retrofit import Retrofitted
@@ -134,7 +134,7 @@ def _data_module(
 ) -> BatchingDataModule:
     if isinstance(material, list):
         tokenizer = initial.tokenizer if initial else None
-        pairs = PairSequences(material, config.model, tokenizer, database)
+        pairs = PairDataset(material, config.model, tokenizer, database)
         return PairsDataModule(pairs, config.data, config.seed)
     assert database is not None, "only pairs do without one"
     return RetroDataModule(database, config.data, config.seed)

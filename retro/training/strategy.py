@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from retro.config import ParallelConfig
 from retro.errors import require
-from retro.parallel.collectives import all_sum, from_first_rank
+from retro.parallel.collectives import broadcast_object, raw_all_reduce
 from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.training.optimizer import is_sharded
 
@@ -116,13 +116,13 @@ class MegatronStrategy(DDPStrategy):
         return tensor if group is None else super().reduce(tensor, group, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = all_sum(torch.tensor([int(decision)], device="cpu"), self.hosts)
+        votes = raw_all_reduce(torch.tensor([int(decision)], device="cpu"), self.hosts)
         return bool(votes == self.hosts.size if all else votes)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         if src or self.hosts.size == 1:
             return super().broadcast(obj, src)
-        return from_first_rank(obj, self.hosts)
+        return broadcast_object(obj, self.hosts)
 
 
 def groups_of(trainer: pl.Trainer) -> Groups:

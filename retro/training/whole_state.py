@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from retro.model.loading import outline
+from retro.model.loading import meta_model
 from retro.model.retro import RetroModel
-from retro.parallel.collectives import collect, from_every_rank
+from retro.parallel.collectives import all_gather_object, gather_objects
 from retro.parallel.groups import Groups
-from retro.parallel.sharding import shardings_of, stream_whole
+from retro.parallel.sharding import gather_tensors, shardings_of
 from retro.training.optimizer import named_state, parameter_names
 
 
@@ -18,12 +18,12 @@ def make_whole(checkpoint: dict[str, Any], module: nn.Module, model: RetroModel)
     """Gather a checkpoint of `module` on the first rank, which is the one that writes it."""
     groups, weights = model.groups, checkpoint["state_dict"].items()
     checkpoint["state_dict"] = dict(
-        stream_whole(module, groups, weights if groups.is_first_copy else ())
+        gather_tensors(module, groups, weights if groups.is_first_copy else ())
     )
     for optimizer in checkpoint.get("optimizer_states", []):
-        tensors = stream_whole(module, groups, named_state(optimizer))
+        tensors = gather_tensors(module, groups, named_state(optimizer))
         if groups.tensor.rank == groups.pipeline.rank == 0:
-            tensors = collect(tensors, groups.replicas)
+            tensors = gather_objects(tensors, groups.replicas)
         states: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors:
             name, kind = key.split("/")
@@ -58,11 +58,11 @@ def _names_on_all_stages(optimizer: dict[str, Any], model: RetroModel) -> list[l
     own = [group["param_names"] for group in optimizer["param_groups"]]
     if model.groups.pipeline.size == 1:
         return own
-    whole = outline(model.config, Groups()).named_parameters("model")
+    whole = meta_model(model.config, Groups()).named_parameters("model")
     order = {name: index for index, (name, _) in enumerate(whole)}
     return [
         sorted(dict.fromkeys(itertools.chain(*names)), key=lambda x: order.get(x, len(order)))
-        for names in zip(*from_every_rank(own, model.groups.pipeline), strict=True)
+        for names in zip(*all_gather_object(own, model.groups.pipeline), strict=True)
     ]
 
 

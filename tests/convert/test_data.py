@@ -15,7 +15,7 @@ from retro.convert.database import convert_data
 from retro.convert.neighbor_maps import NeighborMap
 from retro.convert.token_files import TokenFile
 from retro.convert.vocabulary import Vocabulary
-from retro.datasets.packed import Sequences
+from retro.datasets.packed import PackedDataset
 from retro.training.metrics import read_metrics
 from tests.helpers import SMALL_RUN, documents, run_command, small_config
 from tests.nemo_cases import EOS, FORMATS, PAD
@@ -129,7 +129,7 @@ def model_inputs(database, count):
     config = small_config(**database.model_settings(), num_neighbors=count)
     found = []
     for split in ("train", "validation"):
-        sequences = Sequences(database.table(split), database.chunk_size, config)
+        sequences = PackedDataset(database.table(split), database.chunk_size, config)
         if len(sequences):
             batch = sequences.read(np.arange(len(sequences)))
             found += zip(

@@ -12,8 +12,8 @@ from retro import Engine, RetroModel, SamplingParams
 from retro.config import IGNORED, DatabaseConfig
 from retro.corpus.corpus import Document
 from retro.corpus.pairs import Pair
-from retro.datasets.packed import Sequences
-from retro.datasets.pairs import PairSequences
+from retro.datasets.packed import PackedDataset
+from retro.datasets.pairs import PairDataset
 from retro.evaluation.answers import score_answers
 from retro.evaluation.harness import RetroLM
 from retro.evaluation.scores import score
@@ -91,7 +91,7 @@ def test_every_window_of_a_long_document_begins_with_it(base, db, tmp_path, stri
 
 def test_training_predicts_each_token_once_from_the_first_token_on(db, reader):
     table, pad = db.table("validation"), reader.config.pad_id
-    sequences = Sequences(table, 32, reader.config)
+    sequences = PackedDataset(table, 32, reader.config)
     numbers = np.arange(len(sequences) + 1)
     batch = sequences.read(numbers)
     inputs, targets, owners = (batch[x] for x in ("input_ids", "targets", "document_ids"))
@@ -143,7 +143,7 @@ def test_a_model_from_scratch_gets_none_and_is_compared_on_the_same_tokens(base,
     words = "train", "--db", db.path, "--out", tmp_path, *SMALL_RUN, "trainer.max_steps=1"
     assert run_command(*words).status == 0
     own, table = RetroModel.from_pretrained(tmp_path), db.table("validation")
-    assert BOS not in Sequences(table, 32, own.config).read(np.arange(4))["input_ids"]
+    assert BOS not in PackedDataset(table, 32, own.config).read(np.arange(4))["input_ids"]
     without, begun = score(own, table), score(RetroModel.from_pretrained(base), table)
     alone = summarize(without)
     assert alone["tokens"] == table.text.num_tokens - table.text.num_documents
@@ -154,7 +154,7 @@ def test_a_model_from_scratch_gets_none_and_is_compared_on_the_same_tokens(base,
 
 def test_pairs_score_as_in_transformers(base, db):
     model, pair = RetroModel.from_pretrained(base), Pair("here", "abc def", " ghi", None)
-    found = score_answers(model, PairSequences([pair], model.config, model.tokenizer, None))
+    found = score_answers(model, PairDataset([pair], model.config, model.tokenizer, None))
     tokens = [BOS, *db.tokenizer.encode("abc def ghi"), EOS]
     assert found["off"]["loss"] == pytest.approx(np.mean(their_losses(tokens)[-found["tokens"] :]))
 
@@ -162,7 +162,7 @@ def test_pairs_score_as_in_transformers(base, db):
 def test_pairs_and_lm_eval_read_special_tokens_as_a_prompt_does(base, db, reader):
     text = "abc</s><s>def"
     expected = AutoTokenizer.from_pretrained(base).encode(text)
-    (pair,) = PairSequences([Pair("here", text, " a", (text,))], reader.config, None, db).encoded
+    (pair,) = PairDataset([Pair("here", text, " a", (text,))], reader.config, None, db).encoded
     assert pair.tokens[: pair.prompt_length][-len(expected) :].tolist() == expected
     assert pair.contexts[0].token_ids == db.tokenizer.encode(text)
     model = RetroLM(base)

@@ -15,7 +15,13 @@ from retro import RetroModel
 from retro.corpus.corpus import Document
 from retro.evaluation import scores as scores_module
 from retro.evaluation.overlap import longest_shared_runs
-from retro.evaluation.report import Piece, ShownChunk, ShownPassage, extreme_passages, write_report
+from retro.evaluation.report import (
+    ShownChunk,
+    ShownPassage,
+    TokenSpan,
+    extreme_passages,
+    write_report,
+)
 from retro.evaluation.scores import CONDITIONS, score, sliding_windows
 from retro.evaluation.summary import summarize
 from tests.helpers import documents, run_command, run_python
@@ -144,7 +150,7 @@ def test_the_report_shows_users_text_as_text(model, database, tmp_path):
 
 
 def test_the_report_escapes_passages_and_their_neighbours(model, database, tmp_path):
-    pieces = [Piece("<script>", 0), Piece("<img>", 1)]
+    pieces = [TokenSpan("<script>", 0), TokenSpan("<img>", 1)]
     shown = ShownPassage("<link>", 1.0, [ShownChunk(pieces, [("<link>", pieces)])])
     scores = score(model, database.table("validation"))
     with mock.patch("retro.evaluation.report.extreme_passages", return_value=([shown], [])):

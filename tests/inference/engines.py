@@ -14,12 +14,12 @@ def model_for(database, **changes):
 
 def poisoned(engine):
     """With NaN in every slot of the cache, so that reading an unwritten one shows."""
-    cache = engine._batcher.executor.cache
+    cache = engine._core.executor.cache
     for slots in (cache.keys_and_values, cache.states, *cache.neighbors.values()):
         slots.fill_(torch.nan)
     return engine
 
 
 def is_all_free(engine):
-    scheduler = engine._batcher.scheduler
-    return scheduler.is_idle and scheduler.allocator.free == engine._batcher.capacity.blocks
+    scheduler = engine._core.scheduler
+    return scheduler.is_idle and scheduler.allocator.free == engine._core.capacity.blocks

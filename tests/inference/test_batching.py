@@ -10,7 +10,7 @@ from retro import Engine, SamplingParams
 from retro.config import DatabaseConfig
 from retro.corpus.corpus import Corpus
 from retro.inference import runner
-from retro.inference.block_manager import Allocator
+from retro.inference.block_manager import BlockManager
 from retro.retrieval.build.prepare import prepare
 from tests.helpers import documents
 from tests.inference.engines import GREEDY, is_all_free, poisoned
@@ -32,26 +32,26 @@ asks = st.tuples(
 )
 
 
-def request_for(batcher, text, offset, length, new, temperature, option):
+def request_for(core, text, offset, length, new, temperature, option):
     options = {"align": None, "contexts": None, "document_prefixes": None} | OPTIONS[option]
-    prompt = batcher.reader.read(text[offset : offset + length], *options.values())
+    prompt = core.reader.read(text[offset : offset + length], *options.values())
     params = SamplingParams(
         max_new_tokens=new,
         temperature=temperature,
         seed=length,
         prompt_logprobs=None if new % 3 else 0,
     )
-    return batcher.request(prompt, params)
+    return core.request(prompt, params)
 
 
 @pytest.fixture(scope="module")
 def alone(model, database, text):
     @functools.cache
     def answer(ask):
-        batcher = Engine(model, database, 1, 64, 64)._batcher
-        batcher.submit(request := request_for(batcher, text, *ask))
+        core = Engine(model, database, 1, 64, 64)._core
+        core.submit(request := request_for(core, text, *ask))
         while not request.is_finished:
-            batcher.step()
+            core.step()
         return request.take()
 
     return answer
@@ -74,16 +74,16 @@ def test_every_request_gets_what_it_would_alone(
     engine = poisoned(
         Engine(model, database, batch_size, block_size, cache_tokens, prefill_tokens=prefill_tokens)
     )
-    batcher = engine._batcher
-    requests = [request_for(batcher, text, *ask) for _, ask, _ in arrivals]
+    core = engine._core
+    requests = [request_for(core, text, *ask) for _, ask, _ in arrivals]
     for step in range(400):
         for request, (arrival, _, patience) in zip(requests, arrivals, strict=True):
             if step == arrival:
-                batcher.submit(request)
+                core.submit(request)
             if patience is not None and step == arrival + patience:
-                batcher.cancel([request])
-        batcher.step()
-        if step > 12 and batcher.scheduler.is_idle:
+                core.cancel([request])
+        core.step()
+        if step > 12 and core.scheduler.is_idle:
             break
     assert is_all_free(engine)
     for request, (_, ask, _) in zip(requests, arrivals, strict=True):
@@ -103,7 +103,7 @@ def test_pre_emption_changes_no_token(model, database, text, block_size):
     params = [SamplingParams(max_new_tokens=38, seed=n, ignore_eos=True) for n in range(6)]
     engine = poisoned(Engine(model, database, 4, block_size, 84))
     assert engine.generate(prompts, params) == Engine(model, database).generate(prompts, params)
-    assert engine._batcher.scheduler.preemptions > 0
+    assert engine._core.scheduler.preemptions > 0
     assert is_all_free(engine)
 
 
@@ -168,7 +168,7 @@ def test_an_edited_database_serves_no_stale_state(model, database, text, tmp_pat
     engine = Engine(tmp_path / "model", database, block_size=4, precision="32")
     before = scores(engine)
     assert scores(engine) == pytest.approx(before, abs=1e-4)
-    assert engine._batcher.scheduler.reused_tokens == 40
+    assert engine._core.scheduler.reused_tokens == 40
     engine.db = edited
     after = scores(engine)
     assert after == pytest.approx(scores(Engine(model, edited)), abs=1e-4)
@@ -182,7 +182,7 @@ def test_streams_share_a_batch_and_closing_one_frees_its_blocks(model, database,
     parts = [next(kept)]
     next(dropped), next(dropped), next(dropped)
     dropped.close()
-    assert len(engine._batcher.scheduler.running) == 1
+    assert len(engine._core.scheduler.running) == 1
     parts += kept
     assert [len(part.token_ids) for part in parts] == [1, 3] + [1] * 16
     assert [part.finish_reason for part in parts] == [None] * 17 + ["length"]
@@ -207,7 +207,7 @@ def test_an_interrupted_step_leaves_nothing_half_computed(model, database, text)
 
 
 def test_old_prefixes_take_memory_in_proportion_to_what_requests_need():
-    allocator, written = Allocator(1000, always_kept=5), set()
+    allocator, written = BlockManager(1000, always_kept=5), set()
     for request in range(200):
         written.update(blocks := allocator.lend(3))
         for block in blocks:

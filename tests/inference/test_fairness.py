@@ -8,9 +8,9 @@ import torch
 
 from retro import SamplingParams
 from retro.config.serving import ServerConfig
-from retro.inference.core import Batcher
+from retro.inference.core import EngineCore
 from retro.inference.scheduler import default_prefill_tokens
-from retro.inference.step_batch import Outcome
+from retro.inference.step_batch import StepOutput
 
 PREFILL = 256
 SCORES = PREFILL * 2048
@@ -22,25 +22,25 @@ class Recorder:
 
     def run(self, pieces):
         self.steps.append([(piece.start, len(piece.tokens)) for piece in pieces])
-        return [Outcome(None if piece.random_state is None else 5) for piece in pieces]
+        return [StepOutput(None if piece.random_state is None else 5) for piece in pieces]
 
 
 def batcher_for(model, db=None, **settings):
-    return Batcher(Recorder(model), db, ServerConfig(prefill_tokens=PREFILL, **settings))
+    return EngineCore(Recorder(model), db, ServerConfig(prefill_tokens=PREFILL, **settings))
 
 
-def call(batcher, length, new, n=1, seed=0):
+def call(core, length, new, n=1, seed=0):
     tokens = random.Random(seed).choices(range(3, 400), k=length)
-    prompt = batcher.reader.read(tokens, None, None, None)
+    prompt = core.reader.read(tokens, None, None, None)
     params = SamplingParams(max_new_tokens=new, temperature=0)
-    batcher.submit(*(requests := [batcher.request(prompt, params) for _ in range(n)]))
+    core.submit(*(requests := [core.request(prompt, params) for _ in range(n)]))
     return requests
 
 
-def steps_for(batcher, requests, meanwhile=lambda: None):
+def steps_for(core, requests, meanwhile=lambda: None):
     for step in range(1, 5000):
         meanwhile()
-        batcher.step()
+        core.step()
         if all(request.is_finished for request in requests):
             return step
     raise AssertionError("it starves")
@@ -61,92 +61,92 @@ def steps_for(batcher, requests, meanwhile=lambda: None):
 )
 @pytest.mark.parametrize("max_batch_size", [1, 32])
 def test_a_small_call_joins_the_next_step_behind_any_large_ones(model, heavy, max_batch_size):
-    batcher = batcher_for(model, max_batch_size=max_batch_size)
+    core = batcher_for(model, max_batch_size=max_batch_size)
     for seed, shape in enumerate(heavy):
-        call(batcher, *shape, seed)
+        call(core, *shape, seed)
     for _ in range(3):
         for _ in range(4):
-            batcher.step()
-        assert steps_for(batcher, call(batcher, 7, 1)) == 1
+            core.step()
+        assert steps_for(core, call(core, 7, 1)) == 1
 
 
 @pytest.mark.parametrize(("blocked", "new"), [(9000, 1024), (40_000, 4096)])
 def test_a_chat_does_not_wait_behind_a_prompt_that_lacks_blocks(model, blocked, new):
-    batcher = batcher_for(model)
+    core = batcher_for(model)
     for seed, shape in enumerate([(62_000, 3500), *[(blocked, 1)] * 10]):
-        call(batcher, *shape, seed=seed)
-        batcher.step()
-    (chat,) = call(batcher, 7, new)
-    batcher.step()
+        call(core, *shape, seed=seed)
+        core.step()
+    (chat,) = call(core, 7, new)
+    core.step()
     assert len(chat.tokens) == 8
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_calls_of_any_sizes_all_finish_in_a_tight_cache(model, seed):
     rng = random.Random(seed)
-    batcher, requests = batcher_for(model, cache_tokens=512, max_batch_size=rng.choice([2, 8])), []
+    core, requests = batcher_for(model, cache_tokens=512, max_batch_size=rng.choice([2, 8])), []
     for number in range(14):
         shape = rng.choice([3, 30, 70, 300]), rng.choice([1, 20, 100]), rng.choice([1, 3])
-        requests += call(batcher, *shape, seed=number)
+        requests += call(core, *shape, seed=number)
         for _ in range(rng.choice([0, 1, 30])):
-            batcher.step()
-    assert steps_for(batcher, requests) < 4000
+            core.step()
+    assert steps_for(core, requests) < 4000
 
 
 def test_a_small_calls_own_step_computes_no_large_prompt_unless_the_last_was_such(model):
-    batcher = batcher_for(model)
-    call(batcher, 5000, 1)
+    core = batcher_for(model)
+    call(core, 5000, 1)
     for _ in range(4):
-        call(batcher, 7, 1)
-        batcher.step()
-    tokens = [sum(end - start for start, end in step) for step in batcher.executor.steps]
+        call(core, 7, 1)
+        core.step()
+    tokens = [sum(end - start for start, end in step) for step in core.executor.steps]
     assert tokens == [7, PREFILL, 7, PREFILL]
 
 
 def test_a_large_call_advances_through_a_flood_of_small_ones(model):
-    batcher = batcher_for(model, cache_tokens=4096)
+    core = batcher_for(model, cache_tokens=4096)
 
     def flood():
-        while batcher.scheduler.num_waiting < 64:
-            call(batcher, 30, random.choice([2, 3]), seed=random.random())
+        while core.scheduler.num_waiting < 64:
+            call(core, 30, random.choice([2, 3]), seed=random.random())
 
     random.seed(0)
-    steps_for(batcher, call(batcher, 1, 10), flood)
-    assert steps_for(batcher, call(batcher, 3500, 10), flood) < 3 * (3500 / (PREFILL / 2) + 10)
+    steps_for(core, call(core, 1, 10), flood)
+    assert steps_for(core, call(core, 3500, 10), flood) < 3 * (3500 / (PREFILL / 2) + 10)
 
 
 def test_a_step_deep_in_a_prompt_does_no_more_work_than_an_early_one(model):
-    batcher = batcher_for(model)
-    steps_for(batcher, call(batcher, 20_000, 4, n=32))
-    steps = batcher.executor.steps
+    core = batcher_for(model)
+    steps_for(core, call(core, 20_000, 4, n=32))
+    steps = core.executor.steps
     assert steps[0] == [(0, PREFILL)]
     assert max(sum((end - start + 4) * end for start, end in step) for step in steps) <= SCORES
     assert sum(end - start for step in steps for start, end in step) < 20_000 + 32 * 20  # shared
 
 
 def test_a_long_prompt_is_searched_for_over_many_steps(model, database):
-    batcher = batcher_for(model, database)
+    core = batcher_for(model, database)
     with mock.patch.object(database, "search_chunks", wraps=database.search_chunks) as search:
-        (long,) = call(batcher, 4000, 0)
-        assert steps_for(batcher, call(batcher, 9, 1)) == 1 < steps_for(batcher, [long])
+        (long,) = call(core, 4000, 0)
+        assert steps_for(core, call(core, 9, 1)) == 1 < steps_for(core, [long])
     assert len(long.take().sources) == 4000 // 8
     assert max(len(x.args[0]) for x in search.call_args_list) == 4 * PREFILL // 8
 
 
 @pytest.mark.parametrize("clients", [32, 64])
 def test_a_load_test_of_mixed_lengths_fills_every_seat(model, clients):
-    batcher, rng, requests = batcher_for(model), random.Random(0), []
+    core, rng, requests = batcher_for(model), random.Random(0), []
     wanted = 0
     for _ in range(600):
         requests = [request for request in requests if not request.is_finished]
         while len(requests) < clients:
             length, new = rng.randint(16, 128), rng.randint(16, 256)
-            requests += call(batcher, length, new, seed=rng.random())
+            requests += call(core, length, new, seed=rng.random())
             wanted += length + new
-        batcher.step()
-    steps = batcher.executor.steps
+        core.step()
+    steps = core.executor.steps
     assert sum(map(len, steps[20:])) > 0.99 * 32 * len(steps[20:])
-    assert batcher.scheduler.preemptions * 16 < 0.02 * wanted  # each may cost a block
+    assert core.scheduler.preemptions * 16 < 0.02 * wanted  # each may cost a block
 
 
 @pytest.mark.parametrize(("weights", "tokens"), [(10**6, 1024), (135 * 10**6, 256), (10**10, 64)])

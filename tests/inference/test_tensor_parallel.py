@@ -27,7 +27,7 @@ def test_an_engine_starts_and_stops_its_own_workers(database, text):
     model, prompts = model_for(database, **OPTIONS), [text[:n] for n in (0, 9, 30)]
     with Engine(model, database, 3, 7, 70, tensor_parallel=2) as engine:
         assert engine.generate(prompts, GREEDY) == Engine(model, database).generate(prompts, GREEDY)
-        processes = engine._batcher.executor._processes
+        processes = engine._core.executor._processes
     assert [process.poll() is None for process in processes] == [False, False]
     assert not dist.is_initialized()
     with pytest.raises(RetroError, match="have been stopped"):
@@ -38,7 +38,7 @@ def on_each_rank(model_settings, path, prompts, words):
     engine = Engine(lively_model(**model_settings, **OPTIONS), path, tensor_parallel=2)
     torch.manual_seed(int(os.environ["RANK"]))
     drawn = engine.generate(prompts, SamplingParams(max_new_tokens=9))
-    heads = engine._batcher.executor.runner.cache.keys_and_values.shape[-2]
+    heads = engine._core.executor.runner.cache.keys_and_values.shape[-2]
     return engine.generate(prompts, GREEDY), drawn, heads, run_command(*words).stdout
 
 

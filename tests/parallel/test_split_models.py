@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from benchmarks.memory import peak_bytes
 from retro import Engine, RetroConfig, RetroError, RetroModel, SamplingParams
 from retro.config import ParallelConfig
-from retro.model.loading import outline
+from retro.model.loading import meta_model
 from retro.ops.attention import AttentionParams
-from retro.parallel.collectives import all_sum, join_shards
+from retro.parallel.collectives import all_gather, raw_all_reduce
 from retro.parallel.gradients import complete_gradients, gradient_norm
 from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.parallel.layers import AttentionDropout
@@ -87,7 +87,7 @@ def compare(config, groups, folder):
     for output in (expected, actual):
         (output.loss + output.logits.square().mean()).backward()
     for parameter in split.parameters():
-        parameter.grad = all_sum(parameter.grad, groups.context)
+        parameter.grad = raw_all_reduce(parameter.grad, groups.context)
     complete_gradients(split, groups)
     wanted, found = ({name: x.grad for name, x in m.named_parameters()} for m in (whole, split))
     # Compared as shards, so that replicas must agree on every rank and padding must get zeros.
@@ -155,7 +155,7 @@ def check_attention_dropout(group):
     torch.manual_seed(0)
     dropout = AttentionDropout(AttentionParams(scale=1.0, dropout=0.5), group)
     draws = dropout(lambda x, params: F.dropout(x, params.dropout), torch.ones(64))
-    inside, after = (join_shards(x[None], group, 0) for x in (draws, torch.rand(64)))
+    inside, after = (all_gather(x[None], group, 0) for x in (draws, torch.rand(64)))
     assert not torch.equal(*inside)
     assert torch.equal(*after)
 
@@ -164,7 +164,7 @@ def bytes_to_build_a_shard():
     config = RetroConfig(vocab_size=512, hidden_size=512, num_layers=16)
     groups = Groups(tensor=Group(size=2), pipeline=Group(size=4, rank=1))
     build(small_config(num_layers=4), groups)  # which loads the code
-    whole = sum(parameter.nbytes for parameter in outline(config, Groups()).parameters())
+    whole = sum(parameter.nbytes for parameter in meta_model(config, Groups()).parameters())
     return peak_bytes(lambda: build(config, groups)) / whole
 
 

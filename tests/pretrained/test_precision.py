@@ -103,8 +103,10 @@ def test_generate_names_the_precision(saved):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_workers_are_told_the_same(saved, monkeypatch, dtype):
     setups = []
-    monkeypatch.setattr("retro.inference.executors.Workers._start", lambda _, x: setups.append(x))
-    monkeypatch.setattr("retro.inference.executors.Workers._replies", lambda _: None)
+    monkeypatch.setattr(
+        "retro.inference.executors.MultiprocExecutor._start", lambda _, x: setups.append(x)
+    )
+    monkeypatch.setattr("retro.inference.executors.MultiprocExecutor._replies", lambda _: None)
     with Engine(saved[dtype], tensor_parallel=2) as engine:
         assert engine.model.precision == ON_A_CPU[dtype]
         assert [x.dtype for x in setups] == 2 * [engine.model.embedding.weight.dtype]

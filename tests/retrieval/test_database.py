@@ -6,7 +6,7 @@ import pytest
 from retro import Database, RetroError
 from retro.config import DatabaseConfig
 from retro.corpus.corpus import Corpus, Document
-from retro.datasets.packed import Sequences
+from retro.datasets.packed import PackedDataset
 from retro.retrieval.build.prepare import prepare
 from retro.retrieval.index import lexical, postings
 from tests.helpers import documents, edit_json, files_in, small_config
@@ -109,7 +109,7 @@ def test_other_text_never_reads_its_own_copy_in_the_database(database, tmp_path)
 
 def test_sequences_hold_every_target_once(database):
     table = database.table("train")
-    sequences = Sequences(table, 24, small_config())
+    sequences = PackedDataset(table, 24, small_config())
     numbers = np.arange(len(sequences) + 1)
     batch = sequences.read(numbers)
     tokens = table.text.segments[0].tokens

@@ -15,7 +15,7 @@ from retro.corpus.corpus import Document
 from retro.retrieval.build.prepare import prepare
 from retro.retrieval.index import dense
 from retro.retrieval.index.embedder import Embedder
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from tests.helpers import documents, files_in, run_command
 from tests.retrieval.databases import documents_read_by, neighbors_by_name, prose, settings
 
@@ -170,7 +170,7 @@ def test_ranks_share_the_embedding(build, monkeypatch, tmp_path):
         return told[-1]
 
     with ThreadPoolExecutor(2) as pool:
-        teams = [Team(rank, 2, 1, barrier.wait, from_leader) for rank in range(2)]
+        teams = [BuildGroup(rank, 2, 1, barrier.wait, from_leader) for rank in range(2)]
         shared, _ = pool.map(lambda team: build(team=team, **options), teams)
     assert files_in(shared.path) == files_in(alone.path)
 

@@ -11,7 +11,7 @@ import httpx2 as httpx
 
 from benchmarks.load import metrics
 from retro.config.serving import ServerConfig
-from retro.inference.executors import open_batcher
+from retro.inference.executors import open_core
 from retro.server.server import Server, bind
 
 
@@ -19,7 +19,7 @@ from retro.server.server import Server, bind
 def serving(model, db=None, api_key=None, **settings):
     config = ServerConfig(port=0, **settings)
     with bind(config, api_key) as listener:
-        server = Server(open_batcher(model, db, config), config, listener, "my/model", api_key)
+        server = Server(open_core(model, db, config), config, listener, "my/model", api_key)
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         try:

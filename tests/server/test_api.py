@@ -10,7 +10,7 @@ import pytest
 from retro import Engine, SamplingParams
 from retro.config.serving import ServerConfig
 from retro.inference import runner
-from retro.inference.executors import open_batcher
+from retro.inference.executors import open_core
 from retro.server import replies, server
 from tests.helpers import AIDS, documents
 from tests.inference.engines import model_for
@@ -356,9 +356,7 @@ def test_an_engines_failure_is_not_spelt_out_to_clients(engine, monkeypatch):
     monkeypatch.setattr(runner, "sample", fail)
     config = ServerConfig(port=0)
     with server.bind(config) as listener, ThreadPoolExecutor() as pool:
-        running = server.Server(
-            open_batcher(engine.model, None, config), config, listener, "", None
-        )
+        running = server.Server(open_core(engine.model, None, config), config, listener, "", None)
         ended = pool.submit(running.run)
         with client_of(running.url) as http:
             reply = http.post("/v1/completions", json={"prompt": [5]})

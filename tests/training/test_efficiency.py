@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from retro import RetroModel
 from retro.config import DataConfig
-from retro.datasets.packed import Sequences
+from retro.datasets.packed import PackedDataset
 from retro.model import compiler
 from retro.model.flops import flops_per_token
 from retro.ops import backends
@@ -23,13 +23,13 @@ from tests.training.runs import assert_same_outcome, train
 def test_workers_make_the_batches_and_change_nothing(database, tmp_path, monkeypatch):
     overrides = "data.neighbor_dropout=0.3", "data.micro_batch_size=1", "data.sequence_length=256"
     train(database.path, tmp_path / "alone", *overrides)
-    threads, read = set(), Sequences.read
+    threads, read = set(), PackedDataset.read
 
     def read_and_note(*arguments):
         threads.add(threading.current_thread())
         return read(*arguments)
 
-    monkeypatch.setattr(Sequences, "read", read_and_note)
+    monkeypatch.setattr(PackedDataset, "read", read_and_note)
     train(database.path, tmp_path / "helped", *overrides, "data.num_workers=3")
     assert len(threads) > 2
     assert_same_outcome(tmp_path / "helped", tmp_path / "alone", tolerance=0)

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from retro.config import RetroConfig
-from retro.datasets.packed import Sequences
-from retro.parallel.sharding import shardings_of, stream_whole
+from retro.datasets.packed import PackedDataset
+from retro.parallel.sharding import gather_tensors, shardings_of
 from retro.training import RetroModule
 from tests.helpers import needs_two_gpus
 from tests.ranks import on_ranks
@@ -67,7 +67,7 @@ def train_and_observe(db, out, *overrides):
         seen["optimizer"] = optimizer
         if module.global_step == 0 and model.groups.is_first_copy:
             own = ((name, x.grad) for name, x in model.named_parameters())
-            if whole := dict(stream_whole(model, model.groups, own)):
+            if whole := dict(gather_tensors(model, model.groups, own)):
                 save_file(whole, out.with_suffix(".gradients"))
 
     with mock.patch.object(RetroModule, "on_before_optimizer_step", observe):
@@ -108,7 +108,7 @@ def assert_follows_one_process(run, alone):
 
 def test_the_batches_are_awkward_and_clipping_is_active(folder, database):
     config = RetroConfig(**database.model_settings())
-    batch = Sequences(database.table("train"), 64, config).read(np.arange(8))
+    batch = PackedDataset(database.table("train"), 64, config).read(np.arange(8))
     assert (batch["input_ids"] == config.pad_id).any()
     assert (batch["document_ids"][:, 0] != batch["document_ids"][:, -1]).any()
     assert [row["grad_norm"] > 0.05 for row in curve(folder / "alone")] == [True] * 5

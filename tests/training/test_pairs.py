@@ -9,7 +9,7 @@ import torch
 
 from retro import Engine, RetroError, RetroModel, SamplingParams
 from retro.corpus.pairs import Pair
-from retro.datasets.pairs import PairSequences
+from retro.datasets.pairs import PairDataset
 from retro.evaluation.answers import match_and_f1
 from retro.inference import runner
 from tests.helpers import AIDS, documents, lively_model, run_command, succeed
@@ -45,7 +45,7 @@ def start(database, tmp_path_factory):
 
 def losses_in_engine(model, database, pair, monkeypatch):
     """Of the completion and end-of-text, as the engine meets them one by one."""
-    tokens, _, _ = encoded = PairSequences([pair], model.config, None, database).encoded[0]
+    tokens, _, _ = encoded = PairDataset([pair], model.config, None, database).encoded[0]
     wanted, losses = tokens[encoded.prompt_length :].tolist(), []
     assert database.tokenizer.decode(wanted) == pair.completion
     assert wanted[-1] == model.config.eos_id

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from retro import RetroConfig
 from retro.config import DataConfig
-from retro.datasets.packed import Sequences
+from retro.datasets.packed import PackedDataset
 from retro.parallel.groups import Group
 from retro.training import metrics
 from retro.training.batches import TrainingBatches
@@ -21,7 +21,7 @@ from tests.training.runs import assert_same_outcome, curve, train, train_words
 
 
 def test_a_share_of_chunks_gets_random_neighbours_whatever_the_batch_size(database):
-    sequences = Sequences(database.table("train"), 64, RetroConfig(**database.model_settings()))
+    sequences = PackedDataset(database.table("train"), 64, RetroConfig(**database.model_settings()))
 
     def neighbors(share, size):
         config = DataConfig(global_batch_size=32, micro_batch_size=size, neighbor_dropout=share)

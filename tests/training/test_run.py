@@ -9,7 +9,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from retro import RetroModel
-from retro.model.weights import drawing
+from retro.model.weights import seeded_init
 from retro.storage import locked
 from retro.training import RetroModule
 from retro.training.metrics import read_metrics
@@ -193,7 +193,7 @@ def test_a_seed_gives_one_model_whichever_device_is_the_default():
     """Lightning makes a GPU the default while the model is built."""
 
     def build():
-        with drawing(3):
+        with seeded_init(3):
             return RetroModel(small_config()).state_dict()
 
     with torch.device("meta"):

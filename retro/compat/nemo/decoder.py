@@ -17,7 +17,7 @@ from retro.compat.nemo.steps import Call
 from retro.compat.nemo.view import require_shape
 from retro.errors import require
 from retro.model.layers import final_norm
-from retro.model.transformer import Block, Stack
+from retro.model.transformer import TransformerLayer, TransformerStack
 from retro.ops.attention import AttentionMetadata
 from retro.ops.masks import document_mask, number_documents
 from retro.ops.paged import on
@@ -50,7 +50,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
 
     def _build(self, joins_gate: bool) -> tuple[nn.Module, dict[str, str]]:
         config, groups = self.config, self.groups
-        layers = Stack(config, map(config.layer, range(config.num_layers)), groups)
+        layers = TransformerStack(config, map(config.layer, range(config.num_layers)), groups)
         norm = final_norm(config, config.hidden_size, self.post_process)
         names: dict[str, str] = {}
         for layer, kind in enumerate(self.layer_type):
@@ -169,10 +169,10 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
             cross_states = context.neighbors.cross_states(encoded)
         for kind, block in zip(self.layer_type, layers, strict=True):
             if kind is not _SECOND_HALF:
-                x, y = layers.run(Block.begin, block, x, context)
+                x, y = layers.run(TransformerLayer.begin, block, x, context)
             if kind is _FIRST_HALF:
                 return x.transpose(0, 1), y.transpose(0, 1)
-            x = layers.run(Block.finish, block, x, y, context, cross_states)
+            x = layers.run(TransformerLayer.finish, block, x, y, context, cross_states)
         return norm(x).transpose(0, 1).contiguous()
 
 

@@ -13,7 +13,7 @@ from retro.compat.nemo.view import View
 from retro.config import LayerSpec, RetroConfig
 from retro.errors import require
 from retro.model.layers import FeedForward
-from retro.model.transformer import Block
+from retro.model.transformer import TransformerLayer
 from retro.parallel.groups import Groups
 from retro.parallel.layers import ColumnLinear
 from retro.parallel.sharding import Sharding
@@ -61,7 +61,7 @@ class StackView(View, ABC):
         with torch.device("meta"):
             native, names = self._build(nemo.joins_gate)
             for block in native.modules():
-                if nemo.joins_gate and isinstance(block, Block):
+                if nemo.joins_gate and isinstance(block, TransformerLayer):
                     block.feed_forward = _JoinedFeedForward(self.config, block.spec, self.groups)
         self.show(native, names)
         self.initialize(init_method, output_layer_init_method)

@@ -12,11 +12,11 @@ from retro.retrieval.dedup.duplicates import Exclusions, joined, relate
 from retro.retrieval.dedup.minhash import group
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.retriever import Index
-from retro.retrieval.index.shard import Part, build_part
+from retro.retrieval.index.shard import IndexShard, build_shard
 from retro.retrieval.manifest import SPLITS, DocumentSet, Manifest, searched_sets
 from retro.retrieval.neighbors import IMPORTED, find_neighbors, write_table
 from retro.store.arrays import ABSENT, Array
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from retro.store.segments import (
     SEGMENT_BYTES,
     EncodedDocument,
@@ -42,7 +42,7 @@ class Builder:
     manifest: Manifest
     tokenizer: Tokenizer
     embedder: Embedder | None = None
-    team: Team = field(default_factory=Team)
+    team: BuildGroup = field(default_factory=BuildGroup)
     segment_bytes: int = SEGMENT_BYTES
     tag: str = ""  # tells an edit's names from those of another edit of the same revision
     _segments_named: int = 0
@@ -114,7 +114,9 @@ class Builder:
         self._segments_named += 1
         return self.folder / self.name("segments", f"{self._segments_named - 1:06d}")
 
-    def part(self, name: str, store: TokenStore, origins: Origins | None, is_added: bool) -> Part:
+    def part(
+        self, name: str, store: TokenStore, origins: Origins | None, is_added: bool
+    ) -> IndexShard:
         """Index `store`. What `is_added` is small, and so gets the faiss index for its size."""
 
         def known(chunks: Array) -> tuple[Array, Array]:
@@ -132,10 +134,10 @@ class Builder:
             DenseBuilder(store, self.embedder, factory, reuse, self.team).build(folder, passages)
 
         folder, retriever = self.folder / name, self.manifest.retriever
-        build_part(folder, store, retriever, self.team, build_vectors)
-        return Part(folder, store, retriever)
+        build_shard(folder, store, retriever, self.team, build_vectors)
+        return IndexShard(folder, store, retriever)
 
-    def index(self, store: TokenStore, parts: list[Part]) -> Index:
+    def index(self, store: TokenStore, parts: list[IndexShard]) -> Index:
         return Index(store, parts, self.manifest.retriever, self.embedder)
 
     def neighbors(

@@ -16,7 +16,7 @@ from retro.corpus.corpus import Corpus, Document
 from retro.errors import RetroError, require
 from retro.retrieval.build.builder import Builder
 from retro.retrieval.dedup import duplicates, minhash
-from retro.retrieval.index.shard import Part
+from retro.retrieval.index.shard import IndexShard
 from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
 from retro.retrieval.snapshot import Snapshot
 from retro.retrieval.verifying import require_sound, require_sound_manifest
@@ -248,7 +248,7 @@ class Edit:
         is_held_out |= np.isin(new, new[was_held_out]) & ~is_near_training
         return duplicates.side_by_side(new, order), is_held_out
 
-    def _extend(self, name: str, new: TokenStore) -> list[Part]:
+    def _extend(self, name: str, new: TokenStore) -> list[IndexShard]:
         """Append `new` to a set and index it. Returns the set's parts, of which the last has it."""
         found, index, store = self.sets[name], self.old.indexes[name], self.stores[name]
         parts, text = list(index.parts), new

@@ -38,7 +38,7 @@ from retro.storage import (
     sync,
 )
 from retro.store.arrays import Array, map_array, save_array
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from retro.store.segments import SEGMENT_BYTES
 from retro.store.spool import Spool, spooled
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer, train_tokenizer
@@ -55,7 +55,7 @@ _TOKENIZER_SAMPLE_BYTES = 1 << 24
 _FIRST_SETTINGS = ("vocab_size", "chunk_size", "validation_fraction")
 
 
-class Workplace:
+class StagingDir:
     """A folder that exists may be a mount point or in use, so it is filled and not replaced."""
 
     def __init__(self, out: Path) -> None:
@@ -128,11 +128,11 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     *,
     exclude: Iterable[Document] | None = None,
-    team: Team | None = None,
+    team: BuildGroup | None = None,
     segment_bytes: int = SEGMENT_BYTES,
 ) -> Database:
     """Build a database at `out`, or open the one that the same inputs have already built there."""
-    settings, team = settings or DatabaseConfig(), team or Team()
+    settings, team = settings or DatabaseConfig(), team or BuildGroup()
     build(documents, Path(out), settings, tokenizer, exclude, team, segment_bytes)
     return Database.open(out)
 
@@ -143,13 +143,13 @@ def build(
     settings: DatabaseConfig,
     tokenizer: Tokenizer | None,
     exclude: Iterable[Document] | None,
-    team: Team,
+    team: BuildGroup,
     segment_bytes: int = SEGMENT_BYTES,
 ) -> None:
     """Do this rank's share of `prepare`. Only the first reads `documents` and `exclude`."""
     # The others do not look, as what their hosts saw now would be stale later.
     place, is_built = team.from_leader(
-        (Workplace(out), DATABASE_FORMAT.is_in(out)) if team.leads else None
+        (StagingDir(out), DATABASE_FORMAT.is_in(out)) if team.leads else None
     )
     with ExitStack() as stack:
         inputs = None
@@ -186,7 +186,7 @@ def _inputs(
     return fingerprint(spool.fingerprint, tokenizer and tokenizer.fingerprint, chosen, *further)
 
 
-def _require_same(place: Workplace, inputs: str) -> None:
+def _require_same(place: StagingDir, inputs: str) -> None:
     require(
         Manifest.read(place.out).inputs == inputs,
         f"{place.out} was built from other text or settings, or edited since; choose another "
@@ -197,7 +197,7 @@ def _require_same(place: Workplace, inputs: str) -> None:
 
 
 def _begin(
-    place: Workplace,
+    place: StagingDir,
     documents: Iterable[Document],
     settings: DatabaseConfig,
     tokenizer: Tokenizer | None,
@@ -212,16 +212,16 @@ def _begin(
     # Another release may cut the work into other steps.
     place.begin(fingerprint(inputs, VERSION))
     if excluded is not None:
-        Team().once(place.folder / EXCLUDED, partial(save_array, array=excluded))
+        BuildGroup().once(place.folder / EXCLUDED, partial(save_array, array=excluded))
     return inputs
 
 
 def _build(
-    place: Workplace,
+    place: StagingDir,
     spool: Spool,
     settings: DatabaseConfig,
     tokenizer: Tokenizer | None,
-    team: Team,
+    team: BuildGroup,
     segment_bytes: int,
     inputs: str | None,
 ) -> Manifest:
@@ -251,7 +251,7 @@ def _build(
     return builder.finish(dict(zip(SPLITS, stores, strict=True)))
 
 
-def _embedder(folder: Path, settings: DatabaseConfig, team: Team) -> Embedder:
+def _embedder(folder: Path, settings: DatabaseConfig, team: BuildGroup) -> Embedder:
     from retro.retrieval.index.dense import new_proposer
 
     team.once(folder / EMBEDDER, partial(Embedder.write, settings=settings))

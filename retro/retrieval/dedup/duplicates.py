@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from retro.retrieval.dedup.minhash import SIGNATURE_BYTES, bands_of, group, signatures_of
-from retro.retrieval.index.kernels import Hidden
+from retro.retrieval.index.kernels import ExcludedRanges
 from retro.store.arrays import ABSENT, Array, batches
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from retro.store.spool import Spool, count_held_out
 from retro.store.token_store import TokenStore
 
@@ -20,7 +20,7 @@ _DOCUMENTS_PER_PASS = 1 << 16
 _FILTER_BITS = 24
 
 
-def sign(spool: Spool, path: Path, team: Team) -> Array:
+def sign(spool: Spool, path: Path, team: BuildGroup) -> Array:
     """Store the signatures of `spool`'s documents."""
 
     def compute(rows: slice) -> Array:
@@ -104,5 +104,5 @@ class Exclusions:
         ends = [labels[~follows].searchsorted(text_labels, side) for side in ("left", "right")]
         self._spans = 2 * np.stack(ends, axis=1)
 
-    def of(self, documents: Array) -> Hidden:
-        return Hidden(self._edges[:0], self._edges, self._spans[documents])
+    def of(self, documents: Array) -> ExcludedRanges:
+        return ExcludedRanges(self._edges[:0], self._edges, self._spans[documents])

@@ -14,11 +14,11 @@ import torch
 from retro.errors import RetroError, import_extra, one_line
 from retro.progress import progress
 from retro.retrieval.index.embedder import Embedder
-from retro.retrieval.index.kernels import Hidden, Ranking, offer
+from retro.retrieval.index.kernels import ExcludedRanges, Ranking, offer
 from retro.retrieval.index.postings import require_built_for
 from retro.storage import Format, replacing
 from retro.store.arrays import ABSENT, Array, batches, map_array, numbers_in, release
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from retro.store.token_store import TokenStore
 
 faiss = import_extra("faiss", "dense")
@@ -75,7 +75,9 @@ class DenseSearch:
     def __init__(self, rows: Array, similarity: str, passages: Array, first: int) -> None:
         self.rows, self.similarity, self.passages, self.first = rows, similarity, passages, first
 
-    def rank(self, queries: Array, k: int, hidden: Hidden, proposer: Any, effort: int) -> Ranking:
+    def rank(
+        self, queries: Array, k: int, hidden: ExcludedRanges, proposer: Any, effort: int
+    ) -> Ranking:
         """A query that is left short asks for more candidates, and at last reads every vector."""
         ranking, short = Ranking.empty(len(queries), k), np.arange(len(queries))
         count = max(effort, 2 * k)
@@ -92,7 +94,7 @@ class DenseSearch:
         return ranking
 
     def _rescore(
-        self, ranking: Ranking, queries: Array, hidden: Hidden, proposer: Any, width: int
+        self, ranking: Ranking, queries: Array, hidden: ExcludedRanges, proposer: Any, width: int
     ) -> None:
         _, proposed = proposer.search(queries.astype(np.float32), width)
         for rows in batches(len(queries), _VECTORS_AT_ONCE // width):
@@ -102,7 +104,7 @@ class DenseSearch:
             candidates = Ranking(chunks, scores, self.passages[local].astype(np.int64))
             offer(Ranking(*(x[rows] for x in ranking)), candidates, hidden.rows(rows))
 
-    def _scan(self, ranking: Ranking, queries: Array, hidden: Hidden) -> None:
+    def _scan(self, ranking: Ranking, queries: Array, hidden: ExcludedRanges) -> None:
         for rows in batches(len(self.rows), _VECTORS_AT_ONCE):
             chunks = numbers_in(rows) + self.first
             before, through = hidden.for_all.searchsorted(chunks[[0, -1]], side="right")
@@ -153,7 +155,7 @@ class DenseBuilder:
     embedder: Embedder
     factory: str | None  # None chooses by size
     known: KnownVectors | None
-    team: Team
+    team: BuildGroup
 
     def build(self, folder: Path, passages: Array) -> None:
         shape = self.store.num_chunks, self.embedder.width
@@ -221,7 +223,7 @@ class DenseBuilder:
         queries = search.rows[chunks] if symmetric else self._embed(chunks, "query")
         own = self.store.first_chunk[self.store.places(chunks)[:, :1] + [0, 1]].flatten()
         spans = 2 * np.arange(len(chunks))[:, None] + [0, 2]
-        hidden = Hidden(own[:0], own, spans)
+        hidden = ExcludedRanges(own[:0], own, spans)
         exact = search.rank(queries, 10, hidden, None, 0).scores
         for effort in _EFFORTS:
             set_effort(proposer, effort)

@@ -37,14 +37,14 @@ _compiled = compiled(_nrt=False)
 _inlined = numba.njit(inline="always")
 
 
-class Hidden(NamedTuple):
+class ExcludedRanges(NamedTuple):
     """Chunks that a search passes over, as ascending edges: a start, an end, a start, and so on."""
 
     for_all: Array
     own: Array
     spans: Array  # [queries, 2]: each query's part of `own`
 
-    def rows(self, queries: slice | Array) -> "Hidden":
+    def rows(self, queries: slice | Array) -> "ExcludedRanges":
         return self._replace(spans=self.spans[queries])
 
 
@@ -61,7 +61,7 @@ class Ranking(NamedTuple):
         return cls(np.full(shape, ABSENT), np.full(shape, -np.inf), np.full(shape, ABSENT))
 
 
-class Room(NamedTuple):
+class Scratch(NamedTuple):
     """Space for scoring one query, which stays in the processor's cache."""
 
     runs: Array  # [runs, 3]: the start, stop and weight of the postings that it reads
@@ -72,7 +72,7 @@ class Room(NamedTuple):
     used: Array  # its slots
 
     @classmethod
-    def for_postings(cls, most: int) -> "Room":
+    def for_postings(cls, most: int) -> "Scratch":
         bounds, picked, used = (np.empty(most + 1, x) for x in (np.int32, np.uint32, np.uint32))
         slots = 2 << (most - 1).bit_length()
         shared_sums, sums = np.zeros(slots, np.int32), np.zeros(slots, np.int64)
@@ -115,7 +115,7 @@ def _stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int
 
 
 @_inlined
-def _hides(hidden: Hidden, query: int, chunk: int) -> tuple[bool, int]:
+def _hides(hidden: ExcludedRanges, query: int, chunk: int) -> tuple[bool, int]:
     """Whether `chunk` is hidden, and a chunk up to which the same holds."""
     from_all, end = _stretch(hidden.for_all, 0, len(hidden.for_all), chunk)
     if from_all:
@@ -127,7 +127,13 @@ def _hides(hidden: Hidden, query: int, chunk: int) -> tuple[bool, int]:
 
 @_inlined
 def _visible_run(
-    postings: Array, first: int, start: int, stop: int, most: int, hidden: Hidden, query: int
+    postings: Array,
+    first: int,
+    start: int,
+    stop: int,
+    most: int,
+    hidden: ExcludedRanges,
+    query: int,
 ) -> tuple[int, int]:
     """The first run of up to `most` of `postings[start:stop]`, which count from chunk `first`."""
     while start < stop:
@@ -161,7 +167,7 @@ def _insert(ranking: Ranking, query: int, chunk: int, score: float, passage: int
 
 
 @_compiled
-def offer(ranking: Ranking, candidates: Ranking, hidden: Hidden) -> None:
+def offer(ranking: Ranking, candidates: Ranking, hidden: ExcludedRanges) -> None:
     """Enter `candidates` [queries, any number], which need be in no order, into `ranking`."""
     last = ranking.chunks.shape[1] - 1
     for query in range(len(candidates.chunks)):
@@ -192,7 +198,7 @@ def find_terms(
 
 @_compiled
 def count_visible(
-    spans: Array, postings: Array, first: int, hidden: Hidden, most: int, counts: Array
+    spans: Array, postings: Array, first: int, hidden: ExcludedRanges, most: int, counts: Array
 ) -> None:
     """Add each span's visible postings to `counts` [queries, terms], until those reach `most`."""
     for query in range(spans.shape[0]):
@@ -221,7 +227,7 @@ def _add(sums: Array, used: Array, count: int, chunk: int, weight: int) -> int:
 
 
 @_compiled
-def _set_bounds(room: Room, runs: int, postings: Array) -> tuple[int, int]:
+def _set_bounds(room: Scratch, runs: int, postings: Array) -> tuple[int, int]:
     """By sums that need no probing. Returns how many there are, and the highest."""
     bounds, shared_sums = room.bounds, room.shared_sums
     mask, count, highest = np.uint64(len(shared_sums) - 1), np.uint64(0), np.int32(0)
@@ -256,7 +262,7 @@ def _floor_for(bounds: Array, count: int, highest: int, wanted: int) -> int:
 def _rank_between(
     ranking: Ranking,
     query: int,
-    room: Room,
+    room: Scratch,
     runs: int,
     low: int,
     high: int,
@@ -291,10 +297,10 @@ def rank_postings(
     postings: Array,
     passages: Array,
     first: int,
-    hidden: Hidden,
+    hidden: ExcludedRanges,
     limits: Array,
     weights: Array,
-    room: Room,
+    room: Scratch,
 ) -> None:
     """Give each term's weight to its first `limits` visible chunks, and use those limits up.
 

@@ -9,15 +9,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from retro.retrieval.index.kernels import (
-    Hidden,
+    ExcludedRanges,
     Ranking,
-    Room,
+    Scratch,
     count_visible,
     find_terms,
     rank_postings,
 )
 from retro.retrieval.index.postings import ORDERS, hash_terms
-from retro.retrieval.index.shard import Part
+from retro.retrieval.index.shard import IndexShard
 from retro.store.arrays import Array
 
 # A query reads its rarest terms' postings, up to a budget that bounds its time. Terms are as much
@@ -28,10 +28,10 @@ _SCORE_UNIT = 256
 
 
 def search_terms(
-    parts: Sequence[tuple[int, Part]],
+    parts: Sequence[tuple[int, IndexShard]],
     queries: Array,
     k: int,
-    hidden: Hidden,
+    hidden: ExcludedRanges,
     num_chunks: int,
     continuing: bool,
 ) -> Ranking:
@@ -53,7 +53,7 @@ def search_terms(
     rarity = np.log1p(num_chunks / np.maximum(counts, 1))
     weights = np.ceil(rarity * emphasis * _SCORE_UNIT).astype(np.int64)
 
-    ranking, room = Ranking.empty(len(queries), k), Room.for_postings(budget)
+    ranking, room = Ranking.empty(len(queries), k), Scratch.for_postings(budget)
     for (first, part), spans in zip(parts, found, strict=True):
         postings, passages = part.postings.postings, part.passages
         rank_postings(ranking, spans, postings, passages, first, hidden, limits, weights, room)

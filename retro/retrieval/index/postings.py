@@ -11,7 +11,7 @@ from retro.progress import progress
 from retro.retrieval.index.kernels import compiled
 from retro.storage import Format
 from retro.store.arrays import ABSENT, Array, appending, batches, map_array, numbers_in, release
-from retro.store.build_group import Team, in_threads
+from retro.store.build_group import BuildGroup, in_threads
 from retro.store.token_store import TokenStore
 
 ORDERS = np.array([1, 2, 4])
@@ -94,7 +94,7 @@ class Postings:
         self.bucket_shift = TERM_BITS - (len(self.buckets) - 1).bit_length() + 1
 
 
-def build_postings(folder: Path, store: TokenStore, team: Team) -> None:
+def build_postings(folder: Path, store: TokenStore, team: BuildGroup) -> None:
     """Sort runs of (term, chunk) pairs, and merge those one range of hashes at a time."""
     runs = batches(store.num_chunks, TOKENS_PER_RUN // store.chunk_size)
 

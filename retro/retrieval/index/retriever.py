@@ -7,9 +7,9 @@ import numpy as np
 
 from retro.config.database import Retriever
 from retro.retrieval.index.embedder import Embedder
-from retro.retrieval.index.kernels import Hidden, Ranking, offer
+from retro.retrieval.index.kernels import ExcludedRanges, Ranking, offer
 from retro.retrieval.index.lexical import search_terms
-from retro.retrieval.index.shard import Part
+from retro.retrieval.index.shard import IndexShard
 from retro.store.arrays import ABSENT, Array
 from retro.store.token_store import TokenStore
 
@@ -25,7 +25,7 @@ class Index:
     def __init__(
         self,
         store: TokenStore,
-        parts: Sequence[Part],
+        parts: Sequence[IndexShard],
         retriever: Retriever,
         embedder: Embedder | None,
     ) -> None:
@@ -50,7 +50,7 @@ class Index:
         k: int,
         *,
         vectors: Array | None = None,
-        excluded: Hidden | None = None,
+        excluded: ExcludedRanges | None = None,
         prefixes: tuple[str, ...] | None = None,
         continuing: bool = True,
     ) -> tuple[Array, Array]:
@@ -61,7 +61,7 @@ class Index:
         only the documents whose ids start so.
         """
         for_all = self._hidden_edges(prefixes)
-        nothing = Hidden(for_all, for_all[:0], np.zeros((len(queries), 2), np.int64))
+        nothing = ExcludedRanges(for_all, for_all[:0], np.zeros((len(queries), 2), np.int64))
         hidden = excluded._replace(for_all=for_all) if excluded else nothing
         depth = max(k, _FUSED_DEPTH) if self.retriever == "hybrid" else k
         found = []
@@ -77,7 +77,7 @@ class Index:
         ranking.chunks[(queries == ABSENT).all(axis=1)] = ABSENT
         return self.store.stored.places(ranking.chunks), ranking.scores
 
-    def _search_vectors(self, queries: Array, k: int, hidden: Hidden) -> Ranking:
+    def _search_vectors(self, queries: Array, k: int, hidden: ExcludedRanges) -> Ranking:
         from retro.retrieval.index.dense import DenseSearch
 
         ranking = Ranking.empty(len(queries), k)
@@ -107,7 +107,7 @@ def _hidden_edges(store: TokenStore, prefixes: tuple[str, ...] | None) -> Array:
     return store.stored.first_chunk[changes]
 
 
-def _fuse(first: Ranking, second: Ranking, k: int, hidden: Hidden) -> Ranking:
+def _fuse(first: Ranking, second: Ranking, k: int, hidden: ExcludedRanges) -> Ranking:
     """Reciprocal rank fusion. A passage in both rankings has the sum of its two scores."""
     by_rank = 1 / (_RANK_OFFSET + np.arange(1, first.chunks.shape[1] + 1))
     bonus = (first.passages[:, :, None] == second.passages[:, None, :]) @ by_rank

@@ -10,7 +10,7 @@ import numpy as np
 from retro.config.database import Retriever
 from retro.retrieval.index.postings import LEXICAL_FORMAT, Postings, build_postings
 from retro.store.arrays import Array, map_array
-from retro.store.build_group import Team
+from retro.store.build_group import BuildGroup
 from retro.store.token_store import TokenStore
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _PASSAGES = "passages.npy"
 _TOKENS_PER_STEP = 1 << 19
 
 
-class Part:
+class IndexShard:
     """Its chunks are numbered as in `store`, which has no removed documents."""
 
     postings: Postings
@@ -38,11 +38,11 @@ class Part:
             self.passages = map_array(folder / _PASSAGES)  # a hash of each chunk and the next
 
 
-def build_part(
+def build_shard(
     folder: Path,
     store: TokenStore,
     retriever: Retriever,
-    team: Team,
+    team: BuildGroup,
     build_vectors: Callable[[Path, Array], None],
 ) -> None:
     """`build_vectors` is given its folder, and the hashes of the passages."""

@@ -9,7 +9,7 @@ from retro import RetroError
 from retro.cli.process import keep_freed_memory
 from retro.compat import nemo
 from retro.compat.nemo import LayerType, distributed
-from retro.parallel.collectives import join_shards
+from retro.parallel.collectives import all_gather
 from tests.helpers import ROOT, gather_state, gradients, run_python
 from tests.nemo_cases import (
     AT_HAND,
@@ -133,7 +133,7 @@ def compare_case(case):
         actual = gather_state(model, gradients(loss[case.compare].mean(), model).items())
         assert_near({name: actual[name] for name in case.gradients}, case.gradients)
     model.parallel_output = True
-    case.assert_matches("output.logits", join_shards(model(**case.call), group))
+    case.assert_matches("output.logits", all_gather(model(**case.call), group))
 
 
 def compare_joined_gate():
@@ -180,7 +180,7 @@ def train_and_resume(folder):
         fit(1, "clipped", gradient_clip_val=1)
     whole = fit(2, "whole")
     replicas = whole.encoder.model.final_layernorm.weight[None]
-    assert torch.equal(*join_shards(replicas, whole.groups.tensor, 0))
+    assert torch.equal(*all_gather(replicas, whole.groups.tensor, 0))
     fit(1, "cut")
     for name, path in (("other", folder / "cut/mp_rank_00/last.ckpt"), ("cut", "last")):
         assert_near(fit(2, name, path).state_dict(), whole.state_dict())
