@@ -21,7 +21,11 @@ _OUT_OF_MEMORY = (
 
 
 class RetroError(ValueError):
-    """Bad input. The message is one line that names the file or option, and the remedy."""
+    """Bad input. The message is one line that names the cause and the remedy.
+
+    A message puts Python in backticks: `out`, `replace=True`, `retro.prepare` or a whole call. The
+    command line shows its own spelling in their place, such as --out.
+    """
 
     def __str__(self) -> str:
         return escaped_line(super().__str__())

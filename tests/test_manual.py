@@ -13,7 +13,7 @@ import pytest
 
 from examples import compare
 from retro import Database, RetroConfig, SamplingParams
-from retro.cli.parser import parse
+from retro.cli.parser import make_parser
 from retro.compat import colossalai, nemo, neox
 from tests.helpers import ROOT, SMALL_RUN, run_command, run_python
 from tests.server.servers import serving
@@ -73,7 +73,7 @@ def run_page(corpus, llama, tmp_path, monkeypatch):
             elif words[0] == "train":
                 words += SHORT
             if words[0] == "serve":  # run below
-                assert parse(words).handler
+                assert make_parser().parse_args(words).handler
             elif words[0] != "quickstart":  # run above
                 result = run_command(*words)
                 assert result.status == 0, result.stderr
@@ -114,7 +114,7 @@ def test_the_serving_page_runs(trained, database, tmp_path, monkeypatch, capsys)
     (tmp_path / "db").symlink_to(database.path)
     monkeypatch.chdir(tmp_path)
     (command,), (client, engine) = blocks("sh", page), blocks("python", page)
-    arguments = parse(shlex.split(command)[1:])
+    arguments = make_parser().parse_args(shlex.split(command)[1:])
     with serving(arguments.model, arguments.db) as url:
         exec(client.replace("http://127.0.0.1:8000", url), {})
     assert ".txt" in capsys.readouterr().out
@@ -156,7 +156,7 @@ def test_the_nemo_page_runs_and_names_every_import(capsys):
     assert "[2, 128]" in capsys.readouterr().out
     assert [name for name in nemo.__all__ if f"`{name}`" not in page] == []
     for line in filter(None, "".join(blocks("sh", page)).splitlines()):
-        assert parse(shlex.split(line, comments=True)[1:]).handler
+        assert make_parser().parse_args(shlex.split(line, comments=True)[1:]).handler
 
 
 def test_the_kernels_page_runs_and_names_every_import():

@@ -41,7 +41,7 @@ def open_run(run: RunFolder, open_base: Opener) -> StoredModel:
     require(
         run.model.is_dir(),
         f"the run {run.path} has no {'sound ' if damage else ''}checkpoint yet; wait for one, or "
-        "repeat its retro train command",
+        "repeat its `retro.train` command",
     )
     return ModelFolder.open(run.model)
 

@@ -20,7 +20,7 @@ MODEL_FORMAT = Format(
     "model",
     "config.json",
     2,
-    made_by="retro train",
+    made_by="`retro.train`",
     oldest=2,
     upgrade="with commit 2c2df69, load it with from_pretrained and call save_pretrained",
 )

@@ -16,7 +16,7 @@ Presets = dict[str, str]  # the text of each file, by its name within `conf/`
 
 _TENSORBOARD = "pytorch_lightning.loggers.TensorBoardLogger"  # the only class that a preset names
 
-RUN_FORMAT = Format("run", "run.json", 2, made_by="retro train")
+RUN_FORMAT = Format("run", "run.json", 2, made_by="`retro.train`")
 
 
 def read_presets(folder: Path) -> Presets:
@@ -54,7 +54,7 @@ class RunRecord:
     database: dict[str, Any] | None = None  # the fields of a `DatabaseState`
     database_revision: str | None = None  # the fingerprint of one revision, in place of `database`
     model: dict[str, Any] | None = None  # the config of the model that the run will write
-    init: str | None = None  # `--init` as it was given
+    init: str | None = None  # `init` as it was given
     frozen_base: dict[str, str] | None = None  # its `name` and `fingerprint`
     model_step: int | None = None  # at which `model/` was written
     presets: Presets | None = None  # that its settings are composed from
@@ -85,12 +85,12 @@ class RunFolder:
 
     @property
     def text(self) -> Path:
-        """The text of `--data`, with its neighbours."""
+        """The text of `data`, with its neighbours."""
         return self.path / "text"
 
     @property
     def init(self) -> Path:
-        """A copy of `--init`, if that was another run's weights, which it may yet replace."""
+        """A copy of `init`, if that was another run's weights, which it may yet replace."""
         return self.path / "init"
 
     @property

@@ -37,7 +37,7 @@ CHECKPOINT_FORMAT = Format(
     "checkpoint",
     "checkpoint.json",
     3,
-    made_by="retro train",
+    made_by="`retro.train`",
     oldest=2,
     upgrade="train it one more step with commit 2c2df69",
 )

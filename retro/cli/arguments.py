@@ -50,6 +50,14 @@ class Parser(argparse.ArgumentParser):
             rest = [word for word in rest if _is_flag(word)]
         return namespace, rest
 
+    def flags(self) -> set[str]:
+        """Return the options of this parser, and of all the commands below it."""
+        found = set(self._option_string_actions)
+        for action in self._actions:
+            if isinstance(action, argparse._SubParsersAction):
+                found.update(*(command.flags() for command in action.choices.values()))
+        return found
+
     def _takes_value(self, flag: str) -> bool:
         return flag in self._option_string_actions and self._option_string_actions[flag].nargs != 0
 

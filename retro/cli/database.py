@@ -52,7 +52,7 @@ def _excluded(arguments: Namespace) -> Iterator[Document]:
         for path in arguments.exclude:
             yield from Corpus((path,), **options, shares_options=True)
     except RetroError as error:
-        raise RetroError(str(error).replace("--text-field", "--exclude-field")) from error
+        raise RetroError(str(error).replace("`text_field`", "`exclude_field`")) from error
 
 
 def prepare(arguments: Namespace) -> None:

@@ -33,7 +33,7 @@ from retro.storage import scratch_folder
 
 def run(arguments: Namespace) -> None:
     if arguments.report:
-        require_room_for_report(arguments.report, "--report")
+        require_room_for_report(arguments.report, "`report`")
     database = Database.open(arguments.db).pinned() if arguments.db else None
     corpus = corpus_of(arguments.data, arguments)
     pairs = read_pairs(corpus)

@@ -5,8 +5,8 @@ import os
 import re
 import sys
 
-from retro.cli.output import log_to_stderr
-from retro.cli.parser import parse
+from retro.cli.output import in_command_words, log_to_stderr
+from retro.cli.parser import make_parser
 from retro.cli.process import end_with_launcher, forget_lone_rank, importing
 from retro.errors import RetroError, is_out_of_memory, one_line, require_supported_system
 from retro.terminal import escaped_line
@@ -18,7 +18,7 @@ _LOST_RANK = re.compile("Connection (closed|reset) by peer|remote process exited
 def main() -> None:
     log_to_stderr()
     try:
-        arguments = parse(sys.argv[1:])
+        arguments = make_parser().parse_args(sys.argv[1:])
         require_supported_system()
         end_with_launcher()
         forget_lone_rank()
@@ -34,7 +34,7 @@ def main() -> None:
     except Exception as error:
         if not (message := _explained(error)):
             raise
-        print("retro: error:", escaped_line(message), file=sys.stderr)
+        print("retro: error:", escaped_line(in_command_words(message)), file=sys.stderr)
         sys.exit(2)
 
 

@@ -29,7 +29,7 @@ def is_override(word: str) -> bool:
     return bool(_OVERRIDE.match(word)) and not os.path.exists(word)
 
 
-def parse(words: list[str]) -> argparse.Namespace:
+def make_parser() -> Parser:
     parser = Parser(prog="retro", description="Language models that read a text database.")
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -48,7 +48,7 @@ def parse(words: list[str]) -> argparse.Namespace:
     )
     for add in adders:
         add(commands)
-    return parser.parse_args(words)
+    return parser
 
 
 def _quickstart(commands: Any) -> None:

@@ -94,8 +94,8 @@ def run(arguments: Namespace) -> None:
 
 
 def _require_room(out: Path) -> None:
-    require_room_for_report(out / "report.html", "--out")
-    require_replaceable(out / REPORT_FORMAT.manifest, REPORT_FORMAT.signature, "--out")
+    require_room_for_report(out / "report.html", "`out`")
+    require_replaceable(out / REPORT_FORMAT.manifest, REPORT_FORMAT.signature, "`out`")
     for name in _RUNS:
         RUN_FORMAT.require_room(out / name)
 

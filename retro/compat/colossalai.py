@@ -46,6 +46,8 @@ _HARMLESS = {
     "use_cache",
 }
 
+__all__ = ["PagedAttention", "ShardConfig", "TPInferEngine", "convert_kvcache", "copy_to_cache"]
+
 
 def copy_to_cache(
     source: Tensor, cache: Tensor, lengths: Tensor, block_tables: Tensor, type: str = "prefill"

@@ -18,8 +18,6 @@ NearDuplicates = Literal["apart", "ignore"]
 
 @dataclass(frozen=True, kw_only=True)
 class DatabaseConfig(Settings):
-    prefix = "--"
-
     vocab_size: int = 4096  # of a tokenizer trained on the corpus
     chunk_size: int = 16
     validation_fraction: float = 0.05  # of the documents
@@ -44,5 +42,6 @@ class DatabaseConfig(Settings):
         for name in _FOR_DENSE_SEARCH:
             require(
                 getattr(self, name) is None or self.retriever != "lexical",
-                f"{self._option(name)} is for dense search; add --retriever dense or hybrid",
+                f"{self._option(name)} is for dense search; add `retriever='dense'` or "
+                "`retriever='hybrid'`",
             )

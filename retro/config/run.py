@@ -224,7 +224,7 @@ class RunConfig:
         for name in sorted(model.keys() & stored.keys() - free):
             require(
                 merged[name] == stored[name],
-                f"model.{name} is {model[name]!r}, and the --init model has {stored[name]!r}; "
+                f"model.{name} is {model[name]!r}, and the `init` model has {stored[name]!r}; "
                 "leave it out, and any model= preset",
             )
         if data.get("sequence_length") is None:

@@ -25,8 +25,6 @@ class EngineConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig(EngineConfig):
-    prefix = "--"
-
     host: str = "127.0.0.1"
     port: int = 8000
     public: bool = False  # whether other machines may be served without a key

@@ -44,7 +44,7 @@ class Settings:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in items}
 
     def _option(self, name: str) -> str:
-        return self.prefix + (name.replace("_", "-") if self.prefix == "--" else name)
+        return self.prefix + name if self.prefix else f"`{name}`"
 
     def _error(self, name: str, expected: str) -> RetroError:
         return RetroError(f"{self._option(name)} is {getattr(self, name)!r}; it must be {expected}")

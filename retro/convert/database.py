@@ -78,24 +78,24 @@ def convert_data(
 
 
 def _open_maps(paths: Sequence[Path], files: list[TokenFile]) -> NeighborMaps:
-    require(len(files) == 2, "--neighbors maps the chunks of a training set; give --train-data too")
+    require(len(files) == 2, "`neighbors` maps the chunks of a training set; give `train_data` too")
     source, text = files
     require(
         source.has_continuations and text.chunk_size,
-        f"--neighbors joins a NeMo training set to a retrieval database, and "
+        f"`neighbors` joins a NeMo training set to a retrieval database, and "
         f"{text.prefix if source.has_continuations else source.prefix} is not the one expected; "
-        "give the database as SOURCE and the other as --train-data",
+        "give the database as SOURCE and the other as `train_data`",
     )
     return NeighborMaps(paths, text, source)
 
 
 def _chunk_size(files: list[TokenFile], given: int | None) -> int:
-    sizes = {str(file.prefix): file.chunk_size for file in files} | {"--chunk-size": given}
+    sizes = {str(file.prefix): file.chunk_size for file in files} | {"`chunk_size`": given}
     known = {name: size for name, size in sizes.items() if size is not None}
     require(
         len(set(known.values())) <= 1,
         f"the chunk sizes differ ({', '.join(f'{n}: {size}' for n, size in known.items())}); give "
-        "data sets of one size, and no --chunk-size",
+        "data sets of one size, and no `chunk_size`",
     )
     return next(iter(known.values()), DatabaseConfig.chunk_size)
 
@@ -105,7 +105,7 @@ def _tokenizer(vocabulary: Vocabulary, files: list[TokenFile], pad_id: int | Non
     if tokenizer := vocabulary.tokenizer:
         require(
             vocabulary.size in (None, tokenizer.vocab_size),
-            f"--vocab-size is {vocabulary.size}, and the tokenizer has {tokenizer.vocab_size} ids; "
+            f"`vocab_size` is {vocabulary.size}, and the tokenizer has {tokenizer.vocab_size} ids; "
             "give only the tokenizer",
         )
         require(
@@ -113,7 +113,7 @@ def _tokenizer(vocabulary: Vocabulary, files: list[TokenFile], pad_id: int | Non
             or pad_id is None
             or tokenizer.pad_id in (pad_id, NO_PAD_ID),
             f"{files[0].prefix} is padded with {pad_id}, and the tokenizer pads with "
-            f"{tokenizer.pad_id}; give the tokenizer that it was made with, or --pad-id {pad_id}",
+            f"{tokenizer.pad_id}; give the tokenizer that it was made with, or `pad_id={pad_id}`",
         )
         return tokenizer.with_ids(vocabulary.eos_id, vocabulary.pad_id)
     size = vocabulary.size

@@ -21,7 +21,7 @@ def convert_hugging_face(
     if tokenizer:
         require(
             tokenizer.vocab_size <= stored.config.vocab_size,
-            f"--tokenizer has {tokenizer.vocab_size} ids, and {source} only "
+            f"`tokenizer` has {tokenizer.vocab_size} ids, and {source} only "
             f"{stored.config.vocab_size}; give the one that it was trained with",
         )
         config = with_tokenizer(stored.config, tokenizer)

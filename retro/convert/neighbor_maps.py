@@ -26,7 +26,7 @@ class NeighborMap:
         index = IndexFile(path)
         require(
             index.magic == MAP_MAGIC,
-            f"{path} has the wrong magic number; give --neighbors NeMo's neighbour maps (KNNRETM)",
+            f"{path} has the wrong magic number; give `neighbors` NeMo's neighbour maps (KNNRETM)",
         )
         width, count, first = index.header("<QQQQ")
         index.check(width and count, "it lists no neighbours")
@@ -53,7 +53,7 @@ class NeighborMaps:
             require(
                 shard.end <= len(text.chunk_pointers),
                 f"{shard.path} points past its data: it has rows up to chunk {shard.end - 1}, and "
-                f"{text.prefix} has {len(text.chunk_pointers)} chunks; check --train-data",
+                f"{text.prefix} has {len(text.chunk_pointers)} chunks; check `train_data`",
             )
             require(
                 (highest := shard.rows.max()) < len(source.chunk_pointers),

@@ -61,9 +61,9 @@ def _warn_of_doubts(
             tokenizer.vocab_size,
         )
     if config.eos_id == NO_EOS_ID:
-        log.warning("Without --eos-id or --tokenizer, no token ends a document as it did in NeMo")
+        log.warning("Without `eos_id` or `tokenizer`, no token ends a document as it did in NeMo")
     if config.pad_id == NO_PAD_ID:
-        log.warning("Without --pad-id, the id for padding is %d", NO_PAD_ID)
+        log.warning("Without `pad_id`, the id for padding is %d", NO_PAD_ID)
 
 
 @contextmanager
@@ -108,15 +108,15 @@ def _options(values: dict[str, Any]) -> NemoOptions:
 def _tokenizer(archive: Archive, section: dict[str, Any], given: Vocabulary) -> Tokenizer | None:
     tokenizer = given.tokenizer or archived_tokenizer(archive, section)
     if tokenizer is None:
-        example = "--tokenizer openai-community/gpt2" if is_gpt2(section) else "--tokenizer"
+        example = "`tokenizer='openai-community/gpt2'`" if is_gpt2(section) else "`tokenizer`"
         require(
             not section or given.eos_id is not None,
             f"{archive.path} names the tokenizer {section.get('type') or section.get('library')} "
-            f"but holds no files of it that can be read; give {example}, or --eos-id and --pad-id",
+            f"but holds no files of it that can be read; give {example}, or `eos_id` and `pad_id`",
         )
         return None
     tokenizer = tokenizer.with_ids(given.eos_id, given.pad_id)
-    require(tokenizer.eos_id >= 0, "the tokenizer has no end-of-text token; give --eos-id")
+    require(tokenizer.eos_id >= 0, "the tokenizer has no end-of-text token; give `eos_id`")
     return tokenizer
 
 
@@ -151,7 +151,7 @@ def _config(
     size = sum(len(table) for table in tables if table is not None)
     require(
         given.size in (None, size),
-        f"the vocabulary has {size} ids, not --vocab-size {given.size}; leave that out",
+        f"the vocabulary has {size} ids, not `vocab_size={given.size}`; leave that out",
     )
     eos_id = NO_EOS_ID if given.eos_id is None else given.eos_id
     pad_id = NO_PAD_ID if given.pad_id is None else given.pad_id
@@ -159,13 +159,13 @@ def _config(
         require(
             tokenizer.vocab_size <= size,
             f"the vocabulary has {size} ids, and the tokenizer {tokenizer.vocab_size}; give the "
-            "--tokenizer that the model was trained with",
+            "`tokenizer` that the model was trained with",
         )
         eos_id = tokenizer.eos_id
         if given.pad_id is None:  # NeMo adds a pad token to a tokenizer that has none
             is_added = tokenizer.pad_id == NO_PAD_ID and tokenizer.vocab_size < size
             pad_id = tokenizer.vocab_size if is_added else tokenizer.pad_id
-    require(eos_id < size, f"the vocabulary has {size} ids; give an --eos-id below that")
+    require(eos_id < size, f"the vocabulary has {size} ids; give an `eos_id` below that")
     others = {
         "vocab_size": size,
         "eos_id": eos_id,
@@ -197,7 +197,7 @@ def archived_tokenizer(archive: Archive, section: Mapping[str, Any]) -> Tokenize
     except Exception as error:  # the two libraries' parsers share no base class
         raise RetroError(
             f"the tokenizer in {archive.path} cannot be read ({one_line(error)}); give it with "
-            "--tokenizer"
+            "`tokenizer`"
         ) from error
     return None
 

@@ -72,7 +72,7 @@ class TokenFile:
         prefix = _prefix_of(name)
         index = IndexFile(Path(f"{prefix}.idx"))
         require(
-            index.magic != MAP_MAGIC, f"{index.path} is a neighbour map; give it to --neighbors"
+            index.magic != MAP_MAGIC, f"{index.path} is a neighbour map; give it to `neighbors`"
         )
         require(
             index.magic in (RETRIEVAL_MAGIC, MEGATRON_MAGIC),
@@ -181,11 +181,11 @@ def padding_of(file: TokenFile, given: int | None) -> int:
     last = np.unique(file.last_tokens())
     require(
         given is not None or len(last) == 1,
-        f"the documents of {file.prefix} end with different tokens; give --pad-id",
+        f"the documents of {file.prefix} end with different tokens; give `pad_id`",
     )
     require(
         given is None or given in last,
-        f"--pad-id is {given}, but {file.prefix} is padded with {last[0]:.0f}; give that",
+        f"`pad_id` is {given}, but {file.prefix} is padded with {last[0]:.0f}; give that",
     )
     return int(last[0]) if given is None else given
 
@@ -238,8 +238,8 @@ class Documents:
             if not is_valid.all():
                 raise RetroError(
                     f"document {number} of {prefix} has the id {tokens[is_valid.argmin()]}, "
-                    f"outside the vocabulary of {tokenizer.vocab_size}; give the --tokenizer or "
-                    "--vocab-size that it was made with"
+                    f"outside the vocabulary of {tokenizer.vocab_size}; give the `tokenizer` or "
+                    "`vocab_size` that it was made with"
                 )
             tokens = tokens.astype(token_type(tokenizer))
             # The digest lets the same document be known when it is later given as text.

@@ -16,9 +16,9 @@ class Vocabulary:
 
     def __post_init__(self) -> None:
         for option, value, least in (
-            ("--vocab-size", self.size, 1),
-            ("--eos-id", self.eos_id, 0),
-            ("--pad-id", self.pad_id, -1),
+            ("`vocab_size`", self.size, 1),
+            ("`eos_id`", self.eos_id, 0),
+            ("`pad_id`", self.pad_id, -1),
         ):
             require(
                 value is None or least <= value <= MAX_VOCAB_SIZE,

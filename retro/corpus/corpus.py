@@ -45,7 +45,7 @@ class Corpus:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
             raise RetroError(
-                f"unknown --encoding {self.encoding}; use a name such as utf-16 or cp1252"
+                f"unknown `encoding={self.encoding!r}`; use a name such as utf-16 or cp1252"
             ) from None
 
     def __iter__(self) -> Iterator[Document]:
@@ -68,7 +68,7 @@ class Corpus:
             raise reader.first_miss
         advice = ". ".join(summary.lines()) or "give text files, records, or a folder of them"
         require(has_text, f"there is no {self.encoding} text in {', '.join(self._paths)}; {advice}")
-        for flag, name in (("--text-field", self.text_field), ("--id-field", self.id_field)):
+        for flag, name in (("`text_field`", self.text_field), ("`id_field`", self.id_field)):
             require(
                 reader.found_records or name is None or self.shares_options,
                 f"{flag} is for JSON Lines, JSON arrays and tables, and no file holds records "
@@ -88,7 +88,7 @@ class Corpus:
         first = next(itertools.islice(self.sources(Summary()), earlier, None), "another file")
         return RetroError(
             f"two documents have the id {identifier!r}, in {first} and {place}; make the ids "
-            "unique, give a folder that holds both files, or number records with --id-field ''"
+            "unique, give a folder that holds both files, or number records with `id_field=''`"
         )
 
 

@@ -125,7 +125,7 @@ class DocumentReader:
             raise miss
         if miss.fields and not self.first_miss:
             self.first_miss = miss
-        reason = f"no records with a field {self._name!r} (see --text-field)"
+        reason = f"no records with a field {self._name!r} (see `text_field`)"
         if kind in _ONLY_RECORDS:
             self._summary.left_out(f"having {reason}", source.name)
             return
@@ -166,7 +166,7 @@ class DocumentReader:
         if text is None and (value := field(fields, self._name)) is not None:
             raise RetroError(
                 f"{place} has a {type(value).__name__} and no text in its field {self._name!r}; "
-                "make it a string, or choose another with --text-field"
+                "make it a string, or choose another with `text_field`"
             )
         if text is None:
             raise NoRecordsError(place, self._name, fields, is_table=True)
@@ -174,7 +174,7 @@ class DocumentReader:
         if identifier is None and self._id_field and fields:
             raise RetroError(
                 f"{place} has no field {self._id_field!r}; choose one of {list(fields)[:20]} "
-                "with --id-field"
+                "with `id_field`"
             )
         if own_id := _id(identifier, record):
             return Document(own_id, text, source.real_path)

@@ -40,7 +40,7 @@ def read_pairs(corpus: Corpus | None) -> list[Pair] | None:
         elif source.is_pipe or os.path.getsize(source.path):
             other = other or source
     if files and not other:
-        require(corpus.id_field is None, "--id-field is for documents, and pairs have no ids")
+        require(corpus.id_field is None, "`id_field` is for documents, and pairs have no ids")
         pairs = [pair for source in files for pair in _pairs_in(source, summary)]
         require(pairs, f"{files[0]} has no usable pairs; {'. '.join(summary.lines())}")
         summary.log()
@@ -48,7 +48,7 @@ def read_pairs(corpus: Corpus | None) -> list[Pair] | None:
     for source in files:  # in a folder of documents, a table or a JSON file is one more of them
         require(
             not source.is_named and (source.suffix not in JSON_LINES or source.is_compressed),
-            f"{source} holds prompts with completions, and {other} does not; give --data one kind",
+            f"{source} holds prompts with completions, and {other} does not; give `data` one kind",
         )
     if files:
         log.warning("%s is among documents, so its pairs are not used; name it alone", files[0])

@@ -54,9 +54,9 @@ class TooManyValuesError(UnreadableError):
 class UndecodableError(UnreadableError):
     def __init__(self, place: str, encoding: str, cause: object = "invalid bytes") -> None:
         super().__init__(
-            f"{place} is not {encoding} text ({cause}); name its encoding with --encoding"
+            f"{place} is not {encoding} text ({cause}); name its encoding with `encoding`"
         )
-        self.reason = f"binary or not {encoding} (see --encoding)"
+        self.reason = f"binary or not {encoding} (see `encoding`)"
 
 
 class NoRecordsError(RetroError):
@@ -67,7 +67,7 @@ class NoRecordsError(RetroError):
         self.is_table = is_table  # it does hold records, only with other fields
         super().__init__(
             f"{place} has no text in a field {name!r}; choose one of "
-            f"{[field[:40] for field in self.fields]} with --text-field"
+            f"{[field[:40] for field in self.fields]} with `text_field`"
         )
 
 

@@ -26,7 +26,7 @@ class Summary:
 
     def bad_record(self, error: RetroError) -> None:
         if not self._skips_bad_records:
-            raise RetroError(f"{error} (--skip-bad-records goes on without it)") from None
+            raise RetroError(f"{error} (`skip_bad_records=True` goes on without it)") from None
         self.left_out("bad records", error)
 
     def lines(self) -> list[str]:

@@ -39,10 +39,10 @@ class PairDataset:
     ) -> None:
         tokenizer = database.tokenizer.chatting_like(tokenizer) if database else tokenizer
         if tokenizer is None:
-            raise RetroError("the model has no tokenizer; give --db, which has one")
+            raise RetroError("the model has no tokenizer; give `db`, which has one")
         self.pairs, self.config, self.tokenizer, self.database = pairs, config, tokenizer, database
         if not config.retrieves and any(pair.contexts for pair in pairs):
-            log.warning("This model cannot read the pairs' contexts; retro retrofit adds that")
+            log.warning("This model cannot read the pairs' contexts; `retro.retrofit` adds that")
         self.encoded = [self._encode(pair) for pair in pairs]
         self.length: int | None = None  # of every batch; by default that of its longest pair
 
@@ -50,7 +50,7 @@ class PairDataset:
         config, encode = self.config, self.tokenizer.encode_prompt
         require(
             pair.contexts is not None or self.database or not config.retrieves,
-            f"{pair.place} has no contexts, and there is no database to search; give --db",
+            f"{pair.place} has no contexts, and there is no database to search; give `db`",
         )
         text, joined = encode(pair.prompt), encode(pair.prompt + pair.completion)
         # Alone, a completion may gain a leading space. Joined, it may merge with the prompt.

@@ -80,8 +80,8 @@ class OwnTextHits:
         ((example, _),) = self._documents.most_common(1)
         return (
             f"Possible leakage: {self.hits:,} of {self.requests:,} requests retrieved the task's "
-            f"own text from the database, such as from {example!r}. Keep it out with retro prepare "
-            "--exclude, or remove those documents with retro db remove."
+            f"own text from the database, such as from {example!r}. Exclude it when you prepare "
+            "the database, or remove those documents."
         )
 
 
@@ -142,7 +142,7 @@ class RetroLM(TemplateLM):
     def create_from_arg_obj(
         cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
     ) -> Self:
-        """Build the model from the command line's `--model_args` and its other options."""
+        """Build the model from the command line's `model_args` and its other options."""
         others = {name: x for name, x in (additional_config or {}).items() if x is not None}
         for name in sorted(others.keys() & arg_dict.keys()):
             require(

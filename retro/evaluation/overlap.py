@@ -70,5 +70,5 @@ def leakage_warnings(found: dict[str, Any]) -> list[str]:
         f"Possible leakage: {found['token_fraction']:.0%} of the scored text is in documents that "
         f"the database's training split holds whole or for the most part ({found['documents']:,}, "
         f"such as {found['examples'][0]!r}). Judge the model by the chunks with little overlap, or "
-        "keep the text out with retro prepare --exclude."
+        "exclude the text when you prepare the database."
     ]

@@ -110,7 +110,7 @@ def require_finite(loss: float, model: RetroModel, name: str) -> None:
 def require_text(table: NeighborTable) -> None:
     require(
         (table.text.lengths > 1).any(),
-        "the database's validation split is empty; give a corpus to score with --data",
+        "the database's validation split is empty; give a corpus to score with `data`",
     )
 
 

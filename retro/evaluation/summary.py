@@ -74,8 +74,8 @@ def _window_warnings(scores: Scores, baseline: Scores | None) -> list[str]:
         return []
     return [
         f"The baseline was scored in windows of {baseline.sequence_length} tokens and the model in "
-        f"windows of {scores.sequence_length}, which also moves the gain. Give both the same with "
-        "--sequence-length."
+        f"windows of {scores.sequence_length}, which also moves the gain. Score both at one "
+        "sequence length."
     ]
 
 

@@ -47,7 +47,7 @@ class PromptReader:
         listed = [contexts] if isinstance(contexts, str) else list(contexts)
         require(
             self.config.retrieves or not listed,
-            "this model cannot read contexts; retro retrofit adds that",
+            "this model cannot read contexts; `retro.retrofit` adds that",
         )
         texts = (x.token_ids if isinstance(x, Passage) else x for x in listed)
         encoded = [self.encode(text, "context") for text in texts]

@@ -95,7 +95,7 @@ class Request:
     def record(self, outcome: StepOutput) -> None:
         if not outcome.is_finite:
             self.error = RetroError(
-                "the model's output is not finite; try --precision 32, or check its weights"
+                "the model's output is not finite; try `precision='32'`, or check its weights"
             )
             return
         for entry in outcome.prompt_logprobs:

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,8 +105,8 @@ class Database:
         """Refuse a model that would misread this database's tokens."""
         chunk_size = config.chunk_size if config.retrieves else self.chunk_size
         remedy = (
-            f"make one that fits: retro prepare CORPUS --out NEW_DB --tokenizer "
-            f"{shlex.quote(name)} --chunk-size {chunk_size}"
+            f"make one that fits: `retro.prepare(CORPUS, out=NEW_DB, tokenizer={name!r}, "
+            f"chunk_size={chunk_size})`"
         )
         require(
             tokenizer is None or tokenizer.encodes_like(self.tokenizer),

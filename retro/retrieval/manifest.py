@@ -28,9 +28,9 @@ DATABASE_FORMAT = Format(
     "database",
     "database.json",
     2,
-    made_by="retro prepare",
+    made_by="`retro.prepare`",
     oldest=2,
-    upgrade="make it again with retro prepare or retro convert",
+    upgrade="make it again with `retro.prepare` or retro convert",
 )
 SPLITS = ("train", "validation")
 # Documents to retrieve from, in an imported database that keeps them apart from its splits.

@@ -16,7 +16,7 @@ from retro.store.arrays import ABSENT, Array, batches, map_array, numbers_in
 from retro.store.build_group import BuildGroup
 from retro.store.token_store import TokenStore
 
-TABLE_FORMAT = Format("neighbour table", "neighbors.json", 1, made_by="retro prepare")
+TABLE_FORMAT = Format("neighbour table", "neighbors.json", 1, made_by="`retro.prepare`")
 TABLE_WIDTH = 10
 IMPORTED = "imported"  # the retriever of a table that another project found
 _TOKENS_PER_STEP = 1 << 17
@@ -28,7 +28,7 @@ def require_stored_neighbors(config: RetroConfig) -> None:
     require(
         not config.retrieves or config.num_neighbors <= TABLE_WIDTH,
         f"model.num_neighbors is {config.num_neighbors}; it must be at most the {TABLE_WIDTH} that "
-        "retro prepare stores for each chunk",
+        "`retro.prepare` stores for each chunk",
     )
 
 
@@ -100,7 +100,7 @@ def open_places(folder: Path, text: TokenStore, source: TokenStore) -> Array:
         require(
             [manifest[key] for key in ("chunk_size", "text", "source")]
             == [text.chunk_size, text.fingerprints, searched],
-            f"{folder} was made for other tokens or chunks; run retro prepare again",
+            f"{folder} was made for other tokens or chunks; run `retro.prepare` again",
         )
         return map_array(folder / "places.npy")
 

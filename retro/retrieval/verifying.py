@@ -41,7 +41,7 @@ def _refuse(folder: Path, faults: list[str]) -> None:
     require(
         not faults,
         f"{folder} is damaged: {', '.join(faults[:3])}{others}; restore it, or make it again "
-        "with retro prepare",
+        "with `retro.prepare`",
     )
 
 

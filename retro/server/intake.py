@@ -42,7 +42,7 @@ class Intake:
     def search(self, job: Job, content: bytes) -> Work[Json]:
         body = Search.parse(content)
         if self._core.reader.db is None:
-            raise ApiError(400, "there is no database; start the server with --db")
+            raise ApiError(400, "this server has no database; start it with one")
         cost = 2 * len(body.query.encode()) + _PASSAGE_COST * body.k  # it is tokenized twice
         cost += _FILTER_COST * len(body.document_prefixes or [])
         self._service.admit(job, Claim(("search", cost.bit_length()), 1, 0))

@@ -35,8 +35,8 @@ def bind(config: ServerConfig, api_key: str | None = None) -> socket.socket:
         )[0]
         require(
             api_key or config.public or is_loopback(str(address[0])),
-            f"with --host {config.host} and no key, anyone who reaches the port could read the "
-            "database; set RETRO_API_KEY, or give --public to allow that",
+            f"with `host={config.host!r}` and no key, anyone who reaches the port could read the "
+            "database; set RETRO_API_KEY, or give `public=True` to allow that",
         )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -51,7 +51,7 @@ def _claiming(config: ServerConfig) -> Iterator[None]:
     except (OSError, UnicodeError) as error:
         raise RetroError(
             f"cannot listen on {config.host}, port {config.port} ({one_line(error)}); "
-            "give another --host or --port"
+            "give another `host` or `port`"
         ) from error
 
 

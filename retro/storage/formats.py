@@ -49,7 +49,7 @@ class Format:
         """Refuse a folder that holds anything but a thing of this kind."""
         require(
             is_vacant(folder) or self.is_in(folder),
-            f"{folder} already holds something else; choose another --out",
+            f"{folder} already holds something else; choose another `out`",
         )
 
     def read(self, folder: Path) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def is_our_output(folder: Path) -> bool:
 
 
 def require_vacant(folder: Path) -> None:
-    require(is_vacant(folder), f"{folder} exists already; choose another --out")
+    require(is_vacant(folder), f"{folder} exists already; choose another `out`")
 
 
 def require_replaceable(path: Path, signature: str, option: str) -> None:

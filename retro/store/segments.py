@@ -19,7 +19,7 @@ from retro.tokenizer import Tokenizer
 EncodedDocument = tuple[str, int, Array]  # its id, the digest of its text, and its tokens
 T = TypeVar("T")
 
-SEGMENT_FORMAT = Format("token segment", "segment.json", 2, made_by="retro prepare")
+SEGMENT_FORMAT = Format("token segment", "segment.json", 2, made_by="`retro.prepare`")
 SEGMENT_BYTES = 1 << 25
 _BYTES_PER_DOCUMENT = 256  # for what each costs beside its text
 _CHARACTERS_PER_CALL = 1 << 16

@@ -29,7 +29,7 @@ class TokenStore:
         for segment in segments:
             require(
                 segment.tokenizer == tokenizer.fingerprint,
-                f"{segment.folder} was written with another tokenizer; run retro prepare again",
+                f"{segment.folder} was written with another tokenizer; run `retro.prepare` again",
             )
         self.segments = list(segments)
         self.chunk_size = chunk_size

@@ -11,7 +11,7 @@ import numpy as np
 from retro.errors import require
 from retro.storage import Format, fingerprint, replacing
 
-TOKENIZER_FORMAT = Format("tokenizer", "retro_tokenizer.json", 1, made_by="retro prepare")
+TOKENIZER_FORMAT = Format("tokenizer", "retro_tokenizer.json", 1, made_by="`retro.prepare`")
 NO_PAD_ID = -1
 NO_EOS_ID = -2  # for imported tokens or weights whose end-of-text token is not known
 SPACE_MARK = "\u2581"  # how SentencePiece spells a space
@@ -85,7 +85,7 @@ class Tokenizer(ABC):
         if eos_id is not None:
             require(
                 0 <= eos_id < self.vocab_size,
-                f"--eos-id is {eos_id}; it must be from 0 to {self.vocab_size - 1}",
+                f"`eos_id` is {eos_id}; it must be from 0 to {self.vocab_size - 1}",
             )
         if pad_id is None:
             pad_id = self.pad_id
@@ -135,7 +135,7 @@ class IdTokenizer(Tokenizer):
         require(
             all(w.isdecimal() and len(w) < 10 and int(w) < self.vocab_size for w in words),
             f"these tokens came without a tokenizer, so text is ids below {self.vocab_size} such "
-            "as '5 12 7'; for words, run retro convert again with --tokenizer",
+            "as '5 12 7'; for words, run retro convert again with `tokenizer`",
         )
         return [int(word) for word in words]
 

@@ -148,7 +148,7 @@ class RunCheckpoints(pl.Callback):
         for path, damage in damaged.items():
             raise RetroError(
                 f"{path} is damaged ({damage}), and no sound checkpoint is older; restore it, or "
-                "choose another --out"
+                "choose another `out`"
             )
         return None
 

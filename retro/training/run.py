@@ -34,7 +34,7 @@ from retro.training.trainer import make_trainer, reporting_trainer_errors
 log = logging.getLogger(__name__)
 
 _MATCHES_ANSWER_POORLY = (
-    "Match attention continues text, and answers questions poorly; start from retro retrofit, or "
+    "Match attention continues text, and answers questions poorly; start from `retro.retrofit`, or "
     "from model=pairs"
 )
 
@@ -88,7 +88,7 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Corpus | list[Pair
         log.info("Later overrides replace %s", " ".join(origin.superseded))
     has_pairs = isinstance(material, list)
     if material:
-        log.info("Reading --data as %s", "prompts with completions" if has_pairs else "text")
+        log.info("Reading `data` as %s", "prompts with completions" if has_pairs else "text")
     if has_pairs and config.data.neighbor_dropout:
         log.warning("Some answers will lack their passages; set data.neighbor_dropout=0")
     if has_pairs and config.model.match_attention:

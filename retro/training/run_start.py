@@ -41,7 +41,7 @@ class RunOrigin:
     """How a run was asked for."""
 
     presets: Presets  # that its settings were composed from
-    init: str | None = None  # `--init` as it was given
+    init: str | None = None  # `init` as it was given
     logger: object = None  # the settings of a further logger
     uses_current_db: bool = False  # on resuming, in place of the state that it began with
     superseded: Sequence[str] = ()  # overrides whose keys were given again
@@ -138,13 +138,13 @@ class RunStart:
             began_with = began_with | {"--data": text.fingerprint}  # and goes on with its own copy
         if changed := _first_change(began_with, record.settings):
             raise RetroError(
-                f"cannot resume {run.path}: {changed}; restore it, or give another --out, and "
-                f"--init {run.path} to go on from its weights"
+                f"cannot resume {run.path}: {changed}; restore it, or give another `out`, and "
+                f"`init={str(run.path)!r}` to go on from its weights"
             )
         require(
             checkpoints_in(run.checkpoints),
             f"{run.path} has a finished model and no checkpoint to resume from; choose another "
-            "--out",
+            "`out`",
         )
         state = self._resumed_state(stored, text)
         self._describe(
@@ -157,7 +157,7 @@ class RunStart:
         had_one = bool(stored.database or stored.database_revision)
         require(
             had_one == bool(database),
-            f"cannot resume {out}: it began with {'a' if had_one else 'no'} --db; do so again",
+            f"cannot resume {out}: it began with {'a' if had_one else 'no'} `db`; do so again",
         )
         if database is None:
             return None
@@ -176,12 +176,12 @@ class RunStart:
         if not earlier:
             raise RetroError(
                 f"cannot resume {out}: db holds other text than the run began with, or was "
-                f"compacted; restore it, or add --use-current-db to go on with {database.path} as "
-                "it is"
+                f"compacted; restore it, or add `use_current_db=True` to go on with "
+                f"{database.path} as it is"
             )
         log.info(
             "%s was edited after the run began, which goes on without the edits; to take them, "
-            "add --use-current-db",
+            "add `use_current_db=True`",
             database.path,
         )
         self.data.use_database(earlier)
@@ -226,8 +226,8 @@ def _first_change(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:
     for key, value in (stored | default_identity() | stored).items():
         if wanted.get(key) != value:
             if key == "--init":
-                return f"it began with {'another' if value else 'no'} --init"
+                return f"it began with {'another' if value else 'no'} `init`"
             if key == "--data":
-                return "--data holds other text than the run began with"
+                return "`data` holds other text than the run began with"
             return f"{key} was {value!r} and is now {wanted.get(key)!r}"
     return None

@@ -32,10 +32,10 @@ _SHOWN = {
 _REPLACED_ARGUMENTS = {
     "accumulate_grad_batches": "data.global_batch_size and data.micro_batch_size",
     "callbacks": "a plain Trainer, as in examples/train_with_lightning.py",
-    "default_root_dir": "--out",
+    "default_root_dir": "`out`",
     "limit_train_batches": "trainer.max_steps",
     "logger": "logger",
-    "overfit_batches": "--data with a small corpus",
+    "overfit_batches": "`data` with a small corpus",
     "plugins": "a plain Trainer, as in examples/train_with_lightning.py",
     "strategy": "parallel.tensor, .pipeline, .context and .sequence",
 }

@@ -63,7 +63,7 @@ def refuse_name_clashes(spool: Spool, store: TokenStore, known: Array, is_unchan
         if not (os.path.samefile(old or "", path) if is_there else lead_of_unchanged[moved] > 0):
             raise RetroError(
                 f"{path} would replace {name!r}, which came from {old or 'another file'}, so "
-                "nothing was added; give --id-prefix to keep both, or --replace"
+                "nothing was added; give `id_prefix` to keep both, or `replace=True`"
             )
 
 
@@ -143,7 +143,7 @@ class Edit:
         require(
             not len(unknown),
             f"{self.old.folder} has no document {ids[unknown[0]] if len(unknown) else ''!r}, so "
-            "nothing was removed; retro db search shows the ids of what it finds",
+            "nothing was removed; `Database.search` shows the ids of what it finds",
         )
         for name, documents in found.items():
             self._mark_removed(name, documents)
@@ -155,7 +155,7 @@ class Edit:
         require(
             sum(found.added_segments for found in self.sets.values()) < MOST_ADDITIONS,
             f"{self.old.folder} has had {MOST_ADDITIONS:,} large additions since it was written "
-            "whole; run retro db compact first",
+            "whole; run `Database.compact` first",
         )
         if isinstance(documents, Corpus):  # or its lines would replace those piped in before
             suffix = f"-{self.builder.manifest.revision}"

@@ -47,7 +47,7 @@ from retro.version import VERSION
 
 log = logging.getLogger(__name__)
 
-BUILD_FORMAT = Format("unfinished database", "build.json", 1, made_by="retro prepare")
+BUILD_FORMAT = Format("unfinished database", "build.json", 1, made_by="`retro.prepare`")
 _BUILT = (*EDITED_FOLDERS, EMBEDDER, EXCLUDED, TOKENIZER_FORMAT.manifest, *TOKENIZER_FILES)
 
 _TOKENIZER_SAMPLE_BYTES = 1 << 24
@@ -190,7 +190,7 @@ def _require_same(place: StagingDir, inputs: str) -> None:
     require(
         Manifest.read(place.out).inputs == inputs,
         f"{place.out} was built from other text or settings, or edited since; choose another "
-        "--out, or use retro db add",
+        "`out`, or use `Database.add`",
     )
     place.tidy()
     log.info("%s is up to date", place.out)
@@ -268,8 +268,8 @@ def _split(
     documents = np.arange(len(spool))
     if signatures is not None and (folder / EXCLUDED).exists():
         documents = documents[~duplicates.resemble(signatures, map_array(folder / EXCLUDED))]
-        require(len(documents), "--exclude leaves no document; give it other text than the corpus")
-        log.info("Left out %d as near-duplicates of --exclude", len(spool) - len(documents))
+        require(len(documents), "`exclude` leaves no document; give it other text than the corpus")
+        log.info("Left out %d as near-duplicates of `exclude`", len(spool) - len(documents))
     labels = spool.digests
     if signatures is not None and settings.near_duplicates == "apart":
         labels = minhash.group(signatures)
@@ -283,8 +283,8 @@ def _split(
     require(
         is_held_out.any() or not fraction,
         "the corpus is too small: it has one distinct document, near-duplicates aside, and both "
-        "neighbours and validation need others; split it into several, or use retro prepare "
-        "--validation-fraction 0 to search it only",
+        "neighbours and validation need others; split it into several, or use "
+        "`retro.prepare(validation_fraction=0)` to search it only",
     )
     return documents[~is_held_out], documents[is_held_out]
 

@@ -23,7 +23,7 @@ from retro.store.token_store import TokenStore
 
 faiss = import_extra("faiss", "dense")
 
-DENSE_FORMAT = Format("dense index", "index.json", 1, made_by="retro prepare")
+DENSE_FORMAT = Format("dense index", "index.json", 1, made_by="`retro.prepare`")
 VECTORS, PROPOSER = "vectors.npy", "index.faiss"
 _SECOND_TRY = 8  # times as many candidates, where too many were hidden or copies
 _VECTORS_AT_ONCE = 1 << 12
@@ -140,7 +140,7 @@ def new_proposer(factory: str, embedder: Embedder) -> Any:
         return faiss.index_factory(embedder.width, factory, metric)
     except RuntimeError as error:
         raise RetroError(
-            f"--faiss-index {factory} is not one for vectors of {embedder.width} numbers "
+            f"`faiss_index` {factory} is not one for vectors of {embedder.width} numbers "
             f"({_reason(error)}); try {EXACT}, HNSW32 or IVF1024,SQ8"
         ) from error
 

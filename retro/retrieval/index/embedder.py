@@ -14,7 +14,7 @@ from retro.errors import RetroError, import_extra, one_line, require
 from retro.storage import Format, is_hub_name
 from retro.store.arrays import Array
 
-EMBEDDER_FORMAT = Format("embedder", "retro_embedder.json", 1, made_by="retro prepare")
+EMBEDDER_FORMAT = Format("embedder", "retro_embedder.json", 1, made_by="`retro.prepare`")
 # These were trained with prefixes, and say so only in prose.
 _E5 = re.compile(r"e5-(small|base|large)(?!.*instruct)", re.IGNORECASE)
 _E5_PREFIXES = {"query": "query: ", "passage": "passage: "}

@@ -22,9 +22,9 @@ LEXICAL_FORMAT = Format(
     "lexical index",
     "index.json",
     2,
-    made_by="retro prepare",
+    made_by="`retro.prepare`",
     oldest=2,
-    upgrade="run retro db compact with commit 2c2df69",
+    upgrade="run `Database.compact` with commit 2c2df69",
 )
 TOKENS_PER_RUN = 1 << 22
 PAIRS_PER_MERGE = 1 << 22
@@ -71,11 +71,11 @@ def require_built_for(store: TokenStore, folder: Path, chunk_size: int, tokens: 
     require(
         chunk_size == store.chunk_size,
         f"{folder} was built for chunk size {chunk_size}, not {store.chunk_size}; "
-        "run retro prepare again",
+        "run `retro.prepare` again",
     )
     require(
         tokens == store.fingerprints,
-        f"{folder} was built for other tokens; run retro prepare again",
+        f"{folder} was built for other tokens; run `retro.prepare` again",
     )
 
 
