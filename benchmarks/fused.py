@@ -15,9 +15,9 @@ from results import Column, Samples, Table, add_round
 from rounds import in_new_process
 from torch import Tensor
 
-from retro.cli.process import keep_freed_memory
 from retro.ops.backends import backend_on, choose
 from retro.ops.rotary import rotary_angles, rotation_by
+from retro.process import keep_freed_memory
 
 if TYPE_CHECKING:  # run alone, this needs neither the model nor its dependencies
     from bench import Bench

@@ -24,12 +24,12 @@ from results import Column, Samples, Table, add_round, ratio
 from rounds import json_from, run
 
 from retro import Database
+from retro.checkpoint.run_folder import read_metrics
 from retro.config import DatabaseConfig
 from retro.corpus.corpus import standard_library
 from retro.errors import RetroError, require
 from retro.ops.hardware import peak_flops
 from retro.retrieval.build.prepare import prepare
-from retro.training.metrics import read_metrics
 
 DATABASE = DatabaseConfig(vocab_size=32_000, chunk_size=64)
 PAPER, SMALL = ("model=paper_172m",), ("model=small",)

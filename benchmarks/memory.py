@@ -94,7 +94,7 @@ def training_bytes(db: str, folder: str, *overrides: str) -> int:
 
 def tensor_bytes(*words: str) -> int:
     """The same, where freed memory goes back to the system."""
-    with mock.patch("retro.cli.train.keep_freed_memory"):
+    with mock.patch("retro.training.run.keeping_freed_memory"):
         return training_bytes(*words)
 
 

@@ -40,12 +40,12 @@ def flops_per_token() -> int:
 def train_here(db: str, precision: str, steps: int, *overrides: str) -> Figures:
     """Run the whole command in this process, which must be a new one."""
     from retro.cli.main import main
-    from retro.cli.process import importing
+    from retro.process import importing
 
     with importing():  # these bring Hydra, Lightning and megatron-core
         importlib.import_module("retro.cli.train")
         importlib.import_module("retro.training.run")
-        from retro.training.metrics import read_metrics
+        from retro.checkpoint.run_folder import read_metrics
 
     imports = peak_mib()
     with tempfile.TemporaryDirectory() as folder:

@@ -7,14 +7,14 @@ Words such as model.num_neighbors=2 are overrides for every run. Run it again to
 """
 
 import argparse
-import csv
-import json
+import logging
 import math
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+import retro
 
 Report = dict[str, Any]
 PLAIN = "model.cross_attention_layers=[]"
@@ -27,23 +27,14 @@ CONDITIONS = {
 LITTLE_OVERLAP = 0.25
 
 
-def retro(*words: object) -> str:
-    command = [sys.executable, "-m", "retro", *map(str, words)]
-    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.returncode)  # it has said why
-    return done.stdout
+def trained(run: retro.Run) -> str:
+    last = run.metrics[-1]
+    return f"{int(last['step']):,} steps in {last['seconds']:.0f} s"
 
 
-def trained(run: Path) -> str:
-    with (run / "metrics.csv").open(encoding="utf-8") as file:
-        *_, last = csv.DictReader(file)
-    return f"{int(last['step']):,} steps in {float(last['seconds']):.0f} s"
-
-
-def at_equal_tokens(out: Path, words: list[str], seeds: int) -> list[Report]:
+def at_equal_tokens(out: Path, corpus: list[str], overrides: list[str], seeds: int) -> list[Report]:
     return [
-        json.loads(retro("quickstart", *words, f"seed={n}", "--out", out / f"seed-{n}", "--json"))
+        retro.quickstart(corpus or None, out / f"seed-{n}", [*overrides, f"seed={n}"]).to_dict()
         for n in range(seeds)
     ]
 
@@ -51,19 +42,18 @@ def at_equal_tokens(out: Path, words: list[str], seeds: int) -> list[Report]:
 def at_equal_time(
     out: Path, overrides: list[str], minutes: float, rates: list[float]
 ) -> tuple[Report, list[str]]:
-    """The report against the best of the plain model's `rates`, and a line on each run."""
-    db = out / "seed-0/db"
+    """Return the report against the best of the plain model's `rates`, and a line on each run."""
+    db = retro.Database.open(out / "seed-0/db")
 
-    def train(name: str, *own: str) -> Path:
-        run = out / f"{minutes:g}-minutes" / name
-        retro("train", "--db", db, "--out", run, *overrides, f"minutes={minutes}", *own)
-        return run
+    def train(name: str, *own: str) -> retro.Run:
+        folder = out / f"{minutes:g}-minutes" / name
+        return retro.train(db, folder, overrides=[*overrides, f"minutes={minutes}", *own])
 
     model = train("retro")
     reports, lines = [], [f"RETRO took {trained(model)}."]
     for rate in rates:
         plain = train(f"plain-{rate:g}", PLAIN, f"optimizer.lr={rate}")
-        reports.append(json.loads(retro("eval", model, "--db", db, "--baseline", plain, "--json")))
+        reports.append(retro.evaluate(model, db, baseline=plain).to_dict())
         reached = f"a perplexity of {reports[-1]['baseline']['perplexity']:.2f}"
         lines.append(f"At a rate of {rate:g}, the plain model took {trained(plain)} to {reached}.")
     return min(reports, key=lambda report: report["baseline"]["loss"]), lines
@@ -110,10 +100,11 @@ def main() -> None:
     if not 0 <= arguments.minutes < math.inf:
         parser.error("--minutes must be 0 or more")
     out, words = arguments.out, arguments.words
-    reports = at_equal_tokens(out, words, arguments.seeds)
+    overrides = [word for word in words if "=" in word and not Path(word).exists()]
+    corpus = [word for word in words if word not in overrides]
+    reports = at_equal_tokens(out, corpus, overrides, arguments.seeds)
     columns, notes = {"Equal tokens": column(reports)}, reports[0]["warnings"]
     if arguments.minutes:
-        overrides = [word for word in words if "=" in word and not Path(word).exists()]
         report, lines = at_equal_time(out, overrides, arguments.minutes, arguments.plain_lr)
         columns["Equal time"] = column([report])
         notes += lines
@@ -125,4 +116,11 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("retro").setLevel(logging.INFO)
+    try:
+        main()
+    except retro.RetroError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -5,26 +5,67 @@ from typing import TYPE_CHECKING, Any
 
 from retro.config import RetroConfig
 from retro.errors import RetroError, require_supported_system
+from retro.version import VERSION
 
 if TYPE_CHECKING:
+    from retro.api.evaluate import Evaluation, Score, evaluate
+    from retro.api.plan import Plan, plan
+    from retro.api.prepare import prepare
+    from retro.api.quickstart import quickstart
+    from retro.api.serve import serve
+    from retro.api.train import Run, retrofit, train
     from retro.inference.engine import Engine
+    from retro.inference.request import Completion
     from retro.inference.sampler import SamplingParams
     from retro.model.retro import RetroModel
-    from retro.retrieval.database import Database
+    from retro.retrieval.database import Database, Passage
 
-__all__ = ["Database", "Engine", "RetroConfig", "RetroError", "RetroModel", "SamplingParams"]
+__version__ = VERSION
+__all__ = [
+    "Completion",
+    "Database",
+    "Engine",
+    "Evaluation",
+    "Passage",
+    "Plan",
+    "RetroConfig",
+    "RetroError",
+    "RetroModel",
+    "Run",
+    "SamplingParams",
+    "Score",
+    "evaluate",
+    "plan",
+    "prepare",
+    "quickstart",
+    "retrofit",
+    "serve",
+    "train",
+]
 
 # These load on first use, so that the command starts without importing PyTorch.
-_HOMES = {
-    "Database": "retro.retrieval.database",
-    "Engine": "retro.inference.engine",
-    "RetroModel": "retro.model.retro",
-    "SamplingParams": "retro.inference.sampler",
+_MODULES = {
+    "retro.api.evaluate": ("Evaluation", "Score", "evaluate"),
+    "retro.api.plan": ("Plan", "plan"),
+    "retro.api.prepare": ("prepare",),
+    "retro.api.quickstart": ("quickstart",),
+    "retro.api.serve": ("serve",),
+    "retro.api.train": ("Run", "retrofit", "train"),
+    "retro.inference.engine": ("Engine",),
+    "retro.inference.request": ("Completion",),
+    "retro.inference.sampler": ("SamplingParams",),
+    "retro.model.retro": ("RetroModel",),
+    "retro.retrieval.database": ("Database", "Passage"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'retro' has no attribute {name!r}")
-    require_supported_system()
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            require_supported_system()
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'retro' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

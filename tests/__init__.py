@@ -1,6 +1,6 @@
 """Every test process loads PyTorch and Lightning, so the garbage collector is kept off them."""
 
-from retro.cli.process import importing
+from retro.process import importing
 
 with importing():
     import retro.training  # noqa: F401

@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -35,6 +36,7 @@ speed_up()
 LONG_FILES = (
     "training/test_run.py",
     "training/test_layouts.py",
+    "api/test_workflows.py",
     "parallel/test_split_models.py",
     "training/test_pairs.py",
     "training/test_cuda_step.py",
@@ -113,3 +115,16 @@ def llama_database(llama, corpus, tmp_path_factory):
     settings = DatabaseConfig(chunk_size=8, validation_fraction=0.15)
     folder = tmp_path_factory.mktemp("built") / "db"
     return prepare(Corpus((corpus,)), folder, settings, load_tokenizer(llama))
+
+
+@pytest.fixture
+def logged():
+    """The messages that the library logs, as pytest's own capture is switched off."""
+    messages, logger, handler = [], logging.getLogger("retro"), logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    yield messages
+    logger.removeHandler(handler)
+    logger.setLevel(level)

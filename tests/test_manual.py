@@ -137,8 +137,6 @@ def test_the_retrofit_example_ends_with_sources(llama, corpus, tmp_path):
 
 
 def test_the_comparison_example_tabulates_its_runs(corpus, tmp_path, monkeypatch, capsys):
-    # Its commands run here, where PyTorch is loaded.
-    monkeypatch.setattr(compare, "retro", lambda *words: run_command(*words).stdout)
     options = "--seeds", "1", "--minutes", "0.01", "--plain-lr", "1e-9,3e-3"
     monkeypatch.setattr(sys, "argv", ["compare.py", str(tmp_path), str(corpus), *options, *SHORT])
     compare.main()

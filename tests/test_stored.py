@@ -9,9 +9,9 @@ import pytorch_lightning as pl
 import torch
 
 from retro import Database, RetroModel
-from retro.cli import train as command
+from retro.api import configuration
+from retro.checkpoint.run_folder import read_metrics
 from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
-from retro.training.metrics import read_metrics
 from tests.helpers import edit_json, packed_losses, run_command
 from tests.retrieval.databases import contents, documents_read_by, prose
 
@@ -72,7 +72,7 @@ def test_a_model_gives_the_same_losses(model, run):
 
 @pytest.mark.parametrize("name", RECORDED["runs"])
 def test_a_run_resumes_with_its_own_command_whatever_the_presets_are(release, monkeypatch, name):
-    monkeypatch.setattr(command, "current_presets", lambda: {"train.yaml": "later: true"})
+    monkeypatch.setattr(configuration, "current_presets", lambda: {"train.yaml": "later: true"})
     one_process = ["parallel.tensor=1", "parallel.pipeline=1"] if name == "split-run" else []
     before = RetroModel.from_pretrained(name)
     result = resume(name, *one_process)

@@ -2,7 +2,7 @@
 
 import importlib
 
-from retro.cli.process import importing
+from retro.process import importing
 from tests.speed import speed_up
 
 _MODULES = (

@@ -1,6 +1,8 @@
 """The run folder: what a run began with, its checkpoints, and at last its model."""
 
+import csv
 import dataclasses
+import io
 import json
 import re
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.storage import Format
 
 Presets = dict[str, str]  # the text of each file, by its name within `conf/`
@@ -94,6 +96,10 @@ class RunFolder:
         return self.path / "init"
 
     @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.csv"
+
+    @property
     def settings(self) -> Path:
         return self.path / "config.yaml"
 
@@ -127,3 +133,13 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
+
+
+def read_metrics(path: Path) -> list[dict[str, float]]:
+    """Return the rows of a `metrics.csv`, without empty cells or a last line that was cut short."""
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+        return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
+    except (ValueError, TypeError, csv.Error) as error:
+        raise RetroError(f"{path} is not as training wrote it; move it away") from error

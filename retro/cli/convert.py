@@ -6,11 +6,11 @@ from pathlib import Path
 from retro.cli.arguments import flag_of, given
 from retro.cli.database import describe
 from retro.cli.output import show
-from retro.cli.process import importing
 from retro.convert.database import convert_data
 from retro.convert.token_files import names_token_file
 from retro.convert.vocabulary import Vocabulary
 from retro.errors import require
+from retro.process import importing
 from retro.storage import is_hub_name
 from retro.tokenizer import load_tokenizer
 

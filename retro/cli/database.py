@@ -3,65 +3,22 @@
 import dataclasses
 import textwrap
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
-from retro.cli.arguments import flag_of, given
+import retro
+from retro.cli.arguments import given
 from retro.cli.output import show
-from retro.cli.parser import READING_OPTIONS
-from retro.cli.team import launched_team
-from retro.config import DatabaseConfig
-from retro.corpus.corpus import Corpus, Document
-from retro.errors import RetroError, require
+from retro.cli.parser import PREPARE_OPTIONS, READING_OPTIONS
+from retro.parallel.launch import is_first_rank
 from retro.retrieval import verifying
-from retro.retrieval.build import prepare as preparation
 from retro.retrieval.database import Database
 from retro.retrieval.manifest import RETRIEVAL, SPLITS
-from retro.store.build_group import BuildGroup
 from retro.terminal import escaped_line
-from retro.tokenizer import load_tokenizer
-
-
-def corpus_of(paths: Sequence[str] | None, arguments: Namespace) -> Corpus | None:
-    options = given(arguments, *READING_OPTIONS)
-    for name in options:
-        require(paths, f"{flag_of(name)} is one of the options that describe a corpus; give one")
-    return Corpus(tuple(paths), **options) if paths else None
-
-
-def database_settings(arguments: Namespace) -> DatabaseConfig:
-    return DatabaseConfig(**given(arguments, *(x.name for x in dataclasses.fields(DatabaseConfig))))
-
-
-def build_database(
-    documents: Iterable[Document], out: Path, arguments: Namespace, team: BuildGroup
-) -> None:
-    settings = database_settings(arguments)
-    tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None
-    require(arguments.exclude or not arguments.exclude_field, "--exclude-field needs --exclude")
-    exclude = _excluded(arguments) if arguments.exclude else None
-    preparation.build(documents, out, settings, tokenizer, exclude, team)
-
-
-def _excluded(arguments: Namespace) -> Iterator[Document]:
-    """One corpus for each path, as their ids do not matter and may repeat."""
-    options: dict[str, Any] = given(arguments, *READING_OPTIONS) | {"id_field": ""}
-    options["text_field"] = arguments.exclude_field or arguments.text_field
-    try:
-        for path in arguments.exclude:
-            yield from Corpus((path,), **options, shares_options=True)
-    except RetroError as error:
-        raise RetroError(str(error).replace("`text_field`", "`exclude_field`")) from error
 
 
 def prepare(arguments: Namespace) -> None:
-    corpus = corpus_of(arguments.words, arguments)
-    assert corpus is not None, "the parser requires one"
-    with launched_team() as team:
-        build_database(corpus, arguments.out, arguments, team)
-    if team.leads:
-        describe(Database.open(arguments.out), arguments.json)
+    database = retro.prepare(arguments.words, arguments.out, **given(arguments, *PREPARE_OPTIONS))
+    if is_first_rank():
+        describe(database, arguments.json)
 
 
 def info(arguments: Namespace) -> None:

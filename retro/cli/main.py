@@ -1,16 +1,20 @@
 """The entry point: parse, run the command, and turn an ordinary failure into one line."""
 
+import ctypes
 import importlib
 import os
 import re
+import signal
 import sys
 
 from retro.cli.output import in_command_words, log_to_stderr
 from retro.cli.parser import make_parser
-from retro.cli.process import end_with_launcher, forget_lone_rank, importing
 from retro.errors import RetroError, is_out_of_memory, one_line, require_supported_system
+from retro.parallel.launch import is_torchrun_rank
+from retro.process import importing
 from retro.terminal import escaped_line
 
+_PR_SET_PDEATHSIG = 1
 # How gloo and NCCL report that a peer has gone. That rank has said why.
 _LOST_RANK = re.compile("Connection (closed|reset) by peer|remote process exited|Broken pipe")
 
@@ -20,8 +24,8 @@ def main() -> None:
     try:
         arguments = make_parser().parse_args(sys.argv[1:])
         require_supported_system()
-        end_with_launcher()
-        forget_lone_rank()
+        if is_torchrun_rank():  # outliving a killed launcher, it would keep its GPU and the lock
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         module, function = arguments.handler.split(":")
         with importing():
             handler = getattr(importlib.import_module(f"retro.cli.{module}"), function)

@@ -19,6 +19,7 @@ _COMMANDS = {
     "retro.prepare": "retro prepare",
     "retro.train": "retro train",
     "retro.retrofit": "retro retrofit",
+    "retro.plan": "retro plan",
     "retro.evaluate": "retro eval",
     "Database.add": "retro db add",
     "Database.remove": "retro db remove",

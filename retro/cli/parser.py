@@ -1,8 +1,7 @@
 """The command line. Nothing heavy is imported here, so that help and mistakes answer at once."""
 
 import argparse
-import os
-import re
+import dataclasses
 from pathlib import Path
 from typing import Any, get_args
 
@@ -19,14 +18,12 @@ from retro.config.database import DEFAULT_EMBEDDER, DatabaseConfig, NearDuplicat
 from retro.config.serving import ServerConfig
 from retro.version import VERSION
 
-_OVERRIDE = re.compile(r"[+~]*[\w.]+(@[\w.]+)?=|hydra/\w+=|~[\w.]+$")
-
 READING_OPTIONS = ("text_field", "id_field", "encoding", "skip_bad_records")
+PREPARE_OPTIONS = (
+    *(field.name for field in dataclasses.fields(DatabaseConfig)),
+    *("tokenizer", "exclude", "exclude_field", *READING_OPTIONS),
+)
 _CORPUS_HELP = "files, folders or patterns, of text or records; - is standard input"
-
-
-def is_override(word: str) -> bool:
-    return bool(_OVERRIDE.match(word)) and not os.path.exists(word)
 
 
 def make_parser() -> Parser:
@@ -53,7 +50,7 @@ def make_parser() -> Parser:
 
 def _quickstart(commands: Any) -> None:
     summary = "prepare, train with and without retrieval, and compare"
-    parser = add_command(commands, "quickstart", "quickstart:run", summary)
+    parser = add_command(commands, "quickstart", "model:quickstart", summary)
     parser.add_argument(
         "words",
         nargs="*",
@@ -68,7 +65,7 @@ def _quickstart(commands: Any) -> None:
 
 
 def _train(commands: Any) -> None:
-    parser = add_command(commands, "train", "train:run", "train a model, or resume its training")
+    parser = add_command(commands, "train", "train:train", "train a model, or resume its training")
     _add_init(parser)
     _add_training(parser)
 
@@ -103,7 +100,7 @@ def _add_training(parser: Parser) -> None:
 
 def _plan(commands: Any) -> None:
     summary = "check a run's layout, and calculate its size and memory"
-    parser = add_command(commands, "plan", "plan:run", summary)
+    parser = add_command(commands, "plan", "train:plan", summary)
     parser.add_argument("--db", help="gives model.vocab_size and model.chunk_size")
     parser.add_argument("--out", metavar="RUN", help="check that a run could be kept there")
     _add_data(parser, "chooses the default preset, as it does for retro train")
@@ -134,7 +131,7 @@ def _add_run_settings(parser: Parser) -> Any:
 
 def _eval(commands: Any) -> None:
     summary = "score held-out text or answers with real, random and no neighbours"
-    parser = add_command(commands, "eval", "evaluate:run", summary)
+    parser = add_command(commands, "eval", "model:evaluate", summary)
     add_model(parser)
     parser.add_argument("--db", type=Path, help="the database to retrieve from")
     _add_data(parser, "text, or prompts with completions, in place of the validation split")
@@ -161,7 +158,7 @@ def _eval(commands: Any) -> None:
 
 
 def _generate(commands: Any) -> None:
-    parser = add_command(commands, "generate", "generate:run", "continue a prompt, with sources")
+    parser = add_command(commands, "generate", "model:generate", "continue a prompt, with sources")
     add_model(parser)
     parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
     prompt = parser.add_mutually_exclusive_group(required=True)
@@ -343,7 +340,7 @@ def _add_tokenizer(group: Any) -> None:
 
 def add_serve(commands: Any) -> None:
     summary = "answer OpenAI's HTTP API, with sources; set RETRO_API_KEY to require a key"
-    parser = add_command(commands, "serve", "serve:run", summary)
+    parser = add_command(commands, "serve", "model:serve", summary)
     add_model(parser)
     parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
     defaults = ServerConfig()

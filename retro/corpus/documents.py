@@ -161,24 +161,31 @@ class DocumentReader:
             return Extracted(whole_text(file, str(source)))
 
     def _document(self, record: Record, source: Source) -> Document:
-        place, fields = record.place, record.fields
-        text = clean_text(field(fields, self._name), place) if fields else ""
-        if text is None and (value := field(fields, self._name)) is not None:
-            raise RetroError(
-                f"{place} has a {type(value).__name__} and no text in its field {self._name!r}; "
-                "make it a string, or choose another with `text_field`"
-            )
-        if text is None:
-            raise NoRecordsError(place, self._name, fields, is_table=True)
-        identifier = None if self._id_field == "" else field(fields, self._id_field or "id")
-        if identifier is None and self._id_field and fields:
-            raise RetroError(
-                f"{place} has no field {self._id_field!r}; choose one of {list(fields)[:20]} "
-                "with `id_field`"
-            )
-        if own_id := _id(identifier, record):
+        own_id, text = document_of_record(record, self._name, self._id_field)
+        if own_id:
             return Document(own_id, text, source.real_path)
         return Document(f"{source.name}:{record.number}", text, source.real_path, has_own_id=False)
+
+
+def document_of_record(
+    record: Record, text_field: str, id_field: str | None
+) -> tuple[str | None, str]:
+    """Return the record's own id, if it has one, and its text."""
+    place, fields = record.place, record.fields
+    text = clean_text(field(fields, text_field), place) if fields else ""
+    if text is None and (value := field(fields, text_field)) is not None:
+        raise RetroError(
+            f"{place} has a {type(value).__name__} and no text in its field {text_field!r}; "
+            "make it a string, or choose another with `text_field`"
+        )
+    if text is None:
+        raise NoRecordsError(place, text_field, fields, is_table=True)
+    identifier = None if id_field == "" else field(fields, id_field or "id")
+    if identifier is None and id_field and fields:
+        raise RetroError(
+            f"{place} has no field {id_field!r}; choose one of {list(fields)[:20]} with `id_field`"
+        )
+    return _id(identifier, record), text
 
 
 def _id(value: Any, record: Record) -> str | None:

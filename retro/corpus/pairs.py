@@ -27,9 +27,9 @@ class Pair(NamedTuple):
     contexts: tuple[str, ...] | None  # the passages to read, in place of a search
 
 
-def read_pairs(corpus: Corpus | None) -> list[Pair] | None:
+def read_pairs(corpus: Corpus) -> list[Pair] | None:
     """The pairs of `corpus`, or None if it is text. A file's first record says which it holds."""
-    if corpus is None or corpus.text_field:
+    if corpus.text_field:
         return None
     summary = Summary(corpus.skip_bad_records)
     files, other = [], None
@@ -63,10 +63,9 @@ def _holds_pairs(source: Source) -> bool:
             has_pairs = kind is not None and all(_has_column(source, name) for name in _FIELDS)
             return has_pairs and not _has_column(source, "text")
         fields = _first_fields(source)
-        return field(fields, "text") is None and (
-            any(field(fields, name) is not None for name in _FIELDS)
-            or all(mentions(source.sample(), name) for name in _FIELDS)
-        )
+        if is_pair(fields) or field(fields, "text") is not None:
+            return is_pair(fields)
+        return all(mentions(source.sample(), name) for name in _FIELDS)
     return False
 
 
@@ -92,23 +91,33 @@ def _records(source: Source, names: Sequence[str], summary: Summary) -> Records:
     return records_of(source, kind, names, summary, others=("contexts", "context"))
 
 
-def _pairs_in(source: Source, summary: Summary) -> list[Pair]:
+def is_pair(fields: Fields) -> bool:
+    """Return whether a record is meant as a prompt with its completion, and not as a document."""
+    has_either = any(field(fields, name) is not None for name in _FIELDS)
+    return has_either and field(fields, "text") is None
+
+
+def pairs_of_records(records: Records, summary: Summary) -> list[Pair]:
     pairs = []
+    for record in records:
+        try:
+            if isinstance(record, RetroError):
+                raise record
+            if record.fields:
+                pairs.append(_pair(record))
+        except RetroError as error:
+            summary.bad_record(error)
+    return pairs
+
+
+def _pairs_in(source: Source, summary: Summary) -> list[Pair]:
     try:
-        for record in _records(source, _FIELDS, summary):
-            try:
-                if isinstance(record, RetroError):
-                    raise record
-                if record.fields:
-                    pairs.append(_pair(record))
-            except RetroError as error:
-                summary.bad_record(error)
+        return pairs_of_records(_records(source, _FIELDS, summary), summary)
     except NoRecordsError:
         raise RetroError(
             f"{source} has prompts and completions, but not as valid records; save them as "
             "JSON Lines"
         ) from None
-    return pairs
 
 
 def _pair(record: Record) -> Pair:

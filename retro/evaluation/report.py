@@ -103,10 +103,14 @@ def require_room_for_report(path: Path, option: str) -> None:
     require_replaceable(path, _SIGNATURE, option)
 
 
-def write_report(
-    path: Path, summary: dict[str, Any], scores: Scores, metrics: Mapping[str, chart.Rows]
-) -> None:
-    """Write the page, which calls the models and the database by any `names` in `summary`.
+def write_report(path: Path, page: str) -> None:
+    write_output(path, page, _SIGNATURE, "the report")
+
+
+def render_report(
+    summary: dict[str, Any], scores: Scores, metrics: Mapping[str, chart.Rows]
+) -> str:
+    """Return the page, which calls the models and the database by any `names` in `summary`.
 
     `metrics` are the rows of `metrics.csv` for the runs "retro" and "baseline", where known.
     """
@@ -116,7 +120,7 @@ def write_report(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    page = environment.get_template("report.html").render(
+    return environment.get_template("report.html").render(
         summary=summary,
         verdict=tables.verdict(summary),
         subjects=tables.subjects(summary),
@@ -130,4 +134,3 @@ def write_report(
         passages={"helped": helped, "hurt": hurt},
         num_neighbors=scores.config.num_neighbors,
     )
-    write_output(path, page, _SIGNATURE, "the report")

@@ -117,6 +117,21 @@ def subjects(summary: dict[str, Any]) -> list[tuple[str, str]]:
     return lines + [(key.title(), names[key]) for key in ("database", "data") if key in names]
 
 
+def describe(summary: dict[str, Any]) -> str:
+    """Return all of `summary` as text for a terminal."""
+    parts = ["\n".join(f"{label}: {text}" for label, text in subjects(summary))]
+    if "pairs" in summary:
+        parts.append(as_text(answer_rows(summary)))
+        return "\n\n".join(parts if summary["retrieved"] else [*parts, NOTHING_RETRIEVED])
+    parts += [as_text(score_rows(summary)), verdict(summary)]
+    if summary["bytes"]:  # which tokens imported without a tokenizer do not have
+        has_gains = summary["retrieved"] or "baseline" in summary
+        gains = ", and gains with 95% intervals" if has_gains else ""
+        parts.append(f"Bits per byte by overlap with the training text{gains}:")
+        parts.append(as_text(overlap_rows(summary)))
+    return "\n\n".join([*parts, *map(as_text, sweep_tables(summary)), *summary["warnings"]])
+
+
 def as_text(rows: list[list[str]]) -> str:
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(

@@ -11,6 +11,7 @@ from retro.errors import RetroError
 from retro.inference.sampler import Logprob, SamplingParams
 from retro.inference.step_batch import RandomState, StepOutput
 from retro.retrieval.database import Passage
+from retro.terminal import escaped_line
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.streaming import Detokenizer, StopStrings
 
@@ -141,3 +142,14 @@ class Request:
         self._text, self._logprobs, self._prompt_logprobs = [], [], []
         self._taken_tokens, self._taken_sources = len(self.tokens), len(self.sources)
         return news
+
+
+def with_sources(prompt: str, completion: Completion) -> str:
+    """Return the whole text, and then the documents found for each of its chunks."""
+    sources = [
+        f"  chunk {number}: {', '.join(dict.fromkeys(passage.document for passage in passages))}"
+        for number, passages in enumerate(completion.sources, start=1)
+        if passages
+    ]
+    listed = ["", "Sources:", *map(escaped_line, sources)] if sources else []
+    return "\n".join([prompt + completion.text, *listed])

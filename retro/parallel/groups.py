@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 
 from retro.config import ParallelConfig
@@ -91,3 +92,9 @@ def initialize_groups(layout: ParallelConfig) -> Groups:
         )
     groups = _megatron_groups()
     return dataclasses.replace(groups, sequence=groups.tensor) if layout.sequence else groups
+
+
+def tensor_subgroups(size: int, device: torch.device) -> Groups:
+    """Divide all ranks into tensor groups of `size`, and leave megatron-core's groups alone."""
+    own, _ = dist.new_subgroups(size, backend=dist.get_default_backend_for_device(device))
+    return Groups(tensor=Group.of(own))

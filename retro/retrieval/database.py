@@ -12,7 +12,7 @@ import numpy as np
 
 from retro.config import RetroConfig
 from retro.corpus.corpus import Document
-from retro.corpus.inputs import Additions, documents_of
+from retro.corpus.inputs import Documents, open_corpus
 from retro.errors import RetroError, one_line, require
 from retro.retrieval.build.builder import Builder
 from retro.retrieval.build.edits import editing
@@ -58,6 +58,11 @@ class Database:
     @classmethod
     def open(cls, path: StrPath) -> "Database":
         return cls(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it as its path, so that a worker opens the same view of the same files."""
+        state = self.state if self._pin else None
+        return _reopened, (self._snapshot.folder, state, self._hides_validation)
 
     def _latest(self) -> Snapshot:
         if self._pin:
@@ -207,7 +212,7 @@ class Database:
             return view
         return None
 
-    def add(self, documents: Additions, *, replace: bool = False, **reading: Any) -> dict[str, int]:
+    def add(self, documents: Documents, *, replace: bool = False, **reading: Any) -> dict[str, int]:
         """Add a corpus's path, a list of paths, a dictionary from ids to texts, or such pairs.
 
         A known id replaces its document. If the id is a file's name, and the document came from
@@ -215,7 +220,7 @@ class Database:
         `id_prefix`, `encoding` and `skip_bad_records`. Returns how many were `added`, `replaced`,
         `unchanged` and `excluded`.
         """
-        added = documents_of(documents, reading)
+        added = open_corpus(documents, **reading)
         with editing(self._latest()) as edit:
             return edit.add(added, replace)
 
@@ -285,6 +290,14 @@ class Database:
         builder.neighbors("neighbors", stored, part, same, own)
         places = open_places(folder / "neighbors", stored, part.store)
         return NeighborTable(text, part.store, [places])
+
+
+def _reopened(path: Path, state: DatabaseState | None, hides_validation: bool) -> Database:
+    latest = Database.open(path)
+    database = latest.pinned_at(state) if state else latest
+    if database is None:
+        raise RetroError(f"{path} changed as the ranks started; start again")
+    return database.without_validation() if hides_validation else database
 
 
 def _listed(prefixes: Prefixes) -> tuple[str, ...] | None:

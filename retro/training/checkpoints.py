@@ -34,7 +34,15 @@ _LARGEST_WEIGHT = 1e6  # far above any that has learned something
 
 
 class StoppedBySignal(SystemExit):
-    """Training has saved and stopped. Its `code` is the status that a shell would give."""
+    """Training has saved and stopped."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.signal_number = signal_number
+
+
+class AbortedByCtrlC(SystemExit):
+    """Training stops without saving. Lightning would turn `KeyboardInterrupt` into `exit(1)`."""
 
 
 class Interrupts:
@@ -43,12 +51,12 @@ class Interrupts:
     def __init__(self, saves: bool) -> None:
         self._verb = b"Saving" if saves else b"Stopping"
         self.received: int | None = None
-        self._can_save = self._speaks = False
+        self._can_save = self._speaks = self._is_alone = False
         self._earlier_handler: Any = None
 
     def catch_ctrl_c(self, trainer: pl.Trainer) -> None:
         """Take Ctrl-C from Lightning, which would save nothing and exit with status 1."""
-        self._speaks = trainer.is_global_zero
+        self._speaks, self._is_alone = trainer.is_global_zero, trainer.world_size == 1
         if threading.current_thread() is threading.main_thread():
             self._earlier_handler = signal.signal(signal.SIGINT, self._on_ctrl_c)
 
@@ -68,10 +76,11 @@ class Interrupts:
         self.received = self.received or signum
 
     def _on_ctrl_c(self, signum: int, frame: Any) -> None:
-        if not self._can_save:
-            raise SystemExit(128 + signum)
-        if self.received == signal.SIGINT:
+        is_second = self.received == signal.SIGINT
+        if is_second and not self._is_alone:  # an exception might wait for the other ranks
             os._exit(128 + signum)  # a checkpoint appears whole or not at all
+        if is_second or not self._can_save:
+            raise AbortedByCtrlC(128 + signum)
         self.received = signum
         if self._speaks:  # not through a stream, which this may have interrupted
             os.write(2, b"\n%s after this step; press Ctrl-C again to stop at once\n" % self._verb)
@@ -125,7 +134,7 @@ class RunCheckpoints(pl.Callback):
         if must_stop or trainer.global_step % self.config.every_n_steps == 0:
             self._save(trainer)
         if must_stop:
-            raise StoppedBySignal(128 + (received or signal.SIGTERM))
+            raise StoppedBySignal(received or signal.SIGTERM)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         assert isinstance(pl_module, RetroModule)

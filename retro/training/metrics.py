@@ -1,6 +1,5 @@
 """Measuring training, and writing down what was measured."""
 
-import csv
 import io
 import time
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 
-from retro.errors import RetroError
+from retro.checkpoint.run_folder import read_metrics
 from retro.storage import write_text
 
 COLUMNS = (
@@ -87,16 +86,6 @@ def publish(module: pl.LightningModule, metrics: dict[str, float]) -> None:
             log(value, sync_dist=True)
     for logger in module.loggers if is_fitting else []:
         logger.log_metrics(metrics, step=module.global_step)
-
-
-def read_metrics(path: Path) -> list[dict[str, float]]:
-    """The rows of a `metrics.csv`, without empty cells or a last line that a kill cut short."""
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
-        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
-        return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
-    except (ValueError, TypeError, csv.Error) as error:
-        raise RetroError(f"{path} is not as training wrote it; move it away") from error
 
 
 class MetricsFile(Logger):

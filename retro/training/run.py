@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -15,21 +16,23 @@ from pytorch_lightning.loggers import Logger
 from retro.checkpoint.run_folder import RunFolder, RunRecord
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RunConfig
-from retro.corpus.corpus import Corpus
-from retro.corpus.pairs import Pair
+from retro.corpus.inputs import Material
 from retro.datasets.pairs import PairDataset
 from retro.errors import require
 from retro.model.loading import check_weights
 from retro.model.retrofit import Retrofitted
+from retro.model.sources import open_model
+from retro.parallel import launch
+from retro.process import keeping_freed_memory, quiet_lightning
 from retro.retrieval.database import Database
 from retro.storage import write_text
 from retro.training.apex import check_apex
-from retro.training.checkpoints import StoppedBySignal
+from retro.training.checkpoints import AbortedByCtrlC, StoppedBySignal
 from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.run_start import RunOrigin, RunStart, final_config
-from retro.training.trainer import make_trainer, reporting_trainer_errors
+from retro.training.trainer import make_trainer, needs_workers, reporting_trainer_errors
 
 log = logging.getLogger(__name__)
 
@@ -39,51 +42,59 @@ _MATCHES_ANSWER_POORLY = (
 )
 
 
-def train(
-    config: RunConfig,
-    database: Database | None,
-    out: Path,
-    origin: RunOrigin,
-    material: Corpus | list[Pair] | None = None,
-    loggers: Sequence[Logger] = (),
-    initial: StoredModel | None = None,
-) -> None:
-    """Train on `material`, or else on the database's training split, and write `out/model`.
+@dataclass(frozen=True)
+class Job:
+    """What a run trains, on what, and where it writes."""
 
-    The model is a new one, unless it starts from the weights of `initial`.
+    config: RunConfig
+    out: Path
+    database: Database | None
+    material: Material | None = None  # to learn in place of the database's training split
+    initial: StoredModel | None = None  # whose weights it starts from
+    loggers: Sequence[Logger] = ()  # beside `metrics.csv`
+
+
+def run_job(job: Job, origin: RunOrigin) -> None:
+    """Train from the start or from the newest checkpoint, and write `out/model`.
+
+    Several devices get a worker each, unless a launcher has started this process as one of them.
     """
-    run = RunFolder(out)
-    trainer = make_trainer(config, out, [MetricsFile(out / "metrics.csv"), *loggers])
+    run, config = RunFolder(job.out), job.config
+    with quiet_lightning(), ExitStack() as stack:
+        trainer = _checked_trainer(job)
+        starts_workers = needs_workers(trainer)
+        data = _data_module(job)
+        if job.initial:
+            check_weights(job.initial)
+        # The other ranks write to the folder only after the first has joined their process group.
+        if starts_workers or trainer.is_global_zero:
+            corpus = None if isinstance(job.material, list) else job.material
+            stack.enter_context(RunStart(run, config, origin, data, corpus, job.initial).opened())
+            _announce(config, origin, job.material)
+            paths = {"db": job.database and str(job.database.path), "init": origin.init}
+            resolved = {**paths, "logger": origin.logger, **config.to_dict()}
+            write_text(run.settings, yaml.safe_dump(resolved, sort_keys=False))
+        if starts_workers:
+            stopped_by = _fit_on_workers(job, data, trainer.num_devices)
+        else:
+            stopped_by = _fit(job, trainer, data)
+    if stopped_by and trainer.local_rank and not starts_workers:
+        raise SystemExit(0)  # were this rank to fail, its launcher would kill the first
+    if stopped_by:
+        raise launch.stop_for(stopped_by)
+
+
+def _checked_trainer(job: Job) -> pl.Trainer:
+    config = job.config
+    trainer = make_trainer(config, job.out, [MetricsFile(RunFolder(job.out).metrics), *job.loggers])
     check_apex(trainer, optimizer=config.optimizer.apex, norms=config.apex_norms)
     if config.compile is True and trainer.strategy.root_device.type == "cpu":
         compiler = os.environ.get("CXX", "g++")  # as Inductor chooses it
         require(shutil.which(compiler), f"compile=true needs {compiler}; install it, or set CXX")
-    corpus = material if isinstance(material, Corpus) else None
-    data = _data_module(config, database, material, initial)
-    module = RetroModule(
-        _starting_weights(initial, config) if initial else config.model,
-        config.optimizer,
-        seed=config.seed,
-        compile=config.compile,
-        apex_norms=config.apex_norms,
-        minutes=config.minutes,
-    )
-    with ExitStack() as stack:
-        # The other ranks write to the folder only after the first has joined their process group.
-        if trainer.is_global_zero:
-            stack.enter_context(RunStart(run, config, origin, data, corpus, initial).opened())
-            _announce(config, origin, material)
-            places = {"db": database and str(database.path), "init": origin.init}
-            resolved = {**places, "logger": origin.logger, **config.to_dict()}
-            write_text(run.settings, yaml.safe_dump(resolved, sort_keys=False))
-        if corpus and isinstance(data, RetroDataModule):
-            data.joined_text = run.text
-        if _fit(trainer, module, data, config.trainer.get("enable_checkpointing", True)):
-            module.model.config = final_config(config, initial)
-            _save_model(run, trainer, module, config)
+    return trainer
 
 
-def _announce(config: RunConfig, origin: RunOrigin, material: Corpus | list[Pair] | None) -> None:
+def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -> None:
     if origin.superseded:
         log.info("Later overrides replace %s", " ".join(origin.superseded))
     has_pairs = isinstance(material, list)
@@ -97,19 +108,48 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Corpus | list[Pair
         log.info("Training for %g minutes, in place of trainer.max_steps", config.minutes)
 
 
-def _fit(trainer: pl.Trainer, module: RetroModule, data: BatchingDataModule, saves: bool) -> bool:
-    """Train, and return whether that went on to the end."""
+def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | None:
+    material = job.material
+    if material is not None and not isinstance(material, list):
+        material = ()  # the text is in the run's folder by now
+    sent = dataclasses.replace(job, database=data.database, material=material, initial=None)
+    with launch.Workers(count) as workers, workers.passing_signals():
+        return workers.call(_fit_in_worker, sent, job.initial.name if job.initial else None)
+
+
+def _fit_in_worker(job: Job, init: str | None) -> int | None:
+    job = dataclasses.replace(job, initial=open_model(init) if init else None)
+    with quiet_lightning():
+        return _fit(job, _checked_trainer(job), _data_module(job))
+
+
+def _fit(job: Job, trainer: pl.Trainer, data: BatchingDataModule) -> int | None:
+    """Train this rank's part. Return the signal that stopped it, or None if it has finished."""
+    run, config, initial = RunFolder(job.out), job.config, job.initial
+    module = RetroModule(
+        _starting_weights(initial, config) if initial else config.model,
+        config.optimizer,
+        seed=config.seed,
+        compile=config.compile,
+        apex_norms=config.apex_norms,
+        minutes=config.minutes,
+    )
+    if job.material is not None and isinstance(data, RetroDataModule):
+        data.joined_text = run.text
     try:
-        with reporting_trainer_errors():
+        with keeping_freed_memory(), reporting_trainer_errors():
             trainer.fit(module, datamodule=data)
+    except AbortedByCtrlC:
+        raise KeyboardInterrupt from None
     except StoppedBySignal as stop:
         if trainer.is_global_zero:
-            outlook = "repeat the command to resume" if saves else "checkpoints are switched off"
+            saves = config.trainer.get("enable_checkpointing", True)
+            outlook = "run it again to resume" if saves else "checkpoints are switched off"
             log.warning("Stopped at step %d; %s", trainer.global_step, outlook)
-        if trainer.local_rank:  # were it to fail, its launcher would kill the first rank
-            return False
-        raise SystemExit(stop.code) from None
-    return True
+        return stop.signal_number
+    module.model.config = final_config(config, initial)
+    _save_model(run, trainer, module, config)
+    return None
 
 
 def _save_model(
@@ -126,12 +166,8 @@ def _save_model(
         log.warning("The time ran out during the warm-up; lower optimizer.warmup_steps")
 
 
-def _data_module(
-    config: RunConfig,
-    database: Database | None,
-    material: Corpus | list[Pair] | None,
-    initial: StoredModel | None,
-) -> BatchingDataModule:
+def _data_module(job: Job) -> BatchingDataModule:
+    config, database, material, initial = job.config, job.database, job.material, job.initial
     if isinstance(material, list):
         tokenizer = initial.tokenizer if initial else None
         pairs = PairDataset(material, config.model, tokenizer, database)
@@ -141,8 +177,7 @@ def _data_module(
 
 
 def _starting_weights(initial: StoredModel, config: RunConfig) -> StoredModel:
-    """They are checked now, and their shards loaded once the ranks have their places."""
-    check_weights(initial)
+    """Return `initial` as the run's model. Its shards are loaded once the ranks have joined."""
     if config.model.retrieves and not initial.config.retrieves:
         return Retrofitted(initial.name, config.model, initial.tokenizer, initial, config.seed)
     return dataclasses.replace(initial, config=config.model)

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from retro.checkpoint.run_folder import RUN_FORMAT, Presets, RunFolder, RunRecor
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig, RunConfig
 from retro.config.run import default_identity
-from retro.corpus.corpus import Corpus
+from retro.corpus.corpus import Document
 from retro.corpus.formats import READERS
 from retro.errors import RetroError, require
 from retro.retrieval.snapshot import DatabaseState
@@ -55,7 +55,7 @@ class RunStart:
     config: RunConfig
     origin: RunOrigin
     data: BatchingDataModule
-    corpus: Corpus | None
+    corpus: Iterable[Document] | None
     initial: StoredModel | None
 
     @contextmanager
@@ -66,7 +66,7 @@ class RunStart:
         with ExitStack() as lock:
             with ExitStack() as stack:
                 text = None
-                if self.corpus:
+                if self.corpus is not None:
                     text = stack.enter_context(spooled(self.corpus, nearest_folder(out)))
                 record = self._record(text)
                 if is_vacant(out):

@@ -112,6 +112,22 @@ def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.
     return trainer
 
 
+def needs_workers(trainer: pl.Trainer) -> bool:
+    """Return whether the trainer has several ranks that no launcher has started."""
+    if not isinstance(trainer.strategy, MegatronStrategy):
+        return False
+    # NVIDIA's containers give the only task of a SLURM job a rank, which misleads Lightning.
+    is_alone = all(os.environ.get(name, "1") == "1" for name in ("WORLD_SIZE", "SLURM_NTASKS"))
+    cluster = trainer.strategy.cluster_environment
+    if cluster and cluster.creates_processes_externally and not is_alone:
+        return False
+    require(
+        trainer.num_nodes == 1,
+        f"trainer.num_nodes is {trainer.num_nodes}; start each node's ranks with torchrun or srun",
+    )
+    return trainer.num_devices > 1
+
+
 def _cluster() -> SLURMEnvironment | LightningEnvironment | None:
     """Lightning's own choice, except in a SLURM job without torchrun."""
     if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 
 from retro import RetroError
 from retro.attention import ring_attention as ring
-from retro.cli.process import keep_freed_memory
 from retro.compat.paddlenlp import RingFlashAttention, get_chunk_id
 from retro.ops import backends, reference
 from retro.ops.attention import AttentionParams
 from retro.ops.masks import PADDING
 from retro.parallel.groups import Group
+from retro.process import keep_freed_memory
 from tests import flash_stand_in
 from tests.helpers import needs_two_gpus
 from tests.ranks import on_ranks

@@ -5,7 +5,6 @@ import torch
 import yaml
 
 from retro import RetroConfig, RetroModel
-from retro.cli.train import split_settings
 from retro.config import RunConfig
 from tests.helpers import ROOT, SMALL_RUN, documents, run_command, run_python
 
@@ -91,7 +90,8 @@ def test_a_sweep_over_a_users_own_preset(database, tmp_path):
 
 def preset(name):
     values = yaml.safe_load(run_command("train", f"model={name}", "--cfg", "job").stdout)
-    return RunConfig.from_dict(split_settings(values)[1], {"vocab_size": 8192, "chunk_size": 64})
+    settings = {k: v for k, v in values.items() if k not in ("db", "out", "init", "logger")}
+    return RunConfig.from_dict(settings, {"vocab_size": 8192, "chunk_size": 64})
 
 
 @pytest.mark.parametrize(

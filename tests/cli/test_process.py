@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 import warnings
 
@@ -11,7 +10,6 @@ import torch
 
 from retro import Database, RetroError
 from retro.cli import database as handlers
-from retro.cli.process import forget_lone_rank, run_passing_signals
 from tests.helpers import ROOT, run_command, run_python
 
 NAME = "a\x1b]0;title\x07\x9b2J\nretro: error: b"
@@ -77,30 +75,7 @@ def test_search_compiles_where_no_cache_can_be_written():
     [({"LOCAL_RANK": "0"}, True), ({"LOCAL_RANK": "0", "TORCHELASTIC_RUN_ID": "none"}, False)],
 )
 def test_a_rank_is_known_whatever_the_container_has_set(launcher, is_rank):
-    ask = "from retro.launcher import is_torchrun_rank; print(is_torchrun_rank())"
+    ask = "from retro.parallel.launch import is_torchrun_rank; print(is_torchrun_rank())"
     start = "import os, subprocess, sys; os.environ['TORCHELASTIC_RUN_ID'] = 'none'; "
     start += f"subprocess.run([sys.executable, '-c', {ask!r}])"
     assert run_python("-c", start, env=os.environ | launcher, cwd=ROOT).stdout == f"{is_rank}\n"
-
-
-@pytest.mark.parametrize(("tasks", "is_kept"), [("1", False), ("2", True)])
-def test_the_only_task_of_a_job_may_start_ranks_of_its_own(monkeypatch, tasks, is_kept):
-    for name, value in {"LOCAL_RANK": "0", "WORLD_SIZE": tasks, "SLURM_NTASKS": tasks}.items():
-        monkeypatch.setenv(name, value)
-    forget_lone_rank()
-    assert ("LOCAL_RANK" in os.environ) == is_kept
-
-
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
-def test_a_launcher_lets_its_training_save(tmp_path, sent):
-    training = f"""
-import os, signal, time
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-time.sleep(0.2)
-os.kill(os.getppid(), {int(sent)})
-signal.sigwait([signal.SIGTERM])
-time.sleep(0.3)
-open({str(tmp_path / "saved")!r}, "w")
-"""
-    assert run_passing_signals([sys.executable, "-c", training]) == 128 + sent
-    assert (tmp_path / "saved").exists()

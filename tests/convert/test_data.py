@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from retro import Database, RetroError
+from retro.checkpoint.run_folder import read_metrics
 from retro.convert.database import convert_data
 from retro.convert.neighbor_maps import NeighborMap
 from retro.convert.token_files import TokenFile
 from retro.convert.vocabulary import Vocabulary
 from retro.datasets.packed import PackedDataset
-from retro.training.metrics import read_metrics
 from tests.helpers import SMALL_RUN, documents, run_command, small_config
 from tests.nemo_cases import EOS, FORMATS, PAD
 

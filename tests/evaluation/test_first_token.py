@@ -9,6 +9,7 @@ from lm_eval.api.instance import Instance
 from transformers import AutoTokenizer
 
 from retro import Engine, RetroModel, SamplingParams
+from retro.checkpoint.run_folder import read_metrics
 from retro.config import IGNORED, DatabaseConfig
 from retro.corpus.corpus import Document
 from retro.corpus.pairs import Pair
@@ -20,7 +21,6 @@ from retro.evaluation.scores import score
 from retro.evaluation.summary import summarize
 from retro.retrieval.build.prepare import prepare
 from retro.tokenizer import load_tokenizer
-from retro.training.metrics import read_metrics
 from tests.helpers import AIDS, SMALL_RUN, documents, lively_model, run_command
 from tests.hugging_face import log_p, save_tokenizer, tiny_model
 

@@ -177,7 +177,7 @@ def test_several_devices_give_the_same_scores_once(trained, database, corpus, tm
 
 
 def test_a_command_that_a_rank_starts_is_no_rank():
-    ask = "from retro.launcher import is_torchrun_rank as ask; print(ask(), flush=True)"
+    ask = "from retro.parallel.launch import is_torchrun_rank as ask; print(ask(), flush=True)"
     script = f"import subprocess, sys; {ask}; subprocess.run([sys.executable, '-c', {ask!r}])"
     environment = os.environ | {"TORCHELASTIC_RUN_ID": "test", "LOCAL_RANK": "0"}
     assert run_python("-c", script, env=environment).stdout.split() == ["True", "False"]

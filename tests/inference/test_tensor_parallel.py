@@ -27,7 +27,7 @@ def test_an_engine_starts_and_stops_its_own_workers(database, text):
     model, prompts = model_for(database, **OPTIONS), [text[:n] for n in (0, 9, 30)]
     with Engine(model, database, 3, 7, 70, tensor_parallel=2) as engine:
         assert engine.generate(prompts, GREEDY) == Engine(model, database).generate(prompts, GREEDY)
-        processes = engine._core.executor._processes
+        processes = engine._core.executor.workers.processes
     assert [process.poll() is None for process in processes] == [False, False]
     assert not dist.is_initialized()
     with pytest.raises(RetroError, match="have been stopped"):

@@ -1,6 +1,7 @@
 """By default, no model runs in a coarser precision than its checkpoint has."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -102,11 +103,8 @@ def test_generate_names_the_precision(saved):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_workers_are_told_the_same(saved, monkeypatch, dtype):
-    setups = []
-    monkeypatch.setattr(
-        "retro.inference.executors.MultiprocExecutor._start", lambda _, x: setups.append(x)
-    )
-    monkeypatch.setattr("retro.inference.executors.MultiprocExecutor._replies", lambda _: None)
+    workers = mock.Mock()
+    monkeypatch.setattr("retro.parallel.launch.Workers", lambda count: workers)
     with Engine(saved[dtype], tensor_parallel=2) as engine:
         assert engine.model.precision == ON_A_CPU[dtype]
-        assert [x.dtype for x in setups] == 2 * [engine.model.embedding.weight.dtype]
+        assert engine.model.embedding.weight.dtype in workers.call.call_args.args

@@ -5,8 +5,8 @@ import time
 import torch
 
 from retro import RetroModel
+from retro.checkpoint.run_folder import read_metrics
 from retro.parallel.groups import Groups
-from retro.training.metrics import read_metrics
 from tests.helpers import SMALL_RUN, run_command
 
 # With an encoder, clipping that bites, and a validation between two checkpoints.

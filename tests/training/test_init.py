@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from retro import RetroModel
-from retro.training.metrics import read_metrics
+from retro.checkpoint.run_folder import read_metrics
 from tests.helpers import lively_model, run_command
 
 BRIEF = ("trainer.accelerator=cpu", "trainer.precision=32", "trainer.max_steps=1")

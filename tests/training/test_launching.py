@@ -1,4 +1,4 @@
-"""Ranks that Lightning and torchrun start, as whole new processes."""
+"""Ranks that training and torchrun start, as whole new processes."""
 
 import os
 import signal
@@ -58,9 +58,11 @@ def assert_trained_one_model(run, database, folder):
     assert len(list(run.glob("checkpoints/step-00000003/rank-*"))) == 2
 
 
-def test_lightnings_ranks_train_and_stop_on_sigterm(database, tmp_path, monkeypatch):
-    for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"):  # as in a job of one task
+def test_workers_train_and_stop_on_sigterm(database, tmp_path, monkeypatch):
+    # As in a SLURM job of one task, to which NVIDIA's containers give a rank.
+    for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "WORLD_SIZE"):
         monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("LOCAL_RANK", "0")
     run, layout = tmp_path / "run", ("trainer.devices=2", "parallel.pipeline=2")
     command = [sys.executable, "-m", "retro", *train_words(database.path, run, *ENDLESS, *layout)]
     with started(command, tmp_path / "log") as process:
@@ -71,6 +73,11 @@ def test_lightnings_ranks_train_and_stop_on_sigterm(database, tmp_path, monkeypa
     assert (run / f"checkpoints/step-{last:08d}").exists()
     assert (tmp_path / "log").read_text().count(f"Stopped at step {last};") == 1
     assert_trained_one_model(run, database, tmp_path)
+
+
+def test_nodes_without_a_launcher_are_refused(database, tmp_path):
+    words = train_words(database.path, tmp_path / "run", "trainer.num_nodes=2")
+    run_command(*words).assert_refused("torchrun")
 
 
 def test_devices_that_are_not_sruns_tasks_are_refused(database, tmp_path, monkeypatch):

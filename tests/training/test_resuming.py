@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from retro import Database, Engine, RetroModel
-from retro.cli import train as command
+from retro.api import configuration
 from retro.tokenizer import load_tokenizer
 from retro.training import DataConfig, RetroDataModule, RetroModule
 from tests.helpers import SMALL_RUN, edit_json, run_command, small_config
@@ -86,9 +86,9 @@ def test_a_compacted_database_is_taken_only_by_choice(db, corpus, tmp_path, has_
 
 @pytest.mark.parametrize("names_out_in_a_file", [False, True])
 def test_a_run_keeps_its_presets(run, database, plain, tmp_path, monkeypatch, names_out_in_a_file):
-    later = command.current_presets()
+    later = configuration.current_presets()
     later["model/tiny.yaml"] = later["model/tiny.yaml"].replace("beta2: 0.99", "beta2: 0.5")
-    monkeypatch.setattr(command, "current_presets", lambda: later)
+    monkeypatch.setattr(configuration, "current_presets", lambda: later)
     words = list(train_words(database.path, run))
     if names_out_in_a_file:
         mine = {"defaults": ["train", "_self_"], "out": str(run)}
@@ -103,7 +103,7 @@ def test_a_run_keeps_its_presets(run, database, plain, tmp_path, monkeypatch, na
     "text", ["hydra: {callbacks: {a: {x: 1}}}", '"\\x68ydra": {}', "logger: {_target_: this.Zen}"]
 )
 def test_a_runs_presets_cannot_name_code(run, database, text):
-    edit_json(run / "run.json", presets=command.current_presets() | {"model/tiny.yaml": text})
+    edit_json(run / "run.json", presets=configuration.current_presets() | {"model/tiny.yaml": text})
     run_command(*train_words(database.path, run)).assert_refused("is not one of our presets")
 
 

@@ -9,10 +9,10 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from retro import RetroModel
+from retro.checkpoint.run_folder import read_metrics
 from retro.model.weights import seeded_init
 from retro.storage import locked
 from retro.training import RetroModule
-from retro.training.metrics import read_metrics
 from tests.helpers import (
     edit_json,
     files_in,

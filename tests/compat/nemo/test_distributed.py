@@ -6,10 +6,10 @@ import torch
 from einops import rearrange
 
 from retro import RetroError
-from retro.cli.process import keep_freed_memory
 from retro.compat import nemo
 from retro.compat.nemo import LayerType, distributed
 from retro.parallel.collectives import all_gather
+from retro.process import keep_freed_memory
 from tests.helpers import ROOT, gather_state, gradients, run_python
 from tests.nemo_cases import (
     AT_HAND,

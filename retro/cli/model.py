@@ -1,23 +1,33 @@
-"""`retro generate`."""
+"""The commands that use a model: `quickstart`, `eval`, `generate` and `serve`."""
 
+import dataclasses
 import logging
+import os
 from argparse import Namespace
 from pathlib import Path
 
+import retro
+from retro.api.evaluate import ReportError
 from retro.cli.arguments import given
 from retro.cli.output import show
+from retro.cli.parser import PREPARE_OPTIONS, READING_OPTIONS
+from retro.config.serving import ServerConfig
 from retro.errors import RetroError
 from retro.inference.engine import Engine
-from retro.inference.request import Completion
+from retro.inference.request import with_sources
 from retro.inference.sampler import SamplingParams
 from retro.model.sources import open_model
 from retro.parallel.groups import Group
-from retro.terminal import escaped_line
+from retro.process import importing
 
 log = logging.getLogger(__name__)
 
 _MAX_PROMPT_CHARACTERS = 1 << 22
 _MAX_CACHE_TOKENS = 1 << 16
+_EVALUATION = (
+    *("data", "baseline", "report", "sequence_length", "stride", "sweep"),
+    *("precision", "devices", "tensor_parallel"),
+)
 _SAMPLING = (
     "max_new_tokens",
     "temperature",
@@ -29,7 +39,36 @@ _SAMPLING = (
 )
 
 
-def run(arguments: Namespace) -> None:
+def quickstart(arguments: Namespace) -> None:
+    with importing():  # Hydra and Lightning, which the other commands here do without
+        from retro.api.configuration import is_override
+        from retro.api.quickstart import quickstart as compare
+
+    overrides = [x for x in arguments.words if is_override(x) and not os.path.exists(x)]
+    corpus = [word for word in arguments.words if word not in overrides]
+    result = compare(corpus or None, arguments.out, overrides, **given(arguments, *PREPARE_OPTIONS))
+    text = f"\n{result}\n\nThe report is {arguments.out / 'report.html'}"
+    show(arguments.json, result.to_dict(), text)
+
+
+def evaluate(arguments: Namespace) -> None:
+    options = given(arguments, *_EVALUATION, *READING_OPTIONS)
+    try:
+        result = retro.evaluate(arguments.model, arguments.db, **options)
+    except ReportError as error:
+        show(arguments.json, error.evaluation.to_dict(), str(error.evaluation))
+        raise
+    if not Group.world().rank:
+        show(arguments.json, result.to_dict(), str(result))
+
+
+def serve(arguments: Namespace) -> None:
+    names = (field.name for field in dataclasses.fields(ServerConfig))
+    options = given(arguments, "precision", "tensor_parallel", *names)
+    retro.serve(arguments.model, arguments.db, **options)
+
+
+def generate(arguments: Namespace) -> None:
     params = SamplingParams(**given(arguments, *_SAMPLING))
     prompt = _read(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
     stored = open_model(arguments.model)
@@ -59,7 +98,7 @@ def run(arguments: Namespace) -> None:
     if not arguments.json:
         log.info("Precision: %s", precision)  # beside the text, which may be piped on
     facts = completion.to_dict() | {"precision": precision}
-    show(arguments.json, facts, describe(prompt, completion))
+    show(arguments.json, facts, with_sources(prompt, completion))
 
 
 def _read(path: Path) -> str:
@@ -71,14 +110,3 @@ def _read(path: Path) -> str:
     if len(text) > _MAX_PROMPT_CHARACTERS:
         raise RetroError(f"{path} has over {_MAX_PROMPT_CHARACTERS:,} characters; shorten it")
     return text
-
-
-def describe(prompt: str, completion: Completion) -> str:
-    """The whole text, then the documents found for each of its chunks."""
-    sources = [
-        f"  chunk {number}: {', '.join(dict.fromkeys(passage.document for passage in passages))}"
-        for number, passages in enumerate(completion.sources, start=1)
-        if passages
-    ]
-    listed = ["", "Sources:", *map(escaped_line, sources)] if sources else []
-    return "\n".join([prompt + completion.text, *listed])

@@ -1,0 +1,341 @@
+"""`retro.evaluate`."""
+
+import copy
+import dataclasses
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import torch
+from torch import nn
+
+from retro.checkpoint.run_folder import RunFolder, read_metrics
+from retro.checkpoint.stored_model import StoredModel
+from retro.config import ParallelConfig
+from retro.corpus.inputs import Documents, ReadingOptions, open_material, paths_in
+from retro.corpus.pairs import Pair
+from retro.corpus.source import printable
+from retro.datasets.pairs import PairDataset
+from retro.errors import RetroError, require
+from retro.evaluation import tables
+from retro.evaluation.answers import score_answers
+from retro.evaluation.report import render_report, require_room_for_report, write_report
+from retro.evaluation.scores import require_text, score
+from retro.evaluation.summary import summarize
+from retro.evaluation.sweeps import Sweeps, plan_sweeps, readings_of
+from retro.model.loading import load_for_inference
+from retro.model.retro import RetroModel
+from retro.model.sources import open_model
+from retro.ops.hardware import best_device, dtype_for
+from retro.parallel import launch
+from retro.parallel.collectives import all_gather_object
+from retro.parallel.groups import Group, Groups, initialize_groups
+from retro.process import keeping_freed_memory
+from retro.retrieval.database import Database
+from retro.retrieval.neighbors import NeighborTable
+from retro.storage import StrPath, scratch_folder
+
+Summary = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Score:
+    """How well a model predicts the text under one condition."""
+
+    loss: float  # nats per token
+    perplexity: float
+    bits_per_byte: float | None  # None for tokens that were imported without a tokenizer
+    exact_match: float | None = None  # these two are for prompts with completions
+    f1: float | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's scores. Printing it gives the tables of `retro eval`."""
+
+    retrieval: Score  # with the real neighbours
+    random: Score  # with unrelated ones
+    off: Score  # with none
+    baseline: Score | None
+    warnings: list[str]
+    _summary: Summary = field(repr=False)
+
+    @classmethod
+    def _of(cls, summary: Summary) -> Self:
+        retrieval, random, off = (Score(**summary[x]) for x in ("retrieval", "random", "off"))
+        baseline = Score(**summary["baseline"]) if "baseline" in summary else None
+        return cls(retrieval, random, off, baseline, summary.get("warnings", []), summary)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return all the figures as JSON values, with those by overlap and of any sweeps."""
+        return copy.deepcopy(self._summary)
+
+    def __str__(self) -> str:
+        return tables.describe(self._summary)
+
+
+class ReportError(RetroError):
+    """The report could not be written. The scores are not lost: they are in `evaluation`."""
+
+    evaluation: Evaluation
+
+
+def evaluate(
+    model: StrPath | nn.Module,
+    db: Database | StrPath | None = None,
+    data: Documents | None = None,
+    baseline: StrPath | nn.Module | None = None,
+    report: StrPath | None = None,
+    *,
+    sequence_length: int | None = None,
+    stride: int | None = None,
+    sweep: bool | None = None,
+    precision: str | None = None,
+    devices: int | None = None,
+    tensor_parallel: int = 1,
+    **reading: Unpack[ReadingOptions],
+) -> Evaluation:
+    """Score `model` with its real neighbours, with random ones, and with none.
+
+    It is scored on the validation split of `db`, or on `data`: text, or prompts with completions.
+    `baseline` is a second model to compare with, and `report` an HTML file to write. Text is scored
+    in windows of `sequence_length` tokens that advance by `stride`. `sweep` also varies the number
+    of neighbours and the size of the database, as a report does by default.
+
+    One device works in this process. For more `devices`, this starts workers, unless this process
+    is already one of torchrun's ranks. Each `tensor_parallel` of them share one copy of the model.
+    """
+    if report:
+        require_room_for_report(Path(report), "`report`")
+    database = db if db is None or isinstance(db, Database) else Database.open(db)
+    material = open_material(data, **reading)
+    pairs = material if isinstance(material, list) else None
+    corpus = None if isinstance(material, list) else material
+    require(database or pairs, "`db` is missing; give a database made by `retro.prepare`")
+    lengths = {"sequence_length": sequence_length, "stride": stride}
+    for name, value in {"report": report, "baseline": baseline, "sweep": sweep, **lengths}.items():
+        require(
+            value is None or not pairs, f"`{name}` is for text, and `data` holds pairs; drop it"
+        )
+    for name, tokens in lengths.items():
+        size = database.chunk_size if database else 1
+        require(
+            tokens is None or (isinstance(tokens, int) and tokens > 0 and tokens % size == 0),
+            f"`{name}` is {tokens}; it must be a positive multiple of the chunk size, {size}",
+        )
+    dtype_for(precision, best_device(), None)  # refuses an unknown one before any work
+
+    with scratch_folder() as folder:
+        job = _Job(
+            model=_stored(model, folder / "model"),
+            baseline=None if baseline is None else _stored(baseline, folder / "baseline"),
+            database=database and database.pinned(),
+            pairs=pairs,
+            joined_text=folder / "text" if corpus else None,
+            names=_names(model, baseline, database, data),
+            sequence_length=sequence_length,
+            stride=stride,
+            sweeps=bool(report) if sweep is None else sweep,
+            has_report=bool(report),
+            precision=precision,
+            tensor_parallel=tensor_parallel,
+        )
+        job.check(asks_for_sweep=bool(sweep))
+        count, are_running = _ranks(devices, tensor_parallel)
+        is_node_leader = not are_running or os.environ.get("LOCAL_RANK", "0") == "0"
+        if job.database and not pairs and is_node_leader:
+            if corpus and job.joined_text:
+                require_text(job.database.join(corpus, job.joined_text))
+            else:
+                require_text(job.database.table("validation"))
+        if count == 1 or are_running:
+            summary, page = job.run(count)
+        else:
+            with launch.Workers(count) as workers:
+                summary, page = workers.call(job.for_workers().run, count)
+
+    evaluation = Evaluation._of(summary)
+    if report and page:
+        try:
+            write_report(Path(report), page)
+        except (OSError, RetroError) as error:
+            failure = ReportError(f"cannot write the report: {error}; check the path and the disk")
+            failure.evaluation = evaluation
+            raise failure from error
+    return evaluation
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Job:
+    """An evaluation, as each rank carries it out."""
+
+    model: StoredModel | str
+    baseline: StoredModel | str | None
+    database: Database | None
+    pairs: list[Pair] | None
+    joined_text: Path | None  # where the node's first rank has put `data` with its neighbours
+    names: dict[str, str]
+    sequence_length: int | None
+    stride: int | None
+    sweeps: bool
+    has_report: bool
+    precision: str | None
+    tensor_parallel: int
+
+    def for_workers(self) -> "_Job":
+        """Return this job with its models by name, for other processes to open."""
+        model, baseline = (getattr(x, "name", None) for x in (self.model, self.baseline))
+        return dataclasses.replace(self, model=str(model), baseline=baseline)
+
+    def check(self, asks_for_sweep: bool) -> None:
+        """Refuse models that do not suit the database or the options."""
+        for role, source in (("model", self.model), ("baseline", self.baseline)):
+            if source is None:
+                continue
+            stored, name = self._open(source), self._name(role)
+            config, tensor = stored.config, self.tensor_parallel
+            if self.database:
+                self.database.check_model(config, stored.tokenizer, name)
+            require(
+                (self.stride or 0) <= config.sequence_length,
+                f"`stride` is {self.stride}; it must be at most the length of {name}'s windows, "
+                f"{config.sequence_length}",
+            )
+            require(
+                isinstance(tensor, int) and 1 <= tensor <= config.num_heads,
+                f"`tensor_parallel` is {tensor}; it must be from 1 to the model's "
+                f"{config.num_heads} heads",
+            )
+        require(
+            self._open(self.model).config.retrieves or not asks_for_sweep,
+            f"{self._name('model')} does not retrieve, so there is nothing to vary; leave `sweep` "
+            "out",
+        )
+
+    def run(self, count: int) -> tuple[Summary, str | None]:
+        """Do this rank's share. Return the summary, and on the first rank the report's page."""
+        groups, device, world = Groups(), best_device(), Group()
+        if count > 1:
+            device = launch.join_ranks(device)
+            groups = initialize_groups(ParallelConfig(tensor=self.tensor_parallel))
+            world = Group.world()
+        with keeping_freed_memory(), scratch_folder() as folder:
+            if self.pairs:
+                return self._score_answers(groups, device), None
+            summary, page = self._score_text(groups, device, world, folder)
+            # The wait for it also keeps the joined text until every rank has finished.
+            return all_gather_object(summary, world)[0], page
+
+    def _score_answers(self, groups: Groups, device: torch.device) -> Summary:
+        assert self.pairs
+        stored = self._open(self.model)
+        pairs = PairDataset(self.pairs, stored.config, stored.tokenizer, self.database)
+        if limit := stored.config.max_length:
+            pairs.require_fit(limit, "the model's limit", "shorten it")
+        model = load_for_inference(stored, self.precision, groups, device)
+        return score_answers(model, pairs, self._name("model")) | {"names": self.names}
+
+    def _score_text(
+        self, groups: Groups, device: torch.device, world: Group, folder: Path
+    ) -> tuple[Summary, str | None]:
+        database = self.database
+        assert database
+        if self.joined_text:
+            local_rank = int(os.environ.get("LOCAL_RANK", 0)) if world.size > 1 else 0
+            leaders = all_gather_object(self.joined_text, world)[world.rank - local_rank]
+            table = database.open_joined(leaders)
+        else:
+            table = database.current_validation(folder / "validation")
+
+        def load(source: StoredModel | str) -> RetroModel:
+            return load_for_inference(self._open(source), self.precision, groups, device)
+
+        sweeps = self._plan_sweeps(database, table, folder)
+        score_text = partial(score, table=table, stride=self.stride)
+        scores = score_text(load(self.model), further=readings_of(sweeps), name=self._name("model"))
+        baseline = None
+        if self.baseline:
+            name = self._name("baseline")
+            baseline = score_text(load(self.baseline), conditions=["retrieval"], name=name)
+        if world.rank:
+            return {}, None
+        summary = summarize(scores, baseline, sweeps) | {"names": self.names}
+        if not self.has_report:
+            return summary, None
+        runs = {"retro": self.model, "baseline": self.baseline}
+        metrics = {key: _metrics_of(self._open(x)) for key, x in runs.items() if x}
+        return summary, render_report(summary, scores, metrics)
+
+    def _plan_sweeps(self, database: Database, table: NeighborTable, folder: Path) -> Sweeps:
+        def search_part(fraction: float) -> NeighborTable:
+            return database.search_again(table.text, folder / str(fraction), fraction)
+
+        config = self._open(self.model).config
+        if not (self.sweeps and config.retrieves and table.has_neighbors):
+            return {}
+        return plan_sweeps(config, table, search_part if database.has_own_neighbors else None)
+
+    def _open(self, source: StoredModel | str) -> StoredModel:
+        stored = open_model(source)
+        length = self.sequence_length or stored.config.sequence_length
+        config = dataclasses.replace(stored.config, sequence_length=length)
+        return dataclasses.replace(stored, config=config)
+
+    def _name(self, role: str) -> str:
+        return self.names.get(role, f"the {role}")
+
+
+def _stored(model: StrPath | nn.Module, folder: Path) -> StoredModel:
+    """Open `model`. An object is saved into `folder`, so that scoring leaves it as it is."""
+    if not isinstance(model, nn.Module):
+        return open_model(model)
+    ours = model if isinstance(model, RetroModel) else RetroModel.from_pretrained(model)
+    require(ours.groups.layout.size == 1, "this model is split; save it, and give its folder")
+    ours.save_pretrained(folder)
+    return open_model(folder)
+
+
+def _metrics_of(stored: StoredModel) -> list[dict[str, float]]:
+    """Return the training curves of the run that holds `stored`, if one does."""
+    path = Path(stored.name)
+    run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
+    is_in_run = path.name == "model" or path.parent.name == "checkpoints"
+    return read_metrics(RunFolder(run).metrics) if is_in_run else []
+
+
+def _names(
+    model: object, baseline: object, database: Database | None, data: Documents | None
+) -> dict[str, str]:
+    """Return the paths as they were given, so that a report shows no more of the machine."""
+    given = {"model": model, "baseline": baseline, "database": database and database.path}
+    names = {key: os.fspath(x) for key, x in given.items() if isinstance(x, str | os.PathLike)}
+    if paths := paths_in(data):
+        names["data"] = ", ".join(os.fspath(path) for path in paths)
+    return {key: printable(name) for key, name in names.items()}
+
+
+def _ranks(devices: int | None, tensor_parallel: int) -> tuple[int, bool]:
+    """Return how many ranks evaluate, and whether they are running already, as torchrun's are."""
+    require(
+        devices is None or (isinstance(devices, int) and devices >= 1),
+        f"`devices` is {devices}; it must be at least 1",
+    )
+    # A rank's child, such as the command in a wrapper script, joins the others if it asks for more.
+    asks_for_more = max(devices or 1, tensor_parallel) > 1 and "TORCHELASTIC_RUN_ID" in os.environ
+    are_running = devices != 1 and (launch.is_torchrun_rank() or asks_for_more)
+    local = count = devices or tensor_parallel
+    if are_running:
+        local, count = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["WORLD_SIZE"])
+        require(
+            devices in (None, local),
+            f"`devices` is {devices}, and torchrun started {local}; leave it out",
+        )
+    gpus = torch.cuda.device_count()
+    require(not 0 < gpus < local, f"`devices` is {local}; it must be at most the {gpus} GPUs")
+    require(
+        count % tensor_parallel == 0,
+        f"`tensor_parallel` is {tensor_parallel}; it must be a divisor of the devices ({count})",
+    )
+    return count, are_running

@@ -1,0 +1,121 @@
+"""`retro.prepare`."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Unpack
+
+from retro.config import DatabaseConfig
+from retro.config.database import NearDuplicates, Retriever
+from retro.corpus.corpus import Corpus, Document
+from retro.corpus.inputs import Documents, ReadingOptions, open_corpus, paths_in
+from retro.errors import RetroError, require
+from retro.parallel import launch
+from retro.process import logging_from
+from retro.retrieval.build.prepare import build
+from retro.retrieval.database import Database
+from retro.storage import StrPath
+from retro.store.build_group import BuildGroup, count_cores
+from retro.tokenizer import Tokenizer, load_tokenizer
+
+_PATIENCE = timedelta(days=30)  # one rank reads and merges alone, and a dead one is seen at once
+
+
+def prepare(
+    corpus: Documents,
+    out: StrPath,
+    tokenizer: StrPath | Tokenizer | None = None,
+    chunk_size: int = DatabaseConfig.chunk_size,
+    *,
+    vocab_size: int | None = None,
+    validation_fraction: float = DatabaseConfig.validation_fraction,
+    near_duplicates: NearDuplicates = DatabaseConfig.near_duplicates,
+    exclude: Documents | None = None,
+    exclude_field: str | None = None,
+    retriever: Retriever = DatabaseConfig.retriever,
+    embedder: str | None = None,
+    query_prefix: str | None = None,
+    passage_prefix: str | None = None,
+    faiss_index: str | None = None,
+    **reading: Unpack[ReadingOptions],
+) -> Database:
+    """Build a database of `corpus` in the folder `out`, and return it.
+
+    `corpus` is a path or a list of them, a dictionary from ids to texts, records, or a `datasets`
+    object. Without a `tokenizer`, one of `vocab_size` ids is trained on it. Near-duplicates of the
+    documents in `exclude` are left out. The same call resumes a build that was interrupted, or
+    opens the one that is finished. Under torchrun, the ranks share the work.
+    """
+    require(
+        tokenizer is None or vocab_size is None,
+        "`vocab_size` is for a tokenizer that is trained here; leave it or `tokenizer` out",
+    )
+    require(exclude is not None or not exclude_field, "`exclude_field` needs `exclude`")
+    settings = DatabaseConfig(
+        vocab_size=DatabaseConfig.vocab_size if vocab_size is None else vocab_size,
+        chunk_size=chunk_size,
+        validation_fraction=validation_fraction,
+        near_duplicates=near_duplicates,
+        retriever=retriever,
+        embedder=embedder,
+        query_prefix=query_prefix,
+        passage_prefix=passage_prefix,
+        faiss_index=faiss_index,
+    )
+    documents = open_corpus(corpus, **reading)
+    excluded = None if exclude is None else _excluded(exclude, exclude_field, reading)
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        require(
+            isinstance(tokenizer, str | os.PathLike),
+            f"`tokenizer` is a {type(tokenizer).__name__}; give its name or its folder",
+        )
+        tokenizer = load_tokenizer(os.fspath(tokenizer))
+    with _build_group() as group:
+        build(documents, Path(out), settings, tokenizer, excluded, group)
+    return Database.open(out)
+
+
+def _excluded(exclude: Documents, field: str | None, reading: ReadingOptions) -> Iterator[Document]:
+    """Yield the documents to keep out. Each path is read by itself, as their ids may repeat."""
+    options: dict[str, Any] = {**reading, "id_field": ""}
+    options["text_field"] = field or reading.get("text_field")
+    try:
+        if paths := paths_in(exclude):
+            for path in paths:
+                yield from Corpus((path,), **options, shares_options=True)
+        else:
+            yield from open_corpus(exclude, shares_options=True, **options)
+    except RetroError as error:
+        raise RetroError(str(error).replace("`text_field`", "`exclude_field`")) from error
+
+
+@contextmanager
+def _build_group() -> Iterator[BuildGroup]:
+    """Yield the ranks that share the build: torchrun's, or else this process alone."""
+    if launch.world_size() == 1:
+        yield BuildGroup()
+        return
+    import torch
+    import torch.distributed as dist
+
+    from retro.ops.hardware import best_device
+
+    launch.join_ranks(best_device())  # which also gives the embedder this rank's own GPU
+    hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+    def broadcast(value: Any) -> Any:
+        values = [value]
+        dist.broadcast_object_list(values, 0, hosts)
+        return values[0]
+
+    threads = max(1, count_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        if not launch.is_first_rank():
+            stack.enter_context(logging_from(logging.ERROR, "retro"))
+        rank, size = dist.get_rank(), dist.get_world_size()
+        yield BuildGroup(rank, size, threads, lambda: dist.barrier(hosts), broadcast)
