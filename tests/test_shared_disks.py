@@ -151,7 +151,7 @@ def test_a_lock_is_on_a_regular_file_that_is_open_for_writing(tmp_path, monkeypa
 @pytest.mark.parametrize(
     "lock", [lambda *_: None, mock.Mock(side_effect=OSError(errno.ENOSYS, ""))]
 )
-@pytest.mark.parametrize("moment", ["find_neighbors", "build_part"])
+@pytest.mark.parametrize("moment", ["find_neighbors", "build_shard"])
 def test_without_locks_the_slower_edit_is_refused(database, tmp_path, monkeypatch, lock, moment):
     db = Database.open(shutil.copytree(database.path, tmp_path / "db"))
     step = getattr(builder, moment)

@@ -57,6 +57,9 @@ class NemoOptions(Settings):
     attention_dropout: float = 0.1
     init_method_std: float = 0.02
 
+    def _option(self, name: str) -> str:
+        return name  # a key of NeMo's config, which no command has an option for
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_at_least(1, "hidden_size", "num_attention_heads", "kv_channels", "version")

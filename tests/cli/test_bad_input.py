@@ -130,7 +130,7 @@ def places(tmp_path_factory, corpus, database, trained):
         ("generate {run} --prompt-file absent", "absent"),
         ("generate {run} --prompt a --temperature -1", "temperature is -1"),
         ("generate {run} --prompt a --max-new-tokens 99999999", "does not fit"),
-        ("generate {run} --prompt a --top-p 2", "top_p is 2"),
+        ("generate {run} --prompt a --top-p 2", "--top-p is 2"),
         ("generate {run} --prompt a --tensor-parallel 5", "the model's 4 heads"),
         ("generate {run} --db {db} --prompt a --document-prefix x", "no document's id starts with"),
         ("db search {db} text --document-prefix x", "no document's id starts with"),

@@ -57,7 +57,7 @@ def test_hidden_and_binary_files_are_left_out_and_counted(tmp_path, monkeypatch)
     assert read(tmp_path, files) == {"a.txt": "a"}
     assert summary == [
         "Left out 1 as hidden, such as .git",
-        "Left out 2 as binary or not utf-8 (see --encoding), such as c.png",
+        "Left out 2 as binary or not utf-8 (see `encoding`), such as c.png",
         "Left out 1 as empty, such as e.txt",
     ]
 
@@ -84,14 +84,14 @@ def test_two_folders_may_hold_the_same_names(tmp_path):
     ("files", "message"),
     [
         ({}, "there is no utf-8 text in"),
-        ({"a.txt": "é".encode("cp1252")}, "a.txt is not utf-8 text.*--encoding"),
-        ({"a.txt": "abc".encode("utf-16-le")}, "a.txt is not utf-8 text.*--encoding"),
+        ({"a.txt": "é".encode("cp1252")}, "a.txt is not utf-8 text.*`encoding`"),
+        ({"a.txt": "abc".encode("utf-16-le")}, "a.txt is not utf-8 text.*`encoding`"),
         ({"a.jsonl": '{"text": "a"}\n{"text": '}, "a.jsonl:2 is not a JSON object"),
         ({"a.jsonl": "[" * 100_000}, "a.jsonl:1 is nested past the limit"),
-        ({"a.jsonl": '{"body": "a"}'}, r"a.jsonl:1 has no text.*\['body'\] with --text-field"),
+        ({"a.jsonl": '{"body": "a"}'}, r"a.jsonl:1 has no text.*\['body'\] with `text_field`"),
         ({"a.jsonl": r'{"text": "\ud800"}'}, "a.jsonl:1 has half"),
         ({"a.jsonl": '{"id": 1, "text": "a"}\n' * 2}, "two documents have the id '1'"),
-        ({"a.jsonl": b'{"text": "a"}\n"\xe9"'}, "a.jsonl:2 is not utf-8 text.*--encoding"),
+        ({"a.jsonl": b'{"text": "a"}\n"\xe9"'}, "a.jsonl:2 is not utf-8 text.*`encoding`"),
         ({"a.jsonl.gz": gzip.compress(LINES)[:-9]}, "a.jsonl.gz is a damaged or incomplete"),
         ({"a.jsonl.zst": zstd_compress(LINES)[:-3]}, "a.jsonl.zst is a damaged or incomplete"),
         ({"a.jsonl.xz": lzma.compress(LINES)[:-3]}, "a.jsonl.xz is a damaged or incomplete"),
@@ -147,9 +147,9 @@ def test_the_id_field_can_be_chosen(tmp_path):
     files = {"a.jsonl": '{"id": 1, "Key": 7.0, "text": "a"}\n{"id": 1, "key": null, "text": "b"}'}
     assert read(tmp_path, files, id_field="key") == {"7": "a", "a.jsonl:2": "b"}
     assert list(read(tmp_path, files, id_field="")) == ["a.jsonl:1", "a.jsonl:2"]
-    with pytest.raises(RetroError, match=r"a.jsonl:1 has no field 'url'.*'Key'.*--id-field"):
+    with pytest.raises(RetroError, match=r"a.jsonl:1 has no field 'url'.*'Key'.*`id_field`"):
         read(tmp_path, files, id_field="url")
-    with pytest.raises(RetroError, match="--id-field is for"):
+    with pytest.raises(RetroError, match="`id_field` is for"):
         read_named(tmp_path, "a.txt", "a", id_field="key")
 
 
@@ -169,7 +169,7 @@ def test_files_without_the_text_field_stay_documents_in_a_folder(tmp_path, monke
         "Left out 1 as having",
         "Left out 1 as damage",
     ]
-    assert "--text-field" in summary[0]
+    assert "`text_field`" in summary[0]
     assert list(read_named(tmp_path, "package.json", files["package.json"])) == ["package.json"]
     with pytest.raises(RetroError, match=r"no text in a field 'words'.*\['name', 'kind'\]"):
         read(tmp_path, files, text_field="words")

@@ -208,7 +208,7 @@ def test_a_page_is_decoded_as_it_was_saved(tmp_path, head, text, saved_as, optio
     "content", ["Паром".encode("cp1251"), b"<meta charset=utf-8>\xe9", "a".encode("utf-16-le")]
 )
 def test_an_encoding_is_not_guessed(tmp_path, content):
-    with pytest.raises(RetroError, match=r"a.html is not utf-8 text.*--encoding"):
+    with pytest.raises(RetroError, match=r"a.html is not utf-8 text.*`encoding`"):
         text_of(tmp_path, content)
 
 

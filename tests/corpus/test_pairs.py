@@ -90,7 +90,7 @@ def test_a_bad_record_is_named(tmp_path, record, message):
         ("pairs.json", json.dumps(RECORDS)[:-1] + ",]", "is not valid JSON"),
         ("pairs.json", json.dumps([{"prompt": "a", "response": "b"}]), "field 'completion'"),
         ("pairs.jsonl", "// mine\n" + lines(RECORDS), ":1 is not a JSON object"),
-        ("pairs.json", lines(RECORDS).encode("cp1252"), "--encoding"),
+        ("pairs.json", lines(RECORDS).encode("cp1252"), "`encoding`"),
     ],
 )
 def test_unreadable_pairs_are_not_taken_for_text(tmp_path, name, content, message):
@@ -109,5 +109,5 @@ def test_among_documents_only_json_lines_count_as_pairs(tmp_path):
 
 def test_reading_options_apply_to_pairs_or_are_refused(tmp_path):
     assert read(tmp_path, "{\n\n" + "x\n" + lines(RECORDS), skip_bad_records=True) == EXPECTED
-    with pytest.raises(RetroError, match="--id-field is for documents"):
+    with pytest.raises(RetroError, match="`id_field` is for documents"):
         read(tmp_path, lines(RECORDS), id_field="key")

@@ -114,5 +114,5 @@ def test_streamed_text_is_whole_characters_up_to_the_first_stop(
     ],
 )
 def test_a_bad_option_is_refused_by_name(options):
-    with pytest.raises(RetroError, match=f"^{next(iter(options))} is"):
+    with pytest.raises(RetroError, match=f"^`{next(iter(options))}` is"):
         SamplingParams(**options)

@@ -204,7 +204,7 @@ def test_a_body_may_be_typed_or_saved_in_any_ordinary_way(http):
         ("completions", {"prompt": [10**30]}, 400, "outside the vocabulary"),
         ("completions", {"prompt": "a", "temprature": 0}, 400, "temprature is not supported"),
         ("completions", {"prompt": "a", "logit_bias": {"5": 1}}, 400, "logit_bias is not"),
-        ("completions", {"prompt": "a", "temperature": -1}, 400, "temperature is -1"),
+        ("completions", {"prompt": "a", "temperature": -1}, 400, "`temperature` is -1"),
         ("completions", {"prompt": "a", "max_tokens": -1}, 400, "max_tokens is not valid"),
         ("completions", {"prompt": "a", "max_tokens": 10**400}, 400, "max_tokens"),
         ("completions", {"prompt": "a", "logprobs": 21}, 400, "equal to 20"),
@@ -278,7 +278,7 @@ def test_a_key_guards_the_api_of_a_bare_model(database):
         assert choice.logprobs.tokens == [f"token_id:{choice.token_ids[0]}"]
         with pytest.raises(openai.BadRequestError, match="no chat template"):
             right.chat.completions.create(model="", messages=QUESTION)
-        with pytest.raises(openai.BadRequestError, match="--db"):
+        with pytest.raises(openai.BadRequestError, match="has no database"):
             right.post("/search", cast_to=object, body={"query": "a"})
 
 

@@ -56,7 +56,7 @@ def test_when_a_worker_dies_open_requests_fail_and_the_server_exits(trained, dat
             whole.result()
         assert process.wait(120) == 2
         (line,) = process.stderr.read().splitlines()
-        assert line.startswith("retro: error: tensor-parallel worker 1 ended by signal 9")
+        assert line.startswith("retro: error: worker 1 ended by signal 9")
         assert [Path(f"/proc/{pid}").exists() for pid in workers] == [False, False]
 
 

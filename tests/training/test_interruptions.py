@@ -91,7 +91,7 @@ def test_a_signal_finishes_the_step_and_saves(count, size, sent, plain, database
     words = database.path, tmp_path / "run", f"data.micro_batch_size={size}"
     result = on_ranks(count, train_until_terminated, [sent], *words)[0]
     assert result.status == 128 + sent
-    assert "Stopped at step 4; repeat the command to resume" in result.stderr
+    assert "Stopped at step 4; run it again to resume" in result.stderr
     assert names_in(tmp_path / "run/checkpoints") == ["step-00000004"]
     assert "Resuming from" in train(*words).stderr
     assert_same_outcome(tmp_path / "run", plain)
