@@ -87,6 +87,19 @@ class Composition:
     def _path_words(self, spell: Any) -> list[str]:
         return [f"++{key}={spell(os.fspath(path))}" for key, path in self.paths.items() if path]
 
+    def _primary_file(self, folder: Path) -> str:
+        """Return the file to start from, which Hydra's `compose` seeks only in its own `folder`."""
+        name = (self.config_name or "train").removesuffix(".yaml") + ".yaml"
+        theirs, ours = Path(self.config_dir or folder, name), folder / name
+        if (
+            theirs.is_file()
+            and not ours.exists()
+            and ours.resolve().is_relative_to(folder.resolve())
+        ):
+            ours.parent.mkdir(parents=True, exist_ok=True)
+            ours.symlink_to(theirs.resolve())
+        return name.removesuffix(".yaml")
+
     def _compose_from(self, presets: Presets) -> Composed:
         words = self.words(presets)
         if self.config_dir:
@@ -98,7 +111,7 @@ class Composition:
             _own_hydra(),
             hydra.initialize_config_dir(own, version_base="1.3"),
         ):
-            config = hydra.compose(self.config_name or "train", words, return_hydra_config=True)
+            config = hydra.compose(self._primary_file(Path(own)), words, return_hydra_config=True)
             preset = config.hydra.runtime.choices.get("model")
             OmegaConf.set_struct(config, False)
             del config["hydra"]

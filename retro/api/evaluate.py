@@ -264,8 +264,8 @@ class _Job:
         summary = summarize(scores, baseline, sweeps) | {"names": self.names}
         if not self.has_report:
             return summary, None
-        runs = {"retro": self.model, "baseline": self.baseline}
-        metrics = {key: _metrics_of(self._open(x)) for key, x in runs.items() if x}
+        runs = {"retro": self.names.get("model"), "baseline": self.names.get("baseline")}
+        metrics = {key: read_metrics(RunFolder(Path(x)).metrics) for key, x in runs.items() if x}
         return summary, render_report(summary, scores, metrics)
 
     def _plan_sweeps(self, database: Database, table: NeighborTable, folder: Path) -> Sweeps:
@@ -295,14 +295,6 @@ def _stored(model: StrPath | nn.Module, folder: Path) -> StoredModel:
     require(ours.groups.layout.size == 1, "this model is split; save it, and give its folder")
     ours.save_pretrained(folder)
     return open_model(folder)
-
-
-def _metrics_of(stored: StoredModel) -> list[dict[str, float]]:
-    """Return the training curves of the run that holds `stored`, if one does."""
-    path = Path(stored.name)
-    run = path.parent.parent if path.parent.name == "checkpoints" else path.parent
-    is_in_run = path.name == "model" or path.parent.name == "checkpoints"
-    return read_metrics(RunFolder(run).metrics) if is_in_run else []
 
 
 def _names(

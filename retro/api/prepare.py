@@ -87,7 +87,7 @@ def _excluded(exclude: Documents, field: str | None, reading: ReadingOptions) ->
             for path in paths:
                 yield from Corpus((path,), **options, shares_options=True)
         else:
-            yield from open_corpus(exclude, shares_options=True, **options)
+            yield from open_corpus(exclude, may_be_empty=True, shares_options=True, **options)
     except RetroError as error:
         raise RetroError(str(error).replace("`text_field`", "`exclude_field`")) from error
 

@@ -168,7 +168,7 @@ def run_config(
     if not (init := _starting_model(composed)):
         require(
             preset not in ("initial", "retrofit"),
-            f"model={preset} has no architecture of its own; give a model to start from as `init`",
+            f"model={preset} has no architecture of its own; give `init`, a model to start from",
         )
         return RunConfig.from_dict(settings, database.model_settings() if database else {}), None
     with importing():

@@ -36,7 +36,7 @@ def paths_in(given: object) -> tuple[StrPath, ...]:
     return ()
 
 
-def open_corpus(given: Documents, **options: Any) -> Iterable[Document]:
+def open_corpus(given: Documents, may_be_empty: bool = False, **options: Any) -> Iterable[Document]:
     """Return the documents of `given`. `options` are those of `Corpus`."""
     require_known(options, [*ReadingOptions.__optional_keys__, "id_prefix", "shares_options"])
     if isinstance(given, Corpus):
@@ -45,6 +45,7 @@ def open_corpus(given: Documents, **options: Any) -> Iterable[Document]:
         return Corpus(paths, **options)
     items = _items(given)
     first = list(itertools.islice(items, 1))
+    require(first or may_be_empty, f"the corpus has no text; {_FORMS}")
     if first and isinstance(first[0], os.PathLike):  # as from Path.glob, in no fixed order
         return open_corpus(sorted([*first, *items], key=str), **options)
     encoding = options.pop("encoding", None)

@@ -220,7 +220,7 @@ class Database:
         `id_prefix`, `encoding` and `skip_bad_records`. Returns how many were `added`, `replaced`,
         `unchanged` and `excluded`.
         """
-        added = open_corpus(documents, **reading)
+        added = open_corpus(documents, may_be_empty=True, **reading)
         with editing(self._latest()) as edit:
             return edit.add(added, replace)
 

@@ -140,7 +140,7 @@ def test_workers_give_the_results_of_one_device(database, tmp_path, logged):
     shared = retro.evaluate(both, database, RECORDS, report=tmp_path / "report.html", devices=2)
     expected = retro.evaluate(both, database, RECORDS)
     assert shared.retrieval.loss == pytest.approx(expected.retrieval.loss, rel=1e-5)
-    assert "Training" in (tmp_path / "report.html").read_text()
+    assert "With random neighbours" in (tmp_path / "report.html").read_text()
     assert not torch.distributed.is_initialized()
 
 

@@ -120,7 +120,7 @@ def places(tmp_path_factory, corpus, database, trained):
         ("eval {run} --db {db} --stride 40", "windows, 32"),
         ("eval {run} --db {db} --baseline absent", "absent does not exist"),
         ("eval {run}", "--db is missing"),
-        (f"{TRAIN} model=retrofit", "give --init MODEL"),
+        (f"{TRAIN} model=retrofit", "give --init, a model"),
         (f"{TRAIN} 'model.cross_attention_layers=[]' optimizer.base_lr=0", "is all base"),
         ("eval absent --db {db}", "absent does not exist"),
         ("eval {db} --db {db}", "is not a retro model"),

@@ -20,6 +20,7 @@ from retro.evaluation.report import (
     ShownPassage,
     TokenSpan,
     extreme_passages,
+    render_report,
     write_report,
 )
 from retro.evaluation.scores import CONDITIONS, score, sliding_windows
@@ -142,7 +143,7 @@ def test_the_report_shows_users_text_as_text(model, database, tmp_path):
         assert text.endswith("".join(piece.text for piece in pieces).lstrip("\ufffd"))
 
     metrics = {"retro": [{"step": 1, "train_loss": 5.0}, {"step": 2, "val_loss": 4.0}]}
-    write_report(tmp_path / "page.html", summarize(scores), scores, metrics)
+    write_report(tmp_path / "page.html", render_report(summarize(scores), scores, metrics))
     page = (tmp_path / "page.html").read_text()
     assert "&lt;img src=x&gt;" in page
     assert "<polyline" in page
@@ -154,7 +155,7 @@ def test_the_report_escapes_passages_and_their_neighbours(model, database, tmp_p
     shown = ShownPassage("<link>", 1.0, [ShownChunk(pieces, [("<link>", pieces)])])
     scores = score(model, database.table("validation"))
     with mock.patch("retro.evaluation.report.extreme_passages", return_value=([shown], [])):
-        write_report(tmp_path / "page.html", summarize(scores), scores, {})
+        write_report(tmp_path / "page.html", render_report(summarize(scores), scores, {}))
     page = (tmp_path / "page.html").read_text()
     assert [page.count(f"&lt;{name}&gt;") for name in ("script", "img", "link")] == [2, 2, 2]
 

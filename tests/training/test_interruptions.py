@@ -105,9 +105,8 @@ def test_without_checkpoints_a_signal_promises_no_resuming(database, tmp_path):
 
 def test_a_second_ctrl_c_stops_at_once(database, tmp_path):
     words = database.path, tmp_path / "run", "data.micro_batch_size=2"
-    ranks = Ranks(1, train_until_terminated, [signal.SIGINT] * 2, *words)
-    ranks.processes[0].join(120)
-    assert (ranks.processes[0].exitcode, names_in(tmp_path / "run/checkpoints")) == (130, [])
+    (result,) = on_ranks(1, train_until_terminated, [signal.SIGINT] * 2, *words)
+    assert (result.status, names_in(tmp_path / "run/checkpoints")) == (130, [])
 
 
 def train_on_a_full_disk(*words):
