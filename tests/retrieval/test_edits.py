@@ -173,7 +173,7 @@ def test_too_many_additions_ask_for_compaction(copy, monkeypatch):
     monkeypatch.setattr(edits, "_MOST_TOKENS_TO_MERGE", 0)
     copy.add({"a": prose(0)})
     copy.add({"b": prose(1)})
-    with pytest.raises(RetroError, match="run `Database.compact`"):
+    with pytest.raises(RetroError, match=r"run `Database.compact`"):
         copy.add({"c": prose(2)})
     copy.compact()
     assert copy.add({"c": prose(2)})["added"] == 1
