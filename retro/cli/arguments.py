@@ -99,5 +99,5 @@ def flag_of(name: str) -> str:
 
 
 def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Those of the options `names` that the user set."""
+    """Return those of the options `names` that the user has set."""
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}

@@ -30,7 +30,7 @@ _BACKTICKED = re.compile(r"`([\w.]+(?:[=(][^`]{1,4096})?)`")
 
 
 def show(as_json: bool, value: object, text: str) -> None:
-    """Print `value` or `text`."""
+    """Print `value` as JSON, or else `text`."""
     shown = json.dumps(value) if as_json else escaped(text)
     encoding = sys.stdout.encoding or "utf-8"
     print(shown.encode(encoding, errors="backslashreplace").decode(encoding))
