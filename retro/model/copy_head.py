@@ -64,6 +64,11 @@ class CopyHead(nn.Module):
             scores = scores + F.linear(hidden, self.rank_weight).float().gather(-1, ranks)
         return scores.clamp(max=_MAX_SCORE).exp() * candidates.allowed
 
+    def shares(self, hidden: Tensor, log_p: Tensor, candidates: Candidates) -> Tensor:
+        """Return each candidate's share [..., k] of the probability. The logits keep the rest."""
+        mass = self(hidden, log_p, candidates)
+        return mass / (1 + mass.sum(-1, keepdim=True))
+
     def logits(self, hidden: Tensor, logits: Tensor, candidates: Candidates) -> Tensor:
         """Raise the candidates' `logits` [b, n, vocabulary], and leave the others as they are.
 

@@ -127,6 +127,19 @@ class ChunkedCrossAttention(CrossAttention):
         reads = neighbors.from_windows(neighbors.reads[..., None])
         return torch.where(local_shard(reads, self.sequence_group, 1), output, self._unread(output))
 
+    def attention_weights(self, x: Tensor, neighbors: Neighbors, encoded: CrossStates) -> Tensor:
+        """Return the weights [w, s, heads, k] with which `forward` averages the values."""
+        query = self.queries(neighbors.to_windows(self.query(x)), neighbors.query_rotation)
+        key, _ = neighbors.projections(self.layer, lambda: self.project(encoded))
+        key = key.repeat_interleave(query.shape[2] // key.shape[2], dim=2)
+        wide = wide_dtype(query)
+        with torch.autocast(x.device.type, enabled=False):
+            scores = torch.einsum("wshe,wkhe->wshk", query.to(wide), key.to(wide))
+        scores = scores * self.dropout.params.scale
+        if self.match_bias is not None and neighbors.match is not None:
+            scores = scores + MatchBias(self.match_bias, neighbors.match).expanded().transpose(1, 2)
+        return scores.where(neighbors.real[:, None, None], torch.finfo(wide).min).softmax(-1)
+
     def project(self, encoded: CrossStates | None) -> Projections:
         """Return the keys and values [c, r * l, kv heads, size] of the new neighbours."""
         assert encoded is not None, "a context with new neighbours has had them encoded"
@@ -197,17 +210,27 @@ class MatchAttention(nn.Module):
         reads = neighbors.from_windows(neighbors.reads[..., None])
         return output.where(local_shard(reads, self.sequence_group, 1), 0)
 
-    def _attend(self, x: Tensor, neighbors: Neighbors, encoded: CrossStates | None) -> Tensor:
-        """Return what each window reads, [w, s, heads, size]."""
+    def attention_weights(self, x: Tensor, neighbors: Neighbors, encoded: CrossStates) -> Tensor:
+        """Return the weights [w, s, heads, k] with which `forward` sums the values."""
+        by_length, by_neighbor, match = self._scoring(x, neighbors)
+        lengths = match.long()[:, :, None].expand(-1, -1, by_length.shape[2], -1)
+        scores = F.pad(by_length, (1, 0), value=-torch.inf).gather(-1, lengths)
+        scores = scores + rearrange(by_neighbor[:, neighbors.ranks], "w k h -> w 1 h k")
+        return F.pad(scores, (0, 1)).softmax(-1)[..., :-1]  # the last entry reads nothing
+
+    def _scoring(self, x: Tensor, neighbors: Neighbors) -> tuple[Tensor, Tensor, Tensor]:
         assert neighbors.match is not None, "match lengths are computed for this layer"
         assert neighbors.overlap is not None, "and so are overlaps"
         query, wide = neighbors.to_windows(self.query(x)), wide_dtype(x)
-        scoring = (
+        return (
             query.unflatten(-1, (-1, MAX_MATCH)).to(wide) + self.length_bias,
             F.embedding(neighbors.overlap, self.overlap_bias.T.to(wide)),
             neighbors.match,
         )
-        backend = backend_for(x)
+
+    def _attend(self, x: Tensor, neighbors: Neighbors, encoded: CrossStates | None) -> Tensor:
+        """Return what each window reads, [w, s, heads, size]."""
+        scoring, backend = self._scoring(x, neighbors), backend_for(x)
         if encoded and encoded.rows is not None and not neighbors.is_cached:
             table = self._values(encoded.states)
             return self.dropout(backend.table_match_attention, *scoring, neighbors.tokens, table)

@@ -24,7 +24,7 @@ from retro.model.transformer import TransformerStack
 from retro.model.weights import input_weight
 from retro.ops.hardware import precision_name
 from retro.ops.loss import map_chunks, sum_chunks
-from retro.ops.tensors import matmul_dtype
+from retro.ops.tensors import matmul_dtype, wide_dtype
 from retro.parallel.collectives import all_gather, all_reduce, barrier, local_shard
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
@@ -40,9 +40,21 @@ NEEDS_WHOLE_MODEL = (
 
 
 class RetroOutput(NamedTuple):
+    """The results of a forward pass. Those that were not asked for are None.
+
+    `cross_attentions` and `copy_shares` say what each position read. Their last two dimensions are
+    those of `neighbor_ids[:, (p + 1) // m - 1]`, the neighbours that position p reads. They hold
+    zeros at padding, and where a position reads nothing.
+    """
+
     logits: Tensor | None  # [b, n, vocabulary]
     loss: Tensor | None  # the mean over the targets that count
     token_losses: Tensor | None  # [b, n], zero where a target does not count
+    # For each cross-attention layer from the lowest, its weights [b, heads, n, r, 2m] before any
+    # dropout. Those of match attention sum to less than 1.
+    cross_attentions: tuple[Tensor, ...] | None = None
+    # [b, n, r, 2m]: the probability that a copy head gives to each neighbour token by copying it
+    copy_shares: Tensor | None = None
 
 
 class RetroModel(nn.Module):
@@ -80,26 +92,79 @@ class RetroModel(nn.Module):
         document_ids: Tensor | None = None,
         *,
         return_logits: bool = True,
+        output_attentions: bool = False,
     ) -> RetroOutput:
         """Predict the token after each position of `input_ids` [b, n].
 
         `neighbor_ids` [b, n // m, r, 2m] are the passages for each complete chunk; without them
         retrieval is off. `targets` [b, n] are the true next tokens, and count unless they are -100
         or padding, or follow padding. `document_ids` [b, n] replace the boundaries that end-of-text
-        tokens give. Training is faster and smaller with `return_logits=False`.
+        tokens give. Training is faster and smaller with `return_logits=False`. With
+        `output_attentions=True`, the output also says what each position read.
 
         The inputs may stay on the CPU. A model on a GPU then copies them without waiting for it.
         """
         self._require_whole()
         batch = self._batch(input_ids, neighbor_ids, targets, document_ids)
         context, candidates = batch.context, self.candidates(batch.context.neighbors)
-        hidden, _ = self.run_layers(self.embed(batch.ids, context.positions), context)
-        logits = context.gather(self.logits(hidden, candidates)) if return_logits else None
-        if targets is None:
-            return RetroOutput(logits, None, None)
-        targets = batch.counted(targets)
-        losses = context.gather(self.token_losses(hidden, context.shard(targets), candidates))
-        return RetroOutput(logits, losses.sum() / (targets != IGNORED).sum().clamp(min=1), losses)
+        cross_inputs: dict[int, Tensor] | None = {} if output_attentions else None
+        x = self.embed(batch.ids, context.positions)
+        hidden, encoded = self.run_layers(x, context, cross_inputs=cross_inputs)
+
+        logits = loss = token_losses = None
+        if return_logits:
+            logits = context.gather(self.logits(hidden, candidates))
+        if targets is not None:
+            targets = batch.counted(targets)
+            token_losses = self.token_losses(hidden, context.shard(targets), candidates)
+            token_losses = context.gather(token_losses)
+            loss = token_losses.sum() / (targets != IGNORED).sum().clamp(min=1)
+        if cross_inputs is None:
+            return RetroOutput(logits, loss, token_losses)
+
+        shape = (*input_ids.shape, self.config.num_neighbors, 2 * self.config.chunk_size)
+        if neighbor_ids is not None:
+            shape = (*input_ids.shape, *neighbor_ids.shape[2:])
+        cross_attentions = tuple(
+            self._cross_attention_weights(layer, y, context, encoded, shape)
+            for layer, y in cross_inputs.items()
+        )
+        copy_shares = self._copy_shares(hidden, context, candidates, shape)
+        return RetroOutput(logits, loss, token_losses, cross_attentions, copy_shares)
+
+    def _cross_attention_weights(
+        self,
+        layer: int,
+        y: Tensor,
+        context: Context,
+        encoded: CrossStates | None,
+        shape: tuple[int, ...],
+    ) -> Tensor:
+        """Return a layer's weights [b, heads, n, r, l] for its input `y`, whole on every rank."""
+        neighbors, heads = context.neighbors, self.config.num_heads
+        if neighbors is None or encoded is None:
+            return y.new_zeros(shape[0], heads, *shape[1:], dtype=wide_dtype(y))
+        attention = self.layers[layer].cross_attention
+        weights = attention.attention_weights(y, neighbors, encoded)
+        weights = neighbors.from_windows(weights * neighbors.reads[..., None, None])
+        weights = all_gather(weights, self.groups.tensor, 2)[:, :, :heads]
+        return context.gather(weights).transpose(1, 2).unflatten(-1, shape[2:])
+
+    def _copy_shares(
+        self,
+        hidden: Tensor,
+        context: Context,
+        candidates: Candidates | None,
+        shape: tuple[int, ...],
+    ) -> Tensor | None:
+        """Return the copy head's shares in the `shape` [b, n, r, l], or None if there is none."""
+        if self.copy_head is None:
+            return None
+        if candidates is None:
+            return hidden.new_zeros(shape, dtype=wide_dtype(hidden))
+        hidden = self._final_states(hidden)
+        log_p = self.head.log_probabilities(hidden, self._output_table, candidates.tokens)
+        return context.gather(self.copy_head.shares(hidden, log_p, candidates)).reshape(shape)
 
     def token_losses_under(
         self,
@@ -179,7 +244,11 @@ class RetroModel(nn.Module):
         return self.dropout(self.positions(words, local_shard(positions, self.groups.sequence)))
 
     def run_layers(
-        self, x: Tensor, context: Context, encoded: CrossStates | None = None
+        self,
+        x: Tensor,
+        context: Context,
+        encoded: CrossStates | None = None,
+        cross_inputs: dict[int, Tensor] | None = None,
     ) -> tuple[Tensor, CrossStates | None]:
         """Run `x` [b, n, hidden] through this stage's layers. Also returns what they have read.
 
@@ -189,7 +258,7 @@ class RetroModel(nn.Module):
             return self.layers(x, context, encoded), encoded
         x, y = self.layers.run_to_encoder(x, context)
         encoded = self.encode(context.neighbors, y)
-        return self.layers.run_from_encoder(x, y, context, encoded), encoded
+        return self.layers.run_from_encoder(x, y, context, encoded, cross_inputs), encoded
 
     def encode(self, neighbors: Neighbors | None, states: Tensor) -> CrossStates | None:
         """Encode any new `neighbors`, given the first cross-attention's input [b, n, hidden]."""

@@ -138,13 +138,28 @@ class TransformerStack(nn.ModuleList):
         return self.run(TransformerLayer.begin, crossing, x, context)
 
     def run_from_encoder(
-        self, x: Tensor, y: Tensor, context: Context, encoded: CrossStates | None
+        self,
+        x: Tensor,
+        y: Tensor,
+        context: Context,
+        encoded: CrossStates | None,
+        cross_inputs: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        """Go on from what `run_to_encoder` has returned, to the end."""
+        """Go on from what `run_to_encoder` has returned, to the end.
+
+        `cross_inputs`, if given, is filled with the input of each layer's cross-attention.
+        """
         crossing, *above = list(self)[self._first_crossing() :]
+        if cross_inputs is not None:
+            cross_inputs[crossing.spec.index] = y
         x = self.run(TransformerLayer.finish, crossing, x, y, context, encoded)
         for block in above:
-            x = self.run(_whole, block, x, context, encoded)
+            if cross_inputs is None or block.cross_attention is None:
+                x = self.run(_whole, block, x, context, encoded)
+            else:
+                x, y = self.run(TransformerLayer.begin, block, x, context)
+                cross_inputs[block.spec.index] = y
+                x = self.run(TransformerLayer.finish, block, x, y, context, encoded)
         return x
 
     def _first_crossing(self) -> int:

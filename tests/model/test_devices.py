@@ -33,8 +33,8 @@ if os.environ.get("TRITON_INTERPRET") == "1":  # which is slow, and has no bf16 
 
 def step(model, inputs, autocast=None):
     with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
-        logits, loss, _ = model(*inputs)
-    results = {"logits": logits, "loss": loss, **gradients(loss, model)}
+        output = model(*inputs)
+    results = {"logits": output.logits, "loss": output.loss, **gradients(output.loss, model)}
     return {name: x.detach().cpu().double() for name, x in results.items()}
 
 

@@ -81,11 +81,12 @@ def compare(config, groups, folder):
     whole.load_state_dict(weights)
     split.load_state_dict(shard_state(split, weights.items()))
     inputs = inputs_for(config, groups)
-    expected, actual = whole(*inputs), split(*inputs)
+    expected, actual = (model(*inputs, output_attentions=True) for model in (whole, split))
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(split(inputs[0]), whole(inputs[0]))
     for output in (expected, actual):
-        (output.loss + output.logits.square().mean()).backward()
+        results = output.logits, *output.cross_attentions, output.copy_shares
+        (output.loss + sum(x.square().mean() for x in results if x is not None)).backward()
     for parameter in split.parameters():
         parameter.grad = raw_all_reduce(parameter.grad, groups.context)
     complete_gradients(split, groups)
