@@ -10,7 +10,7 @@ from retro.errors import require
 from retro.evaluation.tables import as_text
 from retro.ops.backends import backend_on, choose
 from retro.ops.backends.checks import CHECKED, Check, check_operation
-from retro.ops.backends.cuda.verdicts import check_again
+from retro.ops.backends.cuda.selftest import run_selftest
 from retro.ops.hardware import best_device, best_precision, dtype_for
 
 
@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
     precision = arguments.precision or best_precision(device)
     dtype, falls_back = dtype_for(precision, device), choose(device.type) == "cuda"
     if falls_back:  # later runs go by these results
-        checks = check_again(device, dtype)
+        checks = run_selftest(device, dtype)
     else:
         torch.set_float32_matmul_precision("highest")
         checks = [check_operation(backend_on(device.type), *x, device, dtype) for x in CHECKED]

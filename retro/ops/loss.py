@@ -41,27 +41,27 @@ def sum_chunks(
         return map_chunks(score, inputs, rows).sum()
 
     weights = [x for x in weights if x.requires_grad]
-    totals, hidden_grads, weight_grads = [], [], [torch.zeros_like(x) for x in weights]
+    losses, hidden_grads, weight_grads = [], [], [torch.zeros_like(x) for x in weights]
     for chunk, *rest in zip(*(x.split(rows) for x in (hidden.detach(), *others)), strict=True):
         chunk = chunk.detach().requires_grad_()
-        total = score(chunk, *rest).sum()
+        loss = score(chunk, *rest).sum()
         with torch._C._DisableAutocast():  # which is not for backward passes
-            hidden_grad, *grads = torch.autograd.grad(total, [chunk, *weights])
-        totals.append(total.detach())
+            hidden_grad, *grads = torch.autograd.grad(loss, [chunk, *weights])
+        losses.append(loss.detach())
         hidden_grads.append(hidden_grad)
         for into, grad in zip(weight_grads, grads, strict=True):
             into += grad
     grads = [torch.cat(hidden_grads), *weight_grads]
-    return _WithGradients.apply(torch.stack(totals).sum(), grads, hidden, *weights)
+    return _WithGradients.apply(torch.stack(losses).sum(), grads, hidden, *weights)
 
 
 class _WithGradients(torch.autograd.Function):
-    """Joins a `total` to the `tensors` that it came from, whose `grads` are known already."""
+    """Joins a `loss` to the `tensors` that it came from, whose `grads` are known already."""
 
     @staticmethod
-    def forward(ctx: Any, total: Tensor, grads: list[Tensor], *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, grads: list[Tensor], *tensors: Tensor) -> Tensor:
         ctx.save_for_backward(*grads)
-        return total.clone()
+        return loss.clone()
 
     @staticmethod
     @once_differentiable

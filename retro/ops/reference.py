@@ -53,12 +53,14 @@ def paged_attention(
 ) -> Tensor:
     """Compute `Kernels.paged_attention`, a token at a time."""
     results = []
-    for own, row, position in zip(query, rows, positions.tolist(), strict=True):
+    for token_query, row, position in zip(query, rows, positions.tolist(), strict=True):
         blocks = block_tables[row, : position // keys.shape[1] + 1]
         key, value = (x[blocks].flatten(0, 1)[None, : position + 1] for x in (keys, values))
         ids = documents[row, : position + 1]
         mask = (ids == ids[-1]) & (ids != PADDING)
-        results.append(attention(own[None, None], key, value, mask[None, None], scale=scale)[0])
+        results.append(
+            attention(token_query[None, None], key, value, mask[None, None], scale=scale)[0]
+        )
     return torch.cat(results)
 
 

@@ -49,7 +49,7 @@ def raw_reduce_scatter(x: Tensor, group: Group, dim: int) -> Tensor:
     return functional.wait_tensor(total).squeeze(0)
 
 
-def _shifted(x: Tensor, group: Group, by: int) -> Tensor:
+def _raw_shift(x: Tensor, group: Group, by: int) -> Tensor:
     assert group.handle is not None
     received, sent = (
         [len(x) * (rank == (group.rank + step) % group.size) for rank in range(group.size)]
@@ -60,7 +60,7 @@ def _shifted(x: Tensor, group: Group, by: int) -> Tensor:
     )
 
 
-class _Enter(torch.autograd.Function):
+class _CopyToTPRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -71,7 +71,7 @@ class _Enter(torch.autograd.Function):
         return raw_all_reduce(grad, ctx.group), None
 
 
-class _Sum(torch.autograd.Function):
+class _ReduceFromTPRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         return raw_all_reduce(x, group)
@@ -81,7 +81,7 @@ class _Sum(torch.autograd.Function):
         return grad, None
 
 
-class _Join(torch.autograd.Function):
+class _GatherFromTPRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
@@ -92,30 +92,30 @@ class _Join(torch.autograd.Function):
         return local_shard(grad, ctx.group, ctx.dim), None, None
 
 
-class _Shift(torch.autograd.Function):
+class _RingShift(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, by: int) -> Tensor:
         ctx.group, ctx.by = group, by
-        return _shifted(x, group, by)
+        return _raw_shift(x, group, by)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _shifted(grad, ctx.group, -ctx.by), None, None
+        return _raw_shift(grad, ctx.group, -ctx.by), None, None
 
 
 def copy_to_tp_region(x: Tensor, group: Group) -> Tensor:
     """Hand a replicated tensor to sharded work. Its gradient is the sum of the shards'."""
-    return x if group.size == 1 else _Enter.apply(x, group)
+    return x if group.size == 1 else _CopyToTPRegion.apply(x, group)
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
     """Add the shards' partial results into a replicated tensor."""
-    return x if group.size == 1 else _Sum.apply(x, group)
+    return x if group.size == 1 else _ReduceFromTPRegion.apply(x, group)
 
 
 def all_gather(x: Tensor, group: Group, dim: int = -1) -> Tensor:
     """Concatenate equal shards into a replicated tensor."""
-    return x if group.size == 1 else _Join.apply(x, group, dim)
+    return x if group.size == 1 else _GatherFromTPRegion.apply(x, group, dim)
 
 
 def local_shard(x: Tensor, group: Group, dim: int = -1) -> Tensor:
@@ -125,10 +125,10 @@ def local_shard(x: Tensor, group: Group, dim: int = -1) -> Tensor:
 
 def shift(x: Tensor, group: Group, by: int) -> Tensor:
     """The `x` of the rank that lies `by` places before this one, round the group."""
-    return _Shift.apply(x, group, by)
+    return _RingShift.apply(x, group, by)
 
 
-def _exchange(
+def _start_send_recv(
     x: Tensor, group: Group, to: Sequence[int], sources: Sequence[int], tag: int = 0
 ) -> Callable[[], list[Tensor]]:
     x = x.contiguous()
@@ -155,14 +155,14 @@ def pass_on(x: Tensor, group: Group, tag: int = 0) -> Callable[[], Tensor]:
     if group.size == 1:
         return lambda: x
     following, previous = ((group.rank + step) % group.size for step in (1, -1))
-    wait = _exchange(x, group, [following], [previous], tag)
+    wait = _start_send_recv(x, group, [following], [previous], tag)
     return lambda: wait()[0]
 
 
-def sum_among(x: Tensor, group: Group, ranks: Sequence[int]) -> None:
+def all_reduce_among(x: Tensor, group: Group, ranks: Sequence[int]) -> None:
     """Replace `x` by its sum over some `ranks`, added in one order so that all agree to the bit."""
     others = [rank for rank in ranks if rank != group.rank]
-    terms = _exchange(x, group, others, others)()
+    terms = _start_send_recv(x, group, others, others)()
     terms.insert(ranks.index(group.rank), x)
     x.copy_(sum(terms[1:], terms[0]))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from retro.parallel.collectives import raw_all_reduce, sum_among
+from retro.parallel.collectives import all_reduce_among, raw_all_reduce
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import own_names, shardings_of, tied_stages
 
@@ -20,7 +20,7 @@ def complete_gradients(model: nn.Module, groups: Groups) -> None:
         gradients = _gradients(model)
         for name, stages in tied_stages(model).items():
             if name in gradients:
-                sum_among(gradients[name], groups.pipeline, stages)
+                all_reduce_among(gradients[name], groups.pipeline, stages)
 
 
 def _sum_over_positions(model: nn.Module, groups: Groups) -> None:

@@ -96,5 +96,5 @@ def initialize_groups(layout: ParallelConfig) -> Groups:
 
 def tensor_subgroups(size: int, device: torch.device) -> Groups:
     """Divide all ranks into tensor groups of `size`, and leave megatron-core's groups alone."""
-    own, _ = dist.new_subgroups(size, backend=dist.get_default_backend_for_device(device))
-    return Groups(tensor=Group.of(own))
+    subgroup, _ = dist.new_subgroups(size, backend=dist.get_default_backend_for_device(device))
+    return Groups(tensor=Group.of(subgroup))

@@ -62,5 +62,5 @@ class Head(nn.Module):
         logits = backend.loss_logits(copy_to_tp_region(hidden, group), table, bias)
         is_held, columns = self.vocabulary.locate(ids)
         chosen, lse = backend.select_logits(logits, columns)
-        whole_lse = all_gather(lse, group).logsumexp(-1, keepdim=True)
-        return all_reduce(chosen * is_held, group) - whole_lse
+        global_lse = all_gather(lse, group).logsumexp(-1, keepdim=True)
+        return all_reduce(chosen * is_held, group) - global_lse

@@ -33,7 +33,7 @@ from retro.parallel.sharding import Sharding
 POSITIONS = -2
 
 
-class _GatheredLinear(torch.autograd.Function):
+class _SequenceParallelLinear(torch.autograd.Function):
     """Keeps only this rank's positions for the backward pass, and gathers the rest again."""
 
     @staticmethod
@@ -52,7 +52,7 @@ class _GatheredLinear(torch.autograd.Function):
         return x_grad, weight_grad, rows.sum(0) if ctx.has_bias else None, None
 
 
-class _SumPositions(torch.autograd.Function):
+class _ReduceScatterToSequenceRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -63,18 +63,20 @@ class _SumPositions(torch.autograd.Function):
         return raw_all_gather(grad, ctx.group, POSITIONS), None
 
 
-def gathered_linear(x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
+def _sequence_parallel_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, group: Group
+) -> Tensor:
     """This rank's positions [..., n / ranks, in] -> all of them, [..., n, out]."""
     x, weight = (y.to(matmul_dtype(y)) for y in (x, weight))  # first, so fewer bytes travel
-    return _GatheredLinear.apply(x, weight, bias, group)
+    return _SequenceParallelLinear.apply(x, weight, bias, group)
 
 
 def sum_positions(x: Tensor, group: Group) -> Tensor:
     """Add the shards' partial results [..., n, d], and keep this rank's [..., n / ranks, d]."""
-    return _SumPositions.apply(x, group)
+    return _ReduceScatterToSequenceRegion.apply(x, group)
 
 
-class _Unconnected:
+class _FakeProcessGroup:
     """Stands for a lone or a planned group, where None would mean megatron-core's global one."""
 
     def __init__(self, group: Group) -> None:
@@ -89,7 +91,11 @@ class _Unconnected:
 
 def _megatron_arguments(group: Group) -> dict[str, Any]:
     config = ModelParallelConfig(use_cpu_initialization=True, perform_initialization=False)
-    return {"config": config, "init_method": None, "tp_group": group.handle or _Unconnected(group)}
+    return {
+        "config": config,
+        "init_method": None,
+        "tp_group": group.handle or _FakeProcessGroup(group),
+    }
 
 
 class _ShardedLayer(nn.Module):
@@ -100,9 +106,9 @@ class _ShardedLayer(nn.Module):
     get_extra_state = nn.Module.get_extra_state
     set_extra_state = nn.Module.set_extra_state
 
-    def _start_from(self, weight: Tensor, sharding: Sharding, groups: Groups) -> None:
+    def _load_shard(self, weight: Tensor, sharding: Sharding, groups: Groups) -> None:
         self._load_state_dict_pre_hooks.clear()
-        self.group, self.splits_positions = groups.tensor, groups.sequence.size > 1
+        self.group, self.is_sequence_parallel = groups.tensor, groups.sequence.size > 1
         self.shardings = {"weight": sharding}
         self.weight = nn.Parameter(sharding.shard(weight).contiguous())
         if self.bias is not None:
@@ -113,8 +119,8 @@ class _ShardedLayer(nn.Module):
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return backend_for(x, self.training).linear(x, self.weight, bias)
 
-    def _sum(self, partial: Tensor) -> Tensor:
-        return (sum_positions if self.splits_positions else all_reduce)(partial, self.group)
+    def _reduce(self, partial: Tensor) -> Tensor:
+        return (sum_positions if self.is_sequence_parallel else all_reduce)(partial, self.group)
 
 
 class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
@@ -125,11 +131,11 @@ class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
         super().__init__(
             weight.shape[1], sharding.padded_size, bias=bias, **_megatron_arguments(groups.tensor)
         )
-        self._start_from(weight, sharding, groups)
+        self._load_shard(weight, sharding, groups)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.splits_positions:
-            return gathered_linear(x, self.weight, self.bias, self.group)
+        if self.is_sequence_parallel:
+            return _sequence_parallel_linear(x, self.weight, self.bias, self.group)
         return self._linear(copy_to_tp_region(x, self.group), self.bias)
 
 
@@ -146,16 +152,16 @@ class RowLinear(_ShardedLayer, RowParallelLinear):
             skip_bias_add=False,
             **_megatron_arguments(groups.tensor),
         )
-        self._start_from(weight, sharding, groups)
+        self._load_shard(weight, sharding, groups)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.group.size == 1:
             return self._linear(x, self.bias)
-        total = self.without_bias(x)
-        return total if self.bias is None else total + self.bias.to(total.dtype)
+        output = self.without_bias(x)
+        return output if self.bias is None else output + self.bias.to(output.dtype)
 
     def without_bias(self, x: Tensor) -> Tensor:
-        return self._sum(self._linear(x, None))
+        return self._reduce(self._linear(x, None))
 
 
 class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
@@ -168,25 +174,25 @@ class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
         )
         self.bias = None
         self.vocabulary = sharding
-        self._start_from(weight, sharding, groups)
+        self._load_shard(weight, sharding, groups)
 
     def forward(self, ids: Tensor) -> Tensor:
         """[...] -> [..., hidden]"""
         if self.group.size == 1:
             return F.embedding(ids, self.weight)
         is_held, rows = self.vocabulary.locate(ids)
-        return self._sum(F.embedding(rows, self.weight) * is_held[..., None])
+        return self._reduce(F.embedding(rows, self.weight) * is_held[..., None])
 
 
 class ShardedNorm(nn.Module):
-    """LayerNorm, or RMSNorm if not `centred`, within each of `parts` equal runs of `channels`.
+    """LayerNorm, or RMSNorm if not `centred`, within each of `num_groups` equal runs of `channels`.
 
     Ranks share their sums, so the result does not depend on how the channels are dealt.
     """
 
-    def __init__(self, channels: Sharding, parts: int, epsilon: float, centred: bool) -> None:
+    def __init__(self, channels: Sharding, num_groups: int, epsilon: float, centred: bool) -> None:
         super().__init__()
-        self.channels, self.parts, self.epsilon = channels, parts, epsilon
+        self.channels, self.num_groups, self.epsilon = channels, num_groups, epsilon
         self.weight = nn.Parameter(torch.empty(channels.local_size))
         self.bias = nn.Parameter(torch.empty(channels.local_size)) if centred else None
         self.shardings = {name: channels for name, _ in self.named_parameters()}
@@ -204,8 +210,8 @@ class ShardedNorm(nn.Module):
             wide = x.to(wide_dtype(x))
             # [channels, parts], true where a channel lies. One that pads a shard lies in none.
             numbers = self.channels.start + torch.arange(x.shape[-1], device=x.device)
-            part = numbers[:, None] // (self.channels.size // self.parts)
-            members = (part == torch.arange(self.parts, device=x.device)).to(wide.dtype)
+            group_ids = numbers[:, None] // (self.channels.size // self.num_groups)
+            members = (group_ids == torch.arange(self.num_groups, device=x.device)).to(wide.dtype)
             if self.bias is not None:
                 wide = wide - self._means(wide, members)
             wide = wide * (self._means(wide.square(), members) + self.epsilon).rsqrt()
@@ -216,7 +222,7 @@ class ShardedNorm(nn.Module):
         """For each channel, the mean of `x` over its part."""
         group = self.channels.group
         sums = copy_to_tp_region(all_reduce(x @ members, group), group)
-        return (sums * (self.parts / self.channels.size)) @ members.T
+        return (sums * (self.num_groups / self.channels.size)) @ members.T
 
 
 class AttentionDropout(nn.Module):

@@ -45,13 +45,13 @@ class Sharding:
         is_held = (local >= 0) & (local < self.local_size)
         return is_held, local * is_held
 
-    def shard(self, whole: Tensor) -> Tensor:
+    def shard(self, full: Tensor) -> Tensor:
         if self.group.size == 1:
-            return whole
-        shape = (*whole.shape[: self.dim], self.local_size, *whole.shape[self.dim + 1 :])
-        shard = whole.new_zeros(shape)
-        if real := self.real_size:
-            shard.narrow(self.dim, 0, real).copy_(whole.narrow(self.dim, self.start, real))
+            return full
+        shape = (*full.shape[: self.dim], self.local_size, *full.shape[self.dim + 1 :])
+        shard = full.new_zeros(shape)
+        if count := self.real_size:
+            shard.narrow(self.dim, 0, count).copy_(full.narrow(self.dim, self.start, count))
         return shard
 
     def gather(self, shard: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def tied_stages(model: nn.Module) -> dict[str, tuple[int, ...]]:
     }
 
 
-def stage_copies(model: nn.Module, groups: Groups) -> set[str]:
+def _tied_duplicates(model: nn.Module, groups: Groups) -> set[str]:
     """The tied parameters for which an earlier stage speaks."""
     return {
         name for name, stages in tied_stages(model).items() if stages[0] != groups.pipeline.rank
@@ -90,7 +90,7 @@ def stage_copies(model: nn.Module, groups: Groups) -> set[str]:
 def own_names(model: nn.Module, groups: Groups) -> set[str]:
     """The parameters for which this rank speaks, so that one model's ranks count each just once."""
     names = shardings_of(model) if groups.tensor.rank else dict(model.named_parameters())
-    return names.keys() - stage_copies(model, groups)
+    return names.keys() - _tied_duplicates(model, groups)
 
 
 def gather_tensors(
@@ -101,16 +101,16 @@ def gather_tensors(
     `tensors` are named like parameters, with any suffix after a slash. All those ranks must run
     through this. The others yield nothing, and hold one whole tensor at a time.
     """
-    shardings, copies = shardings_of(model), stage_copies(model, groups)
+    shardings, copies = shardings_of(model), _tied_duplicates(model, groups)
 
     def gathered() -> Iterator[tuple[str, Tensor]]:
         for key, tensor in tensors:
             name = key.partition("/")[0]
             if name not in copies:
-                is_cut = name in shardings and tensor.ndim
-                whole = shardings[name].gather(tensor) if is_cut else tensor.detach()
+                is_sharded = name in shardings and tensor.ndim
+                full = shardings[name].gather(tensor) if is_sharded else tensor.detach()
                 if groups.tensor.rank == 0:
                     # A view would take all of its storage with it.
-                    yield key, whole.to("cpu", copy=whole.nbytes < whole.untyped_storage().nbytes())
+                    yield key, full.to("cpu", copy=full.nbytes < full.untyped_storage().nbytes())
 
     return gathered() if groups.tensor.rank else gather_objects(gathered(), groups.pipeline)

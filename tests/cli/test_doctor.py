@@ -18,8 +18,8 @@ def kernels_in(report):
     return {(x["operation"], x["use"]): x["kernel"] for x in report["operations"]}
 
 
-def doctor_in_a_new_process(*words):
-    return run_python("-m", "retro", "doctor", "--json", *words)
+def doctor_in_a_new_process(*args):
+    return run_python("-m", "retro", "doctor", "--json", *args)
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def on_the_cpu(monkeypatch):
 @pytest.fixture
 def called(monkeypatch):
     names, call = set(), kernels.call
-    monkeypatch.setattr(kernels, "call", lambda name, *words: (names.add(name), call(name, *words)))
+    monkeypatch.setattr(kernels, "call", lambda name, *args: (names.add(name), call(name, *args)))
     return names
 
 
@@ -49,9 +49,9 @@ def test_every_kernel_that_a_model_uses_is_checked(precision, database, called, 
     call = kernels.call
     for broken in used:
 
-        def spoiling(name, *words, broken=broken):
-            tensors = [x for x in words if torch.is_tensor(x) and x.is_floating_point()]
-            call(name, *words)
+        def spoiling(name, *args, broken=broken):
+            tensors = [x for x in args if torch.is_tensor(x) and x.is_floating_point()]
+            call(name, *args)
             if name == broken:  # a result comes last
                 tensors[-1].data.mul_(2)
 

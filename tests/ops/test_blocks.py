@@ -20,8 +20,10 @@ def by_blocks(backend, query, key, value, grad, bias, cut, dropout=0.0, seed=0):
         for span, is_causal in spans
     ]
     parts = [backend.block_attention(query, *block, params) for block in blocks]
-    lse = torch.stack([own for _, own in parts]).logsumexp(0).nan_to_num(neginf=0)
-    attended = sum(part * (own - lse).exp()[..., None] for part, own in parts).to(query.dtype)
+    lse = torch.stack([block_lse for _, block_lse in parts]).logsumexp(0).nan_to_num(neginf=0)
+    attended = sum(part * (block_lse - lse).exp()[..., None] for part, block_lse in parts).to(
+        query.dtype
+    )
     grads = [
         backend.block_attention_backward(grad, [query, k, v, attended, lse], mask, params)
         for k, v, mask in blocks

@@ -26,7 +26,7 @@ head_shapes = st.sampled_from([(1, 1, 1), (4, 2, 5), (2, 2, 64), (3, 1, 80)])
 def kernels_on_three_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     called, call = [], kernels.call
-    monkeypatch.setattr(kernels, "call", lambda *words: (called.append(1), call(*words)))
+    monkeypatch.setattr(kernels, "call", lambda *args: (called.append(1), call(*args)))
     yield
     assert called
 
@@ -106,7 +106,7 @@ sizes = st.sampled_from([1, 3, 32, 65, 256, 300, 700])
 
 
 @given(seeds, sizes, sizes, sizes, st.sampled_from(list(DTYPES)))
-def test_product(dtype, seed, rows, depth, columns, stored):
+def test_matmul(dtype, seed, rows, depth, columns, stored):
     torch.manual_seed(seed)
 
     def draw(layout, *shape):

@@ -80,9 +80,9 @@ def test_paged_attention(heads, kv_heads, size, block_size, dtype, device):
     tables = torch.randperm(4 * each).view(4, each)
     caches = torch.full((2, 4 * each, block_size, kv_heads, size + 3), torch.nan)[..., :size]
     for table, length in zip(tables, lengths, strict=True):
-        places = torch.arange(length)
+        filled = torch.arange(length)
         written = torch.randn(2, length, kv_heads, size)
-        caches[:, table[places // block_size], places % block_size] = written
+        caches[:, table[filled // block_size], filled % block_size] = written
     documents = torch.zeros(4, 70, dtype=torch.long)
     documents[1, :3], documents[2, 30:], documents[3, :8] = -1, 1, -1
     rows = torch.arange(4).repeat_interleave(torch.tensor(counts))

@@ -64,8 +64,8 @@ def test_the_functions_are_those_of_the_protocol():
 
 def test_the_kernels_equal_the_references_in_the_interpreter():
     environment = os.environ | {"RETRO_KERNELS": "triton", "TRITON_INTERPRET": "1"}
-    words = ("-c", RUN_FUSED_TESTS, *INTERPRETED_TESTS, "-m", f"not {ON_CUDA}")
-    result = run_python(*words, cwd=ROOT, env=environment)
+    argv = ("-c", RUN_FUSED_TESTS, *INTERPRETED_TESTS, "-m", f"not {ON_CUDA}")
+    result = run_python(*argv, cwd=ROOT, env=environment)
     assert result.status == 0, result.stdout + result.stderr
     launched, outcomes = json.loads(result.stdout.splitlines()[-1])
     assert outcomes == ["passed"], result.stdout
@@ -97,8 +97,8 @@ def launch_every_kernel(dtype, length, masked):
     kernels.softmax(x, 0.5, mask, causal=masked)
     kernels.softmax_backward(x, x, 0.5)
     kernels.rotate(x, table, table, backward=masked)
-    kernels.log_sum_exp(x[0, 0])
-    kernels.log_sum_exp_backward(x[0, 0], torch.zeros(4), torch.zeros(4))
+    kernels.logsumexp(x[0, 0])
+    kernels.logsumexp_backward(x[0, 0], torch.zeros(4), torch.zeros(4))
     indexes, cache = torch.zeros(3, 3, dtype=torch.int64), x[:, :, :2]
     kernels.paged_attention(x[0], cache, cache, indexes, indexes, indexes[0], indexes[0], 0.5)
     launch_window_attention("biased" if masked else "encoder", dtype, 1 + length, length)
@@ -134,8 +134,8 @@ def test_the_presets_window_attention_fits_in_the_registers(compiled, kind, size
     check_code(compiled)
     for kernel in compiled:
         (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        words = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
-        assert re.search(r"STACK:0 .*LOCAL:0 ", subprocess.check_output(words, text=True))
+        argv = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+        assert re.search(r"STACK:0 .*LOCAL:0 ", subprocess.check_output(argv, text=True))
 
 
 def check_code(compiled):
@@ -155,8 +155,8 @@ def test_inputs_without_rows_launch_nothing(compiled):
     assert kernels.softmax_backward(x, x, 1.0).shape == x.shape
     assert kernels.rotate(x, table, table, backward=False).shape == x.shape
     logits, query, indexes = x[:, 0, 0], x[:, 0], torch.zeros(0, 3, dtype=torch.int64)
-    assert kernels.log_sum_exp(logits).shape == (0,)
-    kernels.log_sum_exp_backward(logits, logits[:, 0], logits[:, 0])
+    assert kernels.logsumexp(logits).shape == (0,)
+    kernels.logsumexp_backward(logits, logits[:, 0], logits[:, 0])
     attended = kernels.paged_attention(
         query, x, x, indexes, indexes, indexes[:, 0], indexes[:, 0], 1
     )

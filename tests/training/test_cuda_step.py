@@ -23,7 +23,7 @@ from retro.config import DatabaseConfig
 from retro.corpus.corpus import Corpus
 from retro.model.compiler import _compiled
 from retro.ops import backends
-from retro.ops.backends.cuda import verdicts
+from retro.ops.backends.cuda import selftest
 from retro.retrieval.build.prepare import prepare
 from retro.tokenizer import load_tokenizer
 from tests.helpers import documents, needs_cuda, run_command
@@ -102,9 +102,9 @@ def take_steps(preset, base, long_chunks, tmp_path, monkeypatch):
             adam = inspect.getmodule(torch.optim.Adam)
             monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *x: None)
             monkeypatch.setattr("retro.training.module.peak_flops", lambda *x: 1.0)
-        words = ("retrofit", base) if preset == "retrofit" else ("train", f"model={preset}")
+        argv = ("retrofit", base) if preset == "retrofit" else ("train", f"model={preset}")
         with pytest.raises(EnoughError):
-            print(run_command(*words, *SIZES, *overrides, "--db", long_chunks, "--out", tmp_path))
+            print(run_command(*argv, *SIZES, *overrides, "--db", long_chunks, "--out", tmp_path))
         assert len(steps.document_starts) > STEPS
         return steps.config
 
@@ -169,7 +169,7 @@ def test_a_step_runs_on_fused_kernels_and_reads_nothing_back(take_steps, launche
     assert watcher.calls["_flash_attention_forward"] == passes * config.num_layers
     assert launched["_window_attention"] == passes * windows
     assert launched["_window_attention_key_backward"] == passes * windows
-    assert launched["_log_sum_exp_backward"] == passes
+    assert launched["_logsumexp_backward"] == passes
     assert not [name for name in watcher.calls if "softmax" in name or "bmm" in name]
     assert not watcher.has_seen_scores(config)
 
@@ -183,8 +183,8 @@ def test_the_plan_is_within_a_fifth_of_the_tensors_of_a_step(
     with Watcher() as watcher:
         take_steps("meta", "compile=false")
     settings = "trainer.accelerator=gpu", "trainer.devices=1", "trainer.precision=bf16-true"
-    words = "plan", "--json", "--db", long_chunks, f"model={preset}", *SIZES, *settings
-    planned = run_command(*words).json()["memory"]
+    argv = "plan", "--json", "--db", long_chunks, f"model={preset}", *SIZES, *settings
+    planned = run_command(*argv).json()["memory"]
     assert planned["total"] == pytest.approx(watcher.peak_bytes, rel=0.2)
 
 
@@ -203,7 +203,7 @@ def test_blocks_compile_whole_and_other_batches_reuse_them(
     compiler, counts = CompileCounterWithBackend("aot_eager"), []
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
     monkeypatch.setattr("retro.model.compiler._compiled", cache(_compiled.__wrapped__))
-    monkeypatch.setattr(verdicts, "_failed", mock.Mock(return_value=frozenset()))
+    monkeypatch.setattr(selftest, "_failed", mock.Mock(return_value=frozenset()))
 
     def count(step):
         counts.append(compiler.frame_count)

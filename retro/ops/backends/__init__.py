@@ -11,7 +11,7 @@ from retro.ops.backends.base import Backend
 from retro.ops.backends.cpu.backend import CpuBackend
 from retro.ops.backends.cpu.build import library
 from retro.ops.backends.cuda.backend import CudaBackend
-from retro.ops.backends.cuda.verdicts import UNCHECKED, has_passed
+from retro.ops.backends.cuda.selftest import UNCHECKED, has_passed
 
 VARIABLE = "RETRO_KERNELS"
 _CHOICES = ("auto", "reference", "triton")

@@ -37,11 +37,11 @@ _CUDA_SDPA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 
 class Backend:
-    logits_at_once = 2**24  # in the loss
+    max_loss_logits = 2**24  # in the loss
 
     def loss_rows(self, vocab_size: int) -> int:
         """Return how many tokens the loss takes at once. Fewer than 512 make a slow matmul."""
-        return max(512, self.logits_at_once // vocab_size)
+        return max(512, self.max_loss_logits // vocab_size)
 
     def kernel_name(self, operation: str, dtype: torch.dtype) -> str:
         """Return what `retro doctor` calls the kernel of one of the operations that it checks."""
@@ -85,11 +85,11 @@ class Backend:
         width = rotation.cos.shape[-1]
         if not width:
             return x
-        turned = x if width == x.shape[-1] else x[..., :width]
+        rotated = x if width == x.shape[-1] else x[..., :width]
         cos, sin = (table.to(x.dtype) for table in rotation)
         # Not addcmul, which rounds otherwise than transformers does. Pythia magnifies that to 0.1.
-        turned = turned * cos + turned.roll(width // 2, -1) * sin
-        return turned if width == x.shape[-1] else torch.cat([turned, x[..., width:]], -1)
+        rotated = rotated * cos + rotated.roll(width // 2, -1) * sin
+        return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
 
     def softmax(
         self, scores: Tensor, scale: float = 1.0, mask: Tensor | None = None, causal: bool = False
@@ -211,7 +211,7 @@ class Backend:
         params: AttentionParams,
     ) -> Tensor:
         """Attend causally from `query` [t, heads, size] to caches [blocks, block size, ...]."""
-        groups, places = metadata.grouped
+        groups, order = metadata.grouped
         attended = []
         for tokens, slots, mask in groups:
             key, value = (read_cache(x, slots).to(query.dtype) for x in (keys, values))
@@ -219,7 +219,7 @@ class Backend:
                 later = mask.flip(-1).cumsum(-1).flip(-1)  # the keys seen from this one on
                 mask = mask & (later <= params.window)
             attended.append(self.masked_attention(query[tokens], key, value, mask, None, params))
-        return torch.cat([x.flatten(0, 1) for x in attended]).index_select(0, places)
+        return torch.cat([x.flatten(0, 1) for x in attended]).index_select(0, order)
 
     def block_attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
@@ -230,11 +230,11 @@ class Backend:
         least, and -inf for a query that sees no key.
         """
         query, key, value = heads_first(query, key, value, dtype=wide_dtype(query))
-        key, value = for_each_query_head(query, key, value)
+        key, value = repeat_kv(query, key, value)
         scores = _block_scores(query, key, mask, params)
         lse = scores.logsumexp(-1)
         weights = (scores - lse[..., None]).exp().nan_to_num(0.0)
-        attended = (weights * _kept(weights, mask, params)) @ value
+        attended = (weights * _dropout_mask(weights, mask, params)) @ value
         return attended.transpose(1, 2), lse.transpose(1, 2)
 
     def block_attention_backward(
@@ -246,12 +246,12 @@ class Backend:
         """
         wide = heads_first(grad, *saved, dtype=wide_dtype(grad))
         grad, query, grouped_key, value, attended, lse = wide
-        key, value = for_each_query_head(query, grouped_key, value)
+        key, value = repeat_kv(query, grouped_key, value)
         weights = (_block_scores(query, key, mask, params) - lse[..., None]).exp()
-        kept = _kept(weights, mask, params)
-        mean = (grad * attended).sum(-1, keepdim=True)
-        score_grad = weights * (grad @ value.mT * kept - mean) * params.scale
-        grads = for_each_key_head(grouped_key, score_grad.mT @ query, (weights * kept).mT @ grad)
+        keep = _dropout_mask(weights, mask, params)
+        delta = (grad * attended).sum(-1, keepdim=True)
+        score_grad = weights * (grad @ value.mT * keep - delta) * params.scale
+        grads = sum_kv_grads(grouped_key, score_grad.mT @ query, (weights * keep).mT @ grad)
         return [x.transpose(1, 2) for x in (score_grad @ key, *grads)]
 
 
@@ -266,14 +266,14 @@ def heads_first(*tensors: Tensor, dtype: torch.dtype | None = None) -> list[Tens
     return [x.to(dtype or x.dtype).contiguous().transpose(1, 2) for x in tensors]
 
 
-def for_each_query_head(query: Tensor, *grouped: Tensor) -> list[Tensor]:
+def repeat_kv(query: Tensor, *grouped: Tensor) -> list[Tensor]:
     """Repeat keys or values [b, kv heads, ...] for the heads of `query` [b, heads, ...]."""
     repeats = query.shape[1] // grouped[0].shape[1]
     return [x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in grouped]
 
 
-def for_each_key_head(key: Tensor, *grads: Tensor) -> list[Tensor]:
-    """Sum the gradients of what `for_each_query_head` returned."""
+def sum_kv_grads(key: Tensor, *grads: Tensor) -> list[Tensor]:
+    """Sum the gradients of what `repeat_kv` returned."""
     return [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in grads]
 
 
@@ -282,7 +282,7 @@ def _sdpa(
 ) -> Tensor:
     """Call PyTorch's attention with a `bias` [b, heads or 1, q or 1, k], or else causally."""
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    key, value = for_each_query_head(query, key, value)  # not every CUDA kernel groups heads
+    key, value = repeat_kv(query, key, value)  # not every CUDA kernel groups heads
     with sdpa_kernel(_CUDA_SDPA) if query.is_cuda else nullcontext():
         attended = F.scaled_dot_product_attention(
             query, key, value, bias, params.dropout, is_causal=bias is None, scale=params.scale
@@ -299,10 +299,10 @@ def _block_scores(query: Tensor, key: Tensor, mask: BlockMask, params: Attention
     return scores
 
 
-def _kept(weights: Tensor, mask: BlockMask, params: AttentionParams) -> Tensor | float:
+def _dropout_mask(weights: Tensor, mask: BlockMask, params: AttentionParams) -> Tensor | float:
     """Return what dropout multiplies a block's `weights` by."""
     if not params.dropout:
         return 1.0
     generator = torch.Generator(weights.device).manual_seed(mask.seed)
-    kept = weights.new_empty(weights.shape).bernoulli_(1 - params.dropout, generator=generator)
-    return kept / (1 - params.dropout)
+    keep = weights.new_empty(weights.shape).bernoulli_(1 - params.dropout, generator=generator)
+    return keep / (1 - params.dropout)

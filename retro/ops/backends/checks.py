@@ -45,8 +45,8 @@ class Check:
 
 
 class _Case(NamedTuple):
-    fast: Function
-    plain: Function
+    actual: Function
+    expected: Function
     inputs: Sequence[Tensor]
 
 
@@ -68,8 +68,8 @@ class _Cases:
         return [self.draw(2, queries, _HEADS, size), *keys_and_values]
 
     def _against_plain(self, method: str, *inputs: Tensor, **options: object) -> _Case:
-        fast, plain = (partial(getattr(x, method), **options) for x in (self._backend, _PLAIN))
-        return _Case(fast, plain, inputs)
+        actual, expected = (partial(getattr(x, method), **options) for x in (self._backend, _PLAIN))
+        return _Case(actual, expected, inputs)
 
     def softmax(self) -> Iterator[_Case]:
         mask = self._integers(3, 2, 1, 1, 37) > 0
@@ -81,14 +81,14 @@ class _Cases:
         ids = self._integers(2100, 37, 3)
         ids[:, 1] = ids[:, 0]
 
-        def fast(hidden: Tensor, table: Tensor, bias: Tensor) -> Tensor:
+        def actual(hidden: Tensor, table: Tensor, bias: Tensor) -> Tensor:
             logits = self._backend.loss_logits(hidden, table, bias)
             return torch.sub(*self._backend.select_logits(logits, ids))
 
-        def plain(hidden: Tensor, table: Tensor, bias: Tensor) -> Tensor:
+        def expected(hidden: Tensor, table: Tensor, bias: Tensor) -> Tensor:
             return _PLAIN.linear(hidden, table, bias).log_softmax(-1).gather(-1, ids)
 
-        yield _Case(fast, plain, [self.draw(37, 24), self.draw(2100, 24) / 5, self.draw(2100)])
+        yield _Case(actual, expected, [self.draw(37, 24), self.draw(2100, 24) / 5, self.draw(2100)])
 
     def causal_attention(self) -> Iterator[_Case]:
         documents = torch.arange(200).repeat(2, 1) // torch.tensor([[150], [70]])
@@ -117,16 +117,20 @@ class _Cases:
         mask, match = self._integers(5, 2, keys) > 0, self._match(queries, keys)
         mask[0] = False
 
-        def fast(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None) -> Tensor:
+        def actual(
+            query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None
+        ) -> Tensor:
             bias = None if table is None else MatchBias(table, match)
             return self._backend.masked_attention(query, key, value, mask, bias, _PARAMS)
 
-        def plain(query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None) -> Tensor:
+        def expected(
+            query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None
+        ) -> Tensor:
             bias = None if table is None else table[:, match.long()].transpose(0, 1)
             return reference.attention(query, key, value, mask[:, None], bias, _PARAMS.scale)
 
         tables = [self.draw(_HEADS, MAX_MATCH + 1)] if is_biased else []
-        return _Case(fast, plain, [*self._heads(queries, keys, size), *tables])
+        return _Case(actual, expected, [*self._heads(queries, keys, size), *tables])
 
     def _match(self, queries: int, keys: int) -> Tensor:
         return self._integers(MAX_MATCH + 1, 2, queries, keys).to(torch.uint8)
@@ -134,15 +138,15 @@ class _Cases:
     def match_attention(self) -> Iterator[_Case]:
         match = self._match(16, 96) * (self._integers(8, 2, 16, 96) == 0)
 
-        def fast(by_length: Tensor, by_neighbor: Tensor, value: Tensor) -> Tensor:
+        def actual(by_length: Tensor, by_neighbor: Tensor, value: Tensor) -> Tensor:
             scores = by_length.float(), by_neighbor.float()
             return self._backend.match_attention(*scores, match, value, _PARAMS)
 
-        def plain(by_length: Tensor, by_neighbor: Tensor, value: Tensor) -> Tensor:
+        def expected(by_length: Tensor, by_neighbor: Tensor, value: Tensor) -> Tensor:
             return reference.match_attention(by_length, by_neighbor, match, value)
 
         scores = self.draw(2, 16, _HEADS, MAX_MATCH), self.draw(2, 3, _HEADS)
-        yield _Case(fast, plain, [*scores, self.draw(2, 96, _KV_HEADS, 32)])
+        yield _Case(actual, expected, [*scores, self.draw(2, 96, _KV_HEADS, 32)])
 
     def ring_block(self) -> Iterator[_Case]:
         queries, keys = np.arange(40)[None] // [[15], [40]], np.arange(72)[None] // [[50], [9]]
@@ -181,8 +185,8 @@ class _Cases:
         yield self._against_plain("norm", *inputs, centred=True, epsilon=1e-5)
 
     def activation(self) -> Iterator[_Case]:
-        fast, plain = (partial(x.activate, "gelu") for x in (self._backend, _PLAIN))
-        yield _Case(fast, plain, [self.draw(_ROWS, _WIDTH)])
+        actual, expected = (partial(x.activate, "gelu") for x in (self._backend, _PLAIN))
+        yield _Case(actual, expected, [self.draw(_ROWS, _WIDTH)])
 
     def linear(self, rows: int = _ROWS) -> Iterator[_Case]:
         weights = self.draw(_ROWS, _WIDTH) / 12, self.draw(_ROWS)
@@ -193,13 +197,13 @@ class _Cases:
         documents = np.zeros((2, 37), dtype=np.int64)
         metadata = PagedMetadata(tables, lengths - 1, lengths, documents, 16, self._device)
 
-        def plain(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        def expected(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             return reference.paged_attention(query, keys, values, *metadata.indexes, _PARAMS.scale)
 
         for size in (24, 128):
             yield _Case(
                 partial(self._backend.paged_attention, metadata=metadata, params=_PARAMS),
-                plain,
+                expected,
                 [self.draw(2, _HEADS, size), *self.draw(2, 6, 16, _KV_HEADS, size)],
             )
 
@@ -261,7 +265,7 @@ def check_operation(
 
 def _difference(case: _Case, draw: Callable[..., Tensor]) -> float:
     learns, direction, found = not torch.is_inference_mode_enabled(), None, []
-    for function, dtype in ((case.fast, case.inputs[0].dtype), (case.plain, torch.float64)):
+    for function, dtype in ((case.actual, case.inputs[0].dtype), (case.expected, torch.float64)):
         leaves = [x.to(dtype).detach().requires_grad_(learns) for x in case.inputs]
         result = function(*leaves)
         direction = draw(*result.shape) if direction is None else direction

@@ -48,10 +48,10 @@ class Kernels(Protocol):
         index tensors are contiguous int64, and the caches' last dimension is contiguous.
         """
 
-    def log_sum_exp(self, logits: Tensor) -> Tensor:
+    def logsumexp(self, logits: Tensor) -> Tensor:
         """Reduce `logits` [n, v] to [n], in fp32."""
 
-    def log_sum_exp_backward(self, logits: Tensor, lse: Tensor, grad: Tensor) -> Tensor:
+    def logsumexp_backward(self, logits: Tensor, lse: Tensor, grad: Tensor) -> Tensor:
         """Return exp(`logits` [n, v] - `lse` [n]) * `grad` [n], in the logits' dtype."""
 
 
@@ -75,15 +75,15 @@ class FusedBackend(Backend, ABC):
         return _Softmax.apply(scores, scale, mask, causal, self.kernels)
 
     def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
-        if not (_turns_heads_alike(x, rotation) and self.accepts("rotary", x)):
+        if not (_fits_rotary_kernel(x, rotation) and self.accepts("rotary", x)):
             return super().rotate(x, rotation)
         rows = x if x.ndim == 4 else x.reshape(x.shape[:-3].numel(), *x.shape[-3:])
         cos, sin = (y.squeeze(2) if y.ndim == 4 else y.transpose(0, 1) for y in rotation)
         if needs_gradient(x):
-            turned = _Rotate.apply(rows, cos, sin, False, self.kernels)
+            rotated = _Rotate.apply(rows, cos, sin, False, self.kernels)
         else:  # where autograd's bookkeeping would take longer than a small call
-            turned = self.kernels.rotate(rows, cos, sin, False)
-        return turned if x.ndim == 4 else turned.view(x.shape)
+            rotated = self.kernels.rotate(rows, cos, sin, False)
+        return rotated if x.ndim == 4 else rotated.view(x.shape)
 
     def select_logits(self, logits: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         if not self.accepts("cross-entropy", logits):
@@ -123,7 +123,7 @@ def heads_match(query: Tensor, key: Tensor, value: Tensor) -> bool:
     )
 
 
-def has_key_mask(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:
+def fits_attention_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:
     """Check that there are queries and keys, one entry of `mask` for each key, and no broadcast."""
     return (
         heads_match(query, key, value)
@@ -147,7 +147,7 @@ def mark_empty_rows(
     return attended.transpose(1, 2), lse.transpose(1, 2)
 
 
-def _turns_heads_alike(x: Tensor, rotation: Rotation) -> bool:
+def _fits_rotary_kernel(x: Tensor, rotation: Rotation) -> bool:
     """Check also that the rotation is neither empty, nor learned, nor larger than `x`."""
     shape, table = x.shape, rotation.cos.shape
     return (
@@ -201,7 +201,7 @@ class _SelectLogits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, ids: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        chosen, lse = logits.gather(-1, ids).float(), kernels.log_sum_exp(logits)[:, None]
+        chosen, lse = logits.gather(-1, ids).float(), kernels.logsumexp(logits)[:, None]
         ctx.kernels = kernels
         ctx.save_for_backward(logits, ids, chosen, lse)
         return chosen, lse
@@ -210,7 +210,7 @@ class _SelectLogits(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, chosen_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, ids, chosen, lse = ctx.saved_tensors
-        grad = ctx.kernels.log_sum_exp_backward(logits, lse[:, 0], lse_grad[:, 0])
+        grad = ctx.kernels.logsumexp_backward(logits, lse[:, 0], lse_grad[:, 0])
         # Summed before any rounding, as a confident token's two terms nearly cancel.
         at_ids = (chosen - lse).exp() * lse_grad + sum_duplicates(ids, chosen_grad)
         return grad.scatter_(-1, ids, at_ids.to(grad.dtype)), None, None

@@ -73,7 +73,7 @@ class Bf16Linear(torch.autograd.Function):
 
 
 class Norm(torch.autograd.Function):
-    """Keeps the `standard` rows, in the result's precision, which may be half of the input's."""
+    """Keeps the `normalized` rows, in the result's precision, which may be half of the input's."""
 
     @staticmethod
     def forward(
@@ -83,12 +83,12 @@ class Norm(torch.autograd.Function):
         bias: Tensor | None,
         centred: bool,
         epsilon: float,
-        standard: Tensor,
+        normalized: Tensor,
     ) -> Tensor:
-        kept = standard, x.new_empty(x.shape[:-1].numel(), dtype=torch.float32)
+        kept = normalized, x.new_empty(x.shape[:-1].numel(), dtype=torch.float32)
         ctx.options, ctx.has_bias = (centred, x.dtype), bias is not None
         ctx.save_for_backward(*kept, weight)
-        return kernels.norm(x, weight, bias, centred, epsilon, standard.dtype, kept)
+        return kernels.norm(x, weight, bias, centred, epsilon, normalized.dtype, kept)
 
     @staticmethod
     @once_differentiable
@@ -111,17 +111,24 @@ class Activate(torch.autograd.Function):
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, labels: Tensor, bias: Tensor | None, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segment_ids: Tensor,
+    bias: Tensor | None,
+    scale: float,
 ) -> tuple[Tensor, Tensor]:
     lse = query.new_empty(query.shape[:3], dtype=torch.float32)
-    return kernels.attention(query, key, value, labels, scale, bias, lse), lse
+    return kernels.attention(query, key, value, segment_ids, scale, bias, lse), lse
 
 
 def _attend_backward(
     grad: Tensor, saved: list[Tensor], bias: Tensor | None, scale: float
 ) -> list[Tensor]:
-    query, key, value, labels, attended, lse = saved
-    return kernels.attention_backward(grad, query, key, value, labels, scale, bias, attended, lse)
+    query, key, value, segment_ids, attended, lse = saved
+    return kernels.attention_backward(
+        grad, query, key, value, segment_ids, scale, bias, attended, lse
+    )
 
 
 # A compiled graph can hold only operators. They take longer to call, so nothing else uses them.
@@ -144,14 +151,14 @@ class Attention(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        labels: Tensor,
+        segment_ids: Tensor,
         bias: Tensor | None,
         scale: float,
     ) -> Tensor:
         attend = _attend_in_graph if torch.compiler.is_compiling() else _attend
-        attended, lse = attend(query, key, value, labels, bias, scale)
+        attended, lse = attend(query, key, value, segment_ids, bias, scale)
         ctx.scale = scale
-        ctx.save_for_backward(bias, query, key, value, labels, attended, lse)
+        ctx.save_for_backward(bias, query, key, value, segment_ids, attended, lse)
         return attended
 
     @staticmethod

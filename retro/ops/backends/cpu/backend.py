@@ -12,7 +12,7 @@ from retro.ops.backends.cpu import autograd, kernels
 from retro.ops.backends.cpu.autograd import recomputable
 from retro.ops.backends.cpu.kernels import empty_like
 from retro.ops.backends.cpu.matches import sparse_match_attention
-from retro.ops.backends.fused import FusedBackend, Kernels, has_key_mask, mark_empty_rows
+from retro.ops.backends.fused import FusedBackend, Kernels, fits_attention_kernel, mark_empty_rows
 from retro.ops.tensors import (
     KERNEL_DTYPES,
     is_eager,
@@ -28,11 +28,11 @@ _HAS_FP16 = any(_CPU.get(x) for x in ("avx512_fp16", "amx_fp16", "fp16_arith"))
 # instructions at all, PyTorch is dozens of times slower than our kernel, which widens to fp32.
 OWN_BF16_IS_FASTEST = bool(_CPU.get("avx2") and not _CPU.get("amx_bf16"))
 FEW_ROWS = 64
-_PRODUCTS_WORTH_ONEDNN = 3_000_000  # which takes 50 microseconds longer to start
+_ONEDNN_MIN_MULTIPLIES = 3_000_000  # which takes 50 microseconds longer to start
 
 
 class CpuBackend(FusedBackend):
-    logits_at_once = 2**22
+    max_loss_logits = 2**22
 
     @property
     def kernels(self) -> Kernels:
@@ -87,9 +87,9 @@ class CpuBackend(FusedBackend):
         dtype = matmul_dtype(x) if feeds_matmuls and x.dtype == torch.float32 else x.dtype
         if not needs_gradient(x, weight, bias):
             return kernels.norm(x, weight, bias, centred, epsilon, dtype)
-        standard = empty_like(x, dtype)
-        result = autograd.Norm.apply(x, weight, bias, centred, epsilon, standard)
-        return recomputable(result, kernels.norm_again, standard, weight, bias)
+        normalized = empty_like(x, dtype)
+        result = autograd.Norm.apply(x, weight, bias, centred, epsilon, normalized)
+        return recomputable(result, kernels.norm_affine, normalized, weight, bias)
 
     def activate(self, kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:
         if not self.accepts("activation", x) or (up is not None and up.shape != x.shape):
@@ -189,25 +189,30 @@ def _suits_onednn(rows: int, weight: Tensor) -> bool:
         bool(_CPU.get("avx512_f"))
         and torch.is_inference_mode_enabled()
         and rows >= 4
-        and rows * weight.numel() >= _PRODUCTS_WORTH_ONEDNN
+        and rows * weight.numel() >= _ONEDNN_MIN_MULTIPLIES
         and torch.backends.mkldnn.is_available()
     )
 
 
 def _accepts_attention(
-    query: Tensor, key: Tensor, value: Tensor, labels: Tensor, params: AttentionParams
+    query: Tensor, key: Tensor, value: Tensor, segment_ids: Tensor, params: AttentionParams
 ) -> bool:
     return (
         query.dtype in KERNEL_DTYPES
         and not params.dropout
         and (torch.compiler.is_compiling() or is_eager(query))
-        and has_key_mask(query, key, value, labels)
+        and fits_attention_kernel(query, key, value, segment_ids)
     )
 
 
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, labels: Tensor, bias: Tensor | None, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segment_ids: Tensor,
+    bias: Tensor | None,
+    scale: float,
 ) -> Tensor:
     if torch.compiler.is_compiling() or needs_gradient(query, key, value, bias):
-        return autograd.Attention.apply(query, key, value, labels, bias, scale)
-    return kernels.attention(query, key, value, labels, scale, bias)
+        return autograd.Attention.apply(query, key, value, segment_ids, bias, scale)
+    return kernels.attention(query, key, value, segment_ids, scale, bias)

@@ -60,8 +60,8 @@ def _load() -> ctypes.CDLL:
             if kept.name == name_for(kept):
                 return ctypes.CDLL(str(kept))
     # Ranks may build at the same time. Each renames a whole file into place.
-    with _workshop(folder) as workshop:
-        built = Path(workshop, "kernels.so")
+    with _build_folder(folder) as build_folder:
+        built = Path(build_folder, "kernels.so")
         command = [*compiler, *_FLAGS.split(), str(_SOURCE / "kernels.cpp"), "-o", str(built)]
         subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
         loaded = ctypes.CDLL(str(built))
@@ -70,7 +70,7 @@ def _load() -> ctypes.CDLL:
         return loaded
 
 
-def _workshop(folder: Path) -> tempfile.TemporaryDirectory[str]:
+def _build_folder(folder: Path) -> tempfile.TemporaryDirectory[str]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True)

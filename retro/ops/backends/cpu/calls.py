@@ -20,29 +20,29 @@ _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 def call(kernel: str, *arguments: Tensor | torch.dtype | float | None) -> None:
     """The kernel takes shapes on trust. A float parameter must be given a `float`."""
-    words, spelled_out = [torch.get_num_threads()], []
+    slots, copies = [torch.get_num_threads()], []
     for x in arguments:
         if x is None:
-            words += (0, 0, 0)
+            slots += (0, 0, 0)
         elif isinstance(x, int):
-            words.append(x)
+            slots.append(x)
         elif isinstance(x, float):
-            words += struct.unpack("q", struct.pack("d", x))
+            slots += struct.unpack("q", struct.pack("d", x))
         elif isinstance(x, torch.dtype):
-            words.append(_TYPES[x])
+            slots.append(_TYPES[x])
         elif x.is_cpu:
             if x.is_neg() or (not x.data_ptr() and x.numel()):
-                spelled_out.append(x := _spelled_out(x))
-            words += (x.data_ptr(), _TYPES[x.dtype], x.ndim, *x.shape, *x.stride())
+                copies.append(x := _materialize(x))
+            slots += (x.data_ptr(), _TYPES[x.dtype], x.ndim, *x.shape, *x.stride())
         else:
             raise RuntimeError(f"{kernel} was given tensors on both the CPU and {x.device}")
-    entry_point, packed = _entry_point(kernel), array("q", words).tobytes()
+    entry_point, packed = _entry_point(kernel), array("q", slots).tobytes()
     entry_point(packed)
     if listener := _listener.get():
         listener(partial(entry_point, packed), arguments)
 
 
-def _spelled_out(x: Tensor) -> Tensor:
+def _materialize(x: Tensor) -> Tensor:
     """PyTorch may only note that a tensor is negated, or that it is all zeros."""
     copy = x.clone()
     if not copy.data_ptr():

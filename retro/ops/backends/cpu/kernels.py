@@ -33,7 +33,7 @@ def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return empty(x.shape, dtype or x.dtype)
 
 
-def _with_runs(x: Tensor) -> Tensor:
+def _with_contiguous_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -72,13 +72,13 @@ def paged_attention(
     return result
 
 
-def log_sum_exp(logits: Tensor) -> Tensor:
-    call("log_sum_exp", logits, lse := logits.new_empty(len(logits), dtype=torch.float32))
+def logsumexp(logits: Tensor) -> Tensor:
+    call("logsumexp", logits, lse := logits.new_empty(len(logits), dtype=torch.float32))
     return lse
 
 
-def log_sum_exp_backward(logits: Tensor, lse: Tensor, grad: Tensor) -> Tensor:
-    call("log_sum_exp_backward", logits, lse, grad, result := empty_like(logits))
+def logsumexp_backward(logits: Tensor, lse: Tensor, grad: Tensor) -> Tensor:
+    call("logsumexp_backward", logits, lse, grad, result := empty_like(logits))
     return result
 
 
@@ -101,9 +101,12 @@ def matmul(
     `row_sums` [m] take those of an `a` that is a transposed view.
     """
     result = empty((a.shape[0], b.shape[1]), dtype)
-    flips_a, flips_b = row_sums is not None or a.stride(1) != 1, b.stride(1) == 1
-    left, right = _with_runs(a.T if flips_a else a), _with_runs(b if flips_b else b.T)
-    call("product", left, flips_a, right, flips_b, bias, precision, result, row_sums)
+    transpose_a, transpose_b = row_sums is not None or a.stride(1) != 1, b.stride(1) == 1
+    left, right = (
+        _with_contiguous_rows(a.T if transpose_a else a),
+        _with_contiguous_rows(b if transpose_b else b.T),
+    )
+    call("matmul", left, transpose_a, right, transpose_b, bias, precision, result, row_sums)
     return result
 
 
@@ -116,27 +119,27 @@ def norm(
     dtype: torch.dtype,
     kept: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
 ) -> Tensor:
-    """The two `kept` take the standardised rows, and the factor [rows] that made each so."""
+    """Normalise `x`, and fill any `kept` with the normalised rows and their rstd [rows]."""
     call("norm", x, weight, bias, centred, float(epsilon), result := empty_like(x, dtype), *kept)
     return result
 
 
-def norm_again(standard: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return norm(standard, weight, bias, False, -1, standard.dtype)
+def norm_affine(normalized: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return norm(normalized, weight, bias, False, -1, normalized.dtype)
 
 
 def norm_backward(
     grad: Tensor,
-    standard: Tensor,
-    factors: Tensor,
+    normalized: Tensor,
+    rstds: Tensor,
     weight: Tensor,
     centred: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
     """The gradients of the input, which had the `dtype`, of the weight and of a bias."""
-    sums = factors.new_zeros(torch.get_num_threads(), 2, len(weight))
+    sums = rstds.new_zeros(torch.get_num_threads(), 2, len(weight))
     result = empty_like(grad, dtype)
-    call("norm_backward", grad, standard, factors, weight, centred, result, sums)
+    call("norm_backward", grad, normalized, rstds, weight, centred, result, sums)
     return result, *sums.sum(0)
 
 
@@ -158,17 +161,17 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    labels: Tensor,
+    segment_ids: Tensor,
     scale: float,
     bias: Tensor | None,
     lse: Tensor | None = None,
 ) -> Tensor:
     """Among tensors [b, n, heads, size]. Each row's log-sum-exp goes into `lse` [b, q, heads].
 
-    `labels` [b, k] are true at the keys to attend to or, for causal attention, number documents.
+    `segment_ids` [b, k] are a padding mask or, for causal attention, document ids.
     """
-    key, value, result = _with_runs(key), _with_runs(value), empty_like(query)
-    call("attention", query, key, value, labels, float(scale), bias, result, lse)
+    key, value, result = _with_contiguous_rows(key), _with_contiguous_rows(value), empty_like(query)
+    call("attention", query, key, value, segment_ids, float(scale), bias, result, lse)
     return result
 
 
@@ -177,7 +180,7 @@ def attention_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    labels: Tensor,
+    segment_ids: Tensor,
     scale: float,
     bias: Tensor | None,
     result: Tensor,
@@ -186,6 +189,6 @@ def attention_backward(
     """The gradients of the query, key, value and any bias."""
     grads = [empty_like(x) for x in (query, key, value)]
     bias_grad = None if bias is None else empty_like(bias).zero_()
-    inputs = grad, query, key, value, labels, float(scale), bias, result, lse
+    inputs = grad, query, key, value, segment_ids, float(scale), bias, result, lse
     call("attention_backward", *inputs, *grads, bias_grad)
     return grads if bias_grad is None else [*grads, bias_grad]

@@ -45,8 +45,8 @@ class Recording:
         with recorder, calls.reported_to(recorder.add_kernel):
             self.result = compute()
         self._inputs, self._memory = list(inputs), recorder.memory
-        needed = _needed(recorder.calls, self.result)
-        self._repeats = [call.repeat for call in _varying(needed)]
+        needed = _drop_unused(recorder.calls, self.result)
+        self._repeats = [call.repeat for call in _drop_constant(needed)]
 
     def replay(self, inputs: Sequence[Tensor]) -> Tensor:
         """The result for other values of the inputs. The next replay overwrites it."""
@@ -102,7 +102,7 @@ def _refill(results: list[Tensor], compute: Callable[[], Any]) -> None:
         result.copy_(values)
 
 
-def _needed(recorded: list[_Call], result: Tensor) -> list[_Call]:
+def _drop_unused(recorded: list[_Call], result: Tensor) -> list[_Call]:
     """Without the calls whose results nothing reads."""
     wanted, kept = {result.untyped_storage().data_ptr()}, []
     for call in reversed(recorded):
@@ -112,7 +112,7 @@ def _needed(recorded: list[_Call], result: Tensor) -> list[_Call]:
     return kept[::-1]
 
 
-def _varying(recorded: list[_Call]) -> list[_Call]:
+def _drop_constant(recorded: list[_Call]) -> list[_Call]:
     """Without the calls that start from no tensor, and so would make the same one again."""
     changeable = set().union(*(call.reads for call in recorded if call.makes is None))
     constant: set[int] = set()

@@ -14,7 +14,7 @@ from torch import Tensor
 from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, MatchBias
 from retro.ops.backends.base import LOWEST_LOGIT
 from retro.ops.backends.cuda import efficient, flash, windows
-from retro.ops.backends.fused import FusedBackend, Kernels, has_key_mask
+from retro.ops.backends.fused import FusedBackend, Kernels, fits_attention_kernel
 from retro.ops.paged import PagedMetadata
 from retro.ops.tensors import KERNEL_DTYPES, is_eager, matmul_dtype
 
@@ -28,7 +28,7 @@ _IN_TRITON = (
 class CudaBackend(FusedBackend):
     """It takes an operation's kernel only if it `may_use` that on the device, in that dtype."""
 
-    logits_at_once = 2**29  # a gigabyte in bf16
+    max_loss_logits = 2**29  # a gigabyte in bf16
 
     def __init__(self, may_use: Callable[[str, torch.device, torch.dtype], bool]) -> None:
         self._may_use = may_use
@@ -96,7 +96,7 @@ class CudaBackend(FusedBackend):
     ) -> Tensor:
         if (
             flash.supports(query, params)
-            and has_key_mask(query, key, value, metadata.documents)
+            and fits_attention_kernel(query, key, value, metadata.documents)
             and self._accepts_operator("causal attention", query)
         ):
             options = params.scale, params.window
@@ -114,7 +114,7 @@ class CudaBackend(FusedBackend):
     ) -> Tensor:
         if not (
             windows.supports(value, params)
-            and has_key_mask(query, key, value, mask)
+            and fits_attention_kernel(query, key, value, mask)
             and self._accepts_operator("masked attention", query)
         ):
             return super().masked_attention(query, key, value, mask, match_bias, params)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from retro.ops.attention import AttentionParams, BlockMask
-from retro.ops.backends.base import for_each_key_head, for_each_query_head, heads_first
+from retro.ops.backends.base import heads_first, repeat_kv, sum_kv_grads
 from retro.ops.backends.fused import mark_empty_rows
 
 
@@ -20,7 +20,7 @@ def block_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
 ) -> tuple[Tensor, Tensor]:
     query, key, value = heads_first(query, key, value)
-    key, value = for_each_query_head(query, key, value)
+    key, value = repeat_kv(query, key, value)
     bias = mask.bias(query.dtype)
     attended, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
         query, key, value, _aligned(bias, query), True, 0.0, mask.is_causal, scale=params.scale
@@ -36,11 +36,11 @@ def block_attention_backward(
     bias = _aligned(mask.bias(query.dtype), query)
     no_seed = torch.zeros((), dtype=torch.long, device="cpu")
     query_grad, *grads, _ = torch.ops.aten._scaled_dot_product_efficient_attention_backward(
-        *(grad, query, *for_each_query_head(query, key, value), bias, attended, lse),
+        *(grad, query, *repeat_kv(query, key, value), bias, attended, lse),
         *(no_seed, no_seed, 0.0, [True, True, True, False], mask.is_causal),
         scale=params.scale,
     )
-    return [x.transpose(1, 2) for x in (query_grad, *for_each_key_head(key, *grads))]
+    return [x.transpose(1, 2) for x in (query_grad, *sum_kv_grads(key, *grads))]
 
 
 def _aligned(bias: Tensor | None, query: Tensor) -> Tensor | None:

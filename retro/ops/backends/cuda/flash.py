@@ -63,12 +63,12 @@ def _causal_attention_backward(
     return [batch.unpack(x).contiguous() for x in grads]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     query, key, value, metadata, *ctx.options = inputs
     ctx.save_for_backward(query, key, value, *output, *metadata)
 
 
-def _differentiate(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Any, ...]:
+def _autograd_backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Any, ...]:
     tensors = list(ctx.saved_tensors)
     saved, metadata = tensors[:5], tensors[5:]
     grads = _causal_attention_backward(grad, saved, metadata, *ctx.options)
@@ -76,7 +76,7 @@ def _differentiate(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Any, ...]:
 
 
 causal_attention.register_fake(empty_attention)
-causal_attention.register_autograd(_differentiate, setup_context=_save)
+causal_attention.register_autograd(_autograd_backward, setup_context=_setup_context)
 _causal_attention_backward.register_fake(empty_gradients)
 
 
@@ -121,8 +121,8 @@ def _pack(x: Tensor, packing: Packing) -> Tensor:
 
 def _unpack(x: Tensor, packing: Packing, like: Tensor, fill: float = 0.0) -> Tensor:
     if packing.indexes is not None:
-        whole = x.new_full((like.shape[:2].numel(), *x.shape[1:]), fill)
-        x = whole.index_copy_(0, packing.indexes, x)
+        unpacked = x.new_full((like.shape[:2].numel(), *x.shape[1:]), fill)
+        x = unpacked.index_copy_(0, packing.indexes, x)
     return x.unflatten(0, like.shape[:2])
 
 

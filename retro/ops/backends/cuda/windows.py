@@ -64,16 +64,16 @@ def _spread(grads: list[Tensor], inputs: list[Tensor | None]) -> list[Tensor | N
     return [None if x is None else next(given) for x in inputs[:5]]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.scale = inputs
     ctx.save_for_backward(*tensors, *output)
 
 
-def _differentiate(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+def _autograd_backward(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
     *inputs, attended, lse = ctx.saved_tensors
     return *_spread(_backward(grad, inputs, [attended, lse], ctx.scale), inputs), None, None, None
 
 
 attention.register_fake(_empty_results)
-attention.register_autograd(_differentiate, setup_context=_save)
+attention.register_autograd(_autograd_backward, setup_context=_setup_context)
 _backward.register_fake(_empty_gradients)

@@ -1,82 +1,85 @@
 // Attention that keeps the scores of only a block of queries at a time.
 #pragma once
 
-#include "scene.h"
+#include "attention_params.h"
 #include "softmax.h"
 
-constexpr Index QUERY_BLOCK = 32, KEY_BLOCK = 128, WORTH_PACKING = 4;  // the last, in queries
+constexpr Index QUERY_BLOCK = 32, KEY_BLOCK = 128, MIN_PACKED_QUERIES = 4;  // the last, in queries
 
 // All the tokens of one head, as a transposed right factor, a plain one, or both.
-template <class Word>
+template <class Layout>
 void pack_head(const Heads& from, Index head, Index count, const Matrix* transposed,
                const Matrix* plain) {
   const Index wide = round_up(from.tensor.width(), PACKED);
-  Sheet rows(PACKED, wide);
+  Scratch rows(PACKED, wide);
   for (Index first = 0; first < count; first += PACKED) {
-    from.read_into(rows, first, least(PACKED, count - first), head, PACKED, wide);
-    if (transposed) pack_transposed<Word>(rows, transposed->from(0, first), PACKED, wide);
-    if (plain) pack_columns<Word>(rows, plain->from(first / Word::PER_WORD, 0), PACKED, wide);
+    from.read_into(rows, first, min(PACKED, count - first), head, PACKED, wide);
+    if (transposed) pack_transposed<Layout>(rows, transposed->from(0, first), PACKED, wide);
+    if (plain) pack_columns<Layout>(rows, plain->from(first / Layout::K_PACK, 0), PACKED, wide);
   }
 }
 
-// Every `parts`-th block of the queries of one key head. `totals` take each row's log-sum-exp.
-template <class Word>
-void attend_in_blocks(const Scene& scene, Index key_head, Index part, Index parts, Tensor totals) {
-  const Index wide = round_up(scene.size(), PACKED), length = round_up(scene.keys, PACKED);
-  Sheet keys(wide / Word::PER_WORD, length), values(length / Word::PER_WORD, wide);
-  Sheet rows(QUERY_BLOCK, wide), scores(QUERY_BLOCK, length);
-  Buffer spare(length);
-  pack_head<Word>(scene.key, key_head, scene.keys, &keys, nullptr);
-  pack_head<Word>(scene.value, key_head, scene.keys, nullptr, &values);
-  for (Index first = part * QUERY_BLOCK; first < scene.queries; first += parts * QUERY_BLOCK) {
-    const Index count = least(QUERY_BLOCK, scene.queries - first), tall = round_up(count, TILE_ROWS);
-    const Index start = scene.start_for(first, count);
-    const Index span = round_up(scene.end_for(first + count - 1), PACKED) - start;
-    for (Index head = key_head * scene.group(); head < (key_head + 1) * scene.group(); head++) {
-      scene.query.read_into(rows, first, count, head, tall, wide);
-      pack_rows<Word>(rows, rows, tall, wide);
-      multiply<Word>(rows, keys.from(0, start), scores, tall, span, wide, false);
-      Exponentials sums[QUERY_BLOCK];
-      for (Index i = 0; i < count; i++) scene.score(scores[i], first + i, head, start, span, spare);
+// Every `splits`-th block of the queries of one key head. `lse` take each row's log-sum-exp.
+template <class Layout>
+void attend_in_blocks(const AttentionParams& params, Index key_head, Index split,
+                      Index splits, Tensor lse) {
+  const Index wide = round_up(params.size(), PACKED), length = round_up(params.keys, PACKED);
+  Scratch keys(wide / Layout::K_PACK, length), values(length / Layout::K_PACK, wide);
+  Scratch rows(QUERY_BLOCK, wide), scores(QUERY_BLOCK, length);
+  Buffer scratch(length);
+  pack_head<Layout>(params.key, key_head, params.keys, &keys, nullptr);
+  pack_head<Layout>(params.value, key_head, params.keys, nullptr, &values);
+  for (Index first = split * QUERY_BLOCK; first < params.queries; first += splits * QUERY_BLOCK) {
+    const Index count = min(QUERY_BLOCK, params.queries - first), tall = round_up(count, TILE_ROWS);
+    const Index start = params.start_for(first, count);
+    const Index span = round_up(params.end_for(first + count - 1), PACKED) - start;
+    for (Index head = key_head * params.group(); head < (key_head + 1) * params.group(); head++) {
+      params.query.read_into(rows, first, count, head, tall, wide);
+      pack_rows<Layout>(rows, rows, tall, wide);
+      gemm<Layout>(rows, keys.from(0, start), scores, tall, span, wide, false);
+      SoftmaxStats sums[QUERY_BLOCK];
+      for (Index i = 0; i < count; i++)
+        params.score(scores[i], first + i, head, start, span, scratch);
       for (Index i = 0; i < count; i++) sums[i] = exponentiate(scores[i], span);
-      pack_rows<Word>(scores, scores, tall, span);
+      pack_rows<Layout>(scores, scores, tall, span);
       for (Index k = 0; k < span; k += KEY_BLOCK)
-        multiply<Word>(scores.from(0, k / Word::PER_WORD),
-                       values.from((start + k) / Word::PER_WORD, 0), rows, tall, wide,
-                       least(KEY_BLOCK, span - k), k > 0);
+        gemm<Layout>(scores.from(0, k / Layout::K_PACK),
+                       values.from((start + k) / Layout::K_PACK, 0), rows, tall, wide,
+                       min(KEY_BLOCK, span - k), k > 0);
       for (Index i = 0; i < count; i++) {
         scale_by(rows[i], wide, sums[i].inverse());
-        if (totals) *totals.as<float>(totals.at(scene.number, first + i, head)) = sums[i].log_sum();
+        if (lse) *lse.as<float>(lse.at(params.batch_index, first + i, head)) = sums[i].lse();
       }
-      scene.result.write_from(rows, first, count, head);
+      params.result.write_from(rows, first, count, head);
     }
   }
 }
 
 // One query, straight from where the keys lie. It touches none that it may not see.
 template <class T>
-void attend_in_place(const Scene& scene, Index q, Index first_head, Index heads, Tensor totals) {
-  const Index size = scene.size(), wide = round_up(size, LANES), group = scene.group();
-  const Index key_step = scene.key.tensor.stride[2], value_step = scene.value.tensor.stride[2];
-  struct Seen { const T *key, *value; Index number; };
-  std::vector<Seen> seen;
-  seen.reserve(scene.keys + LANES);
-  for (Index k = 0, label = scene.label_of(q), end = scene.end_for(q); k < end; k++)
-    if (scene.labels[k] == label)
-      seen.push_back({scene.key.tensor.as<T>(scene.key.at(k, 0)),
-                      scene.value.tensor.as<T>(scene.value.at(k, 0)), k});
-  const Index count = seen.size();
-  while (seen.size() % LANES) seen.push_back(seen[0]);  // whose weights will be 0
-  Sheet rows(heads, wide), scores(heads, count);
+void attend_in_place(const AttentionParams& params, Index q, Index first_head,
+                     Index heads, Tensor lse) {
+  const Index size = params.size(), wide = round_up(size, LANES), group = params.group();
+  const Index key_step = params.key.tensor.stride[2], value_step = params.value.tensor.stride[2];
+  struct KeyValue { const T *key, *value; Index position; };
+  std::vector<KeyValue> visible;
+  visible.reserve(params.keys + LANES);
+  for (Index k = 0, segment = params.segment_of(q), end = params.end_for(q); k < end; k++)
+    if (params.segment_ids[k] == segment)
+      visible.push_back({params.key.tensor.as<T>(params.key.at(k, 0)),
+                      params.value.tensor.as<T>(params.value.at(k, 0)), k});
+  const Index count = visible.size();
+  while (visible.size() % LANES) visible.push_back(visible[0]);  // whose weights will be 0
+  Scratch rows(heads, wide), scores(heads, count);
   for (Index h = 0; h < heads; h++) {
-    scene.query.read_into(rows.from(h, 0), q, 1, first_head + h, 1, wide);
-    scale_by(rows[h], wide, scene.scale);
+    params.query.read_into(rows.from(h, 0), q, 1, first_head + h, 1, wide);
+    scale_by(rows[h], wide, params.scale);
   }
   for (Index k = 0; k < count; k += LANES)
     for (Index h = 0; h < heads; h++) {
       Floats sums[LANES] = {};
       const Index key_head = (first_head + h) / group, offset = key_head * key_step;
-      const Seen* now = &seen[k];
+      const KeyValue* now = &visible[k];
       // Blocks lie anywhere, so the processor cannot foresee the next keys, or these values.
       if ((first_head + h) % group == 0)
         for (int i = 0; i < LANES; i++)
@@ -84,93 +87,93 @@ void attend_in_place(const Scene& scene, Index q, Index first_head, Index heads,
             __builtin_prefetch(now[k + LANES < count ? i + LANES : i].key + offset + c);
             __builtin_prefetch(now[i].value + key_head * value_step + c, 0, 2);
           }
-      over_vectors(size, [&](Index c, Index rest) ALWAYS_INLINE {
-        const Floats own = load(rows[h] + c);
+      for_each_vector(size, [&](Index c, Index rest) ALWAYS_INLINE {
+        const Floats query = load(rows[h] + c);
         UNROLLED for (int i = 0; i < LANES; i++)
-          sums[i] = multiply_add(own, load(now[i].key + offset + c, rest), sums[i]);
+          sums[i] = fmadd(query, load(now[i].key + offset + c, rest), sums[i]);
       });
-      store(scores[h] + k, sum_of_each(sums));
+      store(scores[h] + k, reduce_add_each(sums));
     }
-  Buffer bias(scene.keys);
+  Buffer bias(params.keys);
   for (Index h = 0; h < heads; h++) {
-    if (scene.bias) {
-      read(scene.bias, scene.bias.at(scene.number, first_head + h, q), scene.keys, bias);
-      for (Index k = 0; k < count; k++) scores[h][k] += bias[seen[k].number];
+    if (params.bias) {
+      read(params.bias, params.bias.at(params.batch_index, first_head + h, q), params.keys, bias);
+      for (Index k = 0; k < count; k++) scores[h][k] += bias[visible[k].position];
     }
-    const Exponentials sums = exponentiate(scores[h], count);
+    const SoftmaxStats sums = exponentiate(scores[h], count);
     scale_by(scores[h], count, sums.inverse());
-    if (totals) *totals.as<float>(totals.at(scene.number, q, first_head + h)) = sums.log_sum();
+    if (lse) *lse.as<float>(lse.at(params.batch_index, q, first_head + h)) = sums.lse();
     clear(rows[h], wide);
   }
   for (Index k = 0; k < count; k += LANES)
     for (Index h = 0; h < heads; h++) {
       const Index offset = (first_head + h) / group * value_step;
-      const Seen* now = &seen[k];
+      const KeyValue* now = &visible[k];
       float *row = rows[h], *weights = scores[h] + k;
-      over_vectors(size, [=](Index c, Index rest) ALWAYS_INLINE {
+      for_each_vector(size, [=](Index c, Index rest) ALWAYS_INLINE {
         Floats sums[2] = {load(row + c)};
         UNROLLED for (int i = 0; i < LANES; i++) {
           const Floats value = load(now[i].value + offset + c, rest);
-          sums[i % 2] = multiply_add(all(weights[i]), value, sums[i % 2]);
+          sums[i % 2] = fmadd(splat(weights[i]), value, sums[i % 2]);
         }
         store(row + c, sums[0] + sums[1]);
       });
     }
-  for (Index h = 0; h < heads; h++) scene.result.write_from(rows.from(h, 0), q, 1, first_head + h);
+  for (Index h = 0; h < heads; h++) params.result.write_from(rows.from(h, 0), q, 1, first_head + h);
 }
 
-inline void attend(const std::vector<Scene>& scenes, Tensor totals) {
-  struct Task { const Scene* scene; Index key_head, key_heads, part, parts; };
+inline void attend(const std::vector<AttentionParams>& batch, Tensor lse) {
+  struct Task { const AttentionParams* params; Index key_head, key_heads, split, splits; };
   std::vector<Task> tasks;
   Index values = 0;
-  for (const Scene& scene : scenes) {
-    const Index heads = scene.key_heads(), wanted = count_of(2 * threads, scenes.size());
-    values += scene.queries * scene.keys * heads * scene.size();
-    if (scene.queries < WORTH_PACKING) {
+  for (const AttentionParams& params : batch) {
+    const Index heads = params.key_heads(), wanted = ceil_div(2 * threads, batch.size());
+    values += params.queries * params.keys * heads * params.size();
+    if (params.queries < MIN_PACKED_QUERIES) {
       // A token's heads lie side by side, so they are read together unless threads would idle.
-      for (Index head = 0, each = count_of(heads, wanted); head < heads; head += each)
-        tasks.push_back({&scene, head, least(each, heads - head), 0, 0});
+      for (Index head = 0, each = ceil_div(heads, wanted); head < heads; head += each)
+        tasks.push_back({&params, head, min(each, heads - head), 0, 0});
     } else {
-      const Index parts = least(count_of(wanted, heads), count_of(scene.queries, QUERY_BLOCK));
-      for (Index n = 0; n < heads * parts; n++)
-        tasks.push_back({&scene, n / parts, 1, n % parts, parts});
+      const Index splits = min(ceil_div(wanted, heads), ceil_div(params.queries, QUERY_BLOCK));
+      for (Index n = 0; n < heads * splits; n++)
+        tasks.push_back({&params, n / splits, 1, n % splits, splits});
     }
   }
-  in_turns(tasks.size(), values, [&](Index number) {
+  parallel_for_dynamic(tasks.size(), values, [&](Index number) {
     const Task& task = tasks[number];
-    const Scene& scene = *task.scene;
-    if (task.parts)
-      return with_words(scene.key.tensor.type, [&](auto word) {
-        attend_in_blocks<decltype(word)>(scene, task.key_head, task.part, task.parts, totals);
+    const AttentionParams& params = *task.params;
+    if (task.splits)
+      return dispatch_layout(params.key.tensor.type, [&](auto layout) {
+        attend_in_blocks<decltype(layout)>(params, task.key_head, task.split, task.splits, lse);
       });
-    typed(scene.key.tensor, 0, [&, group = scene.group()](auto* keys) {
+    dispatch_dtype(params.key.tensor, 0, [&, group = params.group()](auto* keys) {
       using T = std::remove_pointer_t<decltype(keys)>;
-      for (Index q = 0; q < scene.queries; q++)
-        attend_in_place<T>(scene, q, task.key_head * group, task.key_heads * group, totals);
+      for (Index q = 0; q < params.queries; q++)
+        attend_in_place<T>(params, q, task.key_head * group, task.key_heads * group, lse);
     });
   });
 }
 
-inline void attention(Tensor query, Tensor key, Tensor value, Tensor labels, float scale,
-                      Tensor bias, Tensor result, Tensor totals) {
-  std::vector<Scene> scenes;
+inline void attention(Tensor query, Tensor key, Tensor value, Tensor segment_ids, float scale,
+                      Tensor bias, Tensor result, Tensor lse) {
+  std::vector<AttentionParams> batch;
   for (Index b = 0; b < query.size[0]; b++)
-    scenes.push_back(scene_of(b, query, key, value, labels, scale, bias, result));
-  attend(scenes, totals);
+    batch.push_back(params_for(b, query, key, value, segment_ids, scale, bias, result));
+  attend(batch, lse);
 }
 
 inline void paged_attention(Tensor query, Tensor keys, Tensor values, Tensor block_tables,
                             Tensor documents, Tensor rows, Tensor positions, float scale,
                             Tensor result) {
   const Index *row = rows.as<Index>(), *position = positions.as<Index>(), tokens = query.size[0];
-  std::vector<Scene> scenes;
+  std::vector<AttentionParams> batch;
   for (Index first = 0, end = 1; first < tokens; first = end++) {
     while (end < tokens && row[end] == row[first] && position[end] == position[end - 1] + 1) end++;
     const Index *blocks = block_tables.as<Index>(block_tables.at(row[first]));
     const Index length = position[end - 1] + 1;
-    scenes.push_back({{query, query.at(first)}, {keys, 0, blocks}, {values, 0, blocks},
+    batch.push_back({{query, query.at(first)}, {keys, 0, blocks}, {values, 0, blocks},
                       {result, result.at(first)}, end - first, length, true,
-                      labels_of(documents, row[first], length), scale});
+                      segment_ids_of(documents, row[first], length), scale});
   }
-  attend(scenes, {});
+  attend(batch, {});
 }

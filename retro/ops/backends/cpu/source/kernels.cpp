@@ -3,7 +3,7 @@
 #include "attention_backward.h"
 #include "linear.h"
 #include "norm.h"
-#include "product.h"
+#include "matmul.h"
 #include "rotary.h"
 
 EXPORT(activate)
@@ -11,12 +11,12 @@ EXPORT(activate_backward)
 EXPORT(attention)
 EXPORT(attention_backward)
 EXPORT(linear)
-EXPORT(log_sum_exp)
-EXPORT(log_sum_exp_backward)
+EXPORT(logsumexp)
+EXPORT(logsumexp_backward)
 EXPORT(norm)
 EXPORT(norm_backward)
 EXPORT(paged_attention)
-EXPORT(product)
+EXPORT(matmul)
 EXPORT(rotate)
 EXPORT(softmax)
 EXPORT(softmax_backward)

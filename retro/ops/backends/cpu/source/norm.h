@@ -4,67 +4,67 @@
 #include "softmax.h"
 
 // Returns what it has multiplied the row by.
-inline float standardise(float* row, Index width, bool centred, float epsilon) {
+inline float normalize(float* row, Index width, bool centred, float epsilon) {
   if (centred) {
     Floats sum = {};
     for (Index i = 0; i < width; i += LANES) sum += load(row + i);
-    const float mean = sum_of(sum) / width;
+    const float mean = reduce_add(sum) / width;
     for (Index i = 0; i < width; i += LANES) store(row + i, load(row + i) - mean);
     for (Index i = width; i % LANES; i++) row[i] = 0;
   }
-  const float factor = 1 / std::sqrt(dot(row, row, width) / width + epsilon);
-  scale_by(row, width, factor);
-  return factor;
+  const float rstd = 1 / std::sqrt(dot(row, row, width) / width + epsilon);
+  scale_by(row, width, rstd);
+  return rstd;
 }
 
-// Any `standard` rows and `factors` [rows] are filled for the backward pass. Given a negative
+// Any `normalized` rows and `rstds` [rows] are filled for the backward pass. Given a negative
 // `epsilon`, the rows are taken to be standard already.
 inline void norm(Tensor x, Tensor weight, Tensor bias, bool centred, float epsilon, Tensor result,
-                 Tensor standard, Tensor factors) {
+                 Tensor normalized, Tensor rstds) {
   const Index width = x.width(), rows = x.rows();
-  in_shares(rows, rows * width, [&](Index first, Index end, Index) {
-    Buffer row(width), gains(width), shifts(width);
-    read(weight, 0, width, gains);
-    bias ? read(bias, 0, width, shifts) : clear(shifts, round_up(width, LANES));
+  parallel_for(rows, rows * width, [&](Index first, Index end, Index) {
+    Buffer row(width), gamma(width), beta(width);
+    read(weight, 0, width, gamma);
+    bias ? read(bias, 0, width, beta) : clear(beta, round_up(width, LANES));
     for (Index r = first; r < end; r++) {
       read(x, x.row(r), width, row);
-      const float factor = epsilon < 0 ? 1 : standardise(row, width, centred, epsilon);
-      if (standard) write(standard, r * width, width, row), *factors.as<float>(r) = factor;
+      const float rstd = epsilon < 0 ? 1 : normalize(row, width, centred, epsilon);
+      if (normalized) write(normalized, r * width, width, row), *rstds.as<float>(r) = rstd;
       for (Index i = 0; i < width; i += LANES)
-        store(row + i, multiply_add(load(row + i), load(gains + i), load(shifts + i)));
+        store(row + i, fmadd(load(row + i), load(gamma + i), load(beta + i)));
       write(result, r * width, width, row);
     }
   });
 }
 
 // `sums` [threads, 2, width] take each thread's part of the weight's and the bias's gradients.
-inline void norm_backward(Tensor grad, Tensor standard, Tensor factors, Tensor weight, bool centred,
+inline void norm_backward(Tensor grad, Tensor normalized, Tensor rstds, Tensor weight, bool centred,
                           Tensor result, Tensor sums) {
   const Index width = grad.width(), rows = grad.rows(), padded = round_up(width, LANES);
-  in_shares(rows, rows * width, [&](Index first, Index end, Index thread) {
-    Buffer row(width), own(width), gains(width), gain_sums(width), shift_sums(width);
-    read(weight, 0, width, gains);
-    clear(gain_sums, padded);
-    clear(shift_sums, padded);
+  parallel_for(rows, rows * width, [&](Index first, Index end, Index thread) {
+    Buffer row(width), grads(width), gamma(width), gamma_grad(width), beta_grad(width);
+    read(weight, 0, width, gamma);
+    clear(gamma_grad, padded);
+    clear(beta_grad, padded);
     for (Index r = first; r < end; r++) {
-      read(standard, r * width, width, row);
-      read(grad, grad.row(r), width, own);
-      const float factor = *factors.as<float>(r);
+      read(normalized, r * width, width, row);
+      read(grad, grad.row(r), width, grads);
+      const float rstd = *rstds.as<float>(r);
       Floats sum = {}, along = {};
       for (Index i = 0; i < width; i += LANES) {
-        const Floats given = load(own + i), inner = given * load(gains + i);
-        store(gain_sums + i, multiply_add(given, load(row + i), load(gain_sums + i)));
-        store(shift_sums + i, given + load(shift_sums + i));
-        store(own + i, inner);
+        const Floats grad_out = load(grads + i), inner = grad_out * load(gamma + i);
+        store(gamma_grad + i, fmadd(grad_out, load(row + i), load(gamma_grad + i)));
+        store(beta_grad + i, grad_out + load(beta_grad + i));
+        store(grads + i, inner);
         sum += inner;
-        along = multiply_add(inner, load(row + i), along);
+        along = fmadd(inner, load(row + i), along);
       }
-      const float mean = centred ? sum_of(sum) / width : 0, slope = sum_of(along) / width;
+      const float mean = centred ? reduce_add(sum) / width : 0, slope = reduce_add(along) / width;
       for (Index i = 0; i < width; i += LANES)
-        store(own + i, (load(own + i) - mean - load(row + i) * slope) * factor);
-      write(result, r * width, width, own);
+        store(grads + i, (load(grads + i) - mean - load(row + i) * slope) * rstd);
+      write(result, r * width, width, grads);
     }
-    write(sums, sums.at(thread, 0), width, gain_sums);
-    write(sums, sums.at(thread, 1), width, shift_sums);
+    write(sums, sums.at(thread, 0), width, gamma_grad);
+    write(sums, sums.at(thread, 1), width, beta_grad);
   });
 }

@@ -1,14 +1,14 @@
 // Rotary positions.
 #pragma once
 
-#include "call.h"
+#include "runtime.h"
 
 inline void rotate(Tensor x, Tensor cos, Tensor signed_sin, bool backward, Tensor result) {
   const Index length = x.size[1], heads = x.size[2], size = x.size[3];
   const Index tokens = x.size[0] * length, width = cos.width(), half = width / 2;
   const Index four_tokens = 4 * x.stride[1] * x.bytes();  // as other heads may lie in between
-  in_shares(tokens, tokens * heads * size, [&](Index first, Index end, Index) {
-    Buffer cosines(width), sines(width), head(size), turned(heads * size);
+  parallel_for(tokens, tokens * heads * size, [&](Index first, Index end, Index) {
+    Buffer cosines(width), sines(width), head(size), rotated(heads * size);
     for (Index token = first; token < end; token++) {
       const Index b = token / length, n = token % length;
       auto read_table = [&](const Tensor& table, float* row) {
@@ -19,17 +19,17 @@ inline void rotate(Tensor x, Tensor cos, Tensor signed_sin, bool backward, Tenso
       for (Index h = 0; h < heads; h++) {
         read(x, x.at(b, n, h), size, head, four_tokens);
         // What a part writes past its end, the next one overwrites.
-        float* to = turned + h * size;
-        for (Index own : {Index(0), half}) {
-          const Index other = half - own;
-          const float* sin = sines + (backward ? other : own);
+        float* to = rotated + h * size;
+        for (Index side : {Index(0), half}) {
+          const Index other = half - side;
+          const float* sin = sines + (backward ? other : side);
           for (Index i = 0; i < half; i += LANES)
-            store(to + own + i, load(head + own + i) * load(cosines + own + i) +
+            store(to + side + i, load(head + side + i) * load(cosines + side + i) +
                                     load(head + other + i) * load(sin + i));
         }
         for (Index i = width; i < size; i += LANES) store(to + i, load(head + i));
       }
-      write(result, token * heads * size, heads * size, turned);
+      write(result, token * heads * size, heads * size, rotated);
     }
   });
 }

@@ -3,30 +3,31 @@
 
 #include <cmath>
 
-#include "call.h"
+#include "runtime.h"
 
-struct Exponentials {
-  float largest, sum;
+struct SoftmaxStats {
+  float row_max, sum;
   float inverse() const { return sum == 0 ? 0 : 1 / sum; }
-  float log_sum() const { return largest + std::log(sum); }
+  float lse() const { return row_max + std::log(sum); }
 };
 
 // Turns `count` scores into e^(score - largest), followed by zeros up to a whole vector. That takes
-// long enough to fetch as many `coming` floats meanwhile.
-inline Exponentials exponentiate(float* row, Index count, const char* coming = nullptr) {
-  for (Index i = count; i % LANES; i++) row[i] = NOTHING;
-  Floats peak = all(NOTHING), sum = {};
+// long enough to fetch as many `prefetch` floats meanwhile.
+inline SoftmaxStats exponentiate(float* row, Index count, const char* prefetch = nullptr) {
+  for (Index i = count; i % LANES; i++) row[i] = NEG_INF;
+  Floats maxima = splat(NEG_INF), sum = {};
   for (Index i = 0; i < count; i += 2 * LANES)
-    peak = larger(peak, larger(load(row + i), load(row + (i + LANES < count ? i + LANES : i))));
-  float largest = largest_of(peak);
-  if (largest == NOTHING) largest = 0;
+    maxima = maximum(maxima,
+                     maximum(load(row + i), load(row + (i + LANES < count ? i + LANES : i))));
+  float row_max = reduce_max(maxima);
+  if (row_max == NEG_INF) row_max = 0;
   for (Index i = 0; i < count; i += LANES) {
-    if (coming) __builtin_prefetch(coming + i * sizeof(float), 0, 2);
-    Floats weights = exponential(load(row + i) - largest);
+    if (prefetch) __builtin_prefetch(prefetch + i * sizeof(float), 0, 2);
+    Floats weights = fast_exp(load(row + i) - row_max);
     store(row + i, weights);
     sum += weights;
   }
-  return {largest, sum_of(sum)};
+  return {row_max, reduce_add(sum)};
 }
 
 inline void scale_by(float* row, Index count, float factor) {
@@ -38,28 +39,28 @@ inline float dot(const float* a, const float* b, Index count) {
   Index i = 0;
   for (; i + 4 * LANES <= count; i += 4 * LANES)
     UNROLLED for (int k = 0; k < 4; k++)
-      sums[k] = multiply_add(load(a + i + k * LANES), load(b + i + k * LANES), sums[k]);
-  for (; i < count; i += LANES) sums[0] = multiply_add(load(a + i), load(b + i), sums[0]);
-  return sum_of(sums[0] + sums[1] + (sums[2] + sums[3]));
+      sums[k] = fmadd(load(a + i + k * LANES), load(b + i + k * LANES), sums[k]);
+  for (; i < count; i += LANES) sums[0] = fmadd(load(a + i), load(b + i), sums[0]);
+  return reduce_add(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
 inline void softmax(Tensor scores, float scale, Tensor mask, bool causal, Tensor weights) {
   const Index queries = scores.size[2], keys = scores.size[3], rows = scores.rows();
-  in_shares(rows, rows * keys, [&](Index first, Index end, Index) {
+  parallel_for(rows, rows * keys, [&](Index first, Index end, Index) {
     Buffer row(keys), visible(keys);
     for (Index r = first; r < end; r++) {
-      const Index seen = causal ? most(0, r % queries + 1 + keys - queries) : keys;
-      read(scores, scores.row(r), seen, row);
+      const Index limit = causal ? max(0, r % queries + 1 + keys - queries) : keys;
+      read(scores, scores.row(r), limit, row);
       if (mask) {
-        read(mask, mask.row(r), seen, visible);
-        for (Index i = 0; i < seen; i += LANES)
-          store(row + i, load(visible + i) != 0 ? load(row + i) * scale : all(NOTHING));
+        read(mask, mask.row(r), limit, visible);
+        for (Index i = 0; i < limit; i += LANES)
+          store(row + i, load(visible + i) != 0 ? load(row + i) * scale : splat(NEG_INF));
       } else {
-        scale_by(row, seen, scale);
+        scale_by(row, limit, scale);
       }
-      const char* coming = scores.data + scores.row(r + 2) * scores.bytes();
-      scale_by(row, seen, exponentiate(row, seen, coming).inverse());
-      clear(row + seen, keys - seen);
+      const char* prefetch = scores.data + scores.row(r + 2) * scores.bytes();
+      scale_by(row, limit, exponentiate(row, limit, prefetch).inverse());
+      clear(row + limit, keys - limit);
       stream(weights, r * keys, keys, row);
     }
     finish_streaming();
@@ -68,40 +69,40 @@ inline void softmax(Tensor scores, float scale, Tensor mask, bool causal, Tensor
 
 inline void softmax_backward(Tensor grad, Tensor weights, float scale, Tensor result) {
   const Index keys = grad.width(), rows = grad.rows();
-  in_shares(rows, rows * keys, [&](Index first, Index end, Index) {
-    Buffer row(keys), own(keys);
+  parallel_for(rows, rows * keys, [&](Index first, Index end, Index) {
+    Buffer row(keys), probs(keys);
     for (Index r = first; r < end; r++) {
       read(grad, grad.row(r), keys, row);
-      read(weights, weights.row(r), keys, own);
-      const float mean = dot(row, own, keys);
+      read(weights, weights.row(r), keys, probs);
+      const float mean = dot(row, probs, keys);
       for (Index i = 0; i < keys; i += LANES)
-        store(row + i, (load(row + i) - mean) * load(own + i) * scale);
+        store(row + i, (load(row + i) - mean) * load(probs + i) * scale);
       stream(result, r * keys, keys, row);
     }
     finish_streaming();
   });
 }
 
-inline void log_sum_exp(Tensor logits, Tensor totals) {
+inline void logsumexp(Tensor logits, Tensor lse) {
   const Index width = logits.width(), rows = logits.rows();
-  in_shares(rows, rows * width, [&](Index first, Index end, Index) {
+  parallel_for(rows, rows * width, [&](Index first, Index end, Index) {
     Buffer row(width);
     for (Index r = first; r < end; r++) {
       read(logits, logits.row(r), width, row);
-      *totals.as<float>(r) = exponentiate(row, width).log_sum();
+      *lse.as<float>(r) = exponentiate(row, width).lse();
     }
   });
 }
 
-inline void log_sum_exp_backward(Tensor logits, Tensor totals, Tensor grad, Tensor result) {
+inline void logsumexp_backward(Tensor logits, Tensor lse, Tensor grad, Tensor result) {
   const Index width = logits.width(), rows = logits.rows();
-  in_shares(rows, rows * width, [&](Index first, Index end, Index) {
+  parallel_for(rows, rows * width, [&](Index first, Index end, Index) {
     Buffer row(width);
     for (Index r = first; r < end; r++) {
-      const float total = *totals.as<float>(totals.at(r)), factor = *grad.as<float>(grad.at(r));
+      const float row_lse = *lse.as<float>(lse.at(r)), factor = *grad.as<float>(grad.at(r));
       read(logits, logits.row(r), width, row);
       for (Index i = 0; i < width; i += LANES)
-        store(row + i, exponential(load(row + i) - total) * factor);
+        store(row + i, fast_exp(load(row + i) - row_lse) * factor);
       write(result, r * width, width, row);
     }
   });

@@ -1,6 +1,6 @@
 """The Triton kernels: the `Kernels` that a CPU has too, and attention within windows."""
 
-from retro.ops.backends.cuda.kernels.log_sum_exp import log_sum_exp, log_sum_exp_backward
+from retro.ops.backends.cuda.kernels.logsumexp import logsumexp, logsumexp_backward
 from retro.ops.backends.cuda.kernels.paged_attention import paged_attention
 from retro.ops.backends.cuda.kernels.rotary import rotate
 from retro.ops.backends.cuda.kernels.softmax import softmax, softmax_backward
@@ -10,8 +10,8 @@ from retro.ops.backends.cuda.kernels.window_attention import (
 )
 
 __all__ = [
-    "log_sum_exp",
-    "log_sum_exp_backward",
+    "logsumexp",
+    "logsumexp_backward",
     "paged_attention",
     "rotate",
     "softmax",

@@ -9,18 +9,18 @@ import triton.language as tl
 from torch import Tensor
 
 from retro.ops.backends.cuda.kernels.tiles import (
-    TILE,
-    fold,
+    TILE_SIZE,
+    arange_from,
+    dot_size,
     launch,
-    load_wide,
-    nothing_folded,
+    load_fp32,
+    online_softmax_init,
+    online_softmax_update,
     reciprocal,
-    run_from,
     shifted_exp,
-    tile_side,
 )
 
-_MOST_KEYS = 64  # in a tile; more would spill from the registers
+_MAX_BLOCK_N = 64  # in a tile; more would spill from the registers
 
 
 def paged_attention(
@@ -47,9 +47,9 @@ def paged_attention(
             kv_heads=kv_heads,
             group=heads // kv_heads,
             size=size,
-            height=tile_side(heads // kv_heads),
-            width=tile_side(size),
-            span=tile_side(min(_MOST_KEYS, TILE // tile_side(size))),
+            block_m=dot_size(heads // kv_heads),
+            block_d=dot_size(size),
+            block_n=dot_size(min(_MAX_BLOCK_N, TILE_SIZE // dot_size(size))),
             # Three passes on the tensor cores come close to fp32, where one would keep 10 bits.
             precision="ieee" if query.dtype == torch.float32 else "tf32x3",
         )
@@ -77,9 +77,9 @@ def _paged_attention(
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
-    height: tl.constexpr,
-    width: tl.constexpr,
-    span: tl.constexpr,
+    block_m: tl.constexpr,
+    block_d: tl.constexpr,
+    block_n: tl.constexpr,
     precision: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
@@ -89,29 +89,34 @@ def _paged_attention(
     documents += row * documents_length
     document = tl.load(documents + position)
 
-    heads, channels = run_from(kv_head * group, height)[:, None], run_from(0, width)[None, :]
-    inside = (heads < (kv_head + 1) * group) & (channels < size)
+    heads, channels = (
+        arange_from(kv_head * group, block_m)[:, None],
+        arange_from(0, block_d)[None, :],
+    )
+    in_bounds = (heads < (kv_head + 1) * group) & (channels < size)
     query += token * query_strides[0] + heads * query_strides[1] + channels * query_strides[2]
-    asking = load_wide(query, inside)
+    q = load_fp32(query, in_bounds)
     keys += kv_head * key_strides[2] + channels
     values += kv_head * value_strides[2] + channels
 
-    peak, total = nothing_folded(height)
-    mixed = tl.zeros((height, width), tl.float32)
-    for start in range(0, tl.where(document == -1, 0, position + 1), span):
-        places = run_from(start, span)
-        seen = tl.load(documents + places, places <= position, other=-1) == document
-        blocks = tl.load(block_tables + places // block_size, seen, other=0)[:, None]
-        slots = (places % block_size)[:, None]
+    row_max, row_sum = online_softmax_init(block_m)
+    acc = tl.zeros((block_m, block_d), tl.float32)
+    for start in range(0, tl.where(document == -1, 0, position + 1), block_n):
+        key_positions = arange_from(start, block_n)
+        visible = (
+            tl.load(documents + key_positions, key_positions <= position, other=-1) == document
+        )
+        blocks = tl.load(block_tables + key_positions // block_size, visible, other=0)[:, None]
+        slots = (key_positions % block_size)[:, None]
         # Other slots may hold NaN, which a weight of zero would not hide.
-        wanted = seen[:, None] & (channels < size)
-        key = load_wide(keys + blocks * key_strides[0] + slots * key_strides[1], wanted)
-        value = load_wide(values + blocks * value_strides[0] + slots * value_strides[1], wanted)
-        scores = tl.dot(asking, tl.trans(key), input_precision=precision) * scale
-        scores = tl.where(seen[None, :], scores, float("-inf"))
-        higher, total = fold(scores, peak, total)
-        mixed *= shifted_exp(peak, higher)
-        mixed += tl.dot(shifted_exp(scores, higher), value, input_precision=precision)
-        peak = higher
+        load_mask = visible[:, None] & (channels < size)
+        key = load_fp32(keys + blocks * key_strides[0] + slots * key_strides[1], load_mask)
+        value = load_fp32(values + blocks * value_strides[0] + slots * value_strides[1], load_mask)
+        scores = tl.dot(q, tl.trans(key), input_precision=precision) * scale
+        scores = tl.where(visible[None, :], scores, float("-inf"))
+        new_max, row_sum = online_softmax_update(scores, row_max, row_sum)
+        acc *= shifted_exp(row_max, new_max)
+        acc += tl.dot(shifted_exp(scores, new_max), value, input_precision=precision)
+        row_max = new_max
     attended += (token * kv_heads * group + heads) * size + channels
-    tl.store(attended, mixed * reciprocal(total), inside)
+    tl.store(attended, acc * reciprocal(row_sum), in_bounds)

@@ -5,21 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from retro.ops.backends.cuda.kernels.tiles import (
+    arange_from,
     launch_on_rows,
-    load_wide,
-    own_rows,
+    load_fp32,
+    program_rows,
     row_offsets,
-    run_from,
 )
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, backward: bool) -> Tensor:
     """`x` [b, n, heads, size] and tables [b or 1, n or 1, width] -> the shape of `x`."""
-    turned, rows, size, half = x.new_empty(x.shape), x.shape[:3], x.shape[3], cos.shape[2] // 2
+    rotated, rows, size, half = x.new_empty(x.shape), x.shape[:3], x.shape[3], cos.shape[2] // 2
     cos, sin = (table[:, :, None].expand(*rows, -1) for table in (cos, signed_sin))
-    arguments = x, x.stride(), cos, cos.stride(), sin, sin.stride(), turned, size
+    arguments = x, x.stride(), cos, cos.stride(), sin, sin.stride(), rotated, size
     launch_on_rows(_rotate, (*rows, half), *arguments, backward=backward)
-    return turned
+    return rotated
 
 
 @triton.jit
@@ -30,38 +30,40 @@ def _rotate(
     cos_strides: tl.tuple,
     sin: tl.tensor,
     sin_strides: tl.tuple,
-    turned: tl.tensor,
+    rotated: tl.tensor,
     size: tl.tensor,
     shape: tl.tuple,
-    height: tl.constexpr,
-    span: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
     backward: tl.constexpr,
 ) -> None:
-    rows, exists = own_rows(shape, height)
+    rows, exists = program_rows(shape, block_m)
     x += row_offsets(rows, shape, strides)
     cos += row_offsets(rows, shape, cos_strides)
     sin += row_offsets(rows, shape, sin_strides)
-    turned += rows * size
+    rotated += rows * size
     half = shape[3]
 
-    for start in range(0, half, span):
-        low = run_from(start, span)[None, :]
-        high, inside = low + half, exists & (low < half)
-        x_low, x_high = _load_pair(x, strides, low, high, inside)
-        cos_low, cos_high = _load_pair(cos, cos_strides, low, high, inside)
-        sin_low, sin_high = _load_pair(sin, sin_strides, low, high, inside)
+    for start in range(0, half, block_n):
+        low = arange_from(start, block_n)[None, :]
+        high, in_bounds = low + half, exists & (low < half)
+        x_low, x_high = _load_pair(x, strides, low, high, in_bounds)
+        cos_low, cos_high = _load_pair(cos, cos_strides, low, high, in_bounds)
+        sin_low, sin_high = _load_pair(sin, sin_strides, low, high, in_bounds)
         if backward:
             sin_low, sin_high = sin_high, sin_low
-        tl.store(turned + low, x_low * cos_low + x_high * sin_low, inside)
-        tl.store(turned + high, x_high * cos_high + x_low * sin_high, inside)
-    for start in range(2 * half, size, span):
-        rest = run_from(start, span)[None, :]
-        inside = exists & (rest < size)
-        tl.store(turned + rest, tl.load(x + rest * strides[3], inside), inside)
+        tl.store(rotated + low, x_low * cos_low + x_high * sin_low, in_bounds)
+        tl.store(rotated + high, x_high * cos_high + x_low * sin_high, in_bounds)
+    for start in range(2 * half, size, block_n):
+        rest = arange_from(start, block_n)[None, :]
+        in_bounds = exists & (rest < size)
+        tl.store(rotated + rest, tl.load(x + rest * strides[3], in_bounds), in_bounds)
 
 
 @triton.jit
 def _load_pair(
-    rows: tl.tensor, strides: tl.tuple, low: tl.tensor, high: tl.tensor, inside: tl.tensor
+    rows: tl.tensor, strides: tl.tuple, low: tl.tensor, high: tl.tensor, in_bounds: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    return load_wide(rows + low * strides[3], inside), load_wide(rows + high * strides[3], inside)
+    return load_fp32(rows + low * strides[3], in_bounds), load_fp32(
+        rows + high * strides[3], in_bounds
+    )

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from retro.ops.backends.cuda.kernels.tiles import (
-    fold,
+    arange_from,
     launch_on_rows,
-    load_wide,
-    nothing_folded,
-    own_rows,
+    load_fp32,
+    online_softmax_init,
+    online_softmax_update,
+    program_rows,
     reciprocal,
     row_offsets,
-    run_from,
     shifted_exp,
 )
 
@@ -43,49 +43,49 @@ def _softmax(
     weights: tl.tensor,
     scale: tl.tensor,
     shape: tl.tuple,
-    height: tl.constexpr,
-    span: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
     causal: tl.constexpr,
 ) -> None:
-    rows, exists = own_rows(shape, height)
+    rows, exists = program_rows(shape, block_m)
     scores += row_offsets(rows, shape, strides)
     if mask is not None:
         mask += row_offsets(rows, shape, mask_strides)
     queries, length = shape[2], shape[3]
-    reach = rows % queries + 1 + length - queries if causal else length
+    limit = rows % queries + 1 + length - queries if causal else length
 
-    peak, total = nothing_folded(height)
-    for start in range(0, length, span):
-        keys = run_from(start, span)[None, :]
-        inside = exists & (keys < length)
-        x = _masked(scores, strides, mask, mask_strides, keys, inside, reach, scale)
-        peak, total = fold(x, peak, total)
-    share = reciprocal(total)
-    for start in range(0, length, span):
-        keys = run_from(start, span)[None, :]
-        inside = exists & (keys < length)
-        x = _masked(scores, strides, mask, mask_strides, keys, inside, reach, scale)
-        tl.store(weights + rows * length + keys, shifted_exp(x, peak) * share, inside)
+    row_max, row_sum = online_softmax_init(block_m)
+    for start in range(0, length, block_n):
+        keys = arange_from(start, block_n)[None, :]
+        in_bounds = exists & (keys < length)
+        x = _load_scores(scores, strides, mask, mask_strides, keys, in_bounds, limit, scale)
+        row_max, row_sum = online_softmax_update(x, row_max, row_sum)
+    inverse_sum = reciprocal(row_sum)
+    for start in range(0, length, block_n):
+        keys = arange_from(start, block_n)[None, :]
+        in_bounds = exists & (keys < length)
+        x = _load_scores(scores, strides, mask, mask_strides, keys, in_bounds, limit, scale)
+        tl.store(weights + rows * length + keys, shifted_exp(x, row_max) * inverse_sum, in_bounds)
 
 
 @triton.jit
-def _masked(
+def _load_scores(
     scores: tl.tensor,
     strides: tl.tuple,
     mask: tl.tensor,
     mask_strides: tl.tuple,
     keys: tl.tensor,
-    inside: tl.tensor,
-    reach: tl.tensor,
+    in_bounds: tl.tensor,
+    limit: tl.tensor,
     scale: tl.tensor,
 ) -> tl.tensor:
-    """The scaled scores of `keys`, or -inf where they are masked or out of `reach`."""
+    """The scaled scores of `keys`, or -inf where they are masked or out of `limit`."""
     # Loads that stopped at each row's own reach would not be vectorised.
-    x = load_wide(scores + keys * strides[3], inside) * scale
-    seen = inside & (keys < reach)
+    x = load_fp32(scores + keys * strides[3], in_bounds) * scale
+    visible = in_bounds & (keys < limit)
     if mask is not None:
-        seen &= tl.load(mask + keys * mask_strides[3], inside, other=0) != 0
-    return tl.where(seen, x, float("-inf"))
+        visible &= tl.load(mask + keys * mask_strides[3], in_bounds, other=0) != 0
+    return tl.where(visible, x, float("-inf"))
 
 
 @triton.jit
@@ -97,24 +97,24 @@ def _softmax_backward(
     result: tl.tensor,
     scale: tl.tensor,
     shape: tl.tuple,
-    height: tl.constexpr,
-    span: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
 ) -> None:
-    rows, exists = own_rows(shape, height)
+    rows, exists = program_rows(shape, block_m)
     grad += row_offsets(rows, shape, grad_strides)
     weights += row_offsets(rows, shape, strides)
     length = shape[3]
 
-    mean = tl.zeros((height, 1), tl.float32)
-    for start in range(0, length, span):
-        keys = run_from(start, span)[None, :]
-        inside = exists & (keys < length)
-        g = load_wide(grad + keys * grad_strides[3], inside)
-        w = load_wide(weights + keys * strides[3], inside)
-        mean += tl.sum(g * w, 1, keep_dims=True)
-    for start in range(0, length, span):
-        keys = run_from(start, span)[None, :]
-        inside = exists & (keys < length)
-        g = load_wide(grad + keys * grad_strides[3], inside)
-        w = load_wide(weights + keys * strides[3], inside)
-        tl.store(result + rows * length + keys, scale * w * (g - mean), inside)
+    delta = tl.zeros((block_m, 1), tl.float32)
+    for start in range(0, length, block_n):
+        keys = arange_from(start, block_n)[None, :]
+        in_bounds = exists & (keys < length)
+        g = load_fp32(grad + keys * grad_strides[3], in_bounds)
+        w = load_fp32(weights + keys * strides[3], in_bounds)
+        delta += tl.sum(g * w, 1, keep_dims=True)
+    for start in range(0, length, block_n):
+        keys = arange_from(start, block_n)[None, :]
+        in_bounds = exists & (keys < length)
+        g = load_fp32(grad + keys * grad_strides[3], in_bounds)
+        w = load_fp32(weights + keys * strides[3], in_bounds)
+        tl.store(result + rows * length + keys, scale * w * (g - delta), in_bounds)

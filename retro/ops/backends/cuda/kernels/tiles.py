@@ -11,13 +11,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 2048  # elements: 16 for each thread of four warps
-_LEAST_SIDE = 16  # of a matrix that `tl.dot` takes
+TILE_SIZE = 2048  # elements: 16 for each thread of four warps
+_MIN_DOT_SIZE = 16  # of a matrix that `tl.dot` takes
 
 
-def tile_side(length: int) -> int:
+def dot_size(length: int) -> int:
     """Return the side of the smallest tile that holds `length` values and suits `tl.dot`."""
-    return max(_LEAST_SIDE, triton.next_power_of_2(length))
+    return max(_MIN_DOT_SIZE, triton.next_power_of_2(length))
 
 
 def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constants: Any) -> None:
@@ -29,21 +29,23 @@ def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constan
 
 def launch_on_rows(kernel: Any, shape: Sequence[int], *arguments: Any, **constants: Any) -> None:
     """Cover `shape` with tiles [height, span], which lie along its last dimension."""
-    span = min(TILE, triton.next_power_of_2(max(1, shape[-1])))
-    height = TILE // span
-    programs = triton.cdiv(torch.Size(shape[:-1]).numel(), height)
-    launch(kernel, programs, *arguments, tuple(shape), height=height, span=span, **constants)
+    block_n = min(TILE_SIZE, triton.next_power_of_2(max(1, shape[-1])))
+    block_m = TILE_SIZE // block_n
+    programs = triton.cdiv(torch.Size(shape[:-1]).numel(), block_m)
+    launch(
+        kernel, programs, *arguments, tuple(shape), block_m=block_m, block_n=block_n, **constants
+    )
 
 
 @triton.jit
-def run_from(start: tl.tensor, length: tl.constexpr) -> tl.tensor:
+def arange_from(start: tl.tensor, length: tl.constexpr) -> tl.tensor:
     return start + tl.arange(0, length).to(tl.int64)
 
 
 @triton.jit
-def own_rows(shape: tl.tuple, height: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def program_rows(shape: tl.tuple, block_m: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's rows [height, 1], counted over all but the last dimension, and which exist."""
-    rows = run_from(tl.program_id(0).to(tl.int64) * height, height)[:, None]
+    rows = arange_from(tl.program_id(0).to(tl.int64) * block_m, block_m)[:, None]
     outermost = rows
     for dim in tl.static_range(1, len(shape) - 1):
         outermost //= shape[dim]
@@ -62,31 +64,33 @@ def row_offsets(rows: tl.tensor, shape: tl.tuple, strides: tl.tuple) -> tl.tenso
 
 
 @triton.jit
-def shifted_exp(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
+def shifted_exp(x: tl.tensor, row_max: tl.tensor) -> tl.tensor:
     """exp(x - peak), without the NaN that an infinite peak would give."""
-    return tl.exp(x - tl.where(tl.abs(peak) == float("inf"), 0.0, peak))
+    return tl.exp(x - tl.where(tl.abs(row_max) == float("inf"), 0.0, row_max))
 
 
 @triton.jit
-def fold(x: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def online_softmax_update(
+    x: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Add `x` [rows, span] to each row's running maximum, and to its sum of exp(x - maximum)."""
-    higher = tl.maximum(peak, tl.max(x, 1, keep_dims=True))
-    added = tl.sum(shifted_exp(x, higher), 1, keep_dims=True)
-    return higher, total * shifted_exp(peak, higher) + added
+    new_max = tl.maximum(row_max, tl.max(x, 1, keep_dims=True))
+    added = tl.sum(shifted_exp(x, new_max), 1, keep_dims=True)
+    return new_max, row_sum * shifted_exp(row_max, new_max) + added
 
 
 @triton.jit
-def nothing_folded(rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def online_softmax_init(rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     return tl.full((rows, 1), float("-inf"), tl.float32), tl.zeros((rows, 1), tl.float32)
 
 
 @triton.jit
-def reciprocal(total: tl.tensor) -> tl.tensor:
+def reciprocal(row_sum: tl.tensor) -> tl.tensor:
     """Finite for a row that sees nothing, whose weights then stay zero."""
-    return 1 / tl.where(total == 0, 1.0, total)
+    return 1 / tl.where(row_sum == 0, 1.0, row_sum)
 
 
 @triton.jit
-def load_wide(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_fp32(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """In fp32, with zeros outside `mask`."""
     return tl.load(pointers, mask, other=0.0).to(tl.float32)

@@ -23,18 +23,18 @@ import triton.language as tl
 from torch import Tensor
 
 from retro.ops.backends.cuda.kernels.tiles import (
-    fold,
+    arange_from,
+    dot_size,
     launch,
-    nothing_folded,
+    online_softmax_init,
+    online_softmax_update,
     reciprocal,
-    run_from,
     shifted_exp,
-    tile_side,
 )
 from retro.ops.chunks import MAX_MATCH
 
 _LENGTHS = tl.constexpr(MAX_MATCH + 1)
-_LENGTHS_TILE = tl.constexpr(tile_side(MAX_MATCH + 1))
+_LENGTHS_TILE = tl.constexpr(dot_size(MAX_MATCH + 1))
 
 
 def window_attention(
@@ -65,25 +65,25 @@ def window_attention_backward(
     """Fill the contiguous `grads` of the first five of `window_attention`'s seven `inputs`."""
     query_grad, key_grad, value_grad, length_bias_grad, key_bias_grad = grads
     grad, attended, lse = (x.contiguous() for x in (grad, *results))
-    means, arguments = torch.empty_like(lse), _arguments(inputs, scale, grad)
+    deltas, arguments = torch.empty_like(lse), _arguments(inputs, scale, grad)
     launch(
         _window_attention_query_backward,
         _query_programs(grad, arguments),
-        *(grad, attended, lse, means, query_grad, length_bias_grad),
+        *(grad, attended, lse, deltas, query_grad, length_bias_grad),
         **arguments,
     )
-    key_tiles = triton.cdiv(arguments["keys"], arguments["span"])
+    key_tiles = triton.cdiv(arguments["keys"], arguments["block_n"])
     launch(
         _window_attention_key_backward,
         len(grad) * arguments["kv_heads"] * key_tiles,
-        *(grad, lse, means, key_grad, value_grad, key_bias_grad),
+        *(grad, lse, deltas, key_grad, value_grad, key_bias_grad),
         **arguments,
     )
 
 
 def _query_programs(attended: Tensor, arguments: dict[str, Any]) -> int:
     windows, queries, heads, _ = attended.shape
-    return windows * heads * triton.cdiv(queries, arguments["height"])
+    return windows * heads * triton.cdiv(queries, arguments["block_m"])
 
 
 def _arguments(inputs: Sequence[Any], scale: float, attended: Tensor) -> dict[str, Any]:
@@ -93,8 +93,8 @@ def _arguments(inputs: Sequence[Any], scale: float, attended: Tensor) -> dict[st
     (_, queries, heads, size), (_, keys, kv_heads, _) = attended.shape, value.shape
     # Larger tiles would spill from the registers.
     is_fp32 = value.dtype == torch.float32
-    tallest = 32 if is_fp32 else 64
-    longest = 32 if is_fp32 or size > 64 or match is not None else 64
+    max_block_m = 32 if is_fp32 else 64
+    max_block_n = 32 if is_fp32 or size > 64 or match is not None else 64
     return {
         "query": query,
         "query_strides": None if query is None else query.stride()[:3],
@@ -112,35 +112,35 @@ def _arguments(inputs: Sequence[Any], scale: float, attended: Tensor) -> dict[st
         "heads": heads,
         "kv_heads": kv_heads,
         "size": size,
-        "width": tile_side(size),
-        "height": min(tallest, tile_side(queries)),
-        "span": min(longest, tile_side(keys)),
+        "block_d": dot_size(size),
+        "block_m": min(max_block_m, dot_size(queries)),
+        "block_n": min(max_block_n, dot_size(keys)),
         "num_stages": 2,
     }
 
 
 @triton.jit
-def _own_tile(
+def _program_tile(
     tokens: tl.tensor, side: tl.constexpr, heads: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return this program's window, its head, and the numbers [side] of its tokens."""
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, side)
     pair = program // tiles
-    return pair // heads, pair % heads, run_from(program % tiles * side, side)
+    return pair // heads, pair % heads, arange_from(program % tiles * side, side)
 
 
 @triton.jit
 def _load_rows(
-    rows: tl.tensor, exists: tl.tensor, size: tl.constexpr, width: tl.constexpr
+    rows: tl.tensor, exists: tl.tensor, size: tl.constexpr, block_d: tl.constexpr
 ) -> tl.tensor:
     """Load `size` values from each of the pointers `rows` [n], as [n, width]."""
-    channels = run_from(0, width)[None, :]
+    channels = arange_from(0, block_d)[None, :]
     return tl.load(rows[:, None] + channels, exists[:, None] & (channels < size), other=0.0)
 
 
 @triton.jit
 def _store_rows(rows: tl.tensor, exists: tl.tensor, size: tl.constexpr, tile: tl.tensor) -> None:
-    channels = run_from(0, tile.shape[1])[None, :]
+    channels = arange_from(0, tile.shape[1])[None, :]
     tl.store(rows[:, None] + channels, tile, exists[:, None] & (channels < size))
 
 
@@ -153,10 +153,10 @@ def _offsets(strides: tl.tuple, window: tl.tensor, tokens: tl.tensor, head: tl.t
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Multiply in the dtype of `b`, and sum in fp32. By default, fp32 would keep 10 bits."""
     if b.dtype == tl.float32:
-        product = tl.dot(a, b, input_precision="ieee")
+        result = tl.dot(a, b, input_precision="ieee")
     else:
-        product = tl.dot(a.to(b.dtype), b)
-    return product
+        result = tl.dot(a.to(b.dtype), b)
+    return result
 
 
 @triton.jit
@@ -168,13 +168,13 @@ def _load_match(
     queries: tl.tensor,
     keys: tl.tensor,
 ) -> tl.tensor:
-    inside = (rows < queries)[:, None] & (columns < keys)[None, :]
+    in_bounds = (rows < queries)[:, None] & (columns < keys)[None, :]
     starts = (window * queries + rows) * keys
-    return tl.load(match + starts[:, None] + columns[None, :], inside, other=0)
+    return tl.load(match + starts[:, None] + columns[None, :], in_bounds, other=0)
 
 
 @triton.jit
-def _biased(
+def _add_biases(
     scores: tl.tensor,
     length_bias: tl.tensor,
     key_bias: tl.tensor,
@@ -189,17 +189,17 @@ def _biased(
     heads: tl.constexpr,
 ) -> tl.tensor:
     """Add the biases to a tile of `scores`, and set those of hidden keys to -inf."""
-    seen = columns < keys
+    visible = columns < keys
     if match is not None:
         lengths = _load_match(match, window, rows, columns, queries, keys).to(tl.int64)
-        places = (window * queries + tl.minimum(rows, queries - 1)) * heads + head
-        scores += tl.load(length_bias + places[:, None] * _LENGTHS + lengths)
+        row_ids = (window * queries + tl.minimum(rows, queries - 1)) * heads + head
+        scores += tl.load(length_bias + row_ids[:, None] * _LENGTHS + lengths)
     if key_bias is not None:
         key_bias += (window * heads + head) * keys
-        scores += tl.load(key_bias + columns, seen, other=0.0)[None, :]
+        scores += tl.load(key_bias + columns, visible, other=0.0)[None, :]
     if mask is not None:
-        seen &= tl.load(mask + window * keys + columns, seen, other=0) != 0
-    return tl.where((rows < queries)[:, None] & seen[None, :], scores, float("-inf"))
+        visible &= tl.load(mask + window * keys + columns, visible, other=0) != 0
+    return tl.where((rows < queries)[:, None] & visible[None, :], scores, float("-inf"))
 
 
 # In decoding, the number of queries changes from step to step.
@@ -223,28 +223,28 @@ def _window_attention(
     heads: tl.constexpr,
     kv_heads: tl.constexpr,
     size: tl.constexpr,
-    width: tl.constexpr,
-    height: tl.constexpr,
-    span: tl.constexpr,
+    block_d: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
 ) -> None:
-    window, head, rows = _own_tile(queries, height, heads)
+    window, head, rows = _program_tile(queries, block_m, heads)
     kv_head, is_query = head // (heads // kv_heads), rows < queries
-    peak, total = nothing_folded(height)
+    row_max, row_sum = online_softmax_init(block_m)
     if query is not None:
-        q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, width)
+        q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, block_d)
     else:  # the candidate with the score 0
-        peak, total = tl.zeros_like(peak), total + 1
+        row_max, row_sum = tl.zeros_like(row_max), row_sum + 1
 
-    mixed = tl.zeros((height, width), tl.float32)
-    for start in range(0, keys, span):
-        columns = run_from(start, span)
-        is_key, scores = columns < keys, tl.zeros((height, span), tl.float32)
+    acc = tl.zeros((block_m, block_d), tl.float32)
+    for start in range(0, keys, block_n):
+        columns = arange_from(start, block_n)
+        is_key, scores = columns < keys, tl.zeros((block_m, block_n), tl.float32)
         if query is not None:
             k = _load_rows(
-                key + _offsets(key_strides, window, columns, kv_head), is_key, size, width
+                key + _offsets(key_strides, window, columns, kv_head), is_key, size, block_d
             )
             scores = _dot(q, tl.trans(k)) * scale
-        scores = _biased(
+        scores = _add_biases(
             scores,
             length_bias,
             key_bias,
@@ -259,17 +259,17 @@ def _window_attention(
             heads,
         )
         v = _load_rows(
-            value + _offsets(value_strides, window, columns, kv_head), is_key, size, width
+            value + _offsets(value_strides, window, columns, kv_head), is_key, size, block_d
         )
-        higher, total = fold(scores, peak, total)
-        mixed = mixed * shifted_exp(peak, higher) + _dot(shifted_exp(scores, higher), v)
-        peak = higher
+        new_max, row_sum = online_softmax_update(scores, row_max, row_sum)
+        acc = acc * shifted_exp(row_max, new_max) + _dot(shifted_exp(scores, new_max), v)
+        row_max = new_max
 
-    places = (window * queries + rows) * heads + head
-    _store_rows(attended + places * size, is_query, size, mixed * reciprocal(total))
+    row_ids = (window * queries + rows) * heads + head
+    _store_rows(attended + row_ids * size, is_query, size, acc * reciprocal(row_sum))
     # For a query that sees nothing, any finite number leaves its weights at zero.
-    log_total = tl.where(total == 0, 0.0, peak - tl.log(reciprocal(total)))
-    tl.store(lse + places[:, None], log_total, is_query[:, None])
+    row_lse = tl.where(row_sum == 0, 0.0, row_max - tl.log(reciprocal(row_sum)))
+    tl.store(lse + row_ids[:, None], row_lse, is_query[:, None])
 
 
 @triton.jit(do_not_specialize=["queries"])
@@ -277,7 +277,7 @@ def _window_attention_query_backward(
     grad: tl.tensor,
     attended: tl.tensor,
     lse: tl.tensor,
-    means: tl.tensor,
+    deltas: tl.tensor,
     query_grad: tl.tensor,
     length_bias_grad: tl.tensor,
     query: tl.tensor,
@@ -296,33 +296,33 @@ def _window_attention_query_backward(
     heads: tl.constexpr,
     kv_heads: tl.constexpr,
     size: tl.constexpr,
-    width: tl.constexpr,
-    height: tl.constexpr,
-    span: tl.constexpr,
+    block_d: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
 ) -> None:
-    """Also leaves, in `means`, each query's weighted mean of its weights' gradients."""
-    window, head, rows = _own_tile(queries, height, heads)
+    """Also leaves, in `deltas`, each query's weighted mean of its weights' gradients."""
+    window, head, rows = _program_tile(queries, block_m, heads)
     kv_head, is_query = head // (heads // kv_heads), rows < queries
-    places = (window * queries + rows) * heads + head
-    given = _load_rows(grad + places * size, is_query, size, width)
-    result = _load_rows(attended + places * size, is_query, size, width)
-    mean = tl.sum(given.to(tl.float32) * result.to(tl.float32), 1)
-    tl.store(means + places, mean, is_query)
-    log_total = tl.load(lse + places, is_query, other=0.0)
+    row_ids = (window * queries + rows) * heads + head
+    grad_out = _load_rows(grad + row_ids * size, is_query, size, block_d)
+    result = _load_rows(attended + row_ids * size, is_query, size, block_d)
+    delta = tl.sum(grad_out.to(tl.float32) * result.to(tl.float32), 1)
+    tl.store(deltas + row_ids, delta, is_query)
+    row_lse = tl.load(lse + row_ids, is_query, other=0.0)
     if query is not None:
-        q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, width)
+        q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, block_d)
 
-    q_grad = tl.zeros((height, width), tl.float32)
-    by_length = tl.zeros((height, _LENGTHS_TILE), tl.float32)
-    for start in range(0, keys, span):
-        columns = run_from(start, span)
-        is_key, scores = columns < keys, tl.zeros((height, span), tl.float32)
+    q_grad = tl.zeros((block_m, block_d), tl.float32)
+    by_length = tl.zeros((block_m, _LENGTHS_TILE), tl.float32)
+    for start in range(0, keys, block_n):
+        columns = arange_from(start, block_n)
+        is_key, scores = columns < keys, tl.zeros((block_m, block_n), tl.float32)
         if query is not None:
             k = _load_rows(
-                key + _offsets(key_strides, window, columns, kv_head), is_key, size, width
+                key + _offsets(key_strides, window, columns, kv_head), is_key, size, block_d
             )
             scores = _dot(q, tl.trans(k)) * scale
-        scores = _biased(
+        scores = _add_biases(
             scores,
             length_bias,
             key_bias,
@@ -337,10 +337,10 @@ def _window_attention_query_backward(
             heads,
         )
         v = _load_rows(
-            value + _offsets(value_strides, window, columns, kv_head), is_key, size, width
+            value + _offsets(value_strides, window, columns, kv_head), is_key, size, block_d
         )
-        weights = tl.exp(scores - log_total[:, None])
-        score_grad = weights * (_dot(given, tl.trans(v)) - mean[:, None])
+        weights = tl.exp(scores - row_lse[:, None])
+        score_grad = weights * (_dot(grad_out, tl.trans(v)) - delta[:, None])
         if query is not None:
             q_grad += _dot(score_grad, k)
         if match is not None:
@@ -350,16 +350,16 @@ def _window_attention_query_backward(
                 by_length += tl.where(tl.arange(0, _LENGTHS_TILE)[None, :] == length, sums, 0.0)
 
     if query is not None:
-        _store_rows(query_grad + places * size, is_query, size, q_grad * scale)
+        _store_rows(query_grad + row_ids * size, is_query, size, q_grad * scale)
     if match is not None:
-        _store_rows(length_bias_grad + places * _LENGTHS, is_query, _LENGTHS, by_length)
+        _store_rows(length_bias_grad + row_ids * _LENGTHS, is_query, _LENGTHS, by_length)
 
 
 @triton.jit(do_not_specialize=["queries"])
 def _window_attention_key_backward(
     grad: tl.tensor,
     lse: tl.tensor,
-    means: tl.tensor,
+    deltas: tl.tensor,
     key_grad: tl.tensor,
     value_grad: tl.tensor,
     key_bias_grad: tl.tensor,
@@ -379,28 +379,31 @@ def _window_attention_key_backward(
     heads: tl.constexpr,
     kv_heads: tl.constexpr,
     size: tl.constexpr,
-    width: tl.constexpr,
-    height: tl.constexpr,
-    span: tl.constexpr,
+    block_d: tl.constexpr,
+    block_m: tl.constexpr,
+    block_n: tl.constexpr,
 ) -> None:
-    window, kv_head, columns = _own_tile(keys, span, kv_heads)
+    window, kv_head, columns = _program_tile(keys, block_n, kv_heads)
     is_key = columns < keys
-    v = _load_rows(value + _offsets(value_strides, window, columns, kv_head), is_key, size, width)
+    v = _load_rows(value + _offsets(value_strides, window, columns, kv_head), is_key, size, block_d)
     if query is not None:
-        k = _load_rows(key + _offsets(key_strides, window, columns, kv_head), is_key, size, width)
+        k = _load_rows(key + _offsets(key_strides, window, columns, kv_head), is_key, size, block_d)
 
-    k_grad, v_grad = tl.zeros((span, width), tl.float32), tl.zeros((span, width), tl.float32)
+    k_grad, v_grad = (
+        tl.zeros((block_n, block_d), tl.float32),
+        tl.zeros((block_n, block_d), tl.float32),
+    )
     for member in range(heads // kv_heads):
-        head, by_key = kv_head * (heads // kv_heads) + member, tl.zeros((span,), tl.float32)
-        for start in range(0, queries, height):
-            rows = run_from(start, height)
-            is_query, scores = rows < queries, tl.zeros((height, span), tl.float32)
+        head, by_key = kv_head * (heads // kv_heads) + member, tl.zeros((block_n,), tl.float32)
+        for start in range(0, queries, block_m):
+            rows = arange_from(start, block_m)
+            is_query, scores = rows < queries, tl.zeros((block_m, block_n), tl.float32)
             if query is not None:
                 q = _load_rows(
-                    query + _offsets(query_strides, window, rows, head), is_query, size, width
+                    query + _offsets(query_strides, window, rows, head), is_query, size, block_d
                 )
                 scores = _dot(q, tl.trans(k)) * scale
-            scores = _biased(
+            scores = _add_biases(
                 scores,
                 length_bias,
                 key_bias,
@@ -414,12 +417,12 @@ def _window_attention_key_backward(
                 keys,
                 heads,
             )
-            places = (window * queries + rows) * heads + head
-            given = _load_rows(grad + places * size, is_query, size, width)
-            weights = tl.exp(scores - tl.load(lse + places, is_query, other=0.0)[:, None])
-            mean = tl.load(means + places, is_query, other=0.0)
-            score_grad = weights * (_dot(given, tl.trans(v)) - mean[:, None])
-            v_grad += _dot(tl.trans(weights.to(v.dtype)), given)
+            row_ids = (window * queries + rows) * heads + head
+            grad_out = _load_rows(grad + row_ids * size, is_query, size, block_d)
+            weights = tl.exp(scores - tl.load(lse + row_ids, is_query, other=0.0)[:, None])
+            delta = tl.load(deltas + row_ids, is_query, other=0.0)
+            score_grad = weights * (_dot(grad_out, tl.trans(v)) - delta[:, None])
+            v_grad += _dot(tl.trans(weights.to(v.dtype)), grad_out)
             if query is not None:
                 k_grad += _dot(tl.trans(score_grad.to(v.dtype)), q)
             if key_bias is not None:

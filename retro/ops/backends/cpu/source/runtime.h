@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "vector.h"
+#include "simd.h"
 
 enum Type : Index { FLOAT, BFLOAT, HALF, BOOL, LONG };  // as in calls.py
 
@@ -50,7 +50,7 @@ struct Tensor {
 
 // Calls `use` with a pointer of the tensor's own floating type.
 template <class Use>
-INLINE void typed(const Tensor& x, Index offset, Use use) {
+INLINE void dispatch_dtype(const Tensor& x, Index offset, Use use) {
   if (x.type == FLOAT) use(x.as<float>(offset));
   else if (x.type == BFLOAT) use(x.as<BFloat>(offset));
   else use(x.as<Half>(offset));
@@ -69,12 +69,12 @@ inline void read(const Tensor& x, Index offset, Index count, float* row, Index a
     }
     for (; i < count; i += LANES) store(row + i, gather(from + i * step, count - i, step));
   };
-  x.type == BOOL ? widen(x.as<bool>(offset)) : typed(x, offset, widen);
+  x.type == BOOL ? widen(x.as<bool>(offset)) : dispatch_dtype(x, offset, widen);
 }
 
 // The tensor's rows are contiguous.
 inline void write(const Tensor& x, Index offset, Index count, const float* row) {
-  typed(x, offset, [=](auto* to) {
+  dispatch_dtype(x, offset, [=](auto* to) {
     Index i = 0;
     for (; i + LANES <= count; i += LANES) {
       __builtin_prefetch(reinterpret_cast<char*>(to + i) + PAGE_BYTES, 1);
@@ -98,7 +98,7 @@ inline void stream(const Tensor& x, Index offset, Index count, float* row) {
     narrow.data = reinterpret_cast<char*>(row);
     if (x.type != FLOAT) write(narrow, 0, count, row);
     for (Index i = 0; i < bytes; i += 32)
-      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i), bits_at<__m256i>(narrow.data + i));
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to + i), load_as<__m256i>(narrow.data + i));
     return;
   }
 #endif
@@ -112,19 +112,19 @@ class Buffer {
   std::unique_ptr<Floats[]> vectors;
 
  public:
-  explicit Buffer(Index count) : vectors(new Floats[count_of(count, LANES) + 1]) {}
+  explicit Buffer(Index count) : vectors(new Floats[ceil_div(count, LANES) + 1]) {}
   operator float*() const { return reinterpret_cast<float*>(vectors.get()); }
 };
 
 inline void clear(float* values, Index count) { std::memset(values, 0, count * sizeof *values); }
 
 inline thread_local int threads = 1;
-constexpr Index WORTH_THREADS = 32768;  // values touched
+constexpr Index GRAIN_SIZE = 32768;  // values touched
 
 // `work(first, end, thread)` takes one equal share of `count` items on each thread.
 template <class Work>
-void in_shares(Index count, Index values, Work work) {
-  if (threads == 1 || count < 2 || values < WORTH_THREADS) return work(0, count, 0);
+void parallel_for(Index count, Index values, Work work) {
+  if (threads == 1 || count < 2 || values < GRAIN_SIZE) return work(0, count, 0);
 #pragma omp parallel num_threads(threads)
   {
     Index thread = omp_get_thread_num(), team = omp_get_num_threads();
@@ -134,9 +134,9 @@ void in_shares(Index count, Index values, Work work) {
 
 // As items and cores differ in speed, a thread that is done with its share helps with the others.
 template <class Work>
-void in_turns(Index count, Index values, Work work) {
+void parallel_for_dynamic(Index count, Index values, Work work) {
   struct alignas(64) Share { std::atomic<Index> next; Index end; };
-  const Index team = values < WORTH_THREADS ? 1 : most(1, least(threads, count));
+  const Index team = values < GRAIN_SIZE ? 1 : max(1, min(threads, count));
   std::vector<Share> shares(team);
   for (Index n = 0; n < team; n++)
     shares[n].next = count * n / team, shares[n].end = count * (n + 1) / team;
@@ -148,29 +148,29 @@ void in_turns(Index count, Index values, Work work) {
 }
 
 template <class T>
-T next_argument(const Index*& words) {
+T next_argument(const Index*& slots) {
   if constexpr (std::is_same_v<T, Tensor>) {
-    const Index *start = words, dimensions = words[2];
-    words += 3 + 2 * dimensions;
+    const Index *start = slots, dimensions = slots[2];
+    slots += 3 + 2 * dimensions;
     char* data = reinterpret_cast<char*>(start[0]);
     return {data, Type(start[1]), dimensions, start + 3, start + 3 + dimensions};
   } else if constexpr (std::is_floating_point_v<T>) {
-    return bits_at<double>(words++);
+    return load_as<double>(slots++);
   } else {
-    return T(*words++);
+    return T(*slots++);
   }
 }
 
 template <class... Arguments>
-void invoke(void (*kernel)(Arguments...), const Index* words) {
+void invoke(void (*kernel)(Arguments...), const Index* slots) {
   struct InOrder {  // braces, unlike a call, evaluate from left to right
     InOrder(void (*kernel)(Arguments...), Arguments... arguments) { kernel(arguments...); }
   };
-  threads = *words++;
-  InOrder{kernel, next_argument<Arguments>(words)...};
+  threads = *slots++;
+  InOrder{kernel, next_argument<Arguments>(slots)...};
 }
 
 #define EXPORT(kernel) \
-  extern "C" __attribute__((visibility("default"))) void retro_##kernel(const Index* words) { \
-    invoke(kernel, words); \
+  extern "C" __attribute__((visibility("default"))) void retro_##kernel(const Index* slots) { \
+    invoke(kernel, slots); \
   }

@@ -23,32 +23,32 @@
 
 using Index = int64_t;
 constexpr int LANES = VECTOR_BITS / 32;
-constexpr float NOTHING = -std::numeric_limits<float>::infinity();  // a hidden key's score
+constexpr float NEG_INF = -std::numeric_limits<float>::infinity();  // a hidden key's score
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
-using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using UInts = uint32_t __attribute__((vector_size(4 * LANES)));
 using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
 struct BFloat { uint16_t bits; };
 struct Half { uint16_t bits; };
 
-constexpr Index count_of(Index n, Index unit) { return (n + unit - 1) / unit; }
-constexpr Index round_up(Index n, Index unit) { return count_of(n, unit) * unit; }
-constexpr Index least(Index a, Index b) { return a < b ? a : b; }
-constexpr Index most(Index a, Index b) { return a > b ? a : b; }
+constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
+constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index max(Index a, Index b) { return a > b ? a : b; }
 
 template <class To>
-INLINE To bits_at(const void* place) {
+INLINE To load_as(const void* place) {
   To value;
   std::memcpy(&value, place, sizeof value);
   return value;
 }
 
-INLINE Floats all(float x) { return x - Floats{}; }
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
 // The compiler is told to fuse nothing by itself, so that rotary positions round as PyTorch's do.
-INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+INLINE Floats fmadd(Floats a, Floats b, Floats c) {
 #if VECTOR_BITS == 512
   return _mm512_fmadd_ps(a, b, c);
 #elif VECTOR_BITS == 256
@@ -66,16 +66,16 @@ INLINE Floats in_register(Floats x) {
   return x;
 }
 
-INLINE Floats load(const float* from) { return bits_at<Floats>(from); }
+INLINE Floats load(const float* from) { return load_as<Floats>(from); }
 INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 
 INLINE Floats load(const BFloat* from) {
 #if VECTOR_BITS == 512
-  return Floats(Words(_mm512_cvtepu16_epi32(bits_at<__m256i>(from))) << 16);
+  return Floats(UInts(_mm512_cvtepu16_epi32(load_as<__m256i>(from))) << 16);
 #elif VECTOR_BITS == 256
-  return Floats(Words(_mm256_cvtepu16_epi32(bits_at<__m128i>(from))) << 16);
+  return Floats(UInts(_mm256_cvtepu16_epi32(load_as<__m128i>(from))) << 16);
 #else
-  return Floats(__builtin_convertvector(bits_at<Shorts>(from), Words) << 16);
+  return Floats(__builtin_convertvector(load_as<Shorts>(from), UInts) << 16);
 #endif
 }
 
@@ -83,8 +83,8 @@ INLINE void store(BFloat* to, Floats x) {
 #ifdef __AVX512BF16__
   auto narrow = _mm512_cvtneps_pbh(x);
 #else
-  Words to_even = (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16;
-  to_even = x == x ? to_even : Words{} + 0x7fc0;
+  UInts to_even = (UInts(x) + 0x7fff + (UInts(x) >> 16 & 1)) >> 16;
+  to_even = x == x ? to_even : UInts{} + 0x7fc0;
 #if VECTOR_BITS == 256
   const auto wide = __m256i(to_even);
   auto narrow = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
@@ -97,12 +97,12 @@ INLINE void store(BFloat* to, Floats x) {
 
 INLINE Floats load(const Half* from) {
 #if VECTOR_BITS == 512
-  return _mm512_cvtph_ps(bits_at<__m256i>(from));
+  return _mm512_cvtph_ps(load_as<__m256i>(from));
 #elif VECTOR_BITS == 256
-  return _mm256_cvtph_ps(bits_at<__m128i>(from));
+  return _mm256_cvtph_ps(load_as<__m128i>(from));
 #else
   Floats wide;
-  for (int i = 0; i < LANES; i++) wide[i] = bits_at<_Float16>(from + i);
+  for (int i = 0; i < LANES; i++) wide[i] = load_as<_Float16>(from + i);
   return wide;
 #endif
 }
@@ -121,9 +121,9 @@ INLINE void store(Half* to, Floats x) {
 
 INLINE Floats load(const bool* from) {
 #if VECTOR_BITS == 512
-  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bits_at<__m128i>(from)));
+  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(load_as<__m128i>(from)));
 #elif VECTOR_BITS == 256
-  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_at<int64_t>(from))));
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<int64_t>(from))));
 #else
   return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
 #endif
@@ -133,7 +133,7 @@ INLINE Floats load(const bool* from) {
 template <class T>
 __attribute__((noinline)) Floats gather(const T* from, Index count, Index step) {
   T values[LANES] = {};
-  for (Index i = 0; i < least(count, LANES); i++) values[i] = from[i * step];
+  for (Index i = 0; i < min(count, LANES); i++) values[i] = from[i * step];
   return load(values);
 }
 
@@ -144,7 +144,7 @@ INLINE Floats load(const T* from, Index count) {
 
 // Calls `use(start, count)` for each `span` of a row. Only the last call has a varying count.
 template <Index span = LANES, class Use>
-INLINE void over_vectors(Index width, Use use) {
+INLINE void for_each_vector(Index width, Use use) {
   Index start = 0;
   for (; start + span <= width; start += span) use(start, span);
   if (start < width) use(start, width - start);
@@ -167,28 +167,29 @@ INLINE Floats odds(Floats a, Floats b) {
   return alternate<1>(a, b, std::make_integer_sequence<int, LANES>{});
 }
 
-INLINE Ints lane_numbers() {
+INLINE Ints iota() {
   constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return bits_at<Ints>(numbers);
+  return load_as<Ints>(numbers);
 }
 
-INLINE float sum_of(Floats x) {
+INLINE float reduce_add(Floats x) {
   UNROLLED for (int n = LANES; n > 1; n /= 2) x = evens(x, x) + odds(x, x);
   return x[0];
 }
 
-INLINE float largest_of(Floats x) {
-  UNROLLED for (int n = LANES; n > 1; n /= 2) x = larger(evens(x, x), odds(x, x));
+INLINE float reduce_max(Floats x) {
+  UNROLLED for (int n = LANES; n > 1; n /= 2) x = maximum(evens(x, x), odds(x, x));
   return x[0];
 }
 
 // Lane i is the sum of vectors[i].
 template <int count = LANES>
-INLINE Floats sum_of_each(const Floats* vectors) {
+INLINE Floats reduce_add_each(const Floats* vectors) {
   if constexpr (count == 1) {
     return vectors[0];
   } else {
-    Floats a = sum_of_each<count / 2>(vectors), b = sum_of_each<count / 2>(vectors + count / 2);
+    Floats a = reduce_add_each<count / 2>(vectors);
+    Floats b = reduce_add_each<count / 2>(vectors + count / 2);
     return evens(a, b) + odds(a, b);
   }
 }
@@ -205,13 +206,13 @@ INLINE void transpose(Floats (&square)[LANES]) {
 }
 
 // e^x = 2^n e^r, with Taylor's series for |r| <= ln(2) / 2. It is exactly 0 below -87.
-INLINE Floats exponential(Floats x) {
+INLINE Floats fast_exp(Floats x) {
   constexpr float rounder = 12582912;  // 1.5 * 2^23: adding it leaves n in the lowest bits
-  x = x > 88.f ? all(88) : x;
-  Floats shifted = multiply_add(x, all(1.44269504f), all(rounder)), n = shifted - rounder;
-  Floats r = multiply_add(n, all(2.12194440e-4f), multiply_add(n, all(-0.693359375f), x));
-  Floats series = all(1.f / 720);
+  x = x > 88.f ? splat(88) : x;
+  Floats shifted = fmadd(x, splat(1.44269504f), splat(rounder)), n = shifted - rounder;
+  Floats r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x));
+  Floats series = splat(1.f / 720);
   constexpr float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
-  UNROLLED for (float term : terms) series = multiply_add(series, r, all(term));
-  return x < -87.f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+  UNROLLED for (float term : terms) series = fmadd(series, r, splat(term));
+  return x < -87.f ? Floats{} : series * Floats((UInts(shifted) + 127) << 23);
 }

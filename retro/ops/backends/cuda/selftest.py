@@ -27,8 +27,8 @@ from retro.storage import PARSE_ERRORS, cache_folder, file_digest, fingerprint, 
 log = logging.getLogger(__name__)
 
 UNCHECKED = CudaBackend(may_use=lambda operation, device, dtype: True)
-_SECONDS = 600  # for the checks, in case a kernel never ends
-_SHORT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|status -9$")  # the last, on the host
+_TIMEOUT_SECONDS = 600  # for the checks, in case a kernel never ends
+_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|status -9$")  # the last, on the host
 _STARTED, _RESULT = "retro: started", "retro: result "  # among whatever the libraries print
 
 
@@ -40,10 +40,10 @@ def has_passed(operation: str, device: torch.device, dtype: torch.dtype) -> bool
 @cache
 def _failed(device: torch.device, dtype: torch.dtype) -> frozenset[str]:
     """Return the operations whose kernels may not be used, with one warning if there are any."""
-    checks = _remembered(device, dtype)
+    checks = _load_results(device, dtype)
     if checks is None:
         log.info("Checking the fast kernels on this GPU, which is needed only once")
-        checks = check_again(device, dtype)
+        checks = run_selftest(device, dtype)
     failed = {x.operation: x.error for x in checks if not x.passed and x.kernel != "PyTorch"}
     if failed:
         log.warning(
@@ -55,15 +55,15 @@ def _failed(device: torch.device, dtype: torch.dtype) -> frozenset[str]:
     return frozenset(failed)
 
 
-def _remembered(device: torch.device, dtype: torch.dtype) -> list[Check] | None:
+def _load_results(device: torch.device, dtype: torch.dtype) -> list[Check] | None:
     try:
-        checks = [Check(**x) for x in json.loads(_record(device, dtype).read_bytes())]
+        checks = [Check(**x) for x in json.loads(_results_path(device, dtype).read_bytes())]
     except PARSE_ERRORS:
         return None
     return checks if [(x.operation, x.use) for x in checks] == CHECKED else None
 
 
-def _record(device: torch.device, dtype: torch.dtype) -> Path:
+def _results_path(device: torch.device, dtype: torch.dtype) -> Path:
     """Return the file for this card, these versions of the libraries, and this source."""
     card = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     triton = importlib.import_module("triton").__version__ if find_spec("triton") else None
@@ -73,29 +73,31 @@ def _record(device: torch.device, dtype: torch.dtype) -> Path:
     return cache_folder() / f"gpu-{key}.json"
 
 
-def check_again(device: torch.device, dtype: torch.dtype) -> list[Check]:
+def run_selftest(device: torch.device, dtype: torch.dtype) -> list[Check]:
     """Check every kernel, and remember the outcome unless memory was too short to tell."""
     checks: list[Check] = []
     while len(checks) < len(CHECKED):
-        lines, error = _run_checks_apart(device, dtype, len(checks))
+        lines, error = _run_in_subprocess(device, dtype, len(checks))
         if _STARTED not in lines:
-            return checks + [_unable(*x, dtype, error) for x in CHECKED[len(checks) :]]
+            return checks + [_failed_to_run(*x, dtype, error) for x in CHECKED[len(checks) :]]
         results = (line.removeprefix(_RESULT) for line in lines if line.startswith(_RESULT))
         checks += [Check(**json.loads(result)) for result in results]
         if len(checks) < len(CHECKED):  # the next one has ended the process
-            checks.append(_unable(*CHECKED[len(checks)], dtype, error))
-    if not any(_SHORT_OF_MEMORY.search(check.error or "") for check in checks):
+            checks.append(_failed_to_run(*CHECKED[len(checks)], dtype, error))
+    if not any(_OUT_OF_MEMORY.search(check.error or "") for check in checks):
         with suppress(OSError):  # a container's home is often read-only
             cache_folder().mkdir(parents=True, exist_ok=True)
-            write_json(_record(device, dtype), [dataclasses.asdict(check) for check in checks])
+            write_json(
+                _results_path(device, dtype), [dataclasses.asdict(check) for check in checks]
+            )
     return checks
 
 
-def _unable(operation: str, use: str, dtype: torch.dtype, error: str) -> Check:
+def _failed_to_run(operation: str, use: str, dtype: torch.dtype, error: str) -> Check:
     return Check(operation, use, UNCHECKED.kernel_name(operation, dtype), None, False, error)
 
 
-def _run_checks_apart(
+def _run_in_subprocess(
     device: torch.device, dtype: torch.dtype, first: int
 ) -> tuple[list[str], str]:
     """Return the lines that `report` prints in a new process, and why that may have ended early."""
@@ -106,13 +108,13 @@ def _run_checks_apart(
             [sys.executable, "-P", "-c", call],
             capture_output=True,
             env=environment,
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             check=False,
         )
     except subprocess.TimeoutExpired as late:
         return (late.stdout or b"").decode(errors="replace").splitlines(), "it did not end"
-    complaints = ended.stderr.decode(errors="replace").splitlines()
-    error = next((x for x in reversed(complaints) if "error" in x.lower()), "")
+    stderr = ended.stderr.decode(errors="replace").splitlines()
+    error = next((x for x in reversed(stderr) if "error" in x.lower()), "")
     lines = ended.stdout.decode(errors="replace").splitlines()
     return lines, one_line(error or f"it ended with status {ended.returncode}")
 
@@ -129,5 +131,5 @@ def report(device_name: str, dtype_name: str, first: int) -> None:
             check = check_operation(UNCHECKED, operation, use, device, dtype)
         except Exception as error:
             torch.zeros(1, device=device).item()  # which raises too, if the context is lost
-            check = _unable(operation, use, dtype, one_line(error))
+            check = _failed_to_run(operation, use, dtype, one_line(error))
         print(_RESULT + json.dumps(dataclasses.asdict(check)), flush=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from retro.ops import backends
-from retro.ops.backends.cuda import verdicts
+from retro.ops.backends.cuda import selftest
 from retro.storage import cache_folder
 from tests.helpers import AIDS, awkward_inputs, gradients, lively_model, needs_cuda, run_command
 
@@ -29,15 +29,15 @@ def card(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_name", name := mock.Mock(return_value="A"))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    verdicts._failed.cache_clear()
+    selftest._failed.cache_clear()
     yield name
-    verdicts._failed.cache_clear()
+    selftest._failed.cache_clear()
 
 
 @pytest.fixture
 def warned(monkeypatch):
     records = []
-    monkeypatch.setattr(verdicts.log, "handle", records.append)
+    monkeypatch.setattr(selftest.log, "handle", records.append)
     return lambda: [x.getMessage() for x in records if x.levelno == logging.WARNING]
 
 
@@ -51,15 +51,15 @@ def step_on(backend, monkeypatch):
 def test_a_step_falls_back_with_one_warning_and_the_outcome_is_remembered(
     card, warned, monkeypatch
 ):
-    monkeypatch.setattr(verdicts, "check_again", checks := mock.Mock(wraps=verdicts.check_again))
+    monkeypatch.setattr(selftest, "run_selftest", checks := mock.Mock(wraps=selftest.run_selftest))
     found, expected = step_on("cuda", monkeypatch), step_on("reference", monkeypatch)
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0.05)
     (warning,) = warned()
     assert all(x in warning for x in ("causal attention", "masked attention", "retro doctor"))
 
     def checks_after_a_restart():
-        verdicts._failed.cache_clear()
-        verdicts.has_passed("rotary", CARD, DTYPE)
+        selftest._failed.cache_clear()
+        selftest.has_passed("rotary", CARD, DTYPE)
         return checks.call_count
 
     assert checks_after_a_restart() == 1
@@ -78,15 +78,17 @@ def test_a_step_falls_back_with_one_warning_and_the_outcome_is_remembered(
 def test_a_crash_or_a_wrong_result_fails_only_its_own_check(card, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.syspath_prepend(tmp_path)
-    checks = {x.operation: x for x in verdicts.check_again(CARD, DTYPE)}
+    checks = {x.operation: x for x in selftest.run_selftest(CARD, DTYPE)}
     assert (checks["softmax"].passed, checks["softmax"].error) == (False, "it ended with status 3")
     assert (checks["norm"].passed, checks["norm"].error) == (False, None)
     assert checks["linear"].passed
 
 
 def test_a_card_that_is_full_is_checked_again_next_time(card, monkeypatch):
-    monkeypatch.setattr(verdicts, "_run_checks_apart", lambda *_: ([], "CUDA error: out of memory"))
-    assert not verdicts.has_passed("rotary", CARD, DTYPE)
+    monkeypatch.setattr(
+        selftest, "_run_in_subprocess", lambda *_: ([], "CUDA error: out of memory")
+    )
+    assert not selftest.has_passed("rotary", CARD, DTYPE)
     assert not list(cache_folder().glob("gpu-*.json"))
 
 
@@ -100,15 +102,15 @@ def test_a_card_that_is_full_is_checked_again_next_time(card, monkeypatch):
     ],
 )
 def test_a_want_of_memory_is_not_held_against_a_kernel(error, is_remembered, card, monkeypatch):
-    monkeypatch.setattr(verdicts, "_run_checks_apart", lambda *_: ([verdicts._STARTED], error))
-    assert not verdicts.has_passed("rotary", CARD, DTYPE)
+    monkeypatch.setattr(selftest, "_run_in_subprocess", lambda *_: ([selftest._STARTED], error))
+    assert not selftest.has_passed("rotary", CARD, DTYPE)
     assert any(cache_folder().glob("gpu-*.json")) == is_remembered
 
 
 @pytest.mark.parametrize(("name", "index"), [("cpu", 0), ("cpu:1", 1)])
 def test_the_card_is_chosen_by_its_index_as_cuda_demands(name, index, monkeypatch):
     monkeypatch.setattr(torch.cpu, "set_device", set_device := mock.Mock())
-    verdicts.report(name, str(DTYPE), first=len(verdicts.CHECKED))
+    selftest.report(name, str(DTYPE), first=len(selftest.CHECKED))
     set_device.assert_called_once_with(index)
 
 

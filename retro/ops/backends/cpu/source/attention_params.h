@@ -4,9 +4,9 @@
 #include <map>
 #include <vector>
 
-#include "words.h"
+#include "microkernel.h"
 
-constexpr int32_t NO_LABEL = -1;
+constexpr int32_t NO_SEGMENT = -1;
 
 // Heads of `size` values, for each of a sequence's tokens.
 struct Heads {
@@ -37,14 +37,14 @@ struct Heads {
 
 // A query sees the keys that have its label: all of them or, if causal, those up to its own place.
 // The queries are then the last of the keys. Otherwise they have the label 0.
-struct Scene {
+struct AttentionParams {
   Heads query, key, value, result;
   Index queries, keys;
   bool causal;
-  std::vector<int32_t> labels;  // of the keys, then NO_LABEL up to a multiple of PACKED
+  std::vector<int32_t> segment_ids;  // of the keys, then NO_LABEL up to a multiple of PACKED
   float scale;                  // of the products of queries and keys
   Tensor bias = {};             // [b, heads, queries, keys]
-  Index number = 0;             // in the batch
+  Index batch_index = 0;             // in the batch
 
   Index size() const { return query.tensor.width(); }
   Index heads() const { return query.tensor.size[query.tensor.dimensions - 2]; }
@@ -53,54 +53,57 @@ struct Scene {
   Index end_for(Index q) const { return causal ? keys - queries + q + 1 : keys; }
 
   // Padding gets one that no key has.
-  int32_t label_of(Index q) const {
-    const int32_t label = causal ? labels[end_for(q) - 1] : 0;
-    return label == NO_LABEL ? NO_LABEL - 1 : label;
+  int32_t segment_of(Index q) const {
+    const int32_t segment = causal ? segment_ids[end_for(q) - 1] : 0;
+    return segment == NO_SEGMENT ? NO_SEGMENT - 1 : segment;
   }
 
   // A multiple of PACKED, before which none of these queries sees a key.
   Index start_for(Index first, Index count) const {
     Index low = INT32_MAX, high = 0, start = 0, end = end_for(first + count - 1);
     for (Index q = first; q < first + count; q++)
-      if (label_of(q) >= 0) low = least(low, label_of(q)), high = most(high, label_of(q));
-    while (start < end - 1 && (labels[start] < low || labels[start] > high)) start++;
+      if (segment_of(q) >= 0) low = min(low, segment_of(q)), high = max(high, segment_of(q));
+    while (start < end - 1 && (segment_ids[start] < low || segment_ids[start] > high)) start++;
     return start / PACKED * PACKED;
   }
 
   // Turns one query's products with `count` keys from `first` into scores.
-  void score(float* row, Index q, Index head, Index first, Index count, float* spare) const {
-    const int32_t label = label_of(q), end = end_for(q) - first, *own = labels.data() + first;
-    const Floats factor = all(scale);
+  void score(float* row, Index q, Index head, Index first, Index count, float* scratch) const {
+    const int32_t segment = segment_of(q), end = end_for(q) - first;
+    const int32_t* ids = segment_ids.data() + first;
+    const Floats factor = splat(scale);
     const bool is_biased = bool(bias);
-    if (is_biased) read(bias, bias.at(number, head, q, first), least(count, keys - first), spare);
+    if (is_biased)
+      read(bias, bias.at(batch_index, head, q, first), min(count, keys - first), scratch);
     for (int32_t i = 0; i < count; i += LANES) {
       Floats scores = load(row + i) * factor;
-      if (is_biased) scores += load(spare + i);
-      scores = bits_at<Ints>(own + i) == label ? scores : all(NOTHING);
-      store(row + i, lane_numbers() < end - i ? scores : all(NOTHING));
+      if (is_biased) scores += load(scratch + i);
+      scores = load_as<Ints>(ids + i) == segment ? scores : splat(NEG_INF);
+      store(row + i, iota() < end - i ? scores : splat(NEG_INF));
     }
   }
 };
 
 // From documents' numbers, or from flags that are true at real keys.
-inline std::vector<int32_t> labels_of(const Tensor& source, Index row, Index count) {
-  std::vector<int32_t> labels(round_up(count, PACKED), NO_LABEL);
-  std::map<Index, int32_t> known = {{NO_LABEL, NO_LABEL}};  // numbers may need all 64 bits
-  for (Index i = 0, previous = NO_LABEL, label = NO_LABEL; i < count; i++) {
-    const Index at = source.at(row, i);
-    const Index id = source.type == BOOL ? *source.as<bool>(at) - 1 : *source.as<Index>(at);
-    if (id != previous) label = known.try_emplace(id, known.size() - 1).first->second;
-    labels[i] = label;
+inline std::vector<int32_t> segment_ids_of(const Tensor& ids, Index row, Index count) {
+  std::vector<int32_t> segment_heads(round_up(count, PACKED), NO_SEGMENT);
+  std::map<Index, int32_t> known = {{NO_SEGMENT, NO_SEGMENT}};  // numbers may need all 64 bits
+  for (Index i = 0, previous = NO_SEGMENT, segment = NO_SEGMENT; i < count; i++) {
+    const Index at = ids.at(row, i);
+    const Index id = ids.type == BOOL ? *ids.as<bool>(at) - 1 : *ids.as<Index>(at);
+    if (id != previous) segment = known.try_emplace(id, known.size() - 1).first->second;
+    segment_ids[i] = segment;
     previous = id;
   }
-  return labels;
+  return segment_ids;
 }
 
 // Sequence `b` of tensors [b, tokens, heads, size].
-inline Scene scene_of(Index b, const Tensor& query, const Tensor& key, const Tensor& value,
-                      const Tensor& labels, float scale, const Tensor& bias, const Tensor& result) {
-  auto own = [b](const Tensor& x) { return Heads{x, x.at(b)}; };
-  return {own(query),  own(key),            own(value),
-          own(result), query.size[1],       key.size[1],
-          labels.type == LONG, labels_of(labels, b, key.size[1]), scale, bias, b};
+inline AttentionParams params_for(Index b, const Tensor& query, const Tensor& key,
+                                  const Tensor& value, const Tensor& segment_ids, float scale,
+                                  const Tensor& bias, const Tensor& result) {
+  auto sequence = [b](const Tensor& x) { return Heads{x, x.at(b)}; };
+  return {sequence(query), sequence(key), sequence(value), sequence(result),
+          query.size[1], key.size[1], /*causal=*/segment_ids.type == LONG,
+          segment_ids_of(segment_ids, b, key.size[1]), scale, bias, b};
 }
