@@ -71,7 +71,7 @@ def cases(dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
 
 
 def milliseconds(work: Callable[[], object], device: torch.device) -> float:
-    """For one of many calls. A GPU only queues them, so the clock waits until it is done."""
+    """Return the mean time of one call. A GPU only queues calls, so this waits for it."""
 
     def seconds(calls: int) -> float:
         torch.get_device_module(device).synchronize(device)
@@ -86,7 +86,7 @@ def milliseconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def passes(case: Case, grad: Tensor) -> dict[str, list[Callable[[], Tensor]]]:
-    """The unfused and the fused form of each pass."""
+    """Return the unfused and the fused form of each pass."""
 
     def backward(y: Tensor) -> Tensor:
         return torch.autograd.grad(y, case.x, grad, retain_graph=True)[0]
@@ -132,7 +132,7 @@ def table(samples: Samples, device: torch.device, tuned: bool) -> Table:
 
 
 def section(bench: "Bench") -> list[Table]:
-    """The default allocator would add page faults for each of the unfused form's temporaries."""
+    """Measure with the tuned allocator, which spares the unfused form its page faults."""
     samples = in_new_process(measure, "cpu", bench.rounds, True)
     return [table(samples, torch.device("cpu"), tuned=True)]
 

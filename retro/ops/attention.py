@@ -1,4 +1,4 @@
-"""What a back end is told about attention, besides the queries, keys and values."""
+"""The arguments of a back end's attention methods, other than the queries, keys and values."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -13,10 +13,10 @@ from retro.ops.tensors import to_device, wide_dtype
 
 
 class AttentionParams(NamedTuple):
-    """One layer's options."""
+    """The options of one attention layer."""
 
-    scale: float  # of the products of queries and keys
-    window: int | None = None  # of causal attention: how many tokens a query sees, its own included
+    scale: float  # multiplies the dot products of queries and keys
+    window: int | None = None  # a sliding window: how many tokens a query sees, itself included
     dropout: float = 0.0
 
     def limits(self, length: int) -> bool:
@@ -25,13 +25,13 @@ class AttentionParams(NamedTuple):
 
 
 class MatchBias(NamedTuple):
-    """A bias of the scores, for each head and match length."""
+    """A learned attention bias for each head and match length."""
 
     table: Tensor  # [heads, MAX_MATCH + 1]
-    match: Tensor  # [w, s, k], in uint8
+    match: Tensor  # [windows, queries, keys], in uint8: each pair's match length
 
     def expanded(self) -> Tensor:
-        """Return each score's bias, [w, heads, s, k]."""
+        """Return each score's bias, [windows, heads, queries, keys]."""
         windows, slots, _ = self.match.shape
         # Unlike indexing, a gather has a backward pass that runs in parallel.
         table = self.table[None, :, None].expand(windows, -1, slots, -1)
@@ -39,25 +39,26 @@ class MatchBias(NamedTuple):
 
 
 class AttentionMetadata(NamedTuple):
-    """How the documents of a batch [b, n] are packed. One serves every layer, in both passes.
+    """How documents are packed into a batch [b, n]. All layers share it, in both passes.
 
-    Taken in `order`, the b * n tokens form segments. A segment is a document and any padding that
-    follows it, which causal attention hides from the document by itself. No shape depends on the
-    documents, so one compiled graph serves every batch.
+    Taken in `order`, the b * n tokens form segments, as in flash attention's varlen interface. A
+    segment is a document and any padding after it, which the causal mask already hides from the
+    document. No shape depends on the documents, so one compiled graph serves every batch.
     """
 
-    documents: Tensor  # [b, n]
-    order: Tensor  # [b * n]
+    documents: Tensor  # [b, n]: each token's document id
+    order: Tensor  # [b * n]: the indexes that sort the tokens into segments
     cu_seqlens: Tensor  # [b * n + 1], in int32: where each segment begins, then repeats of b * n
-    lengths: Tensor  # [b * n], on the host: each segment's, then zeros
-    is_in_order: Tensor  # on the host: whether `order` moves nothing
+    lengths: Tensor  # [b * n], on the host: each segment's length, then zeros
+    is_in_order: Tensor  # on the host: whether `order` is the identity
 
     @classmethod
     def of(cls, documents: Tensor, device: torch.device) -> "AttentionMetadata":
-        """Describe the ids `documents` [b, n]. If they are on a GPU, this waits to read them."""
+        """Build the metadata for document ids [b, n]. Ids on a GPU force a synchronisation."""
         return cls(to_device(documents, device), *_segments(documents, device))
 
     def segment_lengths(self) -> Indexes:
+        """Return the length of each segment, without the zeros that pad `lengths`."""
         lengths = self.lengths.numpy()
         return lengths[: np.count_nonzero(lengths)]
 
@@ -75,11 +76,15 @@ class AttentionMetadata(NamedTuple):
 
 @torch.library.custom_op("retro::segments", mutates_args=())
 def _segments(documents: Tensor, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the `order`, `cu_seqlens`, `lengths` and `is_in_order` of an `AttentionMetadata`.
+
+    This is a custom operator so that `torch.compile` does not trace the NumPy code.
+    """
     ids = documents.cpu().numpy()
     highest_before = _shifted(np.maximum.accumulate(ids, axis=1))
     is_in_order = bool((ids > highest_before)[_begins_document(ids)].all())
     order = np.arange(ids.size)
-    if not is_in_order:  # as where a document goes on after padding
+    if not is_in_order:  # for example, if a document continues after padding
         columns = np.where(ids == PADDING, ids.max() + 1, ids).argsort(axis=1, kind="stable")
         order = np.take_along_axis(order.reshape(ids.shape), columns, axis=1).flatten()
         ids = np.take_along_axis(ids, columns, axis=1)
@@ -115,15 +120,15 @@ def _begins_document(ids: Indexes) -> Indexes:
 
 
 class Packing(NamedTuple):
-    """Some of the tokens of a batch [b, n], in segments."""
+    """A selection of the tokens of a batch [b, n], arranged in segments for flash attention."""
 
     indexes: Tensor | None  # into the flattened batch; None if it is all tokens, in their order
     cu_seqlens: Tensor  # [segments + 1], in int32
-    longest: int
+    max_seqlen: int
 
 
 class BlockDocuments:
-    """The document ids, on the host, of a block's `queries` [b, q] and `keys` [b, k]."""
+    """The document ids of the `queries` [b, q] and `keys` [b, k] of one block, on the host."""
 
     def __init__(self, queries: Indexes, keys: Indexes, device: torch.device) -> None:
         self._ids, self._device = (queries, keys), device
@@ -134,12 +139,14 @@ class BlockDocuments:
 
     @cached_property
     def packings(self) -> list[Packing]:
-        """Return the queries and the keys as segments, one for each document that has both."""
+        """The queries and the keys as segments, one for each document that has both."""
         stride = max(ids.max() for ids in self._ids) + 1
-        queries, keys = (  # numbered so that equal ids in different rows differ
-            np.where(ids == PADDING, PADDING, ids + stride * np.arange(len(ids))[:, None]).flatten()
-            for ids in self._ids
-        )
+
+        def unique_across_rows(ids: Indexes) -> Indexes:
+            row_offsets = stride * np.arange(len(ids))[:, None]
+            return np.where(ids == PADDING, PADDING, ids + row_offsets).flatten()
+
+        queries, keys = map(unique_across_rows, self._ids)
         shared = np.setdiff1d(np.intersect1d(queries, keys), [PADDING])
         return [self._packing(queries, shared), self._packing(keys, shared)]
 
@@ -154,16 +161,18 @@ class BlockDocuments:
 
 
 class BlockMask(NamedTuple):
-    """Which keys the queries see, in one block of the scores of ring attention."""
+    """The mask of one block of ring attention's scores."""
 
     is_causal: bool = False  # for a block on the diagonal
     documents: BlockDocuments | None = None  # None if each row is one document, without padding
-    attn_bias: Tensor | None = None  # [b or 1, heads or 1, q, k], with -inf at hidden keys
-    seed: int = 0  # of dropout, so that the backward pass drops the same weights
+    attn_bias: Tensor | None = None  # [b or 1, heads or 1, q, k], with -inf at masked keys
+    seed: int = 0  # for dropout, so that the backward pass drops the same weights
 
     def bias(self, dtype: torch.dtype) -> Tensor | None:
         """Return `attn_bias` with -inf between documents, or None if there is neither."""
-        bias = None if self.attn_bias is None else self.attn_bias.to(dtype)
+        bias = self.attn_bias
+        if bias is not None:
+            bias = bias.to(dtype)
         if self.documents is None:
             return bias
         mask = self.documents.mask()[:, None]

@@ -1,4 +1,4 @@
-"""Choosing the device and the precision that suit the machine, and what that device can do."""
+"""Choosing a device and a precision, and measuring what the device can do."""
 
 import re
 import resource
@@ -12,7 +12,7 @@ from retro.errors import require
 from retro.ops.backends import backend_for
 
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
-# From NVIDIA's data sheets: dense TFLOP/s in half precision. The first name that fits counts.
+# From NVIDIA's data sheets: dense TFLOP/s in half precision. The first matching pattern wins.
 _PEAK_TERAFLOPS = {
     "B200": 2250,
     "H[12]00 NVL": 835,
@@ -26,13 +26,17 @@ _PEAK_TERAFLOPS = {
 
 
 def best_device() -> torch.device:
+    """Return the GPU if there is one, or else the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def best_precision(device: torch.device) -> str:
-    """bf16 where the hardware multiplies it. A CPU that has to emulate it is faster in fp32."""
+    """Return the fastest precision on `device`: "bf16", "16" or "32".
+
+    Without bf16 instructions, a GPU is fastest in fp16 and a CPU in fp32.
+    """
     if device.type == "cuda":
-        if not torch.cuda.is_available():  # a GPU that is only planned for is a recent one
+        if not torch.cuda.is_available():  # when planning for a GPU, assume a recent one
             return "bf16"
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "16"
     capabilities = torch.cpu.get_capabilities()
@@ -42,7 +46,8 @@ def best_precision(device: torch.device) -> str:
 def default_precision(device: torch.device, original_dtype: str | None) -> str:
     """Return the fastest precision on `device` that keeps all the digits of `original_dtype`.
 
-    A model that never met bf16's rounding may not bear it: Pythia's perplexity can grow fivefold.
+    A model that was not trained in bf16 may suffer from its rounding: Pythia's perplexity can grow
+    fivefold.
     """
     if original_dtype == "float32":
         return "32"
@@ -66,19 +71,24 @@ def precision_name(dtype: torch.dtype) -> str:
 
 
 def listed_peak_flops(device: torch.device) -> float | None:
-    """Return a GPU's dense peak in half precision, if it is one that we know."""
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    fitting = (x for pattern, x in _PEAK_TERAFLOPS.items() if re.search(rf"\b({pattern})\b", name))
-    return next((1e12 * x for x in fitting), None)
+    """Return a GPU's dense half-precision FLOP/s from its data sheet, or None if it is unknown."""
+    if device.type != "cuda":
+        return None
+    name = torch.cuda.get_device_name(device)
+    for pattern, teraflops in _PEAK_TERAFLOPS.items():
+        if re.search(rf"\b({pattern})\b", name):
+            return 1e12 * teraflops
+    return None
 
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Return the device's listed peak in `dtype`, or else the speed of its fastest matmul."""
+    """Return the device's listed peak FLOP/s in `dtype`, or else measure a large matmul."""
     if dtype.itemsize == 2 and (listed := listed_peak_flops(device)):
         return listed
     side = 640 if device.type == "cpu" else 4096
-    x, seconds = torch.ones(side, side, dtype=dtype, device=device), []
+    x = torch.ones(side, side, dtype=dtype, device=device)
+    seconds = []
     for _ in range(5):
         synchronize(device)
         start = time.perf_counter()
@@ -95,9 +105,10 @@ def synchronize(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Return the most bytes that this process has had in a GPU's tensors, or resident on a CPU."""
+    """Return this process's peak bytes: of allocated tensors on a GPU, or resident on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    # `getrusage` may report the parent's peak instead, but gVisor has nothing else.
-    own = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * (int(own[1]) if own else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    if peak := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+        return 1024 * int(peak[1])
+    # This may be the parent's peak instead, but gVisor offers nothing else.
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

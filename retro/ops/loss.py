@@ -1,4 +1,4 @@
-"""A loss in bounded memory: its logits exist for only a chunk of the tokens at a time."""
+"""A chunked loss, whose logits exist for only some of the tokens at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from retro.ops.tensors import is_eager, matmul_dtype
 
-Scorer = Callable[..., Tensor]  # from some rows of each of its inputs, a result for each row
+Scorer = Callable[..., Tensor]  # takes some rows of each input, and returns a result for each row
 
 
 def map_chunks(score: Scorer, inputs: Sequence[Tensor], rows: int) -> Tensor:
@@ -29,23 +29,25 @@ def map_chunks(score: Scorer, inputs: Sequence[Tensor], rows: int) -> Tensor:
 def sum_chunks(
     score: Scorer, inputs: Sequence[Tensor], weights: Sequence[Tensor], rows: int
 ) -> Tensor:
-    """Return the sum of `map_chunks`, without computing anything twice.
+    """Return `map_chunks(score, inputs, rows).sum()`, without recomputing in the backward pass.
 
-    A sum's gradient is known but for one factor, so each chunk's is taken at once. Only the first
-    of `inputs` has one, and `weights` must hold all other tensors in `score` that do.
+    The gradient of a sum is known up to a scalar factor, so each chunk's gradient is computed
+    straight after its loss. Only `inputs[0]` gets a gradient, and `weights` must list every other
+    tensor in `score` that needs one.
     """
     hidden, *others = inputs
-    # In fp16, the gradient may be out of range without the loss scale, which comes later.
+    # The loss scale is applied later, and without it an fp16 gradient may underflow.
     is_possible = is_eager(hidden) and matmul_dtype(hidden) != torch.float16
     if len(hidden) <= rows or not (is_possible and hidden.requires_grad):
         return map_chunks(score, inputs, rows).sum()
 
     weights = [x for x in weights if x.requires_grad]
-    losses, hidden_grads, weight_grads = [], [], [torch.zeros_like(x) for x in weights]
+    losses, hidden_grads = [], []
+    weight_grads = [torch.zeros_like(x) for x in weights]
     for chunk, *rest in zip(*(x.split(rows) for x in (hidden.detach(), *others)), strict=True):
         chunk = chunk.detach().requires_grad_()
         loss = score(chunk, *rest).sum()
-        with torch._C._DisableAutocast():  # which is not for backward passes
+        with torch._C._DisableAutocast():  # a backward pass must not be autocast
             hidden_grad, *grads = torch.autograd.grad(loss, [chunk, *weights])
         losses.append(loss.detach())
         hidden_grads.append(hidden_grad)
@@ -56,7 +58,7 @@ def sum_chunks(
 
 
 class _WithGradients(torch.autograd.Function):
-    """Joins a `loss` to the `tensors` that it came from, whose `grads` are known already."""
+    """Attaches a `loss` to the `tensors` that it came from, with precomputed `grads`."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, grads: list[Tensor], *tensors: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Slow forms of the operations, written to be checked by eye. Every back end is held to them."""
+"""Slow, obviously correct forms of the operations, against which back ends are checked."""
 
 import torch
 import torch.nn.functional as F

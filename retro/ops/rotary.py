@@ -1,4 +1,4 @@
-"""The tables of rotary positions. Channel j turns with channel j + width / 2."""
+"""The tables of rotary position embedding (RoPE). Channel j is paired with j + width / 2."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from retro.config import RetroConfig
 
 
 class Rotation(NamedTuple):
-    """Both are [..., n, 1, width], in fp32. The first half of `signed_sin` is negated."""
+    """The fp32 tables [..., n, 1, width] of RoPE. The first half of `signed_sin` is negated."""
 
     cos: Tensor
     signed_sin: Tensor
@@ -21,30 +21,35 @@ def _frequencies(width: int, base: float, device: torch.device) -> Tensor:
 
 
 def rotary_angles(positions: Tensor, width: int, base: float) -> Tensor:
-    """[..., n] -> [..., n, width / 2]. Always fp32: bf16 cannot tell 256 from 257."""
+    """Return the angles [..., n, width / 2] for `positions` [..., n].
+
+    They are always in fp32, as bf16 cannot tell 256 from 257.
+    """
     return positions.float()[..., None] * _frequencies(width, base, positions.device)
 
 
 def rotation_for(config: RetroConfig, positions: Tensor, width: int | None = None) -> Rotation:
     """Return the tables for `positions` [..., n], under the model's rotary scaling.
 
-    `width` channels turn: by default, as many as in the decoder.
+    `width` is the number of channels to rotate, and defaults to the decoder's.
     """
-    width = config.rotary_width if width is None else width
+    if width is None:
+        width = config.rotary_width
     frequencies = _frequencies(width, config.rotary_base, positions.device)
     if config.rotary_factor != 1:
         slowed = frequencies / config.rotary_factor
-        frequencies = torch.lerp(frequencies, slowed, _slowed_share(config, frequencies))
+        frequencies = torch.lerp(frequencies, slowed, _scaling_ramp(config, frequencies))
     rotation = rotation_by(positions.float()[..., None, None] * frequencies.repeat(2))
     if config.rotary_amplitude == 1:
         return rotation
     return Rotation(*(config.rotary_amplitude * x for x in rotation))
 
 
-def _slowed_share(config: RetroConfig, frequencies: Tensor) -> Tensor:
-    """For each pair: 1 if its period is the slow one or longer, and 0 from the fast one down.
+def _scaling_ramp(config: RetroConfig, frequencies: Tensor) -> Tensor:
+    """Return how far each frequency is interpolated towards its scaled value, from 0 to 1.
 
-    Between the two, Llama 3 is linear in the frequency, and YaRN in the pair's number.
+    It is 1 for periods of `rotary_slow_period` and longer, and 0 for `rotary_fast_period` and
+    shorter. In between, Llama 3's ramp is linear in the frequency, and YaRN's in the pair's index.
     """
     slow, fast = config.rotary_slow_period, config.rotary_fast_period
     if slow is None or fast is None:
@@ -55,10 +60,10 @@ def _slowed_share(config: RetroConfig, frequencies: Tensor) -> Tensor:
     first, last = (width / 2 * math.log(x / math.tau) / math.log(base) for x in (fast, slow))
     first, last = max(math.floor(first), 0), min(math.ceil(last), width - 1)
     pairs = torch.arange(width // 2, dtype=torch.float32, device=frequencies.device)
-    return ((pairs - first) / (last - first or 1)).clamp(0, 1)
+    return ((pairs - first) / ((last - first) or 1)).clamp(0, 1)
 
 
 def rotation_by(angles: Tensor) -> Rotation:
-    """From `angles` [..., width], one for each channel."""
+    """Build the tables from `angles` [..., width], which has an angle for each channel."""
     first, second = angles.float().sin().chunk(2, dim=-1)
     return Rotation(angles.float().cos(), torch.cat([-first, second], dim=-1))

@@ -1,4 +1,4 @@
-"""What an operation needs to know of a tensor: its precision, its device, and who is watching."""
+"""Small tensor helpers: dtypes, transfers, and whether a custom kernel may run on a tensor."""
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +13,20 @@ def wide_dtype(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def is_autocast(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
-
-
 def matmul_dtype(x: Tensor) -> torch.dtype:
     """Return the dtype that autocast would use for a matmul on `x`."""
-    if x.dtype in KERNEL_DTYPES and is_autocast(x.device):
-        return torch.get_autocast_dtype(x.device.type)
+    device_type = x.device.type
+    if (
+        x.dtype in KERNEL_DTYPES
+        and device_type != "meta"
+        and torch.is_autocast_enabled(device_type)
+    ):
+        return torch.get_autocast_dtype(device_type)
     return x.dtype
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Return whether autograd would record an operation on these tensors."""
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
@@ -36,15 +38,15 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
 
 
 def is_plain(x: Tensor | None) -> bool:
-    """Tell an ordinary tensor from a subclass, which may have no memory for a kernel to read."""
+    """Return whether `x` is None or an ordinary tensor. A subclass may have no memory to read."""
     return x is None or type(x) in (Tensor, nn.Parameter)
 
 
 def is_eager(x: Tensor) -> bool:
     """Return whether an operation on `x` simply runs, with nothing tracing or transforming it.
 
-    Compilers, `torch.func` and forward-mode derivatives do not see what a kernel does. Nor does a
-    dispatch mode, unless it says that it `sees_kernels`.
+    Only then is a custom kernel safe: compilers, `torch.func` and forward-mode derivatives cannot
+    see what it does. Nor can a dispatch mode, unless it sets `sees_kernels`.
     """
     if torch.compiler.is_compiling() or not is_plain(x):
         return False
@@ -52,9 +54,9 @@ def is_eager(x: Tensor) -> bool:
         return False
     if forward_ad._current_level >= 0:
         return False
-    return not torch._C._len_torch_dispatch_stack() or all(
-        getattr(mode, "sees_kernels", False) for mode in _get_current_dispatch_mode_stack()
-    )
+    if not torch._C._len_torch_dispatch_stack():
+        return True
+    return all(getattr(mode, "sees_kernels", False) for mode in _get_current_dispatch_mode_stack())
 
 
 def sum_duplicates(ids: Tensor, values: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
-"""Communication between ranks: differentiable collectives for sharded layers, and plain transfers.
+"""Communication between ranks: collectives on tensors, point-to-point transfers, and objects.
 
-megatron-core's own collectives skip non-contiguous tensors, or need CUDA, or break compiled graphs.
+The differentiable collectives correspond to those in `megatron.core.tensor_parallel.mappings`,
+which we cannot use: they skip non-contiguous tensors, need CUDA, or break compiled graphs. The
+`raw_` functions are their building blocks, and have no gradient.
 """
 
 import itertools
@@ -23,17 +25,14 @@ T = TypeVar("T")
 
 
 def raw_all_reduce(x: Tensor, group: Group) -> Tensor:
-    """The sum of `x` over the group. Not differentiable."""
+    """Return the sum of `x` over the group, like Megatron's `_reduce`, but not in place."""
     if group.handle is None:
         return x
-    total: Tensor = functional.wait_tensor(
-        functional.all_reduce(x.contiguous(), "sum", group.handle)
-    )
-    return total
+    return functional.wait_tensor(functional.all_reduce(x.contiguous(), "sum", group.handle))
 
 
 def raw_all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
-    """Every rank's `x`, concatenated along `dim`. Not differentiable."""
+    """Concatenate every rank's `x` along `dim`, like Megatron's `_gather_along_first_dim`."""
     assert group.handle is not None
     stacked = _all_gather(x[None].contiguous(), 0, group.handle)
     dim %= x.ndim
@@ -41,20 +40,22 @@ def raw_all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
 
 
 def raw_reduce_scatter(x: Tensor, group: Group, dim: int) -> Tensor:
-    """This rank's part along `dim` of the sum of `x`. Not differentiable."""
+    """Sum `x` over the group, and return this rank's shard along `dim`.
+
+    Megatron's counterpart is `_reduce_scatter_along_first_dim`.
+    """
     assert group.handle is not None
     dim %= x.ndim
-    parts = x.unflatten(dim, (group.size, -1)).movedim(dim, 0).contiguous()
-    total = _reduce_scatter(parts, "sum", 0, group.handle)
-    return functional.wait_tensor(total).squeeze(0)
+    shards = x.unflatten(dim, (group.size, -1)).movedim(dim, 0).contiguous()
+    reduced = _reduce_scatter(shards, "sum", 0, group.handle)
+    return functional.wait_tensor(reduced).squeeze(0)
 
 
 def _raw_shift(x: Tensor, group: Group, by: int) -> Tensor:
     assert group.handle is not None
-    received, sent = (
-        [len(x) * (rank == (group.rank + step) % group.size) for rank in range(group.size)]
-        for step in (-by, by)
-    )
+    sent, received = [0] * group.size, [0] * group.size  # rows, for each rank
+    sent[(group.rank + by) % group.size] = len(x)
+    received[(group.rank - by) % group.size] = len(x)
     return functional.wait_tensor(
         functional.all_to_all_single(x.contiguous(), received, sent, group.handle)
     )
@@ -104,33 +105,59 @@ class _RingShift(torch.autograd.Function):
 
 
 def copy_to_tp_region(x: Tensor, group: Group) -> Tensor:
-    """Hand a replicated tensor to sharded work. Its gradient is the sum of the shards'."""
-    return x if group.size == 1 else _CopyToTPRegion.apply(x, group)
+    """Pass a replicated `x` unchanged into sharded work, and all-reduce its gradient.
+
+    Megatron's counterpart is `copy_to_tensor_model_parallel_region`.
+    """
+    if group.size == 1:
+        return x
+    return _CopyToTPRegion.apply(x, group)
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
-    """Add the shards' partial results into a replicated tensor."""
-    return x if group.size == 1 else _ReduceFromTPRegion.apply(x, group)
+    """Sum the ranks' partial results into a replicated tensor. The gradient passes unchanged.
+
+    Megatron's counterpart is `reduce_from_tensor_model_parallel_region`.
+    """
+    if group.size == 1:
+        return x
+    return _ReduceFromTPRegion.apply(x, group)
 
 
 def all_gather(x: Tensor, group: Group, dim: int = -1) -> Tensor:
-    """Concatenate equal shards into a replicated tensor."""
-    return x if group.size == 1 else _GatherFromTPRegion.apply(x, group, dim)
+    """Concatenate equal shards along `dim`. Each rank gets its own shard of the gradient.
+
+    Megatron's counterpart is `gather_from_tensor_model_parallel_region`. Along the sequence, it is
+    `gather_from_sequence_parallel_region` with `tensor_parallel_output_grad=False`.
+    """
+    if group.size == 1:
+        return x
+    return _GatherFromTPRegion.apply(x, group, dim)
 
 
 def local_shard(x: Tensor, group: Group, dim: int = -1) -> Tensor:
-    """This rank's equal share of `x`."""
-    return x if group.size == 1 else x.chunk(group.size, dim)[group.rank]
+    """Return this rank's equal shard of `x` along `dim`, without communicating.
+
+    Megatron's counterpart is `_split_along_last_dim`. Unlike
+    `scatter_to_tensor_model_parallel_region`, it does not gather the gradient.
+    """
+    if group.size == 1:
+        return x
+    return x.chunk(group.size, dim)[group.rank]
 
 
 def shift(x: Tensor, group: Group, by: int) -> Tensor:
-    """The `x` of the rank that lies `by` places before this one, round the group."""
+    """Send `x` to the rank `by` places further round the ring, and return what arrives.
+
+    The gradient travels the other way. This is a special case of Megatron's `all_to_all`.
+    """
     return _RingShift.apply(x, group, by)
 
 
 def _start_send_recv(
     x: Tensor, group: Group, to: Sequence[int], sources: Sequence[int], tag: int = 0
 ) -> Callable[[], list[Tensor]]:
+    """Start sending `x` to the ranks `to`. Return a function that waits for those of `sources`."""
     x = x.contiguous()
     received = [torch.empty_like(x) for _ in sources]
     sends = [(dist.isend, x, rank) for rank in to]
@@ -151,16 +178,23 @@ def _start_send_recv(
 
 
 def pass_on(x: Tensor, group: Group, tag: int = 0) -> Callable[[], Tensor]:
-    """Start sending `x` to the next rank. The result waits for that of the rank before."""
+    """Start sending `x` to the next rank of the ring.
+
+    Returns a function that waits for the previous rank's tensor, and returns it.
+    """
     if group.size == 1:
         return lambda: x
-    following, previous = ((group.rank + step) % group.size for step in (1, -1))
+    following = (group.rank + 1) % group.size
+    previous = (group.rank - 1) % group.size
     wait = _start_send_recv(x, group, [following], [previous], tag)
     return lambda: wait()[0]
 
 
 def all_reduce_among(x: Tensor, group: Group, ranks: Sequence[int]) -> None:
-    """Replace `x` by its sum over some `ranks`, added in one order so that all agree to the bit."""
+    """Sum `x` in place over some `ranks` of the group, which need no process group of their own.
+
+    Every rank adds the terms in the same order, so their results are bit-identical.
+    """
     others = [rank for rank in ranks if rank != group.rank]
     terms = _start_send_recv(x, group, others, others)()
     terms.insert(ranks.index(group.rank), x)
@@ -169,8 +203,8 @@ def all_reduce_among(x: Tensor, group: Group, ranks: Sequence[int]) -> None:
 
 def gather_objects(items: Iterable[T], group: Group) -> Iterator[T]:
     """Yield every rank's items on the group's first rank, one at a time, and none on the others."""
-    if group.rank:
-        for item in itertools.chain(items, [None]):
+    if group.rank != 0:
+        for item in itertools.chain(items, [None]):  # None marks the end
             dist.send_object_list([item], group=group.handle, group_dst=0)
         return
     yield from items
@@ -184,7 +218,7 @@ def gather_objects(items: Iterable[T], group: Group) -> Iterator[T]:
 
 
 def all_gather_object(item: T, group: Group) -> list[T]:
-    """Each rank's `item`, on all of them. None returns before all have called it."""
+    """Return every rank's `item`, on all ranks. No rank returns before all have called this."""
     items = [item] * group.size
     if group.size > 1:
         dist.all_gather_object(items, item, group.handle)
@@ -192,6 +226,7 @@ def all_gather_object(item: T, group: Group) -> list[T]:
 
 
 def broadcast_object(item: T, group: Group) -> T:
+    """Return the first rank's `item`, on all ranks."""
     box = [item]
     if group.size > 1:
         dist.broadcast_object_list(box, group=group.handle, group_src=0)
@@ -199,4 +234,5 @@ def broadcast_object(item: T, group: Group) -> T:
 
 
 def barrier(group: Group) -> None:
+    """Wait until every rank of the group has called this."""
     all_gather_object(None, group)

@@ -1,4 +1,4 @@
-"""The sums that complete a step's gradients, beyond the one over replicas, and their norm."""
+"""The gradient all-reduces that data parallelism does not do, and the global gradient norm."""
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,12 @@ def _gradients(model: nn.Module) -> dict[str, Tensor]:
 
 
 def complete_gradients(model: nn.Module, groups: Groups) -> None:
-    """Sum the gradients of parameters that saw only some positions, or one of several uses."""
+    """Sum the partial gradients that sequence parallelism and tied pipeline stages leave.
+
+    Megatron's counterpart is `finalize_model_grads`, but without its data-parallel reduction.
+    """
     if groups.sequence.size > 1:
-        _sum_over_positions(model, groups)
+        _all_reduce_sequence_parallel_grads(model, groups)
     if groups.pipeline.size > 1:
         gradients = _gradients(model)
         for name, stages in tied_stages(model).items():
@@ -23,24 +26,31 @@ def complete_gradients(model: nn.Module, groups: Groups) -> None:
                 all_reduce_among(gradients[name], groups.pipeline, stages)
 
 
-def _sum_over_positions(model: nn.Module, groups: Groups) -> None:
-    """Sharded parameters see all positions, as do those of a module with `sees_all_positions`."""
-    whole = shardings_of(model).keys() | {
-        name
-        for path, module in model.named_modules()
-        if getattr(module, "sees_all_positions", False)
-        for name, _ in module.named_parameters(path)
-    }
-    if partial := [grad for name, grad in _gradients(model).items() if name not in whole]:
-        total = raw_all_reduce(torch.cat([grad.flatten() for grad in partial]), groups.sequence)
-        for grad, part in zip(partial, total.split([x.numel() for x in partial]), strict=True):
-            grad.copy_(part.view_as(grad))
+def _all_reduce_sequence_parallel_grads(model: nn.Module, groups: Groups) -> None:
+    """All-reduce the gradients of parameters that saw only this rank's part of the sequence.
+
+    Sharded parameters see all of it, and so do those of a module that sets `sees_all_positions`.
+    Megatron's counterpart is `_allreduce_non_tensor_model_parallel_grads`.
+    """
+    complete = set(shardings_of(model))
+    for path, module in model.named_modules():
+        if getattr(module, "sees_all_positions", False):
+            complete.update(name for name, _ in module.named_parameters(path))
+    partial = [grad for name, grad in _gradients(model).items() if name not in complete]
+    if not partial:
+        return
+    flat = raw_all_reduce(torch.cat([grad.flatten() for grad in partial]), groups.sequence)
+    for grad, reduced in zip(partial, flat.split([x.numel() for x in partial]), strict=True):
+        grad.copy_(reduced.view_as(grad))
 
 
 def gradient_norm(model: nn.Module, groups: Groups) -> Tensor:
-    """The norm over all shards and stages, with each parameter counted once."""
+    """Return the gradients' norm over all shards and stages, with each parameter counted once.
+
+    Megatron's counterpart is `get_grad_norm_fp32`.
+    """
     names = own_names(model, groups)
-    own = [grad for name, grad in _gradients(model).items() if name in names]
+    grads = [grad for name, grad in _gradients(model).items() if name in names]
     device = next(model.parameters()).device
-    square = torch.nn.utils.get_total_norm(own).to(device, torch.float32).square()
+    square = torch.nn.utils.get_total_norm(grads).to(device, torch.float32).square()
     return raw_all_reduce(raw_all_reduce(square, groups.tensor), groups.pipeline).sqrt()

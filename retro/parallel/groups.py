@@ -1,4 +1,4 @@
-"""Process groups. One process is the case where every group has one member."""
+"""Process groups. A single process is the case where every group has one member."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,42 +12,57 @@ from retro.parallel.megatron import parallel_state
 
 @dataclass(frozen=True)
 class Group:
+    """A process group, with its size and this process's rank in it.
+
+    `handle` is None if there is no one to talk to: in a group of one, or in one that is only
+    planned.
+    """
+
     handle: dist.ProcessGroup | None = None
     size: int = 1
     rank: int = 0
-    name: str = ""  # by which an operator in a compiled graph finds the group
+    name: str = ""  # lets a custom operator, which cannot take a handle, find the group
 
     @classmethod
     def of(cls, handle: dist.ProcessGroup) -> "Group":
+        """Wrap a process group."""
         if handle.size() == 1:
             return cls()
         return cls(handle, handle.size(), handle.rank(), handle.group_name)
 
     @classmethod
     def world(cls) -> "Group":
-        return cls.of(dist.group.WORLD) if dist.group.WORLD else cls()
+        """Return the group of all ranks, or a group of one if there is no process group."""
+        if not dist.group.WORLD:
+            return cls()
+        return cls.of(dist.group.WORLD)
 
     @classmethod
     def named(cls, name: str) -> "Group":
+        """Return the group that has this `name`. The empty name means a group of one."""
+        if not name:
+            return cls()
         find = dist.distributed_c10d._resolve_process_group  # type: ignore[attr-defined]
-        return cls.of(find(dist.distributed_c10d.GroupName(name))) if name else cls()
+        return cls.of(find(dist.distributed_c10d.GroupName(name)))
 
 
 @dataclass(frozen=True)
 class Groups:
+    """This rank's group for each kind of parallelism, as in Megatron's `parallel_state`."""
+
     tensor: Group = Group()
     data: Group = Group()
     context: Group = Group()
     pipeline: Group = Group()
-    replicas: Group = Group()  # the ranks with this one's weights: data times context
-    sequence: Group = Group()  # the tensor group, if it also splits the residual stream
-    is_first_copy: bool = True  # of the model, and so the one that saves it
+    replicas: Group = Group()  # the ranks that hold the same weights: data times context
+    sequence: Group = Group()  # the tensor group under sequence parallelism, or else one rank
+    is_first_copy: bool = True  # whether this rank is in the replica that saves the model
 
     @classmethod
     def current(cls) -> "Groups":
-        """megatron-core's groups if it has been set up, or else those of a lone process.
+        """Return megatron-core's groups if it has been set up, or else those of a single process.
 
-        Only the tensor group splits the model, as the other kinds serve training alone.
+        Only the tensor group splits the model here, as the other kinds serve only training.
         """
         if not (dist.is_initialized() and parallel_state.is_initialized()):
             return cls()
@@ -57,6 +72,7 @@ class Groups:
 
     @property
     def layout(self) -> ParallelConfig:
+        """The sizes of these groups, as a config."""
         return ParallelConfig(
             tensor=self.tensor.size,
             pipeline=self.pipeline.size,
@@ -78,8 +94,11 @@ def _megatron_groups() -> Groups:
 
 
 def initialize_groups(layout: ParallelConfig) -> Groups:
-    """Divide the ranks of the default process group, which must exist. Safe to repeat."""
-    layout.data_ranks(dist.get_world_size())
+    """Divide the ranks of the default process group, which must exist, as `layout` says.
+
+    This calls Megatron's `initialize_model_parallel`, and is safe to repeat.
+    """
+    layout.data_ranks(dist.get_world_size())  # raises if the layout does not fit
     sizes = dataclasses.replace(layout, sequence=False)
     if parallel_state.is_initialized() and _megatron_groups().layout != sizes:
         parallel_state.destroy_model_parallel()
@@ -91,7 +110,9 @@ def initialize_groups(layout: ParallelConfig) -> Groups:
             create_gloo_process_groups=False,
         )
     groups = _megatron_groups()
-    return dataclasses.replace(groups, sequence=groups.tensor) if layout.sequence else groups
+    if layout.sequence:
+        return dataclasses.replace(groups, sequence=groups.tensor)
+    return groups
 
 
 def tensor_subgroups(size: int, device: torch.device) -> Groups:

@@ -1,4 +1,4 @@
-"""The output head, sharded by token."""
+"""The vocab-parallel output head."""
 
 from functools import partial
 
@@ -13,9 +13,10 @@ from retro.parallel.sharding import Sharding
 
 
 class Head(nn.Module):
-    """Scores `hidden` [..., hidden] against this rank's rows of a `table`.
+    """Projects hidden states onto this rank's shard of the vocabulary.
 
-    That is the embedding's weight, or the head's own if it starts from a whole `weight`.
+    The methods take the weight as `table`, which is the embedding's weight if the two are tied. An
+    untied head is built from a full starting `weight`, and keeps its own shard of that.
     """
 
     def __init__(self, vocabulary: Sharding, bias: bool, weight: Tensor | None = None) -> None:
@@ -26,20 +27,20 @@ class Head(nn.Module):
         self.shardings = {name: vocabulary for name, _ in self.named_parameters()}
 
     def forward(self, hidden: Tensor, table: Tensor) -> Tensor:
-        """This rank's logits [..., its share of the vocabulary]."""
+        """Return this rank's logits [..., its shard of the vocabulary]."""
         backend = backend_for(hidden, self.training)
         logits = backend.linear(copy_to_tp_region(hidden, self.group), table, self.bias)
         return self._without_padding(logits, torch.finfo(logits.dtype).min)
 
     def _without_padding(self, x: Tensor, fill: float) -> Tensor:
-        """Fill the entries of `x` [..., this rank's share] that only even out the shards."""
+        """Fill the entries of `x` [..., local vocabulary] that only pad the shard."""
         if self.vocabulary.real_size == x.shape[-1]:
             return x
-        numbers = torch.arange(x.shape[-1], device=x.device)
-        return x.masked_fill(numbers >= self.vocabulary.real_size, fill)
+        columns = torch.arange(x.shape[-1], device=x.device)
+        return x.masked_fill(columns >= self.vocabulary.real_size, fill)
 
     def logits(self, hidden: Tensor, table: Tensor) -> Tensor:
-        """[..., vocabulary], whole on every rank."""
+        """Return the logits [..., vocabulary], gathered on every rank."""
         return all_gather(self(hidden, table), self.group)[..., : self.vocabulary.size]
 
     def loss_rows(self, hidden: Tensor) -> int:
@@ -47,7 +48,10 @@ class Head(nn.Module):
         return backend_for(hidden).loss_rows(self.vocabulary.local_size)
 
     def log_probabilities(self, hidden: Tensor, table: Tensor, ids: Tensor) -> Tensor:
-        """Return log p of `ids` [..., k], in fp32 at least. Logits never leave their rank."""
+        """Return log p of `ids` [..., k], in fp32 at least.
+
+        As in Megatron's `vocab_parallel_cross_entropy`, the logits are never gathered.
+        """
         rows = hidden.flatten(0, -2), ids.flatten(0, -2)
         score = partial(self._log_probabilities, table)
         return map_chunks(score, rows, self.loss_rows(hidden)).view(ids.shape)

@@ -1,8 +1,8 @@
-"""Sharded layers: megatron-core's linears and embedding, a norm, and attention dropout.
+"""Tensor-parallel layers: megatron-core's linears and embedding, a norm, and attention dropout.
 
-Each is built from its whole starting weight, so a seed gives the same model at any tensor size.
-Under sequence parallelism, a tensor that would be on every rank holds only that rank's positions.
-Positions are the last dimension but one, in the decoder and in the encoder.
+Each is built from its full starting weight, so a seed gives the same model at any tensor-parallel
+size. Under sequence parallelism, activations that would be replicated hold only this rank's part of
+the sequence. That is the last dimension but one, in both the decoder and the encoder.
 """
 
 from collections.abc import Callable
@@ -30,11 +30,15 @@ from retro.parallel.megatron import (
 )
 from retro.parallel.sharding import Sharding
 
-POSITIONS = -2
+POSITIONS = -2  # the sequence dimension
 
 
 class _SequenceParallelLinear(torch.autograd.Function):
-    """Keeps only this rank's positions for the backward pass, and gathers the rest again."""
+    """All-gathers the sequence, and applies a linear layer.
+
+    It saves only this rank's part of the input, and gathers again in the backward pass, as
+    Megatron's `LinearWithGradAccumulationAndAsyncCommunication` does.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
@@ -49,10 +53,16 @@ class _SequenceParallelLinear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             weight_grad = rows.T @ raw_all_gather(x, ctx.group, POSITIONS).flatten(0, -2)
         x_grad = raw_reduce_scatter(grad @ weight, ctx.group, POSITIONS)
-        return x_grad, weight_grad, rows.sum(0) if ctx.has_bias else None, None
+        bias_grad = rows.sum(0) if ctx.has_bias else None
+        return x_grad, weight_grad, bias_grad, None
 
 
 class _ReduceScatterToSequenceRegion(torch.autograd.Function):
+    """Sums partial results [..., n, d], and keeps this rank's [..., n / ranks, d].
+
+    Megatron's counterpart is `reduce_scatter_to_sequence_parallel_region`.
+    """
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -63,21 +73,8 @@ class _ReduceScatterToSequenceRegion(torch.autograd.Function):
         return raw_all_gather(grad, ctx.group, POSITIONS), None
 
 
-def _sequence_parallel_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, group: Group
-) -> Tensor:
-    """This rank's positions [..., n / ranks, in] -> all of them, [..., n, out]."""
-    x, weight = (y.to(matmul_dtype(y)) for y in (x, weight))  # first, so fewer bytes travel
-    return _SequenceParallelLinear.apply(x, weight, bias, group)
-
-
-def sum_positions(x: Tensor, group: Group) -> Tensor:
-    """Add the shards' partial results [..., n, d], and keep this rank's [..., n / ranks, d]."""
-    return _ReduceScatterToSequenceRegion.apply(x, group)
-
-
 class _FakeProcessGroup:
-    """Stands for a lone or a planned group, where None would mean megatron-core's global one."""
+    """Stands in for a `Group` without a handle. To megatron-core, None means its global group."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -99,6 +96,8 @@ def _megatron_arguments(group: Group) -> dict[str, Any]:
 
 
 class _ShardedLayer(nn.Module):
+    """What our subclasses of megatron-core's layers share. Each has its own `forward`."""
+
     weight: nn.Parameter
     bias: nn.Parameter | None
 
@@ -120,11 +119,13 @@ class _ShardedLayer(nn.Module):
         return backend_for(x, self.training).linear(x, self.weight, bias)
 
     def _reduce(self, partial: Tensor) -> Tensor:
-        return (sum_positions if self.is_sequence_parallel else all_reduce)(partial, self.group)
+        if self.is_sequence_parallel:
+            return _ReduceScatterToSequenceRegion.apply(partial, self.group)
+        return all_reduce(partial, self.group)
 
 
 class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
-    """[..., in] -> this rank's share of [..., out], cut in multiples of `unit`."""
+    """A column-parallel linear: [..., in] -> this rank's shard of [..., out], in whole `unit`s."""
 
     def __init__(self, weight: Tensor, bias: bool, groups: Groups, unit: int = 1) -> None:
         sharding = Sharding(groups.tensor, weight.shape[0], unit)
@@ -135,12 +136,14 @@ class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.is_sequence_parallel:
-            return _sequence_parallel_linear(x, self.weight, self.bias, self.group)
+            # Cast first, so that fewer bytes travel.
+            x, weight = (y.to(matmul_dtype(y)) for y in (x, self.weight))
+            return _SequenceParallelLinear.apply(x, weight, self.bias, self.group)
         return self._linear(copy_to_tp_region(x, self.group), self.bias)
 
 
 class RowLinear(_ShardedLayer, RowParallelLinear):
-    """This rank's share of [..., in], cut in multiples of `unit`, -> [..., out] on every rank."""
+    """A row-parallel linear: this rank's shard of [..., in], in whole `unit`s -> [..., out]."""
 
     def __init__(self, weight: Tensor, bias: bool, groups: Groups, unit: int = 1) -> None:
         sharding = Sharding(groups.tensor, weight.shape[1], unit, dim=1)
@@ -158,14 +161,17 @@ class RowLinear(_ShardedLayer, RowParallelLinear):
         if self.group.size == 1:
             return self._linear(x, self.bias)
         output = self.without_bias(x)
-        return output if self.bias is None else output + self.bias.to(output.dtype)
+        if self.bias is None:
+            return output
+        return output + self.bias.to(output.dtype)
 
     def without_bias(self, x: Tensor) -> Tensor:
+        """Return the output without its bias, like Megatron's `skip_bias_add`."""
         return self._reduce(self._linear(x, None))
 
 
 class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
-    """The table of token vectors, sharded by token."""
+    """A vocab-parallel embedding: each rank holds the vectors of some of the tokens."""
 
     def __init__(self, weight: Tensor, groups: Groups) -> None:
         sharding = Sharding(groups.tensor, weight.shape[0])
@@ -177,7 +183,7 @@ class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
         self._load_shard(weight, sharding, groups)
 
     def forward(self, ids: Tensor) -> Tensor:
-        """[...] -> [..., hidden]"""
+        """Return the vectors [..., hidden] of `ids` [...]."""
         if self.group.size == 1:
             return F.embedding(ids, self.weight)
         is_held, rows = self.vocabulary.locate(ids)
@@ -185,9 +191,10 @@ class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
 
 
 class ShardedNorm(nn.Module):
-    """LayerNorm, or RMSNorm if not `centred`, within each of `num_groups` equal runs of `channels`.
+    """LayerNorm, or RMSNorm if not `centred`, over sharded `channels`.
 
-    Ranks share their sums, so the result does not depend on how the channels are dealt.
+    The channels form `num_groups` equal groups, each normalised by itself. The ranks all-reduce
+    their sums, so the result does not depend on the sharding.
     """
 
     def __init__(self, channels: Sharding, num_groups: int, epsilon: float, centred: bool) -> None:
@@ -205,10 +212,10 @@ class ShardedNorm(nn.Module):
             self.bias.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
-        """[..., this rank's channels] -> the same."""
+        """Normalise `x` [..., this rank's channels]."""
         with torch.autocast(x.device.type, enabled=False):
             wide = x.to(wide_dtype(x))
-            # [channels, parts], true where a channel lies. One that pads a shard lies in none.
+            # `members` [channels, groups] is one-hot, with zeros for a channel that only pads.
             numbers = self.channels.start + torch.arange(x.shape[-1], device=x.device)
             group_ids = numbers[:, None] // (self.channels.size // self.num_groups)
             members = (group_ids == torch.arange(self.num_groups, device=x.device)).to(wide.dtype)
@@ -216,17 +223,23 @@ class ShardedNorm(nn.Module):
                 wide = wide - self._means(wide, members)
             wide = wide * (self._means(wide.square(), members) + self.epsilon).rsqrt()
         scaled = wide * self.weight
-        return (scaled if self.bias is None else scaled + self.bias).to(x.dtype)
+        if self.bias is not None:
+            scaled = scaled + self.bias
+        return scaled.to(x.dtype)
 
     def _means(self, x: Tensor, members: Tensor) -> Tensor:
-        """For each channel, the mean of `x` over its part."""
+        """Return, for each channel, the mean of `x` over the channel's group."""
         group = self.channels.group
         sums = copy_to_tp_region(all_reduce(x @ members, group), group)
         return (sums * (self.num_groups / self.channels.size)) @ members.T
 
 
 class AttentionDropout(nn.Module):
-    """Calls an attention function with a layer's `params`, whose dropout is only for training."""
+    """Calls an attention function with a layer's `params`, and applies dropout only in training.
+
+    Each tensor-parallel rank draws different dropout for its heads, as under Megatron's
+    `get_cuda_rng_tracker().fork()`.
+    """
 
     def __init__(self, params: AttentionParams, group: Group) -> None:
         super().__init__()
@@ -237,7 +250,7 @@ class AttentionDropout(nn.Module):
         params = self.params if self.training else self.evaluation_params
         if not params.dropout or self.group.size == 1:
             return attend(query, *others, params)
-        # Ranks share one random stream, which must stay in step, so each branches off it here.
+        # The ranks' shared random stream must stay in step, so each rank forks its own from it.
         seed = int(torch.randint(2**62, ())) + self.group.rank
         with torch.random.fork_rng(devices=[query.device] if query.is_cuda else []):
             torch.manual_seed(seed)

@@ -43,9 +43,9 @@ def test_rotary_takes_positions_first(width):
 def test_mistakes_are_named():
     with pytest.raises(RetroError, match="not both"):
         FusedScaleMaskSoftmax(True, True, SoftmaxFusionTypes.none, None, True, None)
-    with pytest.raises(RetroError, match="needs softmax_in_fp32"):
+    with pytest.raises(RetroError, match="needs `softmax_in_fp32`"):
         FusedScaleMaskSoftmax(True, False, SoftmaxFusionTypes.none, None, False, 2.0)
-    with pytest.raises(RetroError, match="freqs has shape"):
+    with pytest.raises(RetroError, match="`freqs` has shape"):
         neox.fused_apply_rotary_pos_emb(torch.zeros(5, 1, 1, 4), torch.zeros(4, 1, 1, 4))
 
 

@@ -1,10 +1,11 @@
-"""The back end that every device can run: plain PyTorch.
+"""`Backend`: the operations that layers call, implemented in plain PyTorch for any device.
 
-A faster one overrides the methods that it has kernels for. Where a kernel does not take a dtype, a
-shape or an option, the override declines by calling `super()`.
+A faster back end overrides the methods that it has kernels for. If a kernel does not support a
+dtype, a shape or an option, the override falls back by calling `super()`.
 
 Attention takes queries [b, q, heads, size], and keys and values [b, k, kv heads, size]. It returns
-the queries' shape, with zeros for a query that sees no key.
+the queries' shape, with zeros for a query that sees no key. A mask is true where attention is
+allowed.
 """
 
 import itertools
@@ -31,27 +32,30 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "squared_relu": lambda x: F.relu(x).square(),
 }
-LOWEST_LOGIT = -3e4  # for a column that only pads; fp16 holds it, and it has no probability
-# Not cuDNN's, which plans anew for each shape, and so for each document and each decoding step.
+LOWEST_LOGIT = -3e4  # for padding columns: it fits in fp16, and its probability is zero
+# cuDNN is left out: it makes a new plan for each shape, so for every document and decoding step.
 _CUDA_SDPA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Backend:
-    max_loss_logits = 2**24  # in the loss
+    """The reference back end, and the base class of all others."""
+
+    max_loss_logits = 2**24  # how many logits the loss may hold at once
 
     def loss_rows(self, vocab_size: int) -> int:
         """Return how many tokens the loss takes at once. Fewer than 512 make a slow matmul."""
         return max(512, self.max_loss_logits // vocab_size)
 
     def kernel_name(self, operation: str, dtype: torch.dtype) -> str:
-        """Return what `retro doctor` calls the kernel of one of the operations that it checks."""
+        """Return the name that `retro doctor` shows for the kernel of a checked `operation`."""
         return "PyTorch"
 
     def compiles_well(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-        """Return whether `torch.compile` is known to work on `device`, and to pay."""
+        """Return whether `torch.compile` is known to work on `device`, and to speed it up."""
         return False
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Compute `F.linear`: `x` [..., in] and `weight` [out, in] give [..., out]."""
         return F.linear(x, weight, bias)
 
     def norm(
@@ -65,7 +69,8 @@ class Backend:
     ) -> Tensor:
         """Apply LayerNorm if `centred`, or else RMSNorm, over the last dimension.
 
-        A result that only `feeds_matmuls` may come in their precision at once.
+        `feeds_matmuls` says that only matmuls read the result, so it may be returned in autocast's
+        dtype.
         """
         if not centred:
             return F.rms_norm(x, list(weight.shape), weight, epsilon)
@@ -78,18 +83,19 @@ class Backend:
 
     def activate(self, kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:
         """Apply one of `ACTIVATIONS` to `x`, and multiply by any `up` of the same shape."""
-        return ACTIVATIONS[kind](x) if up is None else ACTIVATIONS[kind](x) * up
+        activated = ACTIVATIONS[kind](x)
+        if up is None:
+            return activated
+        return activated * up
 
     def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
-        """Turn the leading channels of `x` [..., n, heads, size], and pass the rest through."""
+        """Apply RoPE to the leading channels of `x` [..., n, heads, size], and keep the rest."""
         width = rotation.cos.shape[-1]
         if not width:
             return x
-        rotated = x if width == x.shape[-1] else x[..., :width]
-        cos, sin = (table.to(x.dtype) for table in rotation)
-        # Not addcmul, which rounds otherwise than transformers does. Pythia magnifies that to 0.1.
-        rotated = rotated * cos + rotated.roll(width // 2, -1) * sin
-        return rotated if width == x.shape[-1] else torch.cat([rotated, x[..., width:]], -1)
+        if width != x.shape[-1]:
+            return torch.cat([_rotate_all(x[..., :width], rotation), x[..., width:]], -1)
+        return _rotate_all(x, rotation)
 
     def softmax(
         self, scores: Tensor, scale: float = 1.0, mask: Tensor | None = None, causal: bool = False
@@ -97,7 +103,8 @@ class Backend:
         """Scale and mask `scores` [b, heads, q, k], and take their softmax, summing in fp32.
 
         `mask` broadcasts to that shape. If `causal`, the queries are the last of the keys, and none
-        sees a later one. A row that sees no key has zeros.
+        sees a later one. A row that sees no key has zeros. Only `retro.compat.neox` calls this. It
+        is part of the back end so that its kernels are checked like the others.
         """
         wide = scores.to(wide_dtype(scores)) * scale
         if mask is not None:
@@ -110,9 +117,9 @@ class Backend:
         return (wide.masked_fill(is_empty, 0).softmax(-1) * ~is_empty).to(scores.dtype)
 
     def loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-        """Project `hidden` [n, d] on `table` [v, d], for `select_logits` alone.
+        """Return the logits of `hidden` [n, d] against `table` [v, d], for `select_logits`.
 
-        So the result may have a wider dtype than `linear`'s, or further columns too low to count.
+        Unlike `linear`, this may return a wider dtype, or pad the columns with `LOWEST_LOGIT`.
         """
         return self.linear(hidden, table, bias)
 
@@ -137,13 +144,13 @@ class Backend:
         if query.is_meta or not is_eager(query) or params.limits(query.shape[1]):
             mask = document_mask(documents, params.window)
             return self.masked_attention(query, key, value, mask, None, params)
-        # Segments need no mask. Those of one length that follow each other are a batch.
+        # A segment needs only the causal mask. Consecutive ones of equal length form a batch.
         runs = itertools.groupby(metadata.segment_lengths().tolist())
         shapes = [(len(list(run)), length) for length, run in runs]
         sizes = [count * length for count, length in shapes]
-        parts = (metadata.pack(x).split(sizes) for x in (query, key, value))
+        batches = (metadata.pack(x).split(sizes) for x in (query, key, value))
         attended = []
-        for shape, *heads in zip(shapes, *parts, strict=True):
+        for shape, *heads in zip(shapes, *batches, strict=True):
             query, key, value = (x.unflatten(0, shape) for x in heads)
             attended.append(_sdpa(query, key, value, None, params).flatten(0, 1))
         return metadata.unpack(torch.cat(attended)) * (documents != PADDING)[..., None, None]
@@ -157,8 +164,9 @@ class Backend:
         match_bias: MatchBias | None,
         params: AttentionParams,
     ) -> Tensor:
-        """Attend to the keys where `mask` [b, k] or [b, q, k] is true, in any order."""
-        mask = mask[:, None] if mask.ndim == 2 else mask
+        """Attend to the keys where `mask` [b, k] or [b, q, k] is true, with no causal order."""
+        if mask.ndim == 2:
+            mask = mask[:, None]
         # A query without keys attends to its padding instead, which keeps every gradient finite.
         has_keys = mask.any(-1, keepdim=True)
         bias = query.new_zeros(()) if match_bias is None else match_bias.expanded().to(query.dtype)
@@ -173,12 +181,13 @@ class Backend:
         value: Tensor,
         params: AttentionParams,
     ) -> Tensor:
-        """Average `value` [w, k, kv heads, size] into [w, s, heads, size], with no keys.
+        """Average `value` [w, k, kv heads, size] into [w, s, heads, size], by match lengths.
 
-        `match` [w, s, k] holds the match lengths, and 0 at tokens that are not to be read. A token
-        scores its length's entry of `by_length` [w, s, heads, MAX_MATCH], plus its neighbour's of
-        `by_neighbor` [w, r, heads]. One more candidate has the score 0 and no value, so a query
-        that trusts no match reads little.
+        Each of w windows has s queries, and k tokens from r neighbours. `match` [w, s, k] holds the
+        match lengths, with 0 at tokens that are not read. A token's score is the entry of
+        `by_length` [w, s, heads, MAX_MATCH] for its length, plus the entry of `by_neighbor` [w, r,
+        heads] for its neighbour. The softmax has one more entry, with the score 0 and no value, so
+        a query can read nothing.
         """
         lengths = repeat(match.long(), "w s k -> w s h k", h=by_length.shape[2])
         scores = F.pad(by_length, (1, 0), value=-torch.inf).gather(-1, lengths)
@@ -210,7 +219,10 @@ class Backend:
         metadata: PagedMetadata,
         params: AttentionParams,
     ) -> Tensor:
-        """Attend causally from `query` [t, heads, size] to caches [blocks, block size, ...]."""
+        """Attend causally from `query` [t, heads, size] to a paged KV cache.
+
+        `keys` and `values` are [blocks, block size, kv heads, size]. This form gathers a copy.
+        """
         groups, order = metadata.grouped
         attended = []
         for tokens, slots, mask in groups:
@@ -224,10 +236,10 @@ class Backend:
     def block_attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
-        """Attend to one block of a ring's keys, without autograd.
+        """Attend to one block of ring attention's keys, without autograd.
 
-        Also returns the log-sum-exp [b, q, heads] that lets blocks be merged. It is in fp32 at
-        least, and -inf for a query that sees no key.
+        Returns the output, and the log-sum-exp [b, q, heads] with which blocks are merged. That is
+        in fp32 at least, and is -inf for a query that sees no key.
         """
         query, key, value = heads_first(query, key, value, dtype=wide_dtype(query))
         key, value = repeat_kv(query, key, value)
@@ -240,9 +252,10 @@ class Backend:
     def block_attention_backward(
         self, grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
     ) -> list[Tensor]:
-        """Return one block's part of dQ, dK and dV.
+        """Return one block's contribution to dQ, dK and dV.
 
-        `saved` are its query, key and value, and the output and finite log-sum-exp of all blocks.
+        `saved` holds the block's query, key and value, then the output and the log-sum-exp over all
+        blocks. The log-sum-exp must be finite.
         """
         wide = heads_first(grad, *saved, dtype=wide_dtype(grad))
         grad, query, grouped_key, value, attended, lse = wide
@@ -256,25 +269,36 @@ class Backend:
 
 
 def look_up(table: Tensor, ids: Tensor) -> Tensor:
-    """Return the rows `ids` of `table` [v, ...], in fp32 at least: a gradient is a long sum."""
+    """Return the rows `ids` of `table` [v, ...].
+
+    They are in fp32 at least, because a row's gradient sums over many tokens.
+    """
     wide = table.flatten(1).to(wide_dtype(table))
     return F.embedding(ids, wide).unflatten(-1, table.shape[1:])
 
 
 def heads_first(*tensors: Tensor, dtype: torch.dtype | None = None) -> list[Tensor]:
-    """Turn [b, n, heads, ...] into [b, heads, n, ...], with a head's channels adjacent."""
+    """Transpose [b, n, heads, ...] to [b, heads, n, ...], with contiguous channels."""
     return [x.to(dtype or x.dtype).contiguous().transpose(1, 2) for x in tensors]
 
 
 def repeat_kv(query: Tensor, *grouped: Tensor) -> list[Tensor]:
     """Repeat keys or values [b, kv heads, ...] for the heads of `query` [b, heads, ...]."""
     repeats = query.shape[1] // grouped[0].shape[1]
-    return [x.repeat_interleave(repeats, 1) if repeats > 1 else x for x in grouped]
+    if repeats <= 1:
+        return list(grouped)
+    return [x.repeat_interleave(repeats, 1) for x in grouped]
 
 
 def sum_kv_grads(key: Tensor, *grads: Tensor) -> list[Tensor]:
-    """Sum the gradients of what `repeat_kv` returned."""
+    """Undo `repeat_kv` for gradients: sum over the query heads that share each head of `key`."""
     return [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in grads]
+
+
+def _rotate_all(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = (table.to(x.dtype) for table in rotation)
+    # addcmul would round differently from transformers, and Pythia magnifies that error to 0.1.
+    return x * cos + x.roll(cos.shape[-1] // 2, -1) * sin
 
 
 def _sdpa(
@@ -282,7 +306,7 @@ def _sdpa(
 ) -> Tensor:
     """Call PyTorch's attention with a `bias` [b, heads or 1, q or 1, k], or else causally."""
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    key, value = repeat_kv(query, key, value)  # not every CUDA kernel groups heads
+    key, value = repeat_kv(query, key, value)  # not every CUDA kernel supports grouped heads
     with sdpa_kernel(_CUDA_SDPA) if query.is_cuda else nullcontext():
         attended = F.scaled_dot_product_attention(
             query, key, value, bias, params.dropout, is_causal=bias is None, scale=params.scale
@@ -292,7 +316,8 @@ def _sdpa(
 
 def _block_scores(query: Tensor, key: Tensor, mask: BlockMask, params: AttentionParams) -> Tensor:
     scores = query @ key.mT * params.scale
-    if (bias := mask.bias(scores.dtype)) is not None:
+    bias = mask.bias(scores.dtype)
+    if bias is not None:
         scores += bias
     if mask.is_causal:
         scores += scores.new_full(scores.shape[2:], -torch.inf).triu(1)
@@ -300,7 +325,7 @@ def _block_scores(query: Tensor, key: Tensor, mask: BlockMask, params: Attention
 
 
 def _dropout_mask(weights: Tensor, mask: BlockMask, params: AttentionParams) -> Tensor | float:
-    """Return what dropout multiplies a block's `weights` by."""
+    """Return the factors by which dropout multiplies a block's `weights`."""
     if not params.dropout:
         return 1.0
     generator = torch.Generator(weights.device).manual_seed(mask.seed)

@@ -1,4 +1,4 @@
-"""The operations that both the C++ and the Triton kernels have, with their gradients."""
+"""`FusedBackend`: the autograd and dispatch of the kernels that C++ and Triton both provide."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ from retro.ops.tensors import KERNEL_DTYPES, is_eager, needs_gradient, sum_dupli
 
 
 class Kernels(Protocol):
-    """A module of kernels. They know nothing of autograd, sum in fp32, and take any strides."""
+    """A module of raw kernels. They know nothing of autograd, sum in fp32, and take any strides."""
 
     def softmax(self, scores: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
         """Compute `Backend.softmax`, where `mask` has the shape of `scores` [b, heads, q, k]."""
@@ -24,10 +24,10 @@ class Kernels(Protocol):
         """Return the gradient of the scores, from `softmax`'s result and its gradient."""
 
     def rotate(self, x: Tensor, cos: Tensor, signed_sin: Tensor, backward: bool) -> Tensor:
-        """Turn `x` [b, n, heads, size] by fp32 tables [b or 1, n or 1, width], width <= size.
+        """Apply RoPE to `x` [b, n, heads, size], with fp32 tables [b or 1, n or 1, width].
 
-        Channel j < width becomes x[j] cos[j] + x[i] signed_sin[j], where i is (j + width / 2) %
-        width. The `backward` pass has signed_sin[i] in that place.
+        Channel j < width becomes x[j] * cos[j] + x[i] * signed_sin[j], where its partner i is (j +
+        width / 2) % width. The `backward` pass uses signed_sin[i] instead.
         """
 
     def paged_attention(
@@ -43,9 +43,9 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Attend from `query` [t, heads, size] to caches [blocks, block size, kv heads, size].
 
-        Token i is at `positions[i]` of sequence `rows[i]`, and sees the keys up to there that have
-        its id in `documents` [b, n]. With the id -1 it has zeros. No other slot is used. The four
-        index tensors are contiguous int64, and the caches' last dimension is contiguous.
+        Token i is at `positions[i]` of sequence `rows[i]`. It sees the keys up to there that share
+        its id in `documents` [b, n], and no other slot is read. Padding gets zeros. The four index
+        tensors must be contiguous int64, and the caches' last dimension contiguous.
         """
 
     def logsumexp(self, logits: Tensor) -> Tensor:
@@ -56,11 +56,15 @@ class Kernels(Protocol):
 
 
 class FusedBackend(Backend, ABC):
-    """Under `torch.compile` it declines these operations, which the compiler fuses by itself."""
+    """A back end that runs softmax, RoPE, cross-entropy and paged attention on its `kernels`.
+
+    Under `torch.compile` it falls back to PyTorch for these, and the compiler fuses them itself.
+    """
 
     @property
     @abstractmethod
-    def kernels(self) -> Kernels: ...
+    def kernels(self) -> Kernels:
+        """The module that holds this device's kernels."""
 
     def accepts(self, operation: str, x: Tensor) -> bool:
         """Return whether the kernel of `operation` may be called on `x` now."""
@@ -71,17 +75,22 @@ class FusedBackend(Backend, ABC):
     ) -> Tensor:
         if scores.ndim != 4 or not self.accepts("softmax", scores):
             return super().softmax(scores, scale, mask, causal)
-        mask = None if mask is None else mask.expand(scores.shape)
+        if mask is not None:
+            mask = mask.expand(scores.shape)
         return _Softmax.apply(scores, scale, mask, causal, self.kernels)
 
     def rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
         if not (_fits_rotary_kernel(x, rotation) and self.accepts("rotary", x)):
             return super().rotate(x, rotation)
+        # The kernel takes `x` as [b, n, heads, size], and tables [b or 1, n or 1, width].
         rows = x if x.ndim == 4 else x.reshape(x.shape[:-3].numel(), *x.shape[-3:])
-        cos, sin = (y.squeeze(2) if y.ndim == 4 else y.transpose(0, 1) for y in rotation)
+        if rotation.cos.ndim == 4:
+            cos, sin = (table.squeeze(2) for table in rotation)
+        else:
+            cos, sin = (table.transpose(0, 1) for table in rotation)
         if needs_gradient(x):
             rotated = _Rotate.apply(rows, cos, sin, False, self.kernels)
-        else:  # where autograd's bookkeeping would take longer than a small call
+        else:  # autograd's bookkeeping would take longer than a small kernel
             rotated = self.kernels.rotate(rows, cos, sin, False)
         return rotated if x.ndim == 4 else rotated.view(x.shape)
 
@@ -100,9 +109,9 @@ class FusedBackend(Backend, ABC):
     ) -> Tensor:
         indexes = metadata.indexes
         if (
-            not (
-                params.dropout or params.limits(indexes.documents.shape[1]) or needs_gradient(query)
-            )
+            not params.dropout
+            and not params.limits(indexes.documents.shape[1])
+            and not needs_gradient(query)
             and heads_match(query, keys, values)
             and keys.stride(-1) == values.stride(-1) == 1
             and self.accepts("paged attention", query)
@@ -112,7 +121,7 @@ class FusedBackend(Backend, ABC):
 
 
 def heads_match(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Check what every attention kernel takes on trust, of tensors [..., heads, size]."""
+    """Return whether tensors [..., heads, size] fit each other. The kernels do not check."""
     (heads, size), (kv_heads, key_size) = query.shape[-2:], key.shape[-2:]
     return (
         query.dtype == key.dtype == value.dtype
@@ -124,31 +133,35 @@ def heads_match(query: Tensor, key: Tensor, value: Tensor) -> bool:
 
 
 def fits_attention_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:
-    """Check that there are queries and keys, one entry of `mask` for each key, and no broadcast."""
+    """Return whether the inputs are not empty, need no broadcasting, and `mask` is [b, k]."""
     return (
         heads_match(query, key, value)
         and mask.shape == key.shape[:2]
         and len(key) == len(query)
-        and query.numel() > 0 < key.numel()
+        and query.numel() > 0
+        and key.numel() > 0
     )
 
 
 def mark_empty_rows(
     attended: Tensor, lse: Tensor, bias: Tensor | None, mask: BlockMask
 ) -> tuple[Tensor, Tensor]:
-    """Turn the results of PyTorch's kernels, heads first, into those of `block_attention`.
+    """Convert the heads-first results of a PyTorch kernel to those of `block_attention`.
 
-    They give a query that `bias` leaves no key a log-sum-exp of 0.
+    If `bias` masks all of a query's keys, PyTorch gives it a log-sum-exp of 0, where we need -inf.
     """
     if bias is not None:
-        is_seen = bias > -torch.inf
-        has_keys = (is_seen.tril() if mask.is_causal else is_seen).any(-1)
-        attended, lse = attended.where(has_keys[..., None], 0), lse.where(has_keys, -torch.inf)
+        visible = bias > -torch.inf
+        if mask.is_causal:
+            visible = visible.tril()
+        has_keys = visible.any(-1)
+        attended = attended.where(has_keys[..., None], 0)
+        lse = lse.where(has_keys, -torch.inf)
     return attended.transpose(1, 2), lse.transpose(1, 2)
 
 
 def _fits_rotary_kernel(x: Tensor, rotation: Rotation) -> bool:
-    """Check also that the rotation is neither empty, nor learned, nor larger than `x`."""
+    """Return whether one constant, non-empty table serves all heads, and broadcasts to `x`."""
     shape, table = x.shape, rotation.cos.shape
     return (
         3 <= len(table) <= len(shape)
@@ -197,11 +210,12 @@ class _Rotate(torch.autograd.Function):
 
 
 class _SelectLogits(torch.autograd.Function):
-    """Reads the logits once in each pass, and never widens them."""
+    """`Backend.select_logits`, with one read of the logits in each pass and no fp32 copy."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, ids: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        chosen, lse = logits.gather(-1, ids).float(), kernels.logsumexp(logits)[:, None]
+        chosen = logits.gather(-1, ids).float()
+        lse = kernels.logsumexp(logits)[:, None]
         ctx.kernels = kernels
         ctx.save_for_backward(logits, ids, chosen, lse)
         return chosen, lse
@@ -211,6 +225,6 @@ class _SelectLogits(torch.autograd.Function):
     def backward(ctx: Any, chosen_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, ids, chosen, lse = ctx.saved_tensors
         grad = ctx.kernels.logsumexp_backward(logits, lse[:, 0], lse_grad[:, 0])
-        # Summed before any rounding, as a confident token's two terms nearly cancel.
+        # For a confident prediction these two terms nearly cancel, so add them before rounding.
         at_ids = (chosen - lse).exp() * lse_grad + sum_duplicates(ids, chosen_grad)
         return grad.scatter_(-1, ids, at_ids.to(grad.dtype)), None, None

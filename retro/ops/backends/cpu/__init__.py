@@ -1,1 +1,1 @@
-"""The back end of a CPU: kernels in C++, which are compiled for the processor when first used."""
+"""The CPU back end. Its C++ kernels, in `source/`, are compiled when they are first used."""

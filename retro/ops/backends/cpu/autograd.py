@@ -1,4 +1,4 @@
-"""The gradients of the kernels that only a CPU has."""
+"""Autograd functions for the C++ kernels that have no Triton counterpart."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,24 +12,28 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from retro.ops.attention import empty_attention
 from retro.ops.backends.cpu import kernels
 
-_RECOMPUTES = WeakTensorKeyDictionary()  # not an attribute, which `torch.save` would keep
+_RECOMPUTES = WeakTensorKeyDictionary()  # an attribute would be pickled by `torch.save`
 
 
 class Recompute(NamedTuple):
+    """A way to rebuild a tensor in the backward pass, as `make(*inputs)`, instead of saving it."""
+
     make: Callable[..., Tensor]
     inputs: tuple[Tensor | None, ...]
 
 
 def recomputable(x: Tensor, make: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    """Note on `x` that it equals `make(*inputs)`."""
+    """Record that `x` equals `make(*inputs)`, so that `Bf16Linear` need not save it. Return `x`."""
     _RECOMPUTES[x] = x._version, Recompute(make, inputs)
     return x
 
 
-def recompute_of(x: Tensor) -> Recompute:
-    """Return how to make `x` again. Without a note, or once it is changed, it must be kept."""
+def _recompute_of(x: Tensor) -> Recompute:
+    """Return how to rebuild `x`. If none is recorded, or `x` has changed since, save `x` itself."""
     version, recompute = _RECOMPUTES.get(x, (None, None))
-    return recompute if recompute and version == x._version else Recompute(lambda kept: kept, (x,))
+    if recompute and version == x._version:
+        return recompute
+    return Recompute(lambda saved: saved, (x,))
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -43,13 +47,15 @@ def bf16_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dty
 
 
 class Bf16Linear(torch.autograd.Function):
-    """Keeps no cast copy of the weight, and none of an input that is quick to make again."""
+    """A bf16 linear layer that saves no cast copy of its weight, nor a `recomputable` input."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        ctx.remake, inputs = recompute_of(x) if ctx.needs_input_grad[1] else (None, ())
+        inputs: tuple[Tensor | None, ...] = ()
+        if ctx.needs_input_grad[1]:  # only the weight's gradient needs `x`
+            ctx.remake, inputs = _recompute_of(x)
         ctx.save_for_backward(weight, *inputs)
         ctx.dtype = x.dtype
         return bf16_linear(x, weight, bias, dtype)
@@ -57,11 +63,13 @@ class Bf16Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *inputs), rows = ctx.saved_tensors, _rows(grad)
+        weight, *inputs = ctx.saved_tensors
+        rows = _rows(grad)
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         x_grad = weight_grad = bias_grad = None
         if wants_weight:
-            bias_grad = weight.new_empty(len(weight)) if wants_bias else None
+            if wants_bias:  # the matmul fills it in passing
+                bias_grad = weight.new_empty(len(weight))
             x = _rows(ctx.remake(*inputs))
             weight_grad = kernels.matmul(rows.T, x, None, torch.bfloat16, weight.dtype, bias_grad)
         elif wants_bias:
@@ -73,7 +81,7 @@ class Bf16Linear(torch.autograd.Function):
 
 
 class Norm(torch.autograd.Function):
-    """Keeps the `normalized` rows, in the result's precision, which may be half of the input's."""
+    """LayerNorm or RMSNorm. It saves the `normalized` rows, in the result's dtype, and not `x`."""
 
     @staticmethod
     def forward(
@@ -93,11 +101,17 @@ class Norm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *grads, bias_grad = kernels.norm_backward(grad, *ctx.saved_tensors, *ctx.options)
-        return *grads, bias_grad if ctx.has_bias else None, None, None, None
+        x_grad, weight_grad, bias_grad = kernels.norm_backward(
+            grad, *ctx.saved_tensors, *ctx.options
+        )
+        if not ctx.has_bias:
+            return x_grad, weight_grad, None, None, None, None
+        return x_grad, weight_grad, bias_grad, None, None, None
 
 
 class Activate(torch.autograd.Function):
+    """An activation, gated if there is an `up`."""
+
     @staticmethod
     def forward(ctx: Any, kind: str, x: Tensor, up: Tensor | None) -> Tensor:
         ctx.kind = kind
@@ -131,7 +145,7 @@ def _attend_backward(
     )
 
 
-# A compiled graph can hold only operators. They take longer to call, so nothing else uses them.
+# A compiled graph needs custom operators. They are slower to call, so eager code bypasses them.
 _attend_in_graph = custom_op("retro::cpu_attention", _attend, mutates_args=())
 _attend_backward_in_graph = custom_op(
     "retro::cpu_attention_grads", _attend_backward, mutates_args=()
@@ -145,6 +159,8 @@ def _(grad: Tensor, saved: list[Tensor], bias: Tensor | None, scale: float) -> l
 
 
 class Attention(torch.autograd.Function):
+    """Causal or masked attention, as in `kernels.attention`."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -167,4 +183,5 @@ class Attention(torch.autograd.Function):
         bias, *saved = ctx.saved_tensors
         backward = _attend_backward_in_graph if torch.compiler.is_compiling() else _attend_backward
         grads = backward(grad, saved, bias, ctx.scale)
-        return *grads[:3], None, None if bias is None else grads[3], None
+        bias_grad = None if bias is None else grads[3]
+        return *grads[:3], None, bias_grad, None

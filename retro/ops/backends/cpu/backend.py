@@ -1,4 +1,4 @@
-"""Which operations a CPU gives to our kernels, and which to PyTorch's libraries."""
+"""`CpuBackend`: which calls go to our C++ kernels, and which to PyTorch's libraries."""
 
 from functools import partial
 
@@ -27,11 +27,13 @@ _HAS_FP16 = any(_CPU.get(x) for x in ("avx512_fp16", "amx_fp16", "fp16_arith"))
 # With AMX, which our kernel does not use, oneDNN is several times as fast. With no bf16
 # instructions at all, PyTorch is dozens of times slower than our kernel, which widens to fp32.
 OWN_BF16_IS_FASTEST = bool(_CPU.get("avx2") and not _CPU.get("amx_bf16"))
-FEW_ROWS = 64
-_ONEDNN_MIN_MULTIPLIES = 3_000_000  # which takes 50 microseconds longer to start
+FEW_ROWS = 64  # up to this many, a matmul is bound by memory, and `kernels.linear` is fastest
+_ONEDNN_MIN_MULTIPLIES = 3_000_000  # oneDNN takes 50 microseconds longer to start
 
 
 class CpuBackend(FusedBackend):
+    """The C++ kernels, which `build.library` must have loaded."""
+
     max_loss_logits = 2**22
 
     @property
@@ -49,7 +51,7 @@ class CpuBackend(FusedBackend):
             if dtype == torch.float32 and is_uncast and _suits_onednn(rows, weight):
                 return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         if dtype == torch.float16 and is_uncast and not _HAS_FP16 and rows > FEW_ROWS // 2:
-            # Such a CPU is many times faster in fp32, which sums the same.
+            # Without fp16 instructions, fp32 is many times faster, and the sums are the same.
             wide_bias = None if bias is None else bias.float()
             return F.linear(x.float(), weight.float(), wide_bias).half()
         return super().linear(x, weight, bias)
@@ -57,17 +59,18 @@ class CpuBackend(FusedBackend):
     def loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
         is_bf16 = matmul_dtype(hidden) == torch.bfloat16
         if is_bf16 and OWN_BF16_IS_FASTEST and self._accepts_linear(hidden, table, bias):
-            return _bf16_linear(hidden, table, bias, torch.float32)  # the sums, unrounded
+            return _bf16_linear(hidden, table, bias, torch.float32)  # not rounded to bf16
         return super().loss_logits(hidden, table, bias)
 
     def _accepts_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-        """Leave it to PyTorch to broadcast, or to refuse, whatever does not match."""
+        """Return whether our kernels take these shapes. PyTorch broadcasts or refuses others."""
         return (
             self.accepts("linear", x)
             and is_plain(weight)
             and is_plain(bias)
             and x.shape[-1:] == weight.shape[1:]
-            and x.numel() > 0 < weight.numel()
+            and x.numel() > 0
+            and weight.numel() > 0
             and matmul_dtype(weight) == matmul_dtype(x)
             and weight.is_contiguous()
             and (bias is None or (bias.shape == weight.shape[:1] and bias.dtype == weight.dtype))
@@ -84,7 +87,9 @@ class CpuBackend(FusedBackend):
     ) -> Tensor:
         if not (self.accepts("norm", x) and is_plain(weight) and x.shape[-1:] == weight.shape):
             return super().norm(x, weight, bias, centred, epsilon)
-        dtype = matmul_dtype(x) if feeds_matmuls and x.dtype == torch.float32 else x.dtype
+        dtype = x.dtype
+        if feeds_matmuls and dtype == torch.float32:
+            dtype = matmul_dtype(x)
         if not needs_gradient(x, weight, bias):
             return kernels.norm(x, weight, bias, centred, epsilon, dtype)
         normalized = empty_like(x, dtype)
@@ -94,7 +99,9 @@ class CpuBackend(FusedBackend):
     def activate(self, kind: str, x: Tensor, up: Tensor | None = None) -> Tensor:
         if not self.accepts("activation", x) or (up is not None and up.shape != x.shape):
             return super().activate(kind, x, up)
-        x, up = x.contiguous(), None if up is None else up.contiguous()
+        x = x.contiguous()
+        if up is not None:
+            up = up.contiguous()
         if not needs_gradient(x, up):
             return kernels.activate(kind, x, up)
         result = autograd.Activate.apply(kind, x, up)
@@ -148,7 +155,7 @@ class CpuBackend(FusedBackend):
     def block_attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
-        """Call PyTorch's kernel in fp32. In half precision it rounds its sums, and is slower."""
+        """Call PyTorch's kernel in fp32, as in half precision it rounds its sums and is slower."""
         if params.dropout:
             return super().block_attention(query, key, value, mask, params)
         dtype = wide_dtype(query)
@@ -184,7 +191,7 @@ def _bf16_linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dt
 
 
 def _suits_onednn(rows: int, weight: Tensor) -> bool:
-    """Return whether oneDNN beats MKL in fp32, as it does with AVX-512. It has no gradient."""
+    """Return whether to call oneDNN in fp32. It beats MKL with AVX-512, but has no gradient."""
     return (
         bool(_CPU.get("avx512_f"))
         and torch.is_inference_mode_enabled()

@@ -1,4 +1,4 @@
-"""Compiling the kernels, once for each version of their source and kind of processor."""
+"""Compiling the C++ kernels, once for each version of the source and kind of processor."""
 
 import ctypes
 import logging
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 @cache
 def library() -> ctypes.CDLL | None:
-    """None, with one warning, if they can be neither found nor built."""
+    """Load the kernels, and build them if need be. On failure, warn once and return None."""
     try:
         return _load()
     except subprocess.CalledProcessError as error:
@@ -52,14 +52,14 @@ def _load() -> ctypes.CDLL:
     folder = cache_folder()
 
     def name_for(path: Path) -> str:
-        """With its digest, as loading a file that was cut short would kill the process."""
+        """Put the digest in the name: loading a truncated library would kill the process."""
         return f"{stem}-{file_digest(path).hex()[:16]}.so"
 
     for kept in folder.glob(f"{stem}-*.so"):
         with suppress(OSError):
             if kept.name == name_for(kept):
                 return ctypes.CDLL(str(kept))
-    # Ranks may build at the same time. Each renames a whole file into place.
+    # Ranks may build at the same time. Each renames a complete file into place.
     with _build_folder(folder) as build_folder:
         built = Path(build_folder, "kernels.so")
         command = [*compiler, *_FLAGS.split(), str(_SOURCE / "kernels.cpp"), "-o", str(built)]

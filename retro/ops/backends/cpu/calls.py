@@ -1,4 +1,10 @@
-"""Passing arguments to a compiled kernel, as one array of 64-bit words."""
+"""Calling a C++ kernel through ctypes.
+
+All arguments travel in one array of 64-bit slots, which `source/runtime.h` decodes. The first slot
+is the number of threads. An integer, a float or a dtype takes one slot. A tensor takes its address,
+dtype and number of dimensions, followed by its sizes and strides. None is a tensor with a null
+address.
+"""
 
 import struct
 from array import array
@@ -19,8 +25,9 @@ _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def call(kernel: str, *arguments: Tensor | torch.dtype | float | None) -> None:
-    """The kernel takes shapes on trust. A float parameter must be given a `float`."""
-    slots, copies = [torch.get_num_threads()], []
+    """Run `kernel`. It checks no shapes, and a float parameter must be given a `float`."""
+    slots = [torch.get_num_threads()]
+    copies = []  # kept alive until the kernel returns
     for x in arguments:
         if x is None:
             slots += (0, 0, 0)
@@ -32,7 +39,8 @@ def call(kernel: str, *arguments: Tensor | torch.dtype | float | None) -> None:
             slots.append(_TYPES[x])
         elif x.is_cpu:
             if x.is_neg() or (not x.data_ptr() and x.numel()):
-                copies.append(x := _materialize(x))
+                x = _materialize(x)
+                copies.append(x)
             slots += (x.data_ptr(), _TYPES[x.dtype], x.ndim, *x.shape, *x.stride())
         else:
             raise RuntimeError(f"{kernel} was given tensors on both the CPU and {x.device}")
@@ -43,7 +51,7 @@ def call(kernel: str, *arguments: Tensor | torch.dtype | float | None) -> None:
 
 
 def _materialize(x: Tensor) -> Tensor:
-    """PyTorch may only note that a tensor is negated, or that it is all zeros."""
+    """Copy into real memory a tensor that PyTorch has only flagged as negated or as all zeros."""
     copy = x.clone()
     if not copy.data_ptr():
         raise RuntimeError(f"a {type(x).__name__} has no memory; set RETRO_KERNELS=reference")
@@ -52,7 +60,7 @@ def _materialize(x: Tensor) -> Tensor:
 
 @contextmanager
 def reported_to(listener: Listener) -> Iterator[None]:
-    """Give `listener` a way to repeat each call made within, and its arguments."""
+    """Tell `listener` of each kernel call in this context: how to repeat it, and its arguments."""
     token = _listener.set(listener)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The `Kernels` of a CPU, then those that only it has."""
+"""Python wrappers of the C++ kernels: first those of the `Kernels` protocol, then the rest."""
 
 import math
 from collections.abc import Sequence
@@ -9,16 +9,16 @@ from torch import Tensor
 
 from retro.ops.backends.cpu.calls import call
 
-_LARGE_BYTES, _ALIGNMENT = 1 << 20, 64
-
-_ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")
+_LARGE_BYTES = 1 << 20
+_ALIGNMENT = 64
+_ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "relu", "squared_relu")  # as in activation.h
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A large tensor is allocated by NumPy, which asks for huge pages and for no alignment.
+    """Allocate an uninitialised tensor, through NumPy if it is large.
 
-    glibc cannot fit an aligned block into the hole that its like has left, so PyTorch's own would
-    make the heap grow by a third.
+    NumPy asks for huge pages and for no alignment. PyTorch asks for aligned blocks, which glibc
+    cannot fit into the holes that freed ones leave, so the heap would grow by a third.
     """
     size = math.prod(shape) * dtype.itemsize
     if size < _LARGE_BYTES:
@@ -34,26 +34,31 @@ def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _with_contiguous_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+    if x.stride(-1) == 1:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _flat(*tensors: Tensor | None) -> list[Tensor | None]:
-    """Even a contiguous tensor may have any stride in a dimension of size 1."""
+    """Give contiguous tensors a last stride of 1, which a last dimension of size 1 may lack."""
     return [x if x is None or x.stride(-1) == 1 else x.view(-1) for x in tensors]
 
 
 def softmax(scores: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
-    call("softmax", scores, float(scale), mask, causal, weights := empty_like(scores))
+    weights = empty_like(scores)
+    call("softmax", scores, float(scale), mask, causal, weights)
     return weights
 
 
 def softmax_backward(grad: Tensor, weights: Tensor, scale: float) -> Tensor:
-    call("softmax_backward", grad, weights, float(scale), result := empty_like(weights))
+    result = empty_like(weights)
+    call("softmax_backward", grad, weights, float(scale), result)
     return result
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, backward: bool) -> Tensor:
-    call("rotate", x, cos, signed_sin, backward, result := empty_like(x))
+    result = empty_like(x)
+    call("rotate", x, cos, signed_sin, backward, result)
     return result
 
 
@@ -67,24 +72,28 @@ def paged_attention(
     positions: Tensor,
     scale: float,
 ) -> Tensor:
-    indexes, result = (block_tables, documents, rows, positions), empty_like(query)
+    indexes = block_tables, documents, rows, positions
+    result = empty_like(query)
     call("paged_attention", query, keys, values, *indexes, float(scale), result)
     return result
 
 
 def logsumexp(logits: Tensor) -> Tensor:
-    call("logsumexp", logits, lse := logits.new_empty(len(logits), dtype=torch.float32))
+    lse = logits.new_empty(len(logits), dtype=torch.float32)
+    call("logsumexp", logits, lse)
     return lse
 
 
 def logsumexp_backward(logits: Tensor, lse: Tensor, grad: Tensor) -> Tensor:
-    call("logsumexp_backward", logits, lse, grad, result := empty_like(logits))
+    result = empty_like(logits)
+    call("logsumexp_backward", logits, lse, grad, result)
     return result
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For a few rows. The weight's own are contiguous."""
-    call("linear", x, weight, bias, result := x.new_empty((*x.shape[:-1], weight.shape[0])))
+    """Compute `F.linear` for an `x` of a few rows. `weight` must be contiguous."""
+    result = x.new_empty((*x.shape[:-1], weight.shape[0]))
+    call("linear", x, weight, bias, result)
     return result
 
 
@@ -96,16 +105,17 @@ def matmul(
     dtype: torch.dtype,
     row_sums: Tensor | None = None,
 ) -> Tensor:
-    """`a` [m, k] times `b` [k, n], with k > 0, rounded to `precision` first and `dtype` last.
+    """Multiply `a` [m, k] by `b` [k, n], where k > 0, and add any `bias` [n].
 
-    `row_sums` [m] take those of an `a` that is a transposed view.
+    The inputs are rounded to `precision`, and the result to `dtype`. Any `row_sums` [m] receive the
+    sums of the rows of `a`, which should then be a transposed view.
     """
     result = empty((a.shape[0], b.shape[1]), dtype)
-    transpose_a, transpose_b = row_sums is not None or a.stride(1) != 1, b.stride(1) == 1
-    left, right = (
-        _with_contiguous_rows(a.T if transpose_a else a),
-        _with_contiguous_rows(b if transpose_b else b.T),
-    )
+    # The kernel wants contiguous rows. Unless told to transpose, it takes [m, k] and [n, k].
+    transpose_a = row_sums is not None or a.stride(1) != 1
+    transpose_b = b.stride(1) == 1
+    left = _with_contiguous_rows(a.T if transpose_a else a)
+    right = _with_contiguous_rows(b if transpose_b else b.T)
     call("matmul", left, transpose_a, right, transpose_b, bias, precision, result, row_sums)
     return result
 
@@ -120,12 +130,15 @@ def norm(
     kept: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
 ) -> Tensor:
     """Normalise `x`, and fill any `kept` with the normalised rows and their rstd [rows]."""
-    call("norm", x, weight, bias, centred, float(epsilon), result := empty_like(x, dtype), *kept)
+    result = empty_like(x, dtype)
+    call("norm", x, weight, bias, centred, float(epsilon), result, *kept)
     return result
 
 
 def norm_affine(normalized: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return norm(normalized, weight, bias, False, -1, normalized.dtype)
+    """Apply a norm's weight and bias to rows that are already normalised."""
+    # A negative epsilon tells the kernel not to normalise.
+    return norm(normalized, weight, bias, centred=False, epsilon=-1, dtype=normalized.dtype)
 
 
 def norm_backward(
@@ -136,7 +149,7 @@ def norm_backward(
     centred: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
-    """The gradients of the input, which had the `dtype`, of the weight and of a bias."""
+    """Return the gradients of the input (in `dtype`), the weight and the bias."""
     sums = rstds.new_zeros(torch.get_num_threads(), 2, len(weight))
     result = empty_like(grad, dtype)
     call("norm_backward", grad, normalized, rstds, weight, centred, result, sums)
@@ -144,15 +157,18 @@ def norm_backward(
 
 
 def activate(kind: str, x: Tensor, up: Tensor | None) -> Tensor:
-    """Both are contiguous."""
-    call("activate", _ACTIVATIONS.index(kind), *_flat(x, up), result := empty_like(x))
+    """Compute `Backend.activate`. `x` and `up` must be contiguous."""
+    result = empty_like(x)
+    call("activate", _ACTIVATIONS.index(kind), *_flat(x, up), result)
     return result
 
 
 def activate_backward(
     kind: str, grad: Tensor, x: Tensor, up: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    grads = empty_like(x), None if up is None else empty_like(up)
+    """Return the gradients of `x` and of any `up`."""
+    up_grad = None if up is None else empty_like(up)
+    grads = empty_like(x), up_grad
     call("activate_backward", _ACTIVATIONS.index(kind), *_flat(grad.contiguous(), x, up), *grads)
     return grads
 
@@ -166,11 +182,13 @@ def attention(
     bias: Tensor | None,
     lse: Tensor | None = None,
 ) -> Tensor:
-    """Among tensors [b, n, heads, size]. Each row's log-sum-exp goes into `lse` [b, q, heads].
+    """Attend among tensors [b, n, heads, size], and fill any `lse` [b, q, heads].
 
-    `segment_ids` [b, k] are a padding mask or, for causal attention, document ids.
+    Boolean `segment_ids` [b, k] are a padding mask, true at the keys to attend to. In int64 they
+    are document ids, and attention is causal within each document.
     """
-    key, value, result = _with_contiguous_rows(key), _with_contiguous_rows(value), empty_like(query)
+    key, value = _with_contiguous_rows(key), _with_contiguous_rows(value)
+    result = empty_like(query)
     call("attention", query, key, value, segment_ids, float(scale), bias, result, lse)
     return result
 
@@ -186,9 +204,11 @@ def attention_backward(
     result: Tensor,
     lse: Tensor,
 ) -> list[Tensor]:
-    """The gradients of the query, key, value and any bias."""
+    """Return the gradients of the query, the key, the value and any bias."""
     grads = [empty_like(x) for x in (query, key, value)]
     bias_grad = None if bias is None else empty_like(bias).zero_()
     inputs = grad, query, key, value, segment_ids, float(scale), bias, result, lse
     call("attention_backward", *inputs, *grads, bias_grad)
-    return grads if bias_grad is None else [*grads, bias_grad]
+    if bias_grad is not None:
+        grads.append(bias_grad)
+    return grads

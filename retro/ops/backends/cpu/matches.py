@@ -1,4 +1,4 @@
-"""Match attention that visits only the matches, which are a few in a hundred of all pairs."""
+"""Sparse match attention. It visits only the matches, a few percent of all query-token pairs."""
 
 import torch
 import torch.nn.functional as F
@@ -15,21 +15,24 @@ def sparse_match_attention(
     dropout: float,
 ) -> Tensor:
     """Compute `Backend.table_match_attention`. Shapes depend on p, the number of matches."""
-    (windows, slots, heads, longest), neighbors = by_length.shape, by_neighbor.shape[1]
+    windows, slots, heads, longest = by_length.shape
+    neighbors = by_neighbor.shape[1]
     window, slot, column = match.nonzero(as_tuple=True)  # each [p], in the order of their queries
-    query, rank = window * slots + slot, column // (match.shape[2] // neighbors)
+    query = window * slots + slot
+    rank = column // (match.shape[2] // neighbors)
     length = match[window, slot, column].long() - 1
     scores = rearrange(by_length, "w s h n -> h (w s n)").index_select(1, query * longest + length)
     scores = scores + by_neighbor.flatten(0, 1).T.index_select(1, window * neighbors + rank)
     weights = F.dropout(_softmax_by_query(scores, query, windows * slots), dropout)
 
-    # One weighted bag of rows for each head and query, so that no value is copied for a match.
-    head, kv_heads = torch.arange(heads, device=query.device)[:, None], table.shape[1]
+    # `embedding_bag` sums the weighted rows for each head and query without copying them.
+    head = torch.arange(heads, device=query.device)[:, None]
+    kv_heads = table.shape[1]
     rows = tokens[window, column] * kv_heads + head // (heads // kv_heads)
     starts = torch.searchsorted(query, torch.arange(windows * slots, device=query.device))
     attended = F.embedding_bag(
         rows.flatten(),
-        table.flatten(0, 1).to(weights.dtype),  # as a row's gradient is a long sum
+        table.flatten(0, 1).to(weights.dtype),  # a row's gradient sums over many matches
         (head * len(query) + starts).flatten(),
         mode="sum",
         per_sample_weights=weights.flatten(),
@@ -38,8 +41,9 @@ def sparse_match_attention(
 
 
 def _softmax_by_query(scores: Tensor, query: Tensor, queries: int) -> Tensor:
-    """Of `scores` [heads, p], among those with the same `query` [p] and a further score of 0."""
+    """Take a softmax of `scores` [heads, p] for each value of `query` [p], with an extra 0."""
     zeros = scores.new_zeros(len(scores), queries)
     row_max = zeros.scatter_reduce(1, query.expand_as(scores), scores.detach(), "amax")
     powers = (scores - row_max.index_select(1, query)).exp()
-    return powers / (-row_max).exp().index_add(1, query, powers).index_select(1, query)
+    row_sum = (-row_max).exp().index_add(1, query, powers)
+    return powers / row_sum.index_select(1, query)

@@ -17,7 +17,7 @@ from retro.ops.backends.cpu import calls
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.new_empty}
-# Python's own bindings are the quickest, and these write their result in place.
+# These are repeated through their Python bindings, which are quicker and take `out=`.
 _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
     _aten.add.Tensor: torch.add,
     _aten.mul.Tensor: torch.mul,
@@ -31,13 +31,14 @@ _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
 class _Call(NamedTuple):
     repeat: Callable[[], object]
     reads: set[int]  # storages, by address
-    makes: set[int] | None  # None if it changes a tensor that it was given
+    makes: set[int] | None  # the storages that it creates; None if it writes in place
 
 
 class Recording:
-    """Of `compute()`, whose course must depend on the shapes of its tensors and not their values.
+    """The recorded calls of `compute()`, whose control flow must not depend on tensors' values.
 
-    Replays use the memory that `inputs` and `result` have now, and read weights where they lie.
+    As in a CUDA graph, a replay reuses the memory of `inputs` and `result`, and reads the weights
+    at the addresses that they had when it was recorded.
     """
 
     def __init__(self, compute: Callable[[], Tensor], inputs: Sequence[Tensor]) -> None:
@@ -49,7 +50,7 @@ class Recording:
         self._repeats = [call.repeat for call in _drop_constant(needed)]
 
     def replay(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The result for other values of the inputs. The next replay overwrites it."""
+        """Return the result for new values of the inputs. The next replay overwrites it."""
         torch._foreach_copy_(self._inputs, list(inputs))
         for repeat in self._repeats:
             repeat()
@@ -57,6 +58,8 @@ class Recording:
 
 
 class _Recorder(TorchDispatchMode):
+    """Collects each PyTorch operator and C++ kernel that runs, with a way to repeat it."""
+
     sees_kernels = True
 
     def __init__(self) -> None:
@@ -77,7 +80,7 @@ class _Recorder(TorchDispatchMode):
         assert makes or not reads or func._schema.is_mutable, f"a replay could not act on {func}"
         if func._schema.is_mutable:
             self.calls.append(_Call(partial(func._op, *args, **kwargs), reads, None))
-        elif not (makes <= reads or func.overloadpacket in _ALLOCATIONS):  # as a view's are
+        elif not (makes <= reads or func.overloadpacket in _ALLOCATIONS):  # skip views too
             repeat: Callable[[], object]
             if func in _WITH_OUT:
                 repeat = partial(_WITH_OUT[func], *args, **kwargs, out=result)
@@ -87,23 +90,28 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _storages(self, values: object) -> set[int]:
+        """Return the addresses of the storages in nested `values`, and keep them alive."""
         if isinstance(values, Tensor):
             storage = values.untyped_storage()
             self.memory[storage.data_ptr()] = storage
             return {storage.data_ptr()}
         if isinstance(values, dict):
             values = list(values.values())
-        return set().union(*map(self._storages, values if isinstance(values, list | tuple) else ()))
+        if isinstance(values, list | tuple):
+            return set().union(*map(self._storages, values))
+        return set()
 
 
 def _refill(results: list[Tensor], compute: Callable[[], Any]) -> None:
     new = compute()
-    for result, values in zip(results, [new] if isinstance(new, Tensor) else new, strict=True):
+    if isinstance(new, Tensor):
+        new = [new]
+    for result, values in zip(results, new, strict=True):
         result.copy_(values)
 
 
 def _drop_unused(recorded: list[_Call], result: Tensor) -> list[_Call]:
-    """Without the calls whose results nothing reads."""
+    """Drop the calls whose results nothing reads."""
     wanted, kept = {result.untyped_storage().data_ptr()}, []
     for call in reversed(recorded):
         if call.makes is None or call.makes & wanted:
@@ -113,7 +121,7 @@ def _drop_unused(recorded: list[_Call], result: Tensor) -> list[_Call]:
 
 
 def _drop_constant(recorded: list[_Call]) -> list[_Call]:
-    """Without the calls that start from no tensor, and so would make the same one again."""
+    """Drop the calls that depend on no outside tensor, and so always give the same result."""
     changeable = set().union(*(call.reads for call in recorded if call.makes is None))
     constant: set[int] = set()
     kept = []

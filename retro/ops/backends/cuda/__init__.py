@@ -1,1 +1,1 @@
-"""The back end of an NVIDIA GPU."""
+"""The CUDA back end: PyTorch's flash attention, and our Triton kernels."""

@@ -1,4 +1,4 @@
-"""Which operations an NVIDIA GPU gives to flash attention and to our Triton kernels."""
+"""`CudaBackend`: which calls go to flash attention, to our Triton kernels, and to PyTorch."""
 
 import importlib
 from collections.abc import Callable
@@ -18,15 +18,23 @@ from retro.ops.backends.fused import FusedBackend, Kernels, fits_attention_kerne
 from retro.ops.paged import PagedMetadata
 from retro.ops.tensors import KERNEL_DTYPES, is_eager, matmul_dtype
 
-_ALIGNMENT = 16  # of a matmul's columns, without which cuBLAS takes a far slower kernel
+_ALIGNMENT = 16  # cuBLAS is far slower if a matmul's columns are not a multiple of this
 _IN_TRITON = (
-    *("softmax", "cross-entropy", "rotary"),
-    *("masked attention", "match attention", "paged attention"),
+    "softmax",
+    "cross-entropy",
+    "rotary",
+    "masked attention",
+    "match attention",
+    "paged attention",
 )
 
 
 class CudaBackend(FusedBackend):
-    """It takes an operation's kernel only if it `may_use` that on the device, in that dtype."""
+    """The kernels of an NVIDIA GPU.
+
+    It uses a kernel only if `may_use(operation, device, dtype)` is true, which normally means that
+    the kernel has passed the self-test on this card.
+    """
 
     max_loss_logits = 2**29  # a gigabyte in bf16
 
@@ -35,7 +43,7 @@ class CudaBackend(FusedBackend):
 
     @cached_property
     def kernels(self) -> Kernels:
-        """Import them late, as a PyTorch without CUDA brings no Triton."""
+        """The Triton kernels, imported on first use: PyTorch's CPU build has no Triton."""
         return cast(Kernels, importlib.import_module("retro.ops.backends.cuda.kernels"))
 
     def kernel_name(self, operation: str, dtype: torch.dtype) -> str:
@@ -51,7 +59,7 @@ class CudaBackend(FusedBackend):
         return super().accepts(operation, x) and self._may_use(operation, x.device, x.dtype)
 
     def _accepts_operator(self, operation: str, x: Tensor) -> bool:
-        """Return the same for a kernel that is an operator, and so serves compiled graphs too."""
+        """Return whether a kernel that is a custom operator may run, as it can when compiled."""
         return (
             x.dtype in KERNEL_DTYPES
             and (torch.compiler.is_compiling() or is_eager(x))
@@ -59,7 +67,7 @@ class CudaBackend(FusedBackend):
         )
 
     def compiles_well(self, device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-        """Check for flash attention, without which a graph builds an n x n mask, and for Triton."""
+        """Require working Triton, and flash attention, without which a graph has an n x n mask."""
         return (
             flash.supports_heads(dtype, head_size)
             and self._may_use("causal attention", device, dtype)
@@ -76,14 +84,18 @@ class CudaBackend(FusedBackend):
         feeds_matmuls: bool = False,
     ) -> Tensor:
         result = super().norm(x, weight, bias, centred, epsilon)
+        if not feeds_matmuls:
+            return result
         # Autocast would make a copy for each matmul, and keep them all for the backward pass.
-        return result.to(matmul_dtype(result)) if feeds_matmuls else result
+        return result.to(matmul_dtype(result))
 
     def loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-        if spare := -len(table) % _ALIGNMENT:
-            bias = table.new_zeros(len(table)) if bias is None else bias
-            bias = F.pad(bias, (0, spare), value=LOWEST_LOGIT)
-            table = F.pad(table.to(matmul_dtype(table)), (0, 0, 0, spare))
+        padding = -len(table) % _ALIGNMENT
+        if padding:
+            if bias is None:
+                bias = table.new_zeros(len(table))
+            bias = F.pad(bias, (0, padding), value=LOWEST_LOGIT)
+            table = F.pad(table.to(matmul_dtype(table)), (0, 0, 0, padding))
         return super().loss_logits(hidden, table, bias)
 
     def causal_attention(
@@ -149,7 +161,7 @@ class CudaBackend(FusedBackend):
         metadata: PagedMetadata,
         params: AttentionParams,
     ) -> Tensor:
-        if not metadata.is_decoding:  # the kernel takes one query at a time
+        if not metadata.is_decoding:  # the kernel takes one query at a time, so prefill skips it
             return super(FusedBackend, self).paged_attention(query, keys, values, metadata, params)
         return super().paged_attention(query, keys, values, metadata, params)
 
@@ -170,6 +182,7 @@ class CudaBackend(FusedBackend):
     def _block_kernel(
         self, query: Tensor, mask: BlockMask, params: AttentionParams
     ) -> ModuleType | None:
+        """Return the module that can compute this block of ring attention, if any can."""
         suits_flash = mask.attn_bias is None and flash.supports(query, params)
         if suits_flash and self.accepts("ring block", query):
             return flash

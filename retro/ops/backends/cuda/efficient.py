@@ -1,6 +1,7 @@
-"""PyTorch's memory-efficient attention, for blocks of a ring that flash attention does not take.
+"""PyTorch's memory-efficient attention, for blocks of ring attention.
 
-Those are in fp32, or have an additive mask, or lie on a card older than Ampere.
+It serves the blocks that flash attention cannot: those in fp32, those with an `attn_bias`, and all
+of them on cards older than Ampere.
 """
 
 import torch
@@ -13,12 +14,14 @@ from retro.ops.backends.fused import mark_empty_rows
 
 
 def supports(query: Tensor, params: AttentionParams) -> bool:
+    """Return whether the kernel takes this head size and these options."""
     return query.shape[-1] % 8 == 0 and not params.dropout
 
 
 def block_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
 ) -> tuple[Tensor, Tensor]:
+    """Compute `Backend.block_attention`."""
     query, key, value = heads_first(query, key, value)
     key, value = repeat_kv(query, key, value)
     bias = mask.bias(query.dtype)
@@ -31,7 +34,9 @@ def block_attention(
 def block_attention_backward(
     grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
 ) -> list[Tensor]:
+    """Compute `Backend.block_attention_backward`."""
     grad, query, key, value, attended, lse = heads_first(grad, *saved)
+    # The kernel expects the log-sum-exp to be padded to a multiple of 32 queries.
     lse = F.pad(lse, (0, -lse.shape[-1] % 32), value=torch.inf).contiguous()
     bias = _aligned(mask.bias(query.dtype), query)
     no_seed = torch.zeros((), dtype=torch.long, device="cpu")

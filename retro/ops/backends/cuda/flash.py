@@ -1,7 +1,8 @@
-"""PyTorch's flash attention, over segments with cumulative lengths.
+"""PyTorch's flash attention, with each document as a segment of `cu_seqlens`.
 
-Its operators are called directly. `varlen_attn` wraps the same two, but takes grouped heads only
-from PyTorch 2.13, and has no backward pass for a ring, where the log-sum-exp spans other blocks.
+The two aten operators are called directly. `varlen_attn` wraps the same ones, but takes grouped
+heads only from PyTorch 2.13. It also has no backward pass for ring attention, whose log-sum-exp
+spans several blocks.
 """
 
 from typing import Any
@@ -23,10 +24,12 @@ DTYPES = (torch.bfloat16, torch.float16)
 
 
 def supports_heads(dtype: torch.dtype, size: int) -> bool:
+    """Return whether flash attention takes heads of this dtype and size."""
     return dtype in DTYPES and size % 8 == 0 and size <= 256
 
 
 def supports(query: Tensor, params: AttentionParams) -> bool:
+    """Return whether flash attention takes this query and these options."""
     return supports_heads(query.dtype, query.shape[-1]) and not params.dropout
 
 
@@ -81,7 +84,7 @@ _causal_attention_backward.register_fake(empty_gradients)
 
 
 def _segments_of(batch: AttentionMetadata) -> Packing:
-    """Cut off the repeats in `cu_seqlens`. The kernel would launch blocks for each of them."""
+    """Return the batch's segments, without the empty ones that would each launch thread blocks."""
     lengths = batch.segment_lengths()
     return Packing(None, batch.cu_seqlens[: len(lengths) + 1], int(lengths.max()))
 
@@ -99,6 +102,7 @@ def block_attention(
 def block_attention_backward(
     grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
 ) -> list[Tensor]:
+    """Compute `Backend.block_attention_backward`, for a `mask` without an `attn_bias`."""
     query, key = saved[:2]
     queries, keys = packings = _packings(query, key, mask)
     sides = queries, queries, keys, keys, queries, queries
@@ -108,6 +112,7 @@ def block_attention_backward(
 
 
 def _packings(query: Tensor, key: Tensor, mask: BlockMask) -> list[Packing]:
+    """Return the segments of the queries and of the keys. Without documents, each row is one."""
     if mask.documents is not None:
         return mask.documents.packings
     rows = torch.arange(len(query) + 1, dtype=torch.int32, device=query.device)
@@ -116,7 +121,9 @@ def _packings(query: Tensor, key: Tensor, mask: BlockMask) -> list[Packing]:
 
 def _pack(x: Tensor, packing: Packing) -> Tensor:
     x = x.flatten(0, 1)
-    return x if packing.indexes is None else x.index_select(0, packing.indexes)
+    if packing.indexes is None:
+        return x
+    return x.index_select(0, packing.indexes)
 
 
 def _unpack(x: Tensor, packing: Packing, like: Tensor, fill: float = 0.0) -> Tensor:
@@ -158,9 +165,9 @@ def _options(packings: list[Packing], is_causal: bool, params: AttentionParams) 
     options = {
         "cum_seq_q": queries.cu_seqlens,
         "cum_seq_k": keys.cu_seqlens,
-        # Segments of one query would take its path for decoding, whose log-sum-exp is reordered.
-        "max_q": max(2, queries.longest),
-        "max_k": max(2, keys.longest),
+        # A maximum of 1 would select the kernel's decoding path, which reorders the log-sum-exp.
+        "max_q": max(2, queries.max_seqlen),
+        "max_k": max(2, keys.max_seqlen),
         "dropout_p": 0.0,
         "is_causal": is_causal,
         "scale": params.scale,

@@ -1,7 +1,7 @@
-"""Whether each fast kernel is right on this card: found out on first use, and then remembered.
+"""The self-test of the GPU's kernels, which runs on first use and is cached on disk.
 
-The checks run in a process of their own. A bad kernel can abort its compiler, or leave the CUDA
-context unusable, and neither may end the run that is asking.
+It runs the checks of `retro doctor` in a subprocess. A bad kernel can abort its compiler or corrupt
+the CUDA context, and that must not end the user's run.
 """
 
 import dataclasses
@@ -27,13 +27,17 @@ from retro.storage import PARSE_ERRORS, cache_folder, file_digest, fingerprint, 
 log = logging.getLogger(__name__)
 
 UNCHECKED = CudaBackend(may_use=lambda operation, device, dtype: True)
-_TIMEOUT_SECONDS = 600  # for the checks, in case a kernel never ends
-_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|status -9$")  # the last, on the host
-_STARTED, _RESULT = "retro: started", "retro: result "  # among whatever the libraries print
+_TIMEOUT_SECONDS = 600  # in case a kernel hangs
+# Status -9 is the host's OOM killer.
+_OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|status -9$")
+# These prefixes tell our lines from whatever the libraries print.
+_STARTED = "retro: started"
+_RESULT = "retro: result "
 
 
 @torch.compiler.assume_constant_result
 def has_passed(operation: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether the kernel of `operation` is correct here. Run the self-test if need be."""
     return operation not in _failed(device, dtype)
 
 
@@ -56,15 +60,18 @@ def _failed(device: torch.device, dtype: torch.dtype) -> frozenset[str]:
 
 
 def _load_results(device: torch.device, dtype: torch.dtype) -> list[Check] | None:
+    """Return the cached results, or None if they are missing, damaged or incomplete."""
     try:
         checks = [Check(**x) for x in json.loads(_results_path(device, dtype).read_bytes())]
     except PARSE_ERRORS:
         return None
-    return checks if [(x.operation, x.use) for x in checks] == CHECKED else None
+    if [(x.operation, x.use) for x in checks] != CHECKED:
+        return None
+    return checks
 
 
 def _results_path(device: torch.device, dtype: torch.dtype) -> Path:
-    """Return the file for this card, these versions of the libraries, and this source."""
+    """Return the cache file for this card, these versions of the libraries, and this source."""
     card = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
     triton = importlib.import_module("triton").__version__ if find_spec("triton") else None
     sources = sorted(Path(__file__).parents[2].rglob("*.py"))
@@ -74,7 +81,10 @@ def _results_path(device: torch.device, dtype: torch.dtype) -> Path:
 
 
 def run_selftest(device: torch.device, dtype: torch.dtype) -> list[Check]:
-    """Check every kernel, and remember the outcome unless memory was too short to tell."""
+    """Check every kernel, and cache the results unless a check ran out of memory.
+
+    If a check kills the subprocess, it counts as failed, and a new subprocess runs the rest.
+    """
     checks: list[Check] = []
     while len(checks) < len(CHECKED):
         lines, error = _run_in_subprocess(device, dtype, len(checks))
@@ -82,7 +92,7 @@ def run_selftest(device: torch.device, dtype: torch.dtype) -> list[Check]:
             return checks + [_failed_to_run(*x, dtype, error) for x in CHECKED[len(checks) :]]
         results = (line.removeprefix(_RESULT) for line in lines if line.startswith(_RESULT))
         checks += [Check(**json.loads(result)) for result in results]
-        if len(checks) < len(CHECKED):  # the next one has ended the process
+        if len(checks) < len(CHECKED):  # the next check killed the process
             checks.append(_failed_to_run(*CHECKED[len(checks)], dtype, error))
     if not any(_OUT_OF_MEMORY.search(check.error or "") for check in checks):
         with suppress(OSError):  # a container's home is often read-only
@@ -100,7 +110,7 @@ def _failed_to_run(operation: str, use: str, dtype: torch.dtype, error: str) -> 
 def _run_in_subprocess(
     device: torch.device, dtype: torch.dtype, first: int
 ) -> tuple[list[str], str]:
-    """Return the lines that `report` prints in a new process, and why that may have ended early."""
+    """Run `report` in a new process. Return its output's lines, and the likely cause of a crash."""
     call = f"from {__name__} import report; report({str(device)!r}, {str(dtype)!r}, {first})"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
@@ -120,7 +130,7 @@ def _run_in_subprocess(
 
 
 def report(device_name: str, dtype_name: str, first: int) -> None:
-    """Print the result of each of `CHECKED` from the `first` on."""
+    """Run the checks in `CHECKED[first:]`, and print each result as a line of JSON."""
     device, dtype = torch.device(device_name), getattr(torch, dtype_name.removeprefix("torch."))
     torch.get_device_module(device).set_device(device.index or 0)
     torch.set_float32_matmul_precision("highest")  # NVIDIA's containers turn TF32 on
@@ -130,6 +140,6 @@ def report(device_name: str, dtype_name: str, first: int) -> None:
         try:
             check = check_operation(UNCHECKED, operation, use, device, dtype)
         except Exception as error:
-            torch.zeros(1, device=device).item()  # which raises too, if the context is lost
+            torch.zeros(1, device=device).item()  # raises too, if the CUDA context is lost
             check = _failed_to_run(operation, use, dtype, one_line(error))
         print(_RESULT + json.dumps(dataclasses.asdict(check)), flush=True)

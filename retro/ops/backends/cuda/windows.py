@@ -1,6 +1,6 @@
-"""Attention within short windows, as operators that a compiled graph can hold.
+"""The Triton window attention as custom operators, which a compiled graph can hold.
 
-`kernels/window_attention.py` has the kernels, and says what the arguments are.
+`kernels/window_attention.py` has the kernels, and describes the arguments.
 """
 
 from typing import Any
@@ -10,10 +10,12 @@ from torch import Tensor
 
 from retro.ops.attention import AttentionParams
 
-_LARGEST_HEAD = 128  # whose tiles fit in the shared memory of every card from Ampere on
+_LARGEST_HEAD = 128  # its tiles fit in the shared memory of every card from Ampere on
+_DIFFERENTIABLE = slice(5)  # of the inputs: query, key, value, length_bias and key_bias
 
 
 def supports(value: Tensor, params: AttentionParams) -> bool:
+    """Return whether the kernels take this head size and these options."""
     return value.shape[-1] <= _LARGEST_HEAD and not params.dropout
 
 
@@ -28,6 +30,7 @@ def attention(
     match: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
+    """Return the output [w, s, heads, size], and its log-sum-exp [w, s, heads]."""
     from retro.ops.backends.cuda import kernels
 
     inputs = query, key, value, length_bias, key_bias, mask, match
@@ -49,19 +52,20 @@ def _backward(
 
 def _empty_results(*inputs: Any) -> tuple[Tensor, Tensor]:
     query, _, value, length_bias, *_ = inputs
-    rows = (length_bias if query is None else query).shape[:3]
+    per_query = length_bias if query is None else query
+    rows = per_query.shape[:3]
     return value.new_empty(*rows, value.shape[3]), value.new_empty(rows, dtype=torch.float32)
 
 
 def _empty_gradients(grad: Tensor, inputs: list[Tensor | None], *others: Any) -> list[Tensor]:
-    """Allocate one for each of the first five inputs that is given."""
-    return [x.new_empty(x.shape) for x in inputs[:5] if x is not None]
+    """Allocate a gradient for each differentiable input that is not None."""
+    return [x.new_empty(x.shape) for x in inputs[_DIFFERENTIABLE] if x is not None]
 
 
 def _spread(grads: list[Tensor], inputs: list[Tensor | None]) -> list[Tensor | None]:
-    """Put a None among `grads` for each of the first five inputs that is not given."""
+    """Return `grads` with a None for each differentiable input that is None."""
     given = iter(grads)
-    return [None if x is None else next(given) for x in inputs[:5]]
+    return [None if x is None else next(given) for x in inputs[_DIFFERENTIABLE]]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -8,7 +8,7 @@ constexpr Index CHUNK = 1024;
 
 struct ValueAndSlope { Floats value, slope; };
 
-// x sigmoid(y), where y has the given slope.
+// Returns x * sigmoid(y) and its derivative, where `slope` is dy/dx.
 INLINE ValueAndSlope sigmoid_gated(Floats x, Floats y, Floats slope) {
   const Floats sigmoid = 1 / (1 + fast_exp(-y));
   return {x * sigmoid, sigmoid * fmadd(x * slope, 1 - sigmoid, splat(1))};
@@ -37,7 +37,7 @@ INLINE ValueAndSlope evaluate(Floats x) {
   }
 }
 
-// Calls `use(i, evaluate)` for each vector of the row.
+// Calls `use(i, value_and_slope)` for each vector of the row.
 template <class Use>
 INLINE void for_each_activation(Activation kind, const float* row, Index count, Use use) {
   auto along = [&](auto known) {
@@ -52,7 +52,7 @@ INLINE void for_each_activation(Activation kind, const float* row, Index count, 
   }
 }
 
-// Calls `work(offset, count)` on runs of the tensor's values.
+// Calls `work(offset, count)` on chunks of the flattened tensor, in parallel.
 template <class Work>
 void for_each_chunk(const Tensor& x, Work work) {
   const Index numel = x.rows() * x.width();

@@ -1,12 +1,14 @@
-// Attention that keeps the scores of only a block of queries at a time.
+// The forward pass of attention, dense or paged. Scores exist for only one block of queries at a
+// time.
 #pragma once
 
 #include "attention_params.h"
 #include "softmax.h"
 
-constexpr Index QUERY_BLOCK = 32, KEY_BLOCK = 128, MIN_PACKED_QUERIES = 4;  // the last, in queries
+constexpr Index QUERY_BLOCK = 32, KEY_BLOCK = 128;
+constexpr Index MIN_PACKED_QUERIES = 4;  // fewer queries do not repay packing the keys and values
 
-// All the tokens of one head, as a transposed right factor, a plain one, or both.
+// Packs all the tokens of one head as a right operand: `transposed`, `plain`, or both.
 template <class Layout>
 void pack_head(const Heads& from, Index head, Index count, const Matrix* transposed,
                const Matrix* plain) {
@@ -19,7 +21,8 @@ void pack_head(const Heads& from, Index head, Index count, const Matrix* transpo
   }
 }
 
-// Every `splits`-th block of the queries of one key head. `lse` take each row's log-sum-exp.
+// The path for training and prefill: packs one KV head, and attends to it from every `splits`-th
+// block of queries, starting at block `split`. Any `lse` receives each query's log-sum-exp.
 template <class Layout>
 void attend_in_blocks(const AttentionParams& params, Index key_head, Index split,
                       Index splits, Tensor lse) {
@@ -55,7 +58,8 @@ void attend_in_blocks(const AttentionParams& params, Index key_head, Index split
   }
 }
 
-// One query, straight from where the keys lie. It touches none that it may not see.
+// The path for decoding: attends from one query, and reads the keys and values in place. It never
+// touches a masked key, whose cache slot may hold NaN.
 template <class T>
 void attend_in_place(const AttentionParams& params, Index q, Index first_head,
                      Index heads, Tensor lse) {
@@ -69,7 +73,7 @@ void attend_in_place(const AttentionParams& params, Index q, Index first_head,
       visible.push_back({params.key.tensor.as<T>(params.key.at(k, 0)),
                       params.value.tensor.as<T>(params.value.at(k, 0)), k});
   const Index count = visible.size();
-  while (visible.size() % LANES) visible.push_back(visible[0]);  // whose weights will be 0
+  while (visible.size() % LANES) visible.push_back(visible[0]);  // padding, which gets the weight 0
   Scratch rows(heads, wide), scores(heads, count);
   for (Index h = 0; h < heads; h++) {
     params.query.read_into(rows.from(h, 0), q, 1, first_head + h, 1, wide);
@@ -80,7 +84,7 @@ void attend_in_place(const AttentionParams& params, Index q, Index first_head,
       Floats sums[LANES] = {};
       const Index key_head = (first_head + h) / group, offset = key_head * key_step;
       const KeyValue* now = &visible[k];
-      // Blocks lie anywhere, so the processor cannot foresee the next keys, or these values.
+      // Cache blocks are scattered, so the hardware cannot predict these values or the next keys.
       if ((first_head + h) % group == 0)
         for (int i = 0; i < LANES; i++)
           for (Index c = 0; c < size; c += 64 / sizeof(T)) {
@@ -122,6 +126,7 @@ void attend_in_place(const AttentionParams& params, Index q, Index first_head,
   for (Index h = 0; h < heads; h++) params.result.write_from(rows.from(h, 0), q, 1, first_head + h);
 }
 
+// Divides a batch into tasks, at least two for each thread if it can, and runs them.
 inline void attend(const std::vector<AttentionParams>& batch, Tensor lse) {
   struct Task { const AttentionParams* params; Index key_head, key_heads, split, splits; };
   std::vector<Task> tasks;
@@ -154,6 +159,7 @@ inline void attend(const std::vector<AttentionParams>& batch, Tensor lse) {
   });
 }
 
+// The entry point for tensors [b, tokens, heads, size].
 inline void attention(Tensor query, Tensor key, Tensor value, Tensor segment_ids, float scale,
                       Tensor bias, Tensor result, Tensor lse) {
   std::vector<AttentionParams> batch;
@@ -162,6 +168,7 @@ inline void attention(Tensor query, Tensor key, Tensor value, Tensor segment_ids
   attend(batch, lse);
 }
 
+// The entry point for a paged cache. Consecutive tokens of one sequence are attended together.
 inline void paged_attention(Tensor query, Tensor keys, Tensor values, Tensor block_tables,
                             Tensor documents, Tensor rows, Tensor positions, float scale,
                             Tensor result) {

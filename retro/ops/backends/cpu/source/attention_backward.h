@@ -1,4 +1,5 @@
-// Attention's gradients. The weights are computed again from each row's log-sum-exp.
+// The backward pass of attention. As in FlashAttention, the weights are recomputed from each
+// query's log-sum-exp, and `delta` is the dot product of its output with the output's gradient.
 #pragma once
 
 #include "attention.h"
@@ -7,10 +8,10 @@ constexpr Index GRADIENT_BLOCK = 64;  // of queries
 
 struct Gradients {
   Heads result, query, key, value;
-  Tensor bias;  // which starts as zeros
+  Tensor bias;  // zeroed by the caller, as masked blocks are skipped
 };
 
-// A block of one head's queries, or of its result's gradient, as both kinds of factor.
+// A block of one head's queries, or of its output's gradient, packed as a left and a right operand.
 template <class Layout>
 struct PackedOperand {
   Scratch left, right;
@@ -22,6 +23,7 @@ struct PackedOperand {
   }
 };
 
+// Computes dK and dV for one KV head of one sequence, and dQ for the query heads that share it.
 template <class Layout>
 void attend_backward(const AttentionParams& params, const Gradients& grads,
                      Index key_head, Tensor lse) {

@@ -1,4 +1,4 @@
-// One sequence's attention: where its tokens lie, and which of them see each other.
+// What the attention kernels know about one sequence: where its tokens lie, and its mask.
 #pragma once
 
 #include <map>
@@ -8,11 +8,11 @@
 
 constexpr int32_t NO_SEGMENT = -1;
 
-// Heads of `size` values, for each of a sequence's tokens.
+// A view of one sequence's queries, keys, values or output, as [tokens, heads, size].
 struct Heads {
   Tensor tensor;
   Index start = 0;
-  const Index* blocks = nullptr;  // of a paged cache, whose tokens are not in one run
+  const Index* blocks = nullptr;  // the block table, if the tensor is a paged cache
 
   Index at(Index token, Index head) const {
     const Index* stride = tensor.stride + tensor.dimensions - 3;  // token, head, channel
@@ -20,7 +20,7 @@ struct Heads {
     return tensor.at(blocks[token / tensor.size[1]], token % tensor.size[1], head);
   }
 
-  // As floats [tall, wide], with zeros around the `count` tokens from `first`.
+  // Reads one head of `count` tokens from `first` as floats, padded with zeros to [tall, wide].
   void read_into(Matrix to, Index first, Index count, Index head, Index tall, Index wide) const {
     const Index eight_tokens = 8 * tensor.stride[tensor.dimensions - 3] * tensor.bytes();
     for (Index i = 0; i < tall; i++) {
@@ -35,30 +35,31 @@ struct Heads {
   }
 };
 
-// A query sees the keys that have its label: all of them or, if causal, those up to its own place.
-// The queries are then the last of the keys. Otherwise they have the label 0.
+// A query sees the keys that have its segment id. In causal attention, the queries are the last of
+// the keys, and see none after their own position. Otherwise every query is in segment 0.
 struct AttentionParams {
   Heads query, key, value, result;
   Index queries, keys;
   bool causal;
-  std::vector<int32_t> segment_ids;  // of the keys, then NO_LABEL up to a multiple of PACKED
-  float scale;                  // of the products of queries and keys
-  Tensor bias = {};             // [b, heads, queries, keys]
-  Index batch_index = 0;             // in the batch
+  std::vector<int32_t> segment_ids;  // of the keys, padded with NO_SEGMENT to a multiple of PACKED
+  float scale;                       // multiplies the dot products of queries and keys
+  Tensor bias = {};                  // [b, heads, queries, keys]
+  Index batch_index = 0;
 
   Index size() const { return query.tensor.width(); }
   Index heads() const { return query.tensor.size[query.tensor.dimensions - 2]; }
   Index key_heads() const { return key.tensor.size[2]; }
   Index group() const { return heads() / key_heads(); }
+  // Returns the position after the last key that query `q` could see.
   Index end_for(Index q) const { return causal ? keys - queries + q + 1 : keys; }
 
-  // Padding gets one that no key has.
+  // Returns a query's segment id. Padding gets an id that no key has.
   int32_t segment_of(Index q) const {
     const int32_t segment = causal ? segment_ids[end_for(q) - 1] : 0;
     return segment == NO_SEGMENT ? NO_SEGMENT - 1 : segment;
   }
 
-  // A multiple of PACKED, before which none of these queries sees a key.
+  // Returns a multiple of PACKED before which none of `count` queries from `first` sees a key.
   Index start_for(Index first, Index count) const {
     Index low = INT32_MAX, high = 0, start = 0, end = end_for(first + count - 1);
     for (Index q = first; q < first + count; q++)
@@ -67,7 +68,8 @@ struct AttentionParams {
     return start / PACKED * PACKED;
   }
 
-  // Turns one query's products with `count` keys from `first` into scores.
+  // Turns one query's dot products with `count` keys from `first` into scores, in place: scales
+  // them, adds the bias, and masks them.
   void score(float* row, Index q, Index head, Index first, Index count, float* scratch) const {
     const int32_t segment = segment_of(q), end = end_for(q) - first;
     const int32_t* ids = segment_ids.data() + first;
@@ -84,10 +86,11 @@ struct AttentionParams {
   }
 };
 
-// From documents' numbers, or from flags that are true at real keys.
+// Returns the segment ids for one row of `ids`, which holds document ids in int64, or else a
+// padding mask that is true at the keys to attend to.
 inline std::vector<int32_t> segment_ids_of(const Tensor& ids, Index row, Index count) {
-  std::vector<int32_t> segment_heads(round_up(count, PACKED), NO_SEGMENT);
-  std::map<Index, int32_t> known = {{NO_SEGMENT, NO_SEGMENT}};  // numbers may need all 64 bits
+  std::vector<int32_t> segment_ids(round_up(count, PACKED), NO_SEGMENT);
+  std::map<Index, int32_t> known = {{NO_SEGMENT, NO_SEGMENT}};  // ids may need all 64 bits
   for (Index i = 0, previous = NO_SEGMENT, segment = NO_SEGMENT; i < count; i++) {
     const Index at = ids.at(row, i);
     const Index id = ids.type == BOOL ? *ids.as<bool>(at) - 1 : *ids.as<Index>(at);
@@ -98,7 +101,7 @@ inline std::vector<int32_t> segment_ids_of(const Tensor& ids, Index row, Index c
   return segment_ids;
 }
 
-// Sequence `b` of tensors [b, tokens, heads, size].
+// Returns the parameters for sequence `b` of tensors [b, tokens, heads, size].
 inline AttentionParams params_for(Index b, const Tensor& query, const Tensor& key,
                                   const Tensor& value, const Tensor& segment_ids, float scale,
                                   const Tensor& bias, const Tensor& result) {

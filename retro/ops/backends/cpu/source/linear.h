@@ -1,11 +1,12 @@
-// The product of a few rows with a weight matrix, which is read once, in order, where it lies.
+// A linear layer for a few rows, as in decoding. It is bound by memory, so it reads the weights
+// once and in order, without packing them.
 #pragma once
 
 #include "microkernel.h"
 
 constexpr Index TILE_OUTPUTS = LANES / TILE_ROWS, OUTPUTS_AT_ONCE = 64;
 
-// Lane i * TILE_OUTPUTS + j is the product of row i of `x` with `weights[j]`.
+// Returns a tile of dot products: lane i * TILE_OUTPUTS + j is row i of `x` times `weights[j]`.
 template <class Layout, class T>
 INLINE Floats dot_tile(Matrix x, const T* const* weights, Index width, const char*& ahead,
                                Index prefetch_bytes) {
@@ -29,7 +30,7 @@ template <class Layout, class T>
 void linear_impl(const Tensor& x, const Tensor& weight, const Tensor& bias, const Tensor& result) {
   const Index rows = x.rows(), width = x.width(), outputs = weight.size[0];
   const Index tall = round_up(rows, TILE_ROWS), wide = round_up(width, PACKED);
-  // Every tile of rows fetches its share of the coming weights, so that memory is never idle.
+  // Every tile of rows prefetches its share of the next weights, so that memory is never idle.
   const Index prefetch_bytes = ceil_div(LANES * Layout::K_PACK * sizeof(T) * LANES, tall);
   const Index blocks = ceil_div(outputs, OUTPUTS_AT_ONCE);
   parallel_for(blocks, outputs * width, [&](Index first, Index end, Index) {

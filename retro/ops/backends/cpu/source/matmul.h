@@ -1,15 +1,16 @@
-// The product of two large matrices. It casts and transposes them, adds the bias and sums the
-// bias's gradient on the way, each of which would otherwise be a pass through memory.
+// A cache-blocked GEMM for large matrices. Casting, transposing, adding the bias and summing the
+// bias's gradient are fused in, as each would otherwise be another pass through memory.
 #pragma once
 
 #include "microkernel.h"
 
-// A tile of sums, which takes three quarters of the registers.
+// The microkernel's tile of accumulators is MR x NR, and takes three quarters of the registers.
 constexpr int MR = 6, NR_VECTORS = VECTOR_BITS == 512 ? 4 : 2;
-constexpr Index NR = NR_VECTORS * LANES;  // of columns, and a multiple of PACKED
+constexpr Index NR = NR_VECTORS * LANES;  // a multiple of PACKED
 constexpr Index BLOCK_M = 576, BLOCK_N = 256, BLOCK_K = 128, ROWS_PER_PASS = 96;
 
-// A part of a factor: `count` rows of the left one or columns of the right one, by `depth`.
+// A panel of an operand: `count` rows of the left one or columns of the right one from `first`, by
+// `depth` steps of k from `start`. A line is a contiguous run of it in memory.
 struct Panel {
   Tensor tensor;  // whose last dimension is contiguous
   bool is_depth_last;
@@ -21,7 +22,7 @@ struct Panel {
     return is_depth_last ? tensor.at(first + line, start) : tensor.at(start + line, first);
   }
 
-  // PACKED of its lines as floats, with zeros around them up to `wide`.
+  // Reads PACKED lines as floats, padded with zeros to the width `wide`.
   void read_into(Matrix to, Index from, Index wide) const {
     for (Index i = 0; i < PACKED; i++) {
       const Index size = from + i < lines() ? length() : 0;
@@ -30,7 +31,8 @@ struct Panel {
     }
   }
 
-  // With the depth first, calls `put(layout, column, vector)` for `deep` lines of `wide` values.
+  // Packs a panel whose first dimension is k, padded to [deep, wide]. It passes each vector to
+  // `put(k_step, column, packed)`.
   template <class Layout, class Put>
   INLINE void pack_k_major(Index deep, Index wide, Put put) const {
     dispatch_dtype(tensor, at(0), [=, pitch = tensor.stride[0], depth = depth,
@@ -49,7 +51,7 @@ struct Panel {
   }
 };
 
-// Brings a part into the cache, a little at each of `steps` calls, while another is multiplied.
+// Prefetches the next panel while this one is multiplied, a little at each of `steps` calls.
 class Prefetcher {
   const char* line = nullptr;
   Index lines = 0, pitch = 0, bytes = 0, byte = 0, each = 0;
@@ -71,6 +73,7 @@ class Prefetcher {
   }
 };
 
+// Computes one BLOCK_M x BLOCK_N block of the result at a time, and owns the scratch memory for it.
 template <class Layout>
 class BlockMatmul {
   static constexpr Index DEPTH = BLOCK_K * Layout::K_PACK;
@@ -78,7 +81,8 @@ class BlockMatmul {
   Scratch left_rows{BLOCK_M, BLOCK_K}, left_columns{BLOCK_K, BLOCK_M};
   Buffer right{BLOCK_K * BLOCK_N}, biases{BLOCK_N}, row_sums{BLOCK_M};
 
-  // The right factor is kept a strip after another. This is the rest of one, from a column.
+  // The right operand is packed in strips of NR columns. Returns the strip that holds `column`,
+  // starting from that column.
   static Matrix strip(float* right, size_t column) {
     return {right + column / NR * NR * BLOCK_K + column % NR, NR};
   }
@@ -96,7 +100,7 @@ class BlockMatmul {
       return left_columns.transposed();
     }
     if (x.type == Layout::TYPE && deep == a.depth && a.count % MR == 0 &&
-        x.stride[0] % Layout::K_PACK == 0)  // it is made of words as it lies
+        x.stride[0] % Layout::K_PACK == 0)  // it is already in the packed layout
       return {reinterpret_cast<float*>(x.data + a.at(0) * 4 / Layout::K_PACK),
               x.stride[0] / Layout::K_PACK};
     for (Index line = 0; line < a.count; line += PACKED) {
@@ -118,7 +122,7 @@ class BlockMatmul {
     }
   }
 
-  // One tile's share of one run of the depth. The last run writes it out.
+  // Adds one slice of k to the tile at (i, j). After the last slice, writes the tile to `result`.
   __attribute__((noinline)) void compute_tile(Matrix left, const Panel& a, const Panel& b, Index i,
                                          Index j, const Tensor& result, bool is_last) {
     Floats sums[MR][NR_VECTORS];
@@ -143,7 +147,8 @@ class BlockMatmul {
   }
 
  public:
-  // `a` and `b` have their whole depth. The two after them are those of the next block.
+  // Computes a block from `a` and `b`, which span all of k. `next_a` and `next_b` are the next
+  // block's panels, to prefetch.
   void compute(Panel a, Panel b, Panel next_a, Panel next_b, Tensor bias, Tensor result,
                Tensor sums) {
     const Index depth = a.depth;
@@ -152,7 +157,7 @@ class BlockMatmul {
     clear(biases, BLOCK_N);
     clear(row_sums, BLOCK_M);
     if (bias) read(bias, bias.at(b.first), b.count, biases);
-    const Index each = a.is_depth_last ? DEPTH : DEPTH / 2;  // so that its packed copy stays near
+    const Index each = a.is_depth_last ? DEPTH : DEPTH / 2;  // to keep the packed copy in cache
     auto k_slice = [=](Panel panel, Index start) {
       return panel.start = start, panel.depth = min(each, depth - start), panel;
     };
@@ -175,14 +180,17 @@ class BlockMatmul {
   }
 };
 
-// `a` is [rows, depth] and `b` [columns, depth], unless they are `flipped`. They are multiplied in
-// the given `type`. A flipped `a` may have its `sums` [rows] taken.
+// Multiplies `a` [rows, depth] by the transpose of `b` [columns, depth], in the precision `type`.
+// With `transpose_a` or `transpose_b`, that operand is stored with its depth first. If
+// `transpose_a`, any `sums` [rows] receive the sums of the rows of `a`, which are a bias's
+// gradient.
 inline void matmul(Tensor a, bool transpose_a, Tensor b, bool transpose_b, Tensor bias,
                    Type type, Tensor result, Tensor sums) {
   const Index rows = result.size[0], columns = result.size[1], depth = a.size[!transpose_a];
   const Index blocks_n = ceil_div(columns, BLOCK_N);
   const Index width = round_up(ceil_div(columns, blocks_n), NR);
-  // Threads get equal numbers of blocks, if that leaves the blocks worth their packing.
+  // Give every thread the same number of blocks, unless the blocks would get too small to repay
+  // their packing.
   Index blocks_m = ceil_div(rows, transpose_a ? BLOCK_M / 2 : BLOCK_M);
   while (blocks_m * blocks_n % threads && blocks_m * blocks_n < 8 * threads && rows / blocks_m > 64)
     blocks_m++;
@@ -197,7 +205,7 @@ inline void matmul(Tensor a, bool transpose_a, Tensor b, bool transpose_b, Tenso
   };
   parallel_for_dynamic(blocks_m * blocks_n, rows * columns * depth / 64, [&](Index n) {
     dispatch_layout(type, [&](auto layout) {
-      static thread_local BlockMatmul<decltype(layout)> block;  // whose pages are slow to come by
+      static thread_local BlockMatmul<decltype(layout)> block;  // reused, to avoid page faults
       if (left(n).count > 0 && right(n).count > 0)
         block.compute(left(n), right(n), left(n + 1), right(n + 1), bias, result, sums);
     });

@@ -1,5 +1,7 @@
-// Matrix products of words. A word is one float or, where the processor multiplies those, a pair
-// of bf16 values that follow each other in the dimension that is summed.
+// The GEMM microkernel that matmul, linear and attention share, and the packing of its operands.
+// Each 32-bit lane of a packed operand holds K_PACK values that are adjacent along k, the summed
+// dimension: one fp32 value, or two bf16 values where the processor has AVX512-BF16 (the VNNI
+// layout). In all three kernels, `tall`, `wide` and `deep` are sizes rounded up to whole tiles.
 #pragma once
 
 #include "runtime.h"
@@ -12,7 +14,8 @@ struct Fp32Layout {
   template <class T>
   static INLINE Floats load_packed(const T* from, Index count) { return load(from, count); }
 
-  // A vector of words from PER_WORD vectors: one after another, or lane by lane from two rows.
+  // Both pack K_PACK vectors of floats into one. `pack_adjacent` takes vectors that follow each
+  // other in a row, and `interleave` takes the same lanes of two rows.
   static INLINE Floats pack_adjacent(const float* from) { return load(from); }
   static INLINE Floats interleave(Floats first, Floats) { return first; }
 };
@@ -42,7 +45,7 @@ struct Bf16VnniLayout {
 };
 #endif
 
-// Calls `use` with the kind of word that suits values of this type.
+// Calls `use` with the layout in which values of this dtype are multiplied.
 template <class Use>
 INLINE void dispatch_layout(Type type, Use use) {
 #ifdef __AVX512BF16__
@@ -51,7 +54,7 @@ INLINE void dispatch_layout(Type type, Use use) {
   use(Fp32Layout{});
 }
 
-// A view of floats or words.
+// A strided view of floats, or of packed lanes.
 struct Matrix {
   float* data;
   Index row_stride, col_stride = 1;
@@ -63,7 +66,8 @@ struct Matrix {
   Matrix transposed() const { return {data, col_stride, row_stride}; }
 };
 
-// Room for a matrix. Its rows are an odd number of vectors apart, or they would evict each other.
+// A matrix that owns its memory. Its rows are an odd number of vectors apart, so that they do not
+// map to the same cache sets.
 struct Scratch : Matrix {
   Buffer buffer;
   Scratch(Index rows, Index columns)
@@ -74,6 +78,7 @@ struct Scratch : Matrix {
 
 constexpr int TILE_ROWS = 4;
 
+// Adds a [rows, k_steps] times b [k_steps, vectors * LANES] to `sums`, which stay in registers.
 template <class Layout, int rows, int vectors>
 INLINE void microkernel(Floats (&sums)[rows][vectors], Matrix a, Matrix b, Index k_steps) {
 #pragma GCC unroll 4
@@ -88,6 +93,7 @@ INLINE void microkernel(Floats (&sums)[rows][vectors], Matrix a, Matrix b, Index
   }
 }
 
+// Computes a strip of `gemm`'s columns that is `vectors` wide.
 template <class Layout, int vectors>
 __attribute__((noinline)) void gemm_strip(Matrix a, Matrix b, Matrix c, Index rows, Index k_steps,
                                               bool accumulate) {
@@ -102,12 +108,13 @@ __attribute__((noinline)) void gemm_strip(Matrix a, Matrix b, Matrix c, Index ro
   }
 }
 
-// c [rows, columns] becomes, or `accumulate`, a [rows, depth] times b [depth, columns]. `depth` counts
-// values, and the others are whole tiles and vectors. Only `a` may be transposed.
+// Multiplies a [rows, depth] by b [depth, columns] into c, or adds the product to c if
+// `accumulate`. `depth` counts values before packing. `rows` and `columns` must be whole tiles and
+// vectors. Only `a` may be a transposed view.
 template <class Layout>
 void gemm(Matrix a, Matrix b, Matrix c, Index rows, Index columns, Index depth, bool accumulate) {
   Index j = 0, k_steps = depth / Layout::K_PACK;
-  constexpr int widest = VECTOR_BITS == 512 ? 4 : 3;  // for which there are registers
+  constexpr int widest = VECTOR_BITS == 512 ? 4 : 3;  // as many as the registers can hold
   for (; j + widest * LANES <= columns && j + (widest + 1) * LANES != columns; j += widest * LANES)
     gemm_strip<Layout, widest>(a, b.from(0, j), c.from(0, j), rows, k_steps, accumulate);
   for (; j + 2 * LANES <= columns; j += 2 * LANES)
@@ -115,10 +122,11 @@ void gemm(Matrix a, Matrix b, Matrix c, Index rows, Index columns, Index depth, 
   if (j < columns) gemm_strip<Layout, 1>(a, b.from(0, j), c.from(0, j), rows, k_steps, accumulate);
 }
 
-// The three ways to make words of floats [rows, columns]. Both sizes are multiples of this.
+// The three functions below pack floats [rows, columns], whose sizes are padded to multiples of
+// this.
 constexpr Index PACKED = 2 * LANES;
 
-// -> [rows, columns / PER_WORD]: a left factor. It may overwrite its source.
+// Packs a left operand, [rows, columns / K_PACK]. It can work in place.
 template <class Layout>
 void pack_rows(Matrix from, Matrix to, Index rows, Index columns) {
   for (Index i = 0; i < rows; i++)
@@ -126,7 +134,7 @@ void pack_rows(Matrix from, Matrix to, Index rows, Index columns) {
       store(to[i] + j, Layout::pack_adjacent(from[i] + j * Layout::K_PACK));
 }
 
-// -> [rows / PER_WORD, columns]: a right factor or, transposed, a left one.
+// Packs a right operand, [rows / K_PACK, columns]. Its transposed view is a left operand.
 template <class Layout>
 void pack_columns(Matrix from, Matrix to, Index rows, Index columns) {
   for (Index i = 0, last = Layout::K_PACK - 1; i < rows; i += Layout::K_PACK)
@@ -135,7 +143,7 @@ void pack_columns(Matrix from, Matrix to, Index rows, Index columns) {
             Layout::interleave(load(from[i] + j), load(from[i + last] + j)));
 }
 
-// -> [columns / PER_WORD, rows]: the transpose, as a right factor.
+// Packs the transpose as a right operand, [columns / K_PACK, rows].
 template <class Layout>
 void pack_transposed(Matrix from, Matrix to, Index rows, Index columns) {
   for (Index i = 0; i < rows; i += LANES)

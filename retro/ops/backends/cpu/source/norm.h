@@ -1,9 +1,9 @@
-// LayerNorm, which is `centred`, and RMSNorm.
+// LayerNorm (if `centred`) and RMSNorm.
 #pragma once
 
 #include "softmax.h"
 
-// Returns what it has multiplied the row by.
+// Normalises a row in place, and returns its rstd: the reciprocal of its standard deviation or RMS.
 inline float normalize(float* row, Index width, bool centred, float epsilon) {
   if (centred) {
     Floats sum = {};
@@ -17,8 +17,8 @@ inline float normalize(float* row, Index width, bool centred, float epsilon) {
   return rstd;
 }
 
-// Any `normalized` rows and `rstds` [rows] are filled for the backward pass. Given a negative
-// `epsilon`, the rows are taken to be standard already.
+// Normalises each row, and applies the weight and bias. Any `normalized` and `rstds` [rows] are
+// filled for the backward pass. A negative `epsilon` means that `x` is already normalised.
 inline void norm(Tensor x, Tensor weight, Tensor bias, bool centred, float epsilon, Tensor result,
                  Tensor normalized, Tensor rstds) {
   const Index width = x.width(), rows = x.rows();
@@ -37,7 +37,8 @@ inline void norm(Tensor x, Tensor weight, Tensor bias, bool centred, float epsil
   });
 }
 
-// `sums` [threads, 2, width] take each thread's part of the weight's and the bias's gradients.
+// Writes the input's gradient to `result`. `sums` [threads, 2, width] receive each thread's partial
+// gradients of the weight and the bias.
 inline void norm_backward(Tensor grad, Tensor normalized, Tensor rstds, Tensor weight, bool centred,
                           Tensor result, Tensor sums) {
   const Index width = grad.width(), rows = grad.rows(), padded = round_up(width, LANES);

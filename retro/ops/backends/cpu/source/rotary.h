@@ -1,4 +1,4 @@
-// Rotary positions.
+// Rotary position embedding (RoPE). `Kernels.rotate` in fused.py gives the formula.
 #pragma once
 
 #include "runtime.h"
@@ -18,7 +18,7 @@ inline void rotate(Tensor x, Tensor cos, Tensor signed_sin, bool backward, Tenso
       read_table(signed_sin, sines);
       for (Index h = 0; h < heads; h++) {
         read(x, x.at(b, n, h), size, head, four_tokens);
-        // What a part writes past its end, the next one overwrites.
+        // A store may run past the end of its half. The next store overwrites the excess.
         float* to = rotated + h * size;
         for (Index side : {Index(0), half}) {
           const Index other = half - side;

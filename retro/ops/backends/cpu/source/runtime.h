@@ -1,4 +1,5 @@
-// Tensors as Python describes them, their rows as floats, and sharing work among threads.
+// What every kernel needs: tensor views, reading and writing rows as fp32, parallel loops, and
+// unpacking the arguments that calls.py passes.
 #pragma once
 
 #include <omp.h>
@@ -25,19 +26,21 @@ struct Tensor {
   template <class T>
   T* as(Index offset = 0) const { return reinterpret_cast<T*>(data) + offset; }
 
+  // Returns the offset of an element, from its leading indexes.
   template <class... Indexes>
   Index at(Indexes... indexes) const {
     Index offset = 0, dimension = 0;
     return ((offset += indexes * stride[dimension++]), ...);
   }
 
-  // A row is a run along the last dimension.
+  // Returns the number of rows, where a row is a run along the last dimension.
   Index rows() const {
     Index count = 1;
     for (Index d = 0; d < dimensions - 1; d++) count *= size[d];
     return count;
   }
 
+  // Returns the offset at which a row begins.
   Index row(Index number) const {
     Index offset = 0;
     for (Index d = dimensions - 2; d > 0; d--) {
@@ -56,10 +59,11 @@ INLINE void dispatch_dtype(const Tensor& x, Index offset, Use use) {
   else use(x.as<Half>(offset));
 }
 
-constexpr Index PAGE_BYTES = 4096;  // the processor itself fetches ahead only within a page
+constexpr Index PAGE_BYTES = 4096;  // the hardware prefetcher stops at the end of a page
 
-// Kernels work on rows that are widened into the nearest cache, so one form serves every type.
-// Zeros follow, up to a whole vector. What lies so many bytes `ahead` is fetched meanwhile.
+// Reads `count` values into `row` as fp32, padded with zeros to a whole vector. Kernels compute on
+// such rows, which stay in L1, so one implementation serves every dtype. Memory that lies `ahead`
+// bytes further on is prefetched meanwhile.
 inline void read(const Tensor& x, Index offset, Index count, float* row, Index ahead = PAGE_BYTES) {
   auto widen = [=, step = x.step()](auto* from) {
     Index i = 0;
@@ -72,7 +76,7 @@ inline void read(const Tensor& x, Index offset, Index count, float* row, Index a
   x.type == BOOL ? widen(x.as<bool>(offset)) : dispatch_dtype(x, offset, widen);
 }
 
-// The tensor's rows are contiguous.
+// Writes `count` values of `row` in the dtype of `x`, whose rows must be contiguous.
 inline void write(const Tensor& x, Index offset, Index count, const float* row) {
   dispatch_dtype(x, offset, [=](auto* to) {
     Index i = 0;
@@ -87,8 +91,8 @@ inline void write(const Tensor& x, Index offset, Index count, const float* row) 
   });
 }
 
-// As `write`, for a result too large for any cache, whose old bytes then need not be fetched. It
-// spoils the `row`. A thread must `finish_streaming` before another reads.
+// Writes like `write`, but with non-temporal stores if `x` is too large for any cache. It may
+// overwrite `row`. Call `finish_streaming` before another thread reads the result.
 inline void stream(const Tensor& x, Index offset, Index count, float* row) {
 #if VECTOR_BITS > 128
   const Index size = x.bytes(), bytes = count * size;
@@ -107,7 +111,7 @@ inline void stream(const Tensor& x, Index offset, Index count, float* row) {
 
 inline void finish_streaming() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 
-// Floats with no starting value, and room for a vector to run past their end.
+// Uninitialised floats, with room for one vector to run past their end.
 class Buffer {
   std::unique_ptr<Floats[]> vectors;
 
@@ -119,9 +123,10 @@ class Buffer {
 inline void clear(float* values, Index count) { std::memset(values, 0, count * sizeof *values); }
 
 inline thread_local int threads = 1;
-constexpr Index GRAIN_SIZE = 32768;  // values touched
+constexpr Index GRAIN_SIZE = 32768;  // a loop that touches fewer values stays on one thread
 
-// `work(first, end, thread)` takes one equal share of `count` items on each thread.
+// Calls `work(first, end, thread)` once on each thread, with an equal share of `count` items.
+// `values` estimates how many values the whole loop touches.
 template <class Work>
 void parallel_for(Index count, Index values, Work work) {
   if (threads == 1 || count < 2 || values < GRAIN_SIZE) return work(0, count, 0);
@@ -132,7 +137,8 @@ void parallel_for(Index count, Index values, Work work) {
   }
 }
 
-// As items and cores differ in speed, a thread that is done with its share helps with the others.
+// Calls `work(item)` for each of `count` items, with work stealing: items and cores differ in
+// speed, so a thread that has finished its own share helps with the others.
 template <class Work>
 void parallel_for_dynamic(Index count, Index values, Work work) {
   struct alignas(64) Share { std::atomic<Index> next; Index end; };
@@ -147,6 +153,7 @@ void parallel_for_dynamic(Index count, Index values, Work work) {
   }
 }
 
+// Decodes one argument, and advances `slots` past it. calls.py describes the encoding.
 template <class T>
 T next_argument(const Index*& slots) {
   if constexpr (std::is_same_v<T, Tensor>) {
@@ -170,6 +177,7 @@ void invoke(void (*kernel)(Arguments...), const Index* slots) {
   InOrder{kernel, next_argument<Arguments>(slots)...};
 }
 
+// Exports a kernel as the C function retro_<kernel>.
 #define EXPORT(kernel) \
   extern "C" __attribute__((visibility("default"))) void retro_##kernel(const Index* slots) { \
     invoke(kernel, slots); \

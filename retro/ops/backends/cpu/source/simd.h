@@ -1,4 +1,4 @@
-// Vectors as wide as the processor's, and arithmetic on them.
+// SIMD vectors as wide as the processor's (AVX-512, AVX2 or portable), and arithmetic on them.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@
 
 using Index = int64_t;
 constexpr int LANES = VECTOR_BITS / 32;
-constexpr float NEG_INF = -std::numeric_limits<float>::infinity();  // a hidden key's score
+constexpr float NEG_INF = -std::numeric_limits<float>::infinity();  // a masked key's score
 
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
@@ -37,6 +37,7 @@ constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit;
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index max(Index a, Index b) { return a > b ? a : b; }
 
+// Reads a value of type `To` from memory that may be unaligned.
 template <class To>
 INLINE To load_as(const void* place) {
   To value;
@@ -47,7 +48,8 @@ INLINE To load_as(const void* place) {
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
-// The compiler is told to fuse nothing by itself, so that rotary positions round as PyTorch's do.
+// Returns a * b + c, fused. The compiler's own contraction is switched off, so that rotary
+// embedding rounds as it does in PyTorch.
 INLINE Floats fmadd(Floats a, Floats b, Floats c) {
 #if VECTOR_BITS == 512
   return _mm512_fmadd_ps(a, b, c);
@@ -58,7 +60,7 @@ INLINE Floats fmadd(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// For a vector that is used several times. GCC would load it anew for each use.
+// Keeps a vector in a register. GCC would otherwise load it again for each use.
 INLINE Floats in_register(Floats x) {
 #if VECTOR_BITS > 128
   asm("" : "+v"(x));
@@ -66,6 +68,7 @@ INLINE Floats in_register(Floats x) {
   return x;
 }
 
+// `load` converts any dtype to fp32, and `store` rounds back to the nearest value.
 INLINE Floats load(const float* from) { return load_as<Floats>(from); }
 INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 
@@ -129,7 +132,7 @@ INLINE Floats load(const bool* from) {
 #endif
 }
 
-// Up to `count` values that lie `step` apart, followed by zeros.
+// Loads up to `count` values that lie `step` apart, and fills the other lanes with zeros.
 template <class T>
 __attribute__((noinline)) Floats gather(const T* from, Index count, Index step) {
   T values[LANES] = {};
@@ -159,7 +162,7 @@ INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, lane...>)
 #endif
 }
 
-// The even or the odd lanes of `a`, then those of `b`.
+// Return the even or the odd lanes of `a`, followed by those of `b`.
 INLINE Floats evens(Floats a, Floats b) {
   return alternate<0>(a, b, std::make_integer_sequence<int, LANES>{});
 }
@@ -182,7 +185,7 @@ INLINE float reduce_max(Floats x) {
   return x[0];
 }
 
-// Lane i is the sum of vectors[i].
+// Returns a vector whose lane i is the sum of vectors[i].
 template <int count = LANES>
 INLINE Floats reduce_add_each(const Floats* vectors) {
   if constexpr (count == 1) {
@@ -205,7 +208,7 @@ INLINE void transpose(Floats (&square)[LANES]) {
   }
 }
 
-// e^x = 2^n e^r, with Taylor's series for |r| <= ln(2) / 2. It is exactly 0 below -87.
+// Returns e^x as 2^n e^r, with a Taylor series for |r| <= ln(2) / 2. It is exactly 0 below -87.
 INLINE Floats fast_exp(Floats x) {
   constexpr float rounder = 12582912;  // 1.5 * 2^23: adding it leaves n in the lowest bits
   x = x > 88.f ? splat(88) : x;

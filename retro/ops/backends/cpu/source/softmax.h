@@ -5,14 +5,15 @@
 
 #include "runtime.h"
 
+// A row's maximum, and its sum of e^(score - maximum).
 struct SoftmaxStats {
   float row_max, sum;
   float inverse() const { return sum == 0 ? 0 : 1 / sum; }
   float lse() const { return row_max + std::log(sum); }
 };
 
-// Turns `count` scores into e^(score - largest), followed by zeros up to a whole vector. That takes
-// long enough to fetch as many `prefetch` floats meanwhile.
+// Turns `count` scores into e^(score - maximum) in place, padded with zeros to a whole vector. That
+// is slow enough to prefetch as many floats from `prefetch` meanwhile.
 inline SoftmaxStats exponentiate(float* row, Index count, const char* prefetch = nullptr) {
   for (Index i = count; i % LANES; i++) row[i] = NEG_INF;
   Floats maxima = splat(NEG_INF), sum = {};
@@ -35,7 +36,7 @@ inline void scale_by(float* row, Index count, float factor) {
 }
 
 inline float dot(const float* a, const float* b, Index count) {
-  Floats sums[4] = {};  // as one would wait for its own last addition
+  Floats sums[4] = {};  // several accumulators hide the latency of an addition
   Index i = 0;
   for (; i + 4 * LANES <= count; i += 4 * LANES)
     UNROLLED for (int k = 0; k < 4; k++)

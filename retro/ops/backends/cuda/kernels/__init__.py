@@ -1,4 +1,4 @@
-"""The Triton kernels: the `Kernels` that a CPU has too, and attention within windows."""
+"""The Triton kernels: those of the `Kernels` protocol, and window attention."""
 
 from retro.ops.backends.cuda.kernels.logsumexp import logsumexp, logsumexp_backward
 from retro.ops.backends.cuda.kernels.paged_attention import paged_attention

@@ -1,4 +1,4 @@
-"""The two passes over the logits that cross-entropy makes."""
+"""The log-sum-exp of the logits, and its gradient: the two passes of cross-entropy."""
 
 import torch
 import triton

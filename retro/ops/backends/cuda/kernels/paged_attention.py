@@ -1,6 +1,6 @@
-"""Attention over a paged cache, which is read in place.
+"""Paged attention for decoding, which reads the KV cache in place.
 
-A program serves one token and one key-value head, so grouped heads read their keys only once.
+Each program serves one token and one KV head, so grouped query heads read their keys only once.
 """
 
 import torch
@@ -20,7 +20,7 @@ from retro.ops.backends.cuda.kernels.tiles import (
     shifted_exp,
 )
 
-_MAX_BLOCK_N = 64  # in a tile; more would spill from the registers
+_MAX_BLOCK_N = 64  # keys in a tile; more would spill from the registers
 
 
 def paged_attention(
@@ -33,9 +33,10 @@ def paged_attention(
     positions: Tensor,
     scale: float,
 ) -> Tensor:
-    """`query` [t, heads, size] and caches [blocks, block size, kv heads, size] -> like `query`."""
+    """Compute `Kernels.paged_attention`."""
     attended = query.new_empty(query.shape)
-    (tokens, heads, size), (block_size, kv_heads) = query.shape, keys.shape[1:3]
+    tokens, heads, size = query.shape
+    block_size, kv_heads = keys.shape[1:3]
     if attended.numel():
         launch(
             _paged_attention,
@@ -50,13 +51,13 @@ def paged_attention(
             block_m=dot_size(heads // kv_heads),
             block_d=dot_size(size),
             block_n=dot_size(min(_MAX_BLOCK_N, TILE_SIZE // dot_size(size))),
-            # Three passes on the tensor cores come close to fp32, where one would keep 10 bits.
+            # Three passes on the tensor cores come close to fp32, and one would keep 10 bits.
             precision="ieee" if query.dtype == torch.float32 else "tf32x3",
         )
     return attended
 
 
-# These grow as a text does, and would each time call for another compilation.
+# These lengths grow during decoding, and specialising on them would recompile the kernel.
 @triton.jit(do_not_specialize=["table_length", "documents_length"])
 def _paged_attention(
     query: tl.tensor,

@@ -1,4 +1,4 @@
-"""Rotary embedding. Each channel is read once, together with its partner."""
+"""Rotary position embedding. Each channel is read once, together with its partner."""
 
 import triton
 import triton.language as tl
@@ -14,8 +14,9 @@ from retro.ops.backends.cuda.kernels.tiles import (
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor, backward: bool) -> Tensor:
-    """`x` [b, n, heads, size] and tables [b or 1, n or 1, width] -> the shape of `x`."""
-    rotated, rows, size, half = x.new_empty(x.shape), x.shape[:3], x.shape[3], cos.shape[2] // 2
+    """Compute `Kernels.rotate`."""
+    rotated = x.new_empty(x.shape)
+    rows, size, half = x.shape[:3], x.shape[3], cos.shape[2] // 2
     cos, sin = (table[:, :, None].expand(*rows, -1) for table in (cos, signed_sin))
     arguments = x, x.stride(), cos, cos.stride(), sin, sin.stride(), rotated, size
     launch_on_rows(_rotate, (*rows, half), *arguments, backward=backward)

@@ -1,4 +1,4 @@
-"""Scale, mask and softmax. A row is read twice: for its sum, and then from the cache."""
+"""Fused scale, mask and softmax. Each row is read twice: to sum it, and then to normalise it."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ from retro.ops.backends.cuda.kernels.tiles import (
 
 
 def softmax(scores: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
-    """[b, heads, q, k] -> the same."""
+    """Compute `Kernels.softmax`."""
     weights = scores.new_empty(scores.shape)
     mask_strides = None if mask is None else mask.stride()
     arguments = scores, scores.stride(), mask, mask_strides, weights, float(scale)
@@ -27,7 +27,7 @@ def softmax(scores: Tensor, scale: float, mask: Tensor | None, causal: bool) -> 
 
 
 def softmax_backward(grad: Tensor, weights: Tensor, scale: float) -> Tensor:
-    """[b, heads, q, k] twice -> the same."""
+    """Compute `Kernels.softmax_backward`."""
     result = weights.new_empty(weights.shape)
     arguments = grad, grad.stride(), weights, weights.stride(), result, float(scale)
     launch_on_rows(_softmax_backward, weights.shape, *arguments)
@@ -79,8 +79,8 @@ def _load_scores(
     limit: tl.tensor,
     scale: tl.tensor,
 ) -> tl.tensor:
-    """The scaled scores of `keys`, or -inf where they are masked or out of `limit`."""
-    # Loads that stopped at each row's own reach would not be vectorised.
+    """Load and scale the scores of `keys`, with -inf where masked or past the causal `limit`."""
+    # Loads that stopped at each row's limit would not be vectorised.
     x = load_fp32(scores + keys * strides[3], in_bounds) * scale
     visible = in_bounds & (keys < limit)
     if mask is not None:

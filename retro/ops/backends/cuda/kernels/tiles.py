@@ -1,6 +1,7 @@
-"""What the kernels share. Each program takes a few rows, and walks along them a tile at a time.
+"""Helpers that the Triton kernels share: launching, indexing, and the online softmax.
 
-All indexes are int64, so every product with a stride is too.
+Each program takes `block_m` rows, and walks along them `block_n` columns at a time. All indexes are
+int64, so that no offset can overflow.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 TILE_SIZE = 2048  # elements: 16 for each thread of four warps
-_MIN_DOT_SIZE = 16  # of a matrix that `tl.dot` takes
+_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
 
 
 def dot_size(length: int) -> int:
@@ -28,7 +29,7 @@ def launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **constan
 
 
 def launch_on_rows(kernel: Any, shape: Sequence[int], *arguments: Any, **constants: Any) -> None:
-    """Cover `shape` with tiles [height, span], which lie along its last dimension."""
+    """Launch a program for every `block_m` rows of `shape`, whose last dimension is a row."""
     block_n = min(TILE_SIZE, triton.next_power_of_2(max(1, shape[-1])))
     block_m = TILE_SIZE // block_n
     programs = triton.cdiv(torch.Size(shape[:-1]).numel(), block_m)
@@ -44,7 +45,7 @@ def arange_from(start: tl.tensor, length: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def program_rows(shape: tl.tuple, block_m: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's rows [height, 1], counted over all but the last dimension, and which exist."""
+    """Return this program's indexes [block_m, 1] into the flattened rows, and which are valid."""
     rows = arange_from(tl.program_id(0).to(tl.int64) * block_m, block_m)[:, None]
     outermost = rows
     for dim in tl.static_range(1, len(shape) - 1):
@@ -54,7 +55,7 @@ def program_rows(shape: tl.tuple, block_m: tl.constexpr) -> tuple[tl.tensor, tl.
 
 @triton.jit
 def row_offsets(rows: tl.tensor, shape: tl.tuple, strides: tl.tuple) -> tl.tensor:
-    """Where `rows` begin in a tensor of four dimensions."""
+    """Return the offsets at which `rows` begin in a tensor of four dimensions."""
     outer = rows // shape[2]
     return (
         outer // shape[1] * strides[0]
@@ -65,7 +66,7 @@ def row_offsets(rows: tl.tensor, shape: tl.tuple, strides: tl.tuple) -> tl.tenso
 
 @triton.jit
 def shifted_exp(x: tl.tensor, row_max: tl.tensor) -> tl.tensor:
-    """exp(x - peak), without the NaN that an infinite peak would give."""
+    """Return exp(x - row_max), without the NaN that an infinite maximum would give."""
     return tl.exp(x - tl.where(tl.abs(row_max) == float("inf"), 0.0, row_max))
 
 
@@ -73,7 +74,7 @@ def shifted_exp(x: tl.tensor, row_max: tl.tensor) -> tl.tensor:
 def online_softmax_update(
     x: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Add `x` [rows, span] to each row's running maximum, and to its sum of exp(x - maximum)."""
+    """Return each row's running maximum and sum of exp(x - maximum), after the tile `x`."""
     new_max = tl.maximum(row_max, tl.max(x, 1, keep_dims=True))
     added = tl.sum(shifted_exp(x, new_max), 1, keep_dims=True)
     return new_max, row_sum * shifted_exp(row_max, new_max) + added
@@ -81,16 +82,17 @@ def online_softmax_update(
 
 @triton.jit
 def online_softmax_init(rows: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the running maximum and sum [rows, 1] before the first tile."""
     return tl.full((rows, 1), float("-inf"), tl.float32), tl.zeros((rows, 1), tl.float32)
 
 
 @triton.jit
 def reciprocal(row_sum: tl.tensor) -> tl.tensor:
-    """Finite for a row that sees nothing, whose weights then stay zero."""
+    """Return 1 / `row_sum`, or 1 for a fully masked row, whose weights then stay zero."""
     return 1 / tl.where(row_sum == 0, 1.0, row_sum)
 
 
 @triton.jit
 def load_fp32(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """In fp32, with zeros outside `mask`."""
+    """Load as fp32, with zeros outside `mask`."""
     return tl.load(pointers, mask, other=0.0).to(tl.float32)

@@ -7,7 +7,7 @@ is the sum of those of these terms that are given:
 - the entry of `length_bias` [w, s, heads, lengths] for the pair's length in `match` [w, s, k];
 - `key_bias` [w, heads, k].
 
-Any `mask` [w, k] is false at hidden keys. Without a query and a key, which is match attention, the
+Any `mask` [w, k] is false at masked keys. Without a query and a key, which is match attention, the
 softmax has one more candidate, with the score 0 and no value.
 
 Scores exist only a tile at a time. Each gradient has one program that writes it, so there are no
@@ -86,15 +86,25 @@ def _query_programs(attended: Tensor, arguments: dict[str, Any]) -> int:
     return windows * heads * triton.cdiv(queries, arguments["block_m"])
 
 
+def _with_contiguous_channels(x: Any) -> Any:
+    if x is None or x.stride(3) == 1:
+        return x
+    return x.contiguous()
+
+
 def _arguments(inputs: Sequence[Any], scale: float, attended: Tensor) -> dict[str, Any]:
-    """Return what all three kernels take. A tile of scores is [height, span]."""
-    query, key, value = (x if x is None or x.stride(3) == 1 else x.contiguous() for x in inputs[:3])
+    """Return the arguments that all three kernels take. A tile of scores is [block_m, block_n]."""
+    query, key, value = map(_with_contiguous_channels, inputs[:3])
     length_bias, key_bias, mask, match = (x if x is None else x.contiguous() for x in inputs[3:])
-    (_, queries, heads, size), (_, keys, kv_heads, _) = attended.shape, value.shape
+    _, queries, heads, size = attended.shape
+    _, keys, kv_heads, _ = value.shape
     # Larger tiles would spill from the registers.
-    is_fp32 = value.dtype == torch.float32
-    max_block_m = 32 if is_fp32 else 64
-    max_block_n = 32 if is_fp32 or size > 64 or match is not None else 64
+    if value.dtype == torch.float32:
+        max_block_m, max_block_n = 32, 32
+    elif size > 64 or match is not None:
+        max_block_m, max_block_n = 64, 32
+    else:
+        max_block_m, max_block_n = 64, 64
     return {
         "query": query,
         "query_strides": None if query is None else query.stride()[:3],
@@ -123,7 +133,7 @@ def _arguments(inputs: Sequence[Any], scale: float, attended: Tensor) -> dict[st
 def _program_tile(
     tokens: tl.tensor, side: tl.constexpr, heads: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return this program's window, its head, and the numbers [side] of its tokens."""
+    """Return this program's window, its head, and the indexes [side] of its tokens."""
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, side)
     pair = program // tiles
     return pair // heads, pair % heads, arange_from(program % tiles * side, side)
@@ -188,7 +198,7 @@ def _add_biases(
     keys: tl.tensor,
     heads: tl.constexpr,
 ) -> tl.tensor:
-    """Add the biases to a tile of `scores`, and set those of hidden keys to -inf."""
+    """Add the biases to a tile of `scores`, and set those of masked keys to -inf."""
     visible = columns < keys
     if match is not None:
         lengths = _load_match(match, window, rows, columns, queries, keys).to(tl.int64)
@@ -227,12 +237,13 @@ def _window_attention(
     block_m: tl.constexpr,
     block_n: tl.constexpr,
 ) -> None:
+    """Compute the output and log-sum-exp of one tile of one head's queries."""
     window, head, rows = _program_tile(queries, block_m, heads)
     kv_head, is_query = head // (heads // kv_heads), rows < queries
     row_max, row_sum = online_softmax_init(block_m)
     if query is not None:
         q = _load_rows(query + _offsets(query_strides, window, rows, head), is_query, size, block_d)
-    else:  # the candidate with the score 0
+    else:  # match attention starts from its extra score of 0
         row_max, row_sum = tl.zeros_like(row_max), row_sum + 1
 
     acc = tl.zeros((block_m, block_d), tl.float32)
@@ -300,7 +311,11 @@ def _window_attention_query_backward(
     block_m: tl.constexpr,
     block_n: tl.constexpr,
 ) -> None:
-    """Also leaves, in `deltas`, each query's weighted mean of its weights' gradients."""
+    """Compute the gradients of one tile of queries and of their `length_bias`.
+
+    It also fills `deltas` for the next kernel: as in FlashAttention, the dot product of each
+    query's output with that output's gradient.
+    """
     window, head, rows = _program_tile(queries, block_m, heads)
     kv_head, is_query = head // (heads // kv_heads), rows < queries
     row_ids = (window * queries + rows) * heads + head
@@ -383,6 +398,7 @@ def _window_attention_key_backward(
     block_m: tl.constexpr,
     block_n: tl.constexpr,
 ) -> None:
+    """Compute the gradients of one tile of one KV head's keys and values, and of `key_bias`."""
     window, kv_head, columns = _program_tile(keys, block_n, kv_heads)
     is_key = columns < keys
     v = _load_rows(value + _offsets(value_strides, window, columns, kv_head), is_key, size, block_d)
