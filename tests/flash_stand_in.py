@@ -25,18 +25,18 @@ def _segments(query, key, value, starts_q, starts_k, max_q, max_k, is_causal, sc
     assert 0 < starts_k.diff().min() <= starts_k.diff().max() <= max_k
     spans = (itertools.starmap(slice, itertools.pairwise(x.tolist())) for x in (starts_q, starts_k))
     for rows, columns in zip(*spans, strict=True):
-        scores = torch.einsum("qhe,khe->hqk", query[rows].float(), _spread(key[columns], query))
+        scores = torch.einsum("qhe,khe->hqk", query[rows].float(), _repeat_kv(key[columns], query))
         queries, keys = scores.shape[1:]
         ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
-        hidden = (ahead > 0) & is_causal
+        masked = (ahead > 0) & is_causal
         if "window_size_left" in options:
-            hidden |= (-ahead > options["window_size_left"]) | (
+            masked |= (-ahead > options["window_size_left"]) | (
                 ahead > options["window_size_right"]
             )
-        yield rows, columns, (scale * scores).masked_fill(hidden, -torch.inf)
+        yield rows, columns, (scale * scores).masked_fill(masked, -torch.inf)
 
 
-def _spread(x, query):
+def _repeat_kv(x, query):
     return x.float().repeat_interleave(query.shape[1] // x.shape[1], 1)
 
 
@@ -47,7 +47,7 @@ def _forward(query, key, value, *arguments, scale, **options):
     for rows, columns, scores in _segments(query, key, value, *layout, is_causal, scale, options):
         lse[:, rows] = scores.logsumexp(-1)
         attended[rows] = torch.einsum(
-            "hqk,khe->qhe", scores.softmax(-1), _spread(value[columns], query)
+            "hqk,khe->qhe", scores.softmax(-1), _repeat_kv(value[columns], query)
         )
     return attended, lse, *torch.empty(3, 0)
 
@@ -59,14 +59,14 @@ def _backward(grad, query, key, value, attended, lse, *arguments, scale, **optio
     assert lse.is_contiguous()
     grads = [torch.empty_like(x) for x in (query, key, value)]
     for rows, columns, scores in _segments(query, key, value, *layout, is_causal, scale, options):
-        weights, given = (scores - lse[:, rows, None]).exp(), grad[rows].float()
-        mean = (given * attended[rows]).sum(-1).T[..., None]
-        products = torch.einsum("qhe,khe->hqk", given, _spread(value[columns], query))
-        score_grad = scale * weights * (products - mean)
-        grads[0][rows] = torch.einsum("hqk,khe->qhe", score_grad, _spread(key[columns], query))
+        weights, grad_out = (scores - lse[:, rows, None]).exp(), grad[rows].float()
+        delta = (grad_out * attended[rows]).sum(-1).T[..., None]
+        products = torch.einsum("qhe,khe->hqk", grad_out, _repeat_kv(value[columns], query))
+        score_grad = scale * weights * (products - delta)
+        grads[0][rows] = torch.einsum("hqk,khe->qhe", score_grad, _repeat_kv(key[columns], query))
         for into, pair in (
             (grads[1], (score_grad, query[rows].float())),
-            (grads[2], (weights, given)),
+            (grads[2], (weights, grad_out)),
         ):
             into[columns] = (
                 torch.einsum("hqk,qhe->khe", *pair).unflatten(1, (key.shape[1], -1)).sum(2)
@@ -76,7 +76,7 @@ def _backward(grad, query, key, value, attended, lse, *arguments, scale, **optio
 
 @cache
 def install():
-    """Register both, for as long as the result lives."""
+    """Register both operators. They stay registered because the cache keeps the library alive."""
     library = torch.library.Library("aten", "IMPL")
     without_autocast = torch.autocast("cpu", enabled=False)
     library.impl("_flash_attention_forward", without_autocast(_forward), "CPU")

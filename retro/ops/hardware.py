@@ -61,7 +61,7 @@ def dtype_for(
 ) -> torch.dtype:
     """Return the dtype that `precision` names, or else that of the default precision."""
     name = str(precision or default_precision(device, original_dtype))
-    require(name in _DTYPES, f"precision is {name!r}; it must be one of {', '.join(_DTYPES)}")
+    require(name in _DTYPES, f"`precision` is {name!r}; it must be one of {', '.join(_DTYPES)}")
     return _DTYPES[name]
 
 

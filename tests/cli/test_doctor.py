@@ -1,12 +1,17 @@
 """`retro doctor`, and through it the building of the kernels."""
 
+import json
 import platform
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-from retro import Engine
+from retro import Engine, RetroError
+from retro.ops import backends
+from retro.ops.backends import Backend, CpuBackend, backend_for, checks, register_backend
+from retro.ops.backends.base import ACTIVATIONS
 from retro.ops.backends.cpu import build, kernels
 from retro.ops.hardware import dtype_for
 from tests.helpers import AIDS, ROOT, random_inputs, run_command, run_python
@@ -67,6 +72,93 @@ def test_plain_pytorch_passes_too(precision, monkeypatch):
     monkeypatch.setattr("retro.cli.doctor.choose", lambda device_type: "reference")
     report = run_command("doctor", "--json", "--precision", precision).json()
     assert set(kernels_in(report).values()) == {"PyTorch"}
+
+
+@pytest.fixture
+def select(monkeypatch):
+    """Return a function that registers a back end and selects it, for this test only."""
+    monkeypatch.setattr(backends, "_CHOICES", list(backends._CHOICES))
+
+    def register_and_select(backend):
+        register_backend("mine", backend)
+        monkeypatch.setenv("RETRO_KERNELS", "mine")
+        backends.choose.cache_clear()
+
+    with mock.patch.dict(backends.BACKENDS):
+        yield register_and_select
+    backends.choose.cache_clear()
+
+
+def failures_in(result):
+    report = json.loads(result.stdout)
+    return {(x["operation"], x["kernel"]) for x in report["operations"] if not x["passed"]}
+
+
+@pytest.mark.parametrize(("base", "kernel"), [(Backend, "PyTorch"), (CpuBackend, "C++")])
+def test_a_registered_back_end_is_used_and_named(base, kernel, select):
+    class Mine(base):
+        def activate(self, kind, x, up=None):
+            return Backend.activate(self, kind, x, up)
+
+    select(mine := Mine())
+    assert backend_for(torch.ones(1), training=False) is mine
+    assert backends.choose("cuda") == {Backend: "mine", CpuBackend: "cuda"}[base]
+    found = kernels_in(run_command("doctor", "--json").json())
+    assert (found["activation", "training"], found["norm", "training"]) == ("Mine", kernel)
+
+
+ABOUT_THE_BACK_END = {"supports_device", "loss_rows", "kernel_name", "compiles_well"}
+OPERATIONS = [
+    name
+    for name, x in vars(Backend).items()
+    if callable(x) and not name.startswith("_") and name not in ABOUT_THE_BACK_END
+]
+
+
+@pytest.mark.parametrize("method", OPERATIONS)
+def test_a_wrong_override_of_any_operation_fails(method, select):
+    def wrong(self, *args, **options):
+        result = getattr(Backend, method)(self, *args, **options)
+        if torch.is_tensor(result):
+            return 1.01 * result
+        return [1.01 * x for x in result]
+
+    select(type("Wrong", (Backend,), {method: wrong})())
+    result = run_command("doctor", "--json", "--precision", "32")
+    assert result.status == 2
+    assert "Wrong" in {kernel for _, kernel in failures_in(result)}
+
+
+@pytest.mark.parametrize("wrong_kind", ACTIVATIONS)
+def test_a_wrong_gradient_of_one_gated_activation_fails(wrong_kind):
+    class Wrong(Backend):
+        def activate(self, kind, x, up=None):
+            if kind == wrong_kind and up is not None:
+                up = 2 * up - up.detach()
+            return super().activate(kind, x, up)
+
+    def passes(use):
+        cpu = torch.device("cpu")
+        return checks.check_operation(Wrong(), "activation", use, cpu, torch.float32).passed
+
+    assert (passes("decoding"), passes("training")) == (True, False)
+
+
+def test_mistakes_in_registering_and_selecting_are_named(select, monkeypatch):
+    select(Backend())
+    for name, backend, message in (
+        ("mine", Backend(), "is taken"),
+        ("cpu", Backend(), "is taken"),
+        ("auto", Backend(), "is taken"),
+        ("My kernels", Backend(), "use lower-case letters"),
+        ("other", Backend, "give an instance"),
+    ):
+        with pytest.raises(RetroError, match=message):
+            register_backend(name, backend)
+    monkeypatch.setenv("RETRO_KERNELS", "yours")
+    result = run_command("doctor")
+    assert result.status == 2
+    assert "RETRO_KERNELS is 'yours'; use one of auto, reference, triton, mine" in result.stderr
 
 
 def test_without_a_compiler_it_says_so_once(monkeypatch, tmp_path):

@@ -1,18 +1,18 @@
-"""Holding a kernel against a plain form that runs in fp64."""
+"""Comparing a kernel with a reference that runs in fp64."""
 
 import torch
 
-# Of the largest value. Half precision is allowed two units in the last place.
+# Tolerances, relative to the largest value. Half precision is allowed two units in the last place.
 DTYPES = {torch.float32: 3e-6, torch.bfloat16: 2**-6, torch.float16: 2**-9}
 
 
 def strided(x):
-    """The same values, with gaps along every dimension."""
+    """Return the same values, with gaps along every dimension."""
     return x.new_full((*x.shape[:-1], 2 * x.shape[-1] + 1), torch.nan)[..., 1::2].copy_(x)
 
 
 def assert_matches(fast, plain, *inputs, gradients=True, least_scale=0.01):
-    """`least_scale` is for results whose terms may cancel."""
+    """Compare values and gradients. `least_scale` sets a floor for results whose terms cancel."""
     dtype, direction, found = inputs[0].dtype, None, []
     for function, tensors in ((fast, inputs), (plain, [x.double() for x in inputs])):
         leaves = [x.detach().requires_grad_(gradients) for x in tensors]

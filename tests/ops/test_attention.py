@@ -40,7 +40,7 @@ def test_masked_attention_matches_the_reference(keys, kv_heads, has_bias):
         bias = table[:, match.long()].transpose(0, 1) if has_bias else None
         return reference.attention(query, key, value, mask[:, None], bias, PARAMS.scale)
 
-    tables = [torch.randn(4, 9)] * has_bias
+    tables = [torch.randn(4, 9)] if has_bias else []
     assert_matches(ours, plain, *inputs(3, 5, keys, kv_heads), *tables, least_scale=1)
 
 

@@ -12,9 +12,11 @@ from tests.helpers import needs_cuda
 
 
 def by_blocks(backend, query, key, value, grad, bias, cut, dropout=0.0, seed=0):
-    """The keys before `cut` are one block, and the rest lie on the diagonal."""
+    """Attend in two blocks: the keys before `cut`, and the rest, which lie on the diagonal."""
     backend, params = BACKENDS[backend], AttentionParams(8**-0.5, dropout=dropout)
-    spans = [(slice(cut), False)] * bool(cut) + [(slice(cut, None), True)]
+    spans = [(slice(cut, None), True)]
+    if cut:
+        spans.insert(0, (slice(cut), False))
     blocks = [
         (key[:, span], value[:, span], BlockMask(is_causal, None, bias[..., span], seed))
         for span, is_causal in spans

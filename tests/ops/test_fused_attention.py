@@ -53,7 +53,7 @@ def test_masked_attention(shape, has_bias, dtype, device):
         bias = table[:, match.long()].transpose(0, 1) if has_bias else None
         return reference.attention(query, key, value, mask[:, None], bias, PARAMS.scale)
 
-    tables = [torch.randn(heads, 9, device=device)] * has_bias
+    tables = [torch.randn(heads, 9, device=device)] if has_bias else []
     query = strided(query) if size == 5 else query
     assert_matches(fused, plain, query, key, value, *tables, least_scale=2)
 

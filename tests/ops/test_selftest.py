@@ -24,7 +24,7 @@ CudaBackend.norm = lambda *arguments, **options: 1.5 * norm(*arguments, **option
 
 @pytest.fixture
 def card(tmp_path, monkeypatch):
-    """Return the mock that names it."""
+    """Pretend that the CPU is a new card, and return the mock that gives its name."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_name", name := mock.Mock(return_value="A"))

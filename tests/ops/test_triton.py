@@ -74,7 +74,7 @@ def test_the_kernels_equal_the_references_in_the_interpreter():
 
 @pytest.fixture
 def compiled(monkeypatch):
-    """What launches would have run on an H100. They compile as usual, and stop there."""
+    """Make each launch compile for an H100 without running, and collect the compiled kernels."""
     found = []
     h100 = SimpleNamespace(
         get_current_device=lambda: "absent",
@@ -91,7 +91,7 @@ def compiled(monkeypatch):
 
 
 def launch_every_kernel(dtype, length, masked):
-    """Triton compiles apart for each flag, and for sizes and strides of 1 or multiples of 16."""
+    """Triton specialises on each flag, and on sizes and strides of 1 or multiples of 16."""
     x, table = torch.zeros(2, 3, 4, length, dtype=dtype), torch.zeros(1, 3, length // 4 * 2)
     mask = torch.zeros(length, dtype=torch.bool).expand(x.shape) if masked else None
     kernels.softmax(x, 0.5, mask, causal=masked)

@@ -42,6 +42,10 @@ class Backend:
 
     max_loss_logits = 2**24  # how many logits the loss may hold at once
 
+    def supports_device(self, device_type: str) -> bool:
+        """Return whether this back end runs on a kind of device. Others keep their default."""
+        return True
+
     def loss_rows(self, vocab_size: int) -> int:
         """Return how many tokens the loss takes at once. Fewer than 512 make a slow matmul."""
         return max(512, self.max_loss_logits // vocab_size)

@@ -1,4 +1,8 @@
-"""Running each operation as a model would, and holding it against its reference in fp64."""
+"""The checks behind `retro doctor` and the GPU's self-test.
+
+Each check calls one operation of a back end as a model would, and compares its values and gradients
+with a reference in fp64. A new method of `Backend` needs cases here, and an entry in `_OPERATIONS`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,41 +21,47 @@ from retro.ops.attention import (
     BlockMask,
     MatchBias,
 )
-from retro.ops.backends.base import Backend
+from retro.ops.backends.base import ACTIVATIONS, Backend
 from retro.ops.backends.cpu import calls
+from retro.ops.backends.cpu.backend import CpuBackend
+from retro.ops.backends.cuda.backend import CudaBackend
 from retro.ops.chunks import MAX_MATCH
 from retro.ops.masks import PADDING, document_mask, same_document
 from retro.ops.paged import PagedMetadata
 from retro.ops.rotary import rotary_angles, rotation_by
 
-# Of the largest value. Wrong indexes or masks give errors near 1, and TF32 gives 5e-4.
+# Relative to the largest value. Wrong indexes or masks give errors near 1, and TF32 gives 5e-4.
 _TOLERANCES = {torch.float32: 5e-5, torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _HEADS, _KV_HEADS = 4, 2
 _ROWS, _WIDTH = 301, 131  # enough to be shared among threads
 _PARAMS = AttentionParams(scale=0.1)
-_PLAIN = Backend()
+_BASE = Backend()
 
 Function = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
 class Check:
+    """The result of checking one operation."""
+
     operation: str
     use: str  # training or decoding
     kernel: str
-    difference: float | None  # the largest in a value or gradient, as a share of the largest one
+    difference: float | None  # the largest error, relative to the largest value of its tensor
     passed: bool
     error: str | None = None  # why the kernel could not run at all
 
 
 class _Case(NamedTuple):
+    """A back end's function, the reference that it must match, and the inputs for both."""
+
     actual: Function
     expected: Function
     inputs: Sequence[Tensor]
 
 
 class _Cases:
-    """Each public method yields the cases of one operation."""
+    """Builds random test cases. Each method with an entry in `_OPERATIONS` yields some."""
 
     def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
         self._backend, self._device, self._dtype = backend, device, dtype
@@ -67,15 +77,15 @@ class _Cases:
         keys_and_values = self.draw(2, keys, _KV_HEADS, 2, size).unbind(3)
         return [self.draw(2, queries, _HEADS, size), *keys_and_values]
 
-    def _against_plain(self, method: str, *inputs: Tensor, **options: object) -> _Case:
-        actual, expected = (partial(getattr(x, method), **options) for x in (self._backend, _PLAIN))
+    def _against_base(self, method: str, *inputs: Tensor, **options: object) -> _Case:
+        actual, expected = (partial(getattr(x, method), **options) for x in (self._backend, _BASE))
         return _Case(actual, expected, inputs)
 
     def softmax(self) -> Iterator[_Case]:
         mask = self._integers(3, 2, 1, 1, 37) > 0
         mask[0] = False
         scores = self.draw(2, _HEADS, 37, 37)
-        yield self._against_plain("softmax", scores, scale=0.5, mask=mask, causal=True)
+        yield self._against_base("softmax", scores, scale=0.5, mask=mask, causal=True)
 
     def cross_entropy(self) -> Iterator[_Case]:
         ids = self._integers(2100, 37, 3)
@@ -86,7 +96,7 @@ class _Cases:
             return torch.sub(*self._backend.select_logits(logits, ids))
 
         def expected(hidden: Tensor, table: Tensor, bias: Tensor) -> Tensor:
-            return _PLAIN.linear(hidden, table, bias).log_softmax(-1).gather(-1, ids)
+            return _BASE.linear(hidden, table, bias).log_softmax(-1).gather(-1, ids)
 
         yield _Case(actual, expected, [self.draw(37, 24), self.draw(2100, 24) / 5, self.draw(2100)])
 
@@ -107,7 +117,7 @@ class _Cases:
         )
 
     def masked_attention(self) -> Iterator[_Case]:
-        """The presets' shapes, the largest tiles, and tiles that nothing fills."""
+        """Cover the presets' shapes, the largest tiles, and tiles that are only partly filled."""
         yield self._masked(128, 128, 64, is_biased=False)
         yield self._masked(64, 128, 64, is_biased=True)
         yield self._masked(64, 128, 128, is_biased=True)
@@ -148,6 +158,18 @@ class _Cases:
         scores = self.draw(2, 16, _HEADS, MAX_MATCH), self.draw(2, 3, _HEADS)
         yield _Case(actual, expected, [*scores, self.draw(2, 96, _KV_HEADS, 32)])
 
+        tokens = self._integers(50, 2, 96)
+
+        def from_table(by_length: Tensor, by_neighbor: Tensor, table: Tensor) -> Tensor:
+            scores = by_length.float(), by_neighbor.float()
+            return self._backend.table_match_attention(*scores, match, tokens, table, _PARAMS)
+
+        yield _Case(
+            from_table,
+            lambda by_length, by_neighbor, table: expected(by_length, by_neighbor, table[tokens]),
+            [*scores, self.draw(50, _KV_HEADS, 32)],
+        )
+
     def ring_block(self) -> Iterator[_Case]:
         queries, keys = np.arange(40)[None] // [[15], [40]], np.arange(72)[None] // [[50], [9]]
         keys[1, :3] = PADDING
@@ -182,34 +204,43 @@ class _Cases:
 
     def norm(self) -> Iterator[_Case]:
         inputs = self.draw(_ROWS, _WIDTH), *self.draw(2, _WIDTH)
-        yield self._against_plain("norm", *inputs, centred=True, epsilon=1e-5)
+        yield self._against_base("norm", *inputs, centred=True, epsilon=1e-5)
+        yield self._against_base("norm", *inputs[:2], bias=None, centred=False, epsilon=1e-5)
 
     def activation(self) -> Iterator[_Case]:
-        actual, expected = (partial(x.activate, "gelu") for x in (self._backend, _PLAIN))
-        yield _Case(actual, expected, [self.draw(_ROWS, _WIDTH)])
+        x, up = self.draw(2, _ROWS, _WIDTH)
+        for kind in ACTIVATIONS:
+            actual, expected = (partial(y.activate, kind) for y in (self._backend, _BASE))
+            yield _Case(actual, expected, [x])
+            yield _Case(actual, expected, [x, up])
 
     def linear(self, rows: int = _ROWS) -> Iterator[_Case]:
-        weights = self.draw(_ROWS, _WIDTH) / 12, self.draw(_ROWS)
-        yield self._against_plain("linear", self.draw(rows, _WIDTH), *weights)
+        weight, bias = self.draw(_ROWS, _WIDTH) / 12, self.draw(_ROWS)
+        yield self._against_base("linear", self.draw(rows, _WIDTH), weight, bias)
+        yield self._against_base("linear", self.draw(rows, _WIDTH), weight)
 
     def paged_attention(self) -> Iterator[_Case]:
+        yield self._paged(new_tokens=1, size=24)
+        yield self._paged(new_tokens=1, size=128)
+        yield self._paged(new_tokens=7, size=24)  # a prefill
+
+    def _paged(self, new_tokens: int, size: int) -> _Case:
         tables, lengths = np.array([[4, 1, 3], [0, 5, 2]]), np.array([37, 9])
         documents = np.zeros((2, 37), dtype=np.int64)
-        metadata = PagedMetadata(tables, lengths - 1, lengths, documents, 16, self._device)
+        metadata = PagedMetadata(tables, lengths - new_tokens, lengths, documents, 16, self._device)
 
         def expected(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             return reference.paged_attention(query, keys, values, *metadata.indexes, _PARAMS.scale)
 
-        for size in (24, 128):
-            yield _Case(
-                partial(self._backend.paged_attention, metadata=metadata, params=_PARAMS),
-                expected,
-                [self.draw(2, _HEADS, size), *self.draw(2, 6, 16, _KV_HEADS, size)],
-            )
+        return _Case(
+            partial(self._backend.paged_attention, metadata=metadata, params=_PARAMS),
+            expected,
+            [self.draw(2 * new_tokens, _HEADS, size), *self.draw(2, 6, 16, _KV_HEADS, size)],
+        )
 
 
 class _OneBlock(torch.autograd.Function):
-    """Both passes of a ring that has one block."""
+    """Ring attention with a single block, so that autograd can check both of its passes."""
 
     @staticmethod
     def forward(
@@ -226,52 +257,80 @@ class _OneBlock(torch.autograd.Function):
         return *ctx.backend.block_attention_backward(grad, saved, ctx.mask, _PARAMS), None, None
 
 
-_CASES: dict[str, Callable[[_Cases], Iterator[_Case]]] = {
-    "softmax": _Cases.softmax,
-    "cross-entropy": _Cases.cross_entropy,
-    "causal attention": _Cases.causal_attention,
-    "ring block": _Cases.ring_block,
-    "ring block with a bias": _Cases.ring_block_with_a_bias,
-    "match attention": _Cases.match_attention,
-    "paged attention": _Cases.paged_attention,
-    "masked attention": _Cases.masked_attention,
-    "rotary": _Cases.rotary,
-    "norm": _Cases.norm,
-    "activation": _Cases.activation,
-    "linear": _Cases.linear,
-    "linear, few rows": partial(_Cases.linear, rows=5),
+class _Operation(NamedTuple):
+    cases: Callable[[_Cases], Iterator[_Case]]
+    methods: tuple[str, ...]  # those of `Backend` that the cases call
+    uses: tuple[str, ...]
+
+
+_TRAINING, _DECODING, _BOTH = ("training",), ("decoding",), ("training", "decoding")
+_RING_METHODS = ("block_attention", "block_attention_backward")
+_MATCH_METHODS = ("match_attention", "table_match_attention")
+_OPERATIONS = {
+    "softmax": _Operation(_Cases.softmax, ("softmax",), _TRAINING),
+    "cross-entropy": _Operation(_Cases.cross_entropy, ("loss_logits", "select_logits"), _TRAINING),
+    "causal attention": _Operation(_Cases.causal_attention, ("causal_attention",), _TRAINING),
+    "ring block": _Operation(_Cases.ring_block, _RING_METHODS, _TRAINING),
+    "ring block with a bias": _Operation(_Cases.ring_block_with_a_bias, _RING_METHODS, _TRAINING),
+    "match attention": _Operation(_Cases.match_attention, _MATCH_METHODS, _TRAINING),
+    "masked attention": _Operation(_Cases.masked_attention, ("masked_attention",), _BOTH),
+    "rotary": _Operation(_Cases.rotary, ("rotate",), _BOTH),
+    "norm": _Operation(_Cases.norm, ("norm",), _BOTH),
+    "activation": _Operation(_Cases.activation, ("activate",), _BOTH),
+    "linear": _Operation(_Cases.linear, ("linear",), _BOTH),
+    "paged attention": _Operation(_Cases.paged_attention, ("paged_attention",), _DECODING),
+    "linear, few rows": _Operation(partial(_Cases.linear, rows=5), ("linear",), _DECODING),
 }
-_OF_BOTH_USES = ("masked attention", "rotary", "norm", "activation", "linear")
-_OF_DECODING = ("paged attention", "linear, few rows")
 CHECKED = [
-    *((operation, "training") for operation in _CASES if operation not in _OF_DECODING),
-    *((operation, "decoding") for operation in (*_OF_BOTH_USES, *_OF_DECODING)),
+    (name, use) for use in _BOTH for name, operation in _OPERATIONS.items() if use in operation.uses
 ]
 
 
 def check_operation(
     backend: Backend, operation: str, use: str, device: torch.device, dtype: torch.dtype
 ) -> Check:
-    """Compare the values of one of `CHECKED` and, in training, its gradients."""
-    cases, called = _Cases(backend, device, dtype), []
+    """Check one entry of `CHECKED`: the operation's values and, in training, its gradients."""
+    cases = _Cases(backend, device, dtype)
+    cpp_calls = []
     with (
         torch.inference_mode(use == "decoding"),
-        calls.reported_to(lambda repeat, _: called.append(repeat)),
+        calls.reported_to(lambda repeat, _: cpp_calls.append(repeat)),
     ):
-        difference = max(_difference(case, cases.draw) for case in _CASES[operation](cases))
-    kernel = "C++" if called else backend.kernel_name(operation, dtype)
+        difference = max(
+            _difference(case, cases.draw) for case in _OPERATIONS[operation].cases(cases)
+        )
+    if custom := _custom_class(backend, operation):
+        kernel = custom.__name__
+    elif cpp_calls:
+        kernel = "C++"
+    else:
+        kernel = backend.kernel_name(operation, dtype)
     return Check(operation, use, kernel, difference, difference <= _TOLERANCES[dtype])
 
 
+def _custom_class(backend: Backend, operation: str) -> type | None:
+    """Return the class that overrides `operation`, unless it is one of the built-in back ends."""
+    for cls in type(backend).__mro__:
+        if cls in (Backend, CpuBackend, CudaBackend):
+            break
+        if any(method in vars(cls) for method in _OPERATIONS[operation].methods):
+            return cls
+    return None
+
+
 def _difference(case: _Case, draw: Callable[..., Tensor]) -> float:
-    learns, direction, found = not torch.is_inference_mode_enabled(), None, []
+    """Return the largest relative error in the result or a gradient. NaN counts as 1."""
+    is_training = not torch.is_inference_mode_enabled()
+    direction = None
+    outputs = []
     for function, dtype in ((case.actual, case.inputs[0].dtype), (case.expected, torch.float64)):
-        leaves = [x.to(dtype).detach().requires_grad_(learns) for x in case.inputs]
+        leaves = [x.to(dtype).detach().requires_grad_(is_training) for x in case.inputs]
         result = function(*leaves)
-        direction = draw(*result.shape) if direction is None else direction
-        grads = torch.autograd.grad(result, leaves, direction.to(result)) if learns else ()
-        found.append([result.detach(), *grads])
-    shares = [
-        (ours - exact).abs().max() / exact.abs().max() for ours, exact in zip(*found, strict=True)
+        if direction is None:  # the gradient of the result, which both sides share
+            direction = draw(*result.shape)
+        grads = torch.autograd.grad(result, leaves, direction.to(result)) if is_training else ()
+        outputs.append([result.detach(), *grads])
+    errors = [
+        (ours - exact).abs().max() / exact.abs().max() for ours, exact in zip(*outputs, strict=True)
     ]
-    return torch.stack(shares).nan_to_num(1.0, 1.0).max().item()
+    return torch.stack(errors).nan_to_num(1.0, 1.0).max().item()

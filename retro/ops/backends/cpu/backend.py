@@ -10,6 +10,7 @@ from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, M
 from retro.ops.backends.base import heads_first
 from retro.ops.backends.cpu import autograd, kernels
 from retro.ops.backends.cpu.autograd import recomputable
+from retro.ops.backends.cpu.build import library
 from retro.ops.backends.cpu.kernels import empty_like
 from retro.ops.backends.cpu.matches import sparse_match_attention
 from retro.ops.backends.fused import FusedBackend, Kernels, fits_attention_kernel, mark_empty_rows
@@ -32,13 +33,16 @@ _ONEDNN_MIN_MULTIPLIES = 3_000_000  # oneDNN takes 50 microseconds longer to sta
 
 
 class CpuBackend(FusedBackend):
-    """The C++ kernels, which `build.library` must have loaded."""
+    """The C++ kernels. They need a compiler the first time that they are used on a machine."""
 
     max_loss_logits = 2**22
 
     @property
     def kernels(self) -> Kernels:
         return kernels
+
+    def supports_device(self, device_type: str) -> bool:
+        return device_type == "cpu" and library() is not None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows, dtype = x.shape[:-1].numel(), matmul_dtype(x)

@@ -46,6 +46,9 @@ class CudaBackend(FusedBackend):
         """The Triton kernels, imported on first use: PyTorch's CPU build has no Triton."""
         return cast(Kernels, importlib.import_module("retro.ops.backends.cuda.kernels"))
 
+    def supports_device(self, device_type: str) -> bool:
+        return device_type == "cuda"
+
     def kernel_name(self, operation: str, dtype: torch.dtype) -> str:
         if operation in _IN_TRITON:
             return "Triton"

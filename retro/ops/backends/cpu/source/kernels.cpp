@@ -2,8 +2,8 @@
 #include "activation.h"
 #include "attention_backward.h"
 #include "linear.h"
-#include "norm.h"
 #include "matmul.h"
+#include "norm.h"
 #include "rotary.h"
 
 EXPORT(activate)
