@@ -25,10 +25,10 @@ from retro.tokenizer.loading import tokenizer_from
 
 log = logging.getLogger(__name__)
 
-Opener = Callable[[str], StoredModel]
+_Opener = Callable[[str], StoredModel]
 
 
-def open_run(run: RunFolder, open_base: Opener) -> StoredModel:
+def open_run(run: RunFolder, open_base: _Opener) -> StoredModel:
     """Open a run's model, unless a sound checkpoint is newer."""
     has_model, damage = MODEL_FORMAT.is_in(run.model), None
     for path in reversed(checkpoints_in(run.checkpoints)):
@@ -54,9 +54,9 @@ def _is_newer_than_model(checkpoint: Path, run: RunFolder) -> bool:
         return False
     with suppress(RetroError):  # a damaged checkpoint is not preferred
         stored = Checkpoint(checkpoint)
-        name = max(stored.weight_names, key=lambda name: stored.read_whole(name).ndim)
+        name = max(stored.weight_names, key=lambda name: stored.read_full(name).ndim)
         for _, saved in ModelFolder.open(run.model).tensors({name.removeprefix(WEIGHT_PREFIX)}):
-            return not torch.equal(saved, stored.read_whole(name).to(saved.dtype))
+            return not torch.equal(saved, stored.read_full(name).to(saved.dtype))
     return False
 
 
@@ -66,13 +66,13 @@ class CheckpointModel(StoredModel):
     base: StoredModel | None  # has the frozen weights, which a checkpoint leaves out
 
     @classmethod
-    def open(cls, path: Path, open_base: Opener) -> "CheckpointModel":
+    def open(cls, path: Path, open_base: _Opener) -> "CheckpointModel":
         damage = damage_in(path, Group())
         require(not damage, f"{path} is damaged ({damage}); restore it, or use an older one")
         return cls.open_sound(path, open_base)
 
     @classmethod
-    def open_sound(cls, path: Path, open_base: Opener) -> "CheckpointModel":
+    def open_sound(cls, path: Path, open_base: _Opener) -> "CheckpointModel":
         checkpoint, run = Checkpoint(path), RunFolder(path.resolve().parent.parent)
         if checkpoint.record.model is None:
             return cls._described_by_run(checkpoint, run, open_base)
@@ -83,20 +83,22 @@ class CheckpointModel(StoredModel):
 
     @classmethod
     def _described_by_run(
-        cls, checkpoint: Checkpoint, run: RunFolder, open_base: Opener
+        cls, checkpoint: Checkpoint, run: RunFolder, open_base: _Opener
     ) -> "CheckpointModel":
         """Open a checkpoint of version 2, which holds neither its config nor its tokenizer."""
-        path, places = checkpoint.folder, run.latest_settings()
-        require(places, f"{path} needs the files of its run; leave it in RUN/checkpoints")
+        path, latest = checkpoint.folder, run.latest_settings()
+        require(latest, f"{path} needs the files of its run; leave it in RUN/checkpoints")
         settings, base = RunRecord.read(run.path).settings, None
-        config = RetroConfig.from_dict(places["model"])
-        if settings.get("optimizer.base_lr") == 0 and places["init"]:
-            base = _frozen_base(path, run, open_base, places["init"], settings["--init"])
+        config = RetroConfig.from_dict(latest["model"])
+        if settings.get("optimizer.base_lr") == 0 and latest["init"]:
+            base = _frozen_base(path, run, open_base, latest["init"], settings["--init"])
             length = max(base.config.sequence_length, config.sequence_length)
             config = dataclasses.replace(
                 config, sequence_length=length, context_length=base.config.context_length
             )
-        sources = [x for key in ("db", "init") if places[key] for x in _places(places[key], run)]
+        sources = [
+            x for key in ("db", "init") if latest[key] for x in _possible_paths(latest[key], run)
+        ]
         folders = (x for source in (run.path, *sources) for x in (source, source / "model"))
         tokenizer, of_base = _tokenizer_in(*folders), base.tokenizer if base else None
         tokenizer = tokenizer.chatting_like(of_base) if tokenizer else of_base
@@ -111,7 +113,7 @@ class CheckpointModel(StoredModel):
         )
         for name in names:
             if wanted is None or name in wanted:
-                yield name, self.checkpoint.read_whole(WEIGHT_PREFIX + name)
+                yield name, self.checkpoint.read_full(WEIGHT_PREFIX + name)
         for name, tensor in self.base.tensors(wanted) if self.base else ():
             if name not in names:
                 yield name, tensor.float()
@@ -124,20 +126,20 @@ def _tokenizer_in(*folders: Path) -> Tokenizer | None:
     return next((open_tokenizer(x) for x in folders if TOKENIZER_FORMAT.is_in(x)), None)
 
 
-def _places(name: str, run: RunFolder) -> list[Path]:
+def _possible_paths(name: str, run: RunFolder) -> list[Path]:
     """Return where a path that the run was given may be, if the command is now run elsewhere."""
     return [folder / name for folder in (Path(), *run.path.parents)]
 
 
 def _frozen_base(
-    path: Path, run: RunFolder, open_base: Opener, name: str, fingerprint: str
+    path: Path, run: RunFolder, open_base: _Opener, name: str, fingerprint: str
 ) -> StoredModel:
     """Find the model whose frozen weights the checkpoint at `path` was trained with."""
     for own in (run.model, run.init):
         if path.resolve().parent == run.checkpoints and MODEL_FORMAT.is_in(own):
             return ModelFolder.open(own)
     given = run.latest_settings().get("init") or name
-    names = [str(x) for x in (Path(name), *_places(given, run)) if x.exists()]
+    names = [str(x) for x in (Path(name), *_possible_paths(given, run)) if x.exists()]
     for candidate in names or [name] * is_hub_name(name):
         if (base := open_base(candidate)).fingerprint() == fingerprint:
             return base

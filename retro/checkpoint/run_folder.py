@@ -32,12 +32,12 @@ def write_presets(presets: Presets, folder: Path) -> None:
         (folder / name).write_text(text, "utf-8")
 
 
-def presets_of_version_1() -> Presets:
+def _presets_of_version_1() -> Presets:
     """Return those of runs that kept no copy. These files must never change."""
     return read_presets(Path(__file__).with_name("presets_of_version_1"))
 
 
-def require_only_settings(presets: Presets, run: Path) -> None:
+def _require_only_settings(presets: Presets, run: Path) -> None:
     """Refuse presets that would have Hydra run code, as a run from elsewhere may hold any."""
     for name, text in presets.items():
         plain = text + json.dumps(yaml.safe_load(text), default=str)
@@ -119,9 +119,9 @@ class RunFolder:
         """Return the presets that the run began with, or None if there is nothing to resume."""
         if not (RUN_FORMAT.is_in(self.path) and self.has_weights):
             return None
-        presets = RunRecord.read(self.path).presets or presets_of_version_1()
+        presets = RunRecord.read(self.path).presets or _presets_of_version_1()
         with RUN_FORMAT.reading(self.path, yaml.YAMLError):
-            require_only_settings(presets, self.path)
+            _require_only_settings(presets, self.path)
         return presets
 
 

@@ -33,10 +33,10 @@ class StoredModel(ABC):
         Configs often omit or misstate it, and weights that were widened still fit their first one.
         """
         with self.reading():
-            _, table = next(self.tensors({"embedding.weight"}), (None, None))
-            if table is None:
+            _, embedding = next(self.tensors({"embedding.weight"}), (None, None))
+            if embedding is None:
                 return None  # loading says what is missing
-            rows = table[:: max(1, len(table) // _SAMPLED_ROWS)]
+            rows = embedding[:: max(1, len(embedding) // _SAMPLED_ROWS)]
         fits_bf16 = rows.dtype != torch.float16 and _fits(rows, torch.bfloat16)
         if not fits_bf16 and _fits(rows, torch.float16):
             return "float16"
@@ -71,8 +71,8 @@ class StoredModel(ABC):
         """Give `model` its shards. Onto the device "meta", this only checks names and shapes."""
         shardings, shards = shardings_of(model), {}
         with self.reading():
-            for name, whole in self.tensors(model.state_dict().keys() if is_stage else None):
-                shard = shardings[name].shard(whole) if name in shardings else whole
+            for name, tensor in self.tensors(model.state_dict().keys() if is_stage else None):
+                shard = shardings[name].shard(tensor) if name in shardings else tensor
                 # Copied, so that the model does not depend on a mapped file that may be rewritten.
                 shards[name] = shard.to(device, dtype or self.dtype, copy=True).contiguous()
             model.load_state_dict(shards, assign=True)

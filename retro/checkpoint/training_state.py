@@ -66,10 +66,10 @@ def write_checkpoint(
     world: Group,
 ) -> None:
     """Write `folder`, which appears only if whole. All ranks call this, each with other tensors."""
-    pieces, starts = dict(tensors), {}
+    shards, starts = dict(tensors), {}
     for key, tensor in tensors.items():
         if tensor.ndim and (sharding := shardings.get(key.partition("/")[0])):
-            pieces[key] = tensor.narrow(sharding.dim, 0, sharding.real_size)
+            shards[key] = tensor.narrow(sharding.dim, 0, sharding.real_size)
             starts[key] = [sharding.start * (dim == sharding.dim) for dim in range(tensor.ndim)]
     if world.rank == 0:
         _delete_leftovers(folder)
@@ -79,7 +79,7 @@ def write_checkpoint(
     try:
         staging.mkdir(parents=True, exist_ok=True)
         path = staging / f"rank-{world.rank:05d}.safetensors"
-        write_file(path, pieces, {"starts": json.dumps(starts)})
+        write_file(path, shards, {"starts": json.dumps(starts)})
         files = dict(all_gather_object((path.name, file_digest(path).hex()), world))
         if world.rank == 0:
             if tokenizer:
@@ -153,7 +153,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._pieces: dict[str, list[tuple[Tensor, list[int] | None]]] = defaultdict(list)
+        self._shards: dict[str, list[tuple[Tensor, list[int] | None]]] = defaultdict(list)
         self._kinds: dict[str, set[str]] = defaultdict(set)
         with CHECKPOINT_FORMAT.reading(folder, SafetensorError):
             self.record, self.files = _open_manifest(folder)
@@ -161,7 +161,7 @@ class Checkpoint:
                 with safe_open(path, framework="pt") as stored:
                     keys, starts = stored.keys(), json.loads(stored.metadata().get("starts", "{}"))
                     for key in keys:
-                        self._pieces[key].append((stored.get_tensor(key), starts.get(key)))
+                        self._shards[key].append((stored.get_tensor(key), starts.get(key)))
                         name, _, kind = key.partition("/")
                         self._kinds[name] |= {kind} - {""}
 
@@ -169,31 +169,31 @@ class Checkpoint:
     def weight_names(self) -> list[str]:
         return list(self._kinds)
 
-    def read_whole(self, key: str) -> Tensor:
+    def read_full(self, key: str) -> Tensor:
         """Join the pieces of a tensor."""
-        pieces = sorted(self._pieces[key], key=lambda piece: piece[1] or [])
-        last, last_starts = pieces[-1]
-        if len(pieces) == 1 or not (last_starts and any(last_starts)):
+        shards = sorted(self._shards[key], key=lambda stored: stored[1] or [])
+        last, last_starts = shards[-1]
+        if len(shards) == 1 or not (last_starts and any(last_starts)):
             return last
         dim = next(dim for dim, start in enumerate(last_starts) if start)
-        return torch.cat([piece for piece, _ in pieces], dim)
+        return torch.cat([stored for stored, _ in shards], dim)
 
     def read(self, key: str, like: Tensor, sharding: Sharding | None) -> Tensor:
         """Return this rank's shard of a tensor, for a parameter `like`."""
         with CHECKPOINT_FORMAT.reading(self.folder, RuntimeError):
-            if not self._pieces[key]:
+            if not self._shards[key]:
                 raise ValueError(f"it lacks {key}")
-            first = self._pieces[key][0][0]
+            first = self._shards[key][0][0]
             if not first.ndim:  # a step count, which the optimizer puts where it wants it
                 return first.clone()
             if sharding is None:
                 return first.to(like.device, copy=True)
             shard, dim, found = like.new_zeros(like.shape), sharding.dim, 0
-            for piece, starts in self._pieces[key]:
+            for stored, starts in self._shards[key]:
                 offset = (starts[dim] if starts else 0) - sharding.start
-                low, high = max(0, offset), min(sharding.real_size, offset + piece.shape[dim])
+                low, high = max(0, offset), min(sharding.real_size, offset + stored.shape[dim])
                 if (count := high - low) > 0:
-                    shard.narrow(dim, low, count).copy_(piece.narrow(dim, low - offset, count))
+                    shard.narrow(dim, low, count).copy_(stored.narrow(dim, low - offset, count))
                     found += count
             if found != sharding.real_size:
                 raise ValueError(f"it lacks a part of {key}")

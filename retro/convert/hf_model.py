@@ -13,15 +13,15 @@ from retro.tokenizer import Tokenizer
 
 
 def convert_hugging_face(
-    source: str, out: Path, tokenizer: Tokenizer | None
+    model: str, out: Path, tokenizer: Tokenizer | None
 ) -> tuple[RetroConfig, int]:
     """Write the model folder `out`. Returns its config, and how many parameters it has."""
     require_vacant(out)
-    stored = open_model(source)
+    stored = open_model(model)
     if tokenizer:
         require(
             tokenizer.vocab_size <= stored.config.vocab_size,
-            f"`tokenizer` has {tokenizer.vocab_size} ids, and {source} only "
+            f"`tokenizer` has {tokenizer.vocab_size} ids, and {model} only "
             f"{stored.config.vocab_size}; give the one that it was trained with",
         )
         config = with_tokenizer(stored.config, tokenizer)

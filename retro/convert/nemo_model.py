@@ -26,33 +26,35 @@ log = logging.getLogger(__name__)
 _SKIPPED_WHEN_FUSED = ("squared-relu", "fast-swiglu", "fast-reglu")
 
 
-def convert_model(source: Path, out: Path, vocabulary: Vocabulary) -> tuple[RetroConfig, int]:
+def convert_model(path: Path, out: Path, vocabulary: Vocabulary) -> tuple[RetroConfig, int]:
     """Write the model folder `out`. Returns its config, and how many parameters it has."""
     require_vacant(out)
-    with open_archive(source, nearest_folder(out)) as archive:
-        values = archive.yaml(CONFIG)
-        with _naming(source):
-            options = _options(values)
-        tokenizer = _tokenizer(archive, _section(values, "tokenizer"), vocabulary)
-        shape_file = values.get("shape_file")
+    with open_archive(path, nearest_folder(out)) as archive:
+        nemo_config = archive.yaml(CONFIG)
+        with _naming(path):
+            options = _options(nemo_config)
+        tokenizer = _tokenizer(archive, _section(nemo_config, "tokenizer"), vocabulary)
+        shape_file = nemo_config.get("shape_file")
         base_width = _base_width(archive, shape_file) if shape_file else None
-        ranks = read_ranks(archive, values.get("tensor_model_parallel_size"))
-    with _naming(source):
-        config = _config(options, values, ranks, tokenizer, vocabulary)
+        ranks = read_ranks(archive, nemo_config.get("tensor_model_parallel_size"))
+    with _naming(path):
+        config = _config(options, nemo_config, ranks, tokenizer, vocabulary)
         weights = merge_ranks(ranks, config, options.joins_gate)
     # NeMo scales attention for an empty `shape_file` too, which it allows without layer scaling.
-    has_empty_key = "shape_file" in values and values.get("apply_query_key_layer_scaling") is False
+    has_empty_key = (
+        "shape_file" in nemo_config and nemo_config.get("apply_query_key_layer_scaling") is False
+    )
     if shape_file or has_empty_key:
         fold_mu_transfer(weights, config, config.hidden_size / (base_width or config.hidden_size))
     write_model_folder(out, config, weights.items(), tokenizer)
-    _warn_of_doubts(config, tokenizer, values, len(ranks))
-    return config, sum(weight.numel() for weight in weights.values())
+    _warn_of_doubts(config, tokenizer, nemo_config, len(ranks))
+    return config, sum(weight.numel() for weight in weights.nemo_config())
 
 
 def _warn_of_doubts(
-    config: RetroConfig, tokenizer: Tokenizer | None, values: dict[str, Any], ranks: int
+    config: RetroConfig, tokenizer: Tokenizer | None, nemo_config: dict[str, Any], ranks: int
 ) -> None:
-    multiple = values.get("make_vocab_size_divisible_by")
+    multiple = nemo_config.get("make_vocab_size_divisible_by")
     most_added = (multiple if isinstance(multiple, int) else 128) * ranks
     if tokenizer and config.vocab_size - tokenizer.vocab_size > most_added:
         log.warning(
@@ -67,26 +69,26 @@ def _warn_of_doubts(
 
 
 @contextmanager
-def _naming(source: Path) -> Iterator[None]:
+def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except RetroError as error:
-        raise RetroError(f"in {source}, {error}") from error
+        raise RetroError(f"in {path}, {error}") from error
 
 
-def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
-    return values[name] if isinstance(values.get(name), dict) else {}
+def _section(nemo_config: dict[str, Any], name: str) -> dict[str, Any]:
+    return nemo_config[name] if isinstance(nemo_config.get(name), dict) else {}
 
 
-def _options(values: dict[str, Any]) -> NemoOptions:
-    kind = str(values.get("target") or "Retrieval").rpartition(".")[2]
+def _options(nemo_config: dict[str, Any]) -> NemoOptions:
+    kind = str(nemo_config.get("target") or "Retrieval").rpartition(".")[2]
     require(
-        "Retrieval" in kind or "dec_cross_attention" in values,
+        "Retrieval" in kind or "dec_cross_attention" in nemo_config,
         f"the model is a {kind}; give an archive of a MegatronRetrievalModel",
     )
     options = {}
     for field in dataclasses.fields(NemoOptions):
-        name, value = field.name, values.get(field.name)
+        name, value = field.name, nemo_config.get(field.name)
         require(
             value is not None or field.default is not dataclasses.MISSING,
             f"{CONFIG} has no {name}; give an archive of a MegatronRetrievalModel",
@@ -106,9 +108,9 @@ def _options(values: dict[str, Any]) -> NemoOptions:
 
 
 def _tokenizer(archive: Archive, section: dict[str, Any], given: Vocabulary) -> Tokenizer | None:
-    tokenizer = given.tokenizer or archived_tokenizer(archive, section)
+    tokenizer = given.tokenizer or _archived_tokenizer(archive, section)
     if tokenizer is None:
-        example = "`tokenizer='openai-community/gpt2'`" if is_gpt2(section) else "`tokenizer`"
+        example = "`tokenizer='openai-community/gpt2'`" if _is_gpt2(section) else "`tokenizer`"
         require(
             not section or given.eos_id is not None,
             f"{archive.path} names the tokenizer {section.get('type') or section.get('library')} "
@@ -138,7 +140,7 @@ def _base_width(archive: Archive, shape_file: object) -> int | None:
 
 def _config(
     options: NemoOptions,
-    values: dict[str, Any],
+    nemo_config: dict[str, Any],
     ranks: list[State],
     tokenizer: Tokenizer | None,
     given: Vocabulary,
@@ -170,15 +172,15 @@ def _config(
         "vocab_size": size,
         "eos_id": eos_id,
         "pad_id": NO_PAD_ID if pad_id == eos_id else pad_id,
-        "num_neighbors": _section(values, "data").get("neighbors"),
-        "sequence_length": values.get("encoder_seq_length"),
+        "num_neighbors": _section(nemo_config, "data").get("neighbors"),
+        "sequence_length": nemo_config.get("encoder_seq_length"),
         # Each rank normalised its own share of the feed-forward's channels.
         "ffn_norm_groups": len(ranks) if options.transformer_block_type == "normformer" else 1,
     }
     return options.native(**{name: value for name, value in others.items() if value is not None})
 
 
-def archived_tokenizer(archive: Archive, section: Mapping[str, Any]) -> Tokenizer | None:
+def _archived_tokenizer(archive: Archive, section: Mapping[str, Any]) -> Tokenizer | None:
     """The one that the config's `section` describes, if its files are there and of a known kind."""
     library = section.get("library")
     try:
@@ -186,7 +188,7 @@ def archived_tokenizer(archive: Archive, section: Mapping[str, Any]) -> Tokenize
             model = archive.artifact(section.get("model"))
             model = model or archive.artifact(section.get("tokenizer_model"))
             return SentencePieceTokenizer(model) if model else None
-        if library in ("megatron", "huggingface") and is_gpt2(section):
+        if library in ("megatron", "huggingface") and _is_gpt2(section):
             vocabulary, merges = (
                 archive.artifact(section.get(k)) for k in ("vocab_file", "merge_file")
             )
@@ -202,6 +204,6 @@ def archived_tokenizer(archive: Archive, section: Mapping[str, Any]) -> Tokenize
     return None
 
 
-def is_gpt2(section: Mapping[str, Any]) -> bool:
+def _is_gpt2(section: Mapping[str, Any]) -> bool:
     name = str(section.get("type")).lower()
     return "gpt2" in name or name == "megatron-gpt-345m"

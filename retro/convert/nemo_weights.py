@@ -73,24 +73,24 @@ def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> St
         for kind in ("weight", "bias")
         if f"{ours}.{kind}" in expected
     }
-    for name, (own,) in wanted.items():
-        if joins_gate and ".up." in own:
-            wanted[name] = [own.replace(".up.", ".gate."), own]
+    for name, (our_name,) in wanted.items():
+        if joins_gate and ".up." in our_name:
+            wanted[name] = [our_name.replace(".up.", ".gate."), our_name]
     for rank in ranks:
         _check_names(rank, wanted, config)
 
     merged = {}
-    for name, owns in wanted.items():
+    for name, our_names in wanted.items():
         shards = [rank.pop(name).detach() for rank in ranks]
-        dim = shardings[owns[0]].dim if owns[0] in shardings else None
-        shape = list(expected[owns[0]].shape)
+        dim = shardings[our_names[0]].dim if our_names[0] in shardings else None
+        shape = list(expected[our_names[0]].shape)
         if dim is not None:
             require(
                 shape[dim] % len(ranks) == 0,
                 f"the config calls for {name} {shape}, which {len(ranks)} ranks cannot share; "
                 "correct it",
             )
-            shape[dim] = shape[dim] // len(ranks) * len(owns)
+            shape[dim] = shape[dim] // len(ranks) * len(our_names)
         for shard in shards:
             require(
                 list(shard.shape) == shape,
@@ -100,9 +100,9 @@ def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> St
                 shard.is_floating_point() and shard.is_cpu and shard.layout == torch.strided,
                 f"{name} is not a dense tensor of floats; save the trained model again",
             )
-        for part, own in enumerate(owns):
-            pieces = [shard.chunk(len(owns))[part].float() for shard in shards]
-            merged[own] = pieces[0].clone() if dim is None else torch.cat(pieces, dim)
+        for index, our_name in enumerate(our_names):
+            slices = [shard.chunk(len(our_names))[index].float() for shard in shards]
+            merged[our_name] = slices[0].clone() if dim is None else torch.cat(slices, dim)
     return merged
 
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from retro.corpus.documents import Document, DocumentReader
-from retro.corpus.finding import find_sources, require_exists
-from retro.corpus.source import STANDARD_INPUT, Source, printable
-from retro.corpus.summary import Summary
+from retro.corpus.finding import find_files, require_exists
+from retro.corpus.read_log import ReadLog
+from retro.corpus.source import STANDARD_INPUT, InputFile, printable
 from retro.errors import RetroError, require
 from retro.storage import StrPath
 
@@ -49,24 +49,24 @@ class Corpus:
             ) from None
 
     def __iter__(self) -> Iterator[Document]:
-        summary = Summary(self.skip_bad_records)
-        reader = DocumentReader(self.text_field, self.id_field, self.skip_bad_records, summary)
+        read_log = ReadLog(self.skip_bad_records)
+        reader = DocumentReader(self.text_field, self.id_field, self.skip_bad_records, read_log)
         has_text, prefix = False, printable(self.id_prefix)
         with closing(_Ids()) as ids:
-            for number, source in enumerate(self.sources(summary)):
-                for place, document in reader.documents(source):
+            for number, file in enumerate(self.files(read_log)):
+                for location, document in reader.documents(file):
                     if not document.text or document.text.isspace():
-                        summary.left_out("empty", document.id)
+                        read_log.left_out("empty", document.id)
                     elif (earlier := ids.add(document.id, number)) is None:
                         has_text = True
                         yield replace(document, id=prefix + document.id) if prefix else document
                     elif self.skip_bad_records:
-                        summary.left_out("repeating an id", place)
+                        read_log.left_out("repeating an id", location)
                     else:
-                        raise self._repeated(document.id, earlier, place)
+                        raise self._repeated(document.id, earlier, location)
         if self.text_field and reader.first_miss and not reader.found_records:
             raise reader.first_miss
-        advice = ". ".join(summary.lines()) or "give text files, records, or a folder of them"
+        advice = ". ".join(read_log.lines()) or "give text files, records, or a folder of them"
         require(has_text, f"there is no {self.encoding} text in {', '.join(self._paths)}; {advice}")
         for flag, name in (("`text_field`", self.text_field), ("`id_field`", self.id_field)):
             require(
@@ -74,20 +74,20 @@ class Corpus:
                 f"{flag} is for JSON Lines, JSON arrays and tables, and no file holds records "
                 f"with a field {self.text_field or 'text'!r}; drop the option",
             )
-        summary.log()
+        read_log.log()
 
-    def sources(self, summary: Summary) -> Iterator[Source]:
+    def files(self, read_log: ReadLog) -> Iterator[InputFile]:
         """Each file, not yet opened."""
-        return find_sources(self._paths, self.encoding, self.pipe_suffix, summary)
+        return find_files(self._paths, self.encoding, self.pipe_suffix, read_log)
 
     @property
     def _paths(self) -> list[str]:
         return [os.fspath(path) for path in self.paths]
 
-    def _repeated(self, identifier: str, earlier: int, place: str) -> RetroError:
-        first = next(itertools.islice(self.sources(Summary()), earlier, None), "another file")
+    def _repeated(self, identifier: str, earlier: int, location: str) -> RetroError:
+        first = next(itertools.islice(self.files(ReadLog()), earlier, None), "another file")
         return RetroError(
-            f"two documents have the id {identifier!r}, in {first} and {place}; make the ids "
+            f"two documents have the id {identifier!r}, in {first} and {location}; make the ids "
             "unique, give a folder that holds both files, or number records with `id_field=''`"
         )
 
@@ -100,10 +100,10 @@ class _Ids:
         self._table.execute("PRAGMA cache_size = -32768")  # KiB
         self._table.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, file INTEGER) WITHOUT ROWID")
 
-    def add(self, identifier: str, file: int) -> int | None:
+    def add(self, identifier: str, file_number: int) -> int | None:
         """The number of the file that has this id already, if one does."""
         try:
-            self._table.execute("INSERT INTO ids VALUES (?, ?)", (identifier, file))
+            self._table.execute("INSERT INTO ids VALUES (?, ?)", (identifier, file_number))
         except sqlite3.IntegrityError:
             query = "SELECT file FROM ids WHERE id = ?"
             return self._table.execute(query, (identifier,)).fetchone()[0]
@@ -120,9 +120,9 @@ class _Ids:
 def standard_library() -> Iterator[Document]:
     """The running Python's own modules, without tests and generated tables."""
     root = Path(sysconfig.get_path("stdlib"))
-    for folder, subfolders, files in os.walk(root):
+    for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - _NOT_STANDARD_LIBRARY)
-        for path in sorted(Path(folder, name) for name in files if name.endswith(".py")):
+        for path in sorted(Path(folder, name) for name in names if name.endswith(".py")):
             text = path.read_text(encoding="utf-8", errors="replace")
             if text.strip() and not path.name.startswith("_sysconfigdata"):
                 name = path.relative_to(root).as_posix()

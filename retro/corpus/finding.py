@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from retro.corpus.source import STANDARD_INPUT, Source, printable
-from retro.corpus.summary import Summary
+from retro.corpus.read_log import ReadLog
+from retro.corpus.source import STANDARD_INPUT, InputFile, printable
 from retro.errors import RetroError, require
 from retro.storage import is_our_output
 
@@ -19,7 +19,7 @@ _METADATA = ("dataset_info.json", "state.json")
 MAX_FOLDER_DEPTH = 200
 
 
-def is_bookkeeping(path: Path) -> bool:
+def _is_dataset_metadata(path: Path) -> bool:
     """Return whether a file is a saved dataset's metadata, or holds a stale copy of its rows."""
     if path.name == "dataset_dict.json":
         return any(path.parent.glob("*/dataset_info.json"))
@@ -35,7 +35,7 @@ def is_bookkeeping(path: Path) -> bool:
     return {"filename": path.name} not in files
 
 
-def is_stale_split(folder: Path) -> bool:
+def _is_stale_split(folder: Path) -> bool:
     """Return whether a split was left behind when its dataset was saved again without it."""
     splits = _listed(folder.parent / "dataset_dict.json", "splits")
     return splits is not None and folder.name not in splits and (folder / "state.json").is_file()
@@ -57,17 +57,17 @@ def require_exists(path: str) -> None:
         require(os.path.exists(path), f"{path} does not exist; give a text file or a folder")
 
 
-def find_sources(
-    paths: Sequence[str], encoding: str, pipe_suffix: str, summary: Summary
-) -> Iterator[Source]:
+def find_files(
+    paths: Sequence[str], encoding: str, pipe_suffix: str, read_log: ReadLog
+) -> Iterator[InputFile]:
     folders = {path: folder for path in paths if (folder := _folder_of(path))}
     are_several = len({folder.resolve() for folder in folders.values()}) > 1
     for path in paths:
         if path not in folders:
             name = "stdin" if path == STANDARD_INPUT else printable(Path(path).name)
-            source = Source(path, name, encoding, is_named=True)
-            source.name += pipe_suffix if source.is_pipe else ""
-            yield source
+            file = InputFile(path, name, encoding, is_named=True)
+            file.name += pipe_suffix if file.is_pipe else ""
+            yield file
             continue
         folder = folders[path]
         # Several folders may hold the same names, so then the folder is part of the id.
@@ -75,8 +75,10 @@ def find_sources(
         for match in _matches(path, folder) if _is_pattern(path) else [folder]:
             below = match.relative_to(folder)
             ancestors = tuple(os.path.realpath(folder / parent) for parent in below.parents)
-            for file, name in _walk(str(match), (prefix / below).as_posix(), summary, ancestors):
-                yield Source(file, printable(name), encoding, is_named=False)
+            for file_path, name in _walk(
+                str(match), (prefix / below).as_posix(), read_log, ancestors
+            ):
+                yield InputFile(file_path, printable(name), encoding, is_named=False)
 
 
 def _is_pattern(path: str) -> bool:
@@ -124,29 +126,31 @@ def _matches(pattern: str, top: Path) -> Iterator[Path]:
 
 
 def _walk(
-    path: str, name: str, summary: Summary, ancestors: tuple[str, ...]
+    path: str, name: str, read_log: ReadLog, ancestors: tuple[str, ...]
 ) -> Iterator[tuple[str, str]]:
     """The files at or below `path` in name order, each with its name."""
     if os.path.isfile(path):
-        if not is_bookkeeping(Path(path)):
+        if not _is_dataset_metadata(Path(path)):
             yield path, name
         elif name.endswith(".arrow"):
-            summary.left_out("no part of the dataset saved beside it", printable(name))
+            read_log.left_out("no part of the dataset saved beside it", printable(name))
     elif not os.path.isdir(path):
-        summary.left_out("a broken link, a pipe or a device", printable(name))
+        read_log.left_out("a broken link, a pipe or a device", printable(name))
     elif ancestors and is_our_output(Path(path)):
-        summary.left_out("retro's own output", printable(name))
-    elif ancestors and is_stale_split(Path(path)):
-        summary.left_out("no part of the dataset saved beside it", printable(name))
-    elif (real := os.path.realpath(path)) not in ancestors:  # or it links back up the tree
+        read_log.left_out("retro's own output", printable(name))
+    elif ancestors and _is_stale_split(Path(path)):
+        read_log.left_out("no part of the dataset saved beside it", printable(name))
+    elif (real_path := os.path.realpath(path)) not in ancestors:  # or it links back up the tree
         if len(ancestors) > MAX_FOLDER_DEPTH:
             raise _too_deep(min(ancestors, key=len))
         for entry in _entries(path):
             below = entry if name == "." else f"{name}/{entry}"
             if entry.startswith("."):
-                summary.left_out("hidden", printable(below))
+                read_log.left_out("hidden", printable(below))
             else:
-                yield from _walk(os.path.join(path, entry), below, summary, (*ancestors, real))
+                yield from _walk(
+                    os.path.join(path, entry), below, read_log, (*ancestors, real_path)
+                )
 
 
 def _entries(folder: str) -> list[str]:

@@ -5,11 +5,11 @@ import importlib
 from collections.abc import Sequence
 
 from retro.corpus import records
+from retro.corpus.read_log import ReadLog
 from retro.corpus.readers.json_records import JSON_LINES, json_records
 from retro.corpus.readers.tables import TABLES, table_records
 from retro.corpus.records import Extracted, Records
-from retro.corpus.source import Source
-from retro.corpus.summary import Summary
+from retro.corpus.source import InputFile
 from retro.errors import RetroError, import_extra, require
 
 JSON = (".json", *JSON_LINES)
@@ -30,28 +30,28 @@ _UNSUPPORTED = {
 READERS = {".html": "html", ".htm": "html", ".xhtml": "html", ".pdf": "pdf", ".docx": "docx"}
 
 
-def format_of(source: Source, may_be_table: bool = False) -> str | None:
+def detect_format(file: InputFile, may_be_table: bool = False) -> str | None:
     """The suffix for its kind of records, or None for a document. Without one, its start tells."""
-    if source.suffix in (*JSON, *TABLES, PARQUET, *ARROW):
-        return source.suffix
-    if source.suffix or not (source.is_named or source.is_compressed):
+    if file.suffix in (*JSON, *TABLES, PARQUET, *ARROW):
+        return file.suffix
+    if file.suffix or not (file.is_named or file.is_compressed):
         return None
-    with source.open_bytes() as file:
-        start = file.read(6)
+    with file.open_bytes() as stream:
+        start = stream.read(6)
     if start.startswith(b"PAR1\x15"):
         return PARQUET
     if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return ".arrow"
-    if source.sample().lstrip().startswith(("{", "[")):
+    if file.sample().lstrip().startswith(("{", "[")):
         return ".json"
-    return ".csv" if may_be_table and source.is_named else None
+    return ".csv" if may_be_table and file.is_named else None
 
 
-def records_of(
-    source: Source,
+def read_records(
+    file: InputFile,
     kind: str,
     names: Sequence[str],
-    summary: Summary,
+    read_log: ReadLog,
     id_field: str = "id",
     others: Sequence[str] = (),
 ) -> Records:
@@ -60,20 +60,20 @@ def records_of(
         from retro.corpus.readers import columnar  # Arrow is slow to import
 
         read = columnar.parquet_records if kind == PARQUET else columnar.arrow_records
-        return read(source, names, others, id_field)
+        return read(file, names, others, id_field)
     if kind in TABLES:
-        return table_records(source, names, summary)
-    return json_records(source, names)
+        return table_records(file, names, read_log)
+    return json_records(file, names)
 
 
-def require_supported(source: Source) -> None:
+def require_supported(file: InputFile) -> None:
     """Refuse a file that is not text by what it is, if its first bytes tell."""
-    if source.suffix in (PARQUET, *ARROW, ".docx"):  # the fault is in some text inside it
+    if file.suffix in (PARQUET, *ARROW, ".docx"):  # the fault is in some text inside it
         return
-    require(source.first_bytes[257:262] != b"ustar", f"{source} is a tar archive; unpack it")
+    require(file.first_bytes[257:262] != b"ustar", f"{file} is a tar archive; unpack it")
     for signature, advice in _UNSUPPORTED.items():
-        if source.first_bytes.startswith(signature):
-            raise RetroError(f"{source} is {advice}")
+        if file.first_bytes.startswith(signature):
+            raise RetroError(f"{file} is {advice}")
 
 
 @functools.cache
@@ -87,18 +87,18 @@ def missing_pdf_reader() -> str | None:
     return None
 
 
-def extract(source: Source) -> Extracted:
+def extract(file: InputFile) -> Extracted:
     """Read the text, title and page breaks of an HTML, PDF or DOCX file."""
-    kind = READERS[source.suffix]
+    kind = READERS[file.suffix]
     reader = importlib.import_module(f"retro.corpus.readers.{kind}")
     content = bytearray()
-    with source.open_bytes() as file:
-        while block := file.read(records.BLOCK):
+    with file.open_bytes() as stream:
+        while block := stream.read(records.BLOCK):
             content += block
-            records.require_fits(len(content), str(source))
+            records.require_fits(len(content), str(file))
     try:
-        return reader.read(bytes(content), source)
+        return reader.read(bytes(content), file)
     except (RetroError, MemoryError):
         raise
     except Exception as error:  # on damaged files, parsers raise errors of every kind
-        raise source.damaged(kind.upper(), error) from None
+        raise file.damaged(kind.upper(), error) from None

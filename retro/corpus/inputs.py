@@ -9,8 +9,8 @@ from typing import Any, TypedDict
 from retro.corpus.corpus import Corpus
 from retro.corpus.documents import Document, document_of_record
 from retro.corpus.pairs import Pair, is_pair, pairs_of_records, read_pairs
+from retro.corpus.read_log import ReadLog
 from retro.corpus.records import Record, clean_text
-from retro.corpus.summary import Summary
 from retro.errors import RetroError, require, require_known
 from retro.storage import StrPath
 
@@ -80,31 +80,31 @@ class InMemoryCorpus:
     shares_options: bool = False  # with another corpus, so that they need not apply to this one
 
     def __iter__(self) -> Iterator[Document]:
-        summary, ids = Summary(self.skip_bad_records), set()
-        documents = self._of_records(summary) if self._has_records else self._of_ids_and_texts()
+        read_log, ids = ReadLog(self.skip_bad_records), set()
+        documents = self._of_records(read_log) if self._has_records else self._of_ids_and_texts()
         for document in documents:
             if document.id not in ids:
                 ids.add(document.id)
                 yield document
             elif self.skip_bad_records:
-                summary.left_out("repeating an id", document.id)
+                read_log.left_out("repeating an id", document.id)
             else:
                 remedy = ", or number records with `id_field=''`" if self._has_records else ""
                 raise RetroError(
                     f"two documents have the id {document.id!r}; make the ids unique{remedy}"
                 )
         require(ids or not self.first, f"there is no text in the records; {_FORMS}")
-        summary.log()
+        read_log.log()
 
     def pairs(self) -> list[Pair] | None:
         """Return the prompts with completions, or None if the first record is not one."""
         if self.text_field or not (self._has_records and is_pair(_fields(self.first[0]))):
             return None
         require(self.id_field is None, "`id_field` is for documents, and pairs have no ids")
-        summary = Summary(self.skip_bad_records)
-        pairs = pairs_of_records(self._records(), summary)
-        require(pairs, f"there are no usable pairs; {'. '.join(summary.lines())}")
-        summary.log()
+        read_log = ReadLog(self.skip_bad_records)
+        pairs = pairs_of_records(self._records(), read_log)
+        require(pairs, f"there are no usable pairs; {'. '.join(read_log.lines())}")
+        read_log.log()
         return pairs
 
     @property
@@ -120,21 +120,21 @@ class InMemoryCorpus:
                     f"record {number} is a {type(item).__name__}; make it a dictionary"
                 )
 
-    def _of_records(self, summary: Summary) -> Iterator[Document]:
+    def _of_records(self, read_log: ReadLog) -> Iterator[Document]:
         for record in self._records():
             try:
                 if isinstance(record, RetroError):
                     raise record
                 name, text = document_of_record(record, self.text_field or "text", self.id_field)
             except RetroError as error:
-                summary.bad_record(error)
+                read_log.bad_record(error)
                 continue
             if text.strip():
                 yield Document(
                     self.id_prefix + (name or str(record.number)), text, has_own_id=bool(name)
                 )
             else:
-                summary.left_out("empty", record.place)
+                read_log.left_out("empty", record.location)
 
     def _of_ids_and_texts(self) -> Iterator[Document]:
         for name in ("text_field", "id_field"):
@@ -152,10 +152,10 @@ class InMemoryCorpus:
                 f"an id and its text must both be strings; {_FORMS}",
             )
             name, text = item
-            place = f"the document {name!r}"
-            require(name and text.strip(), f"{place} has no id or no text; give it both")
+            location = f"the document {name!r}"
+            require(name and text.strip(), f"{location} has no id or no text; give it both")
             clean_text(name, f"the id {name!r}")
-            yield Document(self.id_prefix + name, str(clean_text(text, place)))
+            yield Document(self.id_prefix + name, str(clean_text(text, location)))
 
 
 def _items(given: Any) -> Iterator[Any]:

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from retro.corpus.corpus import Corpus
-from retro.corpus.formats import JSON, format_of, records_of
+from retro.corpus.formats import JSON, detect_format, read_records
+from retro.corpus.read_log import ReadLog
 from retro.corpus.readers.json_records import JSON_LINES, mentions
-from retro.corpus.readers.json_stream import parsed
-from retro.corpus.records import Fields, NoRecordsError, Record, Records, clean_text, field
-from retro.corpus.source import Source
-from retro.corpus.summary import Summary
+from retro.corpus.readers.json_stream import try_parse
+from retro.corpus.records import Fields, NoRecordsError, Record, Records, clean_text, get_field
+from retro.corpus.source import InputFile
 from retro.errors import RetroError, require
 
 log = logging.getLogger(__name__)
@@ -31,73 +31,76 @@ def read_pairs(corpus: Corpus) -> list[Pair] | None:
     """The pairs of `corpus`, or None if it is text. A file's first record says which it holds."""
     if corpus.text_field:
         return None
-    summary = Summary(corpus.skip_bad_records)
-    files, other = [], None
-    for source in corpus.sources(summary):
+    read_log = ReadLog(corpus.skip_bad_records)
+    pair_files, other_file = [], None
+    for file in corpus.files(read_log):
         # A pipe can be read only once, so it is not looked into.
-        if not source.is_pipe and _holds_pairs(source):
-            files.append(source)
-        elif source.is_pipe or os.path.getsize(source.path):
-            other = other or source
-    if files and not other:
+        if not file.is_pipe and _holds_pairs(file):
+            pair_files.append(file)
+        elif file.is_pipe or os.path.getsize(file.path):
+            other_file = other_file or file
+    if pair_files and not other_file:
         require(corpus.id_field is None, "`id_field` is for documents, and pairs have no ids")
-        pairs = [pair for source in files for pair in _pairs_in(source, summary)]
-        require(pairs, f"{files[0]} has no usable pairs; {'. '.join(summary.lines())}")
-        summary.log()
+        pairs = [pair for file in pair_files for pair in _pairs_in(file, read_log)]
+        require(pairs, f"{pair_files[0]} has no usable pairs; {'. '.join(read_log.lines())}")
+        read_log.log()
         return pairs
-    for source in files:  # in a folder of documents, a table or a JSON file is one more of them
+    for file in pair_files:  # in a folder of documents, a table or a JSON file is one more of them
         require(
-            not source.is_named and (source.suffix not in JSON_LINES or source.is_compressed),
-            f"{source} holds prompts with completions, and {other} does not; give `data` one kind",
+            not file.is_named and (file.suffix not in JSON_LINES or file.is_compressed),
+            f"{file} holds prompts with completions, and {other_file} does not; give `data` one "
+            "kind",
         )
-    if files:
-        log.warning("%s is among documents, so its pairs are not used; name it alone", files[0])
+    if pair_files:
+        log.warning(
+            "%s is among documents, so its pairs are not used; name it alone", pair_files[0]
+        )
     return None
 
 
-def _holds_pairs(source: Source) -> bool:
+def _holds_pairs(file: InputFile) -> bool:
     """Also if it does so in a form that we cannot read, which must not pass for text."""
     with suppress(RetroError):  # reading it as text will say what is wrong
-        kind = format_of(source)
+        kind = detect_format(file)
         if kind not in JSON:
-            has_pairs = kind is not None and all(_has_column(source, name) for name in _FIELDS)
-            return has_pairs and not _has_column(source, "text")
-        fields = _first_fields(source)
-        if is_pair(fields) or field(fields, "text") is not None:
+            has_pairs = kind is not None and all(_has_column(file, name) for name in _FIELDS)
+            return has_pairs and not _has_column(file, "text")
+        fields = _first_fields(file)
+        if is_pair(fields) or get_field(fields, "text") is not None:
             return is_pair(fields)
-        return all(mentions(source.sample(), name) for name in _FIELDS)
+        return all(mentions(file.sample(), name) for name in _FIELDS)
     return False
 
 
-def _has_column(source: Source, name: str) -> bool:
+def _has_column(file: InputFile, name: str) -> bool:
     try:
-        next(_records(source, [name], Summary()), None)
+        next(_records(file, [name], ReadLog()), None)
     except NoRecordsError:
         return False
     return True
 
 
-def _first_fields(source: Source) -> Fields:
+def _first_fields(file: InputFile) -> Fields:
     with suppress(RetroError):
-        for record in _records(source, [*_FIELDS, "text"], Summary()):
+        for record in _records(file, [*_FIELDS, "text"], ReadLog()):
             if isinstance(record, Record):
                 return record.fields
     return {}
 
 
-def _records(source: Source, names: Sequence[str], summary: Summary) -> Records:
-    kind = format_of(source)
+def _records(file: InputFile, names: Sequence[str], read_log: ReadLog) -> Records:
+    kind = detect_format(file)
     assert kind, "only files of records are looked into"
-    return records_of(source, kind, names, summary, others=("contexts", "context"))
+    return read_records(file, kind, names, read_log, others=("contexts", "context"))
 
 
 def is_pair(fields: Fields) -> bool:
     """Return whether a record is meant as a prompt with its completion, and not as a document."""
-    has_either = any(field(fields, name) is not None for name in _FIELDS)
-    return has_either and field(fields, "text") is None
+    has_either = any(get_field(fields, name) is not None for name in _FIELDS)
+    return has_either and get_field(fields, "text") is None
 
 
-def pairs_of_records(records: Records, summary: Summary) -> list[Pair]:
+def pairs_of_records(records: Records, read_log: ReadLog) -> list[Pair]:
     pairs = []
     for record in records:
         try:
@@ -106,36 +109,37 @@ def pairs_of_records(records: Records, summary: Summary) -> list[Pair]:
             if record.fields:
                 pairs.append(_pair(record))
         except RetroError as error:
-            summary.bad_record(error)
+            read_log.bad_record(error)
     return pairs
 
 
-def _pairs_in(source: Source, summary: Summary) -> list[Pair]:
+def _pairs_in(file: InputFile, read_log: ReadLog) -> list[Pair]:
     try:
-        return pairs_of_records(_records(source, _FIELDS, summary), summary)
+        return pairs_of_records(_records(file, _FIELDS, read_log), read_log)
     except NoRecordsError:
         raise RetroError(
-            f"{source} has prompts and completions, but not as valid records; save them as "
-            "JSON Lines"
+            f"{file} has prompts and completions, but not as valid records; save them as JSON Lines"
         ) from None
 
 
 def _pair(record: Record) -> Pair:
-    place, fields = record.place, record.fields
-    prompt, completion = (_text(field(fields, name), name, place) for name in _FIELDS)
-    require(completion, f"{place} has an empty completion; fill it in, or remove the record")
-    contexts = field(fields, "context" if field(fields, "contexts") is None else "contexts")
+    location, fields = record.location, record.fields
+    prompt, completion = (_text(get_field(fields, name), name, location) for name in _FIELDS)
+    require(completion, f"{location} has an empty completion; fill it in, or remove the record")
+    contexts = get_field(fields, "context" if get_field(fields, "contexts") is None else "contexts")
     if contexts in (None, ""):
-        return Pair(place, prompt, completion, None)
-    if record.is_row and isinstance(listed := parsed(contexts), list):  # a cell can hold only text
+        return Pair(location, prompt, completion, None)
+    if record.is_row and isinstance(
+        listed := try_parse(contexts), list
+    ):  # a cell can hold only text
         contexts = listed
     contexts = contexts if isinstance(contexts, list) else [contexts]
-    texts = (field(item, "text") if isinstance(item, dict) else item for item in contexts)
-    return Pair(place, prompt, completion, tuple(_text(x, "contexts", place) for x in texts))
+    texts = (get_field(item, "text") if isinstance(item, dict) else item for item in contexts)
+    return Pair(location, prompt, completion, tuple(_text(x, "contexts", location) for x in texts))
 
 
-def _text(value: Any, name: str, place: str) -> str:
-    text = clean_text(value, place)
+def _text(value: Any, name: str, location: str) -> str:
+    text = clean_text(value, location)
     if text is None:
-        raise RetroError(f"{place} has no text in a field {name!r}; give it a string")
+        raise RetroError(f"{location} has no text in a field {name!r}; give it a string")
     return text

@@ -15,7 +15,7 @@ MAX_EXPANSION = 200  # times the file's size, on top of a free allowance
 
 
 class Record(NamedTuple):
-    place: str  # for messages
+    location: str  # for messages
     number: int  # its line, or its position in a JSON array or a Parquet file
     fields: Fields
     is_doubtful: bool = False  # a lone object or a string may as well be a program's settings
@@ -35,26 +35,26 @@ class UnreadableError(RetroError):
 class TooLargeError(UnreadableError):
     reason = "too large"
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, location: str) -> None:
         super().__init__(
-            f"{place} is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it"
+            f"{location} is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; split it"
         )
 
 
 class TooManyValuesError(UnreadableError):
     reason = "too large"
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, location: str) -> None:
         super().__init__(
-            f"{place} is over the limit of {MAX_VALUES:,} values in one record; drop its largest "
-            "fields, or save a table as JSON Lines"
+            f"{location} is over the limit of {MAX_VALUES:,} values in one record; drop its "
+            "largest fields, or save a table as JSON Lines"
         )
 
 
 class UndecodableError(UnreadableError):
-    def __init__(self, place: str, encoding: str, cause: object = "invalid bytes") -> None:
+    def __init__(self, location: str, encoding: str, cause: object = "invalid bytes") -> None:
         super().__init__(
-            f"{place} is not {encoding} text ({cause}); name its encoding with `encoding`"
+            f"{location} is not {encoding} text ({cause}); name its encoding with `encoding`"
         )
         self.reason = f"binary or not {encoding} (see `encoding`)"
 
@@ -62,12 +62,12 @@ class UndecodableError(UnreadableError):
 class NoRecordsError(RetroError):
     """A file has no records with the field that was asked for. It may still be a document."""
 
-    def __init__(self, place: str, name: str, fields: Iterable[str], is_table: bool) -> None:
+    def __init__(self, location: str, name: str, fields: Iterable[str], is_table: bool) -> None:
         self.fields = list(fields)[:20]
         self.is_table = is_table  # it does hold records, only with other fields
         super().__init__(
-            f"{place} has no text in a field {name!r}; choose one of "
-            f"{[field[:40] for field in self.fields]} with `text_field`"
+            f"{location} has no text in a field {name!r}; choose one of "
+            f"{[key[:40] for key in self.fields]} with `text_field`"
         )
 
 
@@ -75,27 +75,27 @@ def is_too_large(characters: int) -> bool:
     return characters > MAX_DOCUMENT_CHARACTERS
 
 
-def require_fits(size: int, place: str) -> None:
+def require_fits(size: int, location: str) -> None:
     if is_too_large(size):
-        raise TooLargeError(place)
+        raise TooLargeError(location)
 
 
-def whole_text(file: TextIO, place: str) -> str:
-    blocks = [without_nul(file.read(4096))]  # a large binary file is not read further
+def read_text(stream: TextIO, location: str) -> str:
+    blocks = [without_nul(stream.read(4096))]  # a large binary file is not read further
     size = len(blocks[0])
-    while not is_too_large(size) and (block := file.read(BLOCK)):
+    while not is_too_large(size) and (block := stream.read(BLOCK)):
         blocks.append(block)
         size += len(block)
-    require_fits(size, place)
+    require_fits(size, location)
     return "".join(blocks).removeprefix("\ufeff")
 
 
-def bounded_lines(file: TextIO) -> Iterator[str]:
+def bounded_lines(stream: TextIO) -> Iterator[str]:
     """Each line, cut just past the limit. Joined files have byte-order marks on later lines too."""
-    while line := file.readline(MAX_DOCUMENT_CHARACTERS + 1):
+    while line := stream.readline(MAX_DOCUMENT_CHARACTERS + 1):
         yield line if is_too_large(len(line)) else line.removeprefix("\ufeff")
         while line and not line.endswith("\n"):
-            line = file.readline(BLOCK)
+            line = stream.readline(BLOCK)
 
 
 def without_nul(text: str) -> str:
@@ -112,30 +112,30 @@ def is_unicode(text: str) -> bool:
         return False
 
 
-def key_of(keys: Iterable[str], *names: str) -> str | None:
+def find_key(keys: Iterable[str], *names: str) -> str | None:
     """The first key that is one of `names`, whatever its letter case and the spaces around it."""
     plain = [name.strip().lower() for name in names]
     return next((key for key in keys if key.strip().lower() in plain), None)
 
 
-def field(fields: Fields, name: str) -> Any:
+def get_field(fields: Fields, name: str) -> Any:
     """The field, or None if there is none. Exports write an empty one as null or NaN."""
-    key = name if name in fields else key_of(fields, name)
+    key = name if name in fields else find_key(fields, name)
     if key is None:
         return None
     value = fields[key]
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else value
 
 
-def clean_text(value: Any, place: str) -> str | None:
+def clean_text(value: Any, location: str) -> str | None:
     """A field's text, with the line ends that reading a file gives; None if it is not text."""
     if type(value) in (int, float):  # as an export writes a text such as 1969
         return str(value)
     if not isinstance(value, str):
         return None
     if not is_unicode(value):
-        raise RetroError(f"{place} has half of a \\u surrogate pair; remove it")
-    require_fits(len(value), place)
+        raise RetroError(f"{location} has half of a \\u surrogate pair; remove it")
+    require_fits(len(value), location)
     return value.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -149,18 +149,18 @@ class ExpansionError(UnreadableError):
     reason = "too large"
 
 
-class Budget:
+class ExpansionBudget:
     """Counts the bytes that a packed file expands to, so that a bomb is refused early."""
 
-    def __init__(self, place: str, file_size: int, allowance: int) -> None:
-        self._place, self._limit = place, allowance + MAX_EXPANSION * file_size
+    def __init__(self, location: str, file_size: int, allowance: int) -> None:
+        self._location, self._limit = location, allowance + MAX_EXPANSION * file_size
         self._spent = 0
 
     def spend(self, size: int) -> None:
         self._spent += size
         if self._spent > self._limit:
             raise ExpansionError(
-                f"{self._place} expands past the limit of {MAX_EXPANSION} times its size; "
+                f"{self._location} expands past the limit of {MAX_EXPANSION} times its size; "
                 "save its text as a plain file"
             )
 

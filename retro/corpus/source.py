@@ -27,7 +27,7 @@ _BZIP2 = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")  # then a block, or the e
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame of its own
 
 
-class Source:
+class InputFile:
     """Each opening starts at the beginning, even that of a pipe, until `commit` is called."""
 
     def __init__(self, path: str, name: str, encoding: str, is_named: bool) -> None:
@@ -56,23 +56,23 @@ class Source:
         damage: tuple[type[Exception], ...] = (EOFError, gzip.BadGzipFile, zlib.error)
         try:
             with ExitStack() as stack:
-                file: Any = stack.enter_context(self._open_raw(seekable))
-                start = file.peek(10)
+                stream: Any = stack.enter_context(self._open_raw(seekable))
+                start = stream.peek(10)
                 if start.startswith(_GZIP):
-                    file = stack.enter_context(gzip.open(file))
+                    stream = stack.enter_context(gzip.open(stream))
                 elif start.startswith(_XZ):
                     damage = (EOFError, lzma.LZMAError)
-                    file = stack.enter_context(lzma.open(file))
+                    stream = stack.enter_context(lzma.open(stream))
                 elif _BZIP2.match(start):
                     damage = (EOFError, OSError)
-                    file = stack.enter_context(bz2.open(file))
+                    stream = stack.enter_context(bz2.open(stream))
                 elif start.startswith(_ZSTD):
                     from backports import zstd
 
                     damage = (EOFError, zstd.ZstdError)
-                    file = stack.enter_context(zstd.open(file))
-                self.first_bytes = file.peek(512)[:512]
-                yield file
+                    stream = stack.enter_context(zstd.open(stream))
+                self.first_bytes = stream.peek(512)[:512]
+                yield stream
         except damage as error:
             raise self.damaged("compressed", error) from None
         except UnicodeError as error:
@@ -85,23 +85,23 @@ class Source:
 
     @contextmanager
     def open_text(self, errors: str = "strict") -> Iterator[TextIO]:
-        with self.open_bytes() as file, io.TextIOWrapper(file, self.encoding, errors) as text:
+        with self.open_bytes() as stream, io.TextIOWrapper(stream, self.encoding, errors) as text:
             yield text
 
     def sample(self, characters: int = BLOCK) -> str:
         """How the text begins."""
-        with self.open_text(errors="surrogateescape") as file:
-            start = without_nul(file.read(min(characters, 4096)))
-            return (start + file.read(characters - len(start))).removeprefix("\ufeff")
+        with self.open_text(errors="surrogateescape") as stream:
+            start = without_nul(stream.read(min(characters, 4096)))
+            return (start + stream.read(characters - len(start))).removeprefix("\ufeff")
 
-    def commit(self) -> None:
+    def stop_recording(self) -> None:
         """The format is known, so a pipe need not be kept for another reader."""
         if self._pipe:
-            self._pipe.is_kept = False
+            self._pipe.is_recording = False
 
     def close(self) -> None:
         if self._pipe:
-            self._pipe.kept.close()
+            self._pipe.recording.close()
             if self.path != STANDARD_INPUT:
                 self._pipe.stream.close()
 
@@ -118,7 +118,7 @@ class Source:
             is_stdin = self.path == STANDARD_INPUT
             self._pipe = _Pipe(sys.stdin.buffer if is_stdin else open(self.path, "rb"))  # noqa: SIM115
         if seekable:
-            return self._pipe.whole()
+            return self._pipe.read_to_end()
         return io.BufferedReader(_Replay(self._pipe), BLOCK)
 
 
@@ -127,23 +127,23 @@ class _Pipe:
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream = stream
-        self.kept = tempfile.TemporaryFile()  # noqa: SIM115
-        self.is_kept = True
+        self.recording = tempfile.TemporaryFile()  # noqa: SIM115
+        self.is_recording = True
 
     def read(self, position: int, size: int) -> bytes:
-        self.kept.seek(position)
-        if data := self.kept.read(size):
+        self.recording.seek(position)
+        if data := self.recording.read(size):
             return data
         data = self.stream.read(size)
-        if self.is_kept:
-            self.kept.write(data)
+        if self.is_recording:
+            self.recording.write(data)
         return data
 
-    def whole(self) -> IO[bytes]:
-        self.kept.seek(0, os.SEEK_END)
-        shutil.copyfileobj(self.stream, self.kept)
-        self.kept.seek(0)
-        return self.kept
+    def read_to_end(self) -> IO[bytes]:
+        self.recording.seek(0, os.SEEK_END)
+        shutil.copyfileobj(self.stream, self.recording)
+        self.recording.seek(0)
+        return self.recording
 
 
 class _Replay(io.RawIOBase):

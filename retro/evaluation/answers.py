@@ -24,7 +24,7 @@ _BATCH_SIZE = 16
 _SPARE_TOKENS = 8  # beyond the longest completion, so that an answer that rambles on is wrong
 
 
-def answer_words(text: str) -> list[str]:
+def _normalize_answer(text: str) -> list[str]:
     """As SQuAD compares answers: without letter case, punctuation or English articles."""
     plain = "".join(x for x in text.casefold() if not _is_punctuation(x))
     words = [word for word in plain.split() if word not in _ARTICLES]
@@ -39,7 +39,7 @@ def match_and_f1(answer: str, reference: str) -> tuple[float, float]:
     """A `reference` of one line is held against the answer's first line that has text."""
     if "\n" not in reference.strip():
         answer = answer.strip().partition("\n")[0]
-    found, wanted = answer_words(answer), answer_words(reference)
+    found, wanted = _normalize_answer(answer), _normalize_answer(reference)
     if found == wanted:
         return 1.0, 1.0
     return 0.0, 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
@@ -48,22 +48,22 @@ def match_and_f1(answer: str, reference: str) -> tuple[float, float]:
 def score_answers(model: RetroModel, pairs: PairDataset, name: str = "the model") -> dict[str, Any]:
     """Return the figures that `retro eval --json` prints. Data-parallel ranks share the pairs."""
     groups, conditions = model.groups, CONDITIONS if model.config.retrieves else CONDITIONS[-1:]
-    own = np.arange(len(pairs))[groups.data.rank :: groups.data.size]
-    batches = [own[start : start + _BATCH_SIZE] for start in range(0, len(own), _BATCH_SIZE)]
+    indices = np.arange(len(pairs))[groups.data.rank :: groups.data.size]
+    batches = [
+        indices[start : start + _BATCH_SIZE] for start in range(0, len(indices), _BATCH_SIZE)
+    ]
     answerer = _Answerer(model, pairs)
     sums = torch.zeros(len(conditions), 3, dtype=torch.float64)  # loss, exact matches, F1
     is_quiet = groups.data.rank or groups.tensor.rank
-    for numbers in batches if is_quiet else progress("Answering", batches, unit="batch"):
+    for batch in batches if is_quiet else progress("Answering", batches, unit="batch"):
         with torch.no_grad():
-            losses = losses_under(model, [pairs.read(numbers, x) for x in conditions])
+            losses = losses_under(model, [pairs.read(batch, x) for x in conditions])
         by_condition = losses.sum((1, 2)).cpu()
-        require_finite(
-            float(by_condition.max()) / max(1, pairs.count_targets(numbers)), model, name
-        )
+        require_finite(float(by_condition.max()) / max(1, pairs.count_targets(batch)), model, name)
         sums[:, 0] += by_condition
         for row, condition in enumerate(conditions):
-            for number, answer in zip(numbers, answerer.answers(numbers, condition), strict=True):
-                sums[row, 1:] += torch.tensor(match_and_f1(answer, pairs.pairs[number].completion))
+            for index, answer in zip(batch, answerer.answers(batch, condition), strict=True):
+                sums[row, 1:] += torch.tensor(match_and_f1(answer, pairs.pairs[index].completion))
     totals = dict(
         zip(conditions, raw_all_reduce(sums.to(model.device), groups.data).tolist(), strict=True)
     )
@@ -101,14 +101,14 @@ class _Answerer:
             for db in (pairs.database, None)
         )
 
-    def answers(self, numbers: Array, condition: Condition) -> list[str]:
+    def answers(self, batch: Array, condition: Condition) -> list[str]:
         pairs = self._pairs
-        prompts = [pairs.pairs[number].prompt for number in numbers]
+        prompts = [pairs.pairs[index].prompt for index in batch]
         contexts: Any = None
         if condition == "retrieval":
-            contexts = [pairs.pairs[number].contexts for number in numbers]
+            contexts = [pairs.pairs[index].contexts for index in batch]
         elif condition == "random":
-            contexts = [pairs.unrelated_passages(number) for number in numbers]
+            contexts = [pairs.unrelated_passages(index) for index in batch]
         engine = self._searching if condition == "retrieval" else self._alone
         completions = engine.generate(prompts, self._params, align=True, contexts=contexts)
         return [completion.text for completion in completions]

@@ -19,9 +19,9 @@ from retro.evaluation.harness_options import (
     check_model_options,
     chosen_device,
     chosen_precision,
-    count_of,
     log,
-    sampling_of,
+    positive_int,
+    sampling_params,
 )
 from retro.evaluation.likelihood import TokenWindow, likelihoods
 from retro.evaluation.scores import require_finite, sliding_windows
@@ -42,7 +42,7 @@ _AUTOMATIC_BATCH_SIZE = 8
 _SPARE_TOKENS = 64  # of the cache for each sequence, as blocks are not filled to their ends
 
 
-class OwnTextHits:
+class _OwnTextHits:
     """A request is a hit if a passage found for it holds a long run of its tokens."""
 
     def __init__(self, chunk_size: int) -> None:
@@ -124,17 +124,17 @@ class RetroLM(TemplateLM):
             require(flag in (True, False, None), f"{name} is {flag!r}; it must be True or False")
         if str(batch_size).startswith("auto"):
             batch_size = max_batch_size or _AUTOMATIC_BATCH_SIZE
-        self.batch_size = count_of("batch_size", batch_size)
-        precision, place = chosen_precision(precision, dtype), chosen_device(device)
+        self.batch_size = positive_int("batch_size", batch_size)
+        precision, torch_device = chosen_precision(precision, dtype), chosen_device(device)
 
         stored = open_model(pretrained)
         self.db = db if isinstance(db, Database | None) else Database.open(db)
         self.tokenizer: Any = self._find_tokenizer(stored, tokenizer)
         self.align = align and self.db is not None
-        self._unit = stored.config.chunk_size if self.db else 1
+        self._window_unit = stored.config.chunk_size if self.db else 1
         self._set_windows(stored.config.trained_length, max_length, stride)
-        self._own_text = OwnTextHits(stored.config.chunk_size)
-        self.model = load_for_inference(stored, precision, device=place)
+        self._own_text = _OwnTextHits(stored.config.chunk_size)
+        self.model = load_for_inference(stored, precision, device=torch_device)
         self.model.tokenizer, self._device = self.tokenizer, self.model.device
         self._set_first_token(add_bos_token, prefix_token_id)
 
@@ -168,14 +168,16 @@ class RetroLM(TemplateLM):
         return own
 
     def _set_windows(self, own_length: int, max_length: int | None, stride: int | None) -> None:
-        whole_units = own_length // self._unit * self._unit
-        self.max_length = whole_units if max_length is None else count_of("max_length", max_length)
-        self.stride = self.max_length if stride is None else count_of("stride", stride)
+        whole_units = own_length // self._window_unit * self._window_unit
+        self.max_length = (
+            whole_units if max_length is None else positive_int("max_length", max_length)
+        )
+        self.stride = self.max_length if stride is None else positive_int("stride", stride)
         require(
             self.stride <= self.max_length
-            and self.stride % self._unit == self.max_length % self._unit == 0,
+            and self.stride % self._window_unit == self.max_length % self._window_unit == 0,
             f"max_length is {self.max_length} and stride is {self.stride}; both must be multiples "
-            f"of {self._unit}, and stride must not be the larger",
+            f"of {self._window_unit}, and stride must not be the larger",
         )
 
     def _set_first_token(self, is_added: bool | None, given: int | None) -> None:
@@ -262,10 +264,10 @@ class RetroLM(TemplateLM):
         return results
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        params = [sampling_of(request.args[1]) for request in requests]
+        params = [sampling_params(request.args[1]) for request in requests]
         prompts = [self._prompt(x.args[0], own) for x, own in zip(requests, params, strict=True)]
         lengths = (len(x) + own.max_new_tokens for x, own in zip(prompts, params, strict=True))
-        room = self.batch_size * (max(lengths, default=0) + self._unit + _SPARE_TOKENS)
+        room = self.batch_size * (max(lengths, default=0) + self._window_unit + _SPARE_TOKENS)
         engine = Engine(self.model, self.db, self.batch_size, cache_tokens=room)
         results, sources, starts = [], [], range(0, len(requests), self.batch_size)
         for start in progress("Generating", starts, unit="batch", disable=disable_tqdm):
@@ -276,7 +278,7 @@ class RetroLM(TemplateLM):
                     "generate_until", requests[number].args, completion.text
                 )
                 results.append(completion.text)
-                sources.append(self._own_sources(prompts[number], completion.sources))
+                sources.append(self._quoting_documents(prompts[number], completion.sources))
         self._report_own_text(sources)
         return results
 
@@ -285,7 +287,7 @@ class RetroLM(TemplateLM):
         answer, tokens = params.max_new_tokens, self.tok_encode(context)
         room = self.max_length - answer
         if self.align and (limit := self.model.config.max_length):  # which counts padding too
-            room = min(room, (limit - answer) // self._unit * self._unit)
+            room = min(room, (limit - answer) // self._window_unit * self._window_unit)
         require(
             room > 0,
             f"max_gen_toks is {answer}, which leaves no room for a prompt in a max_length of "
@@ -310,21 +312,21 @@ class RetroLM(TemplateLM):
                 require_finite(found.log_probability / len(window.tokens), self.model, "the model")
                 totals[number] += found.log_probability
                 are_greedy[number] &= found.is_greedy
-                sources[number] |= self._own_sources(window.tokens, found.passages)
+                sources[number] |= self._quoting_documents(window.tokens, found.passages)
         self._report_own_text(sources)
         return list(zip(totals, are_greedy, strict=True))
 
     def _windows(self, context: list[int], continuation: list[int]) -> list[TokenWindow]:
         tokens, sizes, windows = context + continuation, (self.max_length, self.stride), []
         for start, scored, end in sliding_windows(
-            len(context) - 1, len(tokens) - 1, *sizes, self._unit
+            len(context) - 1, len(tokens) - 1, *sizes, self._window_unit
         ):
-            part = tokens[start : end + 1]
-            part = begun_again(self.model.config, part) if start else part
-            windows.append(TokenWindow(part, scored - start))
+            window = tokens[start : end + 1]
+            window = begun_again(self.model.config, window) if start else window
+            windows.append(TokenWindow(window, scored - start))
         return windows
 
-    def _own_sources(self, tokens: list[int], passages: list[list[Passage]]) -> set[str]:
+    def _quoting_documents(self, tokens: list[int], passages: list[list[Passage]]) -> set[str]:
         added = self.model.config.pad_id, self.prefix_token_id
         return self._own_text.sources([x for x in tokens if x not in added], passages)
 

@@ -73,7 +73,7 @@ def _check_met(
         )
 
 
-def count_of(name: str, value: int | str) -> int:
+def positive_int(name: str, value: int | str) -> int:
     is_count = str(value).isdecimal() and int(value) > 0
     require(is_count, f"{name} is {value!r}; it must be a whole number above 0")
     return int(value)
@@ -105,7 +105,7 @@ def chosen_device(name: str | None) -> torch.device | None:
     return torch.device(name)
 
 
-def sampling_of(settings: Mapping[str, Any]) -> SamplingParams:
+def sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
     """Translate a request's generation settings."""
     options = dict(normalize_gen_kwargs({k: x for k, x in settings.items() if x is not None}))
     _check_met(

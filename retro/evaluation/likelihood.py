@@ -60,13 +60,13 @@ def _totals_and_misses(
     batch = Batch(model.config, model.groups.context, model.device, inputs, None, training=False)
     batch.set_neighbors(neighbors)
     context, candidates = batch.context, model.candidates(batch.context.neighbors)
-    hidden, _ = model.run_layers(model.embed(batch.ids, context.positions), context)
+    hidden_states, _ = model.run_layers(model.embed(batch.ids, context.positions), context)
 
     sums = torch.zeros(2, len(inputs), dtype=torch.float64)
-    for places in (targets != IGNORED).nonzero().split(_POSITIONS_PER_PASS):
-        rows, columns = places.T
+    for positions in (targets != IGNORED).nonzero().split(_POSITIONS_PER_PASS):
+        rows, columns = positions.T
         copyable = candidates and Candidates(*(x[rows, columns][None] for x in candidates))
-        logits = model.logits(hidden[rows, columns][None], copyable)[0].float()
+        logits = model.logits(hidden_states[rows, columns][None], copyable)[0].float()
         wanted = targets[rows, columns].to(logits.device)
         chosen = logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0]
         sums.index_add_(1, rows, torch.stack([chosen, logits.argmax(-1) != wanted]).to(sums))

@@ -30,7 +30,7 @@ class TokenSpan:
 
 @dataclass(frozen=True)
 class ShownChunk:
-    pieces: list[TokenSpan]  # valued by the nats that retrieval saved
+    spans: list[TokenSpan]  # valued by the nats that retrieval saved
     neighbors: list[
         tuple[str, list[TokenSpan]]
     ]  # by document; 1 for a token pair the chunk has too
@@ -56,7 +56,7 @@ def extreme_passages(scores: Scores) -> tuple[list[ShownPassage], list[ShownPass
     def shown(start: int) -> ShownPassage:
         chunks = [
             ShownChunk(
-                list(_pieces(store.tokenizer, scores.tokens[chunk], gains[chunk])),
+                list(_token_spans(store.tokenizer, scores.tokens[chunk], gains[chunk])),
                 _neighbors_read(scores, chunk),
             )
             for chunk in range(start, ends[start])
@@ -83,12 +83,12 @@ def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[TokenSpa
     for (document, _), tokens in zip(table.places_for(np.array(chunk - 1)), found, strict=False):
         if document != ABSENT:
             shared = np.array([False, *(pair in pairs for pair in itertools.pairwise(tokens))])
-            pieces = _pieces(table.text.tokenizer, tokens, shared)
-            shown.append((table.source.document_id(document), list(pieces)))
+            spans = _token_spans(table.text.tokenizer, tokens, shared)
+            shown.append((table.source.document_id(document), list(spans)))
     return shown
 
 
-def _pieces(tokenizer: Tokenizer, tokens: Array, values: Array) -> Iterator[TokenSpan]:
+def _token_spans(tokenizer: Tokenizer, tokens: Array, values: Array) -> Iterator[TokenSpan]:
     """Each token's text and value. Tokens that share one character's bytes are joined."""
     start, shown = 0, ""
     for end in range(1, len(tokens) + 1):

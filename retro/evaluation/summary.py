@@ -35,11 +35,11 @@ def summarize(
     documents = np.unique(scores.documents, return_inverse=True)[1]
 
     def overall(name: str) -> dict[str, float | None]:
-        total = float(nats[name].sum())
+        nll = float(nats[name].sum())
         return {
-            "loss": total / count,
-            "perplexity": math.exp(total / count),
-            "bits_per_byte": total / math.log(2) / size if size else None,
+            "loss": nll / count,
+            "perplexity": math.exp(nll / count),
+            "bits_per_byte": nll / math.log(2) / size if size else None,
         }
 
     def at_most(alpha: float) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Family:
     # Options
     fields: Mapping[str, str]  # each of ours, and the option of theirs that gives it
     constants: Mapping[str, Any]  # fields of ours that are the same for the whole family
-    demands: Mapping[str, Any]  # options of theirs that must have this value
+    required: Mapping[str, Any]  # options of theirs that must have this value
     activation: str  # the option that names it
     activations: Mapping[str, str]  # from their names to ours
     has_partial_rotary: bool = False
@@ -42,7 +42,7 @@ class Family:
     body: str  # the prefix of all but the head, which some files leave out
     modules: Mapping[str, str]
     layers: str
-    block: Mapping[str, str | tuple[str, str, str]]
+    layer_modules: Mapping[str, str | tuple[str, str, str]]
     head: tuple[str, ...] = ("lm_head",)  # under any of these names
     fuses_by_head: bool = True  # as we do, rather than all queries, all keys and all values
     is_transposed: bool = False  # a block's matrices are [in, out]
@@ -61,13 +61,13 @@ _LLAMA = Family(
         "attention_output_bias": "attention_bias",
     },
     constants={"norm": "rmsnorm"},
-    demands={"rope_interleaved": False},
+    required={"rope_interleaved": False},
     activation="hidden_act",
     activations=_GATED_ACTIVATIONS,
     body="model",
     modules={"embedding": "embed_tokens", "norm": "norm"},
     layers="layers",
-    block={
+    layer_modules={
         "attention_norm": "input_layernorm",
         "attention.query_key_value": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         "attention.output": "self_attn.o_proj",
@@ -98,14 +98,14 @@ _GPT_NEOX = Family(
         "attention_output_bias": "attention_bias",
     },
     constants={},
-    demands={},
+    required={},
     activation="hidden_act",
     activations=_ACTIVATIONS,
     has_partial_rotary=True,
     body="gpt_neox",
     modules={"embedding": "embed_in", "norm": "final_layer_norm"},
     layers="layers",
-    block={
+    layer_modules={
         "attention_norm": "input_layernorm",
         "attention.query_key_value": "attention.query_key_value",
         "attention.output": "attention.dense",
@@ -124,7 +124,7 @@ _GPT2 = Family(
         "learned_positions": "n_positions",
     },
     constants={"rotary_size": 0, "positions_restart": True},
-    demands={
+    required={
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
@@ -134,7 +134,7 @@ _GPT2 = Family(
     body="transformer",
     modules={"embedding": "wte", "positions": "wpe", "norm": "ln_f"},
     layers="h",
-    block={
+    layer_modules={
         "attention_norm": "ln_1",
         "attention.query_key_value": "attn.c_attn",
         "attention.output": "attn.c_proj",

@@ -22,7 +22,7 @@ from retro.tokenizer.base import NO_EOS_ID, NO_PAD_ID
 from retro.tokenizer.huggingface import HuggingFaceTokenizer, published_tokenizer
 from retro.tokenizer.repository import CONFIG, Repository
 
-_DEMANDS = {"quantization_config": None, "is_causal": True, "per_layer_attributes": None}
+_REQUIRED = {"quantization_config": None, "is_causal": True, "per_layer_attributes": None}
 _ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
 # A window is kept as a limit on the length, so a shorter one would leave little of the model.
 _SHORTEST_WINDOW = 1024
@@ -47,7 +47,7 @@ def native_config(theirs: Any, generation_eos: int | list[int] | None) -> RetroC
     `generation_eos` is from the generation config, which transformers prefers for stopping.
     """
     family = family_of(theirs.model_type)
-    for option, value in {**_DEMANDS, **family.demands}.items():
+    for option, value in {**_REQUIRED, **family.required}.items():
         _require_one_of(option, getattr(theirs, option, value), value)
     activation = getattr(theirs, family.activation)
     _require_one_of(family.activation, activation, *family.activations)
@@ -138,44 +138,44 @@ class HuggingFaceWeights:
             for name, read in readers.items()
             if not name.endswith(family.buffers)
         }
-        self._sources = dict(self._find_sources())
-        used = {name for names in self._sources.values() for name in names}
+        self._hf_names = dict(self._map_names())
+        used = {name for names in self._hf_names.values() for name in names}
         if spare := self._readers.keys() - used:
             raise RetroError(f"the tensor {min(spare)} has no place here; use a plain causal model")
         if missing := used - self._readers.keys():
             raise RetroError(f"the tensor {min(missing)} is missing; fetch the model again")
         require(
-            config.tied_head or "head.weight" in self._sources,
+            config.tied_head or "head.weight" in self._hf_names,
             "there is no language-model head; use the model that AutoModelForCausalLM loads",
         )
         # As in transformers, a head that is stored and differs is not tied, whatever the option.
-        head, table = (self._sources.get(f"{name}.weight") for name in ("head", "embedding"))
+        head, table = (self._hf_names.get(f"{name}.weight") for name in ("head", "embedding"))
         self.has_own_head = not config.tied_head or bool(
             head and table and not torch.equal(self._readers[head[0]](), self._readers[table[0]]())
         )
         if not self.has_own_head:
-            self._sources.pop("head.weight", None)
-            self._sources.setdefault("embedding.weight", head or ())
+            self._hf_names.pop("head.weight", None)
+            self._hf_names.setdefault("embedding.weight", head or ())
 
-    def _find_sources(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+    def _map_names(self) -> Iterator[tuple[str, tuple[str, ...]]]:
         """Our names, each with the names of theirs that it is made from."""
         family = self._family
         modules: dict[str, tuple[str, ...]] = {ours: (x,) for ours, x in family.modules.items()}
         modules["head"] = tuple(x for x in family.head if f"{x}.weight" in self._readers)[:1]
         for layer in range(self._config.num_layers):
-            for ours, theirs in family.block.items():
+            for ours, theirs in family.layer_modules.items():
                 parts = (theirs,) if isinstance(theirs, str) else theirs
                 modules[f"layers.{layer}.{ours}"] = tuple(
                     f"{family.layers}.{layer}.{part}" for part in parts
                 )
-        for ours, sources in modules.items():
+        for ours, hf_modules in modules.items():
             for kind in ("weight", "bias"):
-                names = tuple(f"{source}.{kind}" for source in sources)
+                names = tuple(f"{module}.{kind}" for module in hf_modules)
                 if any(name in self._readers for name in names):
                     yield f"{ours}.{kind}", names
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
-        for ours, names in self._sources.items():
+        for ours, names in self._hf_names.items():
             if names and (wanted is None or ours in wanted):
                 yield ours, self._converted(ours, [self._readers[name]() for name in names])
 
@@ -215,8 +215,8 @@ class HuggingFaceFiles(Repository):
 
     def weight_files(self) -> list[Path]:
         for file in _WEIGHTS:
-            if whole := self.find(file):
-                return [whole]
+            if single := self.find(file):
+                return [single]
             if index := self.find(f"{file}.index.json"):
                 names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 found = {name: self.find(Path(name).name) for name in names}

@@ -180,8 +180,8 @@ def check_frequencies(name: str, stored: Tensor, exact: Tensor) -> None:
 
 
 def cross_attention_names(theirs: str, ours: str) -> dict[str, str]:
-    parts = {"query": "query", "key_value": "key_value", "dense": "output"}
-    return {f"{theirs}.{name}": ours + own for name, own in parts.items()}
+    projections = {"query": "query", "key_value": "key_value", "dense": "output"}
+    return {f"{theirs}.{name}": ours + our_name for name, our_name in projections.items()}
 
 
 def block_names(
@@ -223,7 +223,7 @@ def block_names(
 
 
 def below(theirs: str, ours: str, names: dict[str, str]) -> dict[str, str]:
-    return {f"{theirs}.{name}": f"{ours}.{own}" for name, own in names.items()}
+    return {f"{theirs}.{name}": f"{ours}.{our_name}" for name, our_name in names.items()}
 
 
 def encoder_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:

@@ -55,14 +55,14 @@ def lock_domain(folder: Path) -> str:
 @contextmanager
 def committing(folder: Path) -> Iterator[None]:
     """Keep out, for a moment, the other hosts that `locked` may not reach. It is held meanwhile."""
-    claim, own = folder / COMMITTING, lock_domain(folder)
+    claim, domain = folder / COMMITTING, lock_domain(folder)
     deadline = time.monotonic() + _COMMIT_SECONDS
     while True:
         with suppress(FileExistsError), claim.open("x") as file:
-            file.write(own)
+            file.write(domain)
             break
         with suppress(FileNotFoundError):
-            if claim.read_text() == own or time.monotonic() > deadline:  # its process was killed
+            if claim.read_text() == domain or time.monotonic() > deadline:  # its process was killed
                 claim.unlink()
                 continue
         time.sleep(_POLL_SECONDS)
@@ -102,14 +102,14 @@ class Lease:
         with suppress(OSError):
             descriptor = os.open(folder / LEASES, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
-            request = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _own_byte(), 1, 0)
+            request = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _host_byte(), 1, 0)
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
 
 
 def is_leased_elsewhere(folder: Path) -> bool:
     """Return whether a process on another host holds a `Lease` on `folder`."""
     with suppress(OSError), (folder / LEASES).open("rb") as file:
-        for start, length in ((0, _own_byte()), (_own_byte() + 1, 0)):
+        for start, length in ((0, _host_byte()), (_host_byte() + 1, 0)):
             request = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
             kind, *_ = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, request))
             if kind != fcntl.F_UNLCK:
@@ -117,5 +117,5 @@ def is_leased_elsewhere(folder: Path) -> bool:
     return False
 
 
-def _own_byte() -> int:
+def _host_byte() -> int:
     return 1 + zlib.crc32(socket.gethostname().encode()) // 4  # which NFS version 3 can address

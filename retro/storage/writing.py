@@ -130,21 +130,21 @@ def staged_folder(folder: Path, replaces: Sequence[str] = ()) -> Iterator[Path]:
     """
     target = folder.resolve()
     # A folder that exists may be a mount point or in use, so it is filled and not replaced.
-    workplace = target / INNER_STAGING if target.is_dir() else partial_name(target)
-    staging = workplace / "new"  # so that the lock does not move with it
-    with made_folder(workplace):
-        with locked(workplace, shown_as=folder):
+    work_dir = target / INNER_STAGING if target.is_dir() else partial_name(target)
+    staging = work_dir / "new"  # so that the lock does not move with it
+    with made_folder(work_dir):
+        with locked(work_dir, shown_as=folder):
             try:
-                delete(*(path for path in workplace.iterdir() if path.name != LOCK))
+                delete(*(path for path in work_dir.iterdir() if path.name != LOCK))
                 staging.mkdir()
                 yield staging
                 _sync_all(staging)
                 _move_in(staging, target, replaces)
             finally:
                 delete(staging)
-        if is_vacant(workplace):  # or another process has begun
-            delete(workplace)
-    empty_trash(workplace.parent)
+        if is_vacant(work_dir):  # or another process has begun
+            delete(work_dir)
+    empty_trash(work_dir.parent)
 
 
 def _move_in(staging: Path, target: Path, replaces: Sequence[str]) -> None:

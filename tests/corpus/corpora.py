@@ -88,8 +88,8 @@ def cost_of(action):
         tracemalloc.stop()
 
 
-def summary_of(monkeypatch):
+def read_log_of(monkeypatch):
     """The lines that reading logs from now on."""
     lines = []
-    monkeypatch.setattr("retro.corpus.summary.log.warning", lambda _, line: lines.append(line))
+    monkeypatch.setattr("retro.corpus.read_log.log.warning", lambda _, line: lines.append(line))
     return lines

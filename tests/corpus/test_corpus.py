@@ -16,9 +16,9 @@ from tests.corpus.corpora import (
     arrow,
     parquet,
     read,
+    read_log_of,
     read_named,
     read_piped,
-    summary_of,
     write,
     zstd_compress,
 )
@@ -51,7 +51,7 @@ def test_json_lines_read_the_same_however_they_were_saved(tmp_path):
 
 
 def test_hidden_and_binary_files_are_left_out_and_counted(tmp_path, monkeypatch):
-    summary = summary_of(monkeypatch)
+    summary = read_log_of(monkeypatch)
     files = {"a.txt": "a", ".git/x": "b", "c.png": b"\x89PNG", "d.bin": b"a\0", "e.txt": " \n"}
     (tmp_path / "loop").symlink_to(tmp_path)
     assert read(tmp_path, files) == {"a.txt": "a"}
@@ -127,7 +127,7 @@ def test_a_record_over_the_limit_is_refused_unread(tmp_path, monkeypatch, name, 
 
 
 def test_bad_records_can_be_skipped_and_are_counted(tmp_path, monkeypatch):
-    summary = summary_of(monkeypatch)
+    summary = read_log_of(monkeypatch)
     monkeypatch.setattr(records, "MAX_DOCUMENT_CHARACTERS", 50)
     files = {
         "a.jsonl": b'{"text\n{"text": "\xe9"}\n' + b"x" * 200 + b'\n{"b": 1}\n{"text": "a"}',
@@ -154,7 +154,7 @@ def test_the_id_field_can_be_chosen(tmp_path):
 
 
 def test_files_without_the_text_field_stay_documents_in_a_folder(tmp_path, monkeypatch):
-    summary = summary_of(monkeypatch)
+    summary = read_log_of(monkeypatch)
     files = {
         "a.csv": "name,kind\nnotes,text\n",
         "b.json": '[{"body": "b"}]',

@@ -21,8 +21,8 @@ from tests.corpus.corpora import (
     cost_of,
     parquet,
     read,
+    read_log_of,
     read_named,
-    summary_of,
     zstd_compress,
 )
 
@@ -177,7 +177,7 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
 
 
 def test_without_the_extra_the_summary_says_how_to_install_it(tmp_path, monkeypatch):
-    summary = summary_of(monkeypatch)
+    summary = read_log_of(monkeypatch)
     monkeypatch.setattr(formats, "missing_pdf_reader", formats.missing_pdf_reader.__wrapped__)
     monkeypatch.setitem(sys.modules, "pypdf", None)
     assert read(tmp_path, {"a.html": "<p>a</p>", "b.pdf": "%PDF"}) == {"a.html": "a"}

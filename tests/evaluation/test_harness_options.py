@@ -11,7 +11,7 @@ from lm_eval.tasks import TaskManager
 
 from retro import RetroError
 from retro.evaluation.harness import RetroLM
-from retro.evaluation.harness_options import sampling_of
+from retro.evaluation.harness_options import sampling_params
 from retro.inference.sampler import SamplingParams
 from tests.helpers import documents, run_command
 from tests.hugging_face import save_with_tokenizer, tiny_model
@@ -138,7 +138,7 @@ def test_another_tokenizer_is_refused(trained, llama):
     ],
 )
 def test_generation_settings_keep_their_meaning(settings, expected):
-    assert sampling_of(settings | {"max_new_tokens": 5}) == SamplingParams(
+    assert sampling_params(settings | {"max_new_tokens": 5}) == SamplingParams(
         max_new_tokens=5, **expected
     )
 
@@ -146,7 +146,7 @@ def test_generation_settings_keep_their_meaning(settings, expected):
 @pytest.mark.parametrize("name", ["num_beams", "no_repeat_ngram_size", "min_p", "max_length"])
 def test_a_generation_setting_that_cannot_be_met_is_refused(name):
     with pytest.raises(RetroError, match=name):
-        sampling_of({name: 10})
+        sampling_params({name: 10})
 
 
 def test_likelihoods_that_are_not_finite_are_refused(trained):

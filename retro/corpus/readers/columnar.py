@@ -17,103 +17,105 @@ from retro.corpus.records import (
     TooManyValuesError,
     UndecodableError,
     UnreadableError,
-    key_of,
+    find_key,
     require_fits,
 )
-from retro.corpus.source import Source
+from retro.corpus.source import InputFile
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 20  # without a buffer, a row group's whole column is read at once
 
 
 def parquet_records(
-    source: Source, names: Sequence[str], others: Sequence[str], id_field: str
+    file: InputFile, names: Sequence[str], others: Sequence[str], id_field: str
 ) -> Records:
     """Yield the rows, if a column is one of `names`. Only the columns asked for are read."""
-    with _opened(source, "Parquet") as stream:
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        columns = _columns(file.schema_arrow, source, names, [*others, id_field])
-        yield from _records(_parquet_batches(file, columns, source), source, names, id_field)
+    with _opened(file, "Parquet") as stream:
+        parquet = pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+        columns = _columns(parquet.schema_arrow, file, names, [*others, id_field])
+        yield from _records(_parquet_batches(parquet, columns, file), file, names, id_field)
 
 
 def arrow_records(
-    source: Source, names: Sequence[str], others: Sequence[str], id_field: str
+    file: InputFile, names: Sequence[str], others: Sequence[str], id_field: str
 ) -> Records:
     """Yield the rows of an Arrow file, which is also called Feather, or of an Arrow stream."""
-    with _opened(source, "Arrow") as stream:
+    with _opened(file, "Arrow") as stream:
         start = stream.read(6)
         stream.seek(0)
         if start.startswith(b"FEA1"):
-            raise UnreadableError(f"{source} is in version 1 of Feather; save it as Parquet")
+            raise UnreadableError(f"{file} is in version 1 of Feather; save it as Parquet")
         if start == b"ARROW1":
             reader = pyarrow.ipc.open_file(stream)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pyarrow.ipc.open_stream(stream)
-        columns = _columns(reader.schema, source, names, [*others, id_field])
-        yield from _records(_arrow_batches(batches, columns, source), source, names, id_field)
+        columns = _columns(reader.schema, file, names, [*others, id_field])
+        yield from _records(_arrow_batches(batches, columns, file), file, names, id_field)
 
 
 @contextmanager
-def _opened(source: Source, kind: str) -> Iterator[IO[bytes]]:
-    with source.open_bytes(seekable=True) as stream:
+def _opened(file: InputFile, kind: str) -> Iterator[IO[bytes]]:
+    with file.open_bytes(seekable=True) as stream:
         try:
             yield stream
         except (pyarrow.ArrowException, OSError, MemoryError) as error:  # a length may be damaged
-            raise source.damaged(kind, error) from None
+            raise file.damaged(kind, error) from None
 
 
-def _columns(schema: Any, source: Source, names: Sequence[str], others: Sequence[str]) -> list[str]:
-    if key_of(schema.names, *names) is None:
-        raise NoRecordsError(str(source), names[0], schema.names, is_table=True)
-    return [name for name in schema.names if key_of([name], *names, *others)]
+def _columns(
+    schema: Any, file: InputFile, names: Sequence[str], others: Sequence[str]
+) -> list[str]:
+    if find_key(schema.names, *names) is None:
+        raise NoRecordsError(str(file), names[0], schema.names, is_table=True)
+    return [name for name in schema.names if find_key([name], *names, *others)]
 
 
-def _parquet_batches(file: Any, columns: list[str], source: Source) -> Iterator[Any]:
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
+def _parquet_batches(parquet: Any, columns: list[str], file: InputFile) -> Iterator[Any]:
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
         # A page is decompressed whole, so only the group's mean is known before reading.
         for chunk in map(group.column, range(group.num_columns)):
             if chunk.path_in_schema.partition(".")[0] in columns:
                 size = chunk.total_uncompressed_size
-                _require_small_rows(group.num_rows, size, chunk.num_values, source)
-        yield from file.iter_batches(_BATCH_ROWS, [number], columns, use_threads=False)
+                _require_small_rows(group.num_rows, size, chunk.num_values, file)
+        yield from parquet.iter_batches(_BATCH_ROWS, [number], columns, use_threads=False)
 
 
-def _arrow_batches(batches: Iterator[Any], columns: list[str], source: Source) -> Iterator[Any]:
-    for whole in batches:
-        batch = whole.select(columns)
+def _arrow_batches(batches: Iterator[Any], columns: list[str], file: InputFile) -> Iterator[Any]:
+    for stored in batches:
+        batch = stored.select(columns)
         batch.validate(full=True)  # Arrow trusts a file's offsets, and crashes on damaged ones
         for column in batch.columns:
             values = len(getattr(column, "values", column))
-            _require_small_rows(batch.num_rows, column.nbytes, values, source)
+            _require_small_rows(batch.num_rows, column.nbytes, values, file)
         for start in range(0, batch.num_rows, _BATCH_ROWS):
             yield batch.slice(start, _BATCH_ROWS)
 
 
-def _require_small_rows(rows: int, size: int, values: int, source: Source) -> None:
-    require_fits(size // max(rows, 1), f"a row of {source}")
+def _require_small_rows(rows: int, size: int, values: int, file: InputFile) -> None:
+    require_fits(size // max(rows, 1), f"a row of {file}")
     if values // max(rows, 1) > records.MAX_VALUES:
-        raise TooManyValuesError(f"a row of {source}")
+        raise TooManyValuesError(f"a row of {file}")
 
 
 def _records(
-    batches: Iterator[Any], source: Source, names: Sequence[str], id_field: str
+    batches: Iterator[Any], file: InputFile, names: Sequence[str], id_field: str
 ) -> Records:
     rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-    path = str(source)
+    path = str(file)
     for position, row in enumerate(rows, start=1):
-        place = f"{path}:{position}"
+        location = f"{path}:{position}"
         try:
             for name, value in row.items():
                 if isinstance(value, bytes):  # older writers store text so
-                    is_id = key_of([name], id_field) and not key_of([name], *names)
+                    is_id = find_key([name], id_field) and not find_key([name], *names)
                     decode = _decoded_id if is_id else bytes.decode
-                    row[name] = decode(value, source.encoding)
+                    row[name] = decode(value, file.encoding)
         except UnicodeError:
-            yield UndecodableError(place, source.encoding)
+            yield UndecodableError(location, file.encoding)
         else:
-            yield Record(place, position, row)
+            yield Record(location, position, row)
 
 
 def _decoded_id(value: bytes, encoding: str) -> str:

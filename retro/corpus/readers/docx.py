@@ -11,7 +11,7 @@ from typing import NamedTuple
 from retro.corpus.readers import html
 from retro.corpus.readers.docx_package import Package, Styles, attribute, is_on, linked, short_name
 from retro.corpus.records import Extracted, UnreadableError, clean_title, require_fits
-from retro.corpus.source import Source
+from retro.corpus.source import InputFile
 
 # ruff: noqa: RUF001
 
@@ -53,7 +53,7 @@ _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"
 _SPACE = re.compile(r"\s*")
 
 
-def symbol(font: str, code: str) -> str:
+def _symbol(font: str, code: str) -> str:
     """Return the character for a hexadecimal code, or a space if only its own font knows it."""
     try:
         character = chr(int(code, 16))
@@ -64,7 +64,7 @@ def symbol(font: str, code: str) -> str:
     return character if character.isprintable() else " "
 
 
-class PageBreak(NamedTuple):
+class _PageBreak(NamedTuple):
     offset: int
     is_typed: bool  # two typed breaks make an empty page; other marks may repeat one break
 
@@ -87,7 +87,7 @@ class _Element:
     runs_on: bool = False  # the mark that ends its last paragraph is deleted
 
 
-class Story:
+class _Story:
     """A target for an XML parser. Text is kept whatever wraps it, unless something hides it."""
 
     def __init__(
@@ -105,7 +105,7 @@ class Story:
         self._section_end: int | None = None
         self._section: dict[str, Attributes] = {}
         self._margins: dict[tuple[str, str], str] = {}  # which later sections inherit
-        self.page_breaks: list[PageBreak] = []
+        self.page_breaks: list[_PageBreak] = []
         self.notes: dict[str, slice] = {}  # where each is in the text
         self.references: list[tuple[str, str]] = []  # the kind and id of each note cited
         self.margins: dict[str, str] = {}  # links to headers and footers, and which pages have them
@@ -244,7 +244,7 @@ class Story:
         if name in _CHARACTERS and parent.name != "w:tabs":
             self._write(_CHARACTERS[name])
             if attribute(attributes, "type") == "page":
-                self.page_breaks.append(PageBreak(self._text.tell(), is_typed=True))
+                self.page_breaks.append(_PageBreak(self._text.tell(), is_typed=True))
         elif name in _PARAGRAPHS or name == "a:br":
             if not parent.runs_on:
                 self._separate("\n")  # a text box stands in the middle of another paragraph
@@ -253,12 +253,12 @@ class Story:
         elif name in _SET_APART:
             self._separate(" ")
         elif name == "w:sym":
-            self._write(symbol(attribute(attributes, "font"), attribute(attributes, "char")))
+            self._write(_symbol(attribute(attributes, "font"), attribute(attributes, "char")))
         elif name == "textpath" and "string" in attributes:  # WordArt
             self._separate("\n")
             self._write(attributes["string"] + "\n")
         elif name == "w:lastRenderedPageBreak" and not parent.repeats_breaks:
-            self.page_breaks.append(PageBreak(self._text.tell(), is_typed=False))
+            self.page_breaks.append(_PageBreak(self._text.tell(), is_typed=False))
         elif name in _REFERENCES:
             self.references.append((_REFERENCES[name], attribute(attributes, "id")))
         elif name in ("w:altChunk", "relIds"):  # another document, or a diagram
@@ -272,7 +272,7 @@ class Story:
         if starts_page or (
             starts_page is None and self._styles.starts_page[paragraph.paragraph_style]
         ):
-            self.page_breaks.append(PageBreak(paragraph.start, is_typed=False))
+            self.page_breaks.append(_PageBreak(paragraph.start, is_typed=False))
         is_empty = self._text.tell() == paragraph.start
         if (is_empty or self._last != "\n") and not self._open[-1].runs_on:
             self._write("\n")
@@ -291,7 +291,7 @@ class Story:
         """Note how a section began and which headers it shows, as only its end tells."""
         kind = attribute(self._section.get("w:type", {}), "val")
         if self._section_end is not None and kind not in ("continuous", "nextColumn"):
-            self.page_breaks.append(PageBreak(self._section_end, is_typed=False))
+            self.page_breaks.append(_PageBreak(self._section_end, is_typed=False))
         has_title_page = "w:titlePg" in self._section and is_on(self._section["w:titlePg"])
         for name in ("w:headerReference", "w:footerReference"):
             for pages in ("first", "default", "even")[0 if has_title_page else 1 :]:
@@ -309,24 +309,24 @@ class Story:
             self._write(separator)
 
 
-def read(content: bytes, source: Source) -> Extracted:
+def read(content: bytes, file: InputFile) -> Extracted:
     if content.startswith(_COMPOUND_FILE):
         raise UnreadableError(
-            f"{source} needs a password, or is in the old .doc format; save it as a DOCX file "
+            f"{file} needs a password, or is in the old .doc format; save it as a DOCX file "
             "without a password"
         )
     try:
-        return _Reader(Package(content, str(source)), source).read()
+        return _Reader(Package(content, str(file)), file).read()
     except RecursionError:
         raise UnreadableError(
-            f"{source} is nested past the limit of {MAX_DEPTH:,} levels; save its text as a "
+            f"{file} is nested past the limit of {MAX_DEPTH:,} levels; save its text as a "
             "plain file"
         ) from None
 
 
 class _Reader:
-    def __init__(self, package: Package, source: Source) -> None:
-        self._package, self._source = package, source
+    def __init__(self, package: Package, file: InputFile) -> None:
+        self._package, self._file = package, file
         self._package_links = package.links()
         main = linked(self._package_links, "officeDocument")
         if main is None:
@@ -339,20 +339,20 @@ class _Reader:
         page_breaks = _page_starts(text, body.page_breaks)
         rest = (part.strip() for part in (*self._notes(body), *self._margins(body)))
         text = "\n".join([text, *filter(None, rest)])
-        require_fits(len(text), str(self._source))
+        require_fits(len(text), str(self._file))
         return Extracted(text, self._title(), page_breaks)
 
-    def _story(self, part: str, mends_fields: bool = False) -> tuple[str, Story]:
+    def _story(self, part: str, mends_fields: bool = False) -> tuple[str, _Story]:
         links = self._package.links(part)
 
         def embedded_text(link: str) -> str:
             # Each is read once, and no other part can be, so that links cannot form a loop.
             kind, target = links.pop(link, ("", ""))
             if kind == "diagramData":
-                return self._package.parse(target, Story(self._styles, lambda _: "")).strip()
+                return self._package.parse(target, _Story(self._styles, lambda _: "")).strip()
             return self._imported(target) if kind.lower() == "afchunk" else ""
 
-        story = Story(self._styles, embedded_text, mends_fields)
+        story = _Story(self._styles, embedded_text, mends_fields)
         text = self._package.parse(part, story)
         if story.has_open_field and not mends_fields:  # which has hidden all that follows it
             return self._story(part, mends_fields=True)
@@ -362,8 +362,8 @@ class _Reader:
         """Return the text of a file that Word merges into the document when it opens it."""
         content = self._package.read(part)
         if content.startswith(b"PK\3\4"):
-            inner = Package(content, str(self._source), outer=self._package)
-            return _Reader(inner, self._source).read().text
+            inner = Package(content, str(self._file), outer=self._package)
+            return _Reader(inner, self._file).read().text
         if part.endswith((".mht", ".mhtml")):
             pages = email.message_from_bytes(content).walk()
             page = next(page for page in pages if page.get_content_type() == "text/html")
@@ -371,14 +371,14 @@ class _Reader:
             if charset := page.get_content_charset():
                 content = content.decode(charset).encode("utf-8-sig")
         if part.endswith((".htm", ".html", ".xhtml")):
-            return html.read(content, self._source).text
+            return html.read(content, self._file).text
         if part.endswith(".txt"):
             return content.decode("utf-8-sig").replace("\r\n", "\n")
         raise UnreadableError(
-            f"{self._source} imports {part}, which only Word can merge; open it there and save it"
+            f"{self._file} imports {part}, which only Word can merge; open it there and save it"
         )
 
-    def _notes(self, body: Story) -> Iterator[str]:
+    def _notes(self, body: _Story) -> Iterator[str]:
         """Yield the footnotes, then the endnotes, that visible text cites."""
         for kind in ("footnotes", "endnotes"):
             cited = [note for its_kind, note in dict.fromkeys(body.references) if its_kind == kind]
@@ -386,7 +386,7 @@ class _Reader:
                 text, story = self._story(part)
                 yield from (text[story.notes[note]] for note in cited if note in story.notes)
 
-    def _margins(self, body: Story) -> list[str]:
+    def _margins(self, body: _Story) -> list[str]:
         """Return each different header and footer once."""
         has_even_pages = "even" in body.margins.values() and self._has_even_pages()
         parts = dict.fromkeys(
@@ -406,7 +406,7 @@ class _Reader:
         return clean_title(self._package.parse(part).findtext("{*}title")) if part else None
 
 
-def _page_starts(text: str, breaks: list[PageBreak]) -> tuple[int, ...]:
+def _page_starts(text: str, breaks: list[_PageBreak]) -> tuple[int, ...]:
     """Return where each later page's text begins. Marks with no text between them are one break."""
     typed: Counter[int] = Counter()
     first = start = _after_space(text, 0)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
-from retro.corpus.records import Budget, require_fits
+from retro.corpus.records import ExpansionBudget, require_fits
 
 _ALLOWANCE = 1 << 25
 # Each vocabulary has a transitional namespace and a strict one.
@@ -51,9 +51,11 @@ class Link(NamedTuple):
 class Package:
     """A zip archive of parts, each of which is measured before it is unpacked."""
 
-    def __init__(self, content: bytes, place: str, outer: "Package | None" = None) -> None:
-        self._archive, self._place = zipfile.ZipFile(io.BytesIO(content)), place
-        self._budget: Budget = outer._budget if outer else Budget(place, len(content), _ALLOWANCE)
+    def __init__(self, content: bytes, location: str, outer: "Package | None" = None) -> None:
+        self._archive, self._location = zipfile.ZipFile(io.BytesIO(content)), location
+        self._budget: ExpansionBudget = (
+            outer._budget if outer else ExpansionBudget(location, len(content), _ALLOWANCE)
+        )
         self._members = {
             unquote(member.filename).replace("\\", "/").lstrip("/").lower(): member
             for member in self._archive.infolist()
@@ -61,7 +63,7 @@ class Package:
 
     def read(self, part: str) -> bytes:
         member = self._members[part]
-        require_fits(member.file_size, self._place)
+        require_fits(member.file_size, self._location)
         self._budget.spend(member.file_size)
         with self._archive.open(member) as file:
             return file.read(member.file_size)  # however much more it really holds
@@ -91,7 +93,7 @@ def linked(links: Mapping[str, Link], kind: str) -> str | None:
     return next((link.part for link in links.values() if link.kind == kind), None)
 
 
-class Switch:
+class _StyleFlag:
     """Whether each style turns on one property, such as hidden text, itself or by inheritance."""
 
     def __init__(self, styles: ElementTree.Element, path: str) -> None:
@@ -119,8 +121,8 @@ class Switch:
 class Styles:
     def __init__(self, package: Package, part: str | None) -> None:
         styles = package.parse(part) if part else ElementTree.Element("styles")
-        self.hides = Switch(styles, "{*}rPr/{*}vanish")
-        self.starts_page = Switch(styles, "{*}pPr/{*}pageBreakBefore")
+        self.hides = _StyleFlag(styles, "{*}rPr/{*}vanish")
+        self.starts_page = _StyleFlag(styles, "{*}pPr/{*}pageBreakBefore")
         self.default_paragraph = ""
         for style in styles.iterfind("{*}style"):
             is_default = is_on(style.attrib, "default", default="0")

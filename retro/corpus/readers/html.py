@@ -24,7 +24,7 @@ from retro.corpus.records import (
     clean_title,
     without_nul,
 )
-from retro.corpus.source import Source
+from retro.corpus.source import InputFile
 
 _PLAIN_SELECTOR = re.compile(r"(\w*)([.#][\w-]+)?")
 _SHOWING = re.compile(r"display\s*+:\s*+(?!none)|@import", flags=re.IGNORECASE)
@@ -70,7 +70,7 @@ class _Code:
     scripts: list[str] = field(default_factory=list)
 
 
-class Sheets:
+class _StyleSheets:
     """The classes and ids that a page's own style sheets hide for good.
 
     Menus and tabs are hidden only until another rule or a script shows them. So wherever that may
@@ -79,8 +79,8 @@ class Sheets:
     """
 
     def __init__(self, markup: str) -> None:
-        self._hidden: set[tuple[str, str]] = set()  # a tag or "", and a name such as ".note"
-        self._shown: set[str] = set()
+        self._hidden_names: set[tuple[str, str]] = set()  # a tag or "", and a name such as ".note"
+        self._shown_names: set[str] = set()
         code = _code_in(markup) if _SHEET.search(markup) else _Code()
         css = "\n".join(code.sheets)
         # The parser leaves out @media rules, so what may show something is counted in the text.
@@ -90,23 +90,23 @@ class Sheets:
             plain = [_PLAIN_SELECTOR.fullmatch(x.strip()) for x in rule.selector_text.split(",")]
             named = [(x[1].lower(), x[2]) for x in plain if x and x[2]]
             if display == "none":
-                self._hidden.update(named)
+                self._hidden_names.update(named)
             elif display and all(plain):
-                self._shown.update(name for _, name in named)
+                self._shown_names.update(name for _, name in named)
                 unexplained -= 1
         if unexplained > 0:
-            self._hidden.clear()
-        words = set(_WORD.findall("\n".join(code.scripts))) if self._hidden else set()
-        self._shown.update(name for _, name in self._hidden if name[1:] in words)
+            self._hidden_names.clear()
+        script_names = set(_WORD.findall("\n".join(code.scripts))) if self._hidden_names else set()
+        self._shown_names.update(name for _, name in self._hidden_names if name[1:] in script_names)
 
-    def hide(self, tag: str, attributes: Callable[[str], str | None]) -> bool:
+    def hides(self, tag: str, attributes: Callable[[str], str | None]) -> bool:
         """Return whether they hide the element."""
-        if not self._hidden or tag in ("html", "body"):
+        if not self._hidden_names or tag in ("html", "body"):
             return False
         names = [f".{name}" for name in (attributes("class") or "").split()]
         names.append(f"#{attributes('id') or ''}")
-        is_named = any((kind, name) in self._hidden for kind in ("", tag) for name in names)
-        return is_named and self._shown.isdisjoint(names)
+        is_named = any((kind, name) in self._hidden_names for kind in ("", tag) for name in names)
+        return is_named and self._shown_names.isdisjoint(names)
 
 
 def _code_in(markup: str) -> _Code:
@@ -196,10 +196,10 @@ class _Style(NamedTuple):
         return self.position in ("absolute", "fixed") or self.float in ("left", "right")
 
 
-class Layout:
+class _TextLayout:
     """Takes a page's elements and texts in order, and keeps the visible text."""
 
-    def __init__(self, sheets: Sheets) -> None:
+    def __init__(self, sheets: _StyleSheets) -> None:
         self._sheets = sheets
         self._boxes = [_Box()]
         self._open_tags: Counter[str] = Counter()
@@ -270,7 +270,7 @@ class Layout:
             )
         is_hidden = style.display == "none"
         if not style.display:
-            is_hidden = _is_hidden(tag, attributes) or self._sheets.hide(tag, attributes)
+            is_hidden = _is_hidden(tag, attributes) or self._sheets.hides(tag, attributes)
         if parent.is_removed or is_hidden or (tag in _NOT_SHOWN_IN_SVG and is_in_svg):
             return _Box(tag, is_removed=True)
         gap = _Gap.SPACE if parent.tag in _STACKED else _GAPS.get(tag, _Gap.NONE)
@@ -316,17 +316,17 @@ def _parse_style(style: str | None) -> _Style:
     return _Style(*((declared.get(name) or "").lower() for name in names))
 
 
-def read(content: bytes, source: Source) -> Extracted:
+def read(content: bytes, file: InputFile) -> Extracted:
     try:
-        markup = _decoded(content, source.encoding)
+        markup = _decoded(content, file.encoding)
         without_nul(markup[:4096])
     except UnicodeError as error:
         cause = getattr(error, "reason", error)
-        raise UndecodableError(str(source), source.encoding, cause) from None
-    if source.suffix == ".xhtml" or markup.startswith("<?xml"):
+        raise UndecodableError(str(file), file.encoding, cause) from None
+    if file.suffix == ".xhtml" or markup.startswith("<?xml"):
         markup = _XML_ONLY.sub(_as_html, markup)
-    sheets = Sheets(markup)
-    return _from_tree(markup, Layout(sheets)) or _from_tags(markup, Layout(sheets))
+    sheets = _StyleSheets(markup)
+    return _from_tree(markup, _TextLayout(sheets)) or _from_tags(markup, _TextLayout(sheets))
 
 
 def _decoded(content: bytes, encoding: str) -> str:
@@ -365,7 +365,7 @@ def _as_html(match: re.Match[str]) -> str:
     return match[0] if tag in _VOID else f"<{tag}{attributes}></{tag}>"
 
 
-def _from_tree(markup: str, layout: Layout) -> Extracted | None:
+def _from_tree(markup: str, layout: _TextLayout) -> Extracted | None:
     """Lay out the tree that the HTML standard builds. Return None if it is too costly."""
     if _leaves_many_open(markup):
         return None
@@ -405,7 +405,7 @@ def _leaves_many_open(markup: str) -> bool:
     return False
 
 
-def _from_tags(markup: str, layout: Layout) -> Extracted:
+def _from_tags(markup: str, layout: _TextLayout) -> Extracted:
     """Lay out a page of any depth, in which an element lasts until its end tag or its parent's."""
     for token in turbohtml.tokenize(markup):
         tag = token.tag or ""

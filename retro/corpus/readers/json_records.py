@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from retro.corpus import records
-from retro.corpus.readers.json_stream import Cursor, InvalidJSONError, parse, parsed
+from retro.corpus.readers.json_stream import InvalidJSONError, JSONCursor, parse, try_parse
 from retro.corpus.records import (
     Fields,
     NoRecordsError,
@@ -17,12 +17,12 @@ from retro.corpus.records import (
     UndecodableError,
     UnreadableError,
     bounded_lines,
+    find_key,
     is_too_large,
     is_unicode,
-    key_of,
     require_fits,
 )
-from retro.corpus.source import Source
+from retro.corpus.source import InputFile
 from retro.errors import RetroError, require
 
 JSON_LINES = (".jsonl", ".ndjson")
@@ -31,9 +31,9 @@ _PANDAS_START = re.compile(r'\{"(columns":\[|schema":\{"fields":|\d+":\{|[^"]*":
 _SPREAD_OVER_LINES = re.compile(r'\[\s*\{|\{\s*\n\s*"|\{.*\[\s*\n')
 
 
-def frame_rows(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
+def _frame_rows(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
     """Return the rows, if the object is a table in which a column is one of `names`."""
-    if key_of(frame, *names) is not None:
+    if find_key(frame, *names) is not None:
         return _by_column(frame, names)
     rows = frame.values()
     if rows and all(isinstance(row, dict) and _has_cell(row, names) for row in rows):
@@ -41,17 +41,17 @@ def frame_rows(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
     return None
 
 
-def frame_columns(frame: Fields) -> list[str] | None:
+def _frame_columns(frame: Fields) -> list[str] | None:
     """Return the names of the columns, if the object is laid out as pandas lays out a table."""
     if isinstance(frame.get("columns"), list) and "data" in frame:
         return list(map(str, frame["columns"]))
-    if not is_numbered(frame):
+    if not _is_numbered(frame):
         return None
     first = next(iter(frame.values()))
     return list(first if _has_numbers_for_keys(frame) else frame)
 
 
-def is_numbered(frame: Fields) -> bool:
+def _is_numbered(frame: Fields) -> bool:
     """Return whether a table's rows have numbers for labels, which a program's settings lack."""
     if not frame or not all(isinstance(value, dict) for value in frame.values()):
         return False
@@ -60,7 +60,7 @@ def is_numbered(frame: Fields) -> bool:
 
 def _by_column(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
     """Read orient="columns", or a list for each column."""
-    texts, columns = frame[key_of(frame, *names) or ""], frame.values()
+    texts, columns = frame[find_key(frame, *names) or ""], frame.values()
     if not _is_nested(texts) or any(type(column) is not type(texts) for column in columns):
         return None
     if any(map(_is_nested, texts if isinstance(texts, list) else texts.values())):
@@ -77,7 +77,7 @@ def _is_nested(value: Any) -> bool:
 
 
 def _has_cell(row: Fields, names: Sequence[str]) -> bool:
-    key = key_of(row, *names)
+    key = find_key(row, *names)
     return key is not None and not _is_nested(row[key])
 
 
@@ -85,28 +85,28 @@ def _has_numbers_for_keys(value: Fields) -> bool:
     return bool(value) and all(key.isdigit() for key in value)
 
 
-def json_records(source: Source, names: Sequence[str]) -> Records:
+def json_records(file: InputFile, names: Sequence[str]) -> Records:
     """The records, where one of the fields `names` tells a record from what is around it."""
-    start = source.sample().lstrip()
+    start = file.sample().lstrip()
     if start.startswith("{") and start.count("\n") < 2:  # its first lines may be long
-        start = source.sample(_PREVIEW).lstrip()
-    if _is_line_by_line(start, names, source.suffix in JSON_LINES):
-        yield from _lines(source)
+        start = file.sample(_PREVIEW).lstrip()
+    if _is_line_by_line(start, names, file.suffix in JSON_LINES):
+        yield from _lines(file)
         return
     is_empty = True
-    with source.open_text(errors="surrogateescape") as file:
-        reader = _Values(Cursor(file, str(source)), source, names)
+    with file.open_text(errors="surrogateescape") as stream:
+        reader = _RecordFinder(JSONCursor(stream, str(file)), file, names)
         try:
             for record in reader.read():
                 is_empty = False
                 yield record
         except InvalidJSONError:
-            is_json = source.suffix == ".json" or _SPREAD_OVER_LINES.match(start)
-            is_meant = is_json and source.is_named and mentions(start, names[0])
-            if not is_empty or is_meant or source.suffix in JSON_LINES:
+            is_json = file.suffix == ".json" or _SPREAD_OVER_LINES.match(start)
+            is_meant = is_json and file.is_named and mentions(start, names[0])
+            if not is_empty or is_meant or file.suffix in JSON_LINES:
                 raise
     if is_empty:
-        raise NoRecordsError(str(source), names[0], reader.other_fields, reader.is_table)
+        raise NoRecordsError(str(file), names[0], reader.other_fields, reader.is_table)
 
 
 def mentions(text: str, name: str) -> bool:
@@ -120,46 +120,46 @@ def _is_line_by_line(start: str, names: Sequence[str], is_so_named: bool) -> boo
         return False
     first, _, rest = start.partition("\n")
     second = rest.lstrip().partition("\n")[0]
-    value = parsed(first)
-    is_frame = isinstance(value, dict) and frame_rows(value, names) is not None
+    value = try_parse(first)
+    is_frame = isinstance(value, dict) and _frame_rows(value, names) is not None
     if not second and (is_frame or _PANDAS_START.match(first)):
         return False
-    has_more = first.startswith("{") and isinstance(parsed(second), dict)
+    has_more = first.startswith("{") and isinstance(try_parse(second), dict)
     return is_so_named or has_more or _has(value, names)
 
 
 def _has(value: Any, names: Sequence[str]) -> bool:
-    return isinstance(value, dict) and key_of(value, *names) is not None
+    return isinstance(value, dict) and find_key(value, *names) is not None
 
 
-def _lines(source: Source) -> Records:
-    path = str(source)
-    with source.open_text(errors="surrogateescape") as file:
-        for number, line in enumerate(bounded_lines(file), start=1):
-            place = f"{path}:{number}"
+def _lines(file: InputFile) -> Records:
+    path = str(file)
+    with file.open_text(errors="surrogateescape") as stream:
+        for number, line in enumerate(bounded_lines(stream), start=1):
+            location = f"{path}:{number}"
             if is_too_large(len(line)):
-                yield TooLargeError(place)
+                yield TooLargeError(location)
             elif not is_unicode(line):
-                yield UndecodableError(place, source.encoding)
+                yield UndecodableError(location, file.encoding)
             elif line := line.strip():
-                yield _line_record(line, place, number)
+                yield _line_record(line, location, number)
 
 
-def _line_record(line: str, place: str, number: int) -> Record | RetroError:
+def _line_record(line: str, location: str, number: int) -> Record | RetroError:
     try:
-        fields = parse(line, place)
+        fields = parse(line, location)
     except UnreadableError as error:
         return error
     if not isinstance(fields, dict):
-        return RetroError(f"{place} is not a JSON object; put one on each line")
-    return Record(place, number, fields)
+        return RetroError(f"{location} is not a JSON object; put one on each line")
+    return Record(location, number, fields)
 
 
-class _Values:
+class _RecordFinder:
     """Finds the records in a JSON text, or else what it has in their place."""
 
-    def __init__(self, cursor: Cursor, source: Source, names: Sequence[str]) -> None:
-        self._cursor, self._source, self._names = cursor, source, names
+    def __init__(self, cursor: JSONCursor, file: InputFile, names: Sequence[str]) -> None:
+        self._cursor, self._file, self._names = cursor, file, names
         self._position = 0  # an array may be on one line, so lines make no ids
         self.other_fields: list[str] = []
         self.is_table = False
@@ -179,36 +179,36 @@ class _Values:
     def _object(self, is_first: bool) -> Records:
         """Yield a record, the rows of a data frame, or the records in a wrapper's arrays."""
         cursor = self._cursor
-        place, line, position = cursor.place, cursor.line, self._position
+        location, line, position = cursor.location, cursor.line, self._position
         if _has(cursor.preview(_PREVIEW), self._names):
             fields, is_decodable = cursor.value(), cursor.was_decodable
         else:
             fields, is_decodable = yield from self._members()
         is_spread, has_field = cursor.line > line, _has(fields, self._names)
         is_alone = is_first and not cursor.peek()
-        rows = frame_rows(fields, self._names) if is_alone and not self._position else None
+        rows = _frame_rows(fields, self._names) if is_alone and not self._position else None
         if rows is not None:
-            is_doubtful = not is_numbered(fields)
+            is_doubtful = not _is_numbered(fields)
             for row in rows:
                 is_row_decodable = is_decodable or is_unicode(json.dumps(row, ensure_ascii=False))
                 yield self._next_record(line, row, is_row_decodable, is_doubtful)
         elif has_field or not (is_alone or self._position > position):
-            yield self._record(place, line, fields, is_decodable, is_spread and is_alone)
+            yield self._record(location, line, fields, is_decodable, is_spread and is_alone)
         self.other_fields = self.other_fields or list(fields)
         # Settings such as package.json have arrays of objects too, among much else.
         self.is_table &= sum(isinstance(x, list | dict) for x in fields.values()) == 1
-        if columns := frame_columns(fields):
+        if columns := _frame_columns(fields):
             self.other_fields, self.is_table = columns, True
-            is_late = key_of(columns, *self._names) and next(iter(fields)) == "data"
-            require(not is_late, f"{self._source} lists its data before its columns; swap them")
+            is_late = find_key(columns, *self._names) and next(iter(fields)) == "data"
+            require(not is_late, f"{self._file} lists its data before its columns; swap them")
 
     def _members(self) -> Generator[Record | RetroError, None, tuple[Fields, bool]]:
         """Yield the records in an object's arrays. Return its fields and whether they decoded."""
         cursor, fields = self._cursor, Fields()
-        place, start = cursor.place, cursor.offset
+        location, start = cursor.location, cursor.offset
         has_field, is_decodable, values = False, True, 0
         for key in self._keys():
-            has_field |= key_of([key], *self._names) is not None
+            has_field |= find_key([key], *self._names) is not None
             if cursor.peek() == "[" and not has_field:
                 before = cursor.offset
                 columns = fields.get("columns") if key == "data" else None
@@ -218,9 +218,9 @@ class _Values:
             else:
                 fields[key], count = cursor.counted_value()
             is_decodable &= cursor.was_decodable
-            require_fits(cursor.offset - start, place)
+            require_fits(cursor.offset - start, location)
             if (values := values + count) > records.MAX_VALUES:
-                raise TooManyValuesError(place)
+                raise TooManyValuesError(location)
         return fields, is_decodable
 
     def _keys(self) -> Iterator[str]:
@@ -237,7 +237,7 @@ class _Values:
         Its first item says whether it holds records. In a wrapper, that must have the field.
         """
         cursor, holds_records, cells = self._cursor, None, list[Any]()
-        array_place, start = cursor.place, cursor.offset
+        array_location, start = cursor.location, cursor.offset
         header = list(map(str, columns)) if isinstance(columns, list) else []
         for count, _ in enumerate(cursor.items("[", "]")):
             line, value = cursor.line, cursor.value()
@@ -256,18 +256,18 @@ class _Values:
                 fields = {"text": value} if is_bare else value
                 yield self._next_record(line, fields, cursor.was_decodable, is_doubtful=is_bare)
             elif count > records.MAX_VALUES:
-                raise TooManyValuesError(array_place)
+                raise TooManyValuesError(array_location)
             elif not isinstance(value, dict | list):
                 cells.append(value)
-                require_fits(cursor.offset - start, array_place)
+                require_fits(cursor.offset - start, array_location)
         return cells
 
     def _refuse_bare_row(self, value: Any) -> None:
         """Refuse a named table without column names, which must not pass for plain text."""
         is_row = isinstance(value, list) and any(isinstance(cell, str) for cell in value)
         require(
-            not (is_row and self._source.is_named and self._source.suffix == ".json"),
-            f"{self._source} holds rows without the names of their columns; save each row as an "
+            not (is_row and self._file.is_named and self._file.suffix == ".json"),
+            f"{self._file} holds rows without the names of their columns; save each row as an "
             "object, as pandas does with orient='records'",
         )
 
@@ -275,14 +275,14 @@ class _Values:
         self, line: int, value: Any, is_decodable: bool, is_doubtful: bool
     ) -> Record | RetroError:
         self._position += 1
-        place = f"{self._source}:{line} (record {self._position})"
-        return self._record(place, self._position, value, is_decodable, is_doubtful)
+        location = f"{self._file}:{line} (record {self._position})"
+        return self._record(location, self._position, value, is_decodable, is_doubtful)
 
     def _record(
-        self, place: str, number: int, value: Any, is_decodable: bool, is_doubtful: bool
+        self, location: str, number: int, value: Any, is_decodable: bool, is_doubtful: bool
     ) -> Record | RetroError:
         if not is_decodable:
-            return UndecodableError(place, self._source.encoding)
+            return UndecodableError(location, self._file.encoding)
         if not isinstance(value, dict):
-            return RetroError(f"{place} is not a JSON object; make it one")
-        return Record(place, number, value, is_doubtful)
+            return RetroError(f"{location} is not a JSON object; make it one")
+        return Record(location, number, value, is_doubtful)

@@ -24,18 +24,18 @@ _LONGEST_TOKEN = 16  # an error this near the end of the window may be a token t
 
 
 class InvalidJSONError(UnreadableError):
-    def __init__(self, place: str, problem: str) -> None:
-        super().__init__(f"{place} is not valid JSON ({problem}); correct it")
+    def __init__(self, location: str, problem: str) -> None:
+        super().__init__(f"{location} is not valid JSON ({problem}); correct it")
 
 
-class TooDeepError(InvalidJSONError):
-    def __init__(self, place: str) -> None:
+class _TooDeepError(InvalidJSONError):
+    def __init__(self, location: str) -> None:
         UnreadableError.__init__(
-            self, f"{place} is nested past the limit of about 1,000 levels; flatten it"
+            self, f"{location} is nested past the limit of about 1,000 levels; flatten it"
         )
 
 
-def count_values(text: str, start: int = 0) -> int:
+def _count_values(text: str, start: int = 0) -> int:
     """Count the values in the array or object at `start`, and stop just past the limit."""
     count = depth = 0
     for match in _STRUCTURE.finditer(text, start):
@@ -50,26 +50,26 @@ def count_values(text: str, start: int = 0) -> int:
     return count
 
 
-def require_few_values(text: str, start: int, place: str) -> None:
+def _require_few_values(text: str, start: int, location: str) -> None:
     """Refuse a value before it is parsed, when each `[]` would take twenty times its size."""
     limit = records.MAX_VALUES
     may_be_over = len(text) - start > limit and sum(text.count(x, start) for x in "[{,") > limit
-    if may_be_over and count_values(text, start) > limit:
-        raise TooManyValuesError(place)
+    if may_be_over and _count_values(text, start) > limit:
+        raise TooManyValuesError(location)
 
 
-def parse(text: str, place: str) -> Any:
+def parse(text: str, location: str) -> Any:
     """Return the value, or None if `text` is not one. Raise if it is over a limit."""
-    require_few_values(text, 0, place)
+    _require_few_values(text, 0, location)
     try:
         return json.loads(text)
     except ValueError:
         return None
     except RecursionError:
-        raise TooDeepError(place) from None
+        raise _TooDeepError(location) from None
 
 
-def parsed(text: str) -> Any:
+def try_parse(text: str) -> Any:
     """Return the value, or None if `text` is not one or is over a limit."""
     try:
         return parse(text, "")
@@ -77,15 +77,15 @@ def parsed(text: str) -> Any:
         return None
 
 
-class Cursor:
-    def __init__(self, file: TextIO, path: str) -> None:
-        self._file, self._path = file, path
+class JSONCursor:
+    def __init__(self, stream: TextIO, path: str) -> None:
+        self._stream, self._path = stream, path
         self._window, self._at = "", 0
         self.line, self.offset = 1, 0
         self.was_decodable = True  # of the last value
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self._path}:{self.line}"
 
     def peek(self) -> str:
@@ -100,7 +100,7 @@ class Cursor:
     def take(self, expected: str) -> str:
         found = self.peek()
         if not found or found not in expected:
-            raise InvalidJSONError(self.place, f"expecting {' or '.join(map(repr, expected))}")
+            raise InvalidJSONError(self.location, f"expecting {' or '.join(map(repr, expected))}")
         self._advance(self._at + 1)
         return found
 
@@ -117,7 +117,7 @@ class Cursor:
         value = self.value()
         if not isinstance(value, dict | list):
             return value, 1
-        return value, count_values(self._window, self._at - (self.offset - start))
+        return value, _count_values(self._window, self._at - (self.offset - start))
 
     def preview(self, characters: int) -> Any:
         """The next value, without passing it. None if it is invalid or longer than `characters`."""
@@ -138,27 +138,27 @@ class Cursor:
             self.peek()  # to the item's line
             yield
 
-    def _parse(self, most: int | None) -> tuple[Any, int]:
+    def _parse(self, max_characters: int | None) -> tuple[Any, int]:
         while True:
             held = len(self._window) - self._at
             try:
                 value, end = _DECODER.raw_decode(self._window, self._at)
             except json.JSONDecodeError as error:
                 is_cut = error.msg.startswith("Unterminated") or self._is_near_end(error.pos)
-                if is_cut and (is_too_large(held) or (most and held > most)):
-                    raise TooLargeError(self.place) from None
+                if is_cut and (is_too_large(held) or (max_characters and held > max_characters)):
+                    raise TooLargeError(self.location) from None
                 if is_cut and self._read_more():
-                    require_few_values(self._window, self._at, self.place)
+                    _require_few_values(self._window, self._at, self.location)
                     continue
                 line = self.line + self._window.count("\n", self._at, error.pos)
                 problem = error.msg.removesuffix(" at").removesuffix(" starting").lower()
                 raise InvalidJSONError(f"{self._path}:{line}", problem) from None
             except RecursionError:
-                raise TooDeepError(self.place) from None
+                raise _TooDeepError(self.location) from None
             except ValueError:
-                raise InvalidJSONError(self.place, "too long a number") from None
+                raise InvalidJSONError(self.location, "too long a number") from None
             if is_too_large(end - self._at):
-                raise TooLargeError(self.place)
+                raise TooLargeError(self.location)
             if not (self._is_near_end(end) and self._read_more()):  # a number may go on
                 return value, end
 
@@ -173,7 +173,7 @@ class Cursor:
     def _read_more(self) -> bool:
         """What is held doubles, so a long value is parsed only a few times over."""
         held = len(self._window) - self._at
-        more = self._file.read(max(BLOCK, min(held, records.MAX_DOCUMENT_CHARACTERS - held + 1)))
+        more = self._stream.read(max(BLOCK, min(held, records.MAX_DOCUMENT_CHARACTERS - held + 1)))
         if more:
             self._window, self._at = self._window[self._at :] + more, 0
         return bool(more)

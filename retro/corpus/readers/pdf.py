@@ -13,14 +13,14 @@ import pypdf
 from pypdf.generic import NameObject
 
 from retro.corpus.records import (
-    Budget,
+    ExpansionBudget,
     ExpansionError,
     Extracted,
     UnreadableError,
     clean_title,
     require_fits,
 )
-from retro.corpus.source import Source
+from retro.corpus.source import InputFile
 from retro.errors import one_line
 
 _ALLOWANCE = 1 << 23
@@ -32,20 +32,20 @@ _GLYPH_FORMS = re.compile("[\u2f00-\u2fdf\ufb00-\ufdff\ufe70-\ufefc]+")
 logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it reports each flaw that it mends
 
 
-def read(content: bytes, source: Source) -> Extracted:
-    place = str(source)
-    extractor, pages, size = _Extractor(Budget(place, len(content), _ALLOWANCE)), [], 0
+def read(content: bytes, file: InputFile) -> Extracted:
+    location = str(file)
+    extractor, pages, size = _Extractor(ExpansionBudget(location, len(content), _ALLOWANCE)), [], 0
     try:
         reader = pypdf.PdfReader(io.BytesIO(content))
         if reader.is_encrypted and not reader.decrypt(""):
-            raise UnreadableError(f"{place} needs a password; save a copy without one")
+            raise UnreadableError(f"{location} needs a password; save a copy without one")
         for page in reader.pages:
             pages.append(extractor.page_text(page))
             size += len(pages[-1]) + 1
-            require_fits(size, place)
+            require_fits(size, location)
     except pypdf.errors.LimitReachedError as error:
         raise ExpansionError(
-            f"{place} is over a limit of the PDF reader ({one_line(error)}); "
+            f"{location} is over a limit of the PDF reader ({one_line(error)}); "
             "save its text as a plain file"
         ) from None
     breaks = itertools.accumulate(len(page) + 1 for page in pages[:-1])
@@ -55,7 +55,7 @@ def read(content: bytes, source: Source) -> Extracted:
 class _Extractor:
     """Extracts pages' text. Pages and forms can share content, so every use of it counts."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: ExpansionBudget) -> None:
         self._budget = budget
         self._resources: Any = None  # of the page
         self._depth = 0  # in forms

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from retro.corpus.read_log import ReadLog
 from retro.corpus.records import (
     NoRecordsError,
     Record,
@@ -15,12 +16,11 @@ from retro.corpus.records import (
     TooLargeError,
     UndecodableError,
     bounded_lines,
+    find_key,
     is_too_large,
     is_unicode,
-    key_of,
 )
-from retro.corpus.source import STANDARD_INPUT, Source
-from retro.corpus.summary import Summary
+from retro.corpus.source import STANDARD_INPUT, InputFile
 from retro.errors import RetroError, require
 
 TABLES = (".csv", ".tsv")
@@ -41,58 +41,60 @@ class _Layout(NamedTuple):
         return _filled(self.header)
 
 
-def table_records(source: Source, names: Sequence[str], summary: Summary) -> Records:
+def table_records(file: InputFile, names: Sequence[str], read_log: ReadLog) -> Records:
     """The rows below the header, which is the row that has one of `names`."""
     csv.field_size_limit(2**31 - 1)  # our own limit is on the row
-    layout = _layout(source, names)
+    layout = _layout(file, names)
     for name in names:
         require(
-            sum(key_of([column], name) is not None for column in layout.columns) < 2,
-            f"{source}:{layout.header_line} has two columns named {name!r}; rename one",
+            sum(find_key([column], name) is not None for column in layout.columns) < 2,
+            f"{file}:{layout.header_line} has two columns named {name!r}; rename one",
         )
     if layout.has_title:
-        summary.note("Passed over the rows above the header in # of the tables", source.name)
+        read_log.note("Passed over the rows above the header in # of the tables", file.name)
     header = [cell.strip() for cell in layout.header]
-    needed = header.index(key_of(header, *names) or "") + 1
+    needed = header.index(find_key(header, *names) or "") + 1
     may_be_longer = layout.has_spare_cells or not any(header[needed:])
-    path = str(source)
-    with source.open_text(errors="surrogateescape") as file:
-        for line, row in _rows(bounded_lines(file), layout, path):
-            place = f"{path}:{line}"
+    path = str(file)
+    with file.open_text(errors="surrogateescape") as stream:
+        for line, row in _rows(bounded_lines(stream), layout, path):
+            location = f"{path}:{line}"
             if isinstance(row, RetroError):
                 yield row
             elif not _filled(row) or (row == layout.header and len(layout.columns) > 1):
                 continue  # joined files repeat their header
             elif not all(map(is_unicode, row)):
-                yield UndecodableError(place, source.encoding)
+                yield UndecodableError(location, file.encoding)
             elif len(row) < needed or (
                 len(row) > len(header) and (_filled(row[len(header) :]) or not may_be_longer)
             ):
                 yield RetroError(
-                    f"{place} has {len(row)} cells where the header has {len(header)}; put quotes "
-                    f"around a cell that holds {layout.delimiter!r} or a line break"
+                    f"{location} has {len(row)} cells where the header has {len(header)}; put "
+                    f"quotes around a cell that holds {layout.delimiter!r} or a line break"
                 )
             else:
                 cells = itertools.zip_longest(header, row, fillvalue="")
-                yield Record(place, line, {name: cell for name, cell in cells if name}, is_row=True)
+                yield Record(
+                    location, line, {name: cell for name, cell in cells if name}, is_row=True
+                )
 
 
-def _layout(source: Source, names: Sequence[str]) -> _Layout:
-    sample = source.sample()
-    delimiters = "\t,;|" if source.suffix == ".tsv" else ",;\t|"
+def _layout(file: InputFile, names: Sequence[str]) -> _Layout:
+    sample = file.sample()
+    delimiters = "\t,;|" if file.suffix == ".tsv" else ",;\t|"
     if declared := _DECLARED_DELIMITER.match(sample):
         delimiters, sample = declared[1], "\n" + sample[declared.end() :]
-    layouts = [x for delimiter in delimiters for x in _possible_layouts(sample, delimiter, source)]
-    if fitting := [x for x in layouts if key_of(x.header, *names) is not None]:
+    layouts = [x for delimiter in delimiters for x in _possible_layouts(sample, delimiter, file)]
+    if fitting := [x for x in layouts if find_key(x.header, *names) is not None]:
         return min(fitting, key=lambda x: (x.header_line, -len(x.columns), -len(x.header)))
     if not is_unicode(sample):
-        raise UndecodableError(str(source), source.encoding)
+        raise UndecodableError(str(file), file.encoding)
     columns = max((x.columns for x in layouts), key=len, default=[])
-    is_table = source.suffix in TABLES or source.path == STANDARD_INPUT
-    raise NoRecordsError(str(source), names[0], columns, is_table and bool(columns))
+    is_table = file.suffix in TABLES or file.path == STANDARD_INPUT
+    raise NoRecordsError(str(file), names[0], columns, is_table and bool(columns))
 
 
-def _possible_layouts(sample: str, delimiter: str, source: Source) -> Iterator[_Layout]:
+def _possible_layouts(sample: str, delimiter: str, file: InputFile) -> Iterator[_Layout]:
     """One for each row that may be the header. A row below one as wide is data."""
     reader = csv.reader(io.StringIO(sample), delimiter=delimiter)
     rows = [(reader.line_num, row) for row in itertools.islice(reader, _SAMPLE_ROWS)]
@@ -101,7 +103,7 @@ def _possible_layouts(sample: str, delimiter: str, source: Source) -> Iterator[_
         if not (width := len(_filled(row))):
             is_set_apart = True
             continue
-        if width > widest or (widest <= 2 and is_set_apart) or (widest == 1 and source.is_named):
+        if width > widest or (widest <= 2 and is_set_apart) or (widest == 1 and file.is_named):
             below = [cells for _, cells in rows[index + 1 :] if _filled(cells)]
             # The sample may end inside the last row.
             has_spare_cells = all(len(cells) > len(row) for cells in below[:-1] or below)
@@ -166,24 +168,26 @@ def _swallows_rows(lines: list[str], layout: _Layout) -> bool:
         return False
     # Indented text has tabs too, but it does not fill the first column, or number it.
     first = layout.header.index(next(name for name in layout.header if name.strip()))
-    own, *later = ("".join(row[first : first + 1]).strip() for row in rows)
-    return all(later) and (not own.isdigit() or any(key[0].isdigit() for key in later))
-
-
-def _ambiguous_quote(place: str, last_line: int) -> RetroError:
-    return RetroError(
-        f"{place} opens a quote that closes on line {last_line}, over what look like whole rows; "
-        "remove the quote, or save the table as CSV or JSON Lines"
+    first_key, *later_keys = ("".join(row[first : first + 1]).strip() for row in rows)
+    return all(later_keys) and (
+        not first_key.isdigit() or any(key[0].isdigit() for key in later_keys)
     )
 
 
-def _misquoted(line: str, layout: _Layout, place: str) -> list[str] | RetroError:
+def _ambiguous_quote(location: str, last_line: int) -> RetroError:
+    return RetroError(
+        f"{location} opens a quote that closes on line {last_line}, over what look like whole "
+        "rows; remove the quote, or save the table as CSV or JSON Lines"
+    )
+
+
+def _misquoted(line: str, layout: _Layout, location: str) -> list[str] | RetroError:
     """Many TSV files have no quoting, so there a cell may begin with a quotation."""
     cells = line.removesuffix("\n").split("\t")
     if layout.delimiter == "\t" and all(cell.count('"') % 2 == 0 for cell in cells):
         return cells
     return RetroError(
-        f"{place} has a quote that is not closed at the end of its cell; close it, and double "
+        f"{location} has a quote that is not closed at the end of its cell; close it, and double "
         "the quotes inside the cell"
     )
 

@@ -8,11 +8,11 @@ from retro.errors import RetroError
 log = logging.getLogger(__name__)
 
 
-class Summary:
+class ReadLog:
     """Keeps a count and one example for each reason."""
 
-    def __init__(self, skips_bad_records: bool = False) -> None:
-        self._skips_bad_records = skips_bad_records
+    def __init__(self, skip_bad_records: bool = False) -> None:
+        self._skip_bad_records = skip_bad_records
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
@@ -25,7 +25,7 @@ class Summary:
         self.note(f"Left out # as {reason}", example)
 
     def bad_record(self, error: RetroError) -> None:
-        if not self._skips_bad_records:
+        if not self._skip_bad_records:
             raise RetroError(f"{error} (`skip_bad_records=True` goes on without it)") from None
         self.left_out("bad records", error)
 
