@@ -48,7 +48,7 @@ def convert_model(path: Path, out: Path, vocabulary: Vocabulary) -> tuple[RetroC
         fold_mu_transfer(weights, config, config.hidden_size / (base_width or config.hidden_size))
     write_model_folder(out, config, weights.items(), tokenizer)
     _warn_of_doubts(config, tokenizer, nemo_config, len(ranks))
-    return config, sum(weight.numel() for weight in weights.nemo_config())
+    return config, sum(weight.numel() for weight in weights.values())
 
 
 def _warn_of_doubts(

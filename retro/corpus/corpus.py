@@ -1,16 +1,16 @@
-"""Documents from files, folders, patterns and standard input."""
+"""`Corpus`: the documents in files, folders, patterns and standard input."""
 
 import io
 import itertools
 import os
 import sqlite3
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from retro.corpus.documents import Document, DocumentReader
+from retro.corpus.documents import Document, DocumentReader, LocatedDocument
 from retro.corpus.finding import find_files, require_exists
 from retro.corpus.read_log import ReadLog
 from retro.corpus.source import STANDARD_INPUT, InputFile, printable
@@ -26,7 +26,7 @@ _NOT_STANDARD_LIBRARY = {
 
 @dataclass(frozen=True)
 class Corpus:
-    """Where documents come from, and how to read them. Iteration order is fixed."""
+    """The documents at some paths. Iterating reads them, always in the same order."""
 
     paths: tuple[StrPath, ...]  # "-" is standard input
     text_field: str | None = None  # of records; None means "text"
@@ -34,8 +34,8 @@ class Corpus:
     id_field: str | None = None  # None means "id" where there is one, and "" means FILE:LINE
     skip_bad_records: bool = False
     id_prefix: str = ""
-    pipe_suffix: str = ""  # ends the FILE in the ids of a pipe, whose name says nothing
-    shares_options: bool = False  # with another corpus, so that they need not apply to this one
+    pipe_suffix: str = ""  # appended to a pipe's name, so that two pipes give different ids
+    shares_options: bool = False  # the options were given for another corpus, and may not apply
 
     def __post_init__(self) -> None:
         for path in self._paths:
@@ -51,62 +51,72 @@ class Corpus:
     def __iter__(self) -> Iterator[Document]:
         read_log = ReadLog(self.skip_bad_records)
         reader = DocumentReader(self.text_field, self.id_field, self.skip_bad_records, read_log)
-        has_text, prefix = False, printable(self.id_prefix)
-        with closing(_Ids()) as ids:
-            for number, file in enumerate(self.files(read_log)):
-                for location, document in reader.documents(file):
-                    if not document.text or document.text.isspace():
-                        read_log.left_out("empty", document.id)
-                    elif (earlier := ids.add(document.id, number)) is None:
-                        has_text = True
-                        yield replace(document, id=prefix + document.id) if prefix else document
-                    elif self.skip_bad_records:
-                        read_log.left_out("repeating an id", location)
-                    else:
-                        raise self._repeated(document.id, earlier, location)
+        documents_by_file = map(reader.documents, self.files(read_log))
+        count = yield from self._usable(documents_by_file, read_log)
         if self.text_field and reader.first_miss and not reader.found_records:
             raise reader.first_miss
         advice = ". ".join(read_log.lines()) or "give text files, records, or a folder of them"
-        require(has_text, f"there is no {self.encoding} text in {', '.join(self._paths)}; {advice}")
-        for flag, name in (("`text_field`", self.text_field), ("`id_field`", self.id_field)):
+        require(count, f"there is no {self.encoding} text in {', '.join(self._paths)}; {advice}")
+        for option, value in (("text_field", self.text_field), ("id_field", self.id_field)):
             require(
-                reader.found_records or name is None or self.shares_options,
-                f"{flag} is for JSON Lines, JSON arrays and tables, and no file holds records "
+                reader.found_records or value is None or self.shares_options,
+                f"`{option}` is for JSON Lines, JSON arrays and tables, and no file holds records "
                 f"with a field {self.text_field or 'text'!r}; drop the option",
             )
         read_log.log()
 
     def files(self, read_log: ReadLog) -> Iterator[InputFile]:
-        """Each file, not yet opened."""
+        """Yield the files at the paths, without opening them."""
         return find_files(self._paths, self.encoding, self.pipe_suffix, read_log)
 
     @property
     def _paths(self) -> list[str]:
         return [os.fspath(path) for path in self.paths]
 
-    def _repeated(self, identifier: str, earlier: int, location: str) -> RetroError:
-        first = next(itertools.islice(self.files(ReadLog()), earlier, None), "another file")
+    def _usable(
+        self, documents_by_file: Iterable[Iterable[LocatedDocument]], read_log: ReadLog
+    ) -> Generator[Document, None, int]:
+        """Yield the documents that have text and a new id, and return how many there were."""
+        count, prefix = 0, printable(self.id_prefix)
+        with closing(_SeenIds()) as seen:
+            for file_number, documents in enumerate(documents_by_file):
+                for location, document in documents:
+                    if not document.text or document.text.isspace():
+                        read_log.left_out("empty", document.id)
+                        continue
+                    earlier_file = seen.add(document.id, file_number)
+                    if earlier_file is None:
+                        count += 1
+                        yield replace(document, id=prefix + document.id) if prefix else document
+                    elif self.skip_bad_records:
+                        read_log.left_out("repeating an id", location)
+                    else:
+                        raise self._repeated_id_error(document.id, earlier_file, location)
+        return count
+
+    def _repeated_id_error(self, document_id: str, earlier_file: int, location: str) -> RetroError:
+        first = next(itertools.islice(self.files(ReadLog()), earlier_file, None), "another file")
         return RetroError(
-            f"two documents have the id {identifier!r}, in {first} and {location}; make the ids "
+            f"two documents have the id {document_id!r}, in {first} and {location}; make the ids "
             "unique, give a folder that holds both files, or number records with `id_field=''`"
         )
 
 
-class _Ids:
-    """The ids so far, in a temporary database that moves to disk as it grows."""
+class _SeenIds:
+    """The ids read so far, in a temporary SQLite table that moves to disk as it grows."""
 
     def __init__(self) -> None:
         self._table = sqlite3.connect("", check_same_thread=False)
         self._table.execute("PRAGMA cache_size = -32768")  # KiB
         self._table.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, file INTEGER) WITHOUT ROWID")
 
-    def add(self, identifier: str, file_number: int) -> int | None:
-        """The number of the file that has this id already, if one does."""
+    def add(self, document_id: str, file_number: int) -> int | None:
+        """Record an id. If it was seen before, return the number of the file that had it."""
         try:
-            self._table.execute("INSERT INTO ids VALUES (?, ?)", (identifier, file_number))
+            self._table.execute("INSERT INTO ids VALUES (?, ?)", (document_id, file_number))
         except sqlite3.IntegrityError:
             query = "SELECT file FROM ids WHERE id = ?"
-            return self._table.execute(query, (identifier,)).fetchone()[0]
+            return self._table.execute(query, (document_id,)).fetchone()[0]
         except sqlite3.OperationalError as error:
             raise RetroError(
                 f"cannot keep the documents' ids ({error}); set TMPDIR to a folder with room"
@@ -118,7 +128,7 @@ class _Ids:
 
 
 def standard_library() -> Iterator[Document]:
-    """The running Python's own modules, without tests and generated tables."""
+    """Yield the running Python's own modules, without tests and generated tables."""
     root = Path(sysconfig.get_path("stdlib"))
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(set(subfolders) - _NOT_STANDARD_LIBRARY)

@@ -1,18 +1,16 @@
-"""The documents of one file, and what becomes of a file that is not what its name says."""
+"""Turning one file into documents, and deciding what to do with a file that cannot be read."""
 
 import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from retro.corpus import formats
 from retro.corpus.formats import ARROW, PARQUET, detect_format, read_records, require_supported
 from retro.corpus.read_log import ReadLog
 from retro.corpus.readers.json_records import JSON_LINES
 from retro.corpus.records import (
-    Extracted,
     NoRecordsError,
     Record,
     Records,
@@ -20,7 +18,6 @@ from retro.corpus.records import (
     UnreadableError,
     clean_text,
     get_field,
-    read_text,
 )
 from retro.corpus.source import InputFile
 from retro.errors import RetroError, require
@@ -45,7 +42,16 @@ class Document:
         return iter((self.id, self.text))
 
 
+LocatedDocument = tuple[str, Document]  # with its location, such as FILE:LINE, for messages
+
+
 class DocumentReader:
+    """Reads each file as records if it holds them, and otherwise as one document.
+
+    A file that the user named must be readable. One that was only found in a folder may be
+    anything, so it is left out if it turns out to be binary or damaged.
+    """
+
     def __init__(
         self,
         text_field: str | None,
@@ -53,19 +59,21 @@ class DocumentReader:
         skip_bad_records: bool,
         read_log: ReadLog,
     ) -> None:
-        self._text_field, self._id_field = text_field, id_field
-        self._text_key = text_field or "text"
-        self._skip_bad_records, self._read_log = skip_bad_records, read_log
+        self._text_field = text_field or "text"
+        self._chose_text_field = bool(text_field)
+        self._id_field = id_field
+        self._skip_bad_records = skip_bad_records
+        self._read_log = read_log
         self.found_records = False
-        self.first_miss: NoRecordsError | None = None  # a file that has other fields
+        self.first_miss: NoRecordsError | None = None  # the first file with only other fields
 
-    def documents(self, file: InputFile) -> Iterator[tuple[str, Document]]:
-        """Each with its place."""
+    def documents(self, file: InputFile) -> Iterator[LocatedDocument]:
+        """Yield the documents of `file`, and close it."""
         has_begun = False
         try:
-            for found in self._documents(file):
+            for located in self._documents(file):
                 has_begun = True
-                yield found
+                yield located
         except UndecodableError as error:
             is_text = file.suffix in _TEXT and not file.is_compressed
             if file.is_named or has_begun or is_text:
@@ -77,61 +85,58 @@ class DocumentReader:
             is_stray = is_packed and not file.is_named and file.suffix not in _ONLY_RECORDS
             if not (self._skip_bad_records or (is_stray and not has_begun)):
                 raise
-            self._read_log.left_out(f"{error.reason}{', in part' if has_begun else ''}", error)
+            reason = f"{error.reason}, in part" if has_begun else error.reason
+            self._read_log.left_out(reason, error)
         finally:
             file.close()
 
-    def _documents(self, file: InputFile) -> Iterator[tuple[str, Document]]:
-        kind = detect_format(file, may_be_table=bool(self._text_field))
+    def _documents(self, file: InputFile) -> Iterator[LocatedDocument]:
+        kind = detect_format(file, may_be_table=self._chose_text_field)
         if not kind:
             return self._as_one_document(file)
         try:
-            return self._from_records(self._records(file, kind), file)
+            records = self._open_records(file, kind)
         except NoRecordsError as miss:
             return self._without_records(file, kind, miss)
-
-    def _from_records(self, records: Records, file: InputFile) -> Iterator[tuple[str, Document]]:
         file.stop_recording()
         self.found_records = True
-        for record in records:
-            try:
-                if isinstance(record, RetroError):
-                    raise record
-                document = self._document(record, file)
-            except RetroError as error:
-                self._read_log.bad_record(error)
-            else:
-                yield record.location, document
+        return documents_of_records(
+            records, file.name, file.real_path, self._text_field, self._id_field, self._read_log
+        )
 
-    def _records(self, file: InputFile, kind: str) -> Records:
-        """In a folder, the first record must show that the file is not one document."""
-        records = read_records(file, kind, [self._text_key], self._read_log, self._id_field or "id")
+    def _open_records(self, file: InputFile, kind: str) -> Records:
+        """Return the records, or raise `NoRecordsError` if the file seems to be one document."""
+        id_field = self._id_field or "id"
+        records = read_records(file, kind, [self._text_field], self._read_log, id_field)
         first = next(records, None)
         if first is None:
             self._read_log.left_out("empty", file.name)
             return records
-        if not file.is_named and (kind not in JSON_LINES or file.is_compressed):
-            if isinstance(first, UnreadableError) and kind == ".json":
-                raise first
-            if isinstance(first, Record):
-                has_text = isinstance(get_field(first.fields, self._text_key), str)
-                if not has_text or (first.is_doubtful and not self._text_field):
-                    raise NoRecordsError(
-                        first.location, self._text_key, first.fields, is_table=True
-                    )
-            elif kind == ".json":
-                raise NoRecordsError(str(file), self._text_key, [], is_table=False)
+        is_meant_as_records = file.is_named or (kind in JSON_LINES and not file.is_compressed)
+        if not is_meant_as_records:
+            self._require_text_record(first, file, kind)
         return itertools.chain([first], records)
+
+    def _require_text_record(self, first: Record | RetroError, file: InputFile, kind: str) -> None:
+        """Check a file's first record, since a folder may hold settings and other data too."""
+        if isinstance(first, Record):
+            has_text = isinstance(get_field(first.fields, self._text_field), str)
+            if not has_text or (first.is_doubtful and not self._chose_text_field):
+                raise NoRecordsError(first.location, self._text_field, first.fields, is_table=True)
+        elif kind == ".json":
+            if isinstance(first, UnreadableError):
+                raise first
+            raise NoRecordsError(str(file), self._text_field, [], is_table=False)
 
     def _without_records(
         self, file: InputFile, kind: str, miss: NoRecordsError
-    ) -> Iterator[tuple[str, Document]]:
-        """A file without the text field is one document, if it can be."""
+    ) -> Iterator[LocatedDocument]:
+        """Read a file that lacks the text field as one document, if its format allows that."""
         if file.is_named and miss.is_table:
             raise miss
         if miss.fields and not self.first_miss:
             self.first_miss = miss
-        reason = f"no records with a field {self._text_key!r} (see `text_field`)"
+        reason = f"no records with a field {self._text_field!r} (see `text_field`)"
         if kind in _ONLY_RECORDS:
             self._read_log.left_out(f"having {reason}", file.name)
             return
@@ -140,65 +145,70 @@ class DocumentReader:
                 self._read_log.note(f"Read # as plain text, finding {reason}", file.name)
             yield location, document
 
-    def _as_one_document(self, file: InputFile) -> Iterator[tuple[str, Document]]:
+    def _as_one_document(self, file: InputFile) -> Iterator[LocatedDocument]:
         file.stop_recording()
-        if found := self._extract(file):
-            text, title, page_breaks = found
-            yield (
-                str(file),
-                Document(
-                    file.name,
-                    text,
-                    file.real_path,
-                    has_own_id=False,
-                    title=title,
-                    page_breaks=page_breaks,
-                ),
-            )
-
-    def _extract(self, file: InputFile) -> Extracted | None:
         if file.suffix == ".pdf" and (remedy := formats.missing_pdf_reader()):
             require(not file.is_named, f"cannot read {file}: {remedy}")
             self._read_log.left_out(f"PDF ({remedy})", file.name)
-            return None
-        if file.suffix in formats.READERS:
-            return formats.extract(file)
-        with file.open_text() as stream:
-            return Extracted(read_text(stream, str(file)))
-
-    def _document(self, record: Record, file: InputFile) -> Document:
-        own_id, text = document_of_record(record, self._text_key, self._id_field)
-        if own_id:
-            return Document(own_id, text, file.real_path)
-        return Document(f"{file.name}:{record.number}", text, file.real_path, has_own_id=False)
-
-
-def document_of_record(
-    record: Record, text_field: str, id_field: str | None
-) -> tuple[str | None, str]:
-    """Return the record's own id, if it has one, and its text."""
-    location, fields = record.location, record.fields
-    text = clean_text(get_field(fields, text_field), location) if fields else ""
-    if text is None and (value := get_field(fields, text_field)) is not None:
-        raise RetroError(
-            f"{location} has a {type(value).__name__} and no text in its field {text_field!r}; "
-            "make it a string, or choose another with `text_field`"
+            return
+        text, title, page_breaks = formats.extract(file)
+        document = Document(
+            file.name, text, file.real_path, has_own_id=False, title=title, page_breaks=page_breaks
         )
-    if text is None:
-        raise NoRecordsError(location, text_field, fields, is_table=True)
-    identifier = None if id_field == "" else get_field(fields, id_field or "id")
-    if identifier is None and id_field and fields:
-        raise RetroError(
-            f"{location} has no field {id_field!r}; choose one of {list(fields)[:20]} with "
-            "`id_field`"
-        )
-    return _id(identifier, record), text
+        yield str(file), document
 
 
-def _id(value: Any, record: Record) -> str | None:
-    """Exports turn the id 7 into 7.0 where a column has gaps."""
+def documents_of_records(
+    records: Records,
+    name: str,
+    path: Path | None,
+    text_field: str,
+    id_field: str | None,
+    read_log: ReadLog,
+) -> Iterator[LocatedDocument]:
+    """Yield a document for each good record. One without an id gets the id `name`:NUMBER."""
+    for record in records:
+        if isinstance(record, RetroError):
+            read_log.bad_record(record)
+            continue
+        try:
+            text, record_id = _text_of(record, text_field), _id_of(record, id_field)
+        except RetroError as error:
+            read_log.bad_record(error)
+            continue
+        if record_id:
+            yield record.location, Document(record_id, text, path)
+        else:
+            yield record.location, Document(f"{name}:{record.number}", text, path, has_own_id=False)
+
+
+def _text_of(record: Record, text_field: str) -> str:
+    if not record.fields:
+        return ""
+    value = get_field(record.fields, text_field)
     if value is None:
+        raise NoRecordsError(record.location, text_field, record.fields, is_table=True)
+    text = clean_text(value, record.location)
+    if text is None:
+        raise RetroError(
+            f"{record.location} has a {type(value).__name__} and no text in its field "
+            f"{text_field!r}; make it a string, or choose another with `text_field`"
+        )
+    return text
+
+
+def _id_of(record: Record, id_field: str | None) -> str | None:
+    if id_field == "" or not record.fields:
+        return None
+    value = get_field(record.fields, id_field or "id")
+    if value is None:
+        if id_field:
+            raise RetroError(
+                f"{record.location} has no field {id_field!r}; choose one of "
+                f"{list(record.fields)[:20]} with `id_field`"
+            )
         return None
     if record.is_row or isinstance(value, float):
+        # Exports turn the id 7 into 7.0 where a column has gaps.
         return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
     return clean_text(str(value), record.location)

@@ -1,4 +1,4 @@
-"""The files that paths, folders and patterns stand for, and their names in the corpus."""
+"""Expanding paths, folders and patterns into files, each with its name in the corpus."""
 
 import functools
 import glob
@@ -14,42 +14,12 @@ from retro.corpus.source import STANDARD_INPUT, InputFile, printable
 from retro.errors import RetroError, require
 from retro.storage import is_our_output
 
-_METADATA = ("dataset_info.json", "state.json")
-
 MAX_FOLDER_DEPTH = 200
-
-
-def _is_dataset_metadata(path: Path) -> bool:
-    """Return whether a file is a saved dataset's metadata, or holds a stale copy of its rows."""
-    if path.name == "dataset_dict.json":
-        return any(path.parent.glob("*/dataset_info.json"))
-    if path.name not in _METADATA and path.suffix != ".arrow":
-        return False
-    if not path.with_name("dataset_info.json").is_file():
-        return False
-    files = _listed(path.with_name("state.json"), "_data_files")
-    if path.name in _METADATA:
-        return files is not None or any(path.parent.glob("*.arrow"))
-    if files is None:  # as in the library's cache
-        return path.name.startswith("cache-")
-    return {"filename": path.name} not in files
-
-
-def _is_stale_split(folder: Path) -> bool:
-    """Return whether a split was left behind when its dataset was saved again without it."""
-    splits = _listed(folder.parent / "dataset_dict.json", "splits")
-    return splits is not None and folder.name not in splits and (folder / "state.json").is_file()
-
-
-def _listed(path: Path, key: str) -> list[Any] | None:
-    """Return a list in a JSON file, or None if there is no such list."""
-    try:
-        return list(json.loads(path.read_bytes())[key])
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
+_METADATA = ("dataset_info.json", "state.json")  # which `datasets` saves beside the rows
 
 
 def require_exists(path: str) -> None:
+    """Refuse a path that does not exist, or a pattern that matches nothing."""
     if _is_pattern(path):
         found = any(_glob(path))
         require(found, f"no file matches {path}; correct the pattern, or give a folder")
@@ -60,25 +30,32 @@ def require_exists(path: str) -> None:
 def find_files(
     paths: Sequence[str], encoding: str, pipe_suffix: str, read_log: ReadLog
 ) -> Iterator[InputFile]:
+    """Yield the files of each path in turn, and those of a folder or pattern in name order."""
     folders = {path: folder for path in paths if (folder := _folder_of(path))}
     are_several = len({folder.resolve() for folder in folders.values()}) > 1
     for path in paths:
         if path not in folders:
-            name = "stdin" if path == STANDARD_INPUT else printable(Path(path).name)
-            file = InputFile(path, name, encoding, is_named=True)
-            file.name += pipe_suffix if file.is_pipe else ""
-            yield file
+            yield _named_file(path, encoding, pipe_suffix)
             continue
         folder = folders[path]
         # Several folders may hold the same names, so then the folder is part of the id.
         prefix = Path(folder.resolve().name if are_several else "")
-        for match in _matches(path, folder) if _is_pattern(path) else [folder]:
+        matches = _matches(path, folder) if _is_pattern(path) else [folder]
+        for match in matches:
             below = match.relative_to(folder)
             ancestors = tuple(os.path.realpath(folder / parent) for parent in below.parents)
             for file_path, name in _walk(
                 str(match), (prefix / below).as_posix(), read_log, ancestors
             ):
                 yield InputFile(file_path, printable(name), encoding, is_named=False)
+
+
+def _named_file(path: str, encoding: str, pipe_suffix: str) -> InputFile:
+    name = "stdin" if path == STANDARD_INPUT else printable(Path(path).name)
+    file = InputFile(path, name, encoding, is_named=True)
+    if file.is_pipe:
+        file.name += pipe_suffix
+    return file
 
 
 def _is_pattern(path: str) -> bool:
@@ -100,14 +77,20 @@ def _too_deep(path: str) -> RetroError:
 
 
 def _folder_of(path: str) -> Path | None:
-    """The folder that ids are relative to, if `path` stands for several files."""
+    """Return the folder that ids are relative to, or None if `path` is one file."""
     if _is_pattern(path):
         return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(path).parts))
-    return Path(path) if path != STANDARD_INPUT and os.path.isdir(path) else None
+    if path != STANDARD_INPUT and os.path.isdir(path):
+        return Path(path)
+    return None
 
 
 def _matches(pattern: str, top: Path) -> Iterator[Path]:
-    """In name order, without those that are inside another or that a walk would not reach."""
+    """Yield a pattern's matches in name order.
+
+    A match is passed over if it is inside an earlier one, or if `_walk` would not reach it from
+    `top`.
+    """
 
     @functools.cache
     def is_reached(folder: Path) -> bool:
@@ -122,13 +105,17 @@ def _matches(pattern: str, top: Path) -> Iterator[Path]:
             raise _too_deep(pattern)
         is_new = last is None or not match.is_relative_to(last)
         if is_new and is_reached(match if match.is_dir() else match.parent):
-            yield (last := match)
+            last = match
+            yield match
 
 
 def _walk(
     path: str, name: str, read_log: ReadLog, ancestors: tuple[str, ...]
 ) -> Iterator[tuple[str, str]]:
-    """The files at or below `path` in name order, each with its name."""
+    """Yield the path and name of each file at or below `path`, in name order.
+
+    `ancestors` are the real paths of the folders above it, by which link loops are seen.
+    """
     if os.path.isfile(path):
         if not _is_dataset_metadata(Path(path)):
             yield path, name
@@ -140,7 +127,7 @@ def _walk(
         read_log.left_out("retro's own output", printable(name))
     elif ancestors and _is_stale_split(Path(path)):
         read_log.left_out("no part of the dataset saved beside it", printable(name))
-    elif (real_path := os.path.realpath(path)) not in ancestors:  # or it links back up the tree
+    elif (real_path := os.path.realpath(path)) not in ancestors:  # else it is a link loop
         if len(ancestors) > MAX_FOLDER_DEPTH:
             raise _too_deep(min(ancestors, key=len))
         for entry in _entries(path):
@@ -160,3 +147,33 @@ def _entries(folder: str) -> list[str]:
         raise RetroError(
             f"cannot read {folder} ({error.strerror}); make it readable, or leave it out"
         ) from None
+
+
+def _is_dataset_metadata(path: Path) -> bool:
+    """Return whether a file is a saved dataset's metadata, or holds a stale copy of its rows."""
+    if path.name == "dataset_dict.json":
+        return any(path.parent.glob("*/dataset_info.json"))
+    if path.name not in _METADATA and path.suffix != ".arrow":
+        return False
+    if not path.with_name("dataset_info.json").is_file():
+        return False
+    files = _listed(path.with_name("state.json"), "_data_files")
+    if path.name in _METADATA:
+        return files is not None or any(path.parent.glob("*.arrow"))
+    if files is None:  # the folder is the cache of `datasets`
+        return path.name.startswith("cache-")
+    return {"filename": path.name} not in files
+
+
+def _is_stale_split(folder: Path) -> bool:
+    """Return whether a split was left behind when its dataset was saved again without it."""
+    splits = _listed(folder.parent / "dataset_dict.json", "splits")
+    return splits is not None and folder.name not in splits and (folder / "state.json").is_file()
+
+
+def _listed(path: Path, key: str) -> list[Any] | None:
+    """Return a list in a JSON file, or None if there is no such list."""
+    try:
+        return list(json.loads(path.read_bytes())[key])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None

@@ -1,4 +1,4 @@
-"""Choosing the reader that a file calls for."""
+"""Detecting a file's format, and calling the reader for it."""
 
 import functools
 import importlib
@@ -15,6 +15,7 @@ from retro.errors import RetroError, import_extra, require
 JSON = (".json", *JSON_LINES)
 PARQUET = ".parquet"
 ARROW = (".arrow", ".arrows", ".feather")
+# What a file that starts with these bytes is, and what to do about it.
 _UNSUPPORTED = {
     b"PK\3\4": "a zip archive or an Office file; unpack it, or save it as CSV or as a .docx file",
     b"\xd0\xcf\x11\xe0": "in an old Office format; save it as CSV or DOCX",
@@ -27,11 +28,15 @@ _UNSUPPORTED = {
     b"SQLite format 3": "an SQLite database; export a table as CSV or JSON Lines",
 }
 
+# The module of `readers/` for each kind of document that is not plain text.
 READERS = {".html": "html", ".htm": "html", ".xhtml": "html", ".pdf": "pdf", ".docx": "docx"}
 
 
 def detect_format(file: InputFile, may_be_table: bool = False) -> str | None:
-    """The suffix for its kind of records, or None for a document. Without one, its start tells."""
+    """Return the suffix of the file's record format, or None if it is one document.
+
+    A file without a suffix, such as a pipe, is recognised by its first bytes.
+    """
     if file.suffix in (*JSON, *TABLES, PARQUET, *ARROW):
         return file.suffix
     if file.suffix or not (file.is_named or file.is_compressed):
@@ -44,7 +49,9 @@ def detect_format(file: InputFile, may_be_table: bool = False) -> str | None:
         return ".arrow"
     if file.sample().lstrip().startswith(("{", "[")):
         return ".json"
-    return ".csv" if may_be_table and file.is_named else None
+    if may_be_table and file.is_named:
+        return ".csv"
+    return None
 
 
 def read_records(
@@ -55,19 +62,24 @@ def read_records(
     id_field: str = "id",
     others: Sequence[str] = (),
 ) -> Records:
-    """Return the records, known by a field in `names`. Fields not asked for may be missing."""
+    """Return the records of a file in the format `kind`.
+
+    A record is recognised by having one of the fields `names`. Columnar formats read only those
+    fields, `id_field` and `others`.
+    """
     if kind in (PARQUET, *ARROW):
         from retro.corpus.readers import columnar  # Arrow is slow to import
 
-        read = columnar.parquet_records if kind == PARQUET else columnar.arrow_records
-        return read(file, names, others, id_field)
+        if kind == PARQUET:
+            return columnar.parquet_records(file, names, others, id_field)
+        return columnar.arrow_records(file, names, others, id_field)
     if kind in TABLES:
         return table_records(file, names, read_log)
     return json_records(file, names)
 
 
 def require_supported(file: InputFile) -> None:
-    """Refuse a file that is not text by what it is, if its first bytes tell."""
+    """Refuse a binary file by the name of its format, if its first bytes show it."""
     if file.suffix in (PARQUET, *ARROW, ".docx"):  # the fault is in some text inside it
         return
     require(file.first_bytes[257:262] != b"ustar", f"{file} is a tar archive; unpack it")
@@ -78,7 +90,7 @@ def require_supported(file: InputFile) -> None:
 
 @functools.cache
 def missing_pdf_reader() -> str | None:
-    """Return how to install what reads PDF files, unless it is installed."""
+    """Return how to install the PDF libraries, or None if they are installed."""
     try:
         for library in ("pypdf", "cryptography"):
             import_extra(library, "documents")
@@ -88,7 +100,10 @@ def missing_pdf_reader() -> str | None:
 
 
 def extract(file: InputFile) -> Extracted:
-    """Read the text, title and page breaks of an HTML, PDF or DOCX file."""
+    """Read a file as one document. HTML, PDF and DOCX may also give a title and page breaks."""
+    if file.suffix not in READERS:
+        with file.open_text() as text:
+            return Extracted(records.read_text(text, str(file)))
     kind = READERS[file.suffix]
     reader = importlib.import_module(f"retro.corpus.readers.{kind}")
     content = bytearray()

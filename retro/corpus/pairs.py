@@ -18,9 +18,13 @@ from retro.errors import RetroError, require
 log = logging.getLogger(__name__)
 
 _FIELDS = ("prompt", "completion")
+_CONTEXT_FIELDS = ("contexts", "context")
+PAIR_FIELDS = (*_FIELDS, *_CONTEXT_FIELDS)
 
 
 class Pair(NamedTuple):
+    """A prompt and its completion."""
+
     place: str  # its file and line
     prompt: str
     completion: str
@@ -28,7 +32,7 @@ class Pair(NamedTuple):
 
 
 def read_pairs(corpus: Corpus) -> list[Pair] | None:
-    """The pairs of `corpus`, or None if it is text. A file's first record says which it holds."""
+    """Return the pairs of `corpus`, or None if it is text. Each file's first record decides."""
     if corpus.text_field:
         return None
     read_log = ReadLog(corpus.skip_bad_records)
@@ -37,8 +41,8 @@ def read_pairs(corpus: Corpus) -> list[Pair] | None:
         # A pipe can be read only once, so it is not looked into.
         if not file.is_pipe and _holds_pairs(file):
             pair_files.append(file)
-        elif file.is_pipe or os.path.getsize(file.path):
-            other_file = other_file or file
+        elif other_file is None and (file.is_pipe or os.path.getsize(file.path)):
+            other_file = file
     if pair_files and not other_file:
         require(corpus.id_field is None, "`id_field` is for documents, and pairs have no ids")
         pairs = [pair for file in pair_files for pair in _pairs_in(file, read_log)]
@@ -59,7 +63,7 @@ def read_pairs(corpus: Corpus) -> list[Pair] | None:
 
 
 def _holds_pairs(file: InputFile) -> bool:
-    """Also if it does so in a form that we cannot read, which must not pass for text."""
+    """Return whether a file holds pairs, even malformed ones, which must not pass for text."""
     with suppress(RetroError):  # reading it as text will say what is wrong
         kind = detect_format(file)
         if kind not in JSON:
@@ -91,7 +95,7 @@ def _first_fields(file: InputFile) -> Fields:
 def _records(file: InputFile, names: Sequence[str], read_log: ReadLog) -> Records:
     kind = detect_format(file)
     assert kind, "only files of records are looked into"
-    return read_records(file, kind, names, read_log, others=("contexts", "context"))
+    return read_records(file, kind, names, read_log, others=_CONTEXT_FIELDS)
 
 
 def is_pair(fields: Fields) -> bool:
@@ -101,15 +105,16 @@ def is_pair(fields: Fields) -> bool:
 
 
 def pairs_of_records(records: Records, read_log: ReadLog) -> list[Pair]:
+    """Return the pairs of the good records. Bad ones go to `read_log`."""
     pairs = []
     for record in records:
-        try:
-            if isinstance(record, RetroError):
-                raise record
-            if record.fields:
+        if isinstance(record, RetroError):
+            read_log.bad_record(record)
+        elif record.fields:
+            try:
                 pairs.append(_pair(record))
-        except RetroError as error:
-            read_log.bad_record(error)
+            except RetroError as error:
+                read_log.bad_record(error)
     return pairs
 
 
@@ -126,16 +131,22 @@ def _pair(record: Record) -> Pair:
     location, fields = record.location, record.fields
     prompt, completion = (_text(get_field(fields, name), name, location) for name in _FIELDS)
     require(completion, f"{location} has an empty completion; fill it in, or remove the record")
-    contexts = get_field(fields, "context" if get_field(fields, "contexts") is None else "contexts")
-    if contexts in (None, ""):
-        return Pair(location, prompt, completion, None)
-    if record.is_row and isinstance(
-        listed := try_parse(contexts), list
-    ):  # a cell can hold only text
-        contexts = listed
-    contexts = contexts if isinstance(contexts, list) else [contexts]
-    texts = (get_field(item, "text") if isinstance(item, dict) else item for item in contexts)
-    return Pair(location, prompt, completion, tuple(_text(x, "contexts", location) for x in texts))
+    return Pair(location, prompt, completion, _contexts(record))
+
+
+def _contexts(record: Record) -> tuple[str, ...] | None:
+    """Return a record's passages, which may be one text, or a list of texts or of records."""
+    value = get_field(record.fields, "contexts")
+    if value is None:
+        value = get_field(record.fields, "context")
+    if value in (None, ""):
+        return None
+    if record.is_row and isinstance(listed := try_parse(value), list):  # a cell holds only text
+        value = listed
+    if not isinstance(value, list):
+        value = [value]
+    texts = (get_field(item, "text") if isinstance(item, dict) else item for item in value)
+    return tuple(_text(text, "contexts", record.location) for text in texts)
 
 
 def _text(value: Any, name: str, location: str) -> str:

@@ -1,4 +1,4 @@
-"""The account of what reading a corpus left out, or read otherwise than one might expect."""
+"""The warnings about what reading a corpus left out, or read in an unexpected way."""
 
 import logging
 from collections import Counter
@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 
 class ReadLog:
-    """Keeps a count and one example for each reason."""
+    """A count and one example for each kind of warning, so that a large corpus logs few lines."""
 
     def __init__(self, skip_bad_records: bool = False) -> None:
         self._skip_bad_records = skip_bad_records
@@ -17,7 +17,7 @@ class ReadLog:
         self._examples: dict[str, str] = {}
 
     def note(self, line: str, example: object) -> None:
-        """Count one more for `line`, in which # stands for the count."""
+        """Count one more case of the warning `line`, in which # stands for the count."""
         self._counts[line] += 1
         self._examples.setdefault(line, str(example))
 
@@ -25,6 +25,7 @@ class ReadLog:
         self.note(f"Left out # as {reason}", example)
 
     def bad_record(self, error: RetroError) -> None:
+        """Raise a record's error, or only count it if bad records are skipped."""
         if not self._skip_bad_records:
             raise RetroError(f"{error} (`skip_bad_records=True` goes on without it)") from None
         self.left_out("bad records", error)

@@ -1,4 +1,4 @@
-"""What the readers of all formats share: their results, and the limits on a file's contents."""
+"""What the readers of all formats share: their results, errors and limits, and text helpers."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,17 +8,19 @@ from retro.errors import RetroError
 
 MAX_DOCUMENT_CHARACTERS = 1 << 28
 MAX_VALUES = 5_000_000  # in one record, at any depth
-BLOCK = 1 << 16  # characters read at a time
-Fields = dict[str, Any]
-
 MAX_EXPANSION = 200  # times the file's size, on top of a free allowance
+BLOCK = 1 << 16  # characters read at a time
+
+Fields = dict[str, Any]
 
 
 class Record(NamedTuple):
-    location: str  # for messages
+    """One JSON object, or one row of a table."""
+
+    location: str  # such as FILE:LINE, for messages
     number: int  # its line, or its position in a JSON array or a Parquet file
     fields: Fields
-    is_doubtful: bool = False  # a lone object or a string may as well be a program's settings
+    is_doubtful: bool = False  # a lone object or a bare string, which may be a program's settings
     is_row: bool = False  # of a CSV or TSV file, where every value is a string
 
 
@@ -26,10 +28,18 @@ class Record(NamedTuple):
 Records = Iterator[Record | RetroError]
 
 
-class UnreadableError(RetroError):
-    """Reading a file cannot go on."""
+class Extracted(NamedTuple):
+    """The text of a file that is one document."""
 
-    reason = "damaged"  # as the summary gives it
+    text: str
+    title: str | None = None
+    page_breaks: tuple[int, ...] = ()
+
+
+class UnreadableError(RetroError):
+    """A file or record that is damaged or over a limit."""
+
+    reason = "damaged"  # as the `ReadLog` gives it
 
 
 class TooLargeError(UnreadableError):
@@ -51,7 +61,15 @@ class TooManyValuesError(UnreadableError):
         )
 
 
+class ExpansionError(UnreadableError):
+    """A packed file that expands to far more than its size."""
+
+    reason = "too large"
+
+
 class UndecodableError(UnreadableError):
+    """Bytes that are not text in the chosen encoding."""
+
     def __init__(self, location: str, encoding: str, cause: object = "invalid bytes") -> None:
         super().__init__(
             f"{location} is not {encoding} text ({cause}); name its encoding with `encoding`"
@@ -71,84 +89,6 @@ class NoRecordsError(RetroError):
         )
 
 
-def is_too_large(characters: int) -> bool:
-    return characters > MAX_DOCUMENT_CHARACTERS
-
-
-def require_fits(size: int, location: str) -> None:
-    if is_too_large(size):
-        raise TooLargeError(location)
-
-
-def read_text(stream: TextIO, location: str) -> str:
-    blocks = [without_nul(stream.read(4096))]  # a large binary file is not read further
-    size = len(blocks[0])
-    while not is_too_large(size) and (block := stream.read(BLOCK)):
-        blocks.append(block)
-        size += len(block)
-    require_fits(size, location)
-    return "".join(blocks).removeprefix("\ufeff")
-
-
-def bounded_lines(stream: TextIO) -> Iterator[str]:
-    """Each line, cut just past the limit. Joined files have byte-order marks on later lines too."""
-    while line := stream.readline(MAX_DOCUMENT_CHARACTERS + 1):
-        yield line if is_too_large(len(line)) else line.removeprefix("\ufeff")
-        while line and not line.endswith("\n"):
-            line = stream.readline(BLOCK)
-
-
-def without_nul(text: str) -> str:
-    if "\0" in text:
-        raise UnicodeError("it holds NUL characters")
-    return text
-
-
-def is_unicode(text: str) -> bool:
-    """Whether it has no surrogates, which stand for undecodable bytes or half of a character."""
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeError:
-        return False
-
-
-def find_key(keys: Iterable[str], *names: str) -> str | None:
-    """The first key that is one of `names`, whatever its letter case and the spaces around it."""
-    plain = [name.strip().lower() for name in names]
-    return next((key for key in keys if key.strip().lower() in plain), None)
-
-
-def get_field(fields: Fields, name: str) -> Any:
-    """The field, or None if there is none. Exports write an empty one as null or NaN."""
-    key = name if name in fields else find_key(fields, name)
-    if key is None:
-        return None
-    value = fields[key]
-    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else value
-
-
-def clean_text(value: Any, location: str) -> str | None:
-    """A field's text, with the line ends that reading a file gives; None if it is not text."""
-    if type(value) in (int, float):  # as an export writes a text such as 1969
-        return str(value)
-    if not isinstance(value, str):
-        return None
-    if not is_unicode(value):
-        raise RetroError(f"{location} has half of a \\u surrogate pair; remove it")
-    require_fits(len(value), location)
-    return value.replace("\r\n", "\n").replace("\r", "\n")
-
-
-class Extracted(NamedTuple):
-    text: str
-    title: str | None = None
-    page_breaks: tuple[int, ...] = ()
-
-
-class ExpansionError(UnreadableError):
-    reason = "too large"
-
-
 class ExpansionBudget:
     """Counts the bytes that a packed file expands to, so that a bomb is refused early."""
 
@@ -165,6 +105,94 @@ class ExpansionBudget:
             )
 
 
+def is_too_large(characters: int) -> bool:
+    return characters > MAX_DOCUMENT_CHARACTERS
+
+
+def require_fits(size: int, location: str) -> None:
+    """Refuse a document or record of `size` characters if that is over the limit."""
+    if is_too_large(size):
+        raise TooLargeError(location)
+
+
+def read_text(stream: TextIO, location: str) -> str:
+    """Read a whole stream, without its byte-order mark. Refuse one that is binary or too large."""
+    blocks = [without_nul(stream.read(4096))]  # a large binary file is not read further
+    size = len(blocks[0])
+    while not is_too_large(size) and (block := stream.read(BLOCK)):
+        blocks.append(block)
+        size += len(block)
+    require_fits(size, location)
+    return "".join(blocks).removeprefix("\ufeff")
+
+
+def bounded_lines(stream: TextIO) -> Iterator[str]:
+    """Yield each line, cut just past the size limit.
+
+    A byte-order mark is removed from every line, as concatenated files have several.
+    """
+    while line := stream.readline(MAX_DOCUMENT_CHARACTERS + 1):
+        yield line if is_too_large(len(line)) else line.removeprefix("\ufeff")
+        while line and not line.endswith("\n"):  # pass over the rest of a line that was cut
+            line = stream.readline(BLOCK)
+
+
+def without_nul(text: str) -> str:
+    """Return `text`, or raise `UnicodeError` if NUL characters show that it is binary."""
+    if "\0" in text:
+        raise UnicodeError("it holds NUL characters")
+    return text
+
+
+def is_unicode(text: str) -> bool:
+    """Return whether `text` has no surrogates, which stand for undecodable bytes."""
+    if text.isascii():
+        return True
+    try:
+        text.encode()
+    except UnicodeError:
+        return False
+    return True
+
+
+def find_key(keys: Iterable[str], *names: str) -> str | None:
+    """Return the first key that is one of `names`, ignoring letter case and outer spaces."""
+    plain = [name.strip().lower() for name in names]
+    return next((key for key in keys if key.strip().lower() in plain), None)
+
+
+def get_field(fields: Fields, name: str) -> Any:
+    """Return a field's value: None if it is missing, and "" if it is null or NaN."""
+    key = name if name in fields else find_key(fields, name)
+    if key is None:
+        return None
+    value = fields[key]
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return value
+
+
+def clean_text(value: Any, location: str) -> str | None:
+    """Return a field's value as text with Unix line ends, or None if it is not text."""
+    if type(value) in (int, float):  # as an export writes a text such as 1969
+        return str(value)
+    if not isinstance(value, str):
+        return None
+    if not is_unicode(value):
+        raise RetroError(f"{location} has half of a \\u surrogate pair; remove it")
+    require_fits(len(value), location)
+    return value.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def clean_title(title: str | None) -> str | None:
     """Return the title on one line, or None if it is blank."""
     return " ".join((title or "").split()) or None
+
+
+def decode_id(value: bytes, encoding: str) -> str:
+    """Return a binary id as text, or in hexadecimal if it is not text, such as a UUID."""
+    try:
+        text = value.decode(encoding)
+    except UnicodeError:
+        return value.hex()
+    return value.hex() if any(character < " " for character in text) else text

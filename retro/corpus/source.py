@@ -28,7 +28,10 @@ _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame 
 
 
 class InputFile:
-    """Each opening starts at the beginning, even that of a pipe, until `commit` is called."""
+    """A file or a pipe, which may be opened several times while its format is detected.
+
+    Each opening starts at the beginning. For a pipe that holds until `stop_recording`.
+    """
 
     def __init__(self, path: str, name: str, encoding: str, is_named: bool) -> None:
         self.path = path
@@ -43,16 +46,21 @@ class InputFile:
         self._pipe: _Pipe | None = None
 
     def __str__(self) -> str:
-        return "standard input" if self.path == STANDARD_INPUT else printable(self.path)
+        if self.path == STANDARD_INPUT:
+            return "standard input"
+        return printable(self.path)
 
     @functools.cached_property
     def real_path(self) -> Path | None:
-        """Return the absolute path with links resolved, or None for a pipe."""
+        """The absolute path with links resolved, or None for a pipe."""
         return None if self.is_pipe else Path(os.path.realpath(self.path))
 
     @contextmanager
     def open_bytes(self, seekable: bool = False) -> Iterator[IO[bytes]]:
-        """Decompressed if its first bytes call for it: downloads often have the wrong suffix."""
+        """Open the file, and decompress it if its first bytes show that it is compressed.
+
+        The suffix is not trusted, as downloads often have the wrong one.
+        """
         damage: tuple[type[Exception], ...] = (EOFError, gzip.BadGzipFile, zlib.error)
         try:
             with ExitStack() as stack:
@@ -89,13 +97,13 @@ class InputFile:
             yield text
 
     def sample(self, characters: int = BLOCK) -> str:
-        """How the text begins."""
+        """Return the first `characters` of the text."""
         with self.open_text(errors="surrogateescape") as stream:
             start = without_nul(stream.read(min(characters, 4096)))
             return (start + stream.read(characters - len(start))).removeprefix("\ufeff")
 
     def stop_recording(self) -> None:
-        """The format is known, so a pipe need not be kept for another reader."""
+        """Stop saving a pipe's bytes for replay, once its format is known."""
         if self._pipe:
             self._pipe.is_recording = False
 
@@ -106,6 +114,7 @@ class InputFile:
                 self._pipe.stream.close()
 
     def damaged(self, kind: str, error: Exception) -> UnreadableError:
+        """Return the error for a file that the parser of the format `kind` has failed on."""
         return UnreadableError(
             f"{self} is a damaged or incomplete {kind} file ({one_line(error)}); "
             "get it again, or leave it out"
@@ -115,15 +124,17 @@ class InputFile:
         if not self.is_pipe:
             return open(self.path, "rb")
         if not self._pipe:
-            is_stdin = self.path == STANDARD_INPUT
-            self._pipe = _Pipe(sys.stdin.buffer if is_stdin else open(self.path, "rb"))  # noqa: SIM115
+            if self.path == STANDARD_INPUT:
+                self._pipe = _Pipe(sys.stdin.buffer)
+            else:
+                self._pipe = _Pipe(open(self.path, "rb"))  # noqa: SIM115
         if seekable:
             return self._pipe.read_to_end()
         return io.BufferedReader(_Replay(self._pipe), BLOCK)
 
 
 class _Pipe:
-    """Keeps what has been read, for as long as readers take turns at guessing its format."""
+    """A stream whose bytes are recorded in a temporary file, so that they can be read again."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream = stream
@@ -140,6 +151,7 @@ class _Pipe:
         return data
 
     def read_to_end(self) -> IO[bytes]:
+        """Record the rest of the stream, and return the recording, which is seekable."""
         self.recording.seek(0, os.SEEK_END)
         shutil.copyfileobj(self.stream, self.recording)
         self.recording.seek(0)
@@ -147,6 +159,8 @@ class _Pipe:
 
 
 class _Replay(io.RawIOBase):
+    """One reading of a `_Pipe`, from its start."""
+
     def __init__(self, pipe: _Pipe) -> None:
         self._pipe, self._position = pipe, 0
 
@@ -161,4 +175,5 @@ class _Replay(io.RawIOBase):
 
 
 def printable(name: str) -> str:
+    """Return a file name with its undecodable bytes escaped."""
     return os.fsencode(name).decode(errors="backslashreplace")

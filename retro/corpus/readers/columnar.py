@@ -110,18 +110,11 @@ def _records(
             for name, value in row.items():
                 if isinstance(value, bytes):  # older writers store text so
                     is_id = find_key([name], id_field) and not find_key([name], *names)
-                    decode = _decoded_id if is_id else bytes.decode
-                    row[name] = decode(value, file.encoding)
+                    if is_id:
+                        row[name] = records.decode_id(value, file.encoding)
+                    else:
+                        row[name] = value.decode(file.encoding)
         except UnicodeError:
             yield UndecodableError(location, file.encoding)
         else:
             yield Record(location, position, row)
-
-
-def _decoded_id(value: bytes, encoding: str) -> str:
-    """Return the id as text if it is text. A hash or a UUID is spelt in hexadecimal."""
-    try:
-        text = value.decode(encoding)
-    except UnicodeError:
-        return value.hex()
-    return value.hex() if any(character < " " for character in text) else text
