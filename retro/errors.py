@@ -1,4 +1,4 @@
-"""The error that users see."""
+"""`RetroError`, the error that users see, and the checks that raise it."""
 
 import difflib
 import errno
@@ -32,16 +32,18 @@ class RetroError(ValueError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise a `RetroError` with `message` unless `condition` holds."""
     if not condition:
         raise RetroError(message)
 
 
 def one_line(error: object) -> str:
-    """Another library's message, cut to fit inside one of ours."""
+    """Shorten another library's message to fit inside one of ours."""
     return textwrap.shorten(str(error), 300) or type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether `error` reports a failed allocation, on any device."""
     if isinstance(error, RuntimeError):
         return any(words in str(error).lower() for words in _OUT_OF_MEMORY)
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
@@ -52,12 +54,14 @@ def require_known(names: Iterable[str], known: Iterable[str], prefix: str = "") 
     options = sorted(known)
     for name in names:
         if name not in options:
-            nearest = difflib.get_close_matches(str(name), options, n=1)
-            hint = f"did you mean {prefix}{nearest[0]}?" if nearest else f"use {', '.join(options)}"
+            hint = f"use {', '.join(options)}"
+            if nearest := difflib.get_close_matches(str(name), options, n=1):
+                hint = f"did you mean {prefix}{nearest[0]}?"
             raise RetroError(f"unknown option {prefix}{name}; {hint}")
 
 
 def require_supported_system() -> None:
+    """Refuse an operating system or a version of Python that retro does not run on."""
     require(
         sys.platform == "linux",
         f"retro runs only on Linux, and this is {sys.platform}; use WSL, a container or a virtual "

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 
 def progress(title: str, items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":
-    """A bar that shows once work takes a while, and updates rarely in a log file."""
+    """Return a bar that appears only once the work takes a while, and updates rarely in a log."""
     interval = 0.2 if sys.stderr.isatty() else 15
     defaults: dict[str, Any] = {
         "delay": max(2, interval),

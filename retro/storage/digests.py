@@ -15,5 +15,6 @@ def fingerprint(*parts: object) -> str:
 
 
 def file_digest(path: Path) -> bytes:
+    """Return a file's SHA-256."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()

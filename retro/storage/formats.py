@@ -18,20 +18,23 @@ _HEAD_BYTES = 1024
 
 
 class FormatVersionError(RetroError):
-    """Unlike a damaged folder, this one is sound, and must not be passed over."""
+    """A folder of a version that this release cannot read. It must not be skipped as damaged."""
 
 
 @dataclass(frozen=True)
 class Format:
-    name: str
-    manifest: str
+    """A kind of stored folder, which is recognised by a JSON manifest with a version."""
+
+    name: str  # such as "database"
+    manifest: str  # the name of its JSON file
     version: int  # the one that is written
-    made_by: str
-    oldest: int = 1  # that is read
+    made_by: str  # the function to name in errors
+    oldest: int = 1  # the oldest version that is read
     upgrade: str = ""  # what to do about an older one
 
     @property
     def header(self) -> dict[str, Any]:
+        """The keys that every manifest starts with."""
         return {"format": f"retro {self.name}", "version": self.version}
 
     @property
@@ -40,9 +43,11 @@ class Format:
         return f'"format": "retro {self.name}"'
 
     def write(self, folder: Path, content: Mapping[str, Any]) -> None:
+        """Write the manifest into `folder`, atomically."""
         write_json(folder / self.manifest, {**self.header, **content})
 
     def is_in(self, folder: Path) -> bool:
+        """Return whether `folder` has a file with the manifest's name."""
         return (folder / self.manifest).is_file()
 
     def require_room(self, folder: Path) -> None:
@@ -53,6 +58,7 @@ class Format:
         )
 
     def read(self, folder: Path) -> dict[str, Any]:
+        """Check the manifest's kind and version, and return the rest of it."""
         wrong_kind = f"{folder} is not a retro {self.name}; {self.made_by} makes one"
         require(folder.exists(), f"{folder} does not exist; {self.made_by} makes a {self.name}")
         require(self.is_in(folder), wrong_kind)
@@ -72,9 +78,13 @@ class Format:
             raise FormatVersionError(f"{found}, from before the first release; {self.upgrade}")
 
     @contextmanager
-    def reading(self, folder: Path, *also: type[Exception]) -> Iterator[None]:
+    def reading(self, folder: Path, *other_errors: type[Exception]) -> Iterator[None]:
         """Report a failure to parse the folder's files as damage to the folder."""
-        signs_of_damage: tuple[type[Exception], ...] = (*PARSE_ERRORS, RecursionError, *also)
+        signs_of_damage: tuple[type[Exception], ...] = (
+            *PARSE_ERRORS,
+            RecursionError,
+            *other_errors,
+        )
         try:
             yield
         except RetroError:
@@ -114,11 +124,12 @@ def require_replaceable(path: Path, signature: str, option: str) -> None:
         require(is_sound, f"{path} is inside the file {above}; give {option} another name")
     if _is_stream(path):
         return
-    real = path.resolve()
-    for database in (above for above in real.parents if (above / "database.json").is_file()):
-        is_its_own = real.parent != database or real.name.startswith(".")
+    resolved = path.resolve()
+    for database in (above for above in resolved.parents if (above / "database.json").is_file()):
+        # Users may keep files at the top of a database, but not in its folders or hidden.
+        is_internal = resolved.parent != database or resolved.name.startswith(".")
         require(
-            not (is_its_own and is_our_output(database)),
+            not (is_internal and is_our_output(database)),
             f"{path} is among a database's files, and would be lost; give {option} another name",
         )
     if not path.exists():

@@ -29,8 +29,9 @@ _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length (0 is to the en
 def locked(folder: Path, shown_as: Path | None = None, waits: bool = False) -> Iterator[None]:
     """Keep other processes, on any host, from writing `folder`. The lock ends with its process.
 
-    It is on a regular file that is open for writing, as NFS shares no other lock between hosts.
-    That file stays while the folder holds anything, so that all processes lock the same one.
+    The lock is on a regular file that is open for writing, as NFS shares no other kind between
+    hosts. That file stays while the folder holds anything, so that all processes lock the same one.
+    If the lock is taken, this raises an error that calls the folder `shown_as`, unless it `waits`.
     """
     path = folder / LOCK
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
@@ -48,13 +49,19 @@ def locked(folder: Path, shown_as: Path | None = None, waits: bool = False) -> I
 
 
 def lock_domain(folder: Path) -> str:
-    """Return a name for this host's mount of `folder`, within which locks hold if any do."""
+    """Return a name for this host's mount of `folder`.
+
+    Some shared disks enforce a lock only among the processes of one such domain.
+    """
     return fingerprint(socket.gethostname(), folder.stat().st_dev)[:6]
 
 
 @contextmanager
 def committing(folder: Path) -> Iterator[None]:
-    """Keep out, for a moment, the other hosts that `locked` may not reach. It is held meanwhile."""
+    """Keep other hosts out during a brief commit, even where `locked` does not reach them.
+
+    The caller must hold `locked`. The claim is a file that only one process can create.
+    """
     claim, domain = folder / COMMITTING, lock_domain(folder)
     deadline = time.monotonic() + _COMMIT_SECONDS
     while True:
@@ -62,7 +69,8 @@ def committing(folder: Path) -> Iterator[None]:
             file.write(domain)
             break
         with suppress(FileNotFoundError):
-            if claim.read_text() == domain or time.monotonic() > deadline:  # its process was killed
+            # A claim from this domain, or one that lasts too long, was left by a killed process.
+            if claim.read_text() == domain or time.monotonic() > deadline:
                 claim.unlink()
                 continue
         time.sleep(_POLL_SECONDS)
@@ -86,6 +94,7 @@ def _acquire(descriptor: int, shown_as: Path, waits: bool) -> None:
 
 
 def allow_leases(folder: Path) -> None:
+    """Create the file that a `Lease` locks, which a reader may have no right to create."""
     if not (folder / LEASES).exists():
         (folder / LEASES).touch()
 
@@ -118,4 +127,5 @@ def is_leased_elsewhere(folder: Path) -> bool:
 
 
 def _host_byte() -> int:
+    """Return the offset in the file of leases that stands for this host."""
     return 1 + zlib.crc32(socket.gethostname().encode()) // 4  # which NFS version 3 can address

@@ -1,4 +1,4 @@
-"""Where things lie, and the names that we use for our own bookkeeping."""
+"""Questions about paths, and the names of our own bookkeeping files."""
 
 import os
 import re
@@ -28,7 +28,7 @@ def is_vacant(folder: Path) -> bool:
 
 
 def is_deleted(name: str) -> bool:
-    """Return whether `name` is that of something deleted, which waits until it is closed."""
+    """Return whether `name` is that of something that was deleted while it was still open."""
     return name.startswith((TRASH, *DELETED_WHILE_OPEN))
 
 

@@ -67,6 +67,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -75,9 +76,10 @@ def sync(path: Path) -> None:
 
 
 def _sync_all(path: Path) -> None:
-    """Sync a file or a whole folder, but for what is hidden, which may vanish at any moment."""
-    for inner in path.glob("[!.]*") if path.is_dir() else ():
-        _sync_all(inner)
+    """Sync a file or a whole folder. Hidden files are skipped, as they may vanish meanwhile."""
+    if path.is_dir():
+        for inner in path.glob("[!.]*"):
+            _sync_all(inner)
     sync(path)
 
 
@@ -96,17 +98,19 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: object) -> None:
+    """Write a JSON file atomically."""
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
 @contextmanager
 def made_folder(folder: Path) -> Iterator[None]:
-    """Make `folder`. If the block fails, the folders made go again, unless they hold something."""
+    """Create `folder` and its parents. If the block fails, remove those that are new and empty."""
     new = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:

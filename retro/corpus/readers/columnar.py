@@ -56,6 +56,7 @@ def arrow_records(
 
 @contextmanager
 def _opened(file: InputFile, kind: str) -> Iterator[IO[bytes]]:
+    """Open the file for Arrow, and report Arrow's errors as damage."""
     with file.open_bytes(seekable=True) as stream:
         try:
             yield stream
@@ -66,6 +67,7 @@ def _opened(file: InputFile, kind: str) -> Iterator[IO[bytes]]:
 def _columns(
     schema: Any, file: InputFile, names: Sequence[str], others: Sequence[str]
 ) -> list[str]:
+    """Return the columns to read. At least one of `names` must be among them."""
     if find_key(schema.names, *names) is None:
         raise NoRecordsError(str(file), names[0], schema.names, is_table=True)
     return [name for name in schema.names if find_key([name], *names, *others)]
@@ -74,7 +76,7 @@ def _columns(
 def _parquet_batches(parquet: Any, columns: list[str], file: InputFile) -> Iterator[Any]:
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
-        # A page is decompressed whole, so only the group's mean is known before reading.
+        # Before reading, only the mean size of a group's rows is known.
         for chunk in map(group.column, range(group.num_columns)):
             if chunk.path_in_schema.partition(".")[0] in columns:
                 size = chunk.total_uncompressed_size
@@ -94,6 +96,7 @@ def _arrow_batches(batches: Iterator[Any], columns: list[str], file: InputFile) 
 
 
 def _require_small_rows(rows: int, size: int, values: int, file: InputFile) -> None:
+    """Refuse a column whose mean row is over a limit, given its total bytes and values."""
     require_fits(size // max(rows, 1), f"a row of {file}")
     if values // max(rows, 1) > records.MAX_VALUES:
         raise TooManyValuesError(f"a row of {file}")

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from retro.corpus.records import ExpansionBudget, require_fits
 
-_ALLOWANCE = 1 << 25
+_ALLOWANCE = 1 << 25  # bytes that any file may unpack to, however small it is
 # Each vocabulary has a transitional namespace and a strict one.
 _PREFIXES = {
     "http://schemas.openxmlformats.org/wordprocessingml/2006/main": "w",
@@ -28,7 +28,9 @@ _PREFIXES = {
 def short_name(name: str) -> str:
     """Return an element's name as in `w:p`, or bare if its vocabulary is another."""
     namespace, _, local = name.removeprefix("{").rpartition("}")
-    return f"{_PREFIXES[namespace]}:{local}" if namespace in _PREFIXES else local
+    if namespace in _PREFIXES:
+        return f"{_PREFIXES[namespace]}:{local}"
+    return local
 
 
 def attribute(attributes: Mapping[str, str], name: str, default: str = "") -> str:
@@ -40,10 +42,13 @@ def attribute(attributes: Mapping[str, str], name: str, default: str = "") -> st
 
 
 def is_on(attributes: Mapping[str, str], name: str = "val", default: str = "1") -> bool:
+    """Return the value of an on/off attribute."""
     return attribute(attributes, name, default).lower() not in ("0", "false", "off")
 
 
 class Link(NamedTuple):
+    """A relationship from one part to another."""
+
     kind: str  # the end of its type, such as "styles"
     part: str
 
@@ -62,11 +67,12 @@ class Package:
         }
 
     def read(self, part: str) -> bytes:
+        """Return a part's bytes, which count against the file's budget."""
         member = self._members[part]
         require_fits(member.file_size, self._location)
         self._budget.spend(member.file_size)
         with self._archive.open(member) as file:
-            return file.read(member.file_size)  # however much more it really holds
+            return file.read(member.file_size)  # no more than it declares
 
     def parse(self, part: str, target: Any = None) -> Any:
         """Return the part's tree, or send its elements to `target`."""
@@ -79,8 +85,10 @@ class Package:
         """Return the links from a part, or from the package, to parts that exist, by their ids."""
         folder, name = posixpath.split(part)
         listing = posixpath.join(folder, "_rels", f"{name}.rels")
+        if listing not in self._members:
+            return {}
         links = {}
-        for link in self.parse(listing) if listing in self._members else ():
+        for link in self.parse(listing):
             path = posixpath.join("/", folder, unquote(link.get("Target", "")).replace("\\", "/"))
             target = posixpath.normpath(path).lstrip("/").lower()
             if target in self._members:
@@ -94,7 +102,7 @@ def linked(links: Mapping[str, Link], kind: str) -> str | None:
 
 
 class _StyleFlag:
-    """Whether each style turns on one property, such as hidden text, itself or by inheritance."""
+    """An on/off property, such as hidden text, by style. A style may inherit it from another."""
 
     def __init__(self, styles: ElementTree.Element, path: str) -> None:
         self._settings: dict[str, bool] = {}
@@ -119,6 +127,8 @@ class _StyleFlag:
 
 
 class Styles:
+    """What a document's styles say about hidden text and page breaks."""
+
     def __init__(self, package: Package, part: str | None) -> None:
         styles = package.parse(part) if part else ElementTree.Element("styles")
         self.hides = _StyleFlag(styles, "{*}rPr/{*}vanish")

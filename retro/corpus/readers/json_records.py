@@ -31,62 +31,8 @@ _PANDAS_START = re.compile(r'\{"(columns":\[|schema":\{"fields":|\d+":\{|[^"]*":
 _SPREAD_OVER_LINES = re.compile(r'\[\s*\{|\{\s*\n\s*"|\{.*\[\s*\n')
 
 
-def _frame_rows(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
-    """Return the rows, if the object is a table in which a column is one of `names`."""
-    if find_key(frame, *names) is not None:
-        return _by_column(frame, names)
-    rows = frame.values()
-    if rows and all(isinstance(row, dict) and _has_cell(row, names) for row in rows):
-        return iter(rows)  # orient="index"
-    return None
-
-
-def _frame_columns(frame: Fields) -> list[str] | None:
-    """Return the names of the columns, if the object is laid out as pandas lays out a table."""
-    if isinstance(frame.get("columns"), list) and "data" in frame:
-        return list(map(str, frame["columns"]))
-    if not _is_numbered(frame):
-        return None
-    first = next(iter(frame.values()))
-    return list(first if _has_numbers_for_keys(frame) else frame)
-
-
-def _is_numbered(frame: Fields) -> bool:
-    """Return whether a table's rows have numbers for labels, which a program's settings lack."""
-    if not frame or not all(isinstance(value, dict) for value in frame.values()):
-        return False
-    return _has_numbers_for_keys(frame) or all(map(_has_numbers_for_keys, frame.values()))
-
-
-def _by_column(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
-    """Read orient="columns", or a list for each column."""
-    texts, columns = frame[find_key(frame, *names) or ""], frame.values()
-    if not _is_nested(texts) or any(type(column) is not type(texts) for column in columns):
-        return None
-    if any(map(_is_nested, texts if isinstance(texts, list) else texts.values())):
-        return None
-    if isinstance(texts, list) and all(len(column) == len(texts) for column in columns):
-        return (dict(zip(frame, row, strict=True)) for row in zip(*columns, strict=True))
-    if isinstance(texts, dict) and not any(map(texts.keys().isdisjoint, columns)):
-        return ({name: column.get(label) for name, column in frame.items()} for label in texts)
-    return None
-
-
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, dict | list)
-
-
-def _has_cell(row: Fields, names: Sequence[str]) -> bool:
-    key = find_key(row, *names)
-    return key is not None and not _is_nested(row[key])
-
-
-def _has_numbers_for_keys(value: Fields) -> bool:
-    return bool(value) and all(key.isdigit() for key in value)
-
-
 def json_records(file: InputFile, names: Sequence[str]) -> Records:
-    """The records, where one of the fields `names` tells a record from what is around it."""
+    """Yield the records of a JSON file: the objects that have one of the fields `names`."""
     start = file.sample().lstrip()
     if start.startswith("{") and start.count("\n") < 2:  # its first lines may be long
         start = file.sample(_PREVIEW).lstrip()
@@ -110,12 +56,15 @@ def json_records(file: InputFile, names: Sequence[str]) -> Records:
 
 
 def mentions(text: str, name: str) -> bool:
-    """Whether JSON, valid or not, has the field somewhere."""
+    """Return whether JSON text, valid or not, has the field `name` anywhere."""
     return bool(re.search(rf'"{re.escape(name)}"\s*:', text, flags=re.IGNORECASE))
 
 
-def _is_line_by_line(start: str, names: Sequence[str], is_so_named: bool) -> bool:
-    """JSON Lines are often named `.json`, and arrays `.jsonl`."""
+def _is_line_by_line(start: str, names: Sequence[str], has_jsonl_suffix: bool) -> bool:
+    """Return whether a file that begins with `start` is JSON Lines.
+
+    The suffix cannot decide alone: JSON Lines are often named `.json`, and arrays `.jsonl`.
+    """
     if _SPREAD_OVER_LINES.match(start):
         return False
     first, _, rest = start.partition("\n")
@@ -125,10 +74,10 @@ def _is_line_by_line(start: str, names: Sequence[str], is_so_named: bool) -> boo
     if not second and (is_frame or _PANDAS_START.match(first)):
         return False
     has_more = first.startswith("{") and isinstance(try_parse(second), dict)
-    return is_so_named or has_more or _has(value, names)
+    return has_jsonl_suffix or has_more or _has_field(value, names)
 
 
-def _has(value: Any, names: Sequence[str]) -> bool:
+def _has_field(value: Any, names: Sequence[str]) -> bool:
     return isinstance(value, dict) and find_key(value, *names) is not None
 
 
@@ -156,16 +105,19 @@ def _line_record(line: str, location: str, number: int) -> Record | RetroError:
 
 
 class _RecordFinder:
-    """Finds the records in a JSON text, or else what it has in their place."""
+    """Finds the records in a stream of JSON values.
+
+    If there are none, `other_fields` and `is_table` describe what it found instead, for the error.
+    """
 
     def __init__(self, cursor: JSONCursor, file: InputFile, names: Sequence[str]) -> None:
         self._cursor, self._file, self._names = cursor, file, names
-        self._position = 0  # an array may be on one line, so lines make no ids
+        self._position = 0  # numbers an array's records, which may all be on one line
         self.other_fields: list[str] = []
         self.is_table = False
 
     def read(self) -> Records:
-        """Of one value, or of several in a row as jq and cat write them."""
+        """Yield the records of one value, or of several in a row as jq and cat write them."""
         cursor, is_first = self._cursor, True
         while opening := cursor.peek():
             if opening == "{":
@@ -180,13 +132,15 @@ class _RecordFinder:
         """Yield a record, the rows of a data frame, or the records in a wrapper's arrays."""
         cursor = self._cursor
         location, line, position = cursor.location, cursor.line, self._position
-        if _has(cursor.preview(_PREVIEW), self._names):
+        if _has_field(cursor.preview(_PREVIEW), self._names):
             fields, is_decodable = cursor.value(), cursor.was_decodable
         else:
             fields, is_decodable = yield from self._members()
-        is_spread, has_field = cursor.line > line, _has(fields, self._names)
+        is_spread, has_field = cursor.line > line, _has_field(fields, self._names)
         is_alone = is_first and not cursor.peek()
-        rows = _frame_rows(fields, self._names) if is_alone and not self._position else None
+        rows = None
+        if is_alone and not self._position:
+            rows = _frame_rows(fields, self._names)
         if rows is not None:
             is_doubtful = not _is_numbered(fields)
             for row in rows:
@@ -196,7 +150,8 @@ class _RecordFinder:
             yield self._record(location, line, fields, is_decodable, is_spread and is_alone)
         self.other_fields = self.other_fields or list(fields)
         # Settings such as package.json have arrays of objects too, among much else.
-        self.is_table &= sum(isinstance(x, list | dict) for x in fields.values()) == 1
+        if sum(map(_is_nested, fields.values())) != 1:
+            self.is_table = False
         if columns := _frame_columns(fields):
             self.other_fields, self.is_table = columns, True
             is_late = find_key(columns, *self._names) and next(iter(fields)) == "data"
@@ -214,12 +169,14 @@ class _RecordFinder:
                 columns = fields.get("columns") if key == "data" else None
                 fields[key] = yield from self._array(is_wrapped=True, columns=columns)
                 count = len(fields[key]) + 1
-                start += 0 if fields[key] else cursor.offset - before  # only what is held counts
+                if not fields[key]:  # its records were streamed, so they do not count as held
+                    start += cursor.offset - before
             else:
                 fields[key], count = cursor.counted_value()
             is_decodable &= cursor.was_decodable
             require_fits(cursor.offset - start, location)
-            if (values := values + count) > records.MAX_VALUES:
+            values += count
+            if values > records.MAX_VALUES:
                 raise TooManyValuesError(location)
         return fields, is_decodable
 
@@ -244,9 +201,11 @@ class _RecordFinder:
             if header and isinstance(value, list) and len(value) == len(header):
                 value = dict(zip(header, value, strict=True))  # pandas' orient="split"
             if holds_records is None:
-                is_item = bool(self._position) or isinstance(value, dict | str | None)
-                holds_records = _has(value, self._names) if is_wrapped else is_item
-                if not (is_wrapped or holds_records):
+                if is_wrapped:
+                    holds_records = _has_field(value, self._names)
+                elif self._position or isinstance(value, dict | str | None):
+                    holds_records = True
+                else:
                     self._refuse_bare_row(value)
                     break
                 if isinstance(value, dict) and not self.is_table:
@@ -286,3 +245,58 @@ class _RecordFinder:
         if not isinstance(value, dict):
             return RetroError(f"{location} is not a JSON object; make it one")
         return Record(location, number, value, is_doubtful)
+
+
+def _frame_rows(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
+    """Return the rows of an object that is a pandas table with one of the columns `names`."""
+    if find_key(frame, *names) is not None:
+        return _by_column(frame, names)
+    rows = frame.values()
+    if rows and all(isinstance(row, dict) and _has_cell(row, names) for row in rows):
+        return iter(rows)  # orient="index"
+    return None
+
+
+def _frame_columns(frame: Fields) -> list[str] | None:
+    """Return the names of the columns, if the object is laid out as pandas lays out a table."""
+    if isinstance(frame.get("columns"), list) and "data" in frame:
+        return list(map(str, frame["columns"]))
+    if not _is_numbered(frame):
+        return None
+    if _has_numbers_for_keys(frame):  # orient="index"
+        return list(next(iter(frame.values())))
+    return list(frame)
+
+
+def _is_numbered(frame: Fields) -> bool:
+    """Return whether a table's rows have numbers for labels, which a program's settings lack."""
+    if not frame or not all(isinstance(value, dict) for value in frame.values()):
+        return False
+    return _has_numbers_for_keys(frame) or all(map(_has_numbers_for_keys, frame.values()))
+
+
+def _by_column(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
+    """Return the rows of a table that has an object (orient="columns") or a list per column."""
+    texts, columns = frame[find_key(frame, *names) or ""], frame.values()
+    if not _is_nested(texts) or any(type(column) is not type(texts) for column in columns):
+        return None
+    if any(map(_is_nested, texts if isinstance(texts, list) else texts.values())):
+        return None
+    if isinstance(texts, list) and all(len(column) == len(texts) for column in columns):
+        return (dict(zip(frame, row, strict=True)) for row in zip(*columns, strict=True))
+    if isinstance(texts, dict) and not any(map(texts.keys().isdisjoint, columns)):
+        return ({name: column.get(label) for name, column in frame.items()} for label in texts)
+    return None
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, dict | list)
+
+
+def _has_cell(row: Fields, names: Sequence[str]) -> bool:
+    key = find_key(row, *names)
+    return key is not None and not _is_nested(row[key])
+
+
+def _has_numbers_for_keys(value: Fields) -> bool:
+    return bool(value) and all(key.isdigit() for key in value)

@@ -16,7 +16,7 @@ from retro.corpus.records import (
 )
 
 _STRUCTURE = re.compile(r'([\[{])|([\]}])|(,)|"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
-_OPENING, _CLOSING = 1, 2  # its groups
+_OPENING, _CLOSING, _COMMA = 1, 2, 3  # its groups
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -24,6 +24,8 @@ _LONGEST_TOKEN = 16  # an error this near the end of the window may be a token t
 
 
 class InvalidJSONError(UnreadableError):
+    """Text that is not JSON."""
+
     def __init__(self, location: str, problem: str) -> None:
         super().__init__(f"{location} is not valid JSON ({problem}); correct it")
 
@@ -42,16 +44,18 @@ def _count_values(text: str, start: int = 0) -> int:
         kind = match.lastindex
         if kind == _CLOSING:
             depth -= 1
-        elif kind:
+        elif kind == _OPENING:
             count += 1
-            depth += kind == _OPENING
+            depth += 1
+        elif kind == _COMMA:
+            count += 1
         if depth <= 0 or count > records.MAX_VALUES:
             break
     return count
 
 
 def _require_few_values(text: str, start: int, location: str) -> None:
-    """Refuse a value before it is parsed, when each `[]` would take twenty times its size."""
+    """Refuse too many values before parsing them, as a parsed `[]` takes twenty times its text."""
     limit = records.MAX_VALUES
     may_be_over = len(text) - start > limit and sum(text.count(x, start) for x in "[{,") > limit
     if may_be_over and _count_values(text, start) > limit:
@@ -78,6 +82,8 @@ def try_parse(text: str) -> Any:
 
 
 class JSONCursor:
+    """A position in a JSON stream. It holds only a window of the text in memory."""
+
     def __init__(self, stream: TextIO, path: str) -> None:
         self._stream, self._path = stream, path
         self._window, self._at = "", 0
@@ -89,15 +95,16 @@ class JSONCursor:
         return f"{self._path}:{self.line}"
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Skip spaces, and return the next character without consuming it, or "" at the end."""
         while True:
             space = _SPACE.match(self._window, self._at)
-            assert space, "it may be empty"
+            assert space, "the pattern matches an empty string too"
             self._advance(space.end())
             if self._at < len(self._window) or not self._read_more():
                 return self._window[self._at : self._at + 1]
 
     def take(self, expected: str) -> str:
+        """Consume and return the next character, which must be one of `expected`."""
         found = self.peek()
         if not found or found not in expected:
             raise InvalidJSONError(self.location, f"expecting {' or '.join(map(repr, expected))}")
@@ -105,6 +112,7 @@ class JSONCursor:
         return found
 
     def value(self) -> Any:
+        """Consume and return the next value."""
         self.peek()
         value, end = self._parse(None)
         self.was_decodable = is_unicode(self._window[self._at : end])
@@ -112,15 +120,16 @@ class JSONCursor:
         return value
 
     def counted_value(self) -> tuple[Any, int]:
-        """Pass the next value, and return it with the number of values that it is made of."""
-        start = self.offset if self.peek() else 0
+        """Consume the next value, and return it with the number of values that it is made of."""
+        self.peek()
+        start = self.offset
         value = self.value()
         if not isinstance(value, dict | list):
             return value, 1
         return value, _count_values(self._window, self._at - (self.offset - start))
 
     def preview(self, characters: int) -> Any:
-        """The next value, without passing it. None if it is invalid or longer than `characters`."""
+        """Return the next value without consuming it, or None if it is invalid or too long."""
         self.peek()
         try:
             return self._parse(characters)[0]
@@ -128,7 +137,7 @@ class JSONCursor:
             return None
 
     def items(self, opening: str, closing: str) -> Iterator[None]:
-        """Stops before each item of an array or object, which the caller then passes."""
+        """Yield before each item of an array or object. The caller consumes the item."""
         self.take(opening)
         if self.peek() == closing:
             self.take(closing)
@@ -139,6 +148,7 @@ class JSONCursor:
             yield
 
     def _parse(self, max_characters: int | None) -> tuple[Any, int]:
+        """Return the next value and its end in the window, reading more text until it is whole."""
         while True:
             held = len(self._window) - self._at
             try:
@@ -171,7 +181,7 @@ class JSONCursor:
         self._at = end
 
     def _read_more(self) -> bool:
-        """What is held doubles, so a long value is parsed only a few times over."""
+        """Double the window, so that a long value is parsed only a few times. False at the end."""
         held = len(self._window) - self._at
         more = self._stream.read(max(BLOCK, min(held, records.MAX_DOCUMENT_CHARACTERS - held + 1)))
         if more:

@@ -23,8 +23,8 @@ from retro.corpus.records import (
 from retro.corpus.source import InputFile
 from retro.errors import one_line
 
-_ALLOWANCE = 1 << 23
-# What a drawing operator counts for each time that it is run. One that draws a form costs more.
+_ALLOWANCE = 1 << 23  # bytes of drawing instructions that any file may have, however small it is
+# What each run of an operator takes from the budget. Drawing a form costs more.
 _OPERATOR_BYTES, _FORM_BYTES = 16, 1024
 # Ligatures, the shaped forms of Arabic letters, and radicals that fonts give for ideographs.
 _GLYPH_FORMS = re.compile("[\u2f00-\u2fdf\ufb00-\ufdff\ufe70-\ufefc]+")
@@ -33,6 +33,7 @@ logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it reports each flaw th
 
 
 def read(content: bytes, file: InputFile) -> Extracted:
+    """Extract the text, title and page breaks of a PDF file."""
     location = str(file)
     extractor, pages, size = _Extractor(ExpansionBudget(location, len(content), _ALLOWANCE)), [], 0
     try:
@@ -53,7 +54,7 @@ def read(content: bytes, file: InputFile) -> Extracted:
 
 
 class _Extractor:
-    """Extracts pages' text. Pages and forms can share content, so every use of it counts."""
+    """Extracts the text of pages. Content that pages share is charged to the budget at each use."""
 
     def __init__(self, budget: ExpansionBudget) -> None:
         self._budget = budget
@@ -73,15 +74,23 @@ class _Extractor:
         return _plain(text)
 
     def _before(self, operator: bytes, operands: list[Any], *_: object) -> None:
-        is_form = operator == b"Do" and (self._depth > 0 or self._may_hold_text(operands))
+        if operator != b"Do":  # the operator that draws a form or an image
+            self._budget.spend(_OPERATOR_BYTES)
+            return
+        is_form = self._depth > 0 or self._may_hold_text(operands)
         self._budget.spend(_FORM_BYTES if is_form else _OPERATOR_BYTES)
-        self._depth += operator == b"Do"
+        self._depth += 1
 
     def _after(self, operator: bytes, *_: object) -> None:
-        self._depth -= operator == b"Do"
+        if operator == b"Do":
+            self._depth -= 1
 
     def _may_hold_text(self, operands: list[Any]) -> bool:
-        """Look at what the page draws. A plot's marker or a logo is marked as an image."""
+        """Return whether the object that is drawn may hold text.
+
+        A form without any, such as a plot's marker, is relabelled as an image so that pypdf skips
+        it.
+        """
         try:
             drawn = self._resources["/XObject"][operands[0]]
             if drawn["/Subtype"] == "/Image":
@@ -105,7 +114,7 @@ def _plain(text: str) -> str:
 
 def _title(reader: pypdf.PdfReader) -> str | None:
     with suppress(Exception):  # damaged metadata is no reason to lose the text
-        title = reader.metadata and reader.metadata.title
+        title = reader.metadata.title if reader.metadata else None
         if not title and reader.xmp_metadata and reader.xmp_metadata.dc_title:
             title = next(iter(reader.xmp_metadata.dc_title.values()))
         return clean_title(_plain(title or ""))

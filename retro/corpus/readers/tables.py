@@ -30,6 +30,8 @@ _DECLARED_DELIMITER = re.compile(r'"?sep=([^\w"\n])"?\W*?\n', flags=re.IGNORECAS
 
 
 class _Layout(NamedTuple):
+    """A table's delimiter and header."""
+
     delimiter: str
     header: list[str]
     header_line: int  # where it ends
@@ -42,7 +44,7 @@ class _Layout(NamedTuple):
 
 
 def table_records(file: InputFile, names: Sequence[str], read_log: ReadLog) -> Records:
-    """The rows below the header, which is the row that has one of `names`."""
+    """Yield the rows below the header, which is the row that has one of `names`."""
     csv.field_size_limit(2**31 - 1)  # our own limit is on the row
     layout = _layout(file, names)
     for name in names:
@@ -55,6 +57,12 @@ def table_records(file: InputFile, names: Sequence[str], read_log: ReadLog) -> R
     header = [cell.strip() for cell in layout.header]
     needed = header.index(find_key(header, *names) or "") + 1
     may_be_longer = layout.has_spare_cells or not any(header[needed:])
+
+    def has_valid_length(row: list[str]) -> bool:
+        if len(row) > len(header):
+            return may_be_longer and not _filled(row[len(header) :])
+        return len(row) >= needed
+
     path = str(file)
     with file.open_text(errors="surrogateescape") as stream:
         for line, row in _rows(bounded_lines(stream), layout, path):
@@ -65,9 +73,7 @@ def table_records(file: InputFile, names: Sequence[str], read_log: ReadLog) -> R
                 continue  # joined files repeat their header
             elif not all(map(is_unicode, row)):
                 yield UndecodableError(location, file.encoding)
-            elif len(row) < needed or (
-                len(row) > len(header) and (_filled(row[len(header) :]) or not may_be_longer)
-            ):
+            elif not has_valid_length(row):
                 yield RetroError(
                     f"{location} has {len(row)} cells where the header has {len(header)}; put "
                     f"quotes around a cell that holds {layout.delimiter!r} or a line break"
@@ -80,6 +86,7 @@ def table_records(file: InputFile, names: Sequence[str], read_log: ReadLog) -> R
 
 
 def _layout(file: InputFile, names: Sequence[str]) -> _Layout:
+    """Find the delimiter and the header from the first rows. The earliest, widest header wins."""
     sample = file.sample()
     delimiters = "\t,;|" if file.suffix == ".tsv" else ",;\t|"
     if declared := _DECLARED_DELIMITER.match(sample):
@@ -95,38 +102,47 @@ def _layout(file: InputFile, names: Sequence[str]) -> _Layout:
 
 
 def _possible_layouts(sample: str, delimiter: str, file: InputFile) -> Iterator[_Layout]:
-    """One for each row that may be the header. A row below one as wide is data."""
+    """Yield a layout for each row that may be the header.
+
+    That is a row that is wider than all above it, or that follows what looks like a title.
+    """
     reader = csv.reader(io.StringIO(sample), delimiter=delimiter)
     rows = [(reader.line_num, row) for row in itertools.islice(reader, _SAMPLE_ROWS)]
     widest, has_title, is_set_apart = 0, False, False
     for index, (line, row) in enumerate(rows):
-        if not (width := len(_filled(row))):
+        width = len(_filled(row))
+        if width == 0:
             is_set_apart = True
             continue
         if width > widest or (widest <= 2 and is_set_apart) or (widest == 1 and file.is_named):
             below = [cells for _, cells in rows[index + 1 :] if _filled(cells)]
             # The sample may end inside the last row.
             has_spare_cells = all(len(cells) > len(row) for cells in below[:-1] or below)
-            # A spreadsheet quotes only its own delimiter, and one column does not show which it is.
+            # A single column does not show its delimiter, so its commas and semicolons are text.
             is_wider = has_spare_cells and len(below) > 1 and len(set(map(len, below))) == 1
-            between = (
-                _NO_DELIMITER if len(row) == 1 and delimiter != "\t" and not is_wider else delimiter
-            )
-            yield _Layout(between, row, line, has_title, has_spare_cells)
+            if len(row) == 1 and delimiter != "\t" and not is_wider:
+                yield _Layout(_NO_DELIMITER, row, line, has_title, has_spare_cells)
+            else:
+                yield _Layout(delimiter, row, line, has_title, has_spare_cells)
         widest, has_title, is_set_apart = max(widest, width), True, False
 
 
 def _rows(
     lines: Iterator[str], layout: _Layout, path: str
 ) -> Iterator[tuple[int, list[str] | RetroError]]:
-    """Each row below the header, with the line that it starts on."""
-    again: deque[str] = deque()
-    taken: list[str] = []
+    """Yield each row below the header, or its error, with the line that it starts on."""
+    again: deque[str] = deque()  # lines to parse again, after a bad row that took them
+    taken: list[str] = []  # the lines of the current row
 
     def feed() -> Iterator[str]:
         size = 0
-        while (line := again.popleft() if again else next(lines, None)) is not None:
-            size = len(line) + (size if taken else 0)
+        while True:
+            line = again.popleft() if again else next(lines, None)
+            if line is None:
+                return
+            if not taken:
+                size = 0
+            size += len(line)
             taken.append(line)
             if is_too_large(size):
                 raise TooLargeError(f"{path}:{number}")
@@ -160,7 +176,9 @@ def _swallows_rows(lines: list[str], layout: _Layout) -> bool:
     """Return whether the lines of one quoted row would each be a whole row without quoting."""
     if len(lines) < 2 or layout.delimiter != "\t" or len(layout.header) < 2:
         return False
-    widths = {len(layout.header), len(layout.header) + layout.has_spare_cells}
+    widths = {len(layout.header)}
+    if layout.has_spare_cells:
+        widths.add(len(layout.header) + 1)
     rows = [line.split("\t") for line in lines if line.strip()]
     if len(rows) < 2 or not {len(rows[0]), len(rows[-1])} <= widths:
         return False
@@ -182,7 +200,10 @@ def _ambiguous_quote(location: str, last_line: int) -> RetroError:
 
 
 def _misquoted(line: str, layout: _Layout, location: str) -> list[str] | RetroError:
-    """Many TSV files have no quoting, so there a cell may begin with a quotation."""
+    """Return the cells of a line that the CSV parser refused, or else an error.
+
+    Many TSV files have no quoting, so there a cell may begin with a quotation.
+    """
     cells = line.removesuffix("\n").split("\t")
     if layout.delimiter == "\t" and all(cell.count('"') % 2 == 0 for cell in cells):
         return cells
