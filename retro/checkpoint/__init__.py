@@ -1,1 +1,1 @@
-"""Saving and loading tensors, whatever their sharding. Nothing here is pickled."""
+"""Model folders, run folders and training checkpoints. We write only safetensors and JSON."""

@@ -25,23 +25,25 @@ from retro.tokenizer.loading import tokenizer_from
 
 log = logging.getLogger(__name__)
 
-_Opener = Callable[[str], StoredModel]
+_Opener = Callable[[str], StoredModel]  # opens any kind of model by its name
 
 
 def open_run(run: RunFolder, open_base: _Opener) -> StoredModel:
-    """Open a run's model, unless a sound checkpoint is newer."""
-    has_model, damage = MODEL_FORMAT.is_in(run.model), None
+    """Open a run's newest weights: its model, or a later checkpoint that is not damaged."""
+    has_model = MODEL_FORMAT.is_in(run.model)
+    lacking = "checkpoint"
     for path in reversed(checkpoints_in(run.checkpoints)):
         if has_model and not _is_newer_than_model(path, run):
             break
-        if not (damage := damage_in(path, Group(), step_of(path))):
+        damage = damage_in(path, Group(), step_of(path))
+        if not damage:
             log.info("%s has not finished; using its newest weights, %s", run.path, path)
-            return CheckpointModel.open_sound(path, open_base)
+            return CheckpointModel.open_verified(path, open_base)
         log.warning("Passing over %s, which is damaged (%s)", path, damage)
+        lacking = "sound checkpoint"
     require(
         run.model.is_dir(),
-        f"the run {run.path} has no {'sound ' if damage else ''}checkpoint yet; wait for one, or "
-        "repeat its `retro.train` command",
+        f"the run {run.path} has no {lacking} yet; wait for one, or resume it with `retro.train`",
     )
     return ModelFolder.open(run.model)
 
@@ -49,43 +51,50 @@ def open_run(run: RunFolder, open_base: _Opener) -> StoredModel:
 def _is_newer_than_model(checkpoint: Path, run: RunFolder) -> bool:
     if (step := RunRecord.read(run.path).model_step) is not None:
         return step_of(checkpoint) > step
-    # Version 1 does not say. If it kept checkpoints, the one at the model's step has its weights.
+    # A run of version 1 does not record the step, so compare a weight. If the run kept checkpoints,
+    # its newest one equals the model unless training went on.
     if run.latest_settings().get("trainer", {}).get("enable_checkpointing") is False:
         return False
     with suppress(RetroError):  # a damaged checkpoint is not preferred
         stored = Checkpoint(checkpoint)
         name = max(stored.weight_names, key=lambda name: stored.read_full(name).ndim)
-        for _, saved in ModelFolder.open(run.model).tensors({name.removeprefix(WEIGHT_PREFIX)}):
+        saved = ModelFolder.open(run.model).tensor(name.removeprefix(WEIGHT_PREFIX))
+        if saved is not None:
             return not torch.equal(saved, stored.read_full(name).to(saved.dtype))
     return False
 
 
 @dataclass(frozen=True)
 class CheckpointModel(StoredModel):
+    """The model in one of a run's checkpoints."""
+
     checkpoint: Checkpoint
     base: StoredModel | None  # has the frozen weights, which a checkpoint leaves out
 
     @classmethod
     def open(cls, path: Path, open_base: _Opener) -> "CheckpointModel":
+        """Verify the checkpoint at `path`, and open it. `open_base` opens any frozen base model."""
         damage = damage_in(path, Group())
         require(not damage, f"{path} is damaged ({damage}); restore it, or use an older one")
-        return cls.open_sound(path, open_base)
+        return cls.open_verified(path, open_base)
 
     @classmethod
-    def open_sound(cls, path: Path, open_base: _Opener) -> "CheckpointModel":
+    def open_verified(cls, path: Path, open_base: _Opener) -> "CheckpointModel":
+        """Open a checkpoint whose checksums the caller has verified."""
         checkpoint, run = Checkpoint(path), RunFolder(path.resolve().parent.parent)
         if checkpoint.record.model is None:
-            return cls._described_by_run(checkpoint, run, open_base)
-        frozen = checkpoint.record.frozen_base
-        base = _frozen_base(path, run, open_base, **frozen) if frozen else None
+            return cls._open_version_2(checkpoint, run, open_base)
+        base = None
+        if frozen := checkpoint.record.frozen_base:
+            base = _frozen_base(path, run, open_base, **frozen)
         config = RetroConfig.from_dict(checkpoint.record.model)
         return cls(str(path), config, _tokenizer_in(path), checkpoint, base)
 
     @classmethod
-    def _described_by_run(
+    def _open_version_2(
         cls, checkpoint: Checkpoint, run: RunFolder, open_base: _Opener
     ) -> "CheckpointModel":
-        """Open a checkpoint of version 2, which holds neither its config nor its tokenizer."""
+        """Open a checkpoint of version 2, taking its config and tokenizer from its run."""
         path, latest = checkpoint.folder, run.latest_settings()
         require(latest, f"{path} needs the files of its run; leave it in RUN/checkpoints")
         settings, base = RunRecord.read(run.path).settings, None
@@ -96,12 +105,13 @@ class CheckpointModel(StoredModel):
             config = dataclasses.replace(
                 config, sequence_length=length, context_length=base.config.context_length
             )
-        sources = [
-            x for key in ("db", "init") if latest[key] for x in _possible_paths(latest[key], run)
-        ]
-        folders = (x for source in (run.path, *sources) for x in (source, source / "model"))
-        tokenizer, of_base = _tokenizer_in(*folders), base.tokenizer if base else None
-        tokenizer = tokenizer.chatting_like(of_base) if tokenizer else of_base
+        folders = [run.path]
+        for key in ("db", "init"):
+            if latest[key]:
+                folders += _possible_paths(latest[key], run)
+        tokenizer = _tokenizer_in(*(x for folder in folders for x in (folder, folder / "model")))
+        base_tokenizer = base.tokenizer if base else None
+        tokenizer = tokenizer.chatting_like(base_tokenizer) if tokenizer else base_tokenizer
         return cls(str(path), config, tokenizer, checkpoint, base)
 
     def fingerprint(self) -> str:
@@ -114,20 +124,22 @@ class CheckpointModel(StoredModel):
         for name in names:
             if wanted is None or name in wanted:
                 yield name, self.checkpoint.read_full(WEIGHT_PREFIX + name)
-        for name, tensor in self.base.tensors(wanted) if self.base else ():
-            if name not in names:
-                yield name, tensor.float()
+        if self.base:
+            for name, tensor in self.base.tensors(wanted):
+                if name not in names:
+                    yield name, tensor.float()
 
     def reading(self) -> AbstractContextManager[None]:
         return CHECKPOINT_FORMAT.reading(self.checkpoint.folder, SafetensorError, RuntimeError)
 
 
 def _tokenizer_in(*folders: Path) -> Tokenizer | None:
+    """Open the tokenizer of the first of `folders` that has one."""
     return next((open_tokenizer(x) for x in folders if TOKENIZER_FORMAT.is_in(x)), None)
 
 
 def _possible_paths(name: str, run: RunFolder) -> list[Path]:
-    """Return where a path that the run was given may be, if the command is now run elsewhere."""
+    """Return what a relative path may mean, as the run's working directory is not known."""
     return [folder / name for folder in (Path(), *run.path.parents)]
 
 
@@ -135,13 +147,17 @@ def _frozen_base(
     path: Path, run: RunFolder, open_base: _Opener, name: str, fingerprint: str
 ) -> StoredModel:
     """Find the model whose frozen weights the checkpoint at `path` was trained with."""
-    for own in (run.model, run.init):
-        if path.resolve().parent == run.checkpoints and MODEL_FORMAT.is_in(own):
-            return ModelFolder.open(own)
+    if path.resolve().parent == run.checkpoints:
+        for folder in (run.model, run.init):
+            if MODEL_FORMAT.is_in(folder):
+                return ModelFolder.open(folder)
     given = run.latest_settings().get("init") or name
     names = [str(x) for x in (Path(name), *_possible_paths(given, run)) if x.exists()]
-    for candidate in names or [name] * is_hub_name(name):
-        if (base := open_base(candidate)).fingerprint() == fingerprint:
+    if not names and is_hub_name(name):
+        names = [name]
+    for candidate in names:
+        base = open_base(candidate)
+        if base.fingerprint() == fingerprint:
             return base
     raise RetroError(
         f"{path} leaves out the frozen weights of {name}, which is gone or has changed; restore it"
@@ -150,6 +166,8 @@ def _frozen_base(
 
 @dataclass(frozen=True)
 class LightningModel(StoredModel):
+    """The model in a `.ckpt` file that a plain Lightning `Trainer` wrote."""
+
     weights: dict[str, Tensor]  # mapped from the file
 
     @classmethod
@@ -174,7 +192,9 @@ class LightningModel(StoredModel):
         return fingerprint(file_digest(Path(self.name)))
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
-        return (x for x in self.weights.items() if wanted is None or x[0] in wanted)
+        for name, tensor in self.weights.items():
+            if wanted is None or name in wanted:
+                yield name, tensor
 
     def reading(self) -> AbstractContextManager[None]:
         return _reading(Path(self.name))

@@ -1,4 +1,4 @@
-"""The model folder: a config, whole weights, and the tokenizer that they are bound to."""
+"""The model folder: a config, unsharded weights, and the model's tokenizer."""
 
 from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -57,6 +57,8 @@ def write_model_folder(
 
 @dataclass(frozen=True)
 class ModelFolder(StoredModel):
+    """The model in a folder that `write_model_folder` wrote."""
+
     path: Path
 
     @classmethod
@@ -76,7 +78,9 @@ class ModelFolder(StoredModel):
             return fingerprint(*map(file_digest, tensor_files(self.path, "model")))
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
-        return (x for x in read_tensors(self.path, "model") if wanted is None or x[0] in wanted)
+        for name, tensor in read_tensors(self.path, "model"):
+            if wanted is None or name in wanted:
+                yield name, tensor
 
     def reading(self) -> AbstractContextManager[None]:
         return MODEL_FORMAT.reading(self.path, SafetensorError, RuntimeError)

@@ -21,45 +21,18 @@ _TENSORBOARD = "pytorch_lightning.loggers.TensorBoardLogger"  # the only class t
 RUN_FORMAT = Format("run", "run.json", 2, made_by="`retro.train`")
 
 
-def read_presets(folder: Path) -> Presets:
-    files = sorted(folder.rglob("*.yaml"))
-    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in files}
-
-
-def write_presets(presets: Presets, folder: Path) -> None:
-    for name, text in presets.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text, "utf-8")
-
-
-def _presets_of_version_1() -> Presets:
-    """Return those of runs that kept no copy. These files must never change."""
-    return read_presets(Path(__file__).with_name("presets_of_version_1"))
-
-
-def _require_only_settings(presets: Presets, run: Path) -> None:
-    """Refuse presets that would have Hydra run code, as a run from elsewhere may hold any."""
-    for name, text in presets.items():
-        plain = text + json.dumps(yaml.safe_load(text), default=str)
-        targets = set(re.findall(r'"_target_": ("[^"]*")?', plain)) - {f'"{_TENSORBOARD}"'}
-        require(
-            re.fullmatch(r"([\w-]+/)?[\w.-]+\.yaml", name) and "hydra" not in plain and not targets,
-            f"{name} in {run} is not one of our presets; restore its run.json",
-        )
-
-
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    """`run.json`. A run of version 1 has only `settings` and `database_revision`."""
+    """The content of `run.json`. Version 1 has only `settings` and `database_revision`."""
 
-    settings: dict[str, Any]  # which a resume must not change, by their dotted keys
+    settings: dict[str, Any]  # by dotted key; a resume must not change them
     database: dict[str, Any] | None = None  # the fields of a `DatabaseState`
     database_revision: str | None = None  # the fingerprint of one revision, in place of `database`
     model: dict[str, Any] | None = None  # the config of the model that the run will write
     init: str | None = None  # `init` as it was given
     frozen_base: dict[str, str] | None = None  # its `name` and `fingerprint`
-    model_step: int | None = None  # at which `model/` was written
-    presets: Presets | None = None  # that its settings are composed from
+    model_step: int | None = None  # the step at which `model/` was written
+    presets: Presets | None = None  # the files that its settings are composed from
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord":
@@ -75,6 +48,8 @@ class RunRecord:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths within a run's folder."""
+
     path: Path
 
     @property
@@ -92,7 +67,7 @@ class RunFolder:
 
     @property
     def init(self) -> Path:
-        """A copy of `init`, if that was another run's weights, which it may yet replace."""
+        """A copy of `init`, kept if that is another run, which may overwrite its weights."""
         return self.path / "init"
 
     @property
@@ -112,7 +87,7 @@ class RunFolder:
 
     @property
     def has_weights(self) -> bool:
-        """Whether it has trained something that starting anew would lose."""
+        """Whether the run has weights that starting anew would lose."""
         return bool(checkpoints_in(self.checkpoints)) or self.model.exists()
 
     def presets_to_resume_with(self) -> Presets | None:
@@ -127,19 +102,51 @@ class RunFolder:
 
 def checkpoints_in(folder: Path) -> list[Path]:
     """Return the checkpoints in `folder`, oldest first."""
-    found = (path for path in folder.glob("step-*") if path.name[5:].isdigit())
+    found = (path for path in folder.glob("step-*") if path.name.removeprefix("step-").isdigit())
     return sorted(found, key=step_of)
 
 
 def step_of(checkpoint: Path) -> int:
+    """Return a checkpoint's step, from its folder's name."""
     return int(checkpoint.name.removeprefix("step-"))
 
 
 def read_metrics(path: Path) -> list[dict[str, float]]:
     """Return the rows of a `metrics.csv`, without empty cells or a last line that was cut short."""
+    if not path.exists():
+        return []
     try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        text = path.read_text(encoding="utf-8-sig")
         rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
         return [{name: float(cell) for name, cell in row.items() if cell} for row in rows]
     except (ValueError, TypeError, csv.Error) as error:
         raise RetroError(f"{path} is not as training wrote it; move it away") from error
+
+
+def read_presets(folder: Path) -> Presets:
+    """Read the YAML files below `folder`."""
+    files = sorted(folder.rglob("*.yaml"))
+    return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in files}
+
+
+def write_presets(presets: Presets, folder: Path) -> None:
+    """Write `presets` below `folder`, for Hydra to read."""
+    for name, text in presets.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, "utf-8")
+
+
+def _presets_of_version_1() -> Presets:
+    """Return the presets of runs that stored no copy of theirs. These files must never change."""
+    return read_presets(Path(__file__).with_name("presets_of_version_1"))
+
+
+def _require_only_settings(presets: Presets, run: Path) -> None:
+    """Refuse presets that would have Hydra run code, as a run from elsewhere may hold any."""
+    for name, text in presets.items():
+        plain = text + json.dumps(yaml.safe_load(text), default=str)
+        targets = set(re.findall(r'"_target_": ("[^"]*")?', plain)) - {f'"{_TENSORBOARD}"'}
+        require(
+            re.fullmatch(r"([\w-]+/)?[\w.-]+\.yaml", name) and "hydra" not in plain and not targets,
+            f"{name} in {run} is not one of our presets; restore its run.json",
+        )

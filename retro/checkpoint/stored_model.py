@@ -1,4 +1,4 @@
-"""A model whose weights are yet to be read, wherever they come from."""
+"""`StoredModel`, the interface to a model on disk in any format."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
@@ -18,7 +18,9 @@ _SAMPLED_ROWS = 64
 
 @dataclass(frozen=True)
 class StoredModel(ABC):
-    name: str  # by which a command finds it again
+    """A model's config and tokenizer, with weights that are read only when they are asked for."""
+
+    name: str  # the path or Hub name that opens it again
     config: RetroConfig
     tokenizer: Tokenizer | None
 
@@ -28,12 +30,13 @@ class StoredModel(ABC):
             object.__setattr__(self, "config", config)
 
     def _original_dtype(self) -> str | None:
-        """Tell from the embedding's values which dtype the weights came in, if that matters.
+        """Infer the dtype in which the weights were published, from the embedding's values.
 
-        Configs often omit or misstate it, and weights that were widened still fit their first one.
+        Configs often omit or misstate it, but weights that were widened still fit their first dtype
+        exactly. Returns None if the model needs no particular precision.
         """
         with self.reading():
-            _, embedding = next(self.tensors({"embedding.weight"}), (None, None))
+            embedding = self.tensor("embedding.weight")
             if embedding is None:
                 return None  # loading says what is missing
             rows = embedding[:: max(1, len(embedding) // _SAMPLED_ROWS)]
@@ -46,20 +49,24 @@ class StoredModel(ABC):
 
     @property
     def dtype(self) -> torch.dtype | None:
-        """What it loads as by default. None is as stored."""
+        """The dtype that the weights are loaded in by default. None keeps the stored one."""
         return None
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Of the weights, all of which it reads."""
+        """Return a digest of the weights. This may read all of them."""
 
     @abstractmethod
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors under our names, one at a time: those `wanted`, or else all."""
+        """Yield the `wanted` tensors, or all if that is None: unsharded, and under our names."""
+
+    def tensor(self, name: str) -> Tensor | None:
+        """Return one unsharded tensor, or None if there is none of that name."""
+        return next((tensor for _, tensor in self.tensors({name})), None)
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[None]:
-        """Turns a failure to read the tensors into a message."""
+        """Return a context that turns a failure to read the tensors into a `RetroError`."""
 
     def load_into(
         self,
@@ -68,10 +75,15 @@ class StoredModel(ABC):
         device: str = "cpu",
         dtype: torch.dtype | None = None,
     ) -> None:
-        """Give `model` its shards. Onto the device "meta", this only checks names and shapes."""
+        """Load this rank's shard of each weight into `model`.
+
+        A pipeline stage (`is_stage`) takes only the weights that it has. On the device "meta", this
+        only checks names and shapes.
+        """
         shardings, shards = shardings_of(model), {}
+        wanted = model.state_dict().keys() if is_stage else None
         with self.reading():
-            for name, tensor in self.tensors(model.state_dict().keys() if is_stage else None):
+            for name, tensor in self.tensors(wanted):
                 shard = shardings[name].shard(tensor) if name in shardings else tensor
                 # Copied, so that the model does not depend on a mapped file that may be rewritten.
                 shards[name] = shard.to(device, dtype or self.dtype, copy=True).contiguous()
@@ -83,6 +95,6 @@ def _fits(values: Tensor, dtype: torch.dtype) -> bool:
 
 
 def _is_imported(config: RetroConfig) -> bool:
-    """Whether `config` has the settings that every model from Hugging Face is given."""
+    """Return whether `config` has the settings that every Hugging Face model is given."""
     has_no_padding, states_rotary = config.pad_id == NO_PAD_ID, config.rotary_size is not None
     return has_no_padding and states_rotary and not config.eos_separates_documents

@@ -15,6 +15,7 @@ MAX_FILE_BYTES = 5 * 10**9
 
 
 def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Write one safetensors file atomically."""
     on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as partial:
         try:
@@ -25,35 +26,40 @@ def write_file(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str,
 
 
 def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Fill a staging folder, and hold no more than one file's tensors at a time."""
-    parts: list[list[str]] = []
-    part: dict[str, Tensor] = {}
+    """Write `tensors` into a staging folder, holding only one file's worth at a time.
+
+    Files are named as Hugging Face names them, which needs their count, so they are renamed last.
+    """
+    names_by_file: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
 
     def flush() -> None:
-        write_file(folder / f"{stem}.{len(parts)}", part, {})
-        parts.append(list(part))
-        part.clear()
+        write_file(folder / f"{stem}.{len(names_by_file)}", pending, {})
+        names_by_file.append(list(pending))
+        pending.clear()
 
     size = 0
     for name, tensor in tensors:
-        if part and size + tensor.nbytes > MAX_FILE_BYTES:
+        if pending and size + tensor.nbytes > MAX_FILE_BYTES:
             flush()
             size = 0
-        part[name] = tensor
+        pending[name] = tensor
         size += tensor.nbytes
     flush()
-    numbered = (f"{stem}-{n + 1:05d}-of-{len(parts):05d}" for n in range(len(parts)))
-    files = [f"{name}.safetensors" for name in (numbered if len(parts) > 1 else [stem])]
-    for number, file in enumerate(files):
+
+    if len(names_by_file) == 1:
+        (folder / f"{stem}.0").rename(folder / f"{stem}.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(names_by_file):
+        file = f"{stem}-{number + 1:05d}-of-{len(names_by_file):05d}.safetensors"
         (folder / f"{stem}.{number}").rename(folder / file)
-    if len(parts) > 1:
-        weight_map = {
-            name: file for file, names in zip(files, parts, strict=True) for name in names
-        }
-        write_json(_index_path(folder, stem), {"weight_map": weight_map})
+        weight_map |= dict.fromkeys(names, file)
+    write_json(_index_path(folder, stem), {"weight_map": weight_map})
 
 
 def tensor_files(folder: Path, stem: str) -> list[Path]:
+    """Return the files that `write_tensors` wrote."""
     files = [f"{stem}.safetensors"]
     if (index := _index_path(folder, stem)).exists():
         files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
@@ -61,6 +67,7 @@ def tensor_files(folder: Path, stem: str) -> list[Path]:
 
 
 def read_tensors(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
+    """Yield what `write_tensors` wrote, one tensor at a time."""
     for path in tensor_files(folder, stem):
         with safe_open(path, framework="pt") as stored:
             names = stored.keys()

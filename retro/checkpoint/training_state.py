@@ -1,8 +1,8 @@
-"""A training checkpoint. Each rank writes its own pieces, and reads those that it needs.
+"""A training checkpoint. Each rank writes its own shards, and reads those that it needs.
 
 A weight is stored under its name, and its optimizer state under that name and a kind, as in
-`model.norm.weight/exp_avg`. A piece says where it lies in the whole tensor, so any layout can
-read what any other wrote.
+`model.norm.weight/exp_avg`. A shard records where it starts in the full tensor, so any layout
+can read what any other wrote.
 """
 
 import json
@@ -43,12 +43,12 @@ CHECKPOINT_FORMAT = Format(
 )
 WEIGHT_PREFIX = "model."  # of a weight's name in the Lightning module
 _MISSING_OR_MALFORMED = (*PARSE_ERRORS, SafetensorError)
-_STAGING = ".checkpoint"  # starts the name of one that is being written or deleted
+_STAGING = ".checkpoint"  # the prefix of a checkpoint that is being written or deleted
 
 
 @dataclass(frozen=True)
 class CheckpointRecord:
-    """`checkpoint.json`, but for its list of files. Version 2 has only the first three."""
+    """The content of `checkpoint.json`, without its files. Version 2 has the first three fields."""
 
     step: int
     seconds: float  # spent on training so far
@@ -65,15 +65,19 @@ def write_checkpoint(
     shardings: Mapping[str, Sharding],
     world: Group,
 ) -> None:
-    """Write `folder`, which appears only if whole. All ranks call this, each with other tensors."""
+    """Write a checkpoint, which appears at `folder` only once it is complete.
+
+    Every rank calls this with the `tensors` that it is to store.
+    """
     shards, starts = dict(tensors), {}
     for key, tensor in tensors.items():
         if tensor.ndim and (sharding := shardings.get(key.partition("/")[0])):
             shards[key] = tensor.narrow(sharding.dim, 0, sharding.real_size)
-            starts[key] = [sharding.start * (dim == sharding.dim) for dim in range(tensor.ndim)]
+            starts[key] = [0] * tensor.ndim
+            starts[key][sharding.dim] = sharding.start
     if world.rank == 0:
         _delete_leftovers(folder)
-    # A name that was never used, as another host may remember what an old one stood for.
+    # Rank 0 picks a new name, as NFS clients may have cached what an old one stood for.
     name, *_ = all_gather_object(_staging_name(), world)
     staging = folder.parent.with_name(name)  # so that `checkpoints/` has only whole ones
     try:
@@ -118,9 +122,9 @@ def _open_manifest(folder: Path) -> tuple[CheckpointRecord, dict[Path, str]]:
 
 
 def damage_in(folder: Path, world: Group, step: int | None = None) -> str | None:
-    """Return what is wrong with a checkpoint, if anything. The ranks share the reading, and agree.
+    """Return what is wrong with a checkpoint, or None. `step` is the step that it should have.
 
-    `step` is the one that it should have.
+    The ranks share the checksumming, and all get the same answer.
     """
     found = all_gather_object(_damage_in_share(folder, world, step), world)
     return next(filter(None, found), None)
@@ -149,10 +153,11 @@ def _damage_in_share(folder: Path, world: Group, step: int | None) -> str | None
 
 
 class Checkpoint:
-    """Maps the files, so that a rank reads no more than it asks for."""
+    """An open checkpoint. Its files are mapped, so a rank reads only what it asks for."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        # For each key, its shards with their starts; for each weight, its kinds of optimizer state.
         self._shards: dict[str, list[tuple[Tensor, list[int] | None]]] = defaultdict(list)
         self._kinds: dict[str, set[str]] = defaultdict(set)
         with CHECKPOINT_FORMAT.reading(folder, SafetensorError):
@@ -163,14 +168,16 @@ class Checkpoint:
                     for key in keys:
                         self._shards[key].append((stored.get_tensor(key), starts.get(key)))
                         name, _, kind = key.partition("/")
-                        self._kinds[name] |= {kind} - {""}
+                        kinds = self._kinds[name]
+                        if kind:
+                            kinds.add(kind)
 
     @property
     def weight_names(self) -> list[str]:
         return list(self._kinds)
 
     def read_full(self, key: str) -> Tensor:
-        """Join the pieces of a tensor."""
+        """Return an unsharded tensor, by joining its shards."""
         shards = sorted(self._shards[key], key=lambda stored: stored[1] or [])
         last, last_starts = shards[-1]
         if len(shards) == 1 or not (last_starts and any(last_starts)):
@@ -179,7 +186,7 @@ class Checkpoint:
         return torch.cat([stored for stored, _ in shards], dim)
 
     def read(self, key: str, like: Tensor, sharding: Sharding | None) -> Tensor:
-        """Return this rank's shard of a tensor, for a parameter `like`."""
+        """Return this rank's shard of a tensor, with the shape and device of `like`."""
         with CHECKPOINT_FORMAT.reading(self.folder, RuntimeError):
             if not self._shards[key]:
                 raise ValueError(f"it lacks {key}")
@@ -188,16 +195,23 @@ class Checkpoint:
                 return first.clone()
             if sharding is None:
                 return first.to(like.device, copy=True)
-            shard, dim, found = like.new_zeros(like.shape), sharding.dim, 0
-            for stored, starts in self._shards[key]:
-                offset = (starts[dim] if starts else 0) - sharding.start
-                low, high = max(0, offset), min(sharding.real_size, offset + stored.shape[dim])
-                if (count := high - low) > 0:
-                    shard.narrow(dim, low, count).copy_(stored.narrow(dim, low - offset, count))
-                    found += count
-            if found != sharding.real_size:
-                raise ValueError(f"it lacks a part of {key}")
-            return shard
+            return self._reshard(key, like, sharding)
+
+    def _reshard(self, key: str, like: Tensor, sharding: Sharding) -> Tensor:
+        """Build this rank's shard from the stored shards that overlap it. Padding stays zero."""
+        shard, dim = like.new_zeros(like.shape), sharding.dim
+        copied = 0
+        for stored, starts in self._shards[key]:
+            stored_start = starts[dim] if starts else 0
+            offset = stored_start - sharding.start
+            low = max(0, offset)
+            count = min(sharding.real_size, offset + stored.shape[dim]) - low
+            if count > 0:
+                shard.narrow(dim, low, count).copy_(stored.narrow(dim, low - offset, count))
+                copied += count
+        if copied != sharding.real_size:
+            raise ValueError(f"it lacks a part of {key}")
+        return shard
 
     def read_state(self, name: str, like: Tensor, sharding: Sharding | None) -> dict[str, Tensor]:
         """Return the optimizer's state for a parameter, by kind."""

@@ -19,37 +19,42 @@ _ID_OPTIONS = ("vocab_size", "eos_id", "pad_id")
 
 
 def run(arguments: Namespace) -> None:
-    source = Path(arguments.source)
-    is_data = names_token_file(source)
-    options, ids = given(arguments, *_DATA_OPTIONS), given(arguments, *_ID_OPTIONS)
-    is_name = not source.exists() and is_hub_name(arguments.source) and not (options or ids)
+    """Convert token files into a database, or another project's model into a model folder."""
+    path = Path(arguments.source)
+    is_data = names_token_file(path)
+    data_options, ids = given(arguments, *_DATA_OPTIONS), given(arguments, *_ID_OPTIONS)
+    may_be_on_hub = is_hub_name(arguments.source) and not (data_options or ids)
     require(
-        is_data or source.exists() or is_name,
-        f"{source} does not exist; give a .nemo archive, the prefix of a .bin and an .idx file, or "
+        is_data or path.exists() or may_be_on_hub,
+        f"{path} does not exist; give a .nemo archive, the prefix of a .bin and an .idx file, or "
         "a Hugging Face model with no option but --tokenizer",
     )
-    flags = ", ".join(map(flag_of, options))
-    require(is_data or not options, f"{source} is not a data set; leave out {flags}")
+    flags = ", ".join(map(flag_of, data_options))
+    require(is_data or not data_options, f"{path} is not a data set; leave out {flags}")
     tokenizer = load_tokenizer(arguments.tokenizer) if arguments.tokenizer else None
     vocabulary = Vocabulary(tokenizer, arguments.vocab_size, arguments.eos_id, arguments.pad_id)
     if is_data:
-        describe(convert_data(source, arguments.out, vocabulary, **options), arguments.json)
-        return
+        describe(convert_data(path, arguments.out, vocabulary, **data_options), arguments.json)
+    else:
+        _convert_model(arguments, vocabulary)
 
-    with importing():  # PyTorch, which data sets do without
+
+def _convert_model(arguments: Namespace, vocabulary: Vocabulary) -> None:
+    with importing():  # PyTorch, which converting token files does not need
         from retro.convert.hf_model import convert_hugging_face
         from retro.convert.nemo_model import convert_model
         from retro.model.sources import is_hugging_face, is_ours
 
-    if is_hugging_face(arguments.source) or is_ours(source):
-        flags = ", ".join(map(flag_of, ids))
-        require(not flags, f"{source} names its own ids; leave out {flags}")
-        config, parameters = convert_hugging_face(arguments.source, arguments.out, tokenizer)
+    name, out = arguments.source, arguments.out
+    if is_hugging_face(name) or is_ours(Path(name)):
+        flags = ", ".join(map(flag_of, given(arguments, *_ID_OPTIONS)))
+        require(not flags, f"{Path(name)} names its own ids; leave out {flags}")
+        config, parameters = convert_hugging_face(name, out, vocabulary.tokenizer)
     else:
-        config, parameters = convert_model(source, arguments.out, vocabulary)
+        config, parameters = convert_model(Path(name), out, vocabulary)
     chunks = f"chunks of {config.chunk_size} tokens" if config.retrieves else "no retrieval"
     text = (
-        f"{arguments.out}: {parameters:,} parameters, {config.num_layers} layers of width "
+        f"{out}: {parameters:,} parameters, {config.num_layers} layers of width "
         f"{config.hidden_size}, {chunks}, vocabulary of {config.vocab_size:,}"
     )
     show(arguments.json, {"parameters": parameters, **config.to_dict()}, text)

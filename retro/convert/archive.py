@@ -31,25 +31,7 @@ class Archive:
 
     def __init__(self, path: Path, tar: tarfile.TarFile | None, scratch: Path) -> None:
         self.path, self._tar, self._scratch = path, tar, scratch
-        self._members: dict[str, Any] = {}
-        if tar is None:
-            files = (file for pattern in ("*", "*/*") for file in path.glob(pattern))
-            self._members = {f.relative_to(path).as_posix(): f for f in files if f.is_file()}
-            return
-        for count, member in enumerate(tar):
-            require(
-                count < MAX_MEMBERS, f"{path} has over {MAX_MEMBERS} members; give a .nemo file"
-            )
-            if member.isfile():
-                self._members[posixpath.normpath(member.name)] = member
-        while tar.fileobj and tar.fileobj.read(1 << 20):  # gzip checks its sum at the end
-            pass
-        # One that was packed again by hand often has its files inside a folder.
-        root = min(
-            (n for n in self._members if posixpath.basename(n) == CONFIG), key=len, default=""
-        )
-        prefix = root.removesuffix(CONFIG)
-        self._members = {name.removeprefix(prefix): m for name, m in self._members.items()}
+        self._members: dict[str, Any] = _tar_members(tar, path) if tar else _folder_members(path)
 
     @property
     def names(self) -> list[str]:
@@ -63,18 +45,23 @@ class Archive:
         return file
 
     def read(self, name: str, limit: int = MAX_ARTIFACT_BYTES) -> bytes:
+        """Return a file's bytes, of which there may be at most `limit`."""
         with self._open(name) as file:
             content = file.read(limit + 1)
         require(len(content) <= limit, f"{name} in {self.path} is over {limit:,} bytes; check it")
         return content
 
     def artifact(self, reference: object) -> bytes | None:
-        """The file that a config value names, if the archive holds it."""
+        """Return the file that a config value refers to, or None if the archive lacks it."""
         name = posixpath.basename(str(reference).removeprefix("nemo:"))
-        return self.read(name) if reference and name in self._members else None
+        if reference and name in self._members:
+            return self.read(name)
+        return None
 
     def yaml(self, name: str, content: bytes | None = None) -> dict[str, Any]:
-        content = self.read(name, MAX_CONFIG_BYTES) if content is None else content
+        """Parse the file `name`, or its `content` if that has been read already."""
+        if content is None:
+            content = self.read(name, MAX_CONFIG_BYTES)
         try:
             values = yaml.load(content, _TreeLoader)
         except (yaml.YAMLError, RecursionError, ValueError) as error:
@@ -85,7 +72,7 @@ class Archive:
         return values
 
     def tensors(self, name: str) -> dict[str, Tensor]:
-        """A state dict. It passes through a nameless file, as gzip is slow to seek backwards."""
+        """Load a state dict, by way of a temporary file, as gzip is slow to seek backwards."""
         with self._open(name) as member, tempfile.TemporaryFile(dir=self._scratch) as file:
             shutil.copyfileobj(member, file)
             file.seek(0)
@@ -104,8 +91,28 @@ class Archive:
         return {str(key): value for key, value in state.items() if isinstance(value, Tensor)}
 
 
+def _folder_members(folder: Path) -> dict[str, Path]:
+    files = (file for pattern in ("*", "*/*") for file in folder.glob(pattern))
+    return {file.relative_to(folder).as_posix(): file for file in files if file.is_file()}
+
+
+def _tar_members(tar: tarfile.TarFile, path: Path) -> dict[str, tarfile.TarInfo]:
+    """Return the regular files, by their names relative to the folder that holds the config."""
+    members = {}
+    for count, member in enumerate(tar):
+        require(count < MAX_MEMBERS, f"{path} has over {MAX_MEMBERS} members; give a .nemo file")
+        if member.isfile():
+            members[posixpath.normpath(member.name)] = member
+    while tar.fileobj and tar.fileobj.read(1 << 20):  # gzip checks its sum at the end
+        pass
+    # An archive that was packed again by hand often has its files inside a folder.
+    configs = [name for name in members if posixpath.basename(name) == CONFIG]
+    prefix = min(configs, key=len, default="").removesuffix(CONFIG)
+    return {name.removeprefix(prefix): member for name, member in members.items()}
+
+
 class _TreeLoader(yaml.SafeLoader):
-    """NeMo writes no aliases, with which a small file can stand for a vast value."""
+    """A YAML loader that refuses aliases, by which a small file can stand for a vast value."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
@@ -115,7 +122,7 @@ class _TreeLoader(yaml.SafeLoader):
 
 @contextmanager
 def open_archive(path: Path, scratch: Path) -> Iterator[Archive]:
-    """`scratch` is a folder on a disk with room for one rank's weights."""
+    """Open an archive or its unpacked folder. `scratch` needs room for one rank's weights."""
     try:
         with ExitStack() as stack:
             tar = None if path.is_dir() else stack.enter_context(tarfile.open(path))

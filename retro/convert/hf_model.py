@@ -15,7 +15,7 @@ from retro.tokenizer import Tokenizer
 def convert_hugging_face(
     model: str, out: Path, tokenizer: Tokenizer | None
 ) -> tuple[RetroConfig, int]:
-    """Write the model folder `out`. Returns its config, and how many parameters it has."""
+    """Write `model` as the model folder `out`, in fp32. Return its config and parameter count."""
     require_vacant(out)
     stored = open_model(model)
     if tokenizer:

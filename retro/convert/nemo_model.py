@@ -27,31 +27,32 @@ _SKIPPED_WHEN_FUSED = ("squared-relu", "fast-swiglu", "fast-reglu")
 
 
 def convert_model(path: Path, out: Path, vocabulary: Vocabulary) -> tuple[RetroConfig, int]:
-    """Write the model folder `out`. Returns its config, and how many parameters it has."""
+    """Write the archive as the model folder `out`. Return its config and parameter count."""
     require_vacant(out)
     with open_archive(path, nearest_folder(out)) as archive:
         nemo_config = archive.yaml(CONFIG)
-        with _naming(path):
+        with _errors_naming(path):
             options = _options(nemo_config)
         tokenizer = _tokenizer(archive, _section(nemo_config, "tokenizer"), vocabulary)
         shape_file = nemo_config.get("shape_file")
         base_width = _base_width(archive, shape_file) if shape_file else None
         ranks = read_ranks(archive, nemo_config.get("tensor_model_parallel_size"))
-    with _naming(path):
+    with _errors_naming(path):
         config = _config(options, nemo_config, ranks, tokenizer, vocabulary)
         weights = merge_ranks(ranks, config, options.joins_gate)
-    # NeMo scales attention for an empty `shape_file` too, which it allows without layer scaling.
+    # NeMo uses μ-transfer's attention scale whenever the key `shape_file` exists, even if it is
+    # empty. It accepts the key only with layer scaling off.
     has_empty_key = (
         "shape_file" in nemo_config and nemo_config.get("apply_query_key_layer_scaling") is False
     )
     if shape_file or has_empty_key:
         fold_mu_transfer(weights, config, config.hidden_size / (base_width or config.hidden_size))
     write_model_folder(out, config, weights.items(), tokenizer)
-    _warn_of_doubts(config, tokenizer, nemo_config, len(ranks))
+    _warn_about_tokens(config, tokenizer, nemo_config, len(ranks))
     return config, sum(weight.numel() for weight in weights.values())
 
 
-def _warn_of_doubts(
+def _warn_about_tokens(
     config: RetroConfig, tokenizer: Tokenizer | None, nemo_config: dict[str, Any], ranks: int
 ) -> None:
     multiple = nemo_config.get("make_vocab_size_divisible_by")
@@ -69,7 +70,8 @@ def _warn_of_doubts(
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _errors_naming(path: Path) -> Iterator[None]:
+    """Put `path` in front of the message of any `RetroError` in the block."""
     try:
         yield
     except RetroError as error:
@@ -77,10 +79,12 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _section(nemo_config: dict[str, Any], name: str) -> dict[str, Any]:
-    return nemo_config[name] if isinstance(nemo_config.get(name), dict) else {}
+    section = nemo_config.get(name)
+    return section if isinstance(section, dict) else {}
 
 
 def _options(nemo_config: dict[str, Any]) -> NemoOptions:
+    """Pick the options that decide what is computed out of NeMo's config."""
     kind = str(nemo_config.get("target") or "Retrieval").rpartition(".")[2]
     require(
         "Retrieval" in kind or "dec_cross_attention" in nemo_config,
@@ -108,6 +112,7 @@ def _options(nemo_config: dict[str, Any]) -> NemoOptions:
 
 
 def _tokenizer(archive: Archive, section: dict[str, Any], given: Vocabulary) -> Tokenizer | None:
+    """Return the user's tokenizer or else the archive's, with any ids that the user gave."""
     tokenizer = given.tokenizer or _archived_tokenizer(archive, section)
     if tokenizer is None:
         example = "`tokenizer='openai-community/gpt2'`" if _is_gpt2(section) else "`tokenizer`"
@@ -123,7 +128,7 @@ def _tokenizer(archive: Archive, section: dict[str, Any], given: Vocabulary) -> 
 
 
 def _base_width(archive: Archive, shape_file: object) -> int | None:
-    """Of a μ-transfer model; None if its width is not among the sizes that were scaled."""
+    """Return a μ-transfer model's base width, or None if its width was not scaled."""
     content = archive.artifact(shape_file)
     remedy = "pack the model again with the shape_file that it was trained with"
     require(content, f"{archive.path} is a μ-transfer model without its shape_file; {remedy}")
@@ -145,6 +150,7 @@ def _config(
     tokenizer: Tokenizer | None,
     given: Vocabulary,
 ) -> RetroConfig:
+    """Build the config from NeMo's options, the embedding's size and the special tokens."""
     tables = [rank.get(WORD_TABLE) for rank in ranks]
     require(
         all(table is not None and table.ndim == 2 for table in tables),
@@ -165,8 +171,9 @@ def _config(
         )
         eos_id = tokenizer.eos_id
         if given.pad_id is None:  # NeMo adds a pad token to a tokenizer that has none
-            is_added = tokenizer.pad_id == NO_PAD_ID and tokenizer.vocab_size < size
-            pad_id = tokenizer.vocab_size if is_added else tokenizer.pad_id
+            pad_id = tokenizer.pad_id
+            if pad_id == NO_PAD_ID and tokenizer.vocab_size < size:
+                pad_id = tokenizer.vocab_size
     require(eos_id < size, f"the vocabulary has {size} ids; give an `eos_id` below that")
     others = {
         "vocab_size": size,
@@ -181,7 +188,7 @@ def _config(
 
 
 def _archived_tokenizer(archive: Archive, section: Mapping[str, Any]) -> Tokenizer | None:
-    """The one that the config's `section` describes, if its files are there and of a known kind."""
+    """Load the tokenizer that `section` describes, if its files are there and of a known kind."""
     library = section.get("library")
     try:
         if library == "sentencepiece":
@@ -189,9 +196,8 @@ def _archived_tokenizer(archive: Archive, section: Mapping[str, Any]) -> Tokeniz
             model = model or archive.artifact(section.get("tokenizer_model"))
             return SentencePieceTokenizer(model) if model else None
         if library in ("megatron", "huggingface") and _is_gpt2(section):
-            vocabulary, merges = (
-                archive.artifact(section.get(k)) for k in ("vocab_file", "merge_file")
-            )
+            vocabulary = archive.artifact(section.get("vocab_file"))
+            merges = archive.artifact(section.get("merge_file"))
             if vocabulary and merges:
                 return HuggingFaceTokenizer.from_gpt2_files(vocabulary, merges)
     except RetroError:

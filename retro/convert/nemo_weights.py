@@ -1,4 +1,4 @@
-"""NeMo's state dicts, one for each tensor rank, as one of ours."""
+"""Merging NeMo's state dicts, one for each tensor rank, into one of ours."""
 
 import re
 from collections.abc import Mapping
@@ -20,15 +20,18 @@ WORD_TABLE = "encoder_embedding.word_embeddings.weight"
 _WEIGHTS = "model_weights.ckpt"
 
 
-def read_ranks(archive: Archive, stated: object) -> list[State]:
-    """Each rank's tensors, without the prefixes of NeMo's wrappers. The config `stated` a count."""
+def read_ranks(archive: Archive, tensor_size: object) -> list[State]:
+    """Load each rank's state dict, without the prefixes of NeMo's wrappers.
+
+    `tensor_size` is the number of ranks that the config states, if it does.
+    """
     found = {name for name in archive.names if re.fullmatch(rf"mp_rank_\d+/{_WEIGHTS}", name)}
     require(
         not any(name.startswith(("tp_rank_", "model_weights/")) for name in archive.names),
         f"{archive.path} is pipeline-parallel or a distributed checkpoint, so it is not NeMo's "
         "MegatronRetrievalModel; give an archive of that class",
     )
-    count = max(1, len(found)) if stated is None else stated
+    count = max(1, len(found)) if tensor_size is None else tensor_size
     require(
         type(count) is int and len(found) <= count and 1 <= count <= 1 << 10,
         f"{archive.path} has {len(found)} ranks, and a tensor_model_parallel_size of {count!r}; "
@@ -51,22 +54,12 @@ def read_ranks(archive: Archive, stated: object) -> list[State]:
 
 
 def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> State:
-    """Whole fp32 tensors under our names. `ranks` are emptied on the way, to save memory."""
-    # Even on the meta device, a model of absurd size takes long to build, or overflows.
-    require(
-        config.num_layers + config.encoder_num_layers <= len(ranks[0]),
-        "the config has more layers than there are tensors; correct it",
-    )
-    widths = config.hidden_size, config.ffn_width, config.num_heads * config.head_width
-    longest = max(size for tensor in ranks[0].values() for size in (0, *tensor.shape))
-    require(
-        max(*widths, config.learned_positions) <= 16 * longest * len(ranks),
-        "the config's sizes are far above those of the tensors; correct it",
-    )
+    """Return unsharded fp32 tensors under our names. This empties `ranks`, to save memory."""
+    _check_sizes(ranks, config)
     with torch.device("meta"):
         model = RetroModel(config, Groups())
     expected, shardings = model.state_dict(), shardings_of(model)
-    # For each tensor of theirs, ours: two, where it joins a gate to what that multiplies.
+    # Each of their tensors becomes one of ours, or two if it joins the gate and up projections.
     wanted = {
         f"{theirs}.{kind}": [f"{ours}.{kind}"]
         for theirs, ours in model_names(config, joins_gate).items()
@@ -82,9 +75,10 @@ def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> St
     merged = {}
     for name, our_names in wanted.items():
         shards = [rank.pop(name).detach() for rank in ranks]
-        dim = shardings[our_names[0]].dim if our_names[0] in shardings else None
+        sharding = shardings.get(our_names[0])
         shape = list(expected[our_names[0]].shape)
-        if dim is not None:
+        if sharding:
+            dim = sharding.dim
             require(
                 shape[dim] % len(ranks) == 0,
                 f"the config calls for {name} {shape}, which {len(ranks)} ranks cannot share; "
@@ -102,8 +96,22 @@ def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> St
             )
         for index, our_name in enumerate(our_names):
             slices = [shard.chunk(len(our_names))[index].float() for shard in shards]
-            merged[our_name] = slices[0].clone() if dim is None else torch.cat(slices, dim)
+            merged[our_name] = torch.cat(slices, sharding.dim) if sharding else slices[0].clone()
     return merged
+
+
+def _check_sizes(ranks: list[State], config: RetroConfig) -> None:
+    """Refuse absurd sizes, which take long to build or overflow even on the meta device."""
+    require(
+        config.num_layers + config.encoder_num_layers <= len(ranks[0]),
+        "the config has more layers than there are tensors; correct it",
+    )
+    widths = config.hidden_size, config.ffn_width, config.num_heads * config.head_width
+    longest = max(size for tensor in ranks[0].values() for size in (0, *tensor.shape))
+    require(
+        max(*widths, config.learned_positions) <= 16 * longest * len(ranks),
+        "the config's sizes are far above those of the tensors; correct it",
+    )
 
 
 def _check_names(rank: State, wanted: Mapping[str, object], config: RetroConfig) -> None:
@@ -120,10 +128,11 @@ def _check_names(rank: State, wanted: Mapping[str, object], config: RetroConfig)
 
 
 def fold_mu_transfer(weights: State, config: RetroConfig, width_ratio: float) -> None:
-    """Scale weights so that an ordinary model computes what one under μ-transfer does.
+    """Scale `weights` in place, so that an ordinary model computes what a μ-transfer one does.
 
-    That scales attention scores by 8 / e in place of 1 / sqrt(e), which queries can do instead,
-    and divides the final states by `width_ratio`, which their norm can.
+    μ-transfer scales attention scores by 8 / head_size instead of 1 / sqrt(head_size), which is
+    folded into the queries. It also divides the final states by `width_ratio`, which is folded into
+    their norm.
     """
     size = config.head_width
     last_block = f"layers.{config.num_layers - 1}.feed_forward_norm."

@@ -1,4 +1,7 @@
-"""The families of Hugging Face models that map onto our layers. Each is a row of `FAMILIES`."""
+"""The families of Hugging Face models that map onto our layers.
+
+To add one, add a row to `FAMILIES`. No other code asks which family a model is of.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -30,23 +33,25 @@ _SIZES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    # Options
-    fields: Mapping[str, str]  # each of ours, and the option of theirs that gives it
-    constants: Mapping[str, Any]  # fields of ours that are the same for the whole family
-    required: Mapping[str, Any]  # options of theirs that must have this value
-    activation: str  # the option that names it
-    activations: Mapping[str, str]  # from their names to ours
+    """How one `model_type` of transformers maps onto `RetroConfig` and our state dict."""
+
+    # The config
+    fields: Mapping[str, str]  # from a field of `RetroConfig` to the option that gives its value
+    constants: Mapping[str, Any]  # fields of `RetroConfig` that are the same for the whole family
+    required: Mapping[str, Any]  # options that we support only with this value
+    activation: str  # the option that names the activation
+    activations: Mapping[str, str]  # from its values to ours
     has_partial_rotary: bool = False
 
-    # Tensors. Modules map from ours to theirs, and several of theirs are query, key and value.
-    body: str  # the prefix of all but the head, which some files leave out
-    modules: Mapping[str, str]
-    layers: str
-    layer_modules: Mapping[str, str | tuple[str, str, str]]
-    head: tuple[str, ...] = ("lm_head",)  # under any of these names
-    fuses_by_head: bool = True  # as we do, rather than all queries, all keys and all values
-    is_transposed: bool = False  # a block's matrices are [in, out]
-    buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)  # follow from the options
+    # The weights. Each mapping goes from our module's name to theirs.
+    body: str  # the prefix of every module but the head, which some files leave out
+    modules: Mapping[str, str]  # outside the layers
+    layers: str  # the name of their list of layers
+    layer_modules: Mapping[str, str | tuple[str, str, str]]  # three are a query, key and value
+    head: tuple[str, ...] = ("lm_head",)  # any of these names
+    fuses_by_head: bool = True  # False if their one projection has all queries, then keys, values
+    is_transposed: bool = False  # a layer's matrices are [in, out]
+    buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)  # ends of names to ignore
 
 
 _LLAMA = Family(

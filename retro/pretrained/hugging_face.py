@@ -27,13 +27,13 @@ _ROTARY_KINDS = ("default", "linear", "llama3", "yarn")
 # A window is kept as a limit on the length, so a shorter one would leave little of the model.
 _SHORTEST_WINDOW = 1024
 _LONGEST_DEFAULT_SEQUENCE = 2048
-
-Readers = Mapping[str, Callable[[], Tensor]]  # by name, so that a tensor is read when it is used
-
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+Readers = Mapping[str, Callable[[], Tensor]]  # a function that reads each tensor, by their name
 
 
 def family_of(model_type: object) -> Family:
+    """Return the row of `FAMILIES` for a config's `model_type`, or refuse the model."""
     require(
         isinstance(model_type, str) and model_type in FAMILIES,
         f"model_type is {model_type!r}; use a model of the families {', '.join(FAMILIES)}",
@@ -42,9 +42,10 @@ def family_of(model_type: object) -> Family:
 
 
 def native_config(theirs: Any, generation_eos: int | list[int] | None) -> RetroConfig:
-    """A model without retrieval or dropout, in which no token of the vocabulary is padding.
+    """Translate a transformers config into a `RetroConfig` without retrieval or dropout.
 
-    `generation_eos` is from the generation config, which transformers prefers for stopping.
+    No token of its vocabulary is padding. `generation_eos` is from the generation config, which
+    transformers prefers for stopping.
     """
     family = family_of(theirs.model_type)
     for option, value in {**_REQUIRED, **family.required}.items():
@@ -60,22 +61,21 @@ def native_config(theirs: Any, generation_eos: int | list[int] | None) -> RetroC
         fields |= _rotary_fields(theirs, family, head_size)
     length = theirs.max_position_embeddings
     if window := fields.get("attention_window"):
-        is_used = "sliding_attention" in getattr(theirs, "layer_types", ["sliding_attention"])
-        require(
-            not is_used or window >= min(length, _SHORTEST_WINDOW),
-            f"sliding_window is {window}, and attention here sees the whole text; use a model with "
-            f"no window, or one of at least {_SHORTEST_WINDOW}",
-        )
-        fields["attention_window"], length = (
-            (window, min(window, length)) if is_used else (None, length)
-        )
-    ends = theirs.eos_token_id if generation_eos is None else generation_eos
-    ends = [x for x in (ends if isinstance(ends, list) else [ends]) if x not in (None, NO_PAD_ID)]
+        if "sliding_attention" in getattr(theirs, "layer_types", ["sliding_attention"]):
+            require(
+                window >= min(length, _SHORTEST_WINDOW),
+                f"sliding_window is {window}, and attention here sees the whole text; use a model "
+                f"with no window, or one of at least {_SHORTEST_WINDOW}",
+            )
+            length = min(window, length)
+        else:
+            fields["attention_window"] = None
+    eos_id, *stop_ids = _end_tokens(theirs, generation_eos) or [NO_EOS_ID]
     return RetroConfig(
         **fields,
         pad_id=NO_PAD_ID,
-        eos_id=ends[0] if ends else NO_EOS_ID,
-        stop_ids=tuple(ends[1:]),
+        eos_id=eos_id,
+        stop_ids=tuple(stop_ids),
         eos_separates_documents=False,
         sequence_length=min(length, _LONGEST_DEFAULT_SEQUENCE),
         context_length=length,
@@ -83,16 +83,26 @@ def native_config(theirs: Any, generation_eos: int | list[int] | None) -> RetroC
     )
 
 
+def _end_tokens(theirs: Any, generation_eos: int | list[int] | None) -> list[int]:
+    tokens = theirs.eos_token_id if generation_eos is None else generation_eos
+    if not isinstance(tokens, list):
+        tokens = [tokens]
+    return [token for token in tokens if token not in (None, NO_PAD_ID)]
+
+
 def _require_one_of(option: str, value: object, *supported: object) -> None:
-    shown = "set" if supported == (None,) else repr(value)
-    remedy = "without it" if supported == (None,) else f"with {' or '.join(map(repr, supported))}"
-    require(
-        value in supported,
-        f"{option} is {shown}, which would be computed differently here; use a model {remedy}",
+    if value in supported:
+        return
+    shown, remedy = repr(value), f"with {' or '.join(map(repr, supported))}"
+    if supported == (None,):
+        shown, remedy = "set", "without it"
+    raise RetroError(
+        f"{option} is {shown}, which would be computed differently here; use a model {remedy}"
     )
 
 
 def _rotary_fields(theirs: Any, family: Family, head_size: int) -> dict[str, Any]:
+    """Translate `rope_parameters` into the `rotary_*` fields of `RetroConfig`."""
     if theirs.rope_parameters.get("rope_type") != "default":
         # transformers does this on building the model, and top-level options then take effect.
         theirs.standardize_rope_params()
@@ -107,7 +117,7 @@ def _rotary_fields(theirs: Any, family: Family, head_size: int) -> dict[str, Any
     fields |= {"rotary_scaling": kind, "rotary_factor": rope["factor"]}
     if kind == "linear":
         return fields
-    # Both kinds name their bounds by the turns that a pair makes in the length first trained on.
+    # Llama 3 and YaRN give their bounds in rotations over the original length; we keep periods.
     original = rope["original_max_position_embeddings"]
     if kind == "llama3":
         slow, fast = rope["low_freq_factor"], rope["high_freq_factor"]
@@ -120,6 +130,8 @@ def _rotary_fields(theirs: Any, family: Family, head_size: int) -> dict[str, Any
 
 
 def _yarn_amplitude(rope: dict[str, Any], factor: float) -> float:
+    """Return the factor by which YaRN scales the rotated queries and keys."""
+
     def amplitude(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(1, factor))
 
@@ -131,6 +143,8 @@ def _yarn_amplitude(rope: dict[str, Any], factor: float) -> float:
 
 
 class HuggingFaceWeights:
+    """Their tensors under our names and in our layout. A missing or spare one is refused."""
+
     def __init__(self, family: Family, config: RetroConfig, readers: Readers) -> None:
         self._family, self._config = family, config
         self._readers = {
@@ -149,16 +163,20 @@ class HuggingFaceWeights:
             "there is no language-model head; use the model that AutoModelForCausalLM loads",
         )
         # As in transformers, a head that is stored and differs is not tied, whatever the option.
-        head, table = (self._hf_names.get(f"{name}.weight") for name in ("head", "embedding"))
-        self.has_own_head = not config.tied_head or bool(
-            head and table and not torch.equal(self._readers[head[0]](), self._readers[table[0]]())
-        )
+        head = self._hf_names.get("head.weight")
+        self.has_own_head = not config.tied_head or self._head_differs_from_embedding()
         if not self.has_own_head:
             self._hf_names.pop("head.weight", None)
             self._hf_names.setdefault("embedding.weight", head or ())
 
+    def _head_differs_from_embedding(self) -> bool:
+        head, embedding = self._hf_names.get("head.weight"), self._hf_names.get("embedding.weight")
+        if not (head and embedding):
+            return False
+        return not torch.equal(self._readers[head[0]](), self._readers[embedding[0]]())
+
     def _map_names(self) -> Iterator[tuple[str, tuple[str, ...]]]:
-        """Our names, each with the names of theirs that it is made from."""
+        """Yield each of our tensors' names, with the names of theirs that it is made from."""
         family = self._family
         modules: dict[str, tuple[str, ...]] = {ours: (x,) for ours, x in family.modules.items()}
         modules["head"] = tuple(x for x in family.head if f"{x}.weight" in self._readers)[:1]
@@ -175,11 +193,13 @@ class HuggingFaceWeights:
                     yield f"{ours}.{kind}", names
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
+        """Read and convert the `wanted` tensors, or all if that is None, one at a time."""
         for ours, names in self._hf_names.items():
             if names and (wanted is None or ours in wanted):
                 yield ours, self._converted(ours, [self._readers[name]() for name in names])
 
     def _converted(self, ours: str, parts: list[Tensor]) -> Tensor:
+        """Build our tensor. A fused projection holds each head's queries, key and value in turn."""
         if self._family.is_transposed and ours.startswith("layers."):
             parts = [part.t() for part in parts]
         if "query_key_value" in ours and not self._family.fuses_by_head:
@@ -191,9 +211,10 @@ class HuggingFaceWeights:
 
 
 class HuggingFaceFiles(Repository):
-    """The parts of one model."""
+    """The files of one model, in a folder or on the Hub."""
 
     def config(self) -> Any:
+        """Return the transformers config, if it is of a family that we support."""
         path = self.find(CONFIG)
         if path is None and not self.is_folder:
             raise self.unavailable("no connection" if self.trusts_cache else f"no {CONFIG}")
@@ -207,13 +228,17 @@ class HuggingFaceFiles(Repository):
             raise RetroError(f"{CONFIG} is not valid ({one_line(error)}); correct it") from error
 
     def generation_eos(self) -> Any:
+        """Return the generation config's end token or tokens, if it has any."""
         path = self.find("generation_config.json")
-        return path and json.loads(path.read_bytes()).get("eos_token_id")
+        if path is None:
+            return None
+        return json.loads(path.read_bytes()).get("eos_token_id")
 
     def tokenizer(self) -> HuggingFaceTokenizer | None:
         return published_tokenizer(self)
 
     def weight_files(self) -> list[Path]:
+        """Return the files of weights, fetching any that are not cached."""
         for file in _WEIGHTS:
             if single := self.find(file):
                 return [single]
@@ -227,7 +252,7 @@ class HuggingFaceFiles(Repository):
 
 
 def holds_their_files(folder: Path) -> bool:
-    """Even if its config is damaged or missing."""
+    """Return whether `folder` holds a Hugging Face model, even one with a damaged config."""
     with suppress(*PARSE_ERRORS):
         return "model_type" in json.loads((folder / CONFIG).read_bytes())
     return any(
@@ -236,7 +261,7 @@ def holds_their_files(folder: Path) -> bool:
 
 
 def open_tensors(files: list[Path]) -> Readers:
-    """Maps the files, so that nothing is in memory before it is used."""
+    """Return a reader for each tensor. The files are mapped, so nothing is loaded yet."""
     readers: dict[str, Any] = {}
     for path in files:
         if path.suffix == ".safetensors":

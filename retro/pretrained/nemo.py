@@ -1,4 +1,4 @@
-"""NeMo's options as a `RetroConfig`, and the names of its layers here."""
+"""Translating NeMo's options into a `RetroConfig`, and its modules' names into ours."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -109,14 +109,14 @@ class NemoOptions(Settings):
     @property
     def _native_activation(self) -> str:
         name = self.activation.removeprefix("fast-").replace("-", "_")
-        if self.bias_gelu_fusion:
+        if self.bias_gelu_fusion:  # the fused kernels use the tanh approximation
             return f"{name}_tanh" if name in ("gelu", "geglu") else name
         if self.openai_gelu:
             return "geglu_tanh" if "glu" in name else "gelu_tanh"
         return name
 
     def native(self, **others: Any) -> RetroConfig:
-        """The same model as a `RetroConfig`. `others` are fields that NeMo keeps elsewhere."""
+        """Return the same model as a `RetroConfig`, with `others` as further fields."""
         head_size, is_megatron = self._head_size, self.megatron_lm_compatible
         positions = self.max_position_embeddings if self.add_position_embedding else 0
         fields = {
@@ -153,12 +153,12 @@ class NemoOptions(Settings):
 
 
 def _existing(layers: Iterable[int], depth: int) -> list[int]:
-    """NeMo passes over the numbers of layers that a stack does not have."""
+    """Return those of `layers` that a stack has, as NeMo ignores the rest."""
     return sorted({layer for layer in layers if 0 <= layer < depth})
 
 
 def first_crossing(config: RetroConfig) -> int:
-    """The decoder layer that NeMo cuts in two, to run the encoder in between."""
+    """Return the decoder layer that NeMo cuts in two, to run the encoder in between."""
     require(
         config.retrieves,
         f"dec_cross_attention names none of the {config.num_layers} layers; give one, from 0",
@@ -167,12 +167,12 @@ def first_crossing(config: RetroConfig) -> int:
 
 
 def frequencies(width: int, base: float = ROTARY_BASE) -> Tensor:
-    """What NeMo stores as `inv_freq`: [width / 2]."""
+    """Return the rotary frequencies that NeMo stores as `inv_freq`: [width / 2]."""
     return rotary_angles(torch.ones(()), width, base)
 
 
 def check_frequencies(name: str, stored: Tensor, exact: Tensor) -> None:
-    """Half-precision checkpoints hold rounded frequencies, which we replace with exact ones."""
+    """Refuse `stored` frequencies that differ from `exact` by more than half precision rounds."""
     require(
         stored.shape == exact.shape and torch.allclose(stored.float().cpu(), exact, 0.01, 1e-7),
         f"{name} holds other rotary frequencies than this model's; check its head size",
@@ -180,6 +180,7 @@ def check_frequencies(name: str, stored: Tensor, exact: Tensor) -> None:
 
 
 def cross_attention_names(theirs: str, ours: str) -> dict[str, str]:
+    """Map the projections of NeMo's cross-attention `theirs` to ours, with the prefix `ours`."""
     projections = {"query": "query", "key_value": "key_value", "dense": "output"}
     return {f"{theirs}.{name}": ours + our_name for name, our_name in projections.items()}
 
@@ -190,8 +191,12 @@ def block_names(
     joins_gate: bool,
     half: Literal["first", "second"] | None = None,
 ) -> dict[str, str]:
-    """Map the modules of a NeMo layer, or of half of one, to their names in our layer."""
-    is_post, is_normformer = (config.norm_placement == kind for kind in ("post", "normformer"))
+    """Map the modules of a NeMo layer to their names in our layer.
+
+    The first `half` is self-attention, and the second is cross-attention and the feed-forward.
+    """
+    is_post = config.norm_placement == "post"
+    is_normformer = config.norm_placement == "normformer"
     first = {
         "input_layernorm": "attention_norm",
         "self_attention.query_key_value": "attention.query_key_value",
@@ -219,15 +224,20 @@ def block_names(
     second["mlp.dense_4h_to_h"] = "feed_forward.output"
     if is_normformer:
         second["mlp.normalization"] = "feed_forward.norm"
-    return {"first": first, "second": second, None: first | second}[half]
+    if half == "first":
+        return first
+    if half == "second":
+        return second
+    return first | second
 
 
 def below(theirs: str, ours: str, names: dict[str, str]) -> dict[str, str]:
+    """Put each side of `names` below a parent module."""
     return {f"{theirs}.{name}": f"{ours}.{our_name}" for name, our_name in names.items()}
 
 
 def encoder_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
-    """The modules of NeMo's encoder, and the names of the same in an `Encoder`."""
+    """Map the modules of NeMo's encoder to their names in an `Encoder`."""
     names: dict[str, str] = {}
     for layer in range(config.encoder_num_layers):
         crosses = layer in (config.encoder_cross_attention_layers or ())
@@ -239,7 +249,7 @@ def encoder_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
 
 
 def model_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
-    """The modules of NeMo's full model, and the names of the same in a `RetroModel`."""
+    """Map the modules of NeMo's full model to their names in a `RetroModel`."""
     names = {
         "encoder_embedding.word_embeddings": "embedding",
         "encoder_embedding.position_embeddings": "positions",
@@ -249,13 +259,13 @@ def model_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
     }
     cut = first_crossing(config)
     for layer in range(config.num_layers):
-        cross: Literal["chunked"] | None = (
-            "chunked" if layer in config.cross_attention_layers else None
-        )
-        if layer <= cut:
-            block = block_names(config, cross, joins_gate, "first" if layer == cut else None)
-            names |= below(f"pre_decoder.model.layers.{layer}", f"layers.{layer}", block)
-        if layer >= cut:
-            block = block_names(config, cross, joins_gate, "second" if layer == cut else None)
-            names |= below(f"post_decoder.model.layers.{layer - cut}", f"layers.{layer}", block)
+        cross: Literal["chunked"] | None = None
+        if layer in config.cross_attention_layers:
+            cross = "chunked"
+        first = block_names(config, cross, joins_gate, "first")
+        second = block_names(config, cross, joins_gate, "second")
+        pre_decoder = f"pre_decoder.model.layers.{layer}"
+        post_decoder = f"post_decoder.model.layers.{layer - cut}"
+        names |= below(pre_decoder if layer <= cut else post_decoder, f"layers.{layer}", first)
+        names |= below(pre_decoder if layer < cut else post_decoder, f"layers.{layer}", second)
     return names
