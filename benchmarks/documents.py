@@ -24,6 +24,7 @@ PARAGRAPH = f"<w:p>{RUN}</w:p>"
 
 
 def docx(body: str) -> bytes:
+    """Build a DOCX file around the XML of its body."""
     file = io.BytesIO()
     link = '<Relationship Id="a" Type="/officeDocument" Target="document.xml"/>'
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -73,6 +74,7 @@ def read(path: Path, warm_up: Path) -> tuple[int, float, float]:
 
 
 def measure(folder: Path, suffix: str, layout: str, size: int) -> tuple[int, float, float]:
+    """Write a file of one layout and size, and `read` it in a new process."""
     path, warm_up = folder / f"large.{suffix}", folder / f"small.{suffix}"
     path.write_bytes(content(suffix, layout, size))
     warm_up.write_bytes(content(suffix, layout, 1))

@@ -4,6 +4,7 @@ import math
 import string
 import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,10 @@ _SPARE_TOKENS = 8  # beyond the longest completion, so that an answer that rambl
 
 
 def _normalize_answer(text: str) -> list[str]:
-    """As SQuAD compares answers: without letter case, punctuation or English articles."""
+    """Return the words that SQuAD compares: no letter case, punctuation or English articles."""
     plain = "".join(x for x in text.casefold() if not _is_punctuation(x))
     words = [word for word in plain.split() if word not in _ARTICLES]
-    return words or plain.split() or text.split()  # as for the answers "A" and "-"
+    return words or plain.split() or text.split()  # the answers "A" and "-" must keep a word
 
 
 def _is_punctuation(character: str) -> bool:
@@ -36,26 +37,59 @@ def _is_punctuation(character: str) -> bool:
 
 
 def match_and_f1(answer: str, reference: str) -> tuple[float, float]:
-    """A `reference` of one line is held against the answer's first line that has text."""
+    """Return an answer's exact match and F1.
+
+    If `reference` is one line, only the answer's first line of text counts.
+    """
     if "\n" not in reference.strip():
         answer = answer.strip().partition("\n")[0]
     found, wanted = _normalize_answer(answer), _normalize_answer(reference)
     if found == wanted:
         return 1.0, 1.0
-    return 0.0, 2 * (Counter(found) & Counter(wanted)).total() / (len(found) + len(wanted))
+    shared = (Counter(found) & Counter(wanted)).total()
+    return 0.0, 2 * shared / (len(found) + len(wanted))
 
 
 def score_answers(model: RetroModel, pairs: PairDataset, name: str = "the model") -> dict[str, Any]:
-    """Return the figures that `retro eval --json` prints. Data-parallel ranks share the pairs."""
-    groups, conditions = model.groups, CONDITIONS if model.config.retrieves else CONDITIONS[-1:]
-    indices = np.arange(len(pairs))[groups.data.rank :: groups.data.size]
-    batches = [
-        indices[start : start + _BATCH_SIZE] for start in range(0, len(indices), _BATCH_SIZE)
-    ]
+    """Return the figures that `retro eval --json` prints for pairs. `name` is for errors."""
+    conditions: Sequence[Condition] = CONDITIONS if model.config.retrieves else ("off",)
+    sums = dict(zip(conditions, _sum_scores(model, pairs, conditions, name), strict=True))
+    num_tokens = pairs.count_targets(np.arange(len(pairs)))
+    num_bytes = sum(len(pair.completion.encode()) for pair in pairs.pairs)
+
+    summary: dict[str, Any] = {}
+    for condition in CONDITIONS:
+        loss, matches, f1 = sums.get(condition, sums["off"])
+        summary[condition] = {
+            "exact_match": matches / len(pairs),
+            "f1": f1 / len(pairs),
+            "loss": loss / num_tokens,
+            "perplexity": math.exp(loss / num_tokens),
+            "bits_per_byte": loss / math.log(2) / num_bytes,
+        }
+    return summary | {
+        "pairs": len(pairs),
+        "tokens": num_tokens,
+        "bytes": num_bytes,
+        "retrieved": pairs.has_passages,
+        "precision": model.precision,
+    }
+
+
+def _sum_scores(
+    model: RetroModel, pairs: PairDataset, conditions: Sequence[Condition], name: str
+) -> list[list[float]]:
+    """Return the sums of loss, exact matches and F1 over all pairs: [conditions, 3].
+
+    Data-parallel ranks share the pairs.
+    """
+    groups = model.groups
+    shard = np.arange(len(pairs))[groups.data.rank :: groups.data.size]
+    batches = [shard[start : start + _BATCH_SIZE] for start in range(0, len(shard), _BATCH_SIZE)]
     answerer = _Answerer(model, pairs)
-    sums = torch.zeros(len(conditions), 3, dtype=torch.float64)  # loss, exact matches, F1
-    is_quiet = groups.data.rank or groups.tensor.rank
-    for batch in batches if is_quiet else progress("Answering", batches, unit="batch"):
+    sums = torch.zeros(len(conditions), 3, dtype=torch.float64)
+    is_quiet = groups.data.rank > 0 or groups.tensor.rank > 0
+    for batch in progress("Answering", batches, unit="batch", disable=is_quiet):
         with torch.no_grad():
             losses = losses_under(model, [pairs.read(batch, x) for x in conditions])
         by_condition = losses.sum((1, 2)).cpu()
@@ -64,32 +98,12 @@ def score_answers(model: RetroModel, pairs: PairDataset, name: str = "the model"
         for row, condition in enumerate(conditions):
             for index, answer in zip(batch, answerer.answers(batch, condition), strict=True):
                 sums[row, 1:] += torch.tensor(match_and_f1(answer, pairs.pairs[index].completion))
-    totals = dict(
-        zip(conditions, raw_all_reduce(sums.to(model.device), groups.data).tolist(), strict=True)
-    )
-    tokens = pairs.count_targets(np.arange(len(pairs)))
-    size = sum(len(pair.completion.encode()) for pair in pairs.pairs)
-
-    def figures(loss: float, matches: float, f1: float) -> dict[str, float]:
-        return {
-            "exact_match": matches / len(pairs),
-            "f1": f1 / len(pairs),
-            "loss": loss / tokens,
-            "perplexity": math.exp(loss / tokens),
-            "bits_per_byte": loss / math.log(2) / size,
-        }
-
-    return {
-        **{str(x): figures(*totals.get(x) or totals["off"]) for x in CONDITIONS},
-        "pairs": len(pairs),
-        "tokens": tokens,
-        "bytes": size,
-        "retrieved": pairs.has_passages,
-        "precision": model.precision,
-    }
+    return raw_all_reduce(sums.to(model.device), groups.data).tolist()
 
 
 class _Answerer:
+    """Generates greedy answers, with the real neighbours, another pair's, or none."""
+
     def __init__(self, model: RetroModel, pairs: PairDataset) -> None:
         self._pairs = pairs
         longest = max(len(x.tokens) - x.prompt_length for x in pairs.encoded)

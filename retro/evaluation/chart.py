@@ -31,7 +31,7 @@ _LABELS = {
     "baseline": "Baseline",
     "retrieval": "Real neighbours",
 }
-_GAINS = (
+_GAINS: Sequence[tuple[str, str, str]] = (
     ("gain_over_baseline", "Over the baseline", "baseline"),
     ("gain", "Over random neighbours", "retrieval"),
 )
@@ -39,6 +39,8 @@ _GAINS = (
 
 @dataclass(frozen=True)
 class Curve:
+    """One line of a chart. `style` is its CSS class."""
+
     label: str
     style: str
     points: Points
@@ -47,7 +49,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Chart:
-    """In a box of `width` by `HEIGHT`."""
+    """A chart whose coordinates are pixels in a box of `width` by `HEIGHT`."""
 
     width: int
     title: str
@@ -58,7 +60,7 @@ class Chart:
 
 
 def loss_chart(metrics: Mapping[str, Rows], retrieved: bool) -> Chart | None:
-    """Draw the runs' `metrics`, if they hold any loss."""
+    """Draw the runs' losses during training, or return None if `metrics` hold none."""
     curves = [
         Curve(label, style, [(x["step"], x[column]) for x in metrics.get(run, ()) if column in x])
         for run, column, label, style in (_LOSS_CURVES if retrieved else _PLAIN_LOSS_CURVES)
@@ -69,47 +71,55 @@ def loss_chart(metrics: Mapping[str, Rows], retrieved: bool) -> Chart | None:
 
 
 def overlap_charts(summary: Mapping[str, Any]) -> list[Chart]:
+    """Draw bits per byte, and the gains with their intervals, against the overlap threshold."""
     rows = summary["by_overlap"]
+    labels, gains = _LABELS, _GAINS
+    if not summary["retrieved"]:
+        labels, gains = _PLAIN_LABELS, _GAINS[:1]
+    bits = [Curve(label, name, _by_overlap(rows, name)) for name, label in labels.items()]
+    percentages = [_gain_curve(rows, name, label, style) for name, label, style in gains]
+    ticks = [(row["alpha"], f"{row['alpha']:.3g}") for row in rows]
+    charts = (
+        _laid_out(HALF_WIDTH, "Bits per byte", "overlap at most", bits, ticks, 1),
+        _laid_out(HALF_WIDTH, "Gain, %", "overlap at most", percentages, ticks, 1),
+    )
+    return [chart for chart in charts if chart]
 
-    def curve(name: str, label: str, style: str, is_gain: bool) -> Curve:
-        scale = 100 if is_gain else 1
-        points = [(x["alpha"], scale * x[name]) for x in rows if x.get(name) is not None]
-        spans = [(x["alpha"], span) for x in rows if is_gain and (span := x["intervals"].get(name))]
-        lower, upper = ([(alpha, scale * span[side]) for alpha, span in spans] for side in (0, 1))
-        return Curve(label, style, points, lower + upper[::-1])
 
-    alphas = [(x["alpha"], f"{x['alpha']:.3g}") for x in rows]
-    labels, gains = (_LABELS, _GAINS) if summary["retrieved"] else (_PLAIN_LABELS, _GAINS[:1])
-    kinds = {
-        "Bits per byte": [curve(name, label, name, False) for name, label in labels.items()],
-        "Gain, %": [curve(*gain, True) for gain in gains],
-    }
-    charts = (_laid_out(HALF_WIDTH, x, "overlap at most", kinds[x], alphas, 1) for x in kinds)
-    return list(filter(None, charts))
+def _by_overlap(rows: Rows, name: str) -> Points:
+    return [(row["alpha"], row[name]) for row in rows if row.get(name) is not None]
+
+
+def _gain_curve(rows: Rows, name: str, label: str, style: str) -> Curve:
+    points = [(alpha, 100 * gain) for alpha, gain in _by_overlap(rows, name)]
+    lower, upper = [], []
+    for row in rows:
+        if interval := row["intervals"].get(name):
+            lower.append((row["alpha"], 100 * interval[0]))
+            upper.append((row["alpha"], 100 * interval[1]))
+    return Curve(label, style, points, band=lower + upper[::-1])
 
 
 def sweep_charts(summary: Mapping[str, Any]) -> list[Chart]:
-    """The settings grow about geometrically, so they stand at equal distances."""
-
-    def chart(key: str, x_label: str, tick: str) -> Chart | None:
-        rows = summary.get(key, [])
-        curves = [
-            Curve(label, name, [(n, _perplexity(summary, name, x)) for n, x in enumerate(rows)])
-            for name, label in _LABELS.items()
-            if name in summary
-        ]
-        ticks = [(float(n), tick.format(**row)) for n, row in enumerate(rows)]
-        return _laid_out(HALF_WIDTH, "Perplexity", x_label, curves, ticks, max(1, len(rows) - 1))
-
+    """Draw perplexity against the number of neighbours, and against the database's size."""
     charts = (
-        chart("by_neighbors", "neighbours", "{num_neighbors}"),
-        chart("by_database", "share of the database", "{fraction:.1%}"),
+        _sweep_chart(summary, "by_neighbors", "neighbours", "{num_neighbors}"),
+        _sweep_chart(summary, "by_database", "share of the database", "{fraction:.1%}"),
     )
-    return list(filter(None, charts))
+    return [chart for chart in charts if chart]
 
 
-def _perplexity(summary: Mapping[str, Any], name: str, row: Mapping[str, Any]) -> float:
-    return (row if name == "retrieval" else summary[name])["perplexity"]
+def _sweep_chart(summary: Mapping[str, Any], key: str, x_label: str, tick: str) -> Chart | None:
+    """Draw one sweep. Its settings grow about geometrically, so they are spaced evenly."""
+    rows = summary.get(key, [])
+    curves = []
+    for name, label in _LABELS.items():
+        if name in summary:
+            # Only real neighbours are swept, so the other conditions are flat lines.
+            scores = rows if name == "retrieval" else [summary[name]] * len(rows)
+            curves.append(Curve(label, name, [(n, x["perplexity"]) for n, x in enumerate(scores)]))
+    ticks = [(float(n), tick.format(**row)) for n, row in enumerate(rows)]
+    return _laid_out(HALF_WIDTH, "Perplexity", x_label, curves, ticks, max(1, len(rows) - 1))
 
 
 def _laid_out(
@@ -118,8 +128,9 @@ def _laid_out(
     x_label: str,
     curves: list[Curve],
     x_ticks: list[tuple[float, str]],
-    last: float,
+    x_max: float,
 ) -> Chart | None:
+    """Scale the curves and ticks to pixels. Return None if there is nothing finite to draw."""
     values = [value for curve in curves for _, value in curve.points + curve.band]
     if not values or not all(map(math.isfinite, values)):
         return None
@@ -127,7 +138,7 @@ def _laid_out(
     low, high = min(values) - margin, max(values) + margin
 
     def x(value: float) -> float:
-        return round(value / last * width, 1)
+        return round(value / x_max * width, 1)
 
     def y(value: float) -> float:
         return round((high - value) / (high - low) * HEIGHT, 1)
@@ -146,7 +157,8 @@ def _laid_out(
 
 
 def _ticks(low: float, high: float, smallest: float) -> list[float]:
-    """At most eight round numbers from `low` to `high`."""
+    """Return at most eight round numbers from `low` to `high`, at least `smallest` apart."""
     spacings = (smallest * digit * 10**power for power in count() for digit in (1, 2, 5))
     spacing = next(spacing for spacing in spacings if (high - low) / spacing < 8)
-    return [n * spacing for n in range(-int(-low // spacing), int(high // spacing) + 1)]
+    first, last = -int(-low // spacing), int(high // spacing)  # rounded up, and down
+    return [n * spacing for n in range(first, last + 1)]

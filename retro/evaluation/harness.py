@@ -1,4 +1,4 @@
-"""The model `retro` for lm-eval. Run as a module, this is lm-eval's command with it registered."""
+"""`RetroLM`, the model `retro` for lm-eval. Running this module runs lm-eval's command with it."""
 
 import dataclasses
 import inspect
@@ -35,63 +35,15 @@ from retro.retrieval.prompts import aligned, begun, begun_again
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer, load_tokenizer
 
-_SHARED_TOKENS = 13  # in a row: too many for a common phrase
+_SHARED_TOKENS = 13  # a run this long is a quotation, and not a common phrase
 _EXAMPLES = 5
-
 _AUTOMATIC_BATCH_SIZE = 8
 _SPARE_TOKENS = 64  # of the cache for each sequence, as blocks are not filled to their ends
 
 
-class _OwnTextHits:
-    """A request is a hit if a passage found for it holds a long run of its tokens."""
-
-    def __init__(self, chunk_size: int) -> None:
-        self.requests = self.hits = 0
-        self._run = min(_SHARED_TOKENS, 2 * chunk_size)  # no passage is longer
-        self._documents = Counter[str]()
-
-    def sources(self, tokens: list[int], found: Iterable[Sequence[Passage]]) -> set[str]:
-        """Return the documents whose passages, `found` for each chunk, quote a request's `tokens`.
-
-        A text that is shorter than the run must be quoted whole, but for its first token, which
-        would be another after a space.
-        """
-        length = min(self._run, len(tokens) - 1)
-        if length < self._run // 2:  # a few words stand anywhere
-            return set()
-        own = _runs(tokens, length)
-        passages = (passage for chunk in found for passage in chunk)
-        return {x.document for x in passages if not own.isdisjoint(_runs(x.token_ids, length))}
-
-    def add(self, sources: Sequence[set[str]]) -> None:
-        """Count some requests, from the `sources` of each."""
-        self.requests += len(sources)
-        self.hits += sum(map(bool, sources))
-        self._documents.update(name for documents in sources for name in sorted(documents))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "own_text_hits": self.hits,
-            "own_text_requests": self.requests,
-            "own_text_documents": [name for name, _ in self._documents.most_common(_EXAMPLES)],
-        }
-
-    def warning(self) -> str:
-        ((example, _),) = self._documents.most_common(1)
-        return (
-            f"Possible leakage: {self.hits:,} of {self.requests:,} requests retrieved the task's "
-            f"own text from the database, such as from {example!r}. Exclude it when you prepare "
-            "the database, or remove those documents."
-        )
-
-
-def _runs(tokens: list[int], length: int) -> set[tuple[int, ...]]:
-    return {tuple(tokens[start : start + length]) for start in range(len(tokens) - length + 1)}
-
-
 @register_model("retro")
 class RetroLM(TemplateLM):
-    """Searches `db` for each complete chunk, and reads the passages only after that chunk.
+    """A RETRO for lm-eval, which searches `db` for each complete chunk as generation does.
 
     Without a `db`, retrieval is off. Long texts are scored in windows of `max_length`, which
     advance by `stride`. `align` pads a question to end with a chunk, so that its answer reads
@@ -117,7 +69,8 @@ class RetroLM(TemplateLM):
         **options: object,
     ) -> None:
         super().__init__()
-        check_model_options(options, [*inspect.signature(RetroLM).parameters][:-1])
+        *named_arguments, _ = inspect.signature(RetroLM).parameters
+        check_model_options(options, named_arguments)
         if pretrained is None:
             raise RetroError("pretrained is missing; give a model, as in pretrained=run")
         for name, flag in (("align", align), ("add_bos_token", add_bos_token)):
@@ -153,22 +106,23 @@ class RetroLM(TemplateLM):
         return cls(**arg_dict | others)
 
     def _find_tokenizer(self, stored: StoredModel, name: StrPath | None) -> Tokenizer:
+        """Return the model's tokenizer, or else the one called `name`, or else the database's."""
         named = load_tokenizer(name) if name else None
-        own = stored.tokenizer or named
+        tokenizer = stored.tokenizer or named
         if self.db:
             require(stored.config.retrieves, "this model does not retrieve; leave db out")
-            self.db.check_model(stored.config, own)
-            own = own or self.db.tokenizer
-        if own is None:
+            self.db.check_model(stored.config, tokenizer)
+            tokenizer = tokenizer or self.db.tokenizer
+        if tokenizer is None:
             raise RetroError("the model has no tokenizer; give tokenizer, or a db that has it")
         require(
-            named is None or named.encodes_like(own),
+            named is None or named.encodes_like(tokenizer),
             f"the tokenizer {name} is not the model's; leave tokenizer out",
         )
-        return own
+        return tokenizer
 
-    def _set_windows(self, own_length: int, max_length: int | None, stride: int | None) -> None:
-        whole_units = own_length // self._window_unit * self._window_unit
+    def _set_windows(self, trained_length: int, max_length: int | None, stride: int | None) -> None:
+        whole_units = trained_length // self._window_unit * self._window_unit
         self.max_length = (
             whole_units if max_length is None else positive_int("max_length", max_length)
         )
@@ -180,31 +134,34 @@ class RetroLM(TemplateLM):
             f"of {self._window_unit}, and stride must not be the larger",
         )
 
-    def _set_first_token(self, is_added: bool | None, given: int | None) -> None:
+    def _set_first_token(self, add_bos_token: bool | None, prefix_token_id: int | None) -> None:
+        """Choose the token that comes before a text, and whether every window starts with it."""
         config = self.model.config
         require(
-            given is None or given in range(config.vocab_size),
-            f"prefix_token_id is {given!r}; it must be from 0 to {config.vocab_size - 1}",
+            prefix_token_id is None or prefix_token_id in range(config.vocab_size),
+            f"prefix_token_id is {prefix_token_id!r}; it must be from 0 to {config.vocab_size - 1}",
         )
-        self._prefix = config.bos_id if given is None else given
+        self._prefix = config.bos_id if prefix_token_id is None else prefix_token_id
         require(
-            not is_added or self._prefix is not None,
+            not add_bos_token or self._prefix is not None,
             "add_bos_token is True, and the model has no such token; name one as prefix_token_id",
         )
-        if is_added is not None:
-            bos_id = self._prefix if is_added else None
+        if add_bos_token is not None:
+            bos_id = self._prefix if add_bos_token else None
             self.model.config = dataclasses.replace(config, bos_id=bos_id)
 
     def get_model_info(self) -> dict[str, Any]:
         """Return what lm-eval adds to the `config` of its results, once all requests have run."""
-        return {
+        info = {
             "model_num_parameters": sum(x.numel() for x in self.model.parameters()),
             "model_dtype": str(next(self.model.parameters()).dtype),
             "precision": self.model.precision,
             "max_length": self.max_length,
             "retrieval": self.db is not None,
-            **(self._own_text.to_dict() if self.db else {}),
         }
+        if self.db:
+            info |= self._own_text.to_dict()
+        return info
 
     def chat_template(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RetroError("retro applies no chat template here; leave --apply_chat_template out")
@@ -231,22 +188,25 @@ class RetroLM(TemplateLM):
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         start, rest = super()._encode_pair(context, continuation)
-        # One that has merged into its context's last token would otherwise be certain.
+        # A continuation that merged into the context's last token would get a probability of 1.
         return start, rest or self.tok_encode(continuation, add_special_tokens=False)
 
-    def _padded(self, context: list[int]) -> list[int]:
+    def _aligned(self, context: list[int]) -> list[int]:
         context = context or [self.prefix_token_id]
         return aligned(self.model.config, context) if self.align else context
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        pairs = [(self._padded(context), rest) for _, context, rest in requests]
-        if cut := sum(len(context) + len(rest) - 1 > self.max_length for context, rest in pairs):
+        pairs = [(self._aligned(context), rest) for _, context, rest in requests]
+        too_long = [pair for pair in pairs if sum(map(len, pair)) - 1 > self.max_length]
+        if too_long:
             log.warning(
                 "Truncating %d of %d requests from the left, as context and continuation "
                 "exceed the model's max length (%d).",
-                *(cut, len(pairs), self.max_length),
+                len(too_long),
+                len(pairs),
+                self.max_length,
             )
         results = self._score(pairs, disable_tqdm)
         for (key, *_), result in zip(requests, results, strict=True):
@@ -256,20 +216,25 @@ class RetroLM(TemplateLM):
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[float]:
+        """Return the log-probability of each whole text."""
         texts = (request.args[0] for request in requests)
-        pairs = [(self._padded([]), self.tok_encode(text, False)) for text in texts]
-        results = [total for total, _ in self._score(pairs, disable_tqdm)]
+        pairs = [(self._aligned([]), self.tok_encode(text, False)) for text in texts]
+        results = [log_probability for log_probability, _ in self._score(pairs, disable_tqdm)]
         for request, result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, result)
         return results
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """Return each request's continuation, up to its stop strings."""
         params = [sampling_params(request.args[1]) for request in requests]
-        prompts = [self._prompt(x.args[0], own) for x, own in zip(requests, params, strict=True)]
-        lengths = (len(x) + own.max_new_tokens for x, own in zip(prompts, params, strict=True))
-        room = self.batch_size * (max(lengths, default=0) + self._window_unit + _SPARE_TOKENS)
-        engine = Engine(self.model, self.db, self.batch_size, cache_tokens=room)
-        results, sources, starts = [], [], range(0, len(requests), self.batch_size)
+        prompts, longest = [], 0
+        for request, sampling in zip(requests, params, strict=True):
+            prompts.append(self._prompt(request.args[0], sampling))
+            longest = max(longest, len(prompts[-1]) + sampling.max_new_tokens)
+        cache_tokens = self.batch_size * (longest + self._window_unit + _SPARE_TOKENS)
+        engine = Engine(self.model, self.db, self.batch_size, cache_tokens=cache_tokens)
+        results, quoting = [], []
+        starts = range(0, len(requests), self.batch_size)
         for start in progress("Generating", starts, unit="batch", disable=disable_tqdm):
             batch = slice(start, start + self.batch_size)
             completions = engine.generate(prompts[batch], params[batch], align=self.align)
@@ -278,8 +243,8 @@ class RetroLM(TemplateLM):
                     "generate_until", requests[number].args, completion.text
                 )
                 results.append(completion.text)
-                sources.append(self._quoting_documents(prompts[number], completion.sources))
-        self._report_own_text(sources)
+                quoting.append(self._quoting_documents(prompts[number], completion.sources))
+        self._report_own_text(quoting)
         return results
 
     def _prompt(self, context: str, params: SamplingParams) -> list[int]:
@@ -302,38 +267,88 @@ class RetroLM(TemplateLM):
         """Return each continuation's log-probability, and whether greedy decoding would give it."""
         windows = [(n, x) for n, pair in enumerate(pairs) for x in self._windows(*pair)]
         windows.sort(key=lambda entry: -len(entry[1].tokens))
-        totals, are_greedy = [0.0] * len(pairs), [True] * len(pairs)
-        sources: list[set[str]] = [set() for _ in pairs]
+        log_probabilities, are_greedy = [0.0] * len(pairs), [True] * len(pairs)
+        quoting: list[set[str]] = [set() for _ in pairs]
         starts = range(0, len(windows), self.batch_size)
         for start in progress("Scoring", starts, unit="batch", disable=is_quiet):
             numbers, batch = zip(*windows[start : start + self.batch_size], strict=True)
             results = likelihoods(self.model, self.db, batch)
             for number, window, found in zip(numbers, batch, results, strict=True):
                 require_finite(found.log_probability / len(window.tokens), self.model, "the model")
-                totals[number] += found.log_probability
+                log_probabilities[number] += found.log_probability
                 are_greedy[number] &= found.is_greedy
-                sources[number] |= self._quoting_documents(window.tokens, found.passages)
-        self._report_own_text(sources)
-        return list(zip(totals, are_greedy, strict=True))
+                quoting[number] |= self._quoting_documents(window.tokens, found.passages)
+        self._report_own_text(quoting)
+        return list(zip(log_probabilities, are_greedy, strict=True))
 
     def _windows(self, context: list[int], continuation: list[int]) -> list[TokenWindow]:
-        tokens, sizes, windows = context + continuation, (self.max_length, self.stride), []
-        for start, scored, end in sliding_windows(
-            len(context) - 1, len(tokens) - 1, *sizes, self._window_unit
-        ):
+        """Cut a request into windows, which between them score each token of `continuation`."""
+        tokens = context + continuation
+        first, stop = len(context) - 1, len(tokens) - 1
+        spans = sliding_windows(first, stop, self.max_length, self.stride, self._window_unit)
+        windows = []
+        for start, scored, end in spans:
             window = tokens[start : end + 1]
-            window = begun_again(self.model.config, window) if start else window
+            if start > 0:
+                window = begun_again(self.model.config, window)
             windows.append(TokenWindow(window, scored - start))
         return windows
 
     def _quoting_documents(self, tokens: list[int], passages: list[list[Passage]]) -> set[str]:
-        added = self.model.config.pad_id, self.prefix_token_id
-        return self._own_text.sources([x for x in tokens if x not in added], passages)
+        added = self.model.config.pad_id, self.prefix_token_id  # by us, and not by the task
+        return self._own_text.quoting([x for x in tokens if x not in added], passages)
 
-    def _report_own_text(self, sources: list[set[str]]) -> None:
-        self._own_text.add(sources)
-        if any(sources):
+    def _report_own_text(self, quoting: list[set[str]]) -> None:
+        self._own_text.add(quoting)
+        if any(quoting):
             log.warning(self._own_text.warning())
+
+
+class _OwnTextHits:
+    """Counts the requests whose own text was retrieved, which is a sign of leakage."""
+
+    def __init__(self, chunk_size: int) -> None:
+        self.requests = self.hits = 0
+        self._run_length = min(_SHARED_TOKENS, 2 * chunk_size)  # no passage is longer
+        self._documents = Counter[str]()
+
+    def quoting(self, tokens: list[int], found: Iterable[Sequence[Passage]]) -> set[str]:
+        """Return the documents whose passages, `found` for each chunk, quote a request's `tokens`.
+
+        A request that is shorter than the run must be quoted whole. Its first token is exempt, as
+        that word would be another token after a space.
+        """
+        length = min(self._run_length, len(tokens) - 1)
+        if length < self._run_length // 2:  # a few words stand anywhere
+            return set()
+        runs = _runs(tokens, length)
+        passages = (passage for chunk in found for passage in chunk)
+        return {x.document for x in passages if not runs.isdisjoint(_runs(x.token_ids, length))}
+
+    def add(self, quoting: Sequence[set[str]]) -> None:
+        """Count some requests, given the documents that quote each."""
+        self.requests += len(quoting)
+        self.hits += sum(map(bool, quoting))
+        self._documents.update(name for documents in quoting for name in sorted(documents))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "own_text_hits": self.hits,
+            "own_text_requests": self.requests,
+            "own_text_documents": [name for name, _ in self._documents.most_common(_EXAMPLES)],
+        }
+
+    def warning(self) -> str:
+        ((example, _),) = self._documents.most_common(1)
+        return (
+            f"Possible leakage: {self.hits:,} of {self.requests:,} requests retrieved the task's "
+            f"own text from the database, such as from {example!r}. Exclude it when you prepare "
+            "the database, or remove those documents."
+        )
+
+
+def _runs(tokens: list[int], length: int) -> set[tuple[int, ...]]:
+    return {tuple(tokens[start : start + length]) for start in range(len(tokens) - length + 1)}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What lm-eval passes to a model, in retro's terms. Each option is met or refused."""
+"""Translating the options that lm-eval passes to a model. None is silently ignored."""
 
 import logging
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _SAMPLING_OPTIONS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
 # Options of other back ends, with the values that ask for what retro does anyway.
-_MODEL_OPTIONS_MET: dict[str, tuple[object, ...]] = {
+_HARMLESS_MODEL_OPTIONS: dict[str, tuple[object, ...]] = {
     "trust_remote_code": (True, False),  # a permission: no model's code is needed
     "revision": ("main",),
     "backend": ("causal", "default"),
@@ -43,7 +43,7 @@ _MODEL_OPTIONS_MET: dict[str, tuple[object, ...]] = {
     "low_cpu_mem_usage": (True, False),
     "logits_cache": (True, False),
 }
-_GENERATION_OPTIONS_MET: dict[str, tuple[object, ...]] = {
+_HARMLESS_GENERATION_OPTIONS: dict[str, tuple[object, ...]] = {
     "num_beams": (1,),
     "num_return_sequences": (1,),
     "length_penalty": (1,),
@@ -56,24 +56,26 @@ _GENERATION_OPTIONS_MET: dict[str, tuple[object, ...]] = {
 }
 
 
-def check_model_options(options: Mapping[str, object], own: list[str]) -> None:
-    """Refuse any of the further `options` that retro cannot meet. It takes those named `own`."""
-    _check_met(options, _MODEL_OPTIONS_MET, own)
+def check_model_options(options: Mapping[str, object], handled: list[str]) -> None:
+    """Refuse any of `options` that asks for what retro cannot do, except those `handled`."""
+    _check_options(options, _HARMLESS_MODEL_OPTIONS, handled)
 
 
-def _check_met(
-    options: Mapping[str, object], met: Mapping[str, tuple[object, ...]], own: list[str]
+def _check_options(
+    options: Mapping[str, object], harmless: Mapping[str, tuple[object, ...]], handled: list[str]
 ) -> None:
-    given = {name: x for name, x in options.items() if x is not None and name not in own}
-    require_known(given, [*own, *met])
+    given = {name: x for name, x in options.items() if x is not None and name not in handled}
+    require_known(given, [*handled, *harmless])
     for name, value in given.items():
         require(
-            value in met[name],
-            f"{name} is {value!r}, which retro cannot do; give {met[name][0]!r}, or leave it out",
+            value in harmless[name],
+            f"{name} is {value!r}, which retro cannot do; give {harmless[name][0]!r}, or leave it "
+            "out",
         )
 
 
 def positive_int(name: str, value: int | str) -> int:
+    """Return the option `name` as an integer above 0, or refuse it."""
     is_count = str(value).isdecimal() and int(value) > 0
     require(is_count, f"{name} is {value!r}; it must be a whole number above 0")
     return int(value)
@@ -81,13 +83,14 @@ def positive_int(name: str, value: int | str) -> int:
 
 def chosen_precision(precision: str | int | None, dtype: str | torch.dtype | None) -> str | None:
     """Return the precision that either argument asks for, or None for the default."""
-    own = None if precision is None else str(precision)
+    asked = None if precision is None else str(precision)
     if dtype in (None, "auto"):
-        return own
+        return asked
     name = str(dtype).removeprefix("torch.")
     require(name in _PRECISIONS, f"dtype is {name!r}; give auto, float32, bfloat16 or float16")
     require(
-        own in (None, _PRECISIONS[name]), f"dtype is {name} and precision is {own}; give just one"
+        asked in (None, _PRECISIONS[name]),
+        f"dtype is {name} and precision is {asked}; give just one",
     )
     return _PRECISIONS[name]
 
@@ -106,10 +109,12 @@ def chosen_device(name: str | None) -> torch.device | None:
 
 
 def sampling_params(settings: Mapping[str, Any]) -> SamplingParams:
-    """Translate a request's generation settings."""
+    """Translate a request's generation settings into `SamplingParams`."""
     options = dict(normalize_gen_kwargs({k: x for k, x in settings.items() if x is not None}))
-    _check_met(
-        options, _GENERATION_OPTIONS_MET, ["do_sample", "max_gen_toks", "until", *_SAMPLING_OPTIONS]
+    _check_options(
+        options,
+        _HARMLESS_GENERATION_OPTIONS,
+        ["do_sample", "max_gen_toks", "until", *_SAMPLING_OPTIONS],
     )
     sampling = {name: options[name] for name in _SAMPLING_OPTIONS if name in options}
     sampling.setdefault("temperature", 1.0 if options["do_sample"] else 0.0)

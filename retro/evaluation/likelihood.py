@@ -19,11 +19,15 @@ _POSITIONS_PER_PASS = 512  # through the head, as a long window's logits would f
 
 
 class TokenWindow(NamedTuple):
+    """Tokens to score, of which the first few may be only context."""
+
     tokens: list[int]  # the inputs, and the last one's target
     scored: int  # the first position that counts
 
 
 class Likelihood(NamedTuple):
+    """The score of one window."""
+
     log_probability: float
     is_greedy: bool  # whether greedy decoding would give the same tokens
     passages: list[list[Passage]]  # for each complete chunk
@@ -43,19 +47,23 @@ def likelihoods(
 
     passages: list[list[list[Passage]]] = [[] for _ in windows]
     neighbors = None
-    if db and (count := inputs.shape[1] // size):
+    count = inputs.shape[1] // size  # complete chunks in a row
+    if db and count:
         found = searched_passages(config, db, inputs[:, : count * size].reshape(-1, size).tolist())
         passages = [found[start : start + count] for start in range(0, len(found), count)]
         neighbors = torch.from_numpy(np.stack([neighbor_ids(config, row) for row in passages]))
 
-    totals, misses = _totals_and_misses(model, inputs, neighbors, targets).tolist()
-    return list(map(Likelihood, totals, (not x for x in misses), passages))
+    log_probabilities, misses = _log_probabilities_and_misses(
+        model, inputs, neighbors, targets
+    ).tolist()
+    are_greedy = [num_misses == 0 for num_misses in misses]
+    return list(map(Likelihood, log_probabilities, are_greedy, passages))
 
 
-def _totals_and_misses(
+def _log_probabilities_and_misses(
     model: RetroModel, inputs: Tensor, neighbors: Tensor | None, targets: Tensor
 ) -> Tensor:
-    """Return [2, b]: each row's log-probability, and its targets that are not the likeliest."""
+    """Return each row's log-probability, and how many targets are not the likeliest: [2, b]."""
     check_inputs(model.config, model.groups.layout, inputs, neighbors, targets, None)
     batch = Batch(model.config, model.groups.context, model.device, inputs, None, training=False)
     batch.set_neighbors(neighbors)

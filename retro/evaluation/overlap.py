@@ -1,4 +1,4 @@
-"""How much of each chunk already stands in its nearest training chunks."""
+"""How much of the scored text overlaps the training text, and whether that is leakage."""
 
 from typing import Any
 
@@ -14,32 +14,40 @@ _WARNED_FRACTION = 0.01
 
 
 def longest_shared_runs(chunks: Array, neighbors: Array) -> Array:
-    """The longest run of tokens that `chunks` [c, m] share with any of `neighbors` [c, r, l]."""
+    """Return the longest run of tokens that each chunk shares with any of its neighbours.
+
+    `chunks` is [c, m], `neighbors` is [c, r, l], and the result is [c].
+    """
     runs = np.zeros((*neighbors.shape[:2], neighbors.shape[2] + 1), dtype=np.int16)
     longest = np.zeros(len(chunks), dtype=np.int16)
     for tokens in chunks.T[:, :, None, None]:
-        runs[..., 1:] = (runs[..., :-1] + 1) * ((neighbors == tokens) & (tokens != ABSENT))
+        # Each entry is the length of the run that ends with this token and that neighbour token.
+        matches = (neighbors == tokens) & (tokens != ABSENT)
+        runs[..., 1:] = np.where(matches, runs[..., :-1] + 1, 0)
         longest = np.maximum(longest, runs.max(axis=(1, 2)))
     return longest
 
 
 def chunk_overlaps(table: NeighborTable) -> Array:
-    """For each chunk, its longest run shared with any of its stored neighbours, over its length.
+    """Return the share of each chunk that its longest run in common with a neighbour covers.
 
-    Over m, a document's short last chunk would pass for new text even if it were a copy. Those of
-    a document that the training text holds all have 1, as the search for neighbours hides it.
+    The share is of the chunk's own length, or a document's short last chunk would pass for new
+    text. If the training text holds a document, all its chunks get 1, since the search for
+    neighbours hides that copy.
     """
-    store, is_known, overlaps = table.text, _known_documents(table), []
+    store, is_known = table.text, _known_documents(table)
+    overlaps = []
     for chunks in store.chunk_batches(_TOKENS_PER_PASS):
         places = store.places(chunks)
         tokens = store.read(places, store.chunk_size)
         runs = longest_shared_runs(tokens, table.neighbors(chunks, table.width))
-        overlaps.append(np.where(is_known[places[:, 0]], 1, runs / (tokens != ABSENT).sum(axis=1)))
+        lengths = (tokens != ABSENT).sum(axis=1)
+        overlaps.append(np.where(is_known[places[:, 0]], 1, runs / lengths))
     return np.concatenate(overlaps)
 
 
 def _known_documents(table: NeighborTable) -> Array:
-    """Whether the training text has each document, or a near-duplicate of it."""
+    """Return whether the training text holds each document, or a near-duplicate of it."""
     text, source = table.text, table.source
     is_known = np.isin(text.digests, source.digests[source.present])
     if text.signatures and source.signatures:
@@ -49,7 +57,7 @@ def _known_documents(table: NeighborTable) -> Array:
 
 
 def leakage(table: NeighborTable, overlaps: Array) -> dict[str, Any]:
-    """The documents that the training text has as they are, or for the most part, longest first."""
+    """Count the documents that the training text holds for the most part, and name the longest."""
     text = table.text
     documents, offsets = text.places(np.flatnonzero(overlaps == 1)).T
     lengths = (text.lengths[documents] - offsets).clip(max=text.chunk_size)
@@ -64,6 +72,7 @@ def leakage(table: NeighborTable, overlaps: Array) -> dict[str, Any]:
 
 
 def leakage_warnings(found: dict[str, Any]) -> list[str]:
+    """Return a warning if what `leakage` found is enough to matter."""
     if found["token_fraction"] < _WARNED_FRACTION:
         return []
     return [

@@ -11,62 +11,68 @@ from retro.evaluation.scores import CONDITIONS, Scores
 from retro.evaluation.sweeps import Sweeps
 from retro.store.arrays import Array
 
-ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)
+_ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)  # the thresholds on a chunk's overlap
 _RESAMPLES = 1000
-_GAINS = {"gain": "random", "gain_over_baseline": "baseline"}
+_GAINS = {"gain": "random", "gain_over_baseline": "baseline"}  # what each is measured against
 
 
 def summarize(
     scores: Scores, baseline: Scores | None = None, sweeps: Sweeps | None = None
 ) -> dict[str, Any]:
-    """Return the figures of `scores`, which must have the readings of `sweeps`.
+    """Return the figures of `scores`, which must include a reading for each point of `sweeps`.
 
-    A `baseline` counts with its real neighbours.
+    A `baseline` that retrieves is compared with its real neighbours.
     """
     if baseline and baseline.has_first_tokens != scores.has_first_tokens:
         scores, baseline = scores.without_first_tokens(), baseline.without_first_tokens()
     store = scores.table.text
-    sizes = (np.array(store.tokenizer.byte_lengths())[scores.tokens] * scores.is_scored).sum(axis=1)
-    by_token = scores.losses | ({"baseline": baseline.losses["retrieval"]} if baseline else {})
-    nats = {name: x.sum(axis=1, dtype=np.float64) for name, x in by_token.items()}
-    compared = {name: nats[name] for name in (*CONDITIONS, "baseline") if name in nats}
-    count, size = int(scores.is_scored.sum()), int(sizes.sum())
+
+    # Each of these has one entry for each chunk.
+    token_bytes = np.array(store.tokenizer.byte_lengths())[scores.tokens]
+    chunk_bytes = (token_bytes * scores.is_scored).sum(axis=1)
+    chunk_tokens = scores.is_scored.sum(axis=1)
+    nats = {name: x.sum(axis=1, dtype=np.float64) for name, x in scores.losses.items()}
+    if baseline:
+        nats["baseline"] = baseline.losses["retrieval"].sum(axis=1, dtype=np.float64)
     overlaps = chunk_overlaps(scores.table)
-    documents = np.unique(scores.documents, return_inverse=True)[1]
+    _, documents = np.unique(scores.documents, return_inverse=True)
+
+    compared = {name: nats[name] for name in (*CONDITIONS, "baseline") if name in nats}
+    num_tokens, num_bytes = int(chunk_tokens.sum()), int(chunk_bytes.sum())
 
     def overall(name: str) -> dict[str, float | None]:
         nll = float(nats[name].sum())
         return {
-            "loss": nll / count,
-            "perplexity": math.exp(nll / count),
-            "bits_per_byte": nll / math.log(2) / size if size else None,
+            "loss": nll / num_tokens,
+            "perplexity": math.exp(nll / num_tokens),
+            "bits_per_byte": nll / math.log(2) / num_bytes if num_bytes else None,
         }
 
-    def at_most(alpha: float) -> dict[str, Any]:
+    def with_overlap_at_most(alpha: float) -> dict[str, Any]:
         kept = overlaps <= alpha
-        columns = {"bytes": sizes, "tokens": scores.is_scored.sum(axis=1), **compared}
-        totals = {name: np.bincount(documents, x * kept) for name, x in columns.items()}
-        return {"alpha": alpha, "chunk_fraction": float(kept.mean()), **estimates(totals)}
+        columns = {"bytes": chunk_bytes, "tokens": chunk_tokens, **compared}
+        by_document = {name: np.bincount(documents, x * kept) for name, x in columns.items()}
+        return {"alpha": alpha, "chunk_fraction": float(kept.mean()), **estimates(by_document)}
 
+    summary: dict[str, Any] = {name: overall(name) for name in compared}
+    summary["by_overlap"] = [with_overlap_at_most(alpha) for alpha in _ALPHAS]
+    for key, points in (sweeps or {}).items():
+        summary[key] = [{**point.setting, **overall(point.name)} for point in points]
     leaks = leakage(scores.table, overlaps)
-    return {
-        **{name: overall(name) for name in compared},
-        "by_overlap": [at_most(alpha) for alpha in ALPHAS],
-        **{
-            key: [{**point.setting, **overall(point.name)} for point in points]
-            for key, points in (sweeps or {}).items()
-        },
+    summary |= {
         "leakage": leaks,
         "warnings": leakage_warnings(leaks) + _window_warnings(scores, baseline),
         "documents": store.num_present,
-        "tokens": count,
-        "bytes": size,
+        "tokens": num_tokens,
+        "bytes": num_bytes,
         "sequence_length": scores.sequence_length,
         "stride": scores.stride,
         "retrieved": scores.config.retrieves and scores.table.has_neighbors,
         "precision": scores.precision,
-        **({"baseline_precision": baseline.precision} if baseline else {}),
     }
+    if baseline:
+        summary["baseline_precision"] = baseline.precision
+    return summary
 
 
 def _window_warnings(scores: Scores, baseline: Scores | None) -> list[str]:
@@ -79,20 +85,22 @@ def _window_warnings(scores: Scores, baseline: Scores | None) -> list[str]:
     ]
 
 
-def estimates(totals: Mapping[str, Array]) -> dict[str, Any]:
-    """Bits per byte and gains, from each document's `bytes`, `tokens` and losses in nats.
+def estimates(by_document: Mapping[str, Array]) -> dict[str, Any]:
+    """Return bits per byte and gains, with their 95% bootstrap intervals.
 
-    All figures see the same resamples, so a gain's interval is that of a paired comparison.
+    `by_document` has each document's `bytes`, `tokens` and losses in nats. All figures share the
+    same resamples, so a gain's interval is that of a paired comparison.
     """
-    table = np.stack(list(totals.values()), axis=1)
-    table = table[totals["tokens"] > 0]
+    table = np.stack(list(by_document.values()), axis=1)
+    table = table[by_document["tokens"] > 0]
     count, rng = len(table), np.random.default_rng(0)
-    sums = [table.sum(axis=0)]
+    sums = [table.sum(axis=0)]  # of the text itself, and then of each resample
     if count > 1:
         draws = (rng.integers(count, size=count) for _ in range(_RESAMPLES))
         sums += [np.bincount(drawn, minlength=count) @ table for drawn in draws]
-    nats = dict(zip(totals, np.transpose(sums), strict=True))
-    size, _ = nats.pop("bytes"), nats.pop("tokens")
+    nats = dict(zip(by_document, np.transpose(sums), strict=True))
+    size = nats.pop("bytes")
+    del nats["tokens"]
     with np.errstate(divide="ignore", invalid="ignore"):
         figures = {name: x / math.log(2) / size for name, x in nats.items()}
         figures |= {

@@ -1,8 +1,12 @@
-"""The tables of scores, for a terminal or a page."""
+"""The figures of a summary as tables and sentences, for a terminal or the report."""
 
 from typing import Any
 
-NOTHING_RETRIEVED = "Nothing was retrieved: the model does not retrieve, or had no passage to read."
+Table = list[list[str]]  # a header, and then the rows
+
+_NOTHING_RETRIEVED = (
+    "Nothing was retrieved: the model does not retrieve, or had no passage to read."
+)
 _LABELS = {
     "retrieval": "With real neighbours",
     "random": "With random neighbours",
@@ -27,83 +31,29 @@ _SWEEPS = (
 )
 
 
-def _labels(summary: dict[str, Any]) -> dict[str, str]:
-    return _LABELS if summary["retrieved"] else _PLAIN_LABELS
+def describe(summary: dict[str, Any]) -> str:
+    """Return all of `summary` as text for a terminal."""
+    sections = ["\n".join(f"{label}: {text}" for label, text in subjects(summary))]
+    if "pairs" in summary:
+        sections.append(as_text(_answer_rows(summary)))
+        if not summary["retrieved"]:
+            sections.append(_NOTHING_RETRIEVED)
+        return "\n\n".join(sections)
+    sections += [as_text(score_rows(summary)), verdict(summary)]
+    if summary["bytes"]:  # which tokens imported without a tokenizer do not have
+        title = "Bits per byte by overlap with the training text"
+        if summary["retrieved"] or "baseline" in summary:
+            title += ", and gains with 95% intervals"
+        sections += [f"{title}:", as_text(overlap_rows(summary))]
+    sections += map(as_text, sweep_tables(summary))
+    return "\n\n".join(sections + summary["warnings"])
 
 
-def score_rows(summary: dict[str, Any]) -> list[list[str]]:
-    """A header, then a row for each condition and any baseline."""
-    seconds = summary.get("training_seconds")
-    rows = [["", *_FIGURES, *(["Training"] if seconds else [])]]
-    for name, label in _labels(summary).items():
-        if scores := summary.get(name):
-            rows.append([label, *_figures(scores)])
-            if seconds:
-                rows[-1].append(f"{seconds['baseline' if name == 'baseline' else 'retro']:.0f} s")
-    return rows
-
-
-def answer_rows(summary: dict[str, Any]) -> list[list[str]]:
-    return [["", "Exact match", "F1", "Loss"]] + [
-        [label, f"{x['exact_match']:.1%}", f"{x['f1']:.1%}", f"{x['loss']:.3f}"]
-        for name, label in _labels(summary).items()
-        if (x := summary.get(name))
-    ]
-
-
-def overlap_rows(summary: dict[str, Any], with_intervals: bool = False) -> list[list[str]]:
-    """Bits per byte on the chunks that overlap their neighbours no more than each threshold.
-
-    Gains always have their intervals.
-    """
-
-    def cell(row: dict[str, Any], name: str) -> str:
-        is_gain, interval = name.startswith("gain"), row["intervals"][name]
-        if row[name] is None:
-            return "-"
-        show = "{:.1%}".format if is_gain else _bits
-        has_interval = interval and (is_gain or with_intervals)
-        return show(row[name]) + (
-            " ({} to {})".format(*map(show, interval)) if has_interval else ""
-        )
-
-    rows = summary["by_overlap"]
-    titles = _OVERLAP_COLUMNS if summary["retrieved"] else _PLAIN_COLUMNS
-    names = [name for name in titles if name in rows[0]]
-    return [["Overlap at most", "Chunks", *(titles[name] for name in names)]] + [
-        [f"{row['alpha']:.1%}", f"{row['chunk_fraction']:.0%}", *(cell(row, x) for x in names)]
-        for row in rows
-    ]
-
-
-def sweep_tables(summary: dict[str, Any]) -> list[list[list[str]]]:
-    """With real neighbours. Each ends with any baseline, for which nothing changes."""
-    baseline = [["Baseline", *_figures(summary["baseline"])]] if "baseline" in summary else []
-    return [
-        [[title, *_FIGURES], *([label.format(**x), *_figures(x)] for x in summary[key]), *baseline]
-        for key, title, label in _SWEEPS
-        if key in summary
-    ]
-
-
-def _figures(scores: dict[str, Any]) -> list[str]:
-    return [f"{scores['loss']:.3f}", f"{scores['perplexity']:.2f}", _bits(scores["bits_per_byte"])]
-
-
-def verdict(summary: dict[str, Any]) -> str:
-    """Say in a sentence or two how the model's perplexity compares."""
-
-    def against(name: str) -> str:
-        change = summary["retrieval"]["perplexity"] / summary[name]["perplexity"] - 1
-        return f"{abs(change):.1%} {'higher' if change > 0 else 'lower'}"
-
-    if not summary["retrieved"]:
-        if "baseline" not in summary:
-            return NOTHING_RETRIEVED
-        return f"{NOTHING_RETRIEVED} Its perplexity is {against('baseline')} than the baseline's."
-    text = f"With real neighbours, perplexity is {against('random')} than with random ones"
-    return text + (
-        f", and {against('baseline')} than the baseline's." if "baseline" in summary else "."
+def as_text(rows: Table) -> str:
+    """Lay out a table with its first column aligned left, and the others right."""
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in rows
     )
 
 
@@ -117,27 +67,95 @@ def subjects(summary: dict[str, Any]) -> list[tuple[str, str]]:
     return lines + [(key.title(), names[key]) for key in ("database", "data") if key in names]
 
 
-def describe(summary: dict[str, Any]) -> str:
-    """Return all of `summary` as text for a terminal."""
-    parts = ["\n".join(f"{label}: {text}" for label, text in subjects(summary))]
-    if "pairs" in summary:
-        parts.append(as_text(answer_rows(summary)))
-        return "\n\n".join(parts if summary["retrieved"] else [*parts, NOTHING_RETRIEVED])
-    parts += [as_text(score_rows(summary)), verdict(summary)]
-    if summary["bytes"]:  # which tokens imported without a tokenizer do not have
-        has_gains = summary["retrieved"] or "baseline" in summary
-        gains = ", and gains with 95% intervals" if has_gains else ""
-        parts.append(f"Bits per byte by overlap with the training text{gains}:")
-        parts.append(as_text(overlap_rows(summary)))
-    return "\n\n".join([*parts, *map(as_text, sweep_tables(summary)), *summary["warnings"]])
+def verdict(summary: dict[str, Any]) -> str:
+    """Say in a sentence or two how the model's perplexity compares."""
+
+    def against(name: str) -> str:
+        change = summary["retrieval"]["perplexity"] / summary[name]["perplexity"] - 1
+        return f"{abs(change):.1%} {'higher' if change > 0 else 'lower'}"
+
+    if not summary["retrieved"]:
+        if "baseline" not in summary:
+            return _NOTHING_RETRIEVED
+        return f"{_NOTHING_RETRIEVED} Its perplexity is {against('baseline')} than the baseline's."
+    text = f"With real neighbours, perplexity is {against('random')} than with random ones"
+    if "baseline" in summary:
+        text += f", and {against('baseline')} than the baseline's"
+    return f"{text}."
 
 
-def as_text(rows: list[list[str]]) -> str:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([label.ljust(first), *map(str.rjust, cells, others)]) for label, *cells in rows
-    )
+def score_rows(summary: dict[str, Any]) -> Table:
+    """Return the main table, with a row for each condition and for any baseline."""
+    seconds = summary.get("training_seconds")
+    header = ["", *_FIGURES]
+    if seconds:
+        header.append("Training")
+    rows = [header]
+    for name, label in _labels(summary).items():
+        row = [label, *_figures(summary[name])]
+        if seconds:
+            run = "baseline" if name == "baseline" else "retro"
+            row.append(f"{seconds[run]:.0f} s")
+        rows.append(row)
+    return rows
 
 
-def _bits(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
+def _answer_rows(summary: dict[str, Any]) -> Table:
+    rows = [["", "Exact match", "F1", "Loss"]]
+    for name, label in _labels(summary).items():
+        x = summary[name]
+        rows.append([label, f"{x['exact_match']:.1%}", f"{x['f1']:.1%}", f"{x['loss']:.3f}"])
+    return rows
+
+
+def overlap_rows(summary: dict[str, Any], with_intervals: bool = False) -> Table:
+    """Return the table of bits per byte and gains, for each threshold on the overlap.
+
+    Gains always have their intervals, and bits per byte only `with_intervals`.
+    """
+    thresholds = summary["by_overlap"]
+    titles = _OVERLAP_COLUMNS if summary["retrieved"] else _PLAIN_COLUMNS
+    names = [name for name in titles if name in thresholds[0]]
+    rows = [["Overlap at most", "Chunks", *(titles[name] for name in names)]]
+    for figures in thresholds:
+        cells = [_overlap_cell(figures, name, with_intervals) for name in names]
+        rows.append([f"{figures['alpha']:.1%}", f"{figures['chunk_fraction']:.0%}", *cells])
+    return rows
+
+
+def _overlap_cell(figures: dict[str, Any], name: str, with_interval: bool) -> str:
+    value, interval = figures[name], figures["intervals"][name]
+    if value is None:
+        return "-"
+    is_gain = name.startswith("gain")
+    spec = ".1%" if is_gain else ".3f"
+    if interval and (is_gain or with_interval):
+        low, high = interval
+        return f"{value:{spec}} ({low:{spec}} to {high:{spec}})"
+    return f"{value:{spec}}"
+
+
+def sweep_tables(summary: dict[str, Any]) -> list[Table]:
+    """Return a table for each sweep of the real neighbours. Any baseline is its last row."""
+    tables = []
+    for key, title, label in _SWEEPS:
+        if key not in summary:
+            continue
+        rows = [[title, *_FIGURES]]
+        rows += [[label.format(**point), *_figures(point)] for point in summary[key]]
+        if "baseline" in summary:
+            rows.append(["Baseline", *_figures(summary["baseline"])])
+        tables.append(rows)
+    return tables
+
+
+def _labels(summary: dict[str, Any]) -> dict[str, str]:
+    """Return the label of each row that `summary` has scores for."""
+    labels = _LABELS if summary["retrieved"] else _PLAIN_LABELS
+    return {name: label for name, label in labels.items() if summary.get(name)}
+
+
+def _figures(scores: dict[str, Any]) -> list[str]:
+    bits = scores["bits_per_byte"]
+    shown_bits = "-" if bits is None else f"{bits:.3f}"
+    return [f"{scores['loss']:.3f}", f"{scores['perplexity']:.2f}", shown_bits]

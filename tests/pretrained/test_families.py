@@ -26,7 +26,7 @@ def rope(kind, **options):
 
 
 MODELS = {
-    "llama": ("llama", {}),
+    **{family: (family, {}) for family in FAMILIES},
     "tied": ("llama", {"tie_word_embeddings": True, "pad_token_id": 5}),
     "attention_bias": ("llama", {"attention_bias": True, "head_dim": 12, "hidden_act": "gelu"}),
     "mlp_bias": ("llama", {"mlp_bias": True, "num_key_value_heads": 1, "rms_norm_eps": 0.1}),
@@ -35,23 +35,16 @@ MODELS = {
     "yarn": ("llama", rope("yarn")),
     "yarn_bounds": ("qwen2", rope("yarn", beta_fast=1.5, beta_slow=0.25, attention_factor=1.3)),
     "yarn_mscale": ("mistral", rope("yarn", mscale=2.0, mscale_all_dim=0.5)),
-    "mistral": ("mistral", {}),
     "no_window": ("mistral", {"sliding_window": None, "head_dim": 4}),
-    "qwen2": ("qwen2", {"sliding_window": 4, "tie_word_embeddings": True}),
-    "gpt_neox": ("gpt_neox", {}),
+    "unused_window": ("qwen2", {"sliding_window": 4, "tie_word_embeddings": True}),
     "sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
     "no_rotary": ("gpt_neox", {"rotary_pct": 0.0}),
     "partial_yarn": ("gpt_neox", {"hidden_act": "gelu_fast", **rope("yarn")}),
-    "gpt2": ("gpt2", {}),
     "untied": (
         "gpt2",
         {"tie_word_embeddings": False, "n_inner": 50, "activation_function": "gelu"},
     ),
 }
-
-
-def test_every_family_is_among_them():
-    assert {family for family, _ in MODELS.values()} == FAMILIES.keys()
 
 
 @pytest.fixture(scope="module")
@@ -83,9 +76,8 @@ def load_and_run(folders):
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_files_give_the_results_of_transformers(saved, ranks):
-    names = {1: list(MODELS), 2: ["tied", "mlp_bias", "qwen2", "gpt_neox", "gpt2"], 4: ["llama"]}[
-        ranks
-    ]
+    on_two = ["tied", "mlp_bias", "unused_window", "gpt_neox", "gpt2"]
+    names = {1: list(MODELS), 2: on_two, 4: ["llama"]}[ranks]
     folders = [saved[name][0] for name in names]
     results = load_and_run(folders) if ranks == 1 else on_ranks(ranks, load_and_run, folders)[-1]
     for name, (found, tokens) in zip(names, results, strict=True):
