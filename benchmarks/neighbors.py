@@ -100,21 +100,21 @@ def retrievers(corpus: Corpus, out: Path) -> list[Table]:
 def recalls(dense: Snapshot, out: Path) -> Table:
     """For the held-out chunks, which no index was tuned on, against a plain matrix product."""
     source, held_out = dense.source, dense.indexes["validation"]
-    store, (queries,) = source.store, (part.vectors.rows for part in held_out.parts)
-    exact = queries.astype(np.float32) @ source.parts[0].vectors.rows.astype(np.float32).T
-    distinct = np.unique(source.parts[0].passages, return_index=True)[1]
+    store, (queries,) = source.store, (shard.vectors.rows for shard in held_out.shards)
+    exact = queries.astype(np.float32) @ source.shards[0].vectors.rows.astype(np.float32).T
+    distinct = np.unique(source.shards[0].passages, return_index=True)[1]
     tenth = np.partition(exact[:, distinct], -10, axis=1)[:, -10:-9]
     tokens = held_out.store.scan(slice(0, len(queries)), store.chunk_size)
     samples: Samples = {}
     for factory in APPROXIMATE:
         manifest = dataclasses.replace(dense.manifest, faiss_index=factory)
         builder = Builder(out, manifest, store.tokenizer, dense.embedder)
-        part = builder.part(factory, store, (source, store.present), is_added=False)
+        shard = builder.shard(factory, store, (source, store.present), is_added=False)
         start = time.perf_counter()
-        places, _ = builder.index(store, [part]).search(tokens, 10, vectors=queries)
+        places, _ = builder.index(store, [shard]).search(tokens, 10, vectors=queries)
         seconds = time.perf_counter() - start
         scores = np.take_along_axis(exact, store.chunks_at(places), axis=1)
-        figures = {"recall": (scores >= tenth - 1e-6).mean(), **part.vectors.facts}
+        figures = {"recall": (scores >= tenth - 1e-6).mean(), **shard.vectors.facts}
         add_round(samples, factory, figures | {"time": 1e3 * seconds / len(queries)})
     columns = [
         Column("Recall@10", "recall", ".3f"),

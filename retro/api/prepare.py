@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from retro.config import DatabaseConfig
-from retro.config.database import NearDuplicates, Retriever
+from retro.config.database import NearDuplicates, RetrieverName
 from retro.corpus.corpus import Corpus, Document
 from retro.corpus.inputs import Documents, ReadingOptions, open_corpus, paths_in
 from retro.errors import RetroError, require
@@ -35,7 +35,7 @@ def prepare(
     near_duplicates: NearDuplicates = DatabaseConfig.near_duplicates,
     exclude: Documents | None = None,
     exclude_field: str | None = None,
-    retriever: Retriever = DatabaseConfig.retriever,
+    retriever: RetrieverName = DatabaseConfig.retriever,
     embedder: str | None = None,
     query_prefix: str | None = None,
     passage_prefix: str | None = None,

@@ -14,7 +14,7 @@ from retro.cli.arguments import (
     add_precision,
     flag_of,
 )
-from retro.config.database import DEFAULT_EMBEDDER, DatabaseConfig, NearDuplicates, Retriever
+from retro.config.database import DEFAULT_EMBEDDER, DatabaseConfig, NearDuplicates, RetrieverName
 from retro.config.serving import ServerConfig
 from retro.version import VERSION
 
@@ -297,7 +297,7 @@ def add_database_options(parser: Parser) -> None:
     parser.add_argument(
         "--exclude-field", metavar="NAME", help="of those records (default: as --text-field)"
     )
-    parser.add_argument("--retriever", choices=get_args(Retriever), help="default: lexical")
+    parser.add_argument("--retriever", choices=get_args(RetrieverName), help="default: lexical")
     dense = parser.add_argument_group("For dense and hybrid search")
     for name, metavar, meaning in (
         ("embedder", "NAME_OR_PATH", f"of sentence-transformers (default: {DEFAULT_EMBEDDER})"),

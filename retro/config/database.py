@@ -12,7 +12,7 @@ MAX_VOCAB_SIZE = 1 << 22
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _FOR_DENSE_SEARCH = ("embedder", "query_prefix", "passage_prefix", "faiss_index")
 
-Retriever = Literal["lexical", "dense", "hybrid"]
+RetrieverName = Literal["lexical", "dense", "hybrid"]
 NearDuplicates = Literal["apart", "ignore"]
 
 
@@ -22,7 +22,7 @@ class DatabaseConfig(Settings):
     chunk_size: int = 16
     validation_fraction: float = 0.05  # of the documents
     near_duplicates: NearDuplicates = "apart"
-    retriever: Retriever = "lexical"
+    retriever: RetrieverName = "lexical"
     embedder: str | None = None  # None is `DEFAULT_EMBEDDER`
     query_prefix: str | None = None  # None is the embedder's own
     passage_prefix: str | None = None

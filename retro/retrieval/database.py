@@ -271,7 +271,7 @@ class Database:
         """The validation split, searched again into `folder` if its neighbours lack additions."""
         table = self.table("validation")
         is_stale = self._latest().manifest.has_additions and self.has_own_neighbors
-        return self.search_again(table.text, folder) if is_stale and table.parts else table
+        return self.search_again(table.text, folder) if is_stale and table.blocks else table
 
     def search_again(self, text: TokenStore, folder: Path, fraction: float = 1) -> NeighborTable:
         """Find the neighbours of `text` in a `fraction` of the documents that give stored ones.
@@ -283,13 +283,13 @@ class Database:
         order = whole.present[np.argsort(whole.digests[whole.present], kind="stable")]
         dropped = np.union1d(whole.removed, order[math.ceil(fraction * len(order)) :])
         builder = Builder(folder, snapshot.manifest, self.tokenizer, snapshot.embedder)
-        part = builder.index(whole.of(whole.segments, dropped), snapshot.source.parts)
+        shard = builder.index(whole.of(whole.segments, dropped), snapshot.source.shards)
         own = snapshot.indexes.get("validation")
         own = own if own and own.store is text else None
         same = np.full(text.num_documents, ABSENT) if own else whole.find(stored)
-        builder.neighbors("neighbors", stored, part, same, own)
-        places = open_places(folder / "neighbors", stored, part.store)
-        return NeighborTable(text, part.store, [places])
+        builder.neighbors("neighbors", stored, shard, same, own)
+        places = open_places(folder / "neighbors", stored, shard.store)
+        return NeighborTable(text, shard.store, [places])
 
 
 def _reopened(path: Path, state: DatabaseState | None, hides_validation: bool) -> Database:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from retro.config.database import NearDuplicates, Retriever
+from retro.config.database import NearDuplicates, RetrieverName
 from retro.errors import require
 from retro.storage import (
     Format,
@@ -54,7 +54,7 @@ class DocumentSet:
         return [*self.segments, *self.indexes, *self.neighbors]
 
     @property
-    def built_parts(self) -> int:
+    def built_shards(self) -> int:
         """The first so many indexes are from when the set was built or compacted."""
         return sum(not name.startswith(f"indexes/{ADDED}") for name in self.indexes)
 
@@ -72,7 +72,7 @@ def searched_sets(names: Any) -> tuple[str, ...]:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     chunk_size: int
-    retriever: Retriever = "lexical"
+    retriever: RetrieverName = "lexical"
     faiss_index: str | None = None
     near_duplicates: NearDuplicates = "ignore"
     revision: int = 0  # the number of edits

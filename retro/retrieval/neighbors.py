@@ -37,7 +37,7 @@ def find_neighbors(
     text: TokenStore,
     index: Index,
     exclusions: Exclusions,
-    team: BuildGroup,
+    group: BuildGroup,
     vectors_at: Callable[[Array], Array] | None = None,
     known: Sequence[Array] = (),
 ) -> None:
@@ -67,8 +67,8 @@ def find_neighbors(
         ]
         return np.concatenate(found)
 
-    threads = 1 if index.embedder else team.threads  # PyTorch and faiss have their own
-    write_table(folder, text, index.store, find, TABLE_WIDTH, index.retriever, team, threads)
+    threads = 1 if index.embedder else group.threads  # PyTorch and faiss have their own
+    write_table(folder, text, index.store, find, TABLE_WIDTH, index.retriever, group, threads)
 
 
 def write_table(
@@ -78,18 +78,18 @@ def write_table(
     find: Callable[[slice], Array],
     width: int,
     retriever: str,
-    team: BuildGroup,
+    group: BuildGroup,
     threads: int = 1,
 ) -> None:
     """Store the places [c, width, 2] that `find` gives for a run of chunks."""
     shape, step = (text.num_chunks, width, 2), _TOKENS_PER_STEP // text.chunk_size
-    team.array("Finding neighbours", folder / "places.npy", find, shape, np.int32, step, threads)
-    if team.leads:
+    group.array("Finding neighbours", folder / "places.npy", find, shape, np.int32, step, threads)
+    if group.is_leader:
         inputs = {"text": text.fingerprints, "source": source.fingerprints}
         TABLE_FORMAT.write(
             folder, {"retriever": retriever, "chunk_size": text.chunk_size, **inputs}
         )
-    team.wait()
+    group.barrier()
 
 
 def open_places(folder: Path, text: TokenStore, source: TokenStore) -> Array:
@@ -111,17 +111,17 @@ class NeighborTable:
 
     text: TokenStore
     source: TokenStore
-    parts: Sequence[Array]  # [chunks, width, 2], which together cover `text.stored`
+    blocks: Sequence[Array]  # [chunks, width, 2], which together cover `text.stored`
 
     @property
     def width(self) -> int:
-        return int(self.parts[0].shape[1]) if self.parts else TABLE_WIDTH
+        return int(self.blocks[0].shape[1]) if self.blocks else TABLE_WIDTH
 
     @cached_property
     def places(self) -> Array:
         """All of them, [chunks, width, 2]. After an edit, this is a copy."""
-        if len(self.parts) == 1 and not len(self.text.removed) + len(self.source.removed):
-            return self.parts[0]
+        if len(self.blocks) == 1 and not len(self.text.removed) + len(self.source.removed):
+            return self.blocks[0]
         return self.places_for(np.arange(self.text.num_chunks))
 
     @property
@@ -133,10 +133,10 @@ class NeighborTable:
         """[..., width, 2], best first. Those in removed documents give way to the later ones."""
         rows = self.text.stored.chunks_at(self.text.places(chunks))
         places = np.full((*chunks.shape, self.width, 2), ABSENT, np.int32)
-        for part in self.parts:
-            inside = (rows >= 0) & (rows < len(part))
-            places[inside] = part[rows[inside]]
-            rows = rows - len(part)
+        for block in self.blocks:
+            inside = (rows >= 0) & (rows < len(block))
+            places[inside] = block[rows[inside]]
+            rows = rows - len(block)
         if not len(self.source.removed):
             return places
         is_gone = self.source.lengths[places[..., 0]] == 0

@@ -68,7 +68,7 @@ class Snapshot:
             elif manifest.retriever != "lexical":
                 self.embedder = Embedder(folder / EMBEDDER)
             self.stores = {name: self._open_store(name, earlier) for name in manifest.sets}
-            self._parts = {name: self._open_parts(name) for name in searched_sets(manifest.sets)}
+            self._shards = {name: self._open_shards(name) for name in searched_sets(manifest.sets)}
         self._places: dict[str, list[Array]] = {}
         self._join_indexes()
         for split in SPLITS:
@@ -77,8 +77,8 @@ class Snapshot:
 
     def _join_indexes(self) -> None:
         self.indexes = {
-            name: Index(self.stores[name], parts, self.manifest.retriever, self.embedder)
-            for name, parts in self._parts.items()
+            name: Index(self.stores[name], shards, self.manifest.retriever, self.embedder)
+            for name, shards in self._shards.items()
         }
         self.source = next(iter(self.indexes.values()))  # of stored neighbours
         self.searched: Index = reduce(operator.add, self.indexes.values())
@@ -101,7 +101,7 @@ class Snapshot:
     def emptied(self) -> "Snapshot":
         """Return a stand-in that maps no file, and is good only for `latest`."""
         view = copy.copy(self)
-        view.stamp, view.stores, view.indexes, view._parts, view._places = object(), {}, {}, {}, {}
+        view.stamp, view.stores, view.indexes, view._shards, view._places = object(), {}, {}, {}, {}
         vars(view).pop("source", None)
         vars(view).pop("searched", None)
         return view
@@ -138,9 +138,11 @@ class Snapshot:
         files, segments = self.manifest.files, self.manifest.sets[name].segments
         return [(x, files[f"{x}/{SEGMENT_FORMAT.manifest}"]) for x in segments]
 
-    def _open_parts(self, name: str) -> list[IndexShard]:
+    def _open_shards(self, name: str) -> list[IndexShard]:
         runs = covered(self.stores[name], self.manifest.sets[name].indexes)
-        return [IndexShard(self.folder / part, run, self.manifest.retriever) for part, run in runs]
+        return [
+            IndexShard(self.folder / shard, run, self.manifest.retriever) for shard, run in runs
+        ]
 
     def table(self, split: str) -> NeighborTable:
         text, source = self.stores[split], self.source.store
@@ -164,8 +166,8 @@ class Snapshot:
             }
 
         dense = {}
-        if self.embedder and self.searched.parts:
-            largest = max(self.searched.parts, key=lambda part: part.store.num_chunks)
+        if self.embedder and self.searched.shards:
+            largest = max(self.searched.shards, key=lambda shard: shard.store.num_chunks)
             dense = {"embedder": self.embedder.name, **largest.vectors.facts}
         return {
             **counts(searched.store),

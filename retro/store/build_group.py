@@ -57,11 +57,11 @@ class BuildGroup:
     rank: int = 0
     size: int = 1
     threads: int = field(default_factory=count_cores)  # of each rank
-    wait: Callable[[], object] = lambda: None  # for all the others
-    from_leader: Callable[[Any], Any] = lambda value: value  # gives all ranks the first one's
+    barrier: Callable[[], object] = lambda: None  # for all the others
+    broadcast: Callable[[Any], Any] = lambda value: value  # gives all ranks the first one's
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def share(self, title: str, steps: Mapping[Path, Step], threads: int = 1) -> None:
@@ -73,10 +73,10 @@ class BuildGroup:
             with replacing(path) as partial_path:
                 steps[path](partial_path)
 
-        shown = {"total": len(own), "initial": len(own) - len(left), "disable": not self.leads}
+        shown = {"total": len(own), "initial": len(own) - len(left), "disable": not self.is_leader}
         for _ in progress(title, in_threads(take, left, threads), unit=" steps", **shown):
             pass
-        self.wait()
+        self.barrier()
 
     def once(self, path: Path, step: Step) -> None:
         self.share(f"Writing {path.name}", {path: step})
@@ -98,7 +98,7 @@ class BuildGroup:
         steps = {folder / f"{n}-of-{len(pieces)}": partial(save, x) for n, x in enumerate(pieces)}
         self.share(title, dict(steps) if _missing([path]) else {}, threads)
         self.once(path, lambda joined: join(joined, list(steps)))
-        if self.leads:
+        if self.is_leader:
             delete(folder)
 
     def array(

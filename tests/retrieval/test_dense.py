@@ -39,12 +39,12 @@ def save_embedder(folder, **options):
 def build(database, tmp_path):
     save_embedder(tmp_path / "embedder")
 
-    def build(corpus=None, name="db", team=None, **changes):
+    def build(corpus=None, name="db", group=None, **changes):
         chosen = settings(
             **{"retriever": "dense", "embedder": str(tmp_path / "embedder")} | changes
         )
         return prepare(
-            corpus or documents(), tmp_path / name, chosen, database.tokenizer, team=team
+            corpus or documents(), tmp_path / name, chosen, database.tokenizer, group=group
         )
 
     return build
@@ -164,14 +164,14 @@ def test_ranks_share_the_embedding(build, monkeypatch, tmp_path):
     options, barrier = {"retriever": "hybrid", "faiss_index": "HNSW8"}, Barrier(2, timeout=60)
     alone, told = build(name="alone", **options), []
 
-    def from_leader(value):
+    def broadcast(value):
         told.extend([value] if value else [])
         barrier.wait()
         return told[-1]
 
     with ThreadPoolExecutor(2) as pool:
-        teams = [BuildGroup(rank, 2, 1, barrier.wait, from_leader) for rank in range(2)]
-        shared, _ = pool.map(lambda team: build(team=team, **options), teams)
+        groups = [BuildGroup(rank, 2, 1, barrier.wait, broadcast) for rank in range(2)]
+        shared, _ = pool.map(lambda group: build(group=group, **options), groups)
     assert files_in(shared.path) == files_in(alone.path)
 
 

@@ -33,13 +33,13 @@ def test_signatures_estimate_the_jaccard_similarity_of_13_grams(seed, changed):
     signatures, exact = minhash.signatures_of(texts), jaccard(*texts)
     assert (signatures[0] == signatures[1]).mean() == pytest.approx(exact, abs=0.11)
     if not 0.7 < exact < 0.88:
-        assert minhash.group(signatures).tolist() == [0, int(exact < 0.8)]
+        assert minhash.group_labels(signatures).tolist() == [0, int(exact < 0.8)]
 
 
 def test_text_without_spaces_has_near_duplicates_too():
     text = "".join(map(chr, np.random.default_rng(0).integers(0x4E00, 0x9000, 600)))
     signatures = minhash.signatures_of([text, text[5:] + "。", text[::-1]])
-    assert minhash.group(signatures).tolist() == [0, 0, 2]
+    assert minhash.group_labels(signatures).tolist() == [0, 0, 2]
 
 
 def test_relating_two_sets_is_grouping_them_together():
@@ -47,7 +47,7 @@ def test_relating_two_sets_is_grouping_them_together():
     few = minhash.signatures_of([VARIANTS["13-edited"], prose(99), VARIANTS["2-edited"]])
     labels = np.concatenate(relate([many[:7], many[7:]], few))
     assert labels.tolist() == [*range(20), 13, 21, 2]
-    assert labels.tolist() == minhash.group(np.concatenate([many, few])).tolist()
+    assert labels.tolist() == minhash.group_labels(np.concatenate([many, few])).tolist()
 
 
 @given(st.lists(st.integers(0, 12), min_size=2, max_size=30), st.randoms())

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from retro.retrieval.dedup.duplicates import Exclusions, joined, relate
-from retro.retrieval.dedup.minhash import group
+from retro.retrieval.dedup.minhash import group_labels
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.retriever import Index
 from retro.retrieval.index.shard import IndexShard, build_shard
@@ -42,7 +42,7 @@ class Builder:
     manifest: Manifest
     tokenizer: Tokenizer
     embedder: Embedder | None = None
-    team: BuildGroup = field(default_factory=BuildGroup)
+    group: BuildGroup = field(default_factory=BuildGroup)
     segment_bytes: int = SEGMENT_BYTES
     tag: str = ""  # tells an edit's names from those of another edit of the same revision
     _segments_named: int = 0
@@ -66,7 +66,7 @@ class Builder:
         """The `documents` of `spool`, for all of which there are `signatures`, if for any."""
 
         def encode(rows: slice) -> Iterable[EncodedDocument]:
-            return tokenized(spool[documents[rows]], self.tokenizer, self.team.threads)
+            return tokenized(spool[documents[rows]], self.tokenizer, self.group.threads)
 
         def paths(rows: slice) -> Iterable[str | None]:
             return spool[documents[rows]].paths()
@@ -93,7 +93,7 @@ class Builder:
 
         runs = cut_into_segments(sizes, self.segment_bytes)
         steps = {self._next_segment(): partial(write, rows) for rows in runs}
-        self.team.share(title, steps)
+        self.group.share(title, steps)
         return TokenStore([*map(Segment, steps)], self.manifest.chunk_size, self.tokenizer)
 
     def merge(self, store: TokenStore) -> TokenStore:
@@ -107,14 +107,14 @@ class Builder:
             paths=store.paths(),
             merged=store.fingerprints,
         )
-        self.team.once(folder, write)
+        self.group.once(folder, write)
         return store.of([Segment(folder)])
 
     def _next_segment(self) -> Path:
         self._segments_named += 1
         return self.folder / self.name("segments", f"{self._segments_named - 1:06d}")
 
-    def part(
+    def shard(
         self, name: str, store: TokenStore, origins: Origins | None, is_added: bool
     ) -> IndexShard:
         """Index `store`. What `is_added` is small, and so gets the faiss index for its size."""
@@ -131,14 +131,14 @@ class Builder:
             assert self.embedder is not None
             factory = None if is_added else self.manifest.faiss_index
             reuse = known if origins else None
-            DenseBuilder(store, self.embedder, factory, reuse, self.team).build(folder, passages)
+            DenseBuilder(store, self.embedder, factory, reuse, self.group).build(folder, passages)
 
         folder, retriever = self.folder / name, self.manifest.retriever
-        build_shard(folder, store, retriever, self.team, build_vectors)
+        build_shard(folder, store, retriever, self.group, build_vectors)
         return IndexShard(folder, store, retriever)
 
-    def index(self, store: TokenStore, parts: list[IndexShard]) -> Index:
-        return Index(store, parts, self.manifest.retriever, self.embedder)
+    def index(self, store: TokenStore, shards: list[IndexShard]) -> Index:
+        return Index(store, shards, self.manifest.retriever, self.embedder)
 
     def neighbors(
         self,
@@ -158,11 +158,11 @@ class Builder:
         if not self.finds_near_duplicates:
             labels = np.arange(store.num_documents), same
         elif text is store:
-            labels = (group(joined(text.signatures)),) * 2
+            labels = (group_labels(joined(text.signatures)),) * 2
         else:
             labels = relate(store.signatures, joined(text.signatures), same)
         exclusions, vectors_at = Exclusions(store, *labels), own.vectors_at if own else None
-        find_neighbors(self.folder / name, text, source, exclusions, self.team, vectors_at, known)
+        find_neighbors(self.folder / name, text, source, exclusions, self.group, vectors_at, known)
 
     def finish(
         self,
@@ -174,12 +174,12 @@ class Builder:
         sets = {name: DocumentSet(self.names_of(store)) for name, store in stores.items()}
         indexes = {}
         for name in searched_sets(stores):
-            store, parts = stores[name], []
+            store, shards = stores[name], []
             if store.segments:
                 folder = self.name("indexes", name)
-                parts.append(self.part(folder, store, (origins or {}).get(name), is_added=False))
+                shards.append(self.shard(folder, store, (origins or {}).get(name), is_added=False))
                 sets[name].indexes[folder] = len(store.segments)
-            indexes[name] = self.index(store, parts)
+            indexes[name] = self.index(store, shards)
         source = next(iter(indexes.values()))
         for split in (split for split in SPLITS if stores[split].segments):
             text, folder = stores[split], self.name("neighbors", split)
@@ -187,7 +187,7 @@ class Builder:
             if given:
                 width, find = given[split]
                 place = self.folder / folder
-                write_table(place, text, source.store, find, width, IMPORTED, self.team)
+                write_table(place, text, source.store, find, width, IMPORTED, self.group)
                 continue
             same = np.arange(text.num_documents)
             if text is not source.store:

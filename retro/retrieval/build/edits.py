@@ -216,20 +216,20 @@ class Edit:
         order, is_held_out = self._arrange(signatures, replaced)
         source = old.source
         for side, name in enumerate(old.indexes):
-            parts = old.indexes[name].parts
+            shards = old.indexes[name].shards
             if len(documents := order[is_held_out[order] == side]):
                 new = self.builder.tokenize(spool, documents, signatures)
-                parts = self._extend(name, new)
-            index = self.builder.index(self.stores[name], parts)
+                shards = self._extend(name, new)
+            index = self.builder.index(self.stores[name], shards)
             source = source if side else index
             if len(documents) and name in SPLITS:
-                text = parts[-1].store
+                text = shards[-1].store
                 same = np.arange(-text.num_documents, 0) + index.store.num_documents
                 folder = self.builder.name("neighbors", name)
-                own = self.builder.index(text, parts[-1:])
+                own = self.builder.index(text, shards[-1:])
                 same = np.full_like(same, ABSENT) if side else same
                 # Merged documents keep their neighbours, as a stopped run will go on with them.
-                known = old.table(name).parts[len(parts) - 1 :]
+                known = old.table(name).blocks[len(shards) - 1 :]
                 self.builder.neighbors(folder, text, source, same, own, known)
 
     def _arrange(self, signatures: Array | None, replaced: Array) -> tuple[Array, Array]:
@@ -251,26 +251,26 @@ class Edit:
     def _extend(self, name: str, new: TokenStore) -> list[IndexShard]:
         """Append `new` to a set and index it. Returns the set's parts, of which the last has it."""
         found, index, store = self.sets[name], self.old.indexes[name], self.stores[name]
-        parts, text = list(index.parts), new
-        while len(parts) > found.built_parts and _absorbs(text, parts[-1].store):
-            text = parts.pop().store + text
+        shards, text = list(index.shards), new
+        while len(shards) > found.built_shards and _absorbs(text, shards[-1].store):
+            text = shards.pop().store + text
         earlier = store.segments[: len(store.segments) + len(new.segments) - len(text.segments)]
         if text is not new:
             text = self.builder.merge(text)
         origins = np.arange(-text.num_documents, 0) + store.num_documents + new.num_documents
         origins[origins >= store.num_documents] = ABSENT
         folder = self.builder.name("indexes", ADDED + name)
-        part = self.builder.part(folder, text, (index, origins), is_added=True)
+        shard = self.builder.shard(folder, text, (index, origins), is_added=True)
 
-        indexes = _first(found.indexes, len(parts)) | {folder: len(text.segments)}
-        neighbors = _first(found.neighbors, len(parts))
+        indexes = _first(found.indexes, len(shards)) | {folder: len(text.segments)}
+        neighbors = _first(found.neighbors, len(shards))
         if name in SPLITS:
             neighbors[self.builder.name("neighbors", name)] = len(text.segments)
         self.stores[name] = store = store.of(earlier + text.segments, store.removed)
         self.sets[name] = DocumentSet(
             self.builder.names_of(store), indexes, neighbors, found.removed
         )
-        return [*parts, part]
+        return [*shards, shard]
 
     def compact(self) -> dict[str, int]:
         """Write the database again without what was removed, and find all neighbours anew."""
@@ -294,7 +294,7 @@ class Edit:
             documents, signatures = store.present, None
             if builder.finds_near_duplicates:
                 signatures = duplicates.joined(store.signatures)
-                labels = minhash.group(signatures[documents])
+                labels = minhash.group_labels(signatures[documents])
                 documents = documents[np.argsort(labels, kind="stable")]
             kept[name], sizes = documents, 2 * store.lengths[documents]
             copy = partial(_copied, store, documents)

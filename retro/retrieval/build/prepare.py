@@ -128,12 +128,12 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     *,
     exclude: Iterable[Document] | None = None,
-    team: BuildGroup | None = None,
+    group: BuildGroup | None = None,
     segment_bytes: int = SEGMENT_BYTES,
 ) -> Database:
     """Build a database at `out`, or open the one that the same inputs have already built there."""
-    settings, team = settings or DatabaseConfig(), team or BuildGroup()
-    build(documents, Path(out), settings, tokenizer, exclude, team, segment_bytes)
+    settings, group = settings or DatabaseConfig(), group or BuildGroup()
+    build(documents, Path(out), settings, tokenizer, exclude, group, segment_bytes)
     return Database.open(out)
 
 
@@ -143,36 +143,36 @@ def build(
     settings: DatabaseConfig,
     tokenizer: Tokenizer | None,
     exclude: Iterable[Document] | None,
-    team: BuildGroup,
+    group: BuildGroup,
     segment_bytes: int = SEGMENT_BYTES,
 ) -> None:
     """Do this rank's share of `prepare`. Only the first reads `documents` and `exclude`."""
     # The others do not look, as what their hosts saw now would be stale later.
-    place, is_built = team.from_leader(
-        (StagingDir(out), DATABASE_FORMAT.is_in(out)) if team.leads else None
+    staging, is_built = group.broadcast(
+        (StagingDir(out), DATABASE_FORMAT.is_in(out)) if group.is_leader else None
     )
     with ExitStack() as stack:
         inputs = None
-        if team.leads and not is_built:
-            stack.enter_context(place.claimed())
-        if team.leads:
+        if group.is_leader and not is_built:
+            stack.enter_context(staging.claimed())
+        if group.is_leader:
             excluded = None if exclude is None else minhash.signatures_of(x for _, x in exclude)
             if is_built:
                 spool = stack.enter_context(spooled(documents, nearest_folder(out.parent)))
-                _require_same(place, _inputs(spool, settings, tokenizer, excluded))
+                _require_same(staging, _inputs(spool, settings, tokenizer, excluded))
             else:
-                inputs = _begin(place, documents, settings, tokenizer, excluded)
-        team.wait()
+                inputs = _begin(staging, documents, settings, tokenizer, excluded)
+        group.barrier()
         if not is_built:
-            text = stack.enter_context((place.scratch / "text").open("rb"))
-            spool = Spool(text, map_array(place.scratch / "entries.npy"))
-            manifest = _build(place, spool, settings, tokenizer, team, segment_bytes, inputs)
+            text = stack.enter_context((staging.scratch / "text").open("rb"))
+            spool = Spool(text, map_array(staging.scratch / "entries.npy"))
+            manifest = _build(staging, spool, settings, tokenizer, group, segment_bytes, inputs)
             del spool  # with its mapping, so that NFS can delete the scratch folder
             text.close()
-            team.wait()
-            if team.leads:
-                place.publish(manifest)
-    team.wait()
+            group.barrier()
+            if group.is_leader:
+                staging.publish(manifest)
+    group.barrier()
 
 
 def _inputs(
@@ -186,57 +186,60 @@ def _inputs(
     return fingerprint(spool.fingerprint, tokenizer and tokenizer.fingerprint, chosen, *further)
 
 
-def _require_same(place: StagingDir, inputs: str) -> None:
+def _require_same(staging: StagingDir, inputs: str) -> None:
     require(
-        Manifest.read(place.out).inputs == inputs,
-        f"{place.out} was built from other text or settings, or edited since; choose another "
+        Manifest.read(staging.out).inputs == inputs,
+        f"{staging.out} was built from other text or settings, or edited since; choose another "
         "`out`, or use `Database.add`",
     )
-    place.tidy()
-    log.info("%s is up to date", place.out)
+    staging.tidy()
+    log.info("%s is up to date", staging.out)
 
 
 def _begin(
-    place: StagingDir,
+    staging: StagingDir,
     documents: Iterable[Document],
     settings: DatabaseConfig,
     tokenizer: Tokenizer | None,
     excluded: Array | None,
 ) -> str:
     """Leave the text where all ranks can read it, and return the fingerprint of the inputs."""
-    delete(*place.scratch.iterdir())
-    with (place.scratch / "text").open("wb") as file, (place.scratch / "text").open("rb") as text:
+    delete(*staging.scratch.iterdir())
+    with (
+        (staging.scratch / "text").open("wb") as file,
+        (staging.scratch / "text").open("rb") as text,
+    ):
         entries = Spool.write(documents, file).entries
-        save_array(place.scratch / "entries.npy", entries)
+        save_array(staging.scratch / "entries.npy", entries)
         inputs = _inputs(Spool(text, entries), settings, tokenizer, excluded)
     # Another release may cut the work into other steps.
-    place.begin(fingerprint(inputs, VERSION))
+    staging.begin(fingerprint(inputs, VERSION))
     if excluded is not None:
-        BuildGroup().once(place.folder / EXCLUDED, partial(save_array, array=excluded))
+        BuildGroup().once(staging.folder / EXCLUDED, partial(save_array, array=excluded))
     return inputs
 
 
 def _build(
-    place: StagingDir,
+    staging: StagingDir,
     spool: Spool,
     settings: DatabaseConfig,
     tokenizer: Tokenizer | None,
-    team: BuildGroup,
+    group: BuildGroup,
     segment_bytes: int,
     inputs: str | None,
 ) -> Manifest:
-    folder = place.folder
-    embedder = None if settings.retriever == "lexical" else _embedder(folder, settings, team)
+    folder = staging.folder
+    embedder = None if settings.retriever == "lexical" else _embedder(folder, settings, group)
     signatures = None
     if settings.near_duplicates == "apart" or (folder / EXCLUDED).exists():
-        signatures = duplicates.sign(spool, place.scratch / "signatures.npy", team)
+        signatures = duplicates.sign(spool, staging.scratch / "signatures.npy", group)
     splits = _split(folder, spool, signatures, settings)
 
     size = sum(int(spool.sizes[documents].sum()) for documents in splits)
     log.info("Tokenizing %s documents (%.1f MB)", f"{sum(map(len, splits)):,}", size / 1e6)
-    if team.leads and not TOKENIZER_FORMAT.is_in(folder):
+    if group.is_leader and not TOKENIZER_FORMAT.is_in(folder):
         (tokenizer or _trained(spool[splits[0]], settings.vocab_size)).save(folder)
-    team.wait()
+    group.barrier()
 
     manifest = Manifest(
         chunk_size=settings.chunk_size,
@@ -245,19 +248,19 @@ def _build(
         near_duplicates=settings.near_duplicates,
         inputs=inputs,
     )
-    builder = Builder(folder, manifest, open_tokenizer(folder), embedder, team, segment_bytes)
+    builder = Builder(folder, manifest, open_tokenizer(folder), embedder, group, segment_bytes)
     kept = signatures if builder.finds_near_duplicates else None
     stores = [builder.tokenize(spool, documents, kept) for documents in splits]
     return builder.finish(dict(zip(SPLITS, stores, strict=True)))
 
 
-def _embedder(folder: Path, settings: DatabaseConfig, team: BuildGroup) -> Embedder:
-    from retro.retrieval.index.dense import new_proposer
+def _embedder(folder: Path, settings: DatabaseConfig, group: BuildGroup) -> Embedder:
+    from retro.retrieval.index.dense import new_faiss_index
 
-    team.once(folder / EMBEDDER, partial(Embedder.write, settings=settings))
+    group.once(folder / EMBEDDER, partial(Embedder.write, settings=settings))
     embedder = Embedder(folder / EMBEDDER)
     if settings.faiss_index:
-        new_proposer(settings.faiss_index, embedder)  # a misspelt one is refused before the work
+        new_faiss_index(settings.faiss_index, embedder)  # a misspelt one is refused before the work
     return embedder
 
 
@@ -272,7 +275,7 @@ def _split(
         log.info("Left out %d as near-duplicates of `exclude`", len(spool) - len(documents))
     labels = spool.digests
     if signatures is not None and settings.near_duplicates == "apart":
-        labels = minhash.group(signatures)
+        labels = minhash.group_labels(signatures)
         documents = duplicates.side_by_side(labels, documents)
         sizes = np.bincount(labels[documents])
         if (sizes > 1).any():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from retro.retrieval.dedup.minhash import SIGNATURE_BYTES, bands_of, group, signatures_of
+from retro.retrieval.dedup.minhash import SIGNATURE_BYTES, bands_of, group_labels, signatures_of
 from retro.retrieval.index.kernels import ExcludedRanges
 from retro.store.arrays import ABSENT, Array, batches
 from retro.store.build_group import BuildGroup
@@ -20,15 +20,15 @@ _DOCUMENTS_PER_PASS = 1 << 16
 _FILTER_BITS = 24
 
 
-def sign(spool: Spool, path: Path, team: BuildGroup) -> Array:
+def sign(spool: Spool, path: Path, group: BuildGroup) -> Array:
     """Store the signatures of `spool`'s documents."""
 
     def compute(rows: slice) -> Array:
         return signatures_of(text for _, text in spool[rows])
 
     shape = len(spool), SIGNATURE_BYTES
-    return team.array(
-        "Comparing documents", path, compute, shape, np.uint8, _DOCUMENTS_PER_STEP, team.threads
+    return group.array(
+        "Comparing documents", path, compute, shape, np.uint8, _DOCUMENTS_PER_STEP, group.threads
     )
 
 
@@ -61,7 +61,7 @@ def relate(
     links = np.stack([near.searchsorted(partners), len(near) + linked], axis=1)
     labels = np.arange(len(is_near) + len(few))
     members = np.concatenate([near, labels[len(is_near) :]])
-    labels[members] = members[group(joined([*chosen, few]), links)]
+    labels[members] = members[group_labels(joined([*chosen, few]), links)]
     return labels[: len(is_near)], labels[len(is_near) :]
 
 

@@ -81,7 +81,7 @@ def bands_of(signatures: Array) -> Array:
     return signatures.view(np.uint64)
 
 
-def group(signatures: Array, links: Array | None = None) -> Array:
+def group_labels(signatures: Array, links: Array | None = None) -> Array:
     """For each document, the first of those that a chain of near-duplicates joins it to.
 
     `links` [count, 2] joins further pairs.

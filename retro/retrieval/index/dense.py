@@ -24,7 +24,7 @@ from retro.store.token_store import TokenStore
 faiss = import_extra("faiss", "dense")
 
 DENSE_FORMAT = Format("dense index", "index.json", 1, made_by="`retro.prepare`")
-VECTORS, PROPOSER = "vectors.npy", "index.faiss"
+_VECTORS_FILE, _FAISS_FILE = "vectors.npy", "index.faiss"
 _SECOND_TRY = 8  # times as many candidates, where too many were hidden or copies
 _VECTORS_AT_ONCE = 1 << 12
 _DISTANCE_POWERS = {"euclidean": 2, "manhattan": 1}
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 EXACT = "Flat"
 MOST_FOR_EXACT, MOST_FOR_HNSW = 20_000, 1_000_000  # chunks
 _WANTED_RECALL = 0.95
-_EFFORTS = (32, 64, 128, 256, 512, 1024, 2048)
+_EF_SEARCH_STEPS = (32, 64, 128, 256, 512, 1024, 2048)
 _RECALL_QUERIES = 500
 _CHUNKS_PER_STEP = 1 << 11
 _VECTORS_PER_ADD = 1 << 16
@@ -53,20 +53,22 @@ class Vectors:
         manifest = DENSE_FORMAT.read(folder)
         with DENSE_FORMAT.reading(folder, RuntimeError):
             require_built_for(store, folder, manifest["chunk_size"], manifest["segments"])
-            self.rows = map_array(folder / VECTORS)
+            self.rows = map_array(folder / _VECTORS_FILE)
             self.similarity: str = manifest["similarity"]
             self.facts = {key: manifest[key] for key in ("faiss_index", "recall_at_10")}
-            self.effort: int = manifest["effort"]
-            self.proposer = None
-            if self.effort:
-                self.proposer = faiss.read_index(str(folder / PROPOSER), faiss.IO_FLAG_MMAP_IFC)
-                set_effort(self.proposer, self.effort)
+            self.ef_search: int = manifest["effort"]
+            self.faiss_index = None
+            if self.ef_search:
+                self.faiss_index = faiss.read_index(
+                    str(folder / _FAISS_FILE), faiss.IO_FLAG_MMAP_IFC
+                )
+                set_ef_search(self.faiss_index, self.ef_search)
 
 
-def set_effort(proposer: Any, effort: int) -> None:
-    for name, value in {"efSearch": effort, "nprobe": effort // 4}.items():
+def set_ef_search(faiss_index: Any, ef_search: int) -> None:
+    for name, value in {"efSearch": ef_search, "nprobe": ef_search // 4}.items():
         with suppress(RuntimeError):  # this kind of index has no such setting
-            faiss.ParameterSpace().set_index_parameter(proposer, name, value)
+            faiss.ParameterSpace().set_index_parameter(faiss_index, name, value)
 
 
 class DenseSearch:
@@ -76,17 +78,17 @@ class DenseSearch:
         self.rows, self.similarity, self.passages, self.first = rows, similarity, passages, first
 
     def rank(
-        self, queries: Array, k: int, hidden: ExcludedRanges, proposer: Any, effort: int
+        self, queries: Array, k: int, excluded: ExcludedRanges, faiss_index: Any, ef_search: int
     ) -> Ranking:
         """A query that is left short asks for more candidates, and at last reads every vector."""
         ranking, short = Ranking.empty(len(queries), k), np.arange(len(queries))
-        count = max(effort, 2 * k)
-        for width in (count, _SECOND_TRY * count, None) if proposer else (None,):
+        count = max(ef_search, 2 * k)
+        for width in (count, _SECOND_TRY * count, None) if faiss_index else (None,):
             found = Ranking.empty(len(short), k)
             if width:
-                self._rescore(found, queries[short], hidden.rows(short), proposer, width)
+                self._rescore(found, queries[short], excluded.rows(short), faiss_index, width)
             else:
-                self._scan(found, queries[short], hidden.rows(short))
+                self._scan(found, queries[short], excluded.rows(short))
             for whole, some in zip(ranking, found, strict=True):
                 whole[short] = some
             if not len(short := short[found.chunks[:, -1] == ABSENT]):
@@ -94,26 +96,31 @@ class DenseSearch:
         return ranking
 
     def _rescore(
-        self, ranking: Ranking, queries: Array, hidden: ExcludedRanges, proposer: Any, width: int
+        self,
+        ranking: Ranking,
+        queries: Array,
+        excluded: ExcludedRanges,
+        faiss_index: Any,
+        width: int,
     ) -> None:
-        _, proposed = proposer.search(queries.astype(np.float32), width)
+        _, proposed = faiss_index.search(queries.astype(np.float32), width)
         for rows in batches(len(queries), _VECTORS_AT_ONCE // width):
             local = proposed[rows]  # where faiss has too few, it says -1
             scores = self._scores(queries[rows, None], self.rows[local])[:, 0]
             chunks = np.where(local < 0, ABSENT, local + self.first)
             candidates = Ranking(chunks, scores, self.passages[local].astype(np.int64))
-            offer(Ranking(*(x[rows] for x in ranking)), candidates, hidden.rows(rows))
+            offer(Ranking(*(x[rows] for x in ranking)), candidates, excluded.rows(rows))
 
-    def _scan(self, ranking: Ranking, queries: Array, hidden: ExcludedRanges) -> None:
+    def _scan(self, ranking: Ranking, queries: Array, excluded: ExcludedRanges) -> None:
         for rows in batches(len(self.rows), _VECTORS_AT_ONCE):
             chunks = numbers_in(rows) + self.first
-            before, through = hidden.for_all.searchsorted(chunks[[0, -1]], side="right")
+            before, through = excluded.for_all.searchsorted(chunks[[0, -1]], side="right")
             if before == through and before % 2:  # all of them are hidden
                 continue
             scores = self._scores(queries, self.rows[rows])
             passages = self.passages[rows].astype(np.int64)
             each = (np.broadcast_to(x, scores.shape) for x in (chunks, passages))
-            offer(ranking, Ranking(next(each), scores, next(each)), hidden)
+            offer(ranking, Ranking(next(each), scores, next(each)), excluded)
 
     def _scores(self, queries: Array, vectors: Array) -> Array:
         """[..., q, v], from [..., q, width] and [..., v, width]"""
@@ -133,7 +140,7 @@ def index_by_size(chunks: int, width: int) -> str:
     return f"IVF{lists},PQ{codes}x4fs"
 
 
-def new_proposer(factory: str, embedder: Embedder) -> Any:
+def new_faiss_index(factory: str, embedder: Embedder) -> Any:
     by_product = embedder.similarity in ("cosine", "dot")
     try:
         metric = faiss.METRIC_INNER_PRODUCT if by_product else faiss.METRIC_L2
@@ -155,16 +162,22 @@ class DenseBuilder:
     embedder: Embedder
     factory: str | None  # None chooses by size
     known: KnownVectors | None
-    team: BuildGroup
+    group: BuildGroup
 
     def build(self, folder: Path, passages: Array) -> None:
         shape = self.store.num_chunks, self.embedder.width
-        rows = self.team.array(
-            "Embedding", folder / VECTORS, self._vectors, shape, np.float16, _CHUNKS_PER_STEP, 1
+        rows = self.group.array(
+            "Embedding",
+            folder / _VECTORS_FILE,
+            self._vectors,
+            shape,
+            np.float16,
+            _CHUNKS_PER_STEP,
+            1,
         )
-        if self.team.leads and not DENSE_FORMAT.is_in(folder):
+        if self.group.is_leader and not DENSE_FORMAT.is_in(folder):
             self._index(folder, DenseSearch(rows, self.embedder.similarity, passages, 0))
-        self.team.wait()
+        self.group.barrier()
 
     def _vectors(self, rows: slice) -> Array:
         chunks = numbers_in(rows)
@@ -183,22 +196,22 @@ class DenseBuilder:
         by_size = index_by_size(*search.rows.shape)
         factory = self.factory or by_size
         try:
-            proposer = self._filled(factory, search.rows)
+            faiss_index = self._filled(factory, search.rows)
         except RuntimeError as error:
             message = "%s cannot index %d chunks (%s), so they get %s"
             log.warning(message, factory, len(search.rows), _reason(error), by_size)
-            factory, proposer = by_size, self._filled(by_size, search.rows)
-        effort, recall = self._tune(proposer, search) if proposer else (0, 1.0)
-        if proposer:
+            factory, faiss_index = by_size, self._filled(by_size, search.rows)
+        ef_search, recall = self._tune(faiss_index, search) if faiss_index else (0, 1.0)
+        if faiss_index:
             log.info("%s finds %.1f%% of exact search's ten neighbours", factory, 100 * recall)
-            with replacing(folder / PROPOSER) as partial, partial.open("wb") as file:
-                faiss.write_index(proposer, faiss.PyCallbackIOWriter(file.write))
+            with replacing(folder / _FAISS_FILE) as partial, partial.open("wb") as file:
+                faiss.write_index(faiss_index, faiss.PyCallbackIOWriter(file.write))
         manifest = {
             "segments": self.store.fingerprints,
             "chunk_size": self.store.chunk_size,
             "similarity": search.similarity,
             "faiss_index": factory,
-            "effort": effort,
+            "effort": ef_search,
             "recall_at_10": recall,
         }
         DENSE_FORMAT.write(folder, manifest)
@@ -207,34 +220,34 @@ class DenseBuilder:
         """None for exact search, which needs only the vectors."""
         if factory == EXACT:
             return None
-        proposer = new_proposer(factory, self.embedder)
-        lists = getattr(faiss.try_extract_index_ivf(proposer), "nlist", 0)
+        faiss_index = new_faiss_index(factory, self.embedder)
+        lists = getattr(faiss.try_extract_index_ivf(faiss_index), "nlist", 0)
         count = max(_TRAINING_VECTORS, _TRAINING_VECTORS_PER_LIST * lists)
-        proposer.train(rows[_spread(len(rows), count)].astype(np.float32))
+        faiss_index.train(rows[_spread(len(rows), count)].astype(np.float32))
         for some in progress("Indexing", batches(len(rows), _VECTORS_PER_ADD), unit=" steps"):
-            proposer.add(rows[some].astype(np.float32))
+            faiss_index.add(rows[some].astype(np.float32))
             release(rows)
-        return proposer
+        return faiss_index
 
-    def _tune(self, proposer: Any, search: DenseSearch) -> tuple[int, float]:
+    def _tune(self, faiss_index: Any, search: DenseSearch) -> tuple[int, float]:
         """The least effort that is enough for a sample of chunks, and its recall."""
         chunks = _spread(self.store.num_chunks, _RECALL_QUERIES)
         symmetric = self.embedder.is_symmetric
         queries = search.rows[chunks] if symmetric else self._embed(chunks, "query")
         own = self.store.first_chunk[self.store.places(chunks)[:, :1] + [0, 1]].flatten()
         spans = 2 * np.arange(len(chunks))[:, None] + [0, 2]
-        hidden = ExcludedRanges(own[:0], own, spans)
-        exact = search.rank(queries, 10, hidden, None, 0).scores
-        for effort in _EFFORTS:
-            set_effort(proposer, effort)
-            found = search.rank(queries, 10, hidden, proposer, effort)
+        excluded = ExcludedRanges(own[:0], own, spans)
+        exact = search.rank(queries, 10, excluded, None, 0).scores
+        for ef_search in _EF_SEARCH_STEPS:
+            set_ef_search(faiss_index, ef_search)
+            found = search.rank(queries, 10, excluded, faiss_index, ef_search)
             # A chunk that ties with the tenth, within rounding, is as good.
             bar = exact[:, -1:] - 1e-5 * np.abs(exact[:, -1:])
             hits = (found.scores >= bar) & (found.chunks != ABSENT)
             wanted = int(np.isfinite(exact).sum())
             if (recall := int(hits.sum()) / wanted if wanted else 1.0) >= _WANTED_RECALL:
                 break
-        return effort, recall
+        return ef_search, recall
 
 
 def _spread(total: int, count: int) -> Array:

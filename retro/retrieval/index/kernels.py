@@ -41,8 +41,8 @@ class ExcludedRanges(NamedTuple):
     """Chunks that a search passes over, as ascending edges: a start, an end, a start, and so on."""
 
     for_all: Array
-    own: Array
-    spans: Array  # [queries, 2]: each query's part of `own`
+    per_query: Array
+    spans: Array  # [queries, 2]: each query's part of `per_query`
 
     def rows(self, queries: slice | Array) -> "ExcludedRanges":
         return self._replace(spans=self.spans[queries])
@@ -80,7 +80,7 @@ class Scratch(NamedTuple):
 
 
 @intrinsic
-def _prefetch(_: Any, values: Any, place: Any) -> Any:
+def _prefetch(_: Any, values: Any, position: Any) -> Any:
     """Start to read `values[place]`, which need not exist, into the processor's cache."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -115,14 +115,14 @@ def _stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int
 
 
 @_inlined
-def _hides(hidden: ExcludedRanges, query: int, chunk: int) -> tuple[bool, int]:
+def _excludes(excluded: ExcludedRanges, query: int, chunk: int) -> tuple[bool, int]:
     """Whether `chunk` is hidden, and a chunk up to which the same holds."""
-    from_all, end = _stretch(hidden.for_all, 0, len(hidden.for_all), chunk)
+    from_all, end = _stretch(excluded.for_all, 0, len(excluded.for_all), chunk)
     if from_all:
         return True, end
-    start, stop = hidden.spans[query, 0], hidden.spans[query, 1]
-    from_one, own_end = _stretch(hidden.own, start, stop, chunk)
-    return from_one, own_end if from_one else min(end, own_end)
+    start, stop = excluded.spans[query, 0], excluded.spans[query, 1]
+    from_query, query_end = _stretch(excluded.per_query, start, stop, chunk)
+    return from_query, query_end if from_query else min(end, query_end)
 
 
 @_inlined
@@ -132,13 +132,13 @@ def _visible_run(
     start: int,
     stop: int,
     most: int,
-    hidden: ExcludedRanges,
+    excluded: ExcludedRanges,
     query: int,
 ) -> tuple[int, int]:
     """The first run of up to `most` of `postings[start:stop]`, which count from chunk `first`."""
     while start < stop:
-        is_hidden, end = _hides(hidden, query, first + np.int64(postings[start]))
-        if not is_hidden:
+        is_excluded, end = _excludes(excluded, query, first + np.int64(postings[start]))
+        if not is_excluded:
             return start, _first_from(postings, start, min(stop, start + most), end - first)
         start = _first_from(postings, start, stop, end - first)
     return stop, stop
@@ -167,14 +167,14 @@ def _insert(ranking: Ranking, query: int, chunk: int, score: float, passage: int
 
 
 @_compiled
-def offer(ranking: Ranking, candidates: Ranking, hidden: ExcludedRanges) -> None:
+def offer(ranking: Ranking, candidates: Ranking, excluded: ExcludedRanges) -> None:
     """Enter `candidates` [queries, any number], which need be in no order, into `ranking`."""
     last = ranking.chunks.shape[1] - 1
     for query in range(len(candidates.chunks)):
         for column in range(candidates.chunks.shape[1]):
             chunk, score = candidates.chunks[query, column], candidates.scores[query, column]
             is_better = chunk != ABSENT and _beats(ranking, query, last, chunk, score)
-            if is_better and not _hides(hidden, query, chunk)[0]:
+            if is_better and not _excludes(excluded, query, chunk)[0]:
                 _insert(ranking, query, chunk, score, candidates.passages[query, column])
 
 
@@ -198,7 +198,7 @@ def find_terms(
 
 @_compiled
 def count_visible(
-    spans: Array, postings: Array, first: int, hidden: ExcludedRanges, most: int, counts: Array
+    spans: Array, postings: Array, first: int, excluded: ExcludedRanges, most: int, counts: Array
 ) -> None:
     """Add each span's visible postings to `counts` [queries, terms], until those reach `most`."""
     for query in range(spans.shape[0]):
@@ -210,7 +210,7 @@ def count_visible(
             start, stop = spans[query, column, 0], spans[query, column, 1]
             while start < stop and counts[query, column] < most:
                 left = most - counts[query, column]
-                begin, start = _visible_run(postings, first, start, stop, left, hidden, query)
+                begin, start = _visible_run(postings, first, start, stop, left, excluded, query)
                 counts[query, column] += start - begin
 
 
@@ -227,17 +227,17 @@ def _add(sums: Array, used: Array, count: int, chunk: int, weight: int) -> int:
 
 
 @_compiled
-def _set_bounds(room: Scratch, runs: int, postings: Array) -> tuple[int, int]:
+def _set_bounds(scratch: Scratch, runs: int, postings: Array) -> tuple[int, int]:
     """By sums that need no probing. Returns how many there are, and the highest."""
-    bounds, shared_sums = room.bounds, room.shared_sums
+    bounds, shared_sums = scratch.bounds, scratch.shared_sums
     mask, count, highest = np.uint64(len(shared_sums) - 1), np.uint64(0), np.int32(0)
     for run in range(runs):
-        weight = np.int32(room.runs[run, 2])
-        for place in range(room.runs[run, 0], room.runs[run, 1]):
-            shared_sums[np.uint64(postings[place]) & mask] += weight
+        weight = np.int32(scratch.runs[run, 2])
+        for position in range(scratch.runs[run, 0], scratch.runs[run, 1]):
+            shared_sums[np.uint64(postings[position]) & mask] += weight
     for run in range(runs):
-        for place in range(room.runs[run, 0], room.runs[run, 1]):
-            bounds[count] = shared_sums[np.uint64(postings[place]) & mask]
+        for position in range(scratch.runs[run, 0], scratch.runs[run, 1]):
+            bounds[count] = shared_sums[np.uint64(postings[position]) & mask]
             count += np.uint64(1)
     for number in range(count):
         highest = max(highest, bounds[number])
@@ -262,7 +262,7 @@ def _floor_for(bounds: Array, count: int, highest: int, wanted: int) -> int:
 def _rank_between(
     ranking: Ranking,
     query: int,
-    room: Scratch,
+    scratch: Scratch,
     runs: int,
     low: int,
     high: int,
@@ -271,12 +271,12 @@ def _rank_between(
     passages: Array,
 ) -> None:
     """Score and enter the chunks whose bounds are from `low` to below `high`."""
-    _, bounds, _, picked, sums, used = room
+    _, bounds, _, picked, sums, used = scratch
     last, slots, before = ranking.chunks.shape[1] - 1, 0, np.uint64(0)
     least, width = np.int32(low), np.uint32(high - low)
     for run in range(runs):
-        start, weight, count = room.runs[run, 0], np.int64(room.runs[run, 2]), np.uint64(0)
-        length = room.runs[run, 1] - start
+        start, weight, count = scratch.runs[run, 0], np.int64(scratch.runs[run, 2]), np.uint64(0)
+        length = scratch.runs[run, 1] - start
         for number in range(length):  # without a branch, which could not be predicted
             picked[count] = number
             count += np.uint64(np.uint32(bounds[before + number] - least) < width)
@@ -297,10 +297,10 @@ def rank_postings(
     postings: Array,
     passages: Array,
     first: int,
-    hidden: ExcludedRanges,
+    excluded: ExcludedRanges,
     limits: Array,
     weights: Array,
-    room: Scratch,
+    scratch: Scratch,
 ) -> None:
     """Give each term's weight to its first `limits` visible chunks, and use those limits up.
 
@@ -316,13 +316,13 @@ def rank_postings(
             start, stop = spans[query, column, 0], spans[query, column, 1]
             while limits[query, column] and start < stop:
                 left = limits[query, column]
-                begin, start = _visible_run(postings, first, start, stop, left, hidden, query)
-                room.runs[runs, 0], room.runs[runs, 1] = begin, start
-                room.runs[runs, 2] = weights[query, column]
+                begin, start = _visible_run(postings, first, start, stop, left, excluded, query)
+                scratch.runs[runs, 0], scratch.runs[runs, 1] = begin, start
+                scratch.runs[runs, 2] = weights[query, column]
                 limits[query, column], runs = left - (start - begin), runs + (start > begin)
-        count, highest = _set_bounds(room, runs, postings)
-        floor = _floor_for(room.bounds, count, highest + 1, _POSTINGS_PER_RESULT * k)
-        _rank_between(ranking, query, room, runs, floor, highest + 1, first, postings, passages)
+        count, highest = _set_bounds(scratch, runs, postings)
+        floor = _floor_for(scratch.bounds, count, highest + 1, _POSTINGS_PER_RESULT * k)
+        _rank_between(ranking, query, scratch, runs, floor, highest + 1, first, postings, passages)
         worst = int(max(0.0, ranking.scores[query, k - 1]))
         if worst < floor:
-            _rank_between(ranking, query, room, runs, worst, floor, first, postings, passages)
+            _rank_between(ranking, query, scratch, runs, worst, floor, first, postings, passages)

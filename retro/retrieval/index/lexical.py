@@ -28,35 +28,35 @@ _SCORE_UNIT = 256
 
 
 def search_terms(
-    parts: Sequence[tuple[int, IndexShard]],
+    shards: Sequence[tuple[int, IndexShard]],
     queries: Array,
     k: int,
-    hidden: ExcludedRanges,
+    excluded: ExcludedRanges,
     num_chunks: int,
     continuing: bool,
 ) -> Ranking:
     """Rank the chunks that share a term with the tokens `queries` [q, length].
 
-    Each of `parts` comes with its first chunk. Rarity is measured against `num_chunks`. With
+    Each of `shards` comes with its first chunk. Rarity is measured against `num_chunks`. With
     `continuing`, a query's last tokens count most, as suits a search for the text that follows it.
     """
     budget = min(MOST_POSTINGS, max(FEWEST_POSTINGS, num_chunks // _CHUNKS_PER_POSTING))
     terms = hash_terms(np.ascontiguousarray(queries, dtype=np.int64), ORDERS)
-    counts, found = np.zeros_like(terms), np.empty((len(parts), *terms.shape, 2), np.int64)
-    for (first, part), spans in zip(parts, found, strict=True):
-        index = part.postings
+    counts, found = np.zeros_like(terms), np.empty((len(shards), *terms.shape, 2), np.int64)
+    for (first, shard), spans in zip(shards, found, strict=True):
+        index = shard.postings
         find_terms(terms, index.bucket_shift, index.buckets, index.keys, index.starts, spans)
-        count_visible(spans, index.postings, first, hidden, budget + 1, counts)
+        count_visible(spans, index.postings, first, excluded, budget + 1, counts)
 
     emphasis = _emphasis(queries.shape[1]) if continuing else np.ones(terms.shape[1])
     limits = _reading_limits(counts, emphasis, budget)
     rarity = np.log1p(num_chunks / np.maximum(counts, 1))
     weights = np.ceil(rarity * emphasis * _SCORE_UNIT).astype(np.int64)
 
-    ranking, room = Ranking.empty(len(queries), k), Scratch.for_postings(budget)
-    for (first, part), spans in zip(parts, found, strict=True):
-        postings, passages = part.postings.postings, part.passages
-        rank_postings(ranking, spans, postings, passages, first, hidden, limits, weights, room)
+    ranking, scratch = Ranking.empty(len(queries), k), Scratch.for_postings(budget)
+    for (first, shard), spans in zip(shards, found, strict=True):
+        postings, passages = shard.postings.postings, shard.passages
+        rank_postings(ranking, spans, postings, passages, first, excluded, limits, weights, scratch)
     return ranking._replace(scores=ranking.scores / _SCORE_UNIT)
 
 

@@ -94,16 +94,16 @@ class Postings:
         self.bucket_shift = TERM_BITS - (len(self.buckets) - 1).bit_length() + 1
 
 
-def build_postings(folder: Path, store: TokenStore, team: BuildGroup) -> None:
+def build_postings(folder: Path, store: TokenStore, group: BuildGroup) -> None:
     """Sort runs of (term, chunk) pairs, and merge those one range of hashes at a time."""
     runs = batches(store.num_chunks, TOKENS_PER_RUN // store.chunk_size)
 
     def merge(target: Path, files: list[Path]) -> None:
         sorted_runs = [(run.start, map_array(file)) for run, file in zip(runs, files, strict=True)]
-        _Merge(store, sorted_runs).write(target, team.threads)
+        _Merge(store, sorted_runs).write(target, group.threads)
 
     pieces = [partial(_sorted_run, store, run) for run in runs]
-    team.from_pieces("Indexing", folder, pieces, merge, team.threads)
+    group.from_pieces("Indexing", folder, pieces, merge, group.threads)
 
 
 def _sorted_run(store: TokenStore, run: slice) -> Array:

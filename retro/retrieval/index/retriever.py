@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from retro.config.database import Retriever
+from retro.config.database import RetrieverName
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.kernels import ExcludedRanges, Ranking, offer
 from retro.retrieval.index.lexical import search_terms
@@ -20,24 +20,24 @@ _REMEMBERED_FILTERS = 64
 
 
 class Index:
-    """`parts` cover the segments of `store` in order, and number chunks as `store.stored` does."""
+    """`shards` cover the segments of `store` in order, and number chunks as `store.stored` does."""
 
     def __init__(
         self,
         store: TokenStore,
-        parts: Sequence[IndexShard],
-        retriever: Retriever,
+        shards: Sequence[IndexShard],
+        retriever: RetrieverName,
         embedder: Embedder | None,
     ) -> None:
-        self.store, self.parts = store, list(parts)
+        self.store, self.shards = store, list(shards)
         self.retriever, self.embedder = retriever, embedder
-        self._first_chunks = np.cumsum([0, *(part.store.num_chunks for part in parts)])
-        self._placed = list(zip(self._first_chunks.tolist(), parts, strict=False))
+        self._first_chunks = np.cumsum([0, *(shard.store.num_chunks for shard in shards)])
+        self._placed = list(zip(self._first_chunks.tolist(), shards, strict=False))
         self._hidden_edges = lru_cache(_REMEMBERED_FILTERS)(partial(_hidden_edges, store))
 
     def __add__(self, other: "Index") -> "Index":
-        parts = self.parts + other.parts
-        return Index(self.store + other.store, parts, self.retriever, self.embedder)
+        shards = self.shards + other.shards
+        return Index(self.store + other.store, shards, self.retriever, self.embedder)
 
     def count_chunks(self, prefixes: tuple[str, ...] | None) -> int:
         """Of the documents whose ids start with one of `prefixes`."""
@@ -81,10 +81,14 @@ class Index:
         from retro.retrieval.index.dense import DenseSearch
 
         ranking = Ranking.empty(len(queries), k)
-        for first, part in self._placed:
-            stored = part.vectors
-            search = DenseSearch(stored.rows, stored.similarity, part.passages, first)
-            offer(ranking, search.rank(queries, k, hidden, stored.proposer, stored.effort), hidden)
+        for first, shard in self._placed:
+            stored = shard.vectors
+            search = DenseSearch(stored.rows, stored.similarity, shard.passages, first)
+            offer(
+                ranking,
+                search.rank(queries, k, hidden, stored.faiss_index, stored.ef_search),
+                hidden,
+            )
         return ranking
 
     def vectors_at(self, places: Array) -> Array:
@@ -92,9 +96,9 @@ class Index:
         assert self.embedder is not None
         chunks = self.store.stored.chunks_at(places)
         vectors = np.zeros((len(chunks), self.embedder.width), np.float16)
-        for first, part in self._placed:
-            rows = (chunks >= first) & (chunks < first + part.store.num_chunks)
-            vectors[rows] = part.vectors.rows[chunks[rows] - first]
+        for first, shard in self._placed:
+            rows = (chunks >= first) & (chunks < first + shard.store.num_chunks)
+            vectors[rows] = shard.vectors.rows[chunks[rows] - first]
         return vectors
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from retro.config.database import Retriever
+from retro.config.database import RetrieverName
 from retro.retrieval.index.postings import LEXICAL_FORMAT, Postings, build_postings
 from retro.store.arrays import Array, map_array
 from retro.store.build_group import BuildGroup
@@ -26,7 +26,7 @@ class IndexShard:
     postings: Postings
     vectors: "Vectors"
 
-    def __init__(self, folder: Path, store: TokenStore, retriever: Retriever) -> None:
+    def __init__(self, folder: Path, store: TokenStore, retriever: RetrieverName) -> None:
         self.store = store
         if retriever != "dense":
             self.postings = Postings(folder / "lexical", store)
@@ -41,17 +41,17 @@ class IndexShard:
 def build_shard(
     folder: Path,
     store: TokenStore,
-    retriever: Retriever,
-    team: BuildGroup,
+    retriever: RetrieverName,
+    group: BuildGroup,
     build_vectors: Callable[[Path, Array], None],
 ) -> None:
     """`build_vectors` is given its folder, and the hashes of the passages."""
     compute, step = partial(_hash_passages, store), _TOKENS_PER_STEP // store.chunk_size
-    passages = team.array(
-        "Hashing", folder / _PASSAGES, compute, (store.num_chunks,), np.uint32, step, team.threads
+    passages = group.array(
+        "Hashing", folder / _PASSAGES, compute, (store.num_chunks,), np.uint32, step, group.threads
     )
     if retriever != "dense":
-        build_postings(folder / "lexical", store, team)
+        build_postings(folder / "lexical", store, group)
     if retriever != "lexical":
         build_vectors(folder / "dense", passages)
 
