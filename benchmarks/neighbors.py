@@ -63,7 +63,9 @@ def peers(corpus: Corpus, out: Path, only: str) -> list[Table]:
         add_round(samples, name, figures | coverage(store, places))
 
     start = time.perf_counter()
-    Builder(out / "ours", snapshot.manifest, store.tokenizer).finish(snapshot.stores)
+    Builder(out / "ours", snapshot.manifest, store.tokenizer, snapshot.retriever).finish(
+        snapshot.stores
+    )
     seconds, places = time.perf_counter() - start, np.load(out / "ours/neighbors/train/places.npy")
     note("retro", seconds, out / "ours/indexes", places)
 
@@ -108,7 +110,7 @@ def recalls(dense: Snapshot, out: Path) -> Table:
     samples: Samples = {}
     for factory in APPROXIMATE:
         manifest = dataclasses.replace(dense.manifest, faiss_index=factory)
-        builder = Builder(out, manifest, store.tokenizer, dense.embedder)
+        builder = Builder(out, manifest, store.tokenizer, dense.retriever, dense.embedder)
         shard = builder.shard(factory, store, (source, store.present), is_added=False)
         start = time.perf_counter()
         places, _ = builder.index(store, [shard]).search(tokens, 10, vectors=queries)

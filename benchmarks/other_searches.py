@@ -12,10 +12,12 @@ import bm25s
 import numpy as np
 import tantivy
 
+from retro.config import DatabaseConfig
 from retro.retrieval.index.postings import hash_terms
-from retro.retrieval.neighbors import TABLE_WIDTH
 from retro.store.arrays import ABSENT, Array, batches
 from retro.store.build_group import count_cores
+
+WIDTH = DatabaseConfig.num_neighbors
 
 
 def terms_of(tokens: Array, orders: tuple[int, ...]) -> list[list[int]]:
@@ -37,7 +39,7 @@ def with_bm25s(terms: list[list[int]], first_chunk: Array, folder: Path) -> Arra
         mask[start:stop] = 0
         chunks, scores = index.retrieve(
             terms[start:stop],
-            k=TABLE_WIDTH,
+            k=WIDTH,
             n_threads=count_cores(),
             weight_mask=mask,
             show_progress=False,
@@ -70,11 +72,11 @@ def with_tantivy(texts: list[str], first_chunk: Array, folder: Path) -> Array:
 
 def _search_tantivy(folder: Path, texts: list[str], owners: list[int]) -> Array:
     index = tantivy.Index.open(str(folder))
-    searcher, schema, found = index.searcher(), index.schema, np.full((len(texts), 10), ABSENT)
+    searcher, schema, found = index.searcher(), index.schema, np.full((len(texts), WIDTH), ABSENT)
     term, occur = partial(tantivy.Query.term_query, schema), tantivy.Occur
     for row, text, owner in zip(found, texts, owners, strict=True):
         any_term = [(occur.Should, term("terms", x, "freq")) for x in text.split()]
         query = tantivy.Query.boolean_query([*any_term, (occur.MustNot, term("document", owner))])
-        hits = searcher.search(query, TABLE_WIDTH, count=False).hits
+        hits = searcher.search(query, WIDTH, count=False).hits
         row[: len(hits)] = searcher.fast_field_values("chunk", [address for _, address in hits])
     return found

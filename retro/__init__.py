@@ -18,16 +18,25 @@ if TYPE_CHECKING:
     from retro.inference.request import Completion
     from retro.inference.sampler import SamplingParams
     from retro.model.retro import RetroModel
-    from retro.retrieval.database import Database, Passage
+    from retro.retrieval.database import Database, ModelInputs, Passage
+    from retro.retrieval.index.builtin import DenseRetriever, HybridRetriever, LexicalRetriever
+    from retro.retrieval.index.retriever import Chunks, Queries, Retriever
 
 __version__ = VERSION
 __all__ = [
+    "Chunks",
     "Completion",
     "Database",
+    "DenseRetriever",
     "Engine",
     "Evaluation",
+    "HybridRetriever",
+    "LexicalRetriever",
+    "ModelInputs",
     "Passage",
     "Plan",
+    "Queries",
+    "Retriever",
     "RetroConfig",
     "RetroError",
     "RetroModel",
@@ -55,7 +64,9 @@ _MODULES = {
     "retro.inference.request": ("Completion",),
     "retro.inference.sampler": ("SamplingParams",),
     "retro.model.retro": ("RetroModel",),
-    "retro.retrieval.database": ("Database", "Passage"),
+    "retro.retrieval.database": ("Database", "ModelInputs", "Passage"),
+    "retro.retrieval.index.builtin": ("DenseRetriever", "HybridRetriever", "LexicalRetriever"),
+    "retro.retrieval.index.retriever": ("Chunks", "Queries", "Retriever"),
 }
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 import os
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,8 +35,10 @@ from retro.parallel.collectives import all_gather_object
 from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.process import keeping_freed_memory
 from retro.retrieval.database import Database
-from retro.retrieval.neighbors import NeighborTable
+from retro.retrieval.neighbors import NeighborTable, neighbors_read_by
 from retro.storage import StrPath, scratch_folder
+
+log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
 
@@ -133,7 +136,8 @@ def evaluate(
             baseline=None if baseline is None else _stored(baseline, folder / "baseline"),
             database=database and database.pinned(),
             pairs=pairs,
-            joined_text=folder / "text" if corpus else None,
+            has_corpus=corpus is not None,
+            text_folder=folder / "text",
             names=_names(model, baseline, database, data),
             sequence_length=sequence_length,
             stride=stride,
@@ -146,10 +150,9 @@ def evaluate(
         count, are_running = _ranks(devices, tensor_parallel)
         is_node_leader = not are_running or os.environ.get("LOCAL_RANK", "0") == "0"
         if job.database and not pairs and is_node_leader:
-            if corpus and job.joined_text:
-                require_text(job.database.join(corpus, job.joined_text))
-            else:
-                require_text(job.database.table("validation"))
+            if corpus is not None:
+                job.database.join(corpus, job.text_folder, job.num_neighbors())
+            require_text(job.table(job.text_folder))
         if count == 1 or are_running:
             summary, page = job.run(count)
         else:
@@ -175,7 +178,8 @@ class _Job:
     baseline: StoredModel | str | None
     database: Database | None
     pairs: list[Pair] | None
-    joined_text: Path | None  # where the node's first rank has put `data` with its neighbours
+    has_corpus: bool  # whether `data` is text
+    text_folder: Path  # where the node's first rank puts that, and any neighbours that it finds
     names: dict[str, str]
     sequence_length: int | None
     stride: int | None
@@ -214,6 +218,19 @@ class _Job:
             "out",
         )
 
+    def num_neighbors(self) -> int:
+        """Return the most neighbours that either model reads."""
+        models = (self._open(x) for x in (self.model, self.baseline) if x is not None)
+        return max(neighbors_read_by(model.config) for model in models)
+
+    def table(self, folder: Path) -> NeighborTable:
+        """Return the text to score with its neighbours, which only the first call has to find."""
+        assert self.database
+        if self.has_corpus:
+            return self.database.open_joined(folder)
+        count = self.num_neighbors()
+        return self.database.table_for("validation", count, folder, with_additions=True)
+
     def run(self, count: int) -> tuple[Summary, str | None]:
         """Do this rank's share. Return the summary, and on the first rank the report's page."""
         groups, device, world = Groups(), best_device(), Group()
@@ -242,12 +259,8 @@ class _Job:
     ) -> tuple[Summary, str | None]:
         database = self.database
         assert database
-        if self.joined_text:
-            local_rank = int(os.environ.get("LOCAL_RANK", 0)) if world.size > 1 else 0
-            leaders = all_gather_object(self.joined_text, world)[world.rank - local_rank]
-            table = database.open_joined(leaders)
-        else:
-            table = database.current_validation(folder / "validation")
+        local_rank = int(os.environ.get("LOCAL_RANK", 0)) if world.size > 1 else 0
+        table = self.table(all_gather_object(self.text_folder, world)[world.rank - local_rank])
 
         def load(source: StoredModel | str) -> RetroModel:
             return load_for_inference(self._open(source), self.precision, groups, device)
@@ -270,12 +283,15 @@ class _Job:
 
     def _plan_sweeps(self, database: Database, table: NeighborTable, folder: Path) -> Sweeps:
         def search_part(fraction: float) -> NeighborTable:
-            return database.search_again(table.text, folder / str(fraction), fraction)
+            return database.search_again(table.text, folder / str(fraction), fraction, table.width)
 
         config = self._open(self.model).config
         if not (self.sweeps and config.retrieves and table.has_neighbors):
             return {}
-        return plan_sweeps(config, table, search_part if database.has_own_neighbors else None)
+        if database.why_no_search():
+            log.info("The database's size is not varied, as its neighbours cannot be found again")
+            return plan_sweeps(config, table, None)
+        return plan_sweeps(config, table, search_part)
 
     def _open(self, source: StoredModel | str) -> StoredModel:
         stored = open_model(source)

@@ -14,7 +14,7 @@ from retro.corpus.inputs import Documents, ReadingOptions, open_material
 from retro.evaluation.tables import as_text
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
-from retro.retrieval.neighbors import require_stored_neighbors
+from retro.retrieval.neighbors import neighbors_read_by
 from retro.storage import StrPath
 
 log = logging.getLogger(__name__)
@@ -104,9 +104,9 @@ def plan(
     if composed.out:
         RUN_FORMAT.require_room(Path(composed.out))
     if database and not material:
-        RetroDataModule(database, config.data).training_sequences(config.model)
-    elif not isinstance(material, list):
-        require_stored_neighbors(config.model)
+        RetroDataModule(database, config.data).check(config.model)
+    elif database and not isinstance(material, list):
+        database.check_num_neighbors("validation", neighbors_read_by(config.model))
     with quiet_lightning():
         figures = calculate(config)
     if reason := shortage(figures, config.trainer.get("num_nodes", 1)):

@@ -17,6 +17,9 @@ from retro.parallel import launch
 from retro.process import logging_from
 from retro.retrieval.build.prepare import build
 from retro.retrieval.database import Database
+from retro.retrieval.index.builtin import as_retriever
+from retro.retrieval.index.retriever import Retriever
+from retro.retrieval.index.shard import DENSE
 from retro.storage import StrPath
 from retro.store.build_group import BuildGroup, count_cores
 from retro.tokenizer import Tokenizer, load_tokenizer
@@ -32,10 +35,11 @@ def prepare(
     *,
     vocab_size: int | None = None,
     validation_fraction: float = DatabaseConfig.validation_fraction,
+    num_neighbors: int = DatabaseConfig.num_neighbors,
     near_duplicates: NearDuplicates = DatabaseConfig.near_duplicates,
     exclude: Documents | None = None,
     exclude_field: str | None = None,
-    retriever: RetrieverName = DatabaseConfig.retriever,
+    retriever: RetrieverName | Retriever = DatabaseConfig.retriever,
     embedder: str | None = None,
     query_prefix: str | None = None,
     passage_prefix: str | None = None,
@@ -46,20 +50,25 @@ def prepare(
 
     `corpus` is a path or a list of them, a dictionary from ids to texts, records, or a `datasets`
     object. Without a `tokenizer`, one of `vocab_size` ids is trained on it. Near-duplicates of the
-    documents in `exclude` are left out. The same call resumes a build that was interrupted, or
-    opens the one that is finished. Under torchrun, the ranks share the work.
+    documents in `exclude` are left out. `retriever`, a built-in one's name or a `Retriever`, finds
+    `num_neighbors` for each chunk, which are stored.
+
+    The same call resumes a build that was interrupted, or opens the one that is finished. Under
+    torchrun, the ranks share the work.
     """
     require(
         tokenizer is None or vocab_size is None,
         "`vocab_size` is for a tokenizer that is trained here; leave it or `tokenizer` out",
     )
     require(exclude is not None or not exclude_field, "`exclude_field` needs `exclude`")
+    is_object, retriever = isinstance(retriever, Retriever), as_retriever(retriever)
     settings = DatabaseConfig(
         vocab_size=DatabaseConfig.vocab_size if vocab_size is None else vocab_size,
         chunk_size=chunk_size,
         validation_fraction=validation_fraction,
         near_duplicates=near_duplicates,
-        retriever=retriever,
+        num_neighbors=num_neighbors,
+        retriever="dense" if DENSE in retriever.stored_indexes else "lexical",  # for the checks
         embedder=embedder,
         query_prefix=query_prefix,
         passage_prefix=passage_prefix,
@@ -74,8 +83,8 @@ def prepare(
         )
         tokenizer = load_tokenizer(os.fspath(tokenizer))
     with _build_group() as group:
-        build(documents, Path(out), settings, tokenizer, excluded, group)
-    return Database.open(out)
+        build(documents, Path(out), settings, tokenizer, excluded, group, retriever=retriever)
+    return Database.open(out, retriever if is_object else None)
 
 
 def _excluded(exclude: Documents, field: str | None, reading: ReadingOptions) -> Iterator[Document]:

@@ -32,8 +32,8 @@ from retro.model.retro import RetroModel
 from retro.planning.plan import require_fit
 from retro.process import keeping_freed_memory, quiet_lightning
 from retro.retrieval.database import Database
-from retro.retrieval.neighbors import require_stored_neighbors
-from retro.storage import Format, StrPath, require_replaceable
+from retro.retrieval.neighbors import neighbors_read_by
+from retro.storage import Format, StrPath, require_replaceable, scratch_folder
 from retro.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,9 @@ def quickstart(
             corpus is not None, f"`{name}` is one of the options that describe a corpus; give one"
         )
     _require_room(out)
-    _check_settings(words, options, out)
+    config = _checked_settings(words, options, out)
+    if neighbors_read_by(config.model) > DatabaseConfig.num_neighbors:
+        options.setdefault("num_neighbors", config.model.num_neighbors)
 
     seconds: dict[str, float] = {}
     with _stage(seconds, "prepare"):
@@ -88,10 +90,11 @@ def quickstart(
     for name, own_words in _RUNS.items():
         with _stage(seconds, name, f"Training {out / name}"):
             metrics[name] = train(database, out / name, overrides=[*words, *own_words]).metrics
-    with keeping_freed_memory():
+    with keeping_freed_memory(), scratch_folder() as folder:
         with _stage(seconds, "eval", "Scoring the held-out documents"):
             model, baseline = (load_for_inference(out / name) for name in _RUNS)
-            scores = score(model, database.table("validation"))
+            table = database.table_for("validation", neighbors_read_by(model.config), folder)
+            scores = score(model, table)
             report = summarize(scores, score(baseline, scores.table))
         with _stage(seconds, "generate", "Writing a sample"):
             prompt, completion = _sample(model, database, scores)
@@ -115,8 +118,8 @@ def _require_room(out: Path) -> None:
         RUN_FORMAT.require_room(out / name)
 
 
-def _check_settings(overrides: list[str], options: dict[str, Any], out: Path) -> None:
-    """Find mistakes before anything is written."""
+def _checked_settings(overrides: list[str], options: dict[str, Any], out: Path) -> RunConfig:
+    """Return the settings, having found any mistakes before anything is written."""
     composed = Composition({}, overrides).compose()
     require(not (composed.db or composed.out), "quickstart sets db and out itself; use `out`")
     require(not composed.init, "quickstart trains new models; for init, use `retro.train`")
@@ -129,10 +132,10 @@ def _check_settings(overrides: list[str], options: dict[str, Any], out: Path) ->
     require(
         not config.minutes, "quickstart compares at equal tokens; for minutes, use `retro.train`"
     )
-    require_stored_neighbors(config.model)
     with quiet_lightning():
         make_trainer(config, out, loggers=[])
         require_fit(config, has_full_batches=True)
+    return config
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from retro.cli.arguments import given
 from retro.cli.output import show
 from retro.cli.parser import PREPARE_OPTIONS, READING_OPTIONS
 from retro.parallel.launch import is_first_rank
-from retro.retrieval import verifying
+from retro.retrieval import snapshot
 from retro.retrieval.database import Database
 from retro.retrieval.manifest import RETRIEVAL, SPLITS
 from retro.terminal import escaped_line
@@ -55,7 +55,7 @@ def compact(arguments: Namespace) -> None:
 
 
 def verify(arguments: Namespace) -> None:
-    counts = verifying.verify(arguments.db)  # which names the damage that opening would trip over
+    counts = snapshot.verify(arguments.db)  # which names the damage that opening would trip over
     show(arguments.json, counts, f"{arguments.db} is sound")
 
 

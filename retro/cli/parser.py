@@ -278,6 +278,7 @@ def add_database_options(parser: Parser) -> None:
     for group, name, metavar, meaning in (
         (tokenizer, "vocab_size", "N", "of the tokenizer trained otherwise"),
         (parser, "chunk_size", "M", "tokens between two searches"),
+        (parser, "num_neighbors", "N", "to store for each chunk"),
         (parser, "validation_fraction", "F", "share of the documents to hold out"),
     ):
         default = getattr(defaults, name)

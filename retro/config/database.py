@@ -9,6 +9,7 @@ from retro.errors import require
 _MAX_CHUNK_SIZE = 4096
 _MIN_VOCAB_SIZE = 300  # 259 ids stand for bytes and special tokens
 MAX_VOCAB_SIZE = 1 << 22
+MAX_NEIGHBORS = 4096  # that one search returns
 DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _FOR_DENSE_SEARCH = ("embedder", "query_prefix", "passage_prefix", "faiss_index")
 
@@ -21,6 +22,7 @@ class DatabaseConfig(Settings):
     vocab_size: int = 4096  # of a tokenizer trained on the corpus
     chunk_size: int = 16
     validation_fraction: float = 0.05  # of the documents
+    num_neighbors: int = 10  # stored for each chunk
     near_duplicates: NearDuplicates = "apart"
     retriever: RetrieverName = "lexical"
     embedder: str | None = None  # None is `DEFAULT_EMBEDDER`
@@ -37,6 +39,9 @@ class DatabaseConfig(Settings):
         )
         self._check(
             "chunk_size", 2 <= self.chunk_size <= _MAX_CHUNK_SIZE, f"from 2 to {_MAX_CHUNK_SIZE}"
+        )
+        self._check(
+            "num_neighbors", 1 <= self.num_neighbors <= MAX_NEIGHBORS, f"from 1 to {MAX_NEIGHBORS}"
         )
         self._check_fraction("validation_fraction")
         for name in _FOR_DENSE_SEARCH:

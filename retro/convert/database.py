@@ -15,8 +15,8 @@ from retro.convert.vocabulary import Vocabulary
 from retro.errors import require
 from retro.retrieval.build.builder import Builder
 from retro.retrieval.database import Database
+from retro.retrieval.index.builtin import LexicalRetriever
 from retro.retrieval.manifest import RETRIEVAL, SPLITS, Manifest
-from retro.retrieval.neighbors import TABLE_WIDTH
 from retro.storage import require_vacant, staged_folder
 from retro.store.arrays import ABSENT, Array, numbers_in
 from retro.store.token_store import TokenStore
@@ -55,14 +55,14 @@ def convert_data(
         tokenizer.save(folder)
         imported = [shard.fingerprint for shard in maps.shards] if maps else []
         manifest = Manifest(chunk_size=settings.chunk_size, neighbor_maps=imported)
-        builder, stores, given = Builder(folder, manifest, tokenizer), {}, {}
+        builder, stores, given = Builder(folder, manifest, tokenizer, LexicalRetriever()), {}, {}
         for name, part in parts.items():
             # The two files may have one name, and a document is not given others of its own id.
             prefix = "train/" if train_data and name in SPLITS else ""
             encoded = partial(part.encoded, tokenizer, prefix)
             stores[name] = text = builder.store("Copying", 2 * part.lengths, encoded)
             if maps and name in SPLITS:
-                width = max(maps.width, TABLE_WIDTH)
+                width = max(maps.width, manifest.num_neighbors)
                 find = partial(_mapped_places, maps, width, text, part, parts[RETRIEVAL])
                 given[name] = width, find
         builder.finish(stores, given=given).commit(folder)

@@ -35,8 +35,8 @@ class PackedDataset:
         reads = self.config.retrieves and self.table.text.num_chunks
         require(
             not reads or self.config.num_neighbors <= self.table.width,
-            f"model.num_neighbors is {self.config.num_neighbors}; it must be at most the "
-            f"{self.table.width} that the database stores for each chunk",
+            f"model.num_neighbors is {self.config.num_neighbors}, and each chunk has only "
+            f"{self.table.width}; use `retro.prepare(num_neighbors={self.config.num_neighbors})`",
         )
 
     @property

@@ -2,32 +2,41 @@
 
 import copy
 import dataclasses
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from retro.config import RetroConfig
+from retro.config.database import MAX_NEIGHBORS, RetrieverName
 from retro.corpus.corpus import Document
 from retro.corpus.inputs import Documents, open_corpus
 from retro.errors import RetroError, one_line, require
 from retro.retrieval.build.builder import Builder
 from retro.retrieval.build.edits import editing
+from retro.retrieval.dedup.duplicates import exclusions_for
 from retro.retrieval.dedup.minhash import signatures_of
-from retro.retrieval.index.retriever import MOST_RESULTS, Index
-from retro.retrieval.neighbors import NeighborTable, open_places
-from retro.retrieval.snapshot import DatabaseState, Snapshot
-from retro.retrieval.verifying import verify
-from retro.storage import Lease, StrPath, nearest_folder
+from retro.retrieval.index.builtin import as_retriever, stored_name
+from retro.retrieval.index.retriever import Chunks, Index, Retriever
+from retro.retrieval.neighbors import TABLE_FORMAT, NeighborTable, given_places, open_places
+from retro.retrieval.snapshot import DatabaseState, MissingRetriever, Snapshot, verify
+from retro.storage import Lease, StrPath, fingerprint, nearest_folder, scratch_folder
 from retro.store.arrays import ABSENT, Array
 from retro.store.segments import Segment
 from retro.store.spool import spooled
 from retro.store.token_store import TokenStore
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
 
 Prefixes = str | Iterable[str] | None
 
@@ -42,27 +51,60 @@ class Passage:
     score: float
 
 
+@dataclass(frozen=True)
+class ModelInputs:
+    """A text with its neighbours, as a batch of one for `RetroModel.forward`."""
+
+    input_ids: "Tensor"  # [1, n]
+    neighbor_ids: "Tensor"  # [1, n // m, r, 2m]
+    passages: list[list[Passage]]  # `passages[c][j]` is what `neighbor_ids[0, c, j]` holds
+
+
+@dataclass(frozen=True)
+class _GivenNeighbors:
+    """The arrays of `Database.with_neighbors`, as tables."""
+
+    places: dict[str, Array]  # for each split that has one
+    fingerprint: str
+
+
 class Database:
-    """A folder made by `retro prepare` or `convert`. Opening it maps its large files.
+    """A folder made by `retro.prepare` or retro convert. Opening it maps its large files.
 
     Each call sees the latest edit, whichever process made it.
     """
 
-    def __init__(self, path: StrPath) -> None:
+    def __init__(self, path: StrPath, retriever: Retriever | RetrieverName | None = None) -> None:
         self.path = Path(path)
-        self._snapshot = snapshot = Snapshot.open(self.path)
+        given = None if retriever is None else as_retriever(retriever)
+        self._snapshot = snapshot = Snapshot.open(self.path, given)
         self.tokenizer, self.chunk_size = snapshot.tokenizer, snapshot.manifest.chunk_size
         self._hides_validation = False
         self._pin: Lease | None = None
+        self._given: _GivenNeighbors | None = None
 
     @classmethod
-    def open(cls, path: StrPath) -> "Database":
-        return cls(path)
+    def open(cls, path: StrPath, retriever: Retriever | RetrieverName | None = None) -> "Database":
+        """Open the database in the folder `path`.
+
+        One that was prepared with your own `retriever` needs it again in order to search. Any other
+        retriever is used in place of the database's, also for training and scoring.
+        """
+        return cls(path, retriever)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it as its path, so that a worker opens the same view of the same files."""
-        state = self.state if self._pin else None
-        return _reopened, (self._snapshot.folder, state, self._hides_validation)
+        return _reopened, self._description(self.state if self._pin else None)
+
+    def __copy__(self) -> "Database":
+        """Share the open files and the retriever's index, which `__reduce__` would not."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self))
+        return view
+
+    def _description(self, state: DatabaseState | None) -> tuple[Any, ...]:
+        snapshot = self._snapshot
+        return snapshot.folder, snapshot.given_retriever, state, self._hides_validation, self._given
 
     def _latest(self) -> Snapshot:
         if self._pin:
@@ -83,19 +125,21 @@ class Database:
         """
         self._latest()
 
-    def _index(self) -> Index:
+    def _live_index(self) -> Index:
         snapshot = self._latest()
         return snapshot.source if self._hides_validation else snapshot.searched
 
     @property
     def fingerprint(self) -> str:
+        """A digest that changes with every edit."""
         return self._latest().fingerprint
 
     def info(self) -> dict[str, Any]:
-        return self._latest().info(self._index())
+        """Return the settings, and the counts of documents, tokens and chunks."""
+        return self._latest().info(self._live_index())
 
     def model_settings(self) -> dict[str, int]:
-        """The fields of `RetroConfig` that a model takes from its database."""
+        """Return the fields of `RetroConfig` that a model takes from its database."""
         tokenizer = self.tokenizer
         return {
             "vocab_size": tokenizer.vocab_size,
@@ -127,41 +171,42 @@ class Database:
             f"the model's vocab_size is {config.vocab_size}, and the tokenizer of {self.path} has "
             f"{self.tokenizer.vocab_size} ids; give the model that many",
         )
-        for name in ("pad_id", "eos_id"):
-            theirs, ours = getattr(config, name), getattr(self.tokenizer, name)
+        for field in ("pad_id", "eos_id"):
+            theirs, ours = getattr(config, field), getattr(self.tokenizer, field)
             require(
                 ours in (theirs, NO_EOS_ID) or not 0 <= theirs < self.tokenizer.vocab_size,
-                f"the model's {name} is {theirs}, which means another token in {self.path}; "
+                f"the model's {field} is {theirs}, which means another token in {self.path}; "
                 f"give both the same one, where the database now has {ours}",
             )
 
-    def search(self, text: str, k: int = 2, *, document_prefixes: Prefixes = None) -> list[Passage]:
-        """Up to `k` different passages that are like `text`, best first.
+    # Live search
 
-        With `document_prefixes`, it is as if there were only the documents whose ids start so.
+    def search(self, text: str, k: int = 2, *, document_prefixes: Prefixes = None) -> list[Passage]:
+        """Return up to `k` different passages that are like `text`, best first.
+
+        With `document_prefixes`, only the documents whose ids start with one of them are searched.
         """
-        index, prefixes = self._index(), self.checked_prefixes(document_prefixes)
+        index, prefixes = self._live_index(), self.checked_prefixes(document_prefixes)
         text = text.encode(errors="replace").decode()  # a command line can hold stray bytes
         # A word is tokenized differently after a space, and the query does not say which it means.
         plain, spaced = self.tokenizer.encode(text), self.tokenizer.encode(" " + text)
-        query = np.array([[*plain, ABSENT, *(spaced if plain and spaced[1:] != plain else [])]])
-        vectors = index.embedder.embed([text], "query") if index.embedder else None
-        return self._passages(
-            index, query, k, vectors=vectors, prefixes=prefixes, continuing=False
-        )[0]
+        query = [*plain, ABSENT]
+        if plain and spaced[1:] != plain:
+            query += spaced
+        return self._passages(index, np.array([query]), k, prefixes=prefixes, typed_text=text)[0]
 
     def search_chunks(
         self, chunks: Array, k: int, document_prefixes: Prefixes = None
     ) -> list[list[Passage]]:
-        """The passages to read after each of `chunks` [count, m], found as in training.
+        """Return the passages to read after each of `chunks` [count, m], found as in training.
 
         A filter may match nothing, as its documents can be removed in the middle of a generation.
         """
-        return self._passages(self._index(), chunks, k, prefixes=_listed(document_prefixes))
+        return self._passages(self._live_index(), chunks, k, prefixes=_listed(document_prefixes))
 
     def checked_prefixes(self, prefixes: Prefixes) -> tuple[str, ...] | None:
-        """Refuse a filter that lets no document through, which is most likely misspelt."""
-        listed, index = _listed(prefixes), self._index()
+        """Return a filter as a tuple. One that no document passes is refused as misspelt."""
+        listed, index = _listed(prefixes), self._live_index()
         if listed is not None and not index.count_chunks(listed):
             # No id is given as an example, as a server's client may be kept to a prefix.
             raise RetroError(
@@ -174,7 +219,7 @@ class Database:
     ) -> list[list[Passage]]:
         require(k >= 1, f"k is {k}; ask for at least one passage")
         store = index.store
-        places, scores = index.search(queries, min(k, MOST_RESULTS), **options)
+        places, scores = index.search(queries, min(k, MAX_NEIGHBORS), **options)
         tokens = store.read(places, 2 * self.chunk_size)
 
         def passage(document: int, row: Array, score: float) -> Passage:
@@ -187,14 +232,51 @@ class Database:
             for query in zip(places[..., 0].tolist(), tokens, scores.tolist(), strict=True)
         ]
 
+    def model_inputs(self, text: str, config: RetroConfig) -> ModelInputs:
+        """Return `text` and its neighbours as a model with `config` was trained to read them.
+
+        So neighbours come from the training split, and never from a document that has this text or
+        is its near-duplicate. A model with a `bos_id` first gets padding and that token.
+        """
+        import torch
+
+        require(text and isinstance(text, str), "`text` must be a string that is not empty")
+        require(isinstance(config, RetroConfig), "`config` is no RetroConfig; give model.config")
+        require(config.retrieves, "this model reads no neighbours; `retro.retrofit` adds that")
+        self.check_model(config, None)
+        size, count = self.chunk_size, config.num_neighbors
+        source = self._index_for_other_text()
+        with scratch_folder() as folder:
+            store = self._tokenize([Document("", text)], folder)
+        exclusions = exclusions_for(store, source.store, source.store.find(store))
+
+        tokens = self.tokenizer.encode(text)
+        queries = np.array(tokens[: len(tokens) // size * size], np.int64).reshape(-1, size)
+        passages = []
+        if len(queries):
+            excluded = exclusions.of(np.zeros(len(queries), np.int64))
+            found = self._passages(source, queries, self._width(count), excluded=excluded)
+            passages = [best[:count] for best in found]
+        if config.bos_id is not None:
+            tokens = [*[config.pad_id] * (size - 1), config.bos_id, *tokens]
+            passages.insert(0, [])
+        neighbor_ids = torch.full((1, len(passages), count, 2 * size), config.pad_id)
+        for chunk, best in enumerate(passages):
+            for rank, passage in enumerate(best):
+                ids = passage.token_ids
+                neighbor_ids[0, chunk, rank, : len(ids)] = torch.tensor(ids)
+        return ModelInputs(torch.tensor([tokens]), neighbor_ids, passages)
+
+    # Views, which share this database's files
+
     def without_validation(self) -> "Database":
-        """This database, with searches that leave out the validation split."""
+        """Return a view whose searches leave out the validation split."""
         view = copy.copy(self)
         view._hides_validation = True
         return view
 
     def pinned(self) -> "Database":
-        """This database as it is now, whatever edits follow."""
+        """Return a view of this database as it is now, whatever edits follow."""
         view = copy.copy(self)
         view._pin = self._pin or Lease(self._snapshot.folder)
         view._snapshot = self._latest()
@@ -202,6 +284,7 @@ class Database:
 
     @property
     def state(self) -> DatabaseState:
+        """What it holds now, for `pinned_at` to find again."""
         return DatabaseState.of(self._latest())
 
     def pinned_at(self, state: DatabaseState) -> "Database | None":
@@ -211,6 +294,40 @@ class Database:
             view._snapshot = snapshot
             return view
         return None
+
+    def reopened_at(self, state: DatabaseState) -> "Database":
+        """Return this view in another rank's `state`, which may be later than its own."""
+        return _reopened(*self._description(state))
+
+    def chunks(self, split: str = "train") -> Chunks:
+        """Return the chunks of the split "train" or "validation", in `with_neighbors`'s order."""
+        stores = self._latest().stores
+        require(split in stores, f"`split` is {split!r}; it must be one of {', '.join(stores)}")
+        return Chunks(stores[split])
+
+    def with_neighbors(
+        self, train: ArrayLike | None = None, validation: ArrayLike | None = None
+    ) -> "Database":
+        """Return a pinned view that trains and scores with neighbours that you have found.
+
+        Each array [chunks, k] has a row for each of that split's `chunks`. It holds numbers of the
+        training split's chunks, best first, or -1 for none. Those in a chunk's own document or its
+        near-duplicates are dropped, and so are copies. Live search is not affected.
+        """
+        arrays = {"train": train, "validation": validation}
+        given = {split: array for split, array in arrays.items() if array is not None}
+        require(given, "there are no neighbours; give `train`, `validation` or both")
+        view = self.pinned()
+        snapshot, places = view._snapshot, {}
+        for split, array in given.items():
+            text, source = snapshot.stores[split], snapshot.source
+            exclusions = exclusions_for(text.stored, source.store, snapshot.same_documents(text))
+            places[split] = given_places(array, split, text, source, exclusions)
+        digests = {split: fingerprint(x.shape, x.tobytes()) for split, x in places.items()}
+        view._given = _GivenNeighbors(places, fingerprint(digests, view.state.to_dict()))
+        return view
+
+    # Edits
 
     def add(self, documents: Documents, *, replace: bool = False, **reading: Any) -> dict[str, int]:
         """Add a corpus's path, a list of paths, a dictionary from ids to texts, or such pairs.
@@ -225,7 +342,7 @@ class Database:
             return edit.add(added, replace)
 
     def remove(self, ids: str | Iterable[str]) -> dict[str, int]:
-        """Never return these documents again. If one is unknown, none is removed."""
+        """Remove documents by their ids. If one is unknown, none is removed."""
         with editing(self._latest()) as edit:
             return edit.remove([ids] if isinstance(ids, str) else list(ids))
 
@@ -240,19 +357,103 @@ class Database:
         """Check every file against its checksum. Damage raises a `RetroError`."""
         return verify(self._snapshot.folder)
 
-    def table(self, split: str) -> NeighborTable:
-        """A split's chunks with their stored neighbours, of which none is held out."""
-        return self._latest().table(split)
+    # Neighbour tables, for training and scoring
 
-    def join(self, documents: Iterable[Document], folder: Path) -> NeighborTable:
-        """Tokenize other `documents` into `folder`, with neighbours as the splits have."""
+    @property
+    def neighbors_id(self) -> str | None:
+        """What tells this view's neighbours from the stored ones, or None if they are those."""
+        if self._given:
+            return self._given.fingerprint
         snapshot = self._latest()
-        manifest, source = dataclasses.replace(snapshot.manifest, revision=0), snapshot.source
-        builder = Builder(folder, manifest, self.tokenizer, snapshot.embedder)
-        with spooled(documents, nearest_folder(folder)) as spool:
-            texts = (text for _, text in spool)
-            signatures = signatures_of(texts) if builder.finds_near_duplicates else None
-            text = builder.tokenize(spool, np.arange(len(spool)), signatures)
+        return stored_name(snapshot.retriever) if snapshot.has_other_retriever else None
+
+    def table(self, split: str) -> NeighborTable:
+        """Return a split's chunks with their stored neighbours, or those of `with_neighbors`."""
+        snapshot = self._latest()
+        text = snapshot.stores[split]
+        if not (self._given and text.num_chunks):
+            return snapshot.table(split)
+        require(
+            split in self._given.places,
+            f"the {split} split has no neighbours; give Database.with_neighbors `{split}` too",
+        )
+        return NeighborTable(text, snapshot.source.store, [self._given.places[split]])
+
+    def why_no_search(self) -> str | None:
+        """Say why the splits' neighbours cannot be searched for again, or None if they can."""
+        snapshot = self._latest()
+        if self._given:
+            return "the neighbours were given as arrays; give Database.with_neighbors wider ones"
+        if isinstance(snapshot.retriever, MissingRetriever):
+            return snapshot.retriever.message
+        if snapshot.manifest.neighbor_maps and not snapshot.has_other_retriever:
+            return "the neighbours were imported; convert again with a wider map, or with none"
+        return None
+
+    def needs_search(self, split: str, num_neighbors: int) -> bool:
+        """Return whether a model that reads `num_neighbors` needs others than `table` has."""
+        table = self.table(split)
+        if not (num_neighbors and table.text.num_chunks):
+            return False
+        has_other_retriever = self._latest().has_other_retriever and not self._given
+        return has_other_retriever or num_neighbors > table.width
+
+    def check_num_neighbors(self, split: str, num_neighbors: int) -> None:
+        """Refuse a model that reads more neighbours than there are, if no more can be found."""
+        if self.needs_search(split, num_neighbors) and (reason := self.why_no_search()):
+            raise RetroError(
+                f"model.num_neighbors is {num_neighbors}, and each chunk has only "
+                f"{self.table(split).width}: {reason}"
+            )
+
+    def table_for(
+        self, split: str, num_neighbors: int, folder: Path, with_additions: bool = False
+    ) -> NeighborTable:
+        """Return a split's table for a model that reads `num_neighbors`, which may be 0.
+
+        If the stored one will not do, the split is searched again into `folder`, unless an earlier
+        call has done so. With `with_additions`, it will not do if it predates added documents.
+        """
+        snapshot, table = self._latest(), self.table(split)
+        is_stale = with_additions and snapshot.manifest.has_additions and table.text.num_chunks
+        if not (self.needs_search(split, num_neighbors) or (is_stale and not self.why_no_search())):
+            if is_stale and isinstance(snapshot.retriever, MissingRetriever) and not self._given:
+                log.warning("Older chunks do not read added documents: %s", self.why_no_search())
+            return table
+        if not TABLE_FORMAT.is_in(folder / "neighbors"):
+            self.check_num_neighbors(split, num_neighbors)
+            if self.needs_search(split, num_neighbors):
+                log.info("The stored neighbours do not suit; searching the %s split again", split)
+        return self.search_again(table.text, folder, num_neighbors=num_neighbors)
+
+    def search_again(
+        self, text: TokenStore, folder: Path, fraction: float = 1, num_neighbors: int = 0
+    ) -> NeighborTable:
+        """Find the neighbours of `text` in a `fraction` of the documents that give stored ones.
+
+        Their digests choose them, so a smaller fraction is a subset of a larger one. A table that
+        `folder` holds already is kept.
+        """
+        snapshot, builder = self._latest(), self._builder(folder, num_neighbors)
+        source = snapshot.source
+        if fraction < 1:
+            store = source.store
+            order = store.present[np.argsort(store.digests[store.present], kind="stable")]
+            dropped = np.union1d(store.removed, order[math.ceil(fraction * len(order)) :])
+            source = builder.index(store.of(store.segments, dropped), source.shards)
+        if not TABLE_FORMAT.is_in(folder / "neighbors"):
+            same, text_index = snapshot.same_documents(text), snapshot.index_of(text)
+            builder.neighbors("neighbors", text.stored, source, same, text_index)
+        places = open_places(folder / "neighbors", text.stored, source.store, may_grow=True)
+        return NeighborTable(text, source.store, [places])
+
+    def join(
+        self, documents: Iterable[Document], folder: Path, num_neighbors: int = 0
+    ) -> NeighborTable:
+        """Tokenize other `documents` into `folder`, and find neighbours as for the splits."""
+        source = self._index_for_other_text()
+        text = self._tokenize(documents, folder)
+        builder = self._builder(folder, num_neighbors)
         builder.neighbors("neighbors", text, source, source.store.find(text))
         return self.open_joined(folder)
 
@@ -262,42 +463,47 @@ class Database:
         text = source.of([Segment(path) for path in sorted(folder.glob("segments/[0-9]*"))])
         return NeighborTable(text, source, [open_places(folder / "neighbors", text, source)])
 
-    @property
-    def has_own_neighbors(self) -> bool:
-        """Whether its search found the stored neighbours, and not another project's."""
-        return not self._latest().manifest.neighbor_maps
+    def _index_for_other_text(self) -> Index:
+        require(
+            not self._given,
+            "the arrays of Database.with_neighbors have no rows for other text; use the database "
+            "without them, or one with a retro.Retriever",
+        )
+        source = self._latest().source
+        if isinstance(source.retriever, MissingRetriever):
+            source.retriever.refuse()
+        return source
 
-    def current_validation(self, folder: Path) -> NeighborTable:
-        """The validation split, searched again into `folder` if its neighbours lack additions."""
-        table = self.table("validation")
-        is_stale = self._latest().manifest.has_additions and self.has_own_neighbors
-        return self.search_again(table.text, folder) if is_stale and table.blocks else table
+    def _tokenize(self, documents: Iterable[Document], folder: Path) -> TokenStore:
+        builder = self._builder(folder)
+        with spooled(documents, nearest_folder(folder)) as spool:
+            texts = (text for _, text in spool)
+            signatures = signatures_of(texts) if builder.finds_near_duplicates else None
+            return builder.tokenize(spool, np.arange(len(spool)), signatures)
 
-    def search_again(self, text: TokenStore, folder: Path, fraction: float = 1) -> NeighborTable:
-        """Find the neighbours of `text` in a `fraction` of the documents that give stored ones.
+    def _width(self, num_neighbors: int) -> int:
+        """Return the width of a new table: that of the stored ones, unless a model reads more."""
+        return max(self._latest().manifest.num_neighbors, num_neighbors)
 
-        Their digests choose them, so a smaller fraction is part of a larger one.
-        """
+    def _builder(self, folder: Path, num_neighbors: int = 0) -> Builder:
         snapshot = self._latest()
-        whole, stored = snapshot.source.store, text.stored
-        order = whole.present[np.argsort(whole.digests[whole.present], kind="stable")]
-        dropped = np.union1d(whole.removed, order[math.ceil(fraction * len(order)) :])
-        builder = Builder(folder, snapshot.manifest, self.tokenizer, snapshot.embedder)
-        shard = builder.index(whole.of(whole.segments, dropped), snapshot.source.shards)
-        own = snapshot.indexes.get("validation")
-        own = own if own and own.store is text else None
-        same = np.full(text.num_documents, ABSENT) if own else whole.find(stored)
-        builder.neighbors("neighbors", stored, shard, same, own)
-        places = open_places(folder / "neighbors", stored, shard.store)
-        return NeighborTable(text, shard.store, [places])
+        manifest = dataclasses.replace(snapshot.manifest, num_neighbors=self._width(num_neighbors))
+        return Builder(folder, manifest, self.tokenizer, snapshot.retriever, snapshot.embedder)
 
 
-def _reopened(path: Path, state: DatabaseState | None, hides_validation: bool) -> Database:
-    latest = Database.open(path)
+def _reopened(
+    path: Path,
+    retriever: Retriever | None,
+    state: DatabaseState | None,
+    hides_validation: bool,
+    given: _GivenNeighbors | None,
+) -> Database:
+    latest = Database.open(path, retriever)
     database = latest.pinned_at(state) if state else latest
     if database is None:
         raise RetroError(f"{path} changed as the ranks started; start again")
-    return database.without_validation() if hides_validation else database
+    database._hides_validation, database._given = hides_validation, given
+    return database
 
 
 def _listed(prefixes: Prefixes) -> tuple[str, ...] | None:

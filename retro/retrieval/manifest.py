@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from retro.config.database import NearDuplicates, RetrieverName
-from retro.errors import require
+from retro.config.database import NearDuplicates
+from retro.errors import RetroError, require
+from retro.progress import progress
+from retro.retrieval.index.builtin import BUILTIN
 from retro.storage import (
     Format,
     allow_leases,
@@ -38,6 +40,8 @@ RETRIEVAL = "retrieval"
 EMBEDDER, EXCLUDED = "embedder", "excluded.npy"
 ADDED = "added-to-"  # starts the name of an index that is not of a whole set
 EDITED_FOLDERS = ("segments", "indexes", "neighbors")
+# These are stored only if they are not at their defaults, so that earlier checksums still hold.
+_OPTIONAL_KEYS = ("custom_indexes", "num_neighbors")
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,9 @@ def searched_sets(names: Any) -> tuple[str, ...]:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     chunk_size: int
-    retriever: RetrieverName = "lexical"
+    retriever: str = "lexical"  # the `stored_name` of the one that found the stored neighbours
+    custom_indexes: list[str] | None = None  # the `stored_indexes` of one that is not built in
+    num_neighbors: int = 10  # stored for each chunk
     faiss_index: str | None = None
     near_duplicates: NearDuplicates = "ignore"
     revision: int = 0  # the number of edits
@@ -87,11 +93,28 @@ class Manifest:
         content = DATABASE_FORMAT.read(folder)
         with DATABASE_FORMAT.reading(folder):
             sets = {name: DocumentSet(**x) for name, x in content.pop("sets").items()}
-            return cls(**content, sets=sets)
+            manifest = cls(**content, sets=sets)
+            if manifest.custom_indexes is None and manifest.retriever not in BUILTIN:
+                raise ValueError(f"unknown retriever {manifest.retriever}")
+            return manifest
+
+    def _to_dict(self) -> dict[str, Any]:
+        content = dataclasses.asdict(self)
+        for key in _OPTIONAL_KEYS:
+            if content[key] == getattr(Manifest, key):
+                del content[key]
+        return content
+
+    @property
+    def stored_indexes(self) -> frozenset[str]:
+        """The kinds of index that each shard holds."""
+        if self.custom_indexes is None:
+            return BUILTIN[self.retriever].stored_indexes
+        return frozenset(self.custom_indexes)
 
     @property
     def content_checksum(self) -> str:
-        return fingerprint(dataclasses.asdict(dataclasses.replace(self, checksum=None)))
+        return fingerprint(dataclasses.replace(self, checksum=None)._to_dict())
 
     @property
     def has_additions(self) -> bool:
@@ -113,7 +136,7 @@ class Manifest:
         for made in {path for file in new for path in file.parents if path.is_relative_to(folder)}:
             sync(made)  # so that a power cut cannot keep the manifest and lose what it names
         complete = dataclasses.replace(self, files=files)
-        content = dataclasses.asdict(complete) | {"checksum": complete.content_checksum}
+        content = complete._to_dict() | {"checksum": complete.content_checksum}
         allow_leases(folder)
         with committing(folder):
             if self.checksum:  # which is still that of the revision before
@@ -127,6 +150,27 @@ class Manifest:
             Manifest.read(folder).checksum == self.checksum,
             f"another process changed {folder} meanwhile, so this edit was not made; repeat it",
         )
+
+    def require_checksum(self, folder: Path) -> None:
+        """Refuse a manifest that has changed since it was committed."""
+        if self.checksum != self.content_checksum:
+            raise _damaged(folder, [f"{DATABASE_FORMAT.manifest} has changed"])
+
+    def require_sound(self, folder: Path) -> None:
+        """Check the manifest and every file against its checksum, and name the damaged ones."""
+
+        def fault(name: str) -> str | None:
+            if not (folder / name).is_file():
+                return f"{name} is missing"
+            if file_digest(folder / name).hex() != self.files[name]:
+                return f"{name} has changed"
+            return None
+
+        self.require_checksum(folder)
+        results = in_threads(fault, self.files, count_cores())
+        shown = progress("Verifying", results, total=len(self.files), unit=" files")
+        if faults := [result for result in shown if result]:
+            raise _damaged(folder, faults)
 
     def _file_names(self, folder: Path) -> Iterator[str]:
         roots = {name for found in self.sets.values() for name in found.folders}
@@ -151,6 +195,14 @@ class Manifest:
             return
         delete(*(x for x in self.unused(folder) if _revision_of(x.name) <= self.revision))
         empty_trash(folder, *(folder / name for name in EDITED_FOLDERS))
+
+
+def _damaged(folder: Path, faults: list[str]) -> RetroError:
+    others = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+    return RetroError(
+        f"{folder} is damaged: {', '.join(faults[:3])}{others}; restore it, or make it again "
+        "with `retro.prepare`"
+    )
 
 
 def _root_of(name: str) -> str:

@@ -1,52 +1,55 @@
 """Neighbour tables, which join the chunks of any token store to places in a database."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from retro.config import RetroConfig
-from retro.errors import require
+from retro.config.database import MAX_NEIGHBORS
+from retro.errors import RetroError, require
 from retro.retrieval.dedup.duplicates import Exclusions
-from retro.retrieval.index.retriever import Index
+from retro.retrieval.index.builtin import stored_name
+from retro.retrieval.index.kernels import Ranking
+from retro.retrieval.index.retriever import Index, checked_chunk_numbers
 from retro.storage import Format
 from retro.store.arrays import ABSENT, Array, batches, map_array, numbers_in
 from retro.store.build_group import BuildGroup
 from retro.store.token_store import TokenStore
 
+log = logging.getLogger(__name__)
+
 TABLE_FORMAT = Format("neighbour table", "neighbors.json", 1, made_by="`retro.prepare`")
-TABLE_WIDTH = 10
 IMPORTED = "imported"  # the retriever of a table that another project found
 _TOKENS_PER_STEP = 1 << 17
 _TOKENS_PER_SEARCH = 1 << 13
 
 
-def require_stored_neighbors(config: RetroConfig) -> None:
-    """Refuse a model that reads more neighbours than `retro prepare` stores."""
-    require(
-        not config.retrieves or config.num_neighbors <= TABLE_WIDTH,
-        f"model.num_neighbors is {config.num_neighbors}; it must be at most the {TABLE_WIDTH} that "
-        "`retro.prepare` stores for each chunk",
-    )
+def neighbors_read_by(config: RetroConfig) -> int:
+    """Return how many neighbours a model reads for each chunk, which is 0 without retrieval."""
+    return config.num_neighbors if config.retrieves else 0
 
 
 def find_neighbors(
     folder: Path,
     text: TokenStore,
     index: Index,
+    width: int,
     exclusions: Exclusions,
     group: BuildGroup,
-    vectors_at: Callable[[Array], Array] | None = None,
+    text_index: Index | None = None,
     known: Sequence[Array] = (),
 ) -> None:
-    """Search `index` for every chunk of `text`. `vectors_at` has its places' stored embeddings.
+    """Search `index` for `width` neighbours of every chunk of `text`, and store the table.
 
-    `known` has tables that cover its first chunks, which are kept.
+    `text_index` indexes `text` itself, and so may have its embeddings. `known` has tables for its
+    first chunks, which are kept.
     """
-    reuses = index.embedder and index.embedder.is_symmetric
-    kept = np.concatenate([np.zeros((0, TABLE_WIDTH, 2), np.int32), *known])
+    kept = np.concatenate([np.zeros((0, width, 2), np.int32), *known])
 
     def find(chunks: slice) -> Array:
         if chunks.stop <= len(kept):
@@ -56,19 +59,54 @@ def find_neighbors(
 
     def search(chunks: slice) -> Array:
         places, queries = text.places(numbers_in(chunks)), text.scan(chunks, text.chunk_size)
-        found = [
-            index.search(
-                queries[rows],
-                TABLE_WIDTH,
-                vectors=vectors_at(places[rows]) if vectors_at and reuses else None,
-                excluded=exclusions.of(places[rows, 0]),
-            )[0]
-            for rows in batches(len(queries), _TOKENS_PER_SEARCH // text.chunk_size)
-        ]
+        found = []
+        for rows in batches(len(queries), _TOKENS_PER_SEARCH // text.chunk_size):
+            excluded, vectors = exclusions.of(places[rows, 0]), None
+            if text_index and index.embedder and index.embedder.is_symmetric:
+                vectors = text_index.chunks.vectors_at(places[rows])
+            found.append(index.search(queries[rows], width, excluded=excluded, vectors=vectors)[0])
         return np.concatenate(found)
 
-    threads = 1 if index.embedder else group.threads  # PyTorch and faiss have their own
-    write_table(folder, text, index.store, find, TABLE_WIDTH, index.retriever, group, threads)
+    # An embedder and faiss have threads of their own.
+    threads = group.threads if index.retriever.is_thread_safe and not index.embedder else 1
+    name = stored_name(index.retriever)
+    write_table(folder, text, index.store, find, width, name, group, threads)
+
+
+def given_places(
+    numbers: ArrayLike, name: str, text: TokenStore, index: Index, exclusions: Exclusions
+) -> Array:
+    """Return a table for `text.stored` of the caller's chunk `numbers` [chunks, k] in `index`.
+
+    As in any search, excluded chunks and copies are dropped, and the later ones move up.
+    """
+    remedy = f"give an integer array [{text.num_chunks}, k], with a row for each chunk of the split"
+    try:
+        numbers = np.asarray(numbers)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RetroError(f"NumPy cannot read `{name}` as an array; {remedy}") from error
+    require(
+        numbers.ndim == 2 and len(numbers) == text.num_chunks and numbers.shape[1],
+        f"`{name}` has the shape {list(numbers.shape)}; {remedy}",
+    )
+    width, num_dropped = numbers.shape[1], 0
+    table = np.full((text.stored.num_chunks, width, 2), ABSENT, np.int32)
+    for chunks in text.chunk_batches(_TOKENS_PER_STEP):
+        given = checked_chunk_numbers(numbers[chunks], index.store.num_chunks, f"`{name}` has")
+        places, ranking = text.places(chunks), Ranking.empty(len(chunks), width)
+        scores = np.tile(-np.arange(width, dtype=np.float64), (len(chunks), 1))
+        index.chunks.enter(ranking, given, scores, exclusions.of(places[:, 0]))
+        table[text.stored.chunks_at(places)] = index.store.stored.places(ranking.chunks)
+        num_dropped += int((given != ABSENT).sum() - (ranking.chunks != ABSENT).sum())
+    if num_dropped:
+        log.warning(
+            "Dropped %s of the %s neighbours in `%s`: they are in the chunk's own document or a "
+            "near-duplicate, or repeat a better passage",
+            f"{num_dropped:,}",
+            f"{numbers.size:,}",
+            name,
+        )
+    return table
 
 
 def write_table(
@@ -92,14 +130,20 @@ def write_table(
     group.barrier()
 
 
-def open_places(folder: Path, text: TokenStore, source: TokenStore) -> Array:
-    """`source` may have gained segments since."""
+def open_places(
+    folder: Path, text: TokenStore, source: TokenStore, may_grow: bool = False
+) -> Array:
+    """Map the table in `folder`, which must have been made for `text` and `source`.
+
+    `source` may have gained segments since, and with `may_grow` so may `text`.
+    """
     manifest = TABLE_FORMAT.read(folder)
     with TABLE_FORMAT.reading(folder):
         searched = source.fingerprints[: len(manifest["source"])]
+        covered = text.fingerprints[: len(manifest["text"])] if may_grow else text.fingerprints
         require(
             [manifest[key] for key in ("chunk_size", "text", "source")]
-            == [text.chunk_size, text.fingerprints, searched],
+            == [text.chunk_size, covered, searched],
             f"{folder} was made for other tokens or chunks; run `retro.prepare` again",
         )
         return map_array(folder / "places.npy")
@@ -115,7 +159,8 @@ class NeighborTable:
 
     @property
     def width(self) -> int:
-        return int(self.blocks[0].shape[1]) if self.blocks else TABLE_WIDTH
+        """How many neighbours each chunk has room for. A table of no chunks suits any model."""
+        return int(self.blocks[0].shape[1]) if self.blocks else MAX_NEIGHBORS
 
     @cached_property
     def places(self) -> Array:

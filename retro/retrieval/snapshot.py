@@ -9,16 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
 
 from retro.errors import RetroError, require
+from retro.retrieval.index.builtin import BUILTIN, stored_name
 from retro.retrieval.index.embedder import Embedder
-from retro.retrieval.index.retriever import Index
-from retro.retrieval.index.shard import IndexShard
+from retro.retrieval.index.retriever import Index, Retriever
+from retro.retrieval.index.shard import DENSE, IndexShard
 from retro.retrieval.manifest import DATABASE_FORMAT, EMBEDDER, SPLITS, Manifest, searched_sets
 from retro.retrieval.neighbors import NeighborTable, open_places
 from retro.storage import fingerprint
-from retro.store.arrays import Array
+from retro.store.arrays import ABSENT, Array
 from retro.store.segments import SEGMENT_FORMAT, Segment
 from retro.store.token_store import TokenStore
 from retro.tokenizer import open_tokenizer
@@ -55,17 +58,44 @@ def covered(store: TokenStore, counts: Mapping[str, int]) -> Iterator[tuple[str,
         start += count
 
 
+class MissingRetriever(Retriever):
+    """Stands in for a custom retriever that the database was opened without."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.message = (
+            f"{folder} is searched by the retriever {name}, which is code that it does not hold; "
+            f"in Python, use Database.open({folder!r}, retriever=...) with that retriever"
+        )
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise RetroError(self.message)
+
+    index = search = refuse
+
+
 class Snapshot:
-    def __init__(self, folder: Path, earlier: "Snapshot | None" = None) -> None:
-        """An `earlier` one lends its embedder and segments, so an edit costs what it changes."""
+    """The files that one revision's manifest names, mapped and ready to be searched.
+
+    `retriever` searches in place of the one that the manifest names. An `earlier` snapshot lends
+    its embedder and segments, so that following an edit costs only what the edit changed.
+    """
+
+    def __init__(
+        self, folder: Path, retriever: Retriever | None = None, earlier: "Snapshot | None" = None
+    ) -> None:
         self.folder, self.stamp = folder.absolute(), stamp_of(folder)
         self.manifest = manifest = Manifest.read(folder)
+        self.given_retriever = retriever
+        self._named_retriever = BUILTIN.get(manifest.retriever) or MissingRetriever(
+            str(folder), manifest.retriever
+        )
+        self.retriever = self._named_retriever if retriever is None else retriever
         with DATABASE_FORMAT.reading(folder):
             self.tokenizer = open_tokenizer(folder)
             self.embedder: Embedder | None = None
             if earlier and earlier._embedder_files == self._embedder_files:
                 self.embedder = earlier.embedder
-            elif manifest.retriever != "lexical":
+            elif DENSE in manifest.stored_indexes:
                 self.embedder = Embedder(folder / EMBEDDER)
             self.stores = {name: self._open_store(name, earlier) for name in manifest.sets}
             self._shards = {name: self._open_shards(name) for name in searched_sets(manifest.sets)}
@@ -77,19 +107,32 @@ class Snapshot:
 
     def _join_indexes(self) -> None:
         self.indexes = {
-            name: Index(self.stores[name], shards, self.manifest.retriever, self.embedder)
+            name: Index(self.stores[name], shards, self.retriever, self.embedder)
             for name, shards in self._shards.items()
         }
         self.source = next(iter(self.indexes.values()))  # of stored neighbours
         self.searched: Index = reduce(operator.add, self.indexes.values())
 
     @classmethod
-    def open(cls, folder: Path, earlier: "Snapshot | None" = None) -> "Snapshot":
+    def open(
+        cls, folder: Path, retriever: Retriever | None = None, earlier: "Snapshot | None" = None
+    ) -> "Snapshot":
         """Map the revision that is in `folder` now."""
         while True:
-            snapshot = between_edits(folder, lambda: cls(folder, earlier))
+            snapshot = between_edits(folder, lambda: cls(folder, retriever, earlier))
             if snapshot.stamp == stamp_of(folder):  # or an edit may have deleted its tables
                 return snapshot
+
+    @property
+    def has_other_retriever(self) -> bool:
+        """Whether it is searched by another retriever than found its stored neighbours."""
+        given = self.given_retriever
+        return given is not None and stored_name(given) != self.manifest.retriever
+
+    @property
+    def storing_retriever(self) -> Retriever:
+        """The retriever that found the stored neighbours, and so must find those of an edit."""
+        return self._named_retriever if self.has_other_retriever else self.retriever
 
     def with_removed(self, removed: Mapping[str, Sequence[int]]) -> "Snapshot":
         """Return a view in which each set lacks just the documents that `removed` lists."""
@@ -109,7 +152,7 @@ class Snapshot:
     def latest(self) -> "Snapshot":
         if stamp_of(self.folder) == self.stamp:
             return self
-        new = Snapshot.open(self.folder, self)
+        new = Snapshot.open(self.folder, self.given_retriever, self)
         require(
             new.tokenizer.fingerprint == self.tokenizer.fingerprint
             and new.manifest.chunk_size == self.manifest.chunk_size,
@@ -141,7 +184,8 @@ class Snapshot:
     def _open_shards(self, name: str) -> list[IndexShard]:
         runs = covered(self.stores[name], self.manifest.sets[name].indexes)
         return [
-            IndexShard(self.folder / shard, run, self.manifest.retriever) for shard, run in runs
+            IndexShard(self.folder / shard, run, self.manifest.stored_indexes)
+            for shard, run in runs
         ]
 
     def table(self, split: str) -> NeighborTable:
@@ -150,6 +194,18 @@ class Snapshot:
             runs = covered(text, self.manifest.sets[split].neighbors)
             self._places[split] = [open_places(self.folder / name, x, source) for name, x in runs]
         return NeighborTable(text, source, self._places[split])
+
+    def index_of(self, text: TokenStore) -> Index | None:
+        """Return the index of `text`, if that is one of the searched sets."""
+        return next((index for index in self.indexes.values() if index.store is text), None)
+
+    def same_documents(self, text: TokenStore) -> Array:
+        """Return each document's own number among those that give neighbours, or `ABSENT`."""
+        if text is self.source.store:
+            return np.arange(text.num_documents)
+        if self.index_of(text):  # the validation split
+            return np.full(text.num_documents, ABSENT)
+        return self.source.store.find(text.stored)
 
     @property
     def fingerprint(self) -> str:
@@ -175,11 +231,27 @@ class Snapshot:
             "vocab_size": self.tokenizer.vocab_size,
             "retriever": self.manifest.retriever,
             **dense,
+            "num_neighbors": self.manifest.num_neighbors,
             "near_duplicates": self.manifest.near_duplicates,
             "revision": self.manifest.revision,
             "awaiting_compaction": sum(len(store.removed) for store in self.stores.values()),
             **{name: counts(store) for name, store in self.stores.items()},
         }
+
+
+def verify(folder: Path) -> dict[str, int]:
+    """Count the files and bytes checked, or raise an error that names the damaged ones."""
+
+    def check() -> dict[str, int]:
+        manifest = Manifest.read(folder)
+        manifest.require_sound(folder)
+        snapshot = Snapshot.open(folder)
+        for split in SPLITS:
+            snapshot.table(split)
+        sizes = [(folder / name).stat().st_size for name in manifest.files]
+        return {"files": len(sizes), "bytes": sum(sizes)}
+
+    return between_edits(folder, check)
 
 
 @dataclass(frozen=True)
@@ -225,10 +297,13 @@ class DatabaseState:
 
 def _fingerprint(snapshot: Snapshot, counts: dict[str, int]) -> str:
     stores, manifest = snapshot.stores.items(), snapshot.manifest
+    # The default is left out, as the fingerprints that runs have stored lack it.
+    width = [] if manifest.num_neighbors == Manifest.num_neighbors else [manifest.num_neighbors]
     return fingerprint(
         {name: store.fingerprints[: counts[name]] for name, store in stores},
         manifest.chunk_size,
         manifest.retriever,
         manifest.near_duplicates,
         manifest.neighbor_maps,
+        *width,
     )

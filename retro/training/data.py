@@ -1,6 +1,8 @@
 """The Lightning data modules."""
 
 import dataclasses
+import tempfile
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,14 @@ import pytorch_lightning as pl
 from retro.config import DataConfig, RetroConfig
 from retro.datasets.packed import PackedDataset
 from retro.datasets.pairs import PairDataset
-from retro.errors import RetroError, require
+from retro.errors import require
 from retro.retrieval.database import Database
+from retro.retrieval.neighbors import NeighborTable, neighbors_read_by
 from retro.storage import StrPath
 from retro.training.batches import TrainingBatches, ValidationBatches
 from retro.training.module import RetroModule
+
+OTHER_NEIGHBORS = "training began with other neighbours, from other arrays or another retriever"
 
 
 class BatchingDataModule(pl.LightningDataModule):
@@ -32,6 +37,9 @@ class BatchingDataModule(pl.LightningDataModule):
     def training_sequences(self, model: RetroConfig) -> PackedDataset | PairDataset:
         raise NotImplementedError
 
+    def check(self, model: RetroConfig) -> None:
+        """Refuse data that `model` cannot be trained on, without searching or writing."""
+
     def use_database(self, database: Database) -> None:
         self.database = database
 
@@ -41,10 +49,7 @@ class BatchingDataModule(pl.LightningDataModule):
             return
         state = self.trainer.strategy.broadcast(self.database.state)
         if state != self.database.state:
-            same = Database.open(self.database.path).pinned_at(state)
-            if same is None:
-                raise RetroError(f"{self.database.path} changed as the ranks started; start again")
-            self.use_database(same)
+            self.use_database(self.database.reopened_at(state))
 
     def setup(self, stage: str) -> None:
         self._agree_on_database()
@@ -91,23 +96,81 @@ class RetroDataModule(BatchingDataModule):
         opened = database if isinstance(database, Database) else Database.open(database)
         self.database = opened.pinned()
         self.config.check_chunk_size(self.database.chunk_size)
+        self._neighbors_id = self.database.neighbors_id
         self.joined_text: Path | None = None  # trained on in place of the training split
+        self.neighbors_folder: Path | None = None  # for a new search; by default a temporary one
 
-    def training_sequences(self, model: RetroConfig) -> PackedDataset:
-        database, joined = self.database, self.joined_text
-        table = database.open_joined(joined) if joined else database.table("train")
+    def check(self, model: RetroConfig) -> None:
+        database, count = self.database, neighbors_read_by(model)
+        for split in self._splits():
+            database.check_num_neighbors(split, count)
+        if self.joined_text:
+            self._require_neighbors(database.open_joined(self.joined_text), model)
+        elif not database.needs_search("train", count):
+            self._require_neighbors(database.table("train"), model)
+
+    def _require_neighbors(self, table: NeighborTable, model: RetroConfig) -> None:
         require(
             not model.retrieves or table.has_neighbors,
-            f"{database.path} is too small to train on: no chunk has a neighbour, as those come "
-            "from other training documents; prepare a corpus of at least three documents",
+            f"{self.database.path} is too small to train on: no chunk has a neighbour, as those "
+            "come from other training documents; prepare a corpus of at least three documents",
         )
+
+    def _splits(self) -> tuple[str, ...]:
+        return ("validation",) if self.joined_text else ("train", "validation")
+
+    def find_neighbors(self, model: RetroConfig) -> None:
+        """Search the splits again if `model` needs that, unless `neighbors_folder` has them."""
+        for split in self._splits():
+            self._table(split, model)
+
+    def _table(self, split: str, model: RetroConfig) -> NeighborTable:
+        count = neighbors_read_by(model)
+        if not self.database.needs_search(split, count):
+            return self.database.table(split)
+        if self.neighbors_folder is None:
+            self.neighbors_folder = Path(self._scratch.name)
+        return self.database.table_for(split, count, self.neighbors_folder / f"{split}-{count}")
+
+    @cached_property
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="retro-", ignore_cleanup_errors=True)
+
+    def _share_neighbors(self, model: RetroConfig) -> None:
+        """Let the first rank search for all. One that cannot see its disk searches for itself."""
+        count = neighbors_read_by(model)
+        if not any(self.database.needs_search(split, count) for split in self._splits()):
+            return
+        if self.trainer.is_global_zero:
+            self.find_neighbors(model)
+        folder = self.trainer.strategy.broadcast(self.neighbors_folder)
+        if folder and folder.is_dir():
+            self.neighbors_folder = folder
+
+    def training_sequences(self, model: RetroConfig) -> PackedDataset:
+        if self.joined_text:
+            table = self.database.open_joined(self.joined_text)
+        else:
+            table = self._table("train", model)
+        self._require_neighbors(table, model)
         return PackedDataset(table, self.config.sequence_length, model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"neighbors": self._neighbors_id}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        is_resuming = self.trainer.state.fn == "fit"  # a checkpoint may be validated on anything
+        require(
+            not is_resuming or state_dict["neighbors"] == self._neighbors_id,
+            f"cannot resume: {OTHER_NEIGHBORS}; restore them, or load only the weights",
+        )
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        self._validation = PackedDataset(
-            self.database.table("validation"), self.config.sequence_length, self._module.config
-        )
+        model = self._module.config
+        self._share_neighbors(model)
+        table = self._table("validation", model)
+        self._validation = PackedDataset(table, self.config.sequence_length, model)
         if not len(self._validation):
             self.trainer.limit_val_batches = 0
 

@@ -52,6 +52,7 @@ class Job:
     material: Material | None = None  # to learn in place of the database's training split
     initial: StoredModel | None = None  # whose weights it starts from
     loggers: Sequence[Logger] = ()  # beside `metrics.csv`
+    neighbors_folder: Path | None = None  # for workers: where any new search has put its tables
 
 
 def run_job(job: Job, origin: RunOrigin) -> None:
@@ -113,6 +114,8 @@ def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | Non
     if material is not None and not isinstance(material, list):
         material = ()  # the text is in the run's folder by now
     sent = dataclasses.replace(job, database=data.database, material=material, initial=None)
+    if isinstance(data, RetroDataModule):
+        sent = dataclasses.replace(sent, neighbors_folder=data.neighbors_folder)
     with launch.Workers(count) as workers, workers.passing_signals():
         return workers.call(_fit_in_worker, sent, job.initial.name if job.initial else None)
 
@@ -173,7 +176,9 @@ def _data_module(job: Job) -> BatchingDataModule:
         pairs = PairDataset(material, config.model, tokenizer, database)
         return PairsDataModule(pairs, config.data, config.seed)
     assert database is not None, "only pairs do without one"
-    return RetroDataModule(database, config.data, config.seed)
+    data = RetroDataModule(database, config.data, config.seed)
+    data.neighbors_folder = job.neighbors_folder
+    return data
 
 
 def _starting_weights(initial: StoredModel, config: RunConfig) -> StoredModel:

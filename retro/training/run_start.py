@@ -18,6 +18,7 @@ from retro.config.run import default_identity
 from retro.corpus.corpus import Document
 from retro.corpus.formats import READERS
 from retro.errors import RetroError, require
+from retro.retrieval.neighbors import neighbors_read_by
 from retro.retrieval.snapshot import DatabaseState
 from retro.storage import (
     delete,
@@ -31,9 +32,16 @@ from retro.storage import (
 from retro.store.segments import Segment
 from retro.store.spool import Spool, spooled
 from retro.tokenizer import TOKENIZER_FORMAT, open_tokenizer
-from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
+from retro.training.data import (
+    OTHER_NEIGHBORS,
+    BatchingDataModule,
+    PairsDataModule,
+    RetroDataModule,
+)
 
 log = logging.getLogger(__name__)
+
+_NEIGHBORS = "neighbors"  # the folder for tables that the database does not store
 
 
 @dataclass(frozen=True)
@@ -79,8 +87,22 @@ class RunStart:
                     RunRecord(settings={}).write(out)
                     delete(self.run.text, self.run.init)
                     self._create(record, text)
+            if text and isinstance(self.data, RetroDataModule):
+                self.data.joined_text = self.run.text
             self.run.checkpoints.mkdir(exist_ok=True)
+            self._find_neighbors()
             yield
+
+    def _find_neighbors(self) -> None:
+        """Search into the run's folder, if the stored neighbours do not suit its model."""
+        if not isinstance(self.data, RetroDataModule):
+            return
+        # A table holds for one state of the database, which `use_current_db` may have changed.
+        record, tables = RunRecord.read(self.run.path), self.run.path.absolute() / _NEIGHBORS
+        folder = tables / fingerprint(record.database, record.settings.get("--neighbors"))
+        delete(*(path for path in tables.glob("[!.]*") if path != folder))
+        self.data.neighbors_folder = folder
+        self.data.find_neighbors(self.config.model)
 
     def _record(self, text: Spool | None) -> RunRecord:
         initial, database = self.initial, self.data.database
@@ -94,6 +116,8 @@ class RunStart:
             "--init": weights,
             **self.config.identity(),
         }
+        if database and database.neighbors_id:
+            settings["--neighbors"] = database.neighbors_id
         return RunRecord(
             settings=settings,
             database=database.state.to_dict() if database else None,
@@ -108,7 +132,7 @@ class RunStart:
             staging = RunFolder(folder)
             if text:
                 self._join(text, staging.text)
-            self.data.training_sequences(self.config.model)  # refuses what cannot be trained on
+            self.data.check(self.config.model)
             if (initial := self.initial) and _may_be_replaced(initial):
                 weights = initial.tensors(None)
                 write_model_folder(staging.init, initial.config, weights, initial.tokenizer)
@@ -126,7 +150,7 @@ class RunStart:
     def _join(self, text: Spool, folder: Path) -> None:
         assert isinstance(self.data, RetroDataModule)
         self.data.joined_text = folder
-        self.data.database.join(text, folder)
+        self.data.database.join(text, folder, neighbors_read_by(self.config.model))
 
     def _resume(self, stored: RunRecord, record: RunRecord, text: Spool | None) -> None:
         run = self.run
@@ -223,10 +247,12 @@ def _pairs_fingerprint(data: BatchingDataModule) -> str | None:
 
 
 def _first_change(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:
-    for key, value in (stored | default_identity() | stored).items():
+    for key, value in (stored | default_identity() | {"--neighbors": None} | stored).items():
         if wanted.get(key) != value:
             if key == "--init":
                 return f"it began with {'another' if value else 'no'} `init`"
+            if key == "--neighbors":
+                return OTHER_NEIGHBORS
             if key == "--data":
                 return "`data` holds other text than the run began with"
             return f"{key} was {value!r} and is now {wanted.get(key)!r}"

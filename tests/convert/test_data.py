@@ -218,6 +218,13 @@ def test_a_model_trains_from_the_pair_and_a_converted_one_goes_on(tmp_path):
     run_command("generate", old, "--prompt", "words").assert_refused("--tokenizer")
 
 
+def test_a_model_that_reads_more_than_the_map_gives_is_told_what_to_do(tmp_path):
+    words = "--db", convert(tmp_path, *pair()).path, *SMALL_RUN, "model.num_neighbors=11"
+    run_command("plan", *words).assert_refused("has only 10", "convert again")
+    run_command("train", "--out", tmp_path / "run", *words).assert_refused("convert again")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_run_does_not_resume_on_another_map(tmp_path):
     whole = convert(tmp_path / "whole", *pair())
     assert (

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from retro.retrieval.dedup.duplicates import Exclusions, joined, relate
-from retro.retrieval.dedup.minhash import group_labels
+from retro.retrieval.dedup.duplicates import exclusions_for, joined
 from retro.retrieval.index.embedder import Embedder
-from retro.retrieval.index.retriever import Index
+from retro.retrieval.index.retriever import Index, Retriever
 from retro.retrieval.index.shard import IndexShard, build_shard
 from retro.retrieval.manifest import SPLITS, DocumentSet, Manifest, searched_sets
 from retro.retrieval.neighbors import IMPORTED, find_neighbors, write_table
@@ -41,6 +40,7 @@ class Builder:
     folder: Path
     manifest: Manifest
     tokenizer: Tokenizer
+    retriever: Retriever
     embedder: Embedder | None = None
     group: BuildGroup = field(default_factory=BuildGroup)
     segment_bytes: int = SEGMENT_BYTES
@@ -123,7 +123,7 @@ class Builder:
             assert origins is not None
             places = store.places(chunks)
             places[:, 0] = origins[1][places[:, 0]]
-            return origins[0].vectors_at(places), places[:, 0] != ABSENT
+            return origins[0].chunks.vectors_at(places), places[:, 0] != ABSENT
 
         def build_vectors(folder: Path, passages: Array) -> None:
             from retro.retrieval.index.dense import DenseBuilder
@@ -133,12 +133,12 @@ class Builder:
             reuse = known if origins else None
             DenseBuilder(store, self.embedder, factory, reuse, self.group).build(folder, passages)
 
-        folder, retriever = self.folder / name, self.manifest.retriever
-        build_shard(folder, store, retriever, self.group, build_vectors)
-        return IndexShard(folder, store, retriever)
+        folder, kinds = self.folder / name, self.manifest.stored_indexes
+        build_shard(folder, store, kinds, self.group, build_vectors)
+        return IndexShard(folder, store, kinds)
 
     def index(self, store: TokenStore, shards: list[IndexShard]) -> Index:
-        return Index(store, shards, self.manifest.retriever, self.embedder)
+        return Index(store, shards, self.retriever, self.embedder)
 
     def neighbors(
         self,
@@ -146,23 +146,17 @@ class Builder:
         text: TokenStore,
         source: Index,
         same: Array,
-        own: Index | None = None,
+        text_index: Index | None = None,
         known: Sequence[Array] = (),
     ) -> None:
         """Find them in documents that are neither the `same` as `text`'s, nor near-duplicates.
 
-        `same` has a document of `source`, or `ABSENT`, for each of `text`. `own` indexes `text`.
-        `known` has tables for its first chunks, which are kept.
+        `same` has a document of `source`, or `ABSENT`, for each of `text`. `text_index` indexes
+        `text`. `known` has tables for its first chunks, which are kept.
         """
-        store = source.store
-        if not self.finds_near_duplicates:
-            labels = np.arange(store.num_documents), same
-        elif text is store:
-            labels = (group_labels(joined(text.signatures)),) * 2
-        else:
-            labels = relate(store.signatures, joined(text.signatures), same)
-        exclusions, vectors_at = Exclusions(store, *labels), own.vectors_at if own else None
-        find_neighbors(self.folder / name, text, source, exclusions, self.group, vectors_at, known)
+        folder, width = self.folder / name, self.manifest.num_neighbors
+        exclusions = exclusions_for(text, source.store, same)
+        find_neighbors(folder, text, source, width, exclusions, self.group, text_index, known)
 
     def finish(
         self,

@@ -18,8 +18,7 @@ from retro.retrieval.build.builder import Builder
 from retro.retrieval.dedup import duplicates, minhash
 from retro.retrieval.index.shard import IndexShard
 from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
-from retro.retrieval.snapshot import Snapshot
-from retro.retrieval.verifying import require_sound, require_sound_manifest
+from retro.retrieval.snapshot import MissingRetriever, Snapshot
 from retro.storage import delete, is_leased_elsewhere, lock_domain, locked
 from retro.store.arrays import ABSENT, Array, map_array, numbers_in, release
 from retro.store.segments import EncodedDocument
@@ -93,7 +92,7 @@ def editing(snapshot: Snapshot) -> Iterator["Edit"]:
     folder = snapshot.folder
     with locked(folder, waits=True):
         snapshot = snapshot.latest()
-        require_sound_manifest(folder, snapshot.manifest)  # which the edit would sign anew
+        snapshot.manifest.require_checksum(folder)  # which the edit would sign anew
         snapshot.manifest.sweep(folder)
         edit = Edit(snapshot)
         try:
@@ -112,13 +111,20 @@ class Edit:
         manifest = dataclasses.replace(
             old.manifest, revision=old.manifest.revision + 1, inputs=None
         )
-        self.builder = Builder(old.folder, manifest, old.tokenizer, old.embedder)
+        self.builder = Builder(
+            old.folder, manifest, old.tokenizer, old.storing_retriever, old.embedder
+        )
         self.is_committed = False
 
     def _begin(self, tag: str) -> None:
         """Choose the names to write under, and clear what a killed edit has left there."""
         self.builder.tag = f"{tag}-{lock_domain(self.old.folder)}"
         self.tidy()
+
+    def _require_retriever(self) -> None:
+        """Refuse an edit that will have to search, before it does any work."""
+        if isinstance(self.builder.retriever, MissingRetriever):
+            self.builder.retriever.refuse()
 
     def tidy(self) -> None:
         """Delete what this edit has written in vain, and what earlier revisions have left."""
@@ -152,6 +158,7 @@ class Edit:
         return {"removed": len(set(ids))}
 
     def add(self, documents: Iterable[Document], replace: bool = False) -> dict[str, int]:
+        self._require_retriever()
         require(
             sum(found.added_segments for found in self.sets.values()) < MOST_ADDITIONS,
             f"{self.old.folder} has had {MOST_ADDITIONS:,} large additions since it was written "
@@ -288,7 +295,8 @@ class Edit:
             if old.manifest.unused(old.folder):  # a killed edit's, which the next revision sweeps
                 self._commit()
             return counts
-        require_sound(old.folder, old.manifest)  # or a copy of the damage would pass for sound
+        self._require_retriever()
+        old.manifest.require_sound(old.folder)  # or a copy of the damage would pass for sound
         kept, stores = {}, {}
         for name, store in old.stores.items():
             documents, signatures = store.present, None

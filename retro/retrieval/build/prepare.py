@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,10 @@ from retro.errors import RetroError, require
 from retro.retrieval.build.builder import Builder
 from retro.retrieval.database import Database
 from retro.retrieval.dedup import duplicates, minhash
+from retro.retrieval.index.builtin import BUILTIN, stored_name
 from retro.retrieval.index.embedder import Embedder
+from retro.retrieval.index.retriever import Retriever
+from retro.retrieval.index.shard import DENSE
 from retro.retrieval.manifest import (
     DATABASE_FORMAT,
     EDITED_FOLDERS,
@@ -121,6 +125,25 @@ class StagingDir:
             delete(self._target / BUILD_FORMAT.manifest)
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    """How a corpus is to be made into a database."""
+
+    settings: DatabaseConfig
+    tokenizer: Tokenizer | None  # None trains one
+    retriever: Retriever
+    segment_bytes: int
+
+    def fingerprint(self, spool: Spool, excluded: Array | None) -> str:
+        """Return a digest of all the inputs, by which a repeated call is recognised."""
+        defaults = DatabaseConfig().to_dict()
+        settings = self.settings.to_dict() | {"retriever": stored_name(self.retriever)}
+        chosen = {k: v for k, v in settings.items() if k in _FIRST_SETTINGS or v != defaults[k]}
+        tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
+        further = [] if excluded is None else [excluded.tobytes()]
+        return fingerprint(spool.fingerprint, tokenizer, chosen, *further)
+
+
 def prepare(
     documents: Iterable[Document],
     out: StrPath,
@@ -145,8 +168,15 @@ def build(
     exclude: Iterable[Document] | None,
     group: BuildGroup,
     segment_bytes: int = SEGMENT_BYTES,
+    retriever: Retriever | None = None,
 ) -> None:
-    """Do this rank's share of `prepare`. Only the first reads `documents` and `exclude`."""
+    """Do this rank's share of `prepare`. Only the first reads `documents` and `exclude`.
+
+    `retriever` takes the place of the one that `settings` name.
+    """
+    if retriever is None:
+        retriever = BUILTIN[settings.retriever]
+    recipe = _Recipe(settings, tokenizer, retriever, segment_bytes)
     # The others do not look, as what their hosts saw now would be stale later.
     staging, is_built = group.broadcast(
         (StagingDir(out), DATABASE_FORMAT.is_in(out)) if group.is_leader else None
@@ -159,14 +189,14 @@ def build(
             excluded = None if exclude is None else minhash.signatures_of(x for _, x in exclude)
             if is_built:
                 spool = stack.enter_context(spooled(documents, nearest_folder(out.parent)))
-                _require_same(staging, _inputs(spool, settings, tokenizer, excluded))
+                _require_same(staging, recipe.fingerprint(spool, excluded))
             else:
-                inputs = _begin(staging, documents, settings, tokenizer, excluded)
+                inputs = _begin(staging, documents, recipe, excluded)
         group.barrier()
         if not is_built:
             text = stack.enter_context((staging.scratch / "text").open("rb"))
             spool = Spool(text, map_array(staging.scratch / "entries.npy"))
-            manifest = _build(staging, spool, settings, tokenizer, group, segment_bytes, inputs)
+            manifest = _build(staging, spool, recipe, group, inputs)
             del spool  # with its mapping, so that NFS can delete the scratch folder
             text.close()
             group.barrier()
@@ -175,22 +205,11 @@ def build(
     group.barrier()
 
 
-def _inputs(
-    spool: Spool, settings: DatabaseConfig, tokenizer: Tokenizer | None, excluded: Array | None
-) -> str:
-    defaults = DatabaseConfig().to_dict()
-    chosen = {
-        k: v for k, v in settings.to_dict().items() if k in _FIRST_SETTINGS or v != defaults[k]
-    }
-    further = [] if excluded is None else [excluded.tobytes()]
-    return fingerprint(spool.fingerprint, tokenizer and tokenizer.fingerprint, chosen, *further)
-
-
 def _require_same(staging: StagingDir, inputs: str) -> None:
     require(
         Manifest.read(staging.out).inputs == inputs,
-        f"{staging.out} was built from other text or settings, or edited since; choose another "
-        "`out`, or use `Database.add`",
+        f"{staging.out} was built from other text or settings, `retriever` among them, or edited "
+        "since; choose another `out`, or use `Database.add`",
     )
     staging.tidy()
     log.info("%s is up to date", staging.out)
@@ -199,8 +218,7 @@ def _require_same(staging: StagingDir, inputs: str) -> None:
 def _begin(
     staging: StagingDir,
     documents: Iterable[Document],
-    settings: DatabaseConfig,
-    tokenizer: Tokenizer | None,
+    recipe: _Recipe,
     excluded: Array | None,
 ) -> str:
     """Leave the text where all ranks can read it, and return the fingerprint of the inputs."""
@@ -211,7 +229,7 @@ def _begin(
     ):
         entries = Spool.write(documents, file).entries
         save_array(staging.scratch / "entries.npy", entries)
-        inputs = _inputs(Spool(text, entries), settings, tokenizer, excluded)
+        inputs = recipe.fingerprint(Spool(text, entries), excluded)
     # Another release may cut the work into other steps.
     staging.begin(fingerprint(inputs, VERSION))
     if excluded is not None:
@@ -220,16 +238,11 @@ def _begin(
 
 
 def _build(
-    staging: StagingDir,
-    spool: Spool,
-    settings: DatabaseConfig,
-    tokenizer: Tokenizer | None,
-    group: BuildGroup,
-    segment_bytes: int,
-    inputs: str | None,
+    staging: StagingDir, spool: Spool, recipe: _Recipe, group: BuildGroup, inputs: str | None
 ) -> Manifest:
-    folder = staging.folder
-    embedder = None if settings.retriever == "lexical" else _embedder(folder, settings, group)
+    """Write all the database's files, and return the manifest that would name them."""
+    folder, settings, retriever = staging.folder, recipe.settings, recipe.retriever
+    embedder = _embedder(folder, settings, group) if DENSE in retriever.stored_indexes else None
     signatures = None
     if settings.near_duplicates == "apart" or (folder / EXCLUDED).exists():
         signatures = duplicates.sign(spool, staging.scratch / "signatures.npy", group)
@@ -238,17 +251,21 @@ def _build(
     size = sum(int(spool.sizes[documents].sum()) for documents in splits)
     log.info("Tokenizing %s documents (%.1f MB)", f"{sum(map(len, splits)):,}", size / 1e6)
     if group.is_leader and not TOKENIZER_FORMAT.is_in(folder):
-        (tokenizer or _trained(spool[splits[0]], settings.vocab_size)).save(folder)
+        (recipe.tokenizer or _trained(spool[splits[0]], settings.vocab_size)).save(folder)
     group.barrier()
 
+    name = stored_name(retriever)
     manifest = Manifest(
         chunk_size=settings.chunk_size,
-        retriever=settings.retriever,
+        retriever=name,
+        custom_indexes=None if name in BUILTIN else sorted(retriever.stored_indexes),
+        num_neighbors=settings.num_neighbors,
         faiss_index=settings.faiss_index,
         near_duplicates=settings.near_duplicates,
         inputs=inputs,
     )
-    builder = Builder(folder, manifest, open_tokenizer(folder), embedder, group, segment_bytes)
+    tokenizer = open_tokenizer(folder)
+    builder = Builder(folder, manifest, tokenizer, retriever, embedder, group, recipe.segment_bytes)
     kept = signatures if builder.finds_near_duplicates else None
     stores = [builder.tokenize(spool, documents, kept) for documents in splits]
     return builder.finish(dict(zip(SPLITS, stores, strict=True)))

@@ -106,3 +106,17 @@ class Exclusions:
 
     def of(self, documents: Array) -> ExcludedRanges:
         return ExcludedRanges(self._edges[:0], self._edges, self._spans[documents])
+
+
+def exclusions_for(text: TokenStore, source: TokenStore, same: Array) -> Exclusions:
+    """Return the chunks of `source` that each document of `text` must not read.
+
+    Those are in the document that `same` gives for it, if any, and in its near-duplicates. Stores
+    have no signatures if their database ignores near-duplicates.
+    """
+    if not (text.signatures and source.signatures):
+        return Exclusions(source, np.arange(source.num_documents), same)
+    if text is source:
+        labels = group_labels(joined(text.signatures))
+        return Exclusions(source, labels, labels)
+    return Exclusions(source, *relate(source.signatures, joined(text.signatures), same))

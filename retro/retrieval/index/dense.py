@@ -89,8 +89,7 @@ class DenseSearch:
                 self._rescore(found, queries[short], excluded.rows(short), faiss_index, width)
             else:
                 self._scan(found, queries[short], excluded.rows(short))
-            for whole, some in zip(ranking, found, strict=True):
-                whole[short] = some
+            ranking.set_rows(short, found)
             if not len(short := short[found.chunks[:, -1] == ABSENT]):
                 break
         return ranking

@@ -60,6 +60,11 @@ class Ranking(NamedTuple):
         shape = queries, k
         return cls(np.full(shape, ABSENT), np.full(shape, -np.inf), np.full(shape, ABSENT))
 
+    def set_rows(self, queries: Array, other: "Ranking") -> None:
+        """Replace the rows `queries` with those of `other`."""
+        for ours, theirs in zip(self, other, strict=True):
+            ours[queries] = theirs
+
 
 class Scratch(NamedTuple):
     """Space for scoring one query, which stays in the processor's cache."""

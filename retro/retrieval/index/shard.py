@@ -1,13 +1,12 @@
 """A part of an index: what is stored for searching a run of segments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from retro.config.database import RetrieverName
 from retro.retrieval.index.postings import LEXICAL_FORMAT, Postings, build_postings
 from retro.store.arrays import Array, map_array
 from retro.store.build_group import BuildGroup
@@ -16,6 +15,7 @@ from retro.store.token_store import TokenStore
 if TYPE_CHECKING:
     from retro.retrieval.index.dense import Vectors
 
+LEXICAL, DENSE = "lexical", "dense"  # the kinds of stored index, and their folders
 _PASSAGES = "passages.npy"
 _TOKENS_PER_STEP = 1 << 19
 
@@ -26,14 +26,14 @@ class IndexShard:
     postings: Postings
     vectors: "Vectors"
 
-    def __init__(self, folder: Path, store: TokenStore, retriever: RetrieverName) -> None:
-        self.store = store
-        if retriever != "dense":
-            self.postings = Postings(folder / "lexical", store)
-        if retriever != "lexical":
+    def __init__(self, folder: Path, store: TokenStore, kinds: Collection[str]) -> None:
+        self.store, self.kinds = store, kinds
+        if LEXICAL in kinds:
+            self.postings = Postings(folder / LEXICAL, store)
+        if DENSE in kinds:
             from retro.retrieval.index.dense import Vectors  # whose libraries are slow to import
 
-            self.vectors = Vectors(folder / "dense", store)
+            self.vectors = Vectors(folder / DENSE, store)
         with LEXICAL_FORMAT.reading(folder):
             self.passages = map_array(folder / _PASSAGES)  # a hash of each chunk and the next
 
@@ -41,7 +41,7 @@ class IndexShard:
 def build_shard(
     folder: Path,
     store: TokenStore,
-    retriever: RetrieverName,
+    kinds: Collection[str],
     group: BuildGroup,
     build_vectors: Callable[[Path, Array], None],
 ) -> None:
@@ -50,10 +50,10 @@ def build_shard(
     passages = group.array(
         "Hashing", folder / _PASSAGES, compute, (store.num_chunks,), np.uint32, step, group.threads
     )
-    if retriever != "dense":
-        build_postings(folder / "lexical", store, group)
-    if retriever != "lexical":
-        build_vectors(folder / "dense", passages)
+    if LEXICAL in kinds:
+        build_postings(folder / LEXICAL, store, group)
+    if DENSE in kinds:
+        build_vectors(folder / DENSE, passages)
 
 
 def _hash_passages(store: TokenStore, chunks: slice) -> Array:
