@@ -12,8 +12,8 @@ from torch import nn
 
 from retro.config.serving import ServerConfig
 from retro.errors import RetroError, import_extra, one_line, require
-from retro.inference.core import EngineCore
-from retro.inference.executors import DriverExecutor, SPMDExecutor, open_core
+from retro.inference.core import EngineCore, open_core
+from retro.inference.executors import DriverExecutor, SPMDExecutor
 from retro.ops.hardware import precision_name
 from retro.parallel import launch
 from retro.process import keeping_freed_memory

@@ -5,15 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from torch import nn
+
+from retro.checkpoint.stored_model import StoredModel
 from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
-from retro.inference.prompts import PromptReader
-from retro.inference.request import Prompt, Request, final_length
+from retro.inference.executors import Executor, make_executor
+from retro.inference.input_processor import Prompt, PromptReader
+from retro.inference.request import Request, final_length
 from retro.inference.sampler import SamplingParams
 from retro.inference.scheduler import Scheduler, default_prefill_tokens
-from retro.inference.step_batch import Executor
+from retro.model.retro import RetroModel
+from retro.model.sources import ModelSource, open_model
 from retro.retrieval.database import Database, Prefixes
 from retro.retrieval.prompts import searched_passages
+from retro.storage import StrPath
 
 _SEARCHED_PREFILLS = 4  # a step searches for as many prompt tokens as so many steps compute
 
@@ -142,3 +148,32 @@ class EngineCore:
         found = dict(zip(chunks, passages, strict=True))
         for request, chunk in entries:
             request.sources.append(list(found[chunk]))
+
+
+def open_core(
+    model: ModelSource,
+    db: Database | StrPath | None,
+    capacity: EngineConfig,
+    precision: str | None = None,
+    tensor_parallel: int = 1,
+) -> EngineCore:
+    db = db if db is None or isinstance(db, Database) else Database.open(db)
+    source = _opened(model, precision)
+    if db and isinstance(source, StoredModel):  # before the weights are read
+        db.check_model(source.config, source.tokenizer, source.name)
+    heads = source.config.num_heads
+    require(
+        isinstance(tensor_parallel, int) and 1 <= tensor_parallel <= heads,
+        f"the tensor-parallel size is {tensor_parallel!r}; it must be from 1 to the model's "
+        f"{heads} heads",
+    )
+    return EngineCore(make_executor(source, capacity, precision, tensor_parallel), db, capacity)
+
+
+def _opened(model: ModelSource, precision: str | None) -> RetroModel | StoredModel:
+    if not isinstance(model, nn.Module):
+        return open_model(model)
+    require(precision is None, "a model object keeps its precision; cast it yourself")
+    if isinstance(model, RetroModel):
+        return model
+    return RetroModel.from_pretrained(model).to(next(model.parameters()).device)

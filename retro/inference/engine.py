@@ -8,8 +8,8 @@ from torch import nn
 
 from retro.config.serving import EngineConfig
 from retro.errors import require
-from retro.inference.executors import open_core
-from retro.inference.prompts import Contexts, Text
+from retro.inference.core import open_core
+from retro.inference.input_processor import Contexts, Text
 from retro.inference.request import Completion, Request
 from retro.inference.sampler import SamplingParams
 from retro.model.retro import RetroModel

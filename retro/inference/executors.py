@@ -2,30 +2,36 @@
 
 from contextlib import suppress
 from datetime import timedelta
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from retro.checkpoint.stored_model import StoredModel
 from retro.config.serving import EngineConfig
 from retro.errors import require
-from retro.inference.core import EngineCore
 from retro.inference.runner import ModelRunner
-from retro.inference.step_batch import Executor, ScheduledRequest, StepOutput
+from retro.inference.step_batch import ScheduledRequest, StepOutput
 from retro.model.loading import load_for_inference, meta_model, resharded
 from retro.model.retro import RetroModel
-from retro.model.sources import ModelSource, open_model
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel import launch
 from retro.parallel.collectives import broadcast_object
 from retro.parallel.groups import Group, Groups, tensor_subgroups
-from retro.retrieval.database import Database
-from retro.storage import StrPath, scratch_folder
+from retro.storage import scratch_folder
 
 _IDLE_LIMIT = timedelta(days=3650)  # a server may wait any time for its next request
 
 _worker_runner: ModelRunner | None = None  # in a worker process
+
+
+class Executor(Protocol):
+    model: RetroModel  # on the meta device if workers hold the weights
+
+    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
+        """With no pieces, this only checks that it still could."""
+
+    def close(self) -> None: ...
 
 
 class SPMDExecutor:
@@ -103,36 +109,7 @@ def _run_in_worker(pieces: list[ScheduledRequest]) -> list[StepOutput]:
     return _worker_runner.run(pieces)
 
 
-def open_core(
-    model: ModelSource,
-    db: Database | StrPath | None,
-    capacity: EngineConfig,
-    precision: str | None = None,
-    tensor_parallel: int = 1,
-) -> EngineCore:
-    db = db if db is None or isinstance(db, Database) else Database.open(db)
-    source = _opened(model, precision)
-    if db and isinstance(source, StoredModel):  # before the weights are read
-        db.check_model(source.config, source.tokenizer, source.name)
-    heads = source.config.num_heads
-    require(
-        isinstance(tensor_parallel, int) and 1 <= tensor_parallel <= heads,
-        f"the tensor-parallel size is {tensor_parallel!r}; it must be from 1 to the model's "
-        f"{heads} heads",
-    )
-    return EngineCore(_executor(source, capacity, precision, tensor_parallel), db, capacity)
-
-
-def _opened(model: ModelSource, precision: str | None) -> RetroModel | StoredModel:
-    if not isinstance(model, nn.Module):
-        return open_model(model)
-    require(precision is None, "a model object keeps its precision; cast it yourself")
-    if isinstance(model, RetroModel):
-        return model
-    return RetroModel.from_pretrained(model).to(next(model.parameters()).device)
-
-
-def _executor(
+def make_executor(
     source: RetroModel | StoredModel, capacity: EngineConfig, precision: str | None, ranks: int
 ) -> Executor:
     device = source.device if isinstance(source, RetroModel) else best_device()

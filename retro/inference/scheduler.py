@@ -12,8 +12,8 @@ import torch
 
 from retro.config import RetroConfig
 from retro.config.serving import EngineConfig
-from retro.inference.block_manager import BlockManager, SequenceState
-from retro.inference.request import Request
+from retro.inference.block_manager import BlockManager
+from retro.inference.request import Request, SequenceState
 from retro.inference.step_batch import ScheduledRequest
 
 _KEY_READING_COST = 4  # fetching a piece's keys takes as long as scoring them for so many queries

@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from retro.inference.sampler import Logprob, SamplingParams
-from retro.model.retro import RetroModel
 from retro.store.arrays import Array
 
 RandomState = int | Array  # a seed, until the first draw
@@ -35,12 +33,3 @@ class StepOutput:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     random_state: RandomState = 0
     is_finite: bool = True
-
-
-class Executor(Protocol):
-    model: RetroModel  # on the meta device if workers hold the weights
-
-    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
-        """With no pieces, this only checks that it still could."""
-
-    def close(self) -> None: ...

@@ -13,11 +13,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from retro.errors import RetroError
+from retro.server.async_engine import Service
 from retro.server.choices import Json
-from retro.server.errors import ApiError
-from retro.server.intake import Intake
+from retro.server.handler import Intake
+from retro.server.protocol import ApiError
 from retro.server.replies import Reply, json_response
-from retro.server.service import Service
 
 _PAGE = {
     "/": ("index.html", "text/html"),

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retro.server.connections import Connection
-from retro.server.errors import ApiError
+from retro.server.protocol import ApiError
 from retro.server.quota import Claim, Quota
 
 UNREAD_SECONDS = 60

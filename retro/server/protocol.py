@@ -16,9 +16,9 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
+from starlette.responses import JSONResponse
 
 from retro.inference.sampler import SamplingParams
-from retro.server.errors import ApiError
 
 # Labels, and hints on speed or billing. No value of theirs changes an answer.
 _LABELS = {
@@ -119,6 +119,24 @@ Stops = Annotated[
 ]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        details = {"type": _TYPES.get(self.status, kind), "param": self.param, "code": None}
+        return {"error": {"message": str(self), **details}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
 
 
 def asks_for_nothing(name: str, fields: Mapping[str, Any]) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from retro.server.errors import ApiError
+from retro.server.protocol import ApiError
 
 _SPARE_SHARE = 32  # each size class has this part of the limits to itself, once they are reached
 

@@ -9,11 +9,11 @@ from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
 from retro.inference.request import Completion
+from retro.server.async_engine import Job, Service
 from retro.server.choices import ChatChoice, Json
-from retro.server.chores import T, Work
-from retro.server.errors import ApiError
-from retro.server.intake import Call
-from retro.server.service import Job, Service
+from retro.server.handler import Call
+from retro.server.protocol import ApiError
+from retro.server.tasks import T, Work
 
 ENTRIES_AT_ONCE = 64  # scored tokens, or chunks with their passages
 

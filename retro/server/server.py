@@ -14,11 +14,11 @@ from retro.config.serving import ServerConfig
 from retro.errors import RetroError, one_line, require
 from retro.inference.core import EngineCore
 from retro.server.app import make_app
+from retro.server.async_engine import Service
 from retro.server.connections import Connection, Connections, connection_limit
-from retro.server.errors import ApiError
 from retro.server.middleware import RequestMiddleware, is_loopback
+from retro.server.protocol import ApiError
 from retro.server.quota import Quota
-from retro.server.service import Service
 
 DRAINING_SECONDS = 30
 _LAST_WORDS_SECONDS = 1  # for dropped calls to be told so

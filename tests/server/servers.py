@@ -11,7 +11,7 @@ import httpx2 as httpx
 
 from benchmarks.load import metrics
 from retro.config.serving import ServerConfig
-from retro.inference.executors import open_core
+from retro.inference.core import open_core
 from retro.server.server import Server, bind
 
 

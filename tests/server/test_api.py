@@ -10,7 +10,7 @@ import pytest
 from retro import Engine, SamplingParams
 from retro.config.serving import ServerConfig
 from retro.inference import runner
-from retro.inference.executors import open_core
+from retro.inference.core import open_core
 from retro.server import replies, server
 from tests.helpers import AIDS, documents
 from tests.inference.engines import model_for

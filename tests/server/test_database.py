@@ -10,7 +10,7 @@ import pytest
 from retro import Engine, SamplingParams
 from retro.config import DatabaseConfig
 from retro.retrieval.build.prepare import prepare
-from retro.server import service
+from retro.server import async_engine
 from tests.helpers import AIDS, documents
 from tests.inference.engines import model_for
 from tests.server.servers import client_of, serving
@@ -40,7 +40,7 @@ def ask_all(http, **fields):
 
 
 def test_it_fails_while_the_database_is_gone_and_then_serves_the_new_one(served, monkeypatch):
-    monkeypatch.setattr(service, "log", log := mock.Mock())
+    monkeypatch.setattr(async_engine, "log", log := mock.Mock())
     model, db, http = served
     old = ask_all(http)
     assert all("secret/" in reply.text for reply in old)

@@ -6,8 +6,7 @@ import typing
 import pytest
 from openai.types import chat, completion_create_params
 
-from retro.server.errors import ApiError
-from retro.server.protocol import Chat, Completions, Search
+from retro.server.protocol import ApiError, Chat, Completions, Search
 
 ASKED = {
     Chat: {"messages": [{"role": "user", "content": "a"}]},

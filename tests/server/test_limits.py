@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import load
-from retro.server import chores, connections, middleware, server
-from retro.server.chores import Chore, Chores
-from retro.server.errors import ApiError
+from retro.server import connections, middleware, server, tasks
+from retro.server.protocol import ApiError
 from retro.server.quota import Claim, Quota
+from retro.server.tasks import Chore, Chores
 from tests.inference.engines import model_for
 from tests.server.servers import client_of, connect, message, serving, status_of, wait_for
 from tests.training.runs import wait_until
@@ -104,7 +104,7 @@ def test_each_size_has_a_spare_share_of_a_full_quota():
 
 def test_long_chores_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(chores, "time", clock)
+    monkeypatch.setattr(tasks, "time", clock)
 
     def work(pauses, seconds):
         for _ in range(pauses):
@@ -128,7 +128,7 @@ def test_long_chores_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
 def test_long_chores_leave_time_for_the_connections(monkeypatch):
     pauses = []
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=pauses.append)
-    monkeypatch.setattr(chores, "time", clock)
+    monkeypatch.setattr(tasks, "time", clock)
 
     def work():
         clock.now += 1

@@ -4,7 +4,7 @@ import gc
 from benchmarks.load import SMALL, cases, load
 from retro import Engine
 from retro.inference.request import Request
-from retro.server.service import Job
+from retro.server.async_engine import Job
 from tests.inference.engines import model_for
 from tests.server.servers import serving, wait_for
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from retro import Engine, RetroError, RetroModel, SamplingParams
-from retro.inference.prompts import PromptReader
+from retro.inference.input_processor import PromptReader
 from retro.tokenizer import load_tokenizer
 from retro.tokenizer.chat import ChatEncoder
 from retro.tokenizer.huggingface import HuggingFaceTokenizer

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from retro.config import RetroConfig
 from retro.errors import RetroError, require
-from retro.inference.request import Prompt
 from retro.model.inputs import check_length
 from retro.retrieval.database import Database, Passage, Prefixes
 from retro.retrieval.prompts import aligned, begun, given_passages
@@ -14,6 +13,17 @@ from retro.tokenizer import Tokenizer
 
 Text = str | Iterable[int]
 Contexts = Iterable[Text | Passage] | None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Checked, and ready to run."""
+
+    tokens: list[int]
+    lead: int  # of them, the padding and beginning-of-text token that the caller did not give
+    contexts: list[Passage] | None  # what every chunk reads, in place of a search
+    document_prefixes: tuple[str, ...] | None
+    reads: bool  # whether retrieval is on
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from retro.errors import RetroError
 from retro.inference.core import EngineCore, SearchError
 from retro.inference.request import Completion, Request
 from retro.retrieval.database import Database
-from retro.server.chores import Chore, Chores, T, Work
-from retro.server.errors import ApiError
 from retro.server.metrics import Metrics
+from retro.server.protocol import ApiError
 from retro.server.quota import Claim, Quota
+from retro.server.tasks import Chore, Chores, T, Work
 
 log = logging.getLogger(__name__)
 

@@ -5,15 +5,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from retro.errors import RetroError, require
-from retro.inference.prompts import Text
-from retro.inference.request import Prompt, final_length
+from retro.inference.input_processor import Prompt, Text
+from retro.inference.request import final_length
 from retro.inference.scheduler import size_class
+from retro.server.async_engine import Job, Service
 from retro.server.choices import ChatChoice, Choice, Json, TextChoice, passage_json
-from retro.server.chores import Work
-from retro.server.errors import ApiError
-from retro.server.protocol import Chat, Completions, Search
+from retro.server.protocol import ApiError, Chat, Completions, Search
 from retro.server.quota import Claim
-from retro.server.service import Job, Service
+from retro.server.tasks import Work
 from retro.tokenizer.chat import ChatEncoder
 
 TEXT_BYTES = 1 << 19  # unless the cache is larger; nothing else runs while a text is tokenized
