@@ -64,7 +64,7 @@ def serve(
         bind(config, key) as listener,
         closing((core := open_driven_core()).executor),
     ):
-        if database := core.reader.db:
+        if database := core.input_processor.db:
             database.search("0")  # so that no request waits for the kernels or the embedder to load
         name = "retro" if isinstance(model, nn.Module) else os.fspath(model)
         server = Server(core, config, listener, _public_name(name), key and key.strip())

@@ -11,7 +11,7 @@ from retro.checkpoint.stored_model import StoredModel
 from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
 from retro.inference.executors import Executor, make_executor
-from retro.inference.input_processor import Prompt, PromptReader
+from retro.inference.input_processor import InputProcessor, Prompt
 from retro.inference.request import Request, final_length
 from retro.inference.sampler import SamplingParams
 from retro.inference.scheduler import Scheduler, default_prefill_tokens
@@ -33,81 +33,81 @@ class SearchError(RetroError):
 class EngineCore:
     """Any thread may call `reader` and `request`. The rest is for one at a time."""
 
-    def __init__(self, executor: Executor, db: Database | None, capacity: EngineConfig) -> None:
-        self.executor, self.capacity, self.config = executor, capacity, executor.model.config
-        prefill_tokens = capacity.prefill_tokens or default_prefill_tokens(executor.model)
-        self.scheduler = Scheduler(self.config, capacity, prefill_tokens)
-        self.max_length = capacity.blocks * capacity.block_size
-        self.generated_tokens = 0
-        self._is_stepping = self._has_cancelled = False
-        self.use(db)
+    def __init__(self, executor: Executor, db: Database | None, config: EngineConfig) -> None:
+        self.executor, self.config, self.model_config = executor, config, executor.model.config
+        prefill_tokens = config.prefill_tokens or default_prefill_tokens(executor.model)
+        self.scheduler = Scheduler(self.model_config, config, prefill_tokens)
+        self.max_length = config.blocks * config.block_size
+        self.num_generated_tokens = 0
+        self._is_stepping = self._has_aborted = False
+        self.set_database(db)
 
-    def use(self, db: Database | None) -> None:
+    def set_database(self, db: Database | None) -> None:
         """Search `db` from now on. Cached prefixes stay valid, as their keys cover neighbours."""
         tokenizer = self.executor.model.tokenizer
         if db:
-            db.check_model(self.config, tokenizer)
+            db.check_model(self.model_config, tokenizer)
             tokenizer = db.tokenizer.chatting_like(tokenizer)
-        self.reader = PromptReader(self.config, tokenizer, db)
+        self.input_processor = InputProcessor(self.model_config, tokenizer, db)
 
-    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def make_request(self, prompt: Prompt, params: SamplingParams) -> Request:
         """One that could never be answered is refused here."""
-        tokenizer = self.reader.tokenizer
+        tokenizer = self.input_processor.tokenizer
         require(tokenizer or not params.stop, "stop strings need a tokenizer; give a database")
         self.check_fits(len(prompt.tokens), params.max_new_tokens)
-        return Request(prompt, params, self.config, tokenizer)
+        return Request(prompt, params, self.model_config, tokenizer)
 
     def check_fits(self, prompt_tokens: int, new_tokens: int) -> None:
         require(
-            final_length(self.config, prompt_tokens, new_tokens) <= self.max_length,
+            final_length(self.model_config, prompt_tokens, new_tokens) <= self.max_length,
             f"a prompt of {prompt_tokens:,} tokens with {new_tokens:,} new ones "
             f"does not fit the cache of {self.max_length:,}; shorten it, or ask for fewer",
         )
 
-    def submit(self, *requests: Request) -> None:
+    def add_requests(self, *requests: Request) -> None:
         """Queue the requests of one call."""
-        self.scheduler.add([request for request in requests if not request.is_finished])
+        self.scheduler.add_requests([request for request in requests if not request.is_finished])
 
-    def cancel(self, requests: Iterable[Request]) -> None:
+    def abort_requests(self, requests: Iterable[Request]) -> None:
         for request in requests:
             if not request.is_finished:
-                request.is_cancelled = self._has_cancelled = True
+                request.is_aborted = self._has_aborted = True
         # The garbage collector may close an abandoned stream in the middle of a step.
         if not self._is_stepping:
-            self._drop_cancelled()
+            self._drop_aborted()
 
-    def _drop_cancelled(self) -> None:
-        if self._has_cancelled:
-            self._has_cancelled = False
-            self.scheduler.drop_cancelled()
+    def _drop_aborted(self) -> None:
+        if self._has_aborted:
+            self._has_aborted = False
+            self.scheduler.drop_aborted()
 
     def step(self) -> list[Request]:
         """Run the model once, and return the requests that took part."""
         scheduler, self._is_stepping = self.scheduler, True
         try:
             finished = self._retrieve_for_waiting()
-            planned = dict(scheduler.plan())
-            outcomes = self.executor.run(list(planned.values()))
-            for request, outcome in zip(planned, outcomes, strict=True):
-                request.record(outcome)
-                self.generated_tokens += outcome.token is not None
+            planned = dict(scheduler.schedule())
+            outputs = self.executor.execute_model(list(planned.values()))
+            for request, output in zip(planned, outputs, strict=True):
+                request.record(output)
+                self.num_generated_tokens += output.token is not None
             self._retrieve(planned)
         except BaseException:
-            scheduler.drop_finished()
-            scheduler.start_over()
+            scheduler.free_finished()
+            scheduler.reset()
             raise
         finally:
             self._is_stepping = False
-        scheduler.drop_finished()
-        self._drop_cancelled()
+        scheduler.free_finished()
+        self._drop_aborted()
         return [*finished, *planned]
 
     def _retrieve_for_waiting(self) -> list[Request]:
         """Search for those next in line, and return the ones that need nothing more."""
-        lines, finished = self.scheduler.next_in_line(), []
+        lines, finished = self.scheduler.next_to_admit(), []
         tokens = _SEARCHED_PREFILLS * self.scheduler.prefill_tokens
         for line in lines:
-            self._retrieve(line, max(1, tokens // self.config.chunk_size // len(lines)))
+            self._retrieve(line, max(1, tokens // self.model_config.chunk_size // len(lines)))
             finished += [request for request in line if request.is_finished]
         for request in finished:
             self.scheduler.dequeue(request)
@@ -115,13 +115,13 @@ class EngineCore:
 
     def _retrieve(self, requests: Iterable[Request], most_chunks: float = math.inf) -> None:
         """Give passages to complete chunks that have none, with one search for each filter."""
-        size, db = self.config.chunk_size, self.reader.db
+        size, db = self.model_config.chunk_size, self.input_processor.db
         wanted: dict[Any, list[tuple[Request, Chunk]]] = defaultdict(list)
         distinct: set[tuple[Any, Chunk]] = set()
         for request in requests:
             prompt = request.prompt
             for number in range(len(request.sources), len(request.tokens) // size):
-                if not (db and prompt.reads and prompt.contexts is None):
+                if not (db and prompt.retrieves and prompt.contexts is None):
                     request.sources.append(list(prompt.contexts or []))
                     continue
                 chunk = tuple(request.tokens[number * size : (number + 1) * size])
@@ -140,7 +140,7 @@ class EngineCore:
         """Give each chunk's passages to its request. A failure ends just these requests."""
         chunks = list(dict.fromkeys(chunk for _, chunk in entries))
         try:
-            passages = searched_passages(self.config, db, chunks, prefixes)
+            passages = searched_passages(self.model_config, db, chunks, prefixes)
         except RetroError as error:
             for request, _ in entries:
                 request.error = SearchError(*error.args)
@@ -153,7 +153,7 @@ class EngineCore:
 def open_core(
     model: ModelSource,
     db: Database | StrPath | None,
-    capacity: EngineConfig,
+    config: EngineConfig,
     precision: str | None = None,
     tensor_parallel: int = 1,
 ) -> EngineCore:
@@ -167,7 +167,7 @@ def open_core(
         f"the tensor-parallel size is {tensor_parallel!r}; it must be from 1 to the model's "
         f"{heads} heads",
     )
-    return EngineCore(make_executor(source, capacity, precision, tensor_parallel), db, capacity)
+    return EngineCore(make_executor(source, config, precision, tensor_parallel), db, config)
 
 
 def _opened(model: ModelSource, precision: str | None) -> RetroModel | StoredModel:

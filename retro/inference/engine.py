@@ -42,13 +42,13 @@ class Engine:
         tensor_parallel: int = 1,
         prefill_tokens: int | None = EngineConfig.prefill_tokens,
     ) -> None:
-        capacity = EngineConfig(
+        config = EngineConfig(
             max_batch_size=max_batch_size,
             block_size=block_size,
             cache_tokens=cache_tokens,
             prefill_tokens=prefill_tokens,
         )
-        self._core = open_core(model, db, capacity, precision, tensor_parallel)
+        self._core = open_core(model, db, config, precision, tensor_parallel)
         self._shares_weights = isinstance(model, nn.Module)
 
     @property
@@ -59,19 +59,21 @@ class Engine:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        return self._core.reader.tokenizer
+        return self._core.input_processor.tokenizer
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer | None) -> None:
-        self._core.reader = dataclasses.replace(self._core.reader, tokenizer=tokenizer)
+        self._core.input_processor = dataclasses.replace(
+            self._core.input_processor, tokenizer=tokenizer
+        )
 
     @property
     def db(self) -> Database | None:
-        return self._core.reader.db
+        return self._core.input_processor.db
 
     @db.setter
     def db(self, db: Database | None) -> None:
-        self._core.use(db)
+        self._core.set_database(db)
 
     def generate(
         self,
@@ -111,8 +113,8 @@ class Engine:
                 while not request.is_finished:
                     self._core.step()
         finally:
-            self._core.cancel(requests)
-        return [request.take() for request in requests]
+            self._core.abort_requests(requests)
+        return [request.take_output() for request in requests]
 
     def stream(
         self,
@@ -147,24 +149,24 @@ class Engine:
         contexts: Contexts,
         prefixes: Prefixes,
     ) -> Request:
-        read = self._core.reader.read(prompt, align, contexts, prefixes)
-        return self._core.request(read, params or SamplingParams())
+        read = self._core.input_processor.process(prompt, align, contexts, prefixes)
+        return self._core.make_request(read, params or SamplingParams())
 
     def _submit(self, requests: list[Request]) -> None:
         scheduler = self._core.scheduler
         if self._shares_weights and scheduler.is_idle:  # they may have been trained meanwhile
-            scheduler.allocator.forget()
-        self._core.submit(*requests)
+            scheduler.block_manager.reset_prefix_cache()
+        self._core.add_requests(*requests)
 
     def _parts(self, request: Request) -> Generator[Completion, None, None]:
         try:
             self._submit([request])
             while True:
-                while not request.has_news:
+                while not request.has_new_output:
                     self._core.step()
-                part = request.take()
+                part = request.take_output()
                 yield part
                 if part.finish_reason:
                     return
         finally:
-            self._core.cancel([request])
+            self._core.abort_requests([request])

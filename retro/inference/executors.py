@@ -28,10 +28,21 @@ _worker_runner: ModelRunner | None = None  # in a worker process
 class Executor(Protocol):
     model: RetroModel  # on the meta device if workers hold the weights
 
-    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
+    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
         """With no pieces, this only checks that it still could."""
 
     def close(self) -> None: ...
+
+
+class UniProcExecutor:
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner, self.model = runner, runner.model
+
+    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
+        return self.runner.run(batch)
+
+    def close(self) -> None:
+        """It has started nothing."""
 
 
 class SPMDExecutor:
@@ -40,8 +51,8 @@ class SPMDExecutor:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner, self.model = runner, runner.model
 
-    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
-        return broadcast_object(self.runner.run(pieces), self.model.groups.tensor)
+    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
+        return broadcast_object(self.runner.run(batch), self.model.groups.tensor)
 
     def close(self) -> None:
         """The ranks are their launcher's to end."""
@@ -54,12 +65,12 @@ class DriverExecutor:
         self.runner, self.model = runner, runner.model
         self._orders = Group.of(dist.new_group(backend="gloo", timeout=_IDLE_LIMIT))
 
-    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
-        return self.runner.run(broadcast_object(pieces, self._orders))
+    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
+        return self.runner.run(broadcast_object(batch, self._orders))
 
     def follow(self) -> None:
-        while (pieces := broadcast_object(None, self._orders)) is not None:
-            self.runner.run(pieces)
+        while (batch := broadcast_object(None, self._orders)) is not None:
+            self.runner.run(batch)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # they may be gone already
@@ -90,8 +101,8 @@ class MultiprocExecutor:
             self.workers = launch.Workers(count)
             self.workers.call(_load_in_worker, name, dtype, device.type, config)
 
-    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
-        return self.workers.call(_run_in_worker, pieces)
+    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
+        return self.workers.call(_run_in_worker, batch)
 
     def close(self) -> None:
         self.workers.close()
@@ -104,13 +115,13 @@ def _load_in_worker(name: str, dtype: torch.dtype, device_type: str, config: Eng
     _worker_runner = ModelRunner(model.to(device), config)
 
 
-def _run_in_worker(pieces: list[ScheduledRequest]) -> list[StepOutput]:
+def _run_in_worker(batch: list[ScheduledRequest]) -> list[StepOutput]:
     assert _worker_runner is not None
-    return _worker_runner.run(pieces)
+    return _worker_runner.run(batch)
 
 
 def make_executor(
-    source: RetroModel | StoredModel, capacity: EngineConfig, precision: str | None, ranks: int
+    source: RetroModel | StoredModel, config: EngineConfig, precision: str | None, ranks: int
 ) -> Executor:
     device = source.device if isinstance(source, RetroModel) else best_device()
     if isinstance(source, RetroModel) and (split := source.groups.tensor.size) > 1:
@@ -124,7 +135,7 @@ def make_executor(
             device.type != "cuda" or ranks <= gpus,
             f"the tensor-parallel size is {ranks}; it must be at most the {gpus} GPUs",
         )
-        return MultiprocExecutor(source, capacity, precision, ranks, device)
+        return MultiprocExecutor(source, config, precision, ranks, device)
     else:
         world = launch.world_size()
         require(
@@ -138,5 +149,5 @@ def make_executor(
             model.tokenizer = source.tokenizer
         else:
             model = load_for_inference(source, precision, groups, device)
-    runner = ModelRunner(model, capacity)
-    return SPMDExecutor(runner) if model.groups.tensor.size > 1 else runner
+    runner = ModelRunner(model, config)
+    return SPMDExecutor(runner) if model.groups.tensor.size > 1 else UniProcExecutor(runner)

@@ -20,19 +20,21 @@ class Prompt:
     """Checked, and ready to run."""
 
     tokens: list[int]
-    lead: int  # of them, the padding and beginning-of-text token that the caller did not give
+    num_added_tokens: (
+        int  # of them, the padding and beginning-of-text token that the caller did not give
+    )
     contexts: list[Passage] | None  # what every chunk reads, in place of a search
     document_prefixes: tuple[str, ...] | None
-    reads: bool  # whether retrieval is on
+    retrieves: bool  # whether retrieval is on
 
 
 @dataclass(frozen=True)
-class PromptReader:
+class InputProcessor:
     config: RetroConfig
     tokenizer: Tokenizer | None
     db: Database | None
 
-    def read(
+    def process(
         self, prompt: Text, align: bool | None, contexts: Contexts, prefixes: Prefixes
     ) -> Prompt:
         config, given = self.config, self.encode(prompt, "prompt")

@@ -61,13 +61,17 @@ class Request:
             self.random_state = int(torch.randint(2**62, (), device="cpu"))
         self.sources: list[list[Passage]] = []
         # The first position whose next token is yet to be scored, if it is in the prompt.
-        self.scored = self.max_length if params.prompt_logprobs is None else max(prompt.lead - 1, 0)
+        self.next_to_score = (
+            self.max_length
+            if params.prompt_logprobs is None
+            else max(prompt.num_added_tokens - 1, 0)
+        )
         self.finish_reason: str | None = None
         self.error: RetroError | None = None
-        self.is_cancelled = False
+        self.is_aborted = False
         # For the scheduler, which keeps these through a pre-emption.
         self.size_class, self.arrival = 0.0, 0
-        self.block_keys: list[bytes] = []
+        self.block_hashes: list[bytes] = []
 
         self._detokenizer = tokenizer and Detokenizer(tokenizer, self.tokens)
         self._stops = StopStrings(params.stop)
@@ -75,7 +79,7 @@ class Request:
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
         self._taken_tokens, self._taken_sources = len(self.tokens), 0
-        if params.prompt_logprobs is not None and not prompt.lead:
+        if params.prompt_logprobs is not None and not prompt.num_added_tokens:
             self._prompt_logprobs.append(Logprob(self.tokens[0], None, {}))
         self._finish_if_full()
 
@@ -86,43 +90,48 @@ class Request:
 
     @property
     def is_finished(self) -> bool:
-        return bool((self.finish_reason and self.has_sources) or self.error or self.is_cancelled)
+        return bool((self.finish_reason and self.has_sources) or self.error or self.is_aborted)
 
-    def record(self, outcome: StepOutput) -> None:
-        if not outcome.is_finite:
+    def record(self, output: StepOutput) -> None:
+        if not output.is_finite:
             self.error = RetroError(
                 "the model's output is not finite; try `precision='32'`, or check its weights"
             )
             return
-        for entry in outcome.prompt_logprobs:
-            is_padded = self.config.pad_id in self.tokens[self.scored : self.scored + 2]
+        for entry in output.prompt_logprobs:
+            is_padded = (
+                self.config.pad_id in self.tokens[self.next_to_score : self.next_to_score + 2]
+            )
             self._prompt_logprobs.append(Logprob(entry.token_id, None, {}) if is_padded else entry)
-            self.scored += 1
-        if outcome.token is None:
+            self.next_to_score += 1
+        if output.token is None:
             self._finish_if_full()
             return
-        self.tokens.append(outcome.token)
-        self.random_state = outcome.random_state
-        self._logprobs += filter(None, [outcome.logprob])
+        self.tokens.append(output.token)
+        self.random_state = output.random_state
+        self._logprobs += filter(None, [output.logprob])
         own_ends = () if self.params.ignore_eos else (self.config.eos_id, *self.config.stop_ids)
-        ends = outcome.token in own_ends or outcome.token in self.params.stop_ids
+        ends = output.token in own_ends or output.token in self.params.stop_ids
         self._finish_if_full()
         if self._detokenizer:
             is_last = ends or bool(self.finish_reason)
-            text = self._detokenizer.add([] if ends else [outcome.token], is_last)
+            text = self._detokenizer.add([] if ends else [output.token], is_last)
             self._text.append(self._stops.add(text, is_last))
         if ends or self._stops.found:
             self.finish_reason = "stop"
 
     def _finish_if_full(self) -> None:
-        if len(self.tokens) >= self.max_length and self.scored >= len(self.prompt.tokens) - 1:
+        if (
+            len(self.tokens) >= self.max_length
+            and self.next_to_score >= len(self.prompt.tokens) - 1
+        ):
             self.finish_reason = "length"
 
     @property
-    def has_news(self) -> bool:
+    def has_new_output(self) -> bool:
         return self.is_finished or len(self.tokens) > self._taken_tokens
 
-    def take(self) -> Completion:
+    def take_output(self) -> Completion:
         """What is new since the last call."""
         if self.error:
             raise self.error
@@ -146,61 +155,61 @@ class SequenceState:
     request: Request
     config: RetroConfig
     block_size: int
-    lane: int = -1
-    blocks: list[int] = field(default_factory=list)
-    computed: int = 0  # positions, including those of the step that is being planned
-    _chunk_in_lane: int | None = None
+    batch_slot: int = -1
+    block_table: list[int] = field(default_factory=list)
+    num_computed_tokens: int = 0  # positions, including those of the step that is being planned
+    _chunk_in_slot: int | None = None
     _latest_ids: tuple[range, Array] | None = None
 
     @property
-    def pending(self) -> int:
-        return len(self.request.tokens) - self.computed
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.request.tokens) - self.num_computed_tokens
 
     @property
-    def missing_blocks(self) -> int:
-        return -(-len(self.request.tokens) // self.block_size) - len(self.blocks)
+    def num_missing_blocks(self) -> int:
+        return -(-len(self.request.tokens) // self.block_size) - len(self.block_table)
 
-    def reusable_keys(self) -> Iterator[bytes]:
+    def reusable_hashes(self) -> Iterator[bytes]:
         """Of the blocks before the first position whose logits are wanted."""
         request = self.request
-        is_scoring = request.scored < len(request.prompt.tokens) - 1
-        end = request.scored if is_scoring else len(request.tokens) - 1
-        return map(self.key, range(end // self.block_size))
+        is_scoring = request.next_to_score < len(request.prompt.tokens) - 1
+        end = request.next_to_score if is_scoring else len(request.tokens) - 1
+        return map(self.block_hash, range(end // self.block_size))
 
-    def key(self, block: int) -> bytes:
+    def block_hash(self, block: int) -> bytes:
         """A digest of the tokens up to the block's end, and of the neighbours that they read."""
         request, size = self.request, self.config.chunk_size
-        keys = request.block_keys
-        while len(keys) <= block:
-            start = len(keys) * self.block_size
+        hashes = request.block_hashes
+        while len(hashes) <= block:
+            start = len(hashes) * self.block_size
             end = start + self.block_size
-            digest = hashlib.sha256(keys[-1] if keys else bytes([request.prompt.reads]))
+            digest = hashlib.sha256(hashes[-1] if hashes else bytes([request.prompt.retrieves]))
             digest.update(request.tokens[start:end])
-            if request.prompt.reads:
+            if request.prompt.retrieves:
                 digest.update(self._neighbor_ids(range(start // size, end // size)).tobytes())
-            keys.append(digest.digest())
-        return keys[block]
+            hashes.append(digest.digest())
+        return hashes[block]
 
-    def piece_from(self, start: int) -> ScheduledRequest:
+    def to_scheduled(self, start: int) -> ScheduledRequest:
         """Return the piece that computes the positions from `start` up to `computed`."""
-        request, end = self.request, self.computed
+        request, end = self.request, self.num_computed_tokens
         prompt_length = len(request.prompt.tokens)
         chunks = chunks_read(start, end, self.config.chunk_size)
-        new = [n >= 0 and n != self._chunk_in_lane and bool(request.sources[n]) for n in chunks]
-        self._chunk_in_lane = chunks[-1]
+        new = [n >= 0 and n != self._chunk_in_slot and bool(request.sources[n]) for n in chunks]
+        self._chunk_in_slot = chunks[-1]
         return ScheduledRequest(
             tokens=request.tokens[:end],
             start=start,
-            blocks=self.blocks,
-            lane=self.lane,
-            neighbor_ids=self._neighbor_ids(chunks) if request.prompt.reads else None,
+            blocks=self.block_table,
+            lane=self.batch_slot,
+            neighbor_ids=self._neighbor_ids(chunks) if request.prompt.retrieves else None,
             new_neighbors=new,
-            targets=request.tokens[request.scored + 1 : min(end + 1, prompt_length)],
-            first_scored=request.scored,
+            targets=request.tokens[request.next_to_score + 1 : min(end + 1, prompt_length)],
+            first_scored=request.next_to_score,
             params=request.params,
             prompt_length=prompt_length,
             random_state=request.random_state
-            if not self.pending and end < request.max_length
+            if not self.num_uncomputed_tokens and end < request.max_length
             else None,
         )
 

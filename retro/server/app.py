@@ -13,9 +13,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from retro.errors import RetroError
-from retro.server.async_engine import Service
+from retro.server.async_engine import AsyncEngine
 from retro.server.choices import Json
-from retro.server.handler import Intake
+from retro.server.handler import CallHandler
 from retro.server.protocol import ApiError
 from retro.server.replies import Reply, json_response
 
@@ -40,8 +40,8 @@ Held = Annotated[ExitStack, Depends(_until_answered)]
 
 
 class Routes:
-    def __init__(self, service: Service, name: str) -> None:
-        self._service, self._intake, self._name = service, Intake(service), name
+    def __init__(self, engine: AsyncEngine, name: str) -> None:
+        self._engine, self._handler, self._name = engine, CallHandler(engine), name
         self._created = int(time.time())
         self.router = router = APIRouter(prefix="/v1")
         router.get("/models")(self.models)
@@ -56,7 +56,7 @@ class Routes:
     async def model(self, name: str) -> Json:
         if name != self._name:
             raise ApiError(404, f"there is no such model; this one is {self._name}", "model")
-        core, config = self._service.core, self._service.core.config
+        core, config = self._engine.core, self._engine.core.model_config
         return {
             "id": name,
             "object": "model",
@@ -64,29 +64,33 @@ class Routes:
             "owned_by": "retro",
             "max_model_len": min(config.trained_length, core.max_length),
             "sequence_length": config.sequence_length,
-            "chat": self._intake.chat_encoder is not None,
-            "retrieves": config.retrieves and core.reader.db is not None,
+            "chat": self._handler.chat_encoder is not None,
+            "retrieves": config.retrieves and core.input_processor.db is not None,
         }
 
     async def search(self, request: Request, held: Held) -> Response:
-        job, body = held.enter_context(self._service.job()), request.state.body
-        return json_response(await self._service.do(job, self._intake.search(job, body), len(body)))
+        call, body = held.enter_context(self._engine.open_call()), request.state.body
+        return json_response(
+            await self._engine.run_task(call, self._handler.search(call, body), len(body))
+        )
 
     async def completions(self, request: Request, held: Held) -> Response:
-        job, body = held.enter_context(self._service.job()), request.state.body
-        call = await self._service.do(job, self._intake.completions(job, body), len(body))
-        return await Reply(self._name, self._service, job, call).response()
+        call, body = held.enter_context(self._engine.open_call()), request.state.body
+        options = await self._engine.run_task(
+            call, self._handler.completions(call, body), len(body)
+        )
+        return await Reply(self._name, self._engine, call, options).response()
 
     async def chat(self, request: Request, held: Held) -> Response:
-        job, body = held.enter_context(self._service.job()), request.state.body
-        call = await self._service.do(job, self._intake.chat(job, body), len(body))
-        return await Reply(self._name, self._service, job, call).response()
+        call, body = held.enter_context(self._engine.open_call()), request.state.body
+        options = await self._engine.run_task(call, self._handler.chat(call, body), len(body))
+        return await Reply(self._name, self._engine, call, options).response()
 
 
-def make_app(service: Service, name: str) -> FastAPI:
+def make_app(engine: AsyncEngine, name: str) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from elsewhere.
     app = FastAPI(openapi_url=None)
-    app.include_router(Routes(service, name).router)
+    app.include_router(Routes(engine, name).router)
     for kind in (ApiError, RetroError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
 
@@ -104,14 +108,14 @@ def make_app(service: Service, name: str) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if service.failure:
-            raise ApiError(503, str(service.failure))
-        await anyio.to_thread.run_sync(service.database, limiter=one_thread)
+        if engine.failure:
+            raise ApiError(503, str(engine.failure))
+        await anyio.to_thread.run_sync(engine.database, limiter=one_thread)
         return JSONResponse({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 

@@ -47,7 +47,7 @@ class Choice(ABC):
     def _own_fields(self, text: str, part: Completion, streams: bool) -> Json: ...
 
     def _next_chunk(self) -> str:
-        start = max(self._chunked, self.request.prompt.lead)
+        start = max(self._chunked, self.request.prompt.num_added_tokens)
         self._chunked += self.request.config.chunk_size
         return self._chunks.add(self.request.tokens[start : self._chunked]) if self._chunks else ""
 

@@ -17,10 +17,10 @@ _MOST_PIPELINED = 8  # requests in a row that come before the last one's answer
 _FREE_CHUNKS, _BYTES_PER_CHUNK = 1024, 256
 
 
-def connection_limit(places: int) -> int:
+def connection_limit(max_requests: int) -> int:
     """Return how many may be open. A quarter of the free descriptors is left for the rest."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = max(_MOST_CONNECTIONS, 3 * places)
+    wanted = max(_MOST_CONNECTIONS, 3 * max_requests)
     if descriptors == resource.RLIM_INFINITY:
         return wanted
     return min(wanted, (descriptors - len(os.listdir("/dev/fd"))) * 3 // 4)

@@ -44,13 +44,13 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("running", "Choices in the batch", len(scheduler.running)),
             ("waiting", "Choices in the queue", scheduler.num_waiting),
-            ("blocks", "Of the cache", core.capacity.blocks),
-            ("free_blocks", "Those that no request holds", scheduler.allocator.free),
+            ("blocks", "Of the cache", core.config.blocks),
+            ("free_blocks", "Those that no request holds", scheduler.block_manager.num_free_blocks),
         ):
             yield GaugeMetricFamily(f"retro_{name}", meaning, value)
         for name, meaning, value in (
-            ("generated_tokens", "Drawn", core.generated_tokens),
-            ("reused_tokens", "Found in the cache, and not computed", scheduler.reused_tokens),
-            ("preemptions", "Times that a request gave up its blocks", scheduler.preemptions),
+            ("generated_tokens", "Drawn", core.num_generated_tokens),
+            ("reused_tokens", "Found in the cache, and not computed", scheduler.num_cached_tokens),
+            ("preemptions", "Times that a request gave up its blocks", scheduler.num_preemptions),
         ):
             yield CounterMetricFamily(f"retro_{name}", meaning, value)

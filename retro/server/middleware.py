@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retro.server.connections import Connection
 from retro.server.protocol import ApiError
-from retro.server.quota import Claim, Quota
+from retro.server.quota import Quota, Reservation
 
 UNREAD_SECONDS = 60
 _SLOWEST_READER = 100_000  # bytes a second
@@ -115,8 +115,8 @@ class RequestMiddleware:
                 raise too_large
             if len(body) > room:
                 room = declared if declared >= len(body) else self.max_body_bytes
-                self.bodies.take(claim := Claim(room.bit_length(), 1, room))
-                held.callback(self.bodies.release, claim)
+                self.bodies.reserve(reservation := Reservation(room.bit_length(), 1, room))
+                held.callback(self.bodies.release, reservation)
         return bytes(body)
 
 

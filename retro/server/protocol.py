@@ -191,7 +191,7 @@ class Body(BaseModel):
         raise ApiError(400, f"{field} is not valid: {first['msg']}", place[0] if place else None)
 
 
-class Search(Body):
+class SearchBody(Body):
     query: str = Field(
         validation_alias=AliasChoices("query", "text"), max_length=MAX_QUERY_CHARACTERS
     )
@@ -203,7 +203,7 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-class Generation(Body):
+class GenerationBody(Body):
     n: int = Field(1, ge=1)
     echo: bool = False
     stream: bool = False
@@ -249,7 +249,7 @@ class Generation(Body):
         )
 
 
-class Completions(Generation):
+class CompletionBody(GenerationBody):
     prompt: Ids | str | Texts
     max_tokens: Count = 16
     logprobs: Top | None = None
@@ -309,7 +309,7 @@ class Message(Body):
         }
 
 
-class Chat(Generation):
+class ChatCompletionBody(GenerationBody):
     messages: list[Message] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None

@@ -9,11 +9,11 @@ from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
 from retro.inference.request import Completion
-from retro.server.async_engine import Job, Service
+from retro.server.async_engine import AsyncEngine, Call
 from retro.server.choices import ChatChoice, Json
-from retro.server.handler import Call
+from retro.server.handler import ReplyOptions
 from retro.server.protocol import ApiError
-from retro.server.tasks import T, Work
+from retro.server.tasks import Resumable, T
 
 ENTRIES_AT_ONCE = 64  # scored tokens, or chunks with their passages
 
@@ -77,38 +77,38 @@ def json_response(value: Json) -> Response:
 
 
 class Reply:
-    def __init__(self, model: str, service: Service, job: Job, call: Call) -> None:
-        self._service, self._job, self._call = service, job, call
+    def __init__(self, model: str, engine: AsyncEngine, call: Call, options: ReplyOptions) -> None:
+        self._engine, self._call, self._options = engine, call, options
         prefix, kind = "cmpl", "text_completion"
-        if isinstance(call.choices[0], ChatChoice):
-            prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * job.streams
+        if isinstance(options.choices[0], ChatChoice):
+            prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * call.streams
         name = f"{prefix}-{uuid.uuid4().hex}"
         self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
     async def response(self) -> Response:
-        if self._job.streams:
+        if self._call.streams:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(self._stream(), 200, headers, "text/event-stream")
-        parts = {index: part async for index, part in self._job.parts()}
+        parts = {index: part async for index, part in self._call.parts()}
         return await self._formatted(self._whole(parts), parts.values())
 
     async def _stream(self) -> AsyncIterator[bytes]:
         try:
-            async for index, part in self._job.parts():
+            async for index, part in self._call.parts():
                 for event in await self._formatted(self._events(index, part), [part]):
                     yield event
         except ApiError as error:
             yield _event(error.body())
             return
-        if self._call.streams_usage:
+        if self._options.streams_usage:
             yield _event(self._object([]) | {"usage": self._usage()})
         yield b"data: [DONE]\n\n"
 
-    async def _formatted(self, work: Work[T], parts: Iterable[Completion]) -> T:
+    async def _formatted(self, work: Resumable[T], parts: Iterable[Completion]) -> T:
         """Do `work` here if `parts` are short, and else as a chore, to keep the event loop free."""
         entries = sum(1 + len(x.prompt_logprobs) + len(x.logprobs) + len(x.sources) for x in parts)
         if entries > ENTRIES_AT_ONCE:
-            return await self._service.do(self._job, work, _ENTRY_COST * entries)
+            return await self._engine.run_task(self._call, work, _ENTRY_COST * entries)
         try:
             while True:
                 next(work)
@@ -116,9 +116,9 @@ class Reply:
             result: T = end.value
             return result
 
-    def _whole(self, parts: dict[int, Completion]) -> Work[Response]:
+    def _whole(self, parts: dict[int, Completion]) -> Resumable[Response]:
         choices = []
-        for index, choice in enumerate(self._call.choices):
+        for index, choice in enumerate(self._options.choices):
             formatted = (choice.format(index, x, streams=False) for x in slices(parts[index]))
             choices.append(next(formatted))
             yield None
@@ -127,10 +127,10 @@ class Reply:
                 yield None
         return json_response(self._object(choices) | {"usage": self._usage()})
 
-    def _events(self, index: int, part: Completion) -> Work[list[bytes]]:
+    def _events(self, index: int, part: Completion) -> Resumable[list[bytes]]:
         events: list[bytes] = []
         for short in slices(part):
-            events += self._fitted(self._call.choices[index].format(index, short, streams=True))
+            events += self._fitted(self._options.choices[index].format(index, short, streams=True))
             yield None
         return events
 
@@ -149,9 +149,9 @@ class Reply:
         return {**self._head, "choices": choices, "sources": sources}
 
     def _usage(self) -> Json:
-        choices = self._call.choices
-        prompts = [choice.request.prompt for choice in choices[:: self._call.n]]
-        given = sum(len(prompt.tokens) - prompt.lead for prompt in prompts)
+        choices = self._options.choices
+        prompts = [choice.request.prompt for choice in choices[:: self._options.n]]
+        given = sum(len(prompt.tokens) - prompt.num_added_tokens for prompt in prompts)
         new = sum(choice.new_tokens for choice in choices)
         return {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
 

@@ -14,7 +14,7 @@ from retro.config.serving import ServerConfig
 from retro.errors import RetroError, one_line, require
 from retro.inference.core import EngineCore
 from retro.server.app import make_app
-from retro.server.async_engine import Service
+from retro.server.async_engine import AsyncEngine
 from retro.server.connections import Connection, Connections, connection_limit
 from retro.server.middleware import RequestMiddleware, is_loopback
 from retro.server.protocol import ApiError
@@ -76,19 +76,19 @@ class Server:
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._listener, self._service = listener, Service(core, config.max_queue)
-        responses, places = self._service.metrics.responses, self._service.places
-        self._connections = Connections(connection_limit(places))
-        gate = RequestMiddleware(
-            make_app(self._service, name),
+        self._listener, self._engine = listener, AsyncEngine(core, config.max_queue)
+        responses, max_requests = self._engine.metrics.responses, self._engine.max_requests
+        self._connections = Connections(connection_limit(max_requests))
+        middleware = RequestMiddleware(
+            make_app(self._engine, name),
             api_key,
             is_loopback(host) and not config.public,
             config.max_body_bytes,
-            Quota(places, _LARGEST_BODIES * config.max_body_bytes, "bytes"),
+            Quota(max_requests, _LARGEST_BODIES * config.max_body_bytes, "bytes"),
             lambda status: responses.labels(status).inc(),
         )
         settings = uvicorn.Config(
-            gate,
+            middleware,
             interface="asgi3",
             lifespan="off",
             loop="asyncio",
@@ -107,7 +107,7 @@ class Server:
         http = threading.Thread(target=self._answer, daemon=True)
         http.start()
         try:
-            self._service.run()
+            self._engine.run()
         except Exception as error:  # whose message may name paths, and so is not for clients
             self._drop_open_calls(ApiError(500, "the engine failed; see the server's log"))
             if isinstance(error, RetroError):
@@ -131,7 +131,7 @@ class Server:
 
     def _drop_open_calls(self, failure: ApiError | None = None) -> None:
         """Answer them with an error, and then close the connections that still linger."""
-        self._service.fail(failure or ApiError(503, "the server was stopped"))
+        self._engine.fail(failure or ApiError(503, "the server was stopped"))
         if loop := self._http.loop:
             with suppress(RuntimeError):  # it has ended already
                 drop = self._connections.drop_all
@@ -141,4 +141,4 @@ class Server:
         try:
             self._http.run([self._listener])
         finally:
-            self._service.stop()
+            self._engine.stop()

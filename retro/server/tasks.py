@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 # It yields where it may pause, with a new estimate of its cost if it has one.
-Work = Generator[int | None, None, T]
+Resumable = Generator[int | None, None, T]
 
 SHORT_COST = 1 << 14
 _TURN_SECONDS = 0.05
@@ -23,8 +23,8 @@ _PAUSE_SHARE = 0.2
 
 
 @dataclass(eq=False)
-class Chore:
-    work: Work[Any]
+class Task:
+    work: Resumable[Any]
     cost: int  # as that of tokenizing so many bytes, each of which takes about a microsecond
     result: Future[Any] = field(default_factory=Future)
 
@@ -42,23 +42,23 @@ class Chore:
             self.fail(error)
 
 
-class Chores:
+class TaskQueue:
     """Short chores have a turn before every step. Long ones get at most half of the time."""
 
     def __init__(self) -> None:
-        self.pending: list[Chore] = []
+        self.pending: list[Task] = []
         self._rested_at = self._ended_at = 0.0
         # The cheapest alone would keep a costly one waiting for ever, and the oldest the reverse.
         self._favours_oldest = itertools.cycle([True, False])
 
-    def take_turn(self, has_steps: bool) -> None:
+    def run_turn(self, has_steps: bool) -> None:
         """Work for a moment. `has_steps` says whether the model waits meanwhile."""
-        self.pending = [chore for chore in self.pending if not chore.result.done()]
+        self.pending = [task for task in self.pending if not task.result.done()]
         started = time.monotonic()
         # After a long step, more of them are waiting.
         seconds = max(_TURN_SECONDS, (started - self._ended_at) / 2 if has_steps else 0)
         if self.pending and (started >= self._rested_at or not has_steps):
-            long = [chore for chore in self.pending if chore.cost > SHORT_COST]
+            long = [task for task in self.pending if task.cost > SHORT_COST]
             chosen = self.pending[:1] if next(self._favours_oldest) else long
             _work_on(chosen, math.inf, _TURN_SECONDS)
             if long and not has_steps:  # a tokenizer keeps Python's lock from the event loop
@@ -68,12 +68,12 @@ class Chores:
         self._ended_at = time.monotonic()
 
 
-def _work_on(chores: list[Chore], most_cost: float, seconds: float) -> None:
+def _work_on(tasks: list[Task], most_cost: float, seconds: float) -> None:
     """Advance the cheapest of `chores`, again and again, for so many `seconds`."""
     deadline = time.monotonic() + seconds
-    heap = sorted((chore.cost, number, chore) for number, chore in enumerate(chores))
+    heap = sorted((task.cost, number, task) for number, task in enumerate(tasks))
     while heap and heap[0][0] <= most_cost and time.monotonic() < deadline:
-        _, number, chore = heapq.heappop(heap)
-        if not chore.result.done():
-            chore.advance()
-            heapq.heappush(heap, (chore.cost, number, chore))
+        _, number, task = heapq.heappop(heap)
+        if not task.result.done():
+            task.advance()
+            heapq.heappush(heap, (task.cost, number, task))

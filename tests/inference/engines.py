@@ -14,7 +14,7 @@ def model_for(database, **changes):
 
 def poisoned(engine):
     """With NaN in every slot of the cache, so that reading an unwritten one shows."""
-    cache = engine._core.executor.cache
+    cache = engine._core.executor.runner.cache
     for slots in (cache.keys_and_values, cache.states, *cache.neighbors.values()):
         slots.fill_(torch.nan)
     return engine
@@ -22,4 +22,6 @@ def poisoned(engine):
 
 def is_all_free(engine):
     scheduler = engine._core.scheduler
-    return scheduler.is_idle and scheduler.allocator.free == engine._core.capacity.blocks
+    return (
+        scheduler.is_idle and scheduler.block_manager.num_free_blocks == engine._core.config.blocks
+    )

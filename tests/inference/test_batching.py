@@ -34,14 +34,14 @@ asks = st.tuples(
 
 def request_for(core, text, offset, length, new, temperature, option):
     options = {"align": None, "contexts": None, "document_prefixes": None} | OPTIONS[option]
-    prompt = core.reader.read(text[offset : offset + length], *options.values())
+    prompt = core.input_processor.process(text[offset : offset + length], *options.values())
     params = SamplingParams(
         max_new_tokens=new,
         temperature=temperature,
         seed=length,
         prompt_logprobs=None if new % 3 else 0,
     )
-    return core.request(prompt, params)
+    return core.make_request(prompt, params)
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +49,10 @@ def alone(model, database, text):
     @functools.cache
     def answer(ask):
         core = Engine(model, database, 1, 64, 64)._core
-        core.submit(request := request_for(core, text, *ask))
+        core.add_requests(request := request_for(core, text, *ask))
         while not request.is_finished:
             core.step()
-        return request.take()
+        return request.take_output()
 
     return answer
 
@@ -79,16 +79,16 @@ def test_every_request_gets_what_it_would_alone(
     for step in range(400):
         for request, (arrival, _, patience) in zip(requests, arrivals, strict=True):
             if step == arrival:
-                core.submit(request)
+                core.add_requests(request)
             if patience is not None and step == arrival + patience:
-                core.cancel([request])
+                core.abort_requests([request])
         core.step()
         if step > 12 and core.scheduler.is_idle:
             break
     assert is_all_free(engine)
     for request, (_, ask, _) in zip(requests, arrivals, strict=True):
-        found, expected = request.take(), alone(ask)
-        if request.is_cancelled:
+        found, expected = request.take_output(), alone(ask)
+        if request.is_aborted:
             assert found.token_ids == expected.token_ids[: len(found.token_ids)]
             continue
         unscored = (dataclasses.replace(x, prompt_logprobs=[]) for x in (found, expected))
@@ -103,7 +103,7 @@ def test_pre_emption_changes_no_token(model, database, text, block_size):
     params = [SamplingParams(max_new_tokens=38, seed=n, ignore_eos=True) for n in range(6)]
     engine = poisoned(Engine(model, database, 4, block_size, 84))
     assert engine.generate(prompts, params) == Engine(model, database).generate(prompts, params)
-    assert engine._core.scheduler.preemptions > 0
+    assert engine._core.scheduler.num_preemptions > 0
     assert is_all_free(engine)
 
 
@@ -168,7 +168,7 @@ def test_an_edited_database_serves_no_stale_state(model, database, text, tmp_pat
     engine = Engine(tmp_path / "model", database, block_size=4, precision="32")
     before = scores(engine)
     assert scores(engine) == pytest.approx(before, abs=1e-4)
-    assert engine._core.scheduler.reused_tokens == 40
+    assert engine._core.scheduler.num_cached_tokens == 40
     engine.db = edited
     after = scores(engine)
     assert after == pytest.approx(scores(Engine(model, edited)), abs=1e-4)
@@ -207,11 +207,11 @@ def test_an_interrupted_step_leaves_nothing_half_computed(model, database, text)
 
 
 def test_old_prefixes_take_memory_in_proportion_to_what_requests_need():
-    allocator, written = BlockManager(1000, always_kept=5), set()
+    block_manager, written = BlockManager(1000, always_kept=5), set()
     for request in range(200):
-        written.update(blocks := allocator.lend(3))
+        written.update(blocks := block_manager.allocate(3))
         for block in blocks:
-            allocator.publish(block, bytes([request, block]))
-        allocator.release(blocks)
-    assert (len(written), allocator.free) == (2 * 3 + 5, 1000)
-    assert len(set(allocator.lend(1000))) == 1000
+            block_manager.cache_block(block, bytes([request, block]))
+        block_manager.free(blocks)
+    assert (len(written), block_manager.num_free_blocks) == (2 * 3 + 5, 1000)
+    assert len(set(block_manager.allocate(1000))) == 1000

@@ -20,20 +20,20 @@ class Recorder:
     def __init__(self, model):
         self.model, self.steps = model, []
 
-    def run(self, pieces):
-        self.steps.append([(piece.start, len(piece.tokens)) for piece in pieces])
-        return [StepOutput(None if piece.random_state is None else 5) for piece in pieces]
+    def execute_model(self, batch):
+        self.steps.append([(scheduled.start, len(scheduled.tokens)) for scheduled in batch])
+        return [StepOutput(None if scheduled.random_state is None else 5) for scheduled in batch]
 
 
-def batcher_for(model, db=None, **settings):
+def core_for(model, db=None, **settings):
     return EngineCore(Recorder(model), db, ServerConfig(prefill_tokens=PREFILL, **settings))
 
 
 def call(core, length, new, n=1, seed=0):
     tokens = random.Random(seed).choices(range(3, 400), k=length)
-    prompt = core.reader.read(tokens, None, None, None)
+    prompt = core.input_processor.process(tokens, None, None, None)
     params = SamplingParams(max_new_tokens=new, temperature=0)
-    core.submit(*(requests := [core.request(prompt, params) for _ in range(n)]))
+    core.add_requests(*(requests := [core.make_request(prompt, params) for _ in range(n)]))
     return requests
 
 
@@ -61,7 +61,7 @@ def steps_for(core, requests, meanwhile=lambda: None):
 )
 @pytest.mark.parametrize("max_batch_size", [1, 32])
 def test_a_small_call_joins_the_next_step_behind_any_large_ones(model, heavy, max_batch_size):
-    core = batcher_for(model, max_batch_size=max_batch_size)
+    core = core_for(model, max_batch_size=max_batch_size)
     for seed, shape in enumerate(heavy):
         call(core, *shape, seed)
     for _ in range(3):
@@ -72,7 +72,7 @@ def test_a_small_call_joins_the_next_step_behind_any_large_ones(model, heavy, ma
 
 @pytest.mark.parametrize(("blocked", "new"), [(9000, 1024), (40_000, 4096)])
 def test_a_chat_does_not_wait_behind_a_prompt_that_lacks_blocks(model, blocked, new):
-    core = batcher_for(model)
+    core = core_for(model)
     for seed, shape in enumerate([(62_000, 3500), *[(blocked, 1)] * 10]):
         call(core, *shape, seed=seed)
         core.step()
@@ -84,7 +84,7 @@ def test_a_chat_does_not_wait_behind_a_prompt_that_lacks_blocks(model, blocked, 
 @pytest.mark.parametrize("seed", range(40))
 def test_calls_of_any_sizes_all_finish_in_a_tight_cache(model, seed):
     rng = random.Random(seed)
-    core, requests = batcher_for(model, cache_tokens=512, max_batch_size=rng.choice([2, 8])), []
+    core, requests = core_for(model, cache_tokens=512, max_batch_size=rng.choice([2, 8])), []
     for number in range(14):
         shape = rng.choice([3, 30, 70, 300]), rng.choice([1, 20, 100]), rng.choice([1, 3])
         requests += call(core, *shape, seed=number)
@@ -94,7 +94,7 @@ def test_calls_of_any_sizes_all_finish_in_a_tight_cache(model, seed):
 
 
 def test_a_small_calls_own_step_computes_no_large_prompt_unless_the_last_was_such(model):
-    core = batcher_for(model)
+    core = core_for(model)
     call(core, 5000, 1)
     for _ in range(4):
         call(core, 7, 1)
@@ -104,7 +104,7 @@ def test_a_small_calls_own_step_computes_no_large_prompt_unless_the_last_was_suc
 
 
 def test_a_large_call_advances_through_a_flood_of_small_ones(model):
-    core = batcher_for(model, cache_tokens=4096)
+    core = core_for(model, cache_tokens=4096)
 
     def flood():
         while core.scheduler.num_waiting < 64:
@@ -116,7 +116,7 @@ def test_a_large_call_advances_through_a_flood_of_small_ones(model):
 
 
 def test_a_step_deep_in_a_prompt_does_no_more_work_than_an_early_one(model):
-    core = batcher_for(model)
+    core = core_for(model)
     steps_for(core, call(core, 20_000, 4, n=32))
     steps = core.executor.steps
     assert steps[0] == [(0, PREFILL)]
@@ -125,17 +125,17 @@ def test_a_step_deep_in_a_prompt_does_no_more_work_than_an_early_one(model):
 
 
 def test_a_long_prompt_is_searched_for_over_many_steps(model, database):
-    core = batcher_for(model, database)
+    core = core_for(model, database)
     with mock.patch.object(database, "search_chunks", wraps=database.search_chunks) as search:
         (long,) = call(core, 4000, 0)
         assert steps_for(core, call(core, 9, 1)) == 1 < steps_for(core, [long])
-    assert len(long.take().sources) == 4000 // 8
+    assert len(long.take_output().sources) == 4000 // 8
     assert max(len(x.args[0]) for x in search.call_args_list) == 4 * PREFILL // 8
 
 
 @pytest.mark.parametrize("clients", [32, 64])
-def test_a_load_test_of_mixed_lengths_fills_every_seat(model, clients):
-    core, rng, requests = batcher_for(model), random.Random(0), []
+def test_a_load_test_of_mixed_lengths_fills_every_slot(model, clients):
+    core, rng, requests = core_for(model), random.Random(0), []
     wanted = 0
     for _ in range(600):
         requests = [request for request in requests if not request.is_finished]
@@ -146,7 +146,7 @@ def test_a_load_test_of_mixed_lengths_fills_every_seat(model, clients):
         core.step()
     steps = core.executor.steps
     assert sum(map(len, steps[20:])) > 0.99 * 32 * len(steps[20:])
-    assert core.scheduler.preemptions * 16 < 0.02 * wanted  # each may cost a block
+    assert core.scheduler.num_preemptions * 16 < 0.02 * wanted  # each may cost a block
 
 
 @pytest.mark.parametrize(("weights", "tokens"), [(10**6, 1024), (135 * 10**6, 256), (10**10, 64)])

@@ -6,12 +6,12 @@ import typing
 import pytest
 from openai.types import chat, completion_create_params
 
-from retro.server.protocol import ApiError, Chat, Completions, Search
+from retro.server.protocol import ApiError, ChatCompletionBody, CompletionBody, SearchBody
 
 ASKED = {
-    Chat: {"messages": [{"role": "user", "content": "a"}]},
-    Completions: {"prompt": "a"},
-    Search: {"query": "a"},
+    ChatCompletionBody: {"messages": [{"role": "user", "content": "a"}]},
+    CompletionBody: {"prompt": "a"},
+    SearchBody: {"query": "a"},
 }
 TOOL = {"type": "function", "function": {"name": "time", "parameters": {}}}
 CALL = {"name": "time", "arguments": "{}"}
@@ -25,8 +25,8 @@ def parsed(kind, **fields):
 @pytest.mark.parametrize(
     ("kind", "theirs"),
     [
-        (Chat, chat.completion_create_params.CompletionCreateParamsStreaming),
-        (Completions, completion_create_params.CompletionCreateParamsStreaming),
+        (ChatCompletionBody, chat.completion_create_params.CompletionCreateParamsStreaming),
+        (CompletionBody, completion_create_params.CompletionCreateParamsStreaming),
     ],
 )
 def test_every_field_of_the_openai_client_may_be_empty(kind, theirs, nothing):
@@ -54,7 +54,7 @@ def test_every_field_of_the_openai_client_may_be_empty(kind, theirs, nothing):
     ],
 )
 def test_labels_hints_and_offers_change_nothing(fields):
-    assert parsed(Chat, **fields) == parsed(Chat)
+    assert parsed(ChatCompletionBody, **fields) == parsed(ChatCompletionBody)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_labels_hints_and_offers_change_nothing(fields):
 )
 def test_a_demand_that_cannot_be_met_is_refused_by_name(fields):
     with pytest.raises(ApiError, match=f"^{next(iter(fields))} is not supported"):
-        parsed(Chat, **fields)
+        parsed(ChatCompletionBody, **fields)
 
 
 @pytest.mark.parametrize(
@@ -91,33 +91,35 @@ def test_a_demand_that_cannot_be_met_is_refused_by_name(fields):
     ],
 )
 def test_an_assistants_message_is_read_in_any_of_its_forms(said, content):
-    (message,) = parsed(Chat, messages=[{"role": "assistant", **said}]).messages
+    (message,) = parsed(ChatCompletionBody, messages=[{"role": "assistant", **said}]).messages
     assert message.for_template() == {"role": "assistant", "content": content}
 
 
 def test_a_tools_result_is_read_as_the_users_turn():
     (message,) = parsed(
-        Chat, messages=[{"role": "tool", "tool_call_id": "1", "content": "a"}]
+        ChatCompletionBody, messages=[{"role": "tool", "tool_call_id": "1", "content": "a"}]
     ).messages
     assert message.for_template() == {"role": "user", "content": "a"}
 
 
 def test_false_and_empty_values_that_mean_something_are_kept():
-    scores = [parsed(Completions, logprobs=x).params(0, 1).logprobs for x in (False, 0, 2)]
+    scores = [parsed(CompletionBody, logprobs=x).params(0, 1).logprobs for x in (False, 0, 2)]
     assert scores == [None, 0, 2]
-    body = parsed(Chat, align=False, contexts=[], document_prefixes=[], temperature=0, seed=0)
+    body = parsed(
+        ChatCompletionBody, align=False, contexts=[], document_prefixes=[], temperature=0, seed=0
+    )
     assert (body.align, body.contexts, body.document_prefixes) == (False, [], [])
     assert (body.temperature, body.seed) == (0, 0)
-    assert parsed(Completions, prompt=None).prompts == [""]
+    assert parsed(CompletionBody, prompt=None).prompts == [""]
 
 
 @pytest.mark.parametrize(
     ("kind", "fields", "limit"),
     [
-        (Search, {"query": "a " * 500_000}, "16384"),
-        (Chat, {"messages": ASKED[Chat]["messages"] * 4097}, "4096"),
-        (Completions, {"contexts": ["a"] * 4097}, "4096"),
-        (Completions, {f"field {number}": 1 for number in range(300)}, "256"),
+        (SearchBody, {"query": "a " * 500_000}, "16384"),
+        (ChatCompletionBody, {"messages": ASKED[ChatCompletionBody]["messages"] * 4097}, "4096"),
+        (CompletionBody, {"contexts": ["a"] * 4097}, "4096"),
+        (CompletionBody, {f"field {number}": 1 for number in range(300)}, "256"),
     ],
 )
 def test_a_long_list_or_query_is_refused_with_its_limit(kind, fields, limit):

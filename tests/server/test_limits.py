@@ -12,8 +12,8 @@ import pytest
 from benchmarks import load
 from retro.server import connections, middleware, server, tasks
 from retro.server.protocol import ApiError
-from retro.server.quota import Claim, Quota
-from retro.server.tasks import Chore, Chores
+from retro.server.quota import Quota, Reservation
+from retro.server.tasks import Task, TaskQueue
 from tests.inference.engines import model_for
 from tests.server.servers import client_of, connect, message, serving, status_of, wait_for
 from tests.training.runs import wait_until
@@ -92,14 +92,18 @@ def test_heavy_calls_leave_room_for_small_ones(url, http, heavy, admitted):
 
 def test_each_size_has_a_spare_share_of_a_full_quota():
     quota = Quota(64, 3200, "tokens")
-    quota.take(large := Claim("large", 64, 3200))
-    quota.take(Claim("small", 2, 10))
-    quota.take(Claim("medium", 1, 100))
-    for refused in (Claim("small", 1, 5), Claim("medium", 1, 1), Claim("other", 1, 101)):
+    quota.reserve(large := Reservation("large", 64, 3200))
+    quota.reserve(Reservation("small", 2, 10))
+    quota.reserve(Reservation("medium", 1, 100))
+    for refused in (
+        Reservation("small", 1, 5),
+        Reservation("medium", 1, 1),
+        Reservation("other", 1, 101),
+    ):
         with pytest.raises(ApiError, match="try again"):
-            quota.take(refused)
+            quota.reserve(refused)
     quota.release(large)
-    quota.take(Claim("small", 61, 3090))
+    quota.reserve(Reservation("small", 61, 3090))
 
 
 def test_long_chores_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
@@ -111,13 +115,13 @@ def test_long_chores_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
             clock.now += seconds
             yield
 
-    queue, stepping = Chores(), 0
-    oldest = Chore(work(3, 0.4), 10**6)
-    queue.pending += [oldest, *(Chore(work(99, 0.4), 10**5) for _ in range(9))]
+    queue, stepping = TaskQueue(), 0
+    oldest = Task(work(3, 0.4), 10**6)
+    queue.pending += [oldest, *(Task(work(99, 0.4), 10**5) for _ in range(9))]
     for _ in range(60):
-        queue.pending.append(short := Chore(work(2, 0.001), 100))
+        queue.pending.append(short := Task(work(2, 0.001), 100))
         started = clock.now
-        queue.take_turn(has_steps=True)
+        queue.run_turn(has_steps=True)
         assert short.result.done()
         assert clock.now - started < 0.5
         clock.now, stepping = clock.now + 0.1, stepping + 0.1
@@ -134,10 +138,10 @@ def test_long_chores_leave_time_for_the_connections(monkeypatch):
         clock.now += 1
         yield
 
-    queue = Chores()
+    queue = TaskQueue()
     for cost in (100, 10**6):
-        queue.pending = [Chore(work(), cost)]
-        queue.take_turn(has_steps=False)
+        queue.pending = [Task(work(), cost)]
+        queue.run_turn(has_steps=False)
     assert pauses == [pytest.approx(0.2)]
 
 

@@ -4,14 +4,14 @@ import gc
 from benchmarks.load import SMALL, cases, load
 from retro import Engine
 from retro.inference.request import Request
-from retro.server.async_engine import Job
+from retro.server.async_engine import Call
 from tests.inference.engines import model_for
 from tests.server.servers import serving, wait_for
 
 
 def alive():
     gc.collect()
-    return sum(type(x) in (Request, Job) for x in gc.get_objects())
+    return sum(type(x) in (Request, Call) for x in gc.get_objects())
 
 
 def test_many_clients_on_a_small_cache_are_answered_in_full_or_refused(database):

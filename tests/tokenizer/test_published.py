@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from retro import Engine, RetroError, RetroModel, SamplingParams
-from retro.inference.input_processor import PromptReader
+from retro.inference.input_processor import InputProcessor
 from retro.tokenizer import load_tokenizer
 from retro.tokenizer.chat import ChatEncoder
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
@@ -97,9 +97,9 @@ def test_a_raw_prompt_may_spell_special_tokens(folder, llama_database, adds_bos)
 
 def test_a_context_stays_text(llama):
     model = RetroModel.from_pretrained(llama)
-    reader = PromptReader(model.config, model.tokenizer, None)
-    assert reader.encode("a</s>", "prompt")[-1] == 0
-    assert 0 not in reader.encode("a</s>", "context")
+    input_processor = InputProcessor(model.config, model.tokenizer, None)
+    assert input_processor.encode("a</s>", "prompt")[-1] == 0
+    assert 0 not in input_processor.encode("a</s>", "context")
 
 
 def test_prompts_follow_transformers_where_it_departs_from_the_file(tmp_path):
