@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""The interface of all tokenizers, and a stand-in for tokens that came without one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -18,12 +18,16 @@ SPACE_MARK = "\u2581"  # how SentencePiece spells a space
 
 
 class Tokenizer(ABC):
-    """Encoding adds no special token, and the spelling of one in the text stays text."""
+    """Turns text into ids and back.
+
+    Encoding adds no special token, and the spelling of one in the text stays text.
+    """
 
     file_name: ClassVar[str]
     # A chat template, as `chat_template`, and the special tokens that it may name.
     chat: dict[str, str] | None = None
-    # The parts of tokenizer.json that transformers replaces, as it did when this was loaded.
+    # The parts of tokenizer.json that transformers overrides, as it set them when this was loaded.
+    # Prompts are encoded with these, and documents with the published ones.
     prompt_rules: dict[str, Any] | None = None
 
     def __init__(self, serialized: bytes, vocab_size: int, eos_id: int, pad_id: int) -> None:
@@ -35,9 +39,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_lazily(self, text: str) -> Iterable[int]:
-        """Give the ids of `text` a few at a time, as a list would take 40 bytes for each."""
+        """Return the ids of `text` as an iterable, since a list would take 40 bytes for each."""
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of `text`."""
         return list(self.encode_lazily(text))
 
     def encode_prompt(self, text: str) -> list[int]:
@@ -45,19 +50,19 @@ class Tokenizer(ABC):
         return self.encode(text)
 
     def pieces(self, text: str) -> Iterable[str]:
-        """Parts of `text` that can be encoded apart, with the same result."""
+        """Split `text` into strings that can be encoded separately, with the same ids."""
         return [text]
 
     @abstractmethod
     def decode_plain(self, ids: list[int]) -> str:
-        """As `decode`, for ids that all have text."""
+        """Return the text of `ids`, all of which must pass `has_text`."""
 
     @abstractmethod
     def byte_lengths(self) -> Sequence[int]:
-        """How many bytes of UTF-8 text each id stands for."""
+        """Return how many bytes of UTF-8 text each id stands for."""
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`. Padding and end-of-text have none."""
+        """Return the text of `ids`. Padding and end-of-text have none."""
         tokens = ids if isinstance(ids, np.ndarray) else np.fromiter(ids, np.int64)
         return self.decode_plain(tokens[self.has_text(tokens)].tolist())
 
@@ -66,7 +71,7 @@ class Tokenizer(ABC):
         return self.decode(ids).strip("\ufffd")
 
     def has_text(self, ids: Any) -> Any:
-        """For an id, or for each of an array's."""
+        """Return whether an id, or each id of an array, stands for any text."""
         return (ids >= 0) & (ids < self.vocab_size) & (ids != self.pad_id) & (ids != self.eos_id)
 
     def chatting_like(self, other: "Tokenizer | None") -> Self:
@@ -81,8 +86,13 @@ class Tokenizer(ABC):
         return result
 
     def with_ids(self, eos_id: int | None, pad_id: int | None) -> Self:
-        """With other special tokens. One that pads from outside the vocabulary is no token."""
-        if eos_id is not None:
+        """Return a copy with other special ids. None keeps an id as it is.
+
+        A `pad_id` outside the vocabulary means that no token pads.
+        """
+        if eos_id is None:
+            eos_id = self.eos_id
+        else:
             require(
                 0 <= eos_id < self.vocab_size,
                 f"`eos_id` is {eos_id}; it must be from 0 to {self.vocab_size - 1}",
@@ -91,7 +101,6 @@ class Tokenizer(ABC):
             pad_id = self.pad_id
         elif not 0 <= pad_id < self.vocab_size:
             pad_id = NO_PAD_ID
-        eos_id = self.eos_id if eos_id is None else eos_id
         return self._rebuilt(eos_id, pad_id).chatting_like(self)
 
     def _rebuilt(self, eos_id: int, pad_id: int) -> Self:
@@ -99,13 +108,16 @@ class Tokenizer(ABC):
         return build(self.serialized, eos_id, pad_id)
 
     def encodes_like(self, other: "Tokenizer") -> bool:
+        """Return whether ids mean the same to both tokenizers."""
         return self.fingerprint == other.fingerprint
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the tokenizer's file and its special ids."""
         return fingerprint(self.serialized, self.eos_id, self.pad_id)
 
     def save(self, folder: Path) -> None:
+        """Write the tokenizer's file and its manifest into `folder`."""
         with replacing(folder / self.file_name) as partial:
             partial.write_bytes(self.serialized)
         manifest: dict[str, object] = {
@@ -113,13 +125,15 @@ class Tokenizer(ABC):
             "eos_id": self.eos_id,
             "pad_id": self.pad_id,
         }
-        manifest |= {"chat": self.chat} if self.chat else {}
-        manifest |= {"prompt_rules": self.prompt_rules} if self.prompt_rules else {}
+        if self.chat:
+            manifest["chat"] = self.chat
+        if self.prompt_rules:
+            manifest["prompt_rules"] = self.prompt_rules
         TOKENIZER_FORMAT.write(folder, {**manifest, "fingerprint": self.fingerprint})
 
 
 class IdTokenizer(Tokenizer):
-    """Its text is the ids themselves, with a space before each."""
+    """A stand-in whose text is the ids themselves, with a space before each."""
 
     file_name = "tokenizer.size"
 
@@ -131,13 +145,13 @@ class IdTokenizer(Tokenizer):
         return cls(str(vocab_size).encode(), NO_EOS_ID, NO_PAD_ID)
 
     def encode_lazily(self, text: str) -> list[int]:
-        words = text.split()
+        numbers = text.split()
         require(
-            all(w.isdecimal() and len(w) < 10 and int(w) < self.vocab_size for w in words),
+            all(x.isdecimal() and len(x) < 10 and int(x) < self.vocab_size for x in numbers),
             f"these tokens came without a tokenizer, so text is ids below {self.vocab_size} such "
             "as '5 12 7'; for words, run retro convert again with `tokenizer`",
         )
-        return [int(word) for word in words]
+        return [int(number) for number in numbers]
 
     def decode_plain(self, ids: list[int]) -> str:
         return "".join(f" {token}" for token in ids)

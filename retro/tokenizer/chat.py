@@ -10,9 +10,11 @@ from retro.tokenizer.huggingface import HuggingFaceTokenizer
 
 
 class ChatEncoder:
-    """Gives the ids that transformers would, except that a message can hold no special token.
+    """Encodes a chat as transformers would, except that a message can hold no special token.
 
-    The template's own special tokens are respelt with a secret mark, and only those are parsed.
+    Spellings of special tokens in the messages are escaped while the template is rendered. Those
+    that are then in the text are the template's own, and are replaced by secret markers. The
+    escapes are undone, and only the markers are encoded as special tokens.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -20,19 +22,20 @@ class ChatEncoder:
         assert isinstance(tokenizer, HuggingFaceTokenizer), "no other kind has a template"
         tokenizers = import_extra("tokenizers", "hf")
         templates = import_extra("transformers.utils.chat_template_utils", "hf")
-        self._render, self._settings = templates.render_jinja_template, tokenizer.chat  # sandboxed
+        self._render = templates.render_jinja_template  # in Jinja's sandbox
+        self._settings = tokenizer.chat
         self._model = model = tokenizer.new_prompt_model()
         model.encode_special_tokens = True
 
         special = {n: x for n, x in model.get_added_tokens_decoder().items() if x.special}
         secret = secrets.token_hex(16)
-        self._marked = {x.content: f"<{secret}:{n}>" for n, x in special.items()}
-        self._hidden = {x.content: f"[{secret}:{n}]" for n, x in special.items()}
-        self._restored = {hidden: spelling for spelling, hidden in self._hidden.items()}
+        self._markers = {x.content: f"<{secret}:{n}>" for n, x in special.items()}
+        self._escapes = {x.content: f"[{secret}:{n}]" for n, x in special.items()}
+        self._unescapes = {escape: spelling for spelling, escape in self._escapes.items()}
         model.add_tokens(
             [
                 tokenizers.AddedToken(
-                    self._marked[x.content],
+                    self._markers[x.content],
                     lstrip=x.lstrip,
                     rstrip=x.rstrip,
                     normalized=x.normalized,
@@ -40,23 +43,29 @@ class ChatEncoder:
                 for x in special.values()
             ]
         )
-        self._real_ids = {model.token_to_id(self._marked[x.content]): n for n, x in special.items()}
+        self._id_by_marker_id = {
+            model.token_to_id(self._markers[x.content]): n for n, x in special.items()
+        }
 
     def encode(self, messages: Iterable[Mapping[str, str]]) -> list[int]:
-        """`messages`, each with a `role` and `content`, and the opening of the answer."""
-        safe = [{key: _respelt(text, self._hidden) for key, text in x.items()} for x in messages]
+        """Return the ids of `messages`, followed by those that open the answer."""
+        escaped = [
+            {key: _replace_all(text, self._escapes) for key, text in x.items()} for x in messages
+        ]
         try:
-            (text,), _ = self._render([safe], add_generation_prompt=True, **self._settings)
+            (text,), _ = self._render([escaped], add_generation_prompt=True, **self._settings)
         except Exception as error:  # a template may raise anything
             raise RetroError(
                 f"the model's chat template refused these messages ({one_line(error)})"
             ) from error
-        text = _respelt(_respelt(text, self._marked), self._restored)
+        text = _replace_all(text, self._markers)
+        text = _replace_all(text, self._unescapes)
         ids = self._model.encode(text, add_special_tokens=False).ids
-        return [self._real_ids.get(token, token) for token in ids]
+        return [self._id_by_marker_id.get(token, token) for token in ids]
 
 
-def _respelt(text: str, spellings: Mapping[str, str]) -> str:
+def _replace_all(text: str, spellings: Mapping[str, str]) -> str:
+    """Replace each key of `spellings` by its value, in one pass that prefers the longest."""
     found = sorted((old for old in spellings if old in text), key=len, reverse=True)
     if not found:
         return text

@@ -12,12 +12,12 @@ from retro.tokenizer.base import NO_PAD_ID, SPACE_MARK, Tokenizer
 from retro.tokenizer.repository import Repository
 from retro.tokenizer.windows import encode_in_windows
 
-PROMPT_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor")
+_PROMPT_RULES = ("added_tokens", "normalizer", "pre_tokenizer", "post_processor")
 _WINDOW = 1 << 16  # characters
 # Releases of transformers differ at the edges, such as in runs of spaces, but not on this.
 _PROSE = "The Ferry LEAVES at noon, and it's 2048 m to the café (Москва, 東京).\nIs that far?"
 
-_SETTINGS = (
+_SETTINGS_FILES = (
     *("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     "chat_template.jinja",
 )
@@ -26,15 +26,17 @@ _OTHER_VOCABULARIES = (
     *("tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model", "vocab.txt"),
     *("spiece.model", "sentencepiece.bpe.model"),
 )
-# What mistral-common knows of every tekken.json, and the file does not say.
+# mistral-common assumes these for every tekken.json, and the file does not state them.
 _TEKKEN_OPTIONS = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    """A tokenizer that is defined by a tokenizer.json."""
+
     file_name = "tokenizer.json"
 
     def __init__(self, serialized: bytes, eos_id: int, pad_id: int) -> None:
-        self._model = _parsed(serialized.decode())
+        self._model = _parse(serialized.decode())
         self._model.encode_special_tokens = True
         super().__init__(serialized, self._model.get_vocab_size(), eos_id, pad_id)
 
@@ -48,7 +50,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return cls(model.to_str().encode(), ids["<|endoftext|>"], NO_PAD_ID)
 
     def encodes_like(self, other: Tokenizer) -> bool:
-        """Whether both have the same tokens and merges, and split plain prose alike.
+        """Return whether both have the same tokens and merges, and split plain prose alike.
 
         Their files may differ, as transformers rewrites the rules whenever it saves a tokenizer.
         """
@@ -56,26 +58,29 @@ class HuggingFaceTokenizer(Tokenizer):
             return True
         if not isinstance(other, HuggingFaceTokenizer):
             return False
-        ours, theirs = (
-            (x._model.get_vocab(), _merges(x._model), x.encode(_PROSE)) for x in (self, other)
+        return (
+            self._model.get_vocab() == other._model.get_vocab()
+            and _merges(self._model) == _merges(other._model)
+            and self.encode(_PROSE) == other.encode(_PROSE)
         )
-        return ours == theirs
 
     @property
     def bos_id(self) -> int | None:
         """The token that transformers would put before a text, if any."""
-        first, *_ = self._prompt_model.encode("a").ids or [None]
-        return None if [first] == self.encode_prompt("a")[:1] else first
+        with_special_tokens = self._prompt_model.encode("a").ids
+        if not with_special_tokens or with_special_tokens[:1] == self.encode_prompt("a")[:1]:
+            return None
+        return with_special_tokens[0]
 
     def encode_lazily(self, text: str) -> Iterable[int]:
-        return encode_in_windows(partial(_ids, self._model), text, _WINDOW)
+        return encode_in_windows(partial(_encode, self._model), text, _WINDOW)
 
     def encode_prompt(self, text: str) -> list[int]:
-        return list(encode_in_windows(partial(_ids, self._prompt_model), text, _WINDOW))
+        return list(encode_in_windows(partial(_encode, self._prompt_model), text, _WINDOW))
 
     def new_prompt_model(self) -> Any:
         """Build the `tokenizers.Tokenizer` that transformers reads a prompt with."""
-        return _parsed(json.dumps(json.loads(self.serialized) | (self.prompt_rules or {})))
+        return _parse(json.dumps(json.loads(self.serialized) | (self.prompt_rules or {})))
 
     @cached_property
     def _prompt_model(self) -> Any:
@@ -88,26 +93,26 @@ class HuggingFaceTokenizer(Tokenizer):
         one_character_per_byte = "ByteLevel" in repr(self._model.decoder)
 
         def length(token: int) -> int:
-            piece = self._model.id_to_token(token) or ""
+            spelling = self._model.id_to_token(token) or ""
             if token in (self.eos_id, self.pad_id):
                 return 0
             if one_character_per_byte:
-                return len(piece)
-            if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+                return len(spelling)
+            if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
                 return 1
-            return len(piece.replace(SPACE_MARK, " ").encode())
+            return len(spelling.replace(SPACE_MARK, " ").encode())
 
         return [length(token) for token in range(self.vocab_size)]
 
 
-def _parsed(serialized: str) -> Any:
+def _parse(serialized: str) -> Any:
     model = import_extra("tokenizers", "hf").Tokenizer.from_str(serialized)
     model.no_padding()
     model.no_truncation()
     return model
 
 
-def _ids(model: Any, text: str) -> list[int]:
+def _encode(model: Any, text: str) -> list[int]:
     return model.encode(text, add_special_tokens=False).ids
 
 
@@ -127,7 +132,7 @@ def published_tokenizer(repository: Repository) -> HuggingFaceTokenizer | None:
         theirs = transformers.AutoTokenizer.from_pretrained(
             vocabulary.parent, trust_remote_code=False, mistral_format=False, **options
         )
-        serialized = _serialized(vocabulary, theirs.backend_tokenizer)
+        serialized = _serialize(vocabulary, theirs.backend_tokenizer)
     except Exception as error:  # the parsers share no base class
         raise RetroError(
             f"cannot load a tokenizer from {repository.name} ({one_line(error)}); "
@@ -140,9 +145,11 @@ def published_tokenizer(repository: Repository) -> HuggingFaceTokenizer | None:
     pad_id = NO_PAD_ID if theirs.pad_token_id is None else theirs.pad_token_id
     tokenizer = HuggingFaceTokenizer(serialized, theirs.eos_token_id, pad_id)
     parts = json.loads(theirs.backend_tokenizer.to_str())
-    tokenizer.prompt_rules = {name: parts[name] for name in PROMPT_RULES}
+    tokenizer.prompt_rules = {name: parts[name] for name in _PROMPT_RULES}
     template = theirs.chat_template
-    if template := template.get("default") if isinstance(template, dict) else template:
+    if isinstance(template, dict):  # several, by name
+        template = template.get("default")
+    if template:
         tokenizer.chat = {**theirs.special_tokens_map, "chat_template": template}
     return tokenizer
 
@@ -152,22 +159,24 @@ def _fetch(repository: Repository) -> Path | None:
 
     Given a name on the hub, transformers would go without any file that fails to arrive.
     """
-    for file in _SETTINGS:
+    for file in _SETTINGS_FILES:
         repository.find(file)
-    if whole := repository.find(HuggingFaceTokenizer.file_name):
-        return whole
+    if tokenizer_json := repository.find(HuggingFaceTokenizer.file_name):
+        return tokenizer_json
     repository.find("merges.txt")
-    if found := [path for file in _OTHER_VOCABULARIES if (path := repository.find(file))]:
-        return found[0]
+    paths = [repository.find(file) for file in _OTHER_VOCABULARIES]
+    if vocabulary := next(filter(None, paths), None):
+        return vocabulary
     if repository.trusts_cache:
         raise repository.unavailable("there is no connection, and no tokenizer in the cache")
     return None
 
 
-def _serialized(published: Path, rebuilt: Any) -> bytes:
-    """Return a `published` tokenizer.json, since each release of transformers rebuilds it anew.
+def _serialize(published: Path, rebuilt: Any) -> bytes:
+    """Return the tokenizer.json to keep: the `published` file, if there is one.
 
-    It changes only if the settings beside it add tokens, or make some special.
+    The one that transformers has `rebuilt` differs between its releases, which would change the
+    fingerprint. Only the tokens that the settings beside the file add, or make special, are taken.
     """
     if published.name != HuggingFaceTokenizer.file_name:
         return rebuilt.to_str().encode()

@@ -15,28 +15,28 @@ TOKENIZER_FILES = {
 }
 
 
-def load_tokenizer(source: StrPath) -> Tokenizer:
+def load_tokenizer(name_or_path: StrPath) -> Tokenizer:
     """Load from a database, model or run, a SentencePiece file, or a Hugging Face name or path."""
-    path = Path(source)
+    path = Path(name_or_path)
     for folder in (path, path / "model"):
         if TOKENIZER_FORMAT.is_in(folder):
             return open_tokenizer(folder)
     require(
         not is_our_output(path),
-        f"{source} holds no tokenizer; give the one that it was trained with",
+        f"{name_or_path} holds no tokenizer; give the one that it was trained with",
     )
     if path.is_file() and path.name == HuggingFaceTokenizer.file_name:
         return load_tokenizer(path.parent)  # its special tokens are named in the files beside it
     if path.is_file():
         return _load_sentencepiece(path)
     require(
-        path.is_dir() or is_hub_name(source),
-        f"the tokenizer {source} does not exist; check the path",
+        path.is_dir() or is_hub_name(name_or_path),
+        f"the tokenizer {name_or_path} does not exist; check the path",
     )
-    if tokenizer := published_tokenizer(Repository(str(source))):
+    if tokenizer := published_tokenizer(Repository(str(name_or_path))):
         return tokenizer
     raise RetroError(
-        f"cannot load a tokenizer from {source} (found no vocabulary); give a SentencePiece "
+        f"cannot load a tokenizer from {name_or_path} (found no vocabulary); give a SentencePiece "
         "file, a database or model folder, or a Hugging Face name"
     )
 
@@ -46,12 +46,12 @@ def open_tokenizer(folder: Path) -> Tokenizer:
     manifest = TOKENIZER_FORMAT.read(folder)
     with TOKENIZER_FORMAT.reading(folder):
         kind, path = TOKENIZER_FILES[manifest["file"]], folder / manifest["file"]
-        content = path.read_bytes(), manifest["eos_id"], manifest["pad_id"]
+        serialized, eos_id, pad_id = path.read_bytes(), manifest["eos_id"], manifest["pad_id"]
         require(
-            fingerprint(*content) == manifest["fingerprint"],
+            fingerprint(serialized, eos_id, pad_id) == manifest["fingerprint"],
             f"the tokenizer {path} changed after {folder} was made; restore it",
         )
-        tokenizer = kind(*content)
+        tokenizer = kind(serialized, eos_id, pad_id)
         tokenizer.chat = manifest.get("chat")
         tokenizer.prompt_rules = manifest.get("prompt_rules")
         return tokenizer
@@ -74,7 +74,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def tokenizer_from(files: dict[str, bytes]) -> Tokenizer:
-    """Open the tokenizer that has these `files`."""
+    """Open a tokenizer from the `files` that `tokenizer_files` returned."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, Path(name).name).write_bytes(content)

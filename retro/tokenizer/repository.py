@@ -20,13 +20,15 @@ class Repository:
     def __init__(self, name: str) -> None:
         self.name = name
         self.is_folder = Path(name).is_dir()
-        # With no connection and no list of the files, the cache has to be taken for complete.
+        # Set once there is no connection and no list of the files. What is not cached is then
+        # assumed not to exist.
         self.trusts_cache = False
 
     def find(self, file: str) -> Path | None:
         """Return the path of `file`, or None if there is no such file."""
         if self.is_folder:
-            return path if (path := Path(self.name, file)).is_file() else None
+            path = Path(self.name, file)
+            return path if path.is_file() else None
         hub = import_extra("huggingface_hub", "hf")
         try:
             return Path(hub.hf_hub_download(self.name, file, local_files_only=self.trusts_cache))
@@ -41,6 +43,7 @@ class Repository:
             raise self._failure(file, error) from error
 
     def unavailable(self, reason: str) -> RetroError:
+        """Return the error for a name that is neither a folder nor to be had from the hub."""
         return RetroError(
             f"{self.name} does not exist here, and Hugging Face did not supply it ({reason}); "
             "check the path or name, your access and the connection"
@@ -57,7 +60,7 @@ class Repository:
             raise self._failure(file, cause) from cause
 
     def _exists_by_cache(self, file: str) -> bool | None:
-        """Whether the hub has `file`, if it has said so before."""
+        """Return whether the hub has `file`, as it said earlier, or None if it never did."""
         hub = import_extra("huggingface_hub", "hf")
         if hub.try_to_load_from_cache(self.name, file) is hub._CACHED_NO_EXIST:
             return False

@@ -1,4 +1,4 @@
-"""SentencePiece tokenizers, and the training of one that loses nothing."""
+"""SentencePiece tokenizers, and the training of a lossless one."""
 
 import io
 import itertools
@@ -12,16 +12,18 @@ import sentencepiece
 from retro.tokenizer.base import SPACE_MARK, Tokenizer
 from retro.tokenizer.windows import encode_in_windows
 
-_RESERVED_PIECES = 256 + 3  # every byte, then padding, end-of-text and unknown
+_RESERVED_TOKENS = 256 + 3  # every byte, then padding, end-of-text and unknown
 _RARE_CHARACTER_SHARE = 1e-5
 _TRAINING_BLOCK = 2048  # characters; the trainer skips longer "sentences"
 _ENCODING_BLOCK = 1 << 16  # characters; the encoder needs about 100 bytes for each
 _WINDOW = 1 << 18  # characters, for a model whose text cannot be cut
-# Cuts between a word and a space, into runs that are short enough to be merged in the cache.
-_WORDS = re.compile(r"(?s).{1,512}.*?(?:(?<=[!-~])(?= )|\Z)")
+# Runs of about 512 characters that end with a word. Merging within one stays in the CPU's cache.
+_WORD_RUNS = re.compile(r"(?s).{1,512}.*?(?:(?<=[!-~])(?= )|\Z)")
 
 
 class SentencePieceTokenizer(Tokenizer):
+    """A tokenizer that is defined by a SentencePiece model."""
+
     file_name = "tokenizer.model"
 
     def __init__(self, serialized: bytes, eos_id: int | None = None, pad_id: int | None = None):
@@ -41,17 +43,21 @@ class SentencePieceTokenizer(Tokenizer):
         if not self._can_cut_text:
             return encode_in_windows(self._model.encode, text, _WINDOW)
         ids: list[int] = []
-        for piece in self.pieces(text):
-            # A literal space mark would come back as a space, so it is spelt in bytes.
-            for run in _WORDS.findall(piece) if self._keeps_words_apart else [piece]:
-                ids += self._mark_ids if run == SPACE_MARK else self._model.encode(run)
+        for block in self.pieces(text):
+            if block == SPACE_MARK:  # it would come back as a space, so it is spelt in bytes
+                ids += self._mark_ids
+            elif self._keeps_words_apart:
+                for run in _WORD_RUNS.findall(block):
+                    ids += self._model.encode(run)
+            else:
+                ids += self._model.encode(block)
         return ids
 
     @cached_property
     def _keeps_words_apart(self) -> bool:
         """Whether no token reaches from a word into the space after it."""
-        pieces = self._model.id_to_piece(list(range(self.vocab_size)))
-        return not any(SPACE_MARK in piece.lstrip(SPACE_MARK) for piece in pieces)
+        spellings = self._model.id_to_piece(list(range(self.vocab_size)))
+        return not any(SPACE_MARK in spelling.lstrip(SPACE_MARK) for spelling in spellings)
 
     def pieces(self, text: str) -> Iterable[str]:
         if not self._can_cut_text:
@@ -74,22 +80,24 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 def _blocks(text: str, size: int) -> Iterator[str]:
-    """Cut `text` into pieces of at most `size` characters, at line ends where it has them."""
+    """Cut `text` into blocks of at most `size` characters, at line ends where it has them."""
     start = 0
     while start < len(text):
         end = start + size
         if end < len(text):
-            end = text.rfind("\n", start, end) + 1 or end
+            newline = text.rfind("\n", start, end)
+            if newline >= 0:
+                end = newline + 1
         yield text[start:end]
         start = end
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceTokenizer:
-    """Learn byte-pair merges. A text that has too few of them gets a smaller vocabulary."""
+    """Train a byte-pair tokenizer. A text with too few merges gets a smaller vocabulary."""
     blocks = [block for text in texts for block in _blocks(text, _TRAINING_BLOCK)]
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(_with_common_characters(blocks, vocab_size - _RESERVED_PIECES)),
+        sentence_iterator=iter(_with_common_characters(blocks, vocab_size - _RESERVED_TOKENS)),
         model_writer=model,
         model_type="bpe",
         vocab_size=vocab_size,
@@ -111,10 +119,10 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> SentencePieceToken
     return SentencePieceTokenizer(model.getvalue())
 
 
-def _with_common_characters(blocks: list[str], free_pieces: int) -> list[str]:
+def _with_common_characters(blocks: list[str], free_tokens: int) -> list[str]:
     """Cut rare characters out, so that the alphabet fits. They are encoded as bytes."""
     counts = Counter(itertools.chain.from_iterable(blocks))
     threshold = counts.total() * _RARE_CHARACTER_SHARE
-    common = [char for char, count in counts.most_common(free_pieces * 3 // 4) if count > threshold]
+    common = [char for char, count in counts.most_common(free_tokens * 3 // 4) if count > threshold]
     runs = re.compile(f"[{re.escape(''.join(common))}]+")
     return [run for block in blocks for run in runs.findall(block)]
