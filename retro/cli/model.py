@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 
 _MAX_PROMPT_CHARACTERS = 1 << 22
 _MAX_CACHE_TOKENS = 1 << 16
-_EVALUATION = (
+_EVALUATION_OPTIONS = (
     *("data", "baseline", "report", "sequence_length", "stride", "sweep"),
     *("precision", "devices", "tensor_parallel"),
 )
-_SAMPLING = (
+_SAMPLING_OPTIONS = (
     "max_new_tokens",
     "temperature",
     "top_k",
@@ -40,6 +40,7 @@ _SAMPLING = (
 
 
 def quickstart(arguments: Namespace) -> None:
+    """Run `retro quickstart`, whose positional arguments mix corpus paths with overrides."""
     with importing():  # Hydra and Lightning, which the other commands here do without
         from retro.api.configuration import is_override
         from retro.api.quickstart import quickstart as compare
@@ -52,33 +53,36 @@ def quickstart(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
-    options = given(arguments, *_EVALUATION, *READING_OPTIONS)
+    """Run `retro eval`. The scores are printed even if the report cannot be written."""
+    options = given(arguments, *_EVALUATION_OPTIONS, *READING_OPTIONS)
     try:
         result = retro.evaluate(arguments.model, arguments.db, **options)
     except ReportError as error:
         show(arguments.json, error.evaluation.to_dict(), str(error.evaluation))
         raise
-    if not Group.world().rank:
+    if Group.world().rank == 0:
         show(arguments.json, result.to_dict(), str(result))
 
 
 def serve(arguments: Namespace) -> None:
+    """Run `retro serve`."""
     names = (field.name for field in dataclasses.fields(ServerConfig))
     options = given(arguments, "precision", "tensor_parallel", *names)
     retro.serve(arguments.model, arguments.db, **options)
 
 
 def generate(arguments: Namespace) -> None:
-    params = SamplingParams(**given(arguments, *_SAMPLING))
-    prompt = _read(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
+    """Run `retro generate`: continue one prompt, and print it with its sources."""
+    params = SamplingParams(**given(arguments, *_SAMPLING_OPTIONS))
+    prompt = _read_prompt(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
     stored = open_model(arguments.model)
     # A character is at most four tokens, and a large model's whole default cache would not fit.
-    room = 4 * len(prompt) + stored.config.chunk_size + params.max_new_tokens + 32
+    max_tokens = 4 * len(prompt) + stored.config.chunk_size + params.max_new_tokens + 32
     with Engine(
         stored,
         arguments.db,
         max_batch_size=1,
-        cache_tokens=min(room, _MAX_CACHE_TOKENS),
+        cache_tokens=min(max_tokens, _MAX_CACHE_TOKENS),
         precision=arguments.precision,
         tensor_parallel=arguments.tensor_parallel,
     ) as engine:
@@ -89,19 +93,19 @@ def generate(arguments: Namespace) -> None:
             contexts=[arguments.context],
             document_prefixes=arguments.document_prefix,
         )
-    if Group.world().rank:
+    if Group.world().rank != 0:
         return
     config = engine.model.config
     if len(completion.sources) * config.chunk_size > config.trained_length:
         log.warning("The model was trained on shorter texts, of %d tokens", config.trained_length)
     precision = engine.model.precision
     if not arguments.json:
-        log.info("Precision: %s", precision)  # beside the text, which may be piped on
-    facts = completion.to_dict() | {"precision": precision}
-    show(arguments.json, facts, with_sources(prompt, completion))
+        log.info("Precision: %s", precision)  # on stderr, as the text may be piped on
+    fields = completion.to_dict() | {"precision": precision}
+    show(arguments.json, fields, with_sources(prompt, completion))
 
 
-def _read(path: Path) -> str:
+def _read_prompt(path: Path) -> str:
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(_MAX_PROMPT_CHARACTERS + 1)

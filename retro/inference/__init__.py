@@ -1,1 +1,1 @@
-"""Generating text from a paged cache."""
+"""Generating text from a paged cache. `core.py` walks through one step."""

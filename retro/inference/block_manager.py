@@ -1,66 +1,75 @@
-"""The paged cache's blocks: which are free, which hold a prefix, and which each sequence has."""
+"""Allocating the paged cache's blocks, with prefix caching.
+
+This is only the bookkeeping. A block is an index into the tensors of the runner's `PagedCache`.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
 class BlockManager:
-    """A full block has a key for all that it depends on. A free one keeps it until evicted.
+    """A pool of reference-counted blocks.
 
-    On a CPU, a block takes memory only once it is written. So old prefixes may fill no more than
-    requests have ever held at once, plus the blocks `always_kept`.
+    A full block is cached under a hash of all that it depends on, so that requests with the same
+    prefix can share it. It stays cached after it is freed, until it is evicted for other tokens.
+
+    On a CPU, a block takes memory only once it is written. So eviction starts before the pool is
+    used up: once twice the most blocks ever in use have been written, plus `always_cached`.
     """
 
-    def __init__(self, blocks: int, always_kept: int) -> None:
-        self._num_blocks, self._always_kept, self._peak_used = blocks, always_kept, 0
-        self._ref_counts: list[int] = []  # for each block that has ever been lent
+    def __init__(self, num_blocks: int, always_cached: int) -> None:
+        self._num_blocks = num_blocks
+        self._always_cached = always_cached
+        self._peak_used = 0
+        self._ref_counts: list[int] = []  # of the blocks that have ever been allocated
         self._free_uncached: list[int] = []
-        self._free_cached: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # free and keyed, longest unused first
+        self._free_cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
 
     @property
     def num_free_blocks(self) -> int:
-        return (
-            self._num_blocks
-            - len(self._ref_counts)
-            + len(self._free_uncached)
-            + len(self._free_cached)
-        )
+        """The number of blocks that no request holds, cached or not."""
+        never_used = self._num_blocks - len(self._ref_counts)
+        return never_used + len(self._free_uncached) + len(self._free_cached)
 
     def get_computed_blocks(self, block_hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the leading `keys`, as far as all are there."""
-        found = []
+        """Return the cached blocks of the longest prefix of `block_hashes`."""
+        blocks = []
         for block_hash in block_hashes:
             if block_hash not in self._block_by_hash:
                 break
-            found.append(self._block_by_hash[block_hash])
-        return found
+            blocks.append(self._block_by_hash[block_hash])
+        return blocks
 
-    def allocate(self, count: int, shared: Iterable[int] = (), spare: int = 0) -> list[int] | None:
-        """The `shared` blocks and `count` more, if that leaves `spare` ones free."""
-        blocks = list(shared)
-        if (
-            count + spare + sum(block in self._free_cached for block in blocks)
-            > self.num_free_blocks
-        ):
+    def allocate(
+        self, num_new: int, cached: Iterable[int] = (), keep_free: int = 0
+    ) -> list[int] | None:
+        """Take a reference to the `cached` blocks and `num_new` more, and return them in order.
+
+        If fewer than `keep_free` blocks would stay free, take nothing and return None.
+        """
+        blocks = list(cached)
+        revived = [block for block in blocks if block in self._free_cached]
+        if len(revived) + num_new + keep_free > self.num_free_blocks:
             return None
-        for block in blocks:
-            self._free_cached.pop(block, None)
-        self._peak_used = max(self._peak_used, self._num_blocks - self.num_free_blocks + count)
-        blocks += [self._take() for _ in range(count)]
+        for block in revived:
+            del self._free_cached[block]
+        self._peak_used = max(self._peak_used, self._num_blocks - self.num_free_blocks + num_new)
+        blocks += [self._pop_free_block() for _ in range(num_new)]
         for block in blocks:
             self._ref_counts[block] += 1
         return blocks
 
     def cache_block(self, block: int, block_hash: bytes) -> None:
+        """Add a full block to the prefix cache, unless another has the same hash."""
         if block_hash not in self._block_by_hash:
-            self._block_by_hash[block_hash], self._hash_by_block[block] = block, block_hash
+            self._block_by_hash[block_hash] = block
+            self._hash_by_block[block] = block_hash
 
     def free(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # a prefix is evicted from its end
+        """Drop one reference to each of `blocks`."""
+        for block in reversed(blocks):  # so that a prefix is evicted from its end
             self._ref_counts[block] -= 1
             if self._ref_counts[block]:
                 continue
@@ -70,15 +79,17 @@ class BlockManager:
                 self._free_uncached.append(block)
 
     def reset_prefix_cache(self) -> None:
-        """Share nothing that has been computed so far."""
+        """Drop every hash, so that nothing computed so far is shared with a later request."""
         self._free_uncached += self._free_cached
-        for table in (self._free_cached, self._block_by_hash, self._hash_by_block):
-            table.clear()
+        self._free_cached.clear()
+        self._block_by_hash.clear()
+        self._hash_by_block.clear()
 
-    def _take(self) -> int:
+    def _pop_free_block(self) -> int:
+        """Take an uncached block, or else one that was never used, or else evict a cached one."""
         if self._free_uncached:
             return self._free_uncached.pop()
-        if len(self._ref_counts) < min(self._num_blocks, 2 * self._peak_used + self._always_kept):
+        if len(self._ref_counts) < min(self._num_blocks, 2 * self._peak_used + self._always_cached):
             self._ref_counts.append(0)
             return len(self._ref_counts) - 1
         block, _ = self._free_cached.popitem(last=False)

@@ -1,9 +1,32 @@
-"""Continuous batching: requests join and leave between any two steps."""
+"""The engine's loop: continuous batching over a paged cache, with retrieval between steps.
+
+A `Request` waits in the `Scheduler`, runs until it finishes, and may join or leave the batch
+between any two steps. There is no separate prefill phase. A request has its tokens, and a count of
+those that are computed, meaning that their keys and values are in the cache. A step computes some
+of the rest: part of a prompt, or the one token that the last step sampled.
+
+`EngineCore.step` does this:
+
+1. Retrieve for the prompts that are next in the queue. A request is admitted only once each of its
+   complete chunks has its passages, as the prefix cache's hashes cover those too.
+2. `Scheduler.schedule` allocates blocks, and chooses how many tokens of which requests to compute.
+   Each choice is a `ScheduledRequest`, with its block table and its neighbours' ids.
+3. `Executor.execute_model` hands them to the `ModelRunner`, which packs their tokens into one
+   forward pass. It writes keys and values into the blocks. Neighbours that a request reads for the
+   first time are encoded, and their keys and values stay in its batch slot. The runner samples a
+   token for each request whose tokens are then all computed.
+4. `Scheduler.update_from_output` appends those tokens, detokenizes them, and checks for the end.
+5. Retrieve for each request whose new token completes a chunk.
+6. Free the blocks and batch slots of the requests that have finished.
+
+So with chunks of 4, the step that samples the token at position 7 also searches for tokens 4 to 7.
+The next step feeds that token to the model, and encodes what was found. Positions 7 to 10 read
+those neighbours, and so predict the next chunk, which is tokens 8 to 11.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 from torch import nn
 
@@ -17,13 +40,16 @@ from retro.inference.sampler import SamplingParams
 from retro.inference.scheduler import Scheduler, default_prefill_tokens
 from retro.model.retro import RetroModel
 from retro.model.sources import ModelSource, open_model
-from retro.retrieval.database import Database, Prefixes
+from retro.retrieval.database import Database
 from retro.retrieval.prompts import searched_passages
 from retro.storage import StrPath
 
-_SEARCHED_PREFILLS = 4  # a step searches for as many prompt tokens as so many steps compute
+# One step searches for as many prompt tokens as this many steps can compute. A long prompt is
+# searched over several steps, so that it does not stall the running requests.
+_SEARCH_AHEAD_STEPS = 4
 
-Chunk = tuple[int, ...]
+_Chunk = tuple[int, ...]
+_Filter = tuple[str, ...] | None  # a request's document prefixes
 
 
 class SearchError(RetroError):
@@ -31,33 +57,50 @@ class SearchError(RetroError):
 
 
 class EngineCore:
-    """Any thread may call `reader` and `request`. The rest is for one at a time."""
+    """A scheduler, an executor and a database. `Engine` and the server each drive one.
+
+    Any thread may use `input_processor` and `make_request`. The rest is for one thread at a time.
+    """
 
     def __init__(self, executor: Executor, db: Database | None, config: EngineConfig) -> None:
-        self.executor, self.config, self.model_config = executor, config, executor.model.config
+        self.executor = executor
+        self.config = config
+        self.model_config = executor.model.config
         prefill_tokens = config.prefill_tokens or default_prefill_tokens(executor.model)
         self.scheduler = Scheduler(self.model_config, config, prefill_tokens)
-        self.max_length = config.blocks * config.block_size
-        self.num_generated_tokens = 0
-        self._is_stepping = self._has_aborted = False
+        self.max_length = config.blocks * config.block_size  # of one request: the whole cache
+        self._is_stepping = False
+        self._has_aborted = False
         self.set_database(db)
 
-    def set_database(self, db: Database | None) -> None:
-        """Search `db` from now on. Cached prefixes stay valid, as their keys cover neighbours."""
-        tokenizer = self.executor.model.tokenizer
-        if db:
-            db.check_model(self.model_config, tokenizer)
-            tokenizer = db.tokenizer.chatting_like(tokenizer)
-        self.input_processor = InputProcessor(self.model_config, tokenizer, db)
+    def step(self) -> list[Request]:
+        """Run the model once, and return the requests that may have new output."""
+        scheduler = self.scheduler
+        self._is_stepping = True
+        try:
+            finished_early = self._retrieve_for_waiting()
+            scheduled = scheduler.schedule()
+            outputs = self.executor.execute_model(list(scheduled.values()))
+            scheduler.update_from_output(scheduled, outputs)
+            self._retrieve(scheduled)
+        except BaseException:
+            scheduler.reset()  # it counts tokens as computed that may not be in the cache
+            raise
+        finally:
+            self._is_stepping = False
+        scheduler.free_finished()
+        self._drop_aborted()
+        return [*finished_early, *scheduled]
 
     def make_request(self, prompt: Prompt, params: SamplingParams) -> Request:
-        """One that could never be answered is refused here."""
+        """Build a request, or refuse one that could never be answered."""
         tokenizer = self.input_processor.tokenizer
         require(tokenizer or not params.stop, "stop strings need a tokenizer; give a database")
         self.check_fits(len(prompt.tokens), params.max_new_tokens)
         return Request(prompt, params, self.model_config, tokenizer)
 
     def check_fits(self, prompt_tokens: int, new_tokens: int) -> None:
+        """Refuse a request that would outgrow the cache even if it ran alone."""
         require(
             final_length(self.model_config, prompt_tokens, new_tokens) <= self.max_length,
             f"a prompt of {prompt_tokens:,} tokens with {new_tokens:,} new ones "
@@ -65,88 +108,85 @@ class EngineCore:
         )
 
     def add_requests(self, *requests: Request) -> None:
-        """Queue the requests of one call."""
+        """Queue the requests of one call. The scheduler ranks them by their joint size."""
         self.scheduler.add_requests([request for request in requests if not request.is_finished])
 
     def abort_requests(self, requests: Iterable[Request]) -> None:
+        """End those of `requests` that are unfinished, and free what they hold."""
         for request in requests:
             if not request.is_finished:
-                request.is_aborted = self._has_aborted = True
+                request.is_aborted = True
+                self._has_aborted = True
         # The garbage collector may close an abandoned stream in the middle of a step.
         if not self._is_stepping:
             self._drop_aborted()
+
+    def set_database(self, db: Database | None) -> None:
+        """Search `db` from now on. The prefix cache stays valid, as its hashes cover neighbours."""
+        tokenizer = self.executor.model.tokenizer
+        if db:
+            db.check_model(self.model_config, tokenizer)
+            tokenizer = db.tokenizer.chatting_like(tokenizer)
+        self.input_processor = InputProcessor(self.model_config, tokenizer, db)
 
     def _drop_aborted(self) -> None:
         if self._has_aborted:
             self._has_aborted = False
             self.scheduler.drop_aborted()
 
-    def step(self) -> list[Request]:
-        """Run the model once, and return the requests that took part."""
-        scheduler, self._is_stepping = self.scheduler, True
-        try:
-            finished = self._retrieve_for_waiting()
-            planned = dict(scheduler.schedule())
-            outputs = self.executor.execute_model(list(planned.values()))
-            for request, output in zip(planned, outputs, strict=True):
-                request.record(output)
-                self.num_generated_tokens += output.token is not None
-            self._retrieve(planned)
-        except BaseException:
-            scheduler.free_finished()
-            scheduler.reset()
-            raise
-        finally:
-            self._is_stepping = False
-        scheduler.free_finished()
-        self._drop_aborted()
-        return [*finished, *planned]
-
     def _retrieve_for_waiting(self) -> list[Request]:
-        """Search for those next in line, and return the ones that need nothing more."""
-        lines, finished = self.scheduler.next_to_admit(), []
-        tokens = _SEARCHED_PREFILLS * self.scheduler.prefill_tokens
-        for line in lines:
-            self._retrieve(line, max(1, tokens // self.model_config.chunk_size // len(lines)))
-            finished += [request for request in line if request.is_finished]
+        """Retrieve for the requests that could be admitted next, equally for each size class.
+
+        Return those that finish without the model: they want no token, or their search failed.
+        """
+        queues = self.scheduler.next_to_admit()
+        max_tokens = _SEARCH_AHEAD_STEPS * self.scheduler.prefill_tokens
+        max_chunks = max_tokens // self.model_config.chunk_size
+        finished = []
+        for requests in queues:
+            self._retrieve(requests, max(1, max_chunks // len(queues)))
+            finished += [request for request in requests if request.is_finished]
         for request in finished:
             self.scheduler.dequeue(request)
         return finished
 
-    def _retrieve(self, requests: Iterable[Request], most_chunks: float = math.inf) -> None:
-        """Give passages to complete chunks that have none, with one search for each filter."""
-        size, db = self.model_config.chunk_size, self.input_processor.db
-        wanted: dict[Any, list[tuple[Request, Chunk]]] = defaultdict(list)
-        distinct: set[tuple[Any, Chunk]] = set()
+    def _retrieve(self, requests: Iterable[Request], max_chunks: float = math.inf) -> None:
+        """Give passages to the complete chunks that have none, with one search for each filter.
+
+        At most `max_chunks` distinct chunks are searched for. The rest wait for a later step.
+        """
+        chunk_size, db = self.model_config.chunk_size, self.input_processor.db
+        queries: dict[_Filter, list[tuple[Request, _Chunk]]] = defaultdict(list)
+        distinct: set[tuple[_Filter, _Chunk]] = set()
         for request in requests:
             prompt = request.prompt
-            for number in range(len(request.sources), len(request.tokens) // size):
-                if not (db and prompt.retrieves and prompt.contexts is None):
+            for index in range(len(request.sources), len(request.tokens) // chunk_size):
+                if db is None or not prompt.searches:
                     request.sources.append(list(prompt.contexts or []))
                     continue
-                chunk = tuple(request.tokens[number * size : (number + 1) * size])
+                chunk = tuple(request.tokens[index * chunk_size : (index + 1) * chunk_size])
                 query = prompt.document_prefixes, chunk
-                if query not in distinct and len(distinct) >= most_chunks:
+                if query not in distinct and len(distinct) >= max_chunks:
                     break
                 distinct.add(query)
-                wanted[prompt.document_prefixes].append((request, chunk))
-        for prefixes, entries in wanted.items():
+                queries[prompt.document_prefixes].append((request, chunk))
+        for prefixes, request_chunks in queries.items():
             assert db is not None
-            self._search(db, prefixes, entries)
+            self._search(db, prefixes, request_chunks)
 
     def _search(
-        self, db: Database, prefixes: Prefixes, entries: list[tuple[Request, Chunk]]
+        self, db: Database, prefixes: _Filter, request_chunks: list[tuple[Request, _Chunk]]
     ) -> None:
-        """Give each chunk's passages to its request. A failure ends just these requests."""
-        chunks = list(dict.fromkeys(chunk for _, chunk in entries))
+        """Append each chunk's passages to its request. A failure ends only these requests."""
+        chunks = list(dict.fromkeys(chunk for _, chunk in request_chunks))
         try:
             passages = searched_passages(self.model_config, db, chunks, prefixes)
         except RetroError as error:
-            for request, _ in entries:
+            for request, _ in request_chunks:
                 request.error = SearchError(*error.args)
             return
         found = dict(zip(chunks, passages, strict=True))
-        for request, chunk in entries:
+        for request, chunk in request_chunks:
             request.sources.append(list(found[chunk]))
 
 
@@ -157,23 +197,23 @@ def open_core(
     precision: str | None = None,
     tensor_parallel: int = 1,
 ) -> EngineCore:
-    db = db if db is None or isinstance(db, Database) else Database.open(db)
-    source = _opened(model, precision)
-    if db and isinstance(source, StoredModel):  # before the weights are read
-        db.check_model(source.config, source.tokenizer, source.name)
-    heads = source.config.num_heads
-    require(
-        isinstance(tensor_parallel, int) and 1 <= tensor_parallel <= heads,
-        f"the tensor-parallel size is {tensor_parallel!r}; it must be from 1 to the model's "
-        f"{heads} heads",
-    )
-    return EngineCore(make_executor(source, config, precision, tensor_parallel), db, config)
+    """Build an `EngineCore` from a model and a database as users give them."""
+    if db is not None and not isinstance(db, Database):
+        db = Database.open(db)
+    opened = _open_model(model, precision)
+    if db and isinstance(opened, StoredModel):  # refuse a mismatch before the weights are read
+        db.check_model(opened.config, opened.tokenizer, opened.name)
+    return EngineCore(make_executor(opened, config, precision, tensor_parallel), db, config)
 
 
-def _opened(model: ModelSource, precision: str | None) -> RetroModel | StoredModel:
+def _open_model(model: ModelSource, precision: str | None) -> RetroModel | StoredModel:
+    """Return a model object as a `RetroModel`, or find a stored model without loading it."""
     if not isinstance(model, nn.Module):
         return open_model(model)
-    require(precision is None, "a model object keeps its precision; cast it yourself")
+    require(
+        precision is None,
+        "a model object keeps its precision; leave `precision` out, and cast the model yourself",
+    )
     if isinstance(model, RetroModel):
         return model
     return RetroModel.from_pretrained(model).to(next(model.parameters()).device)

@@ -1,7 +1,7 @@
-"""`Engine`: prompts in, completions with their sources out."""
+"""`Engine`, the public face of `EngineCore`: prompts in, completions with their sources out."""
 
 import dataclasses
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Self
 
 from torch import nn
@@ -20,11 +20,12 @@ from retro.tokenizer import Tokenizer
 
 
 class Engine:
-    """Decodes from a paged cache, and searches `db` whenever a sequence completes a chunk.
+    """Generates text in batches, and searches `db` whenever a sequence completes a chunk.
 
     A model given by its folder or name is loaded onto the best device, in `precision` ("32",
     "bf16" or "16"; by default the fastest there). A model object, ours or transformers', keeps its
-    device and precision. An engine is for one thread at a time.
+    device and precision. As you may train such an object between calls, the prefix cache is then
+    cleared whenever the engine is idle. An engine is for one thread at a time.
 
     With `tensor_parallel`, it starts that many workers, which `close` or a `with` block stops.
     Under torchrun it uses the ranks that exist, and each must make the same calls.
@@ -49,16 +50,17 @@ class Engine:
             prefill_tokens=prefill_tokens,
         )
         self._core = open_core(model, db, config, precision, tensor_parallel)
-        self._shares_weights = isinstance(model, nn.Module)
+        self._caller_has_model = isinstance(model, nn.Module)
 
     @property
     def model(self) -> RetroModel:
-        """If workers hold the weights, this has none."""
-        self._shares_weights = True
+        """The model. With tensor-parallel workers it has no weights, as they hold them."""
+        self._caller_has_model = True
         return self._core.executor.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
+        """The database's tokenizer, or without a database the model's."""
         return self._core.input_processor.tokenizer
 
     @tokenizer.setter
@@ -69,6 +71,7 @@ class Engine:
 
     @property
     def db(self) -> Database | None:
+        """The database that is searched. Assign to it to search another."""
         return self._core.input_processor.db
 
     @db.setter
@@ -84,31 +87,26 @@ class Engine:
         contexts: Iterable[Contexts] | None = None,
         document_prefixes: Prefixes = None,
     ) -> list[Completion]:
-        """Continue each prompt, which is a string or a list of ids. The order is kept.
+        """Return a completion for each prompt, which is a string or a list of ids, in order.
 
-        `params` are for all prompts, or one for each. `align` pads a prompt on the left to end with
-        a chunk, so that the first new token already reads neighbours. `contexts` has, for each
-        prompt, a list of passages to read in place of a search, or None. By default, just the
-        prompts that have contexts are aligned. `document_prefixes` limits the search to documents
-        whose ids start with one of them.
+        Args:
+            params: One `SamplingParams` for all prompts, or one for each.
+            align: Pad a prompt on the left to end with a chunk, so that the first new token already
+                reads neighbours. By default, only the prompts that have contexts are aligned.
+            contexts: For each prompt, a list of passages to read in place of a search, or None.
+            document_prefixes: Search only the documents whose ids start with one of these.
         """
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        each = list(params) if isinstance(params, Iterable) else [params] * len(prompts)
-        require(len(each) == len(prompts), f"give one SamplingParams, or {len(prompts)} of them")
-        given = [None] * len(prompts) if contexts is None else list(contexts)
-        require(
-            len(given) == len(prompts)
-            and not isinstance(contexts, str)
-            and all(isinstance(x, Iterable | None) and not isinstance(x, Mapping) for x in given),
-            f"contexts must have a list of passages, or None, for each of {len(prompts)} prompts",
-        )
-        prefixes = self.db.checked_prefixes(document_prefixes) if self.db else document_prefixes
+        all_params = _params_for_each(params, len(prompts))
+        all_contexts = _contexts_for_each(contexts, len(prompts))
+        if self.db:  # once for all prompts, as it may be an iterator
+            document_prefixes = self.db.checked_prefixes(document_prefixes)
         requests = [
-            self._request(prompt, own, align, passages, prefixes)
-            for prompt, own, passages in zip(prompts, each, given, strict=True)
+            self._make_request(prompt, all_params[n], align, all_contexts[n], document_prefixes)
+            for n, prompt in enumerate(prompts)
         ]
         try:
-            self._submit(requests)
+            self._add_requests(requests)
             for request in requests:
                 while not request.is_finished:
                     self._core.step()
@@ -125,11 +123,12 @@ class Engine:
         contexts: Contexts = None,
         document_prefixes: Prefixes = None,
     ) -> Generator[Completion, None, None]:
-        """The parts of one prompt's completion, as they come. Closing it cancels the request.
+        """Yield the parts of one prompt's completion, as they come. Closing it aborts the request.
 
         Streams that have begun share a batch, so reading one advances them all.
         """
-        return self._parts(self._request(prompt, params, align, contexts, document_prefixes))
+        # Not a generator itself, so that a bad prompt is refused before the first `next`.
+        return self._stream(self._make_request(prompt, params, align, contexts, document_prefixes))
 
     def close(self) -> None:
         """Stop any workers. They also stop when the engine is collected, or this process ends."""
@@ -141,32 +140,58 @@ class Engine:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _request(
+    def _make_request(
         self,
-        prompt: Text,
+        text: Text,
         params: SamplingParams | None,
         align: bool | None,
         contexts: Contexts,
         prefixes: Prefixes,
     ) -> Request:
-        read = self._core.input_processor.process(prompt, align, contexts, prefixes)
-        return self._core.make_request(read, params or SamplingParams())
+        prompt = self._core.input_processor.process(text, align, contexts, prefixes)
+        return self._core.make_request(prompt, params or SamplingParams())
 
-    def _submit(self, requests: list[Request]) -> None:
+    def _add_requests(self, requests: list[Request]) -> None:
         scheduler = self._core.scheduler
-        if self._shares_weights and scheduler.is_idle:  # they may have been trained meanwhile
+        # A caller who can reach the model may have trained it since the last request.
+        if self._caller_has_model and not scheduler.has_unfinished_requests():
             scheduler.block_manager.reset_prefix_cache()
         self._core.add_requests(*requests)
 
-    def _parts(self, request: Request) -> Generator[Completion, None, None]:
+    def _stream(self, request: Request) -> Generator[Completion, None, None]:
         try:
-            self._submit([request])
+            self._add_requests([request])
             while True:
                 while not request.has_new_output:
                     self._core.step()
-                part = request.take_output()
-                yield part
-                if part.finish_reason:
+                delta = request.take_output()
+                yield delta
+                if delta.finish_reason:
                     return
         finally:
             self._core.abort_requests([request])
+
+
+def _params_for_each(
+    params: SamplingParams | Iterable[SamplingParams] | None, num_prompts: int
+) -> Sequence[SamplingParams | None]:
+    if not isinstance(params, Iterable):
+        return [params] * num_prompts
+    params = list(params)
+    require(
+        len(params) == num_prompts, f"`params` must be one SamplingParams, or {num_prompts} of them"
+    )
+    return params
+
+
+def _contexts_for_each(contexts: Iterable[Contexts] | None, num_prompts: int) -> list[Contexts]:
+    if contexts is None:
+        return [None] * num_prompts
+    entries = list(contexts)
+    require(
+        len(entries) == num_prompts
+        and not isinstance(contexts, str)
+        and all(isinstance(x, Iterable | None) and not isinstance(x, Mapping) for x in entries),
+        f"`contexts` must have a list of passages, or None, for each of {num_prompts} prompts",
+    )
+    return entries

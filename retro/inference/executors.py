@@ -1,15 +1,17 @@
-"""Where a step runs: in this process, on torchrun's ranks, or in worker processes."""
+"""Where a step runs: in this process, on ranks that a launcher started, or in worker processes."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from retro.checkpoint.stored_model import StoredModel
 from retro.config.serving import EngineConfig
-from retro.errors import require
+from retro.errors import RetroError, one_line, require
 from retro.inference.runner import ModelRunner
 from retro.inference.step_batch import ScheduledRequest, StepOutput
 from retro.model.loading import load_for_inference, meta_model, resharded
@@ -20,92 +22,159 @@ from retro.parallel.collectives import broadcast_object
 from retro.parallel.groups import Group, Groups, tensor_subgroups
 from retro.storage import scratch_folder
 
-_IDLE_LIMIT = timedelta(days=3650)  # a server may wait any time for its next request
+T = TypeVar("T")
 
-_worker_runner: ModelRunner | None = None  # in a worker process
+_IDLE_TIMEOUT = timedelta(days=3650)  # a server may wait any time for its next request
+
+_worker_runner: ModelRunner | None = None  # set only in a worker process
 
 
-class Executor(Protocol):
+class Executor(ABC):
+    """Runs steps on the `ModelRunner` of each tensor-parallel rank."""
+
     model: RetroModel  # on the meta device if workers hold the weights
 
+    @abstractmethod
     def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        """With no pieces, this only checks that it still could."""
+        """Run one step. An empty `batch` only checks that all ranks are alive."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Stop the processes that wait for this executor's steps, if there are any."""
 
 
-class UniProcExecutor:
+def make_executor(
+    model: RetroModel | StoredModel,
+    config: EngineConfig,
+    precision: str | None,
+    tensor_parallel: int,
+) -> Executor:
+    """Load `model` onto `tensor_parallel` ranks, and start them unless a launcher has."""
+    num_heads = model.config.num_heads
+    require(
+        isinstance(tensor_parallel, int) and 1 <= tensor_parallel <= num_heads,
+        f"`tensor_parallel` is {tensor_parallel!r}; it must be from 1 to the model's "
+        f"{num_heads} heads",
+    )
+    if isinstance(model, RetroModel) and model.groups.tensor.size > 1:
+        num_ranks = model.groups.tensor.size
+        require(
+            tensor_parallel in (1, num_ranks),
+            f"the model is split over {num_ranks} ranks; give `tensor_parallel={num_ranks}`",
+        )
+        return SPMDExecutor(ModelRunner(model, config))
+    if tensor_parallel == 1:
+        if isinstance(model, StoredModel):
+            model = load_for_inference(model, precision)
+        return UniProcExecutor(ModelRunner(model, config))
+    device = model.device if isinstance(model, RetroModel) else best_device()
+    if launch.world_size() == 1:
+        return MultiprocExecutor(model, config, precision, tensor_parallel, device)
+    return SPMDExecutor(ModelRunner(_load_shard(model, precision, tensor_parallel, device), config))
+
+
+def _load_shard(
+    model: RetroModel | StoredModel,
+    precision: str | None,
+    tensor_parallel: int,
+    device: torch.device,
+) -> RetroModel:
+    """Join the launcher's ranks in groups of `tensor_parallel`, and return this rank's shard."""
+    world_size = launch.world_size()
+    require(
+        world_size % tensor_parallel == 0,
+        f"`tensor_parallel` is {tensor_parallel}; it must be a divisor of the {world_size} ranks",
+    )
+    device = launch.join_ranks(device)
+    groups = tensor_subgroups(tensor_parallel, device)
+    if isinstance(model, StoredModel):
+        return load_for_inference(model, precision, groups, device)
+    shard = resharded(model, groups).to(device, model.embedding.weight.dtype).eval()
+    shard.tokenizer = model.tokenizer
+    return shard
+
+
+class UniProcExecutor(Executor):
+    """Runs the whole model in this process."""
+
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner, self.model = runner, runner.model
+        self.runner = runner
+        self.model = runner.model
 
     def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
         return self.runner.run(batch)
 
-    def close(self) -> None:
-        """It has started nothing."""
 
-
-class SPMDExecutor:
-    """Every rank plans the same steps, and all keep the first one's tokens."""
-
-    def __init__(self, runner: ModelRunner) -> None:
-        self.runner, self.model = runner, runner.model
+class SPMDExecutor(UniProcExecutor):
+    """Runs one shard under a launcher. Every rank has an engine, and schedules the same steps."""
 
     def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
+        # All keep the first rank's tokens, as unseeded draws would differ.
         return broadcast_object(self.runner.run(batch), self.model.groups.tensor)
 
-    def close(self) -> None:
-        """The ranks are their launcher's to end."""
 
-
-class DriverExecutor:
-    """Only the first of all ranks plans steps, as only it has the requests. The others `follow`."""
+class DriverExecutor(UniProcExecutor):
+    """Runs one shard under a launcher. Only rank 0 has requests, and the others `follow` it."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner, self.model = runner, runner.model
-        self._orders = Group.of(dist.new_group(backend="gloo", timeout=_IDLE_LIMIT))
+        super().__init__(runner)
+        self._cpu_group = Group.of(dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
 
     def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        return self.runner.run(broadcast_object(batch, self._orders))
+        return self.runner.run(broadcast_object(batch, self._cpu_group))
 
     def follow(self) -> None:
-        while (batch := broadcast_object(None, self._orders)) is not None:
+        """Run the steps that rank 0 sends, until it closes its executor."""
+        while (batch := broadcast_object(None, self._cpu_group)) is not None:
             self.runner.run(batch)
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # they may be gone already
-            broadcast_object(None, self._orders)
+        with suppress(RuntimeError):  # the other ranks may be gone already
+            broadcast_object(None, self._cpu_group)
 
 
-class MultiprocExecutor:
-    """Runs each step on tensor-parallel workers that it starts. Its own `model` has no weights."""
+class MultiprocExecutor(Executor):
+    """Starts a worker process for each shard, and sends every step to all of them."""
 
     def __init__(
         self,
-        source: RetroModel | StoredModel,
+        model: RetroModel | StoredModel,
         config: EngineConfig,
         precision: str | None,
-        count: int,
+        tensor_parallel: int,
         device: torch.device,
     ) -> None:
-        self.model = meta_model(source.config, Groups())
-        self.model.tokenizer = source.tokenizer
+        num_gpus = torch.cuda.device_count()
+        require(
+            device.type != "cuda" or tensor_parallel <= num_gpus,
+            f"`tensor_parallel` is {tensor_parallel}; it must be at most the {num_gpus} GPUs",
+        )
+        self.model = meta_model(model.config, Groups())
+        self.model.tokenizer = model.tokenizer
         with scratch_folder() as folder:
-            if isinstance(source, RetroModel):
-                name, dtype = str(folder / "model"), source.embedding.weight.dtype
-                source.save_pretrained(name)
+            if isinstance(model, RetroModel):
+                name, dtype = str(folder / "model"), model.embedding.weight.dtype
+                model.save_pretrained(name)
             else:
-                name = source.name
-                dtype = dtype_for(precision, device, source.config.original_dtype)
-            self.model.to(dtype)  # so that it names the workers' precision
-            self.workers = launch.Workers(count)
-            self.workers.call(_load_in_worker, name, dtype, device.type, config)
+                name, dtype = model.name, dtype_for(precision, device, model.config.original_dtype)
+            self.model.to(dtype)  # so that it reports the workers' precision
+            self.workers = launch.Workers(tensor_parallel)
+            self._call_workers(_load_in_worker, name, dtype, device.type, config)
 
     def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        return self.workers.call(_run_in_worker, batch)
+        return self._call_workers(_execute_in_worker, batch)
 
     def close(self) -> None:
         self.workers.close()
+
+    def _call_workers(self, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return self.workers.call(function, *arguments)
+        except RetroError:
+            raise
+        except Exception as error:
+            raise RetroError(
+                f"a tensor-parallel worker failed ({one_line(error)}); start again"
+            ) from error
 
 
 def _load_in_worker(name: str, dtype: torch.dtype, device_type: str, config: EngineConfig) -> None:
@@ -115,39 +184,6 @@ def _load_in_worker(name: str, dtype: torch.dtype, device_type: str, config: Eng
     _worker_runner = ModelRunner(model.to(device), config)
 
 
-def _run_in_worker(batch: list[ScheduledRequest]) -> list[StepOutput]:
+def _execute_in_worker(batch: list[ScheduledRequest]) -> list[StepOutput]:
     assert _worker_runner is not None
     return _worker_runner.run(batch)
-
-
-def make_executor(
-    source: RetroModel | StoredModel, config: EngineConfig, precision: str | None, ranks: int
-) -> Executor:
-    device = source.device if isinstance(source, RetroModel) else best_device()
-    if isinstance(source, RetroModel) and (split := source.groups.tensor.size) > 1:
-        require(ranks in (1, split), f"the model is split over {split} ranks; ask for that many")
-        model = source
-    elif ranks == 1:
-        model = source if isinstance(source, RetroModel) else load_for_inference(source, precision)
-    elif launch.world_size() == 1:
-        gpus = torch.cuda.device_count()
-        require(
-            device.type != "cuda" or ranks <= gpus,
-            f"the tensor-parallel size is {ranks}; it must be at most the {gpus} GPUs",
-        )
-        return MultiprocExecutor(source, config, precision, ranks, device)
-    else:
-        world = launch.world_size()
-        require(
-            world % ranks == 0,
-            f"the tensor-parallel size is {ranks}; it must be a divisor of the {world} ranks",
-        )
-        device = launch.join_ranks(device)
-        groups = tensor_subgroups(ranks, device)
-        if isinstance(source, RetroModel):
-            model = resharded(source, groups).to(device, source.embedding.weight.dtype).eval()
-            model.tokenizer = source.tokenizer
-        else:
-            model = load_for_inference(source, precision, groups, device)
-    runner = ModelRunner(model, config)
-    return SPMDExecutor(runner) if model.groups.tensor.size > 1 else UniProcExecutor(runner)

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from retro.config import RetroConfig
 from retro.errors import RetroError, require
@@ -13,32 +14,44 @@ from retro.tokenizer import Tokenizer
 
 Text = str | Iterable[int]
 Contexts = Iterable[Text | Passage] | None
+_Kind = Literal["prompt", "context"]
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """Checked, and ready to run."""
+    """A prompt that is checked and tokenized, with where its neighbours are to come from."""
 
     tokens: list[int]
-    num_added_tokens: (
-        int  # of them, the padding and beginning-of-text token that the caller did not give
-    )
+    num_added_tokens: int  # the padding and beginning-of-text token before the caller's own
+    searches: bool  # whether each complete chunk is searched for in the database
+    document_prefixes: tuple[str, ...] | None  # limits that search
     contexts: list[Passage] | None  # what every chunk reads, in place of a search
-    document_prefixes: tuple[str, ...] | None
-    retrieves: bool  # whether retrieval is on
+
+    @property
+    def retrieves(self) -> bool:
+        """Whether the model reads any neighbours, searched for or given."""
+        return self.searches or bool(self.contexts)
 
 
 @dataclass(frozen=True)
 class InputProcessor:
-    config: RetroConfig
+    """Turns text or token ids into prompts for one model and database."""
+
+    model_config: RetroConfig
     tokenizer: Tokenizer | None
     db: Database | None
 
     def process(
         self, prompt: Text, align: bool | None, contexts: Contexts, prefixes: Prefixes
     ) -> Prompt:
-        config, given = self.config, self.encode(prompt, "prompt")
-        tokens = (begun(config, given) if isinstance(prompt, str) else given) or [config.eos_id]
+        """Tokenize and check one prompt. `Engine.generate` explains the options."""
+        config = self.model_config
+        tokens = given_tokens = self.encode(prompt, "prompt")
+        if isinstance(prompt, str):
+            tokens = begun(config, tokens)
+        if not tokens:
+            tokens = [config.eos_id]  # the model needs some token to start from
+
         passages = None if contexts is None else self._passages(contexts, tokens)
         searches = passages is None and self.db is not None and config.retrieves
         if prefixes is not None:
@@ -47,46 +60,58 @@ class InputProcessor:
                 "document prefixes filter a search, which needs a database, a model that "
                 "retrieves, and no contexts",
             )
-        if align or (align is None and passages):
+        if align is None:
+            align = bool(passages)
+        if align:
             tokens = aligned(config, tokens)
         check_length(config, "a prompt", len(tokens))
-        allowed = self.db.checked_prefixes(prefixes) if self.db else None
         return Prompt(
-            tokens, len(tokens) - len(given), passages, allowed, searches or bool(passages)
+            tokens,
+            num_added_tokens=len(tokens) - len(given_tokens),
+            searches=searches,
+            document_prefixes=self.db.checked_prefixes(prefixes) if self.db else None,
+            contexts=passages,
         )
 
-    def _passages(self, contexts: Iterable[Text | Passage], prompt: list[int]) -> list[Passage]:
-        listed = [contexts] if isinstance(contexts, str) else list(contexts)
-        require(
-            self.config.retrieves or not listed,
-            "this model cannot read contexts; `retro.retrofit` adds that",
-        )
-        texts = (x.token_ids if isinstance(x, Passage) else x for x in listed)
-        encoded = [self.encode(text, "context") for text in texts]
-        return given_passages(self.config, self.tokenizer, encoded, prompt)
-
-    def encode(self, text: Text, kind: str) -> list[int]:
-        config, tokens = self.config, self._ids(text, kind)
+    def encode(self, text: Text, kind: _Kind) -> list[int]:
+        """Return the checked ids of a prompt or a context, with no token added."""
+        config = self.model_config
+        tokens = self._tokenize(text, kind) if isinstance(text, str) else _as_ids(text, kind)
         require(
             all(0 <= token < config.vocab_size or token == config.pad_id for token in tokens),
             f"a {kind} has ids outside the vocabulary; use 0 to {config.vocab_size - 1}",
         )
         return tokens
 
-    def _ids(self, text: Text, kind: str) -> list[int]:
-        if not isinstance(text, str):
-            try:
-                return [operator.index(token) for token in text]
-            except TypeError:
-                raise RetroError(
-                    f"give a list of {kind}s, each a string or a list of ids"
-                ) from None
+    def _passages(self, contexts: Iterable[Text | Passage], prompt: list[int]) -> list[Passage]:
+        """Cut `contexts` into the neighbours that every chunk of `prompt` will read."""
+        contexts = [contexts] if isinstance(contexts, str) else list(contexts)
+        require(
+            self.model_config.retrieves or not contexts,
+            "this model cannot read contexts; `retro.retrofit` adds that",
+        )
+        encoded = []
+        for context in contexts:
+            if isinstance(context, Passage):
+                context = context.token_ids
+            encoded.append(self.encode(context, "context"))
+        return given_passages(self.model_config, self.tokenizer, encoded, prompt)
+
+    def _tokenize(self, text: str, kind: _Kind) -> list[int]:
         if self.tokenizer is None:
             raise RetroError(f"the model has no tokenizer; give a database, or {kind}s as ids")
         try:
             text.encode()
         except UnicodeError:
             raise RetroError(f"a {kind} is not valid Unicode; convert it to UTF-8") from None
-        # Whoever writes a raw prompt may render a chat template into it. A context is only text.
-        encode = self.tokenizer.encode_prompt if kind == "prompt" else self.tokenizer.encode
-        return encode(text)
+        # A prompt may hold a rendered chat template, with special tokens. A context is only text.
+        if kind == "prompt":
+            return self.tokenizer.encode_prompt(text)
+        return self.tokenizer.encode(text)
+
+
+def _as_ids(tokens: Iterable[int], kind: _Kind) -> list[int]:
+    try:
+        return [operator.index(token) for token in tokens]
+    except TypeError:
+        raise RetroError(f"give a list of {kind}s, each a string or a list of ids") from None

@@ -1,4 +1,4 @@
-"""A prompt on its way to becoming a completion."""
+"""A request, what it holds while it runs, and the completion that it yields."""
 
 import hashlib
 from array import array
@@ -24,18 +24,34 @@ from retro.tokenizer.streaming import Detokenizer, StopStrings
 
 @dataclass(frozen=True)
 class Completion:
-    """In a stream, each holds what is new since the one before."""
+    """The output for one prompt. In a stream, each holds only what is new since the last."""
 
     text: str  # of the new tokens; empty if there is no tokenizer
-    token_ids: list[int]  # the new ones, with any that stopped them
+    token_ids: list[int]  # the new tokens, including any that stopped the output
     finish_reason: str | None  # "stop" or "length"; None while a stream goes on
-    sources: list[list[Passage]]  # for each complete chunk of prompt plus output
-    logprobs: list[Logprob] = field(default_factory=list)  # if asked for
+    sources: list[list[Passage]]  # the passages for each complete chunk of prompt plus output
+    logprobs: list[Logprob] = field(default_factory=list)  # if `SamplingParams` asked for them
     prompt_logprobs: list[Logprob] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON values, with log-probabilities only if there are any."""
-        return {name: x for name, x in asdict(self).items() if x or not name.endswith("logprobs")}
+        """Return the fields as JSON values, with log-probabilities only if there are any."""
+        fields = asdict(self)
+        for name in ("logprobs", "prompt_logprobs"):
+            if not fields[name]:
+                del fields[name]
+        return fields
+
+
+def with_sources(prompt: str, completion: Completion) -> str:
+    """Return the whole text, and then a list of the documents found for each of its chunks."""
+    lines = []
+    for number, passages in enumerate(completion.sources, start=1):
+        if passages:
+            documents = dict.fromkeys(passage.document for passage in passages)
+            lines.append(escaped_line(f"  chunk {number}: {', '.join(documents)}"))
+    if lines:
+        lines = ["", "Sources:", *lines]
+    return "\n".join([prompt + completion.text, *lines])
 
 
 def final_length(config: RetroConfig, prompt_tokens: int, new_tokens: int) -> int:
@@ -46,186 +62,205 @@ def final_length(config: RetroConfig, prompt_tokens: int, new_tokens: int) -> in
 
 
 class Request:
+    """One prompt and all that has been generated for it. Preemption loses none of this."""
+
     def __init__(
         self,
         prompt: Prompt,
         params: SamplingParams,
-        config: RetroConfig,
+        model_config: RetroConfig,
         tokenizer: Tokenizer | None,
     ) -> None:
-        self.prompt, self.params, self.config = prompt, params, config
-        self.tokens = array("q", prompt.tokens)
-        self.max_length = final_length(config, len(self.tokens), params.max_new_tokens)
+        self.prompt = prompt
+        self.params = params
+        self.model_config = model_config
+        self.tokens = array("q", prompt.tokens)  # the prompt, and then the output
+        self.sources: list[list[Passage]] = []  # the passages for each complete chunk of `tokens`
+        self.max_length = final_length(model_config, len(self.tokens), params.max_new_tokens)
         self.random_state: RandomState = params.seed or 0
         if params.seed is None and params.temperature:
             self.random_state = int(torch.randint(2**62, (), device="cpu"))
-        self.sources: list[list[Passage]] = []
-        # The first position whose next token is yet to be scored, if it is in the prompt.
-        self.next_to_score = (
-            self.max_length
-            if params.prompt_logprobs is None
-            else max(prompt.num_added_tokens - 1, 0)
-        )
         self.finish_reason: str | None = None
         self.error: RetroError | None = None
         self.is_aborted = False
-        # For the scheduler, which keeps these through a pre-emption.
-        self.size_class, self.arrival = 0.0, 0
+
+        # The scheduler sets these.
+        self.size_class = 0.0
+        self.arrival = 0  # counts up from one request to the next
         self.block_hashes: list[bytes] = []
 
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, self.tokens)
-        self._stops = StopStrings(params.stop)
+        # The output that `take_output` has yet to return.
         self._text: list[str] = []
         self._logprobs: list[Logprob] = []
         self._prompt_logprobs: list[Logprob] = []
-        self._taken_tokens, self._taken_sources = len(self.tokens), 0
-        if params.prompt_logprobs is not None and not prompt.num_added_tokens:
+        self._num_taken_tokens = len(self.tokens)
+        self._num_taken_sources = 0
+        self._detokenizer = Detokenizer(tokenizer, self.tokens) if tokenizer else None
+        self._stop_strings = StopStrings(params.stop)
+
+        # The next position whose logits are needed to score the prompt token after it.
+        if params.prompt_logprobs is None:
+            self.next_to_score = self.max_length
+        elif prompt.num_added_tokens:
+            self.next_to_score = prompt.num_added_tokens - 1
+        else:
+            self.next_to_score = 0
             self._prompt_logprobs.append(Logprob(self.tokens[0], None, {}))
-        self._finish_if_full()
+        self._check_length()
 
     @property
     def has_sources(self) -> bool:
         """Whether every complete chunk has been given its passages."""
-        return len(self.sources) == len(self.tokens) // self.config.chunk_size
+        return len(self.sources) == len(self.tokens) // self.model_config.chunk_size
+
+    @property
+    def is_scoring_prompt(self) -> bool:
+        """Whether some of the prompt's log-probabilities are wanted, and yet to be computed."""
+        return self.next_to_score < len(self.prompt.tokens) - 1
 
     @property
     def is_finished(self) -> bool:
-        return bool((self.finish_reason and self.has_sources) or self.error or self.is_aborted)
+        """Whether it needs nothing more. Even after the last token, it may need a search."""
+        if self.error or self.is_aborted:
+            return True
+        return self.finish_reason is not None and self.has_sources
+
+    @property
+    def has_new_output(self) -> bool:
+        return self.is_finished or len(self.tokens) > self._num_taken_tokens
 
     def record(self, output: StepOutput) -> None:
+        """Take in what a step computed, and set `finish_reason` if that ends the request."""
         if not output.is_finite:
             self.error = RetroError(
                 "the model's output is not finite; try `precision='32'`, or check its weights"
             )
             return
-        for entry in output.prompt_logprobs:
-            is_padded = (
-                self.config.pad_id in self.tokens[self.next_to_score : self.next_to_score + 2]
-            )
-            self._prompt_logprobs.append(Logprob(entry.token_id, None, {}) if is_padded else entry)
+        for logprob in output.prompt_logprobs:
+            position = self.next_to_score
+            if self.model_config.pad_id in self.tokens[position : position + 2]:
+                logprob = Logprob(logprob.token_id, None, {})  # padding, or the token after it
+            self._prompt_logprobs.append(logprob)
             self.next_to_score += 1
         if output.token is None:
-            self._finish_if_full()
+            self._check_length()
             return
         self.tokens.append(output.token)
         self.random_state = output.random_state
-        self._logprobs += filter(None, [output.logprob])
-        own_ends = () if self.params.ignore_eos else (self.config.eos_id, *self.config.stop_ids)
-        ends = output.token in own_ends or output.token in self.params.stop_ids
-        self._finish_if_full()
-        if self._detokenizer:
-            is_last = ends or bool(self.finish_reason)
-            text = self._detokenizer.add([] if ends else [output.token], is_last)
-            self._text.append(self._stops.add(text, is_last))
-        if ends or self._stops.found:
-            self.finish_reason = "stop"
-
-    def _finish_if_full(self) -> None:
-        if (
-            len(self.tokens) >= self.max_length
-            and self.next_to_score >= len(self.prompt.tokens) - 1
-        ):
-            self.finish_reason = "length"
-
-    @property
-    def has_new_output(self) -> bool:
-        return self.is_finished or len(self.tokens) > self._taken_tokens
+        if output.logprob is not None:
+            self._logprobs.append(output.logprob)
+        self._check_length()
+        self._detokenize_and_check_stop(output.token)
 
     def take_output(self) -> Completion:
-        """What is new since the last call."""
+        """Return what is new since the last call, or raise the request's error."""
         if self.error:
             raise self.error
-        news = Completion(
+        completion = Completion(
             "".join(self._text),
-            self.tokens[self._taken_tokens :].tolist(),
+            self.tokens[self._num_taken_tokens :].tolist(),
             self.finish_reason,
-            self.sources[self._taken_sources :],
+            self.sources[self._num_taken_sources :],
             self._logprobs,
             self._prompt_logprobs,
         )
         self._text, self._logprobs, self._prompt_logprobs = [], [], []
-        self._taken_tokens, self._taken_sources = len(self.tokens), len(self.sources)
-        return news
+        self._num_taken_tokens = len(self.tokens)
+        self._num_taken_sources = len(self.sources)
+        return completion
+
+    def _check_length(self) -> None:
+        if len(self.tokens) >= self.max_length and not self.is_scoring_prompt:
+            self.finish_reason = "length"
+
+    def _detokenize_and_check_stop(self, token: int) -> None:
+        config, params = self.model_config, self.params
+        is_eos = token == config.eos_id or token in config.stop_ids
+        is_stop_token = token in params.stop_ids or (is_eos and not params.ignore_eos)
+        if self._detokenizer:
+            is_last = is_stop_token or self.finish_reason is not None
+            text = self._detokenizer.add([] if is_stop_token else [token], is_last)
+            self._text.append(self._stop_strings.add(text, is_last))
+        if is_stop_token or self._stop_strings.found:
+            self.finish_reason = "stop"
 
 
 @dataclass(eq=False)
 class SequenceState:
-    """Pre-emption drops a seat. The request keeps its tokens, sources and random state."""
+    """What a request holds while it runs. Preemption drops it, and admission makes a new one."""
 
     request: Request
-    config: RetroConfig
     block_size: int
-    batch_slot: int = -1
+    batch_slot: int = -1  # the cache's row for the keys and values of its latest neighbours
     block_table: list[int] = field(default_factory=list)
-    num_computed_tokens: int = 0  # positions, including those of the step that is being planned
-    _chunk_in_slot: int | None = None
-    _latest_ids: tuple[range, Array] | None = None
+    num_computed_tokens: int = 0  # including those of the step that is being scheduled
+    _chunk_in_slot: int | None = None  # the chunk whose neighbours the batch slot holds
+    _latest_neighbor_ids: tuple[range, Array] | None = None
 
     @property
     def num_uncomputed_tokens(self) -> int:
+        """The rest of the prompt, or 1 while decoding."""
         return len(self.request.tokens) - self.num_computed_tokens
 
     @property
     def num_missing_blocks(self) -> int:
+        """The blocks that `block_table` lacks to hold all the request's tokens."""
         return -(-len(self.request.tokens) // self.block_size) - len(self.block_table)
 
-    def reusable_hashes(self) -> Iterator[bytes]:
-        """Of the blocks before the first position whose logits are wanted."""
-        request = self.request
-        is_scoring = request.next_to_score < len(request.prompt.tokens) - 1
-        end = request.next_to_score if is_scoring else len(request.tokens) - 1
-        return map(self.block_hash, range(end // self.block_size))
-
-    def block_hash(self, block: int) -> bytes:
-        """A digest of the tokens up to the block's end, and of the neighbours that they read."""
-        request, size = self.request, self.config.chunk_size
-        hashes = request.block_hashes
-        while len(hashes) <= block:
-            start = len(hashes) * self.block_size
-            end = start + self.block_size
-            digest = hashlib.sha256(hashes[-1] if hashes else bytes([request.prompt.retrieves]))
-            digest.update(request.tokens[start:end])
-            if request.prompt.retrieves:
-                digest.update(self._neighbor_ids(range(start // size, end // size)).tobytes())
-            hashes.append(digest.digest())
-        return hashes[block]
-
     def to_scheduled(self, start: int) -> ScheduledRequest:
-        """Return the piece that computes the positions from `start` up to `computed`."""
+        """Describe the computing of the tokens from `start` up to `num_computed_tokens`."""
         request, end = self.request, self.num_computed_tokens
         prompt_length = len(request.prompt.tokens)
-        chunks = chunks_read(start, end, self.config.chunk_size)
-        new = [n >= 0 and n != self._chunk_in_slot and bool(request.sources[n]) for n in chunks]
+        # The positions before the first chunk is complete read "chunk -1", which has no passages.
+        chunks = chunks_read(start, end, request.model_config.chunk_size)
+        needs_encoding = [
+            chunk >= 0 and chunk != self._chunk_in_slot and bool(request.sources[chunk])
+            for chunk in chunks
+        ]
         self._chunk_in_slot = chunks[-1]
+        samples = end == len(request.tokens) and end < request.max_length
         return ScheduledRequest(
             tokens=request.tokens[:end],
             start=start,
             blocks=self.block_table,
             lane=self.batch_slot,
             neighbor_ids=self._neighbor_ids(chunks) if request.prompt.retrieves else None,
-            new_neighbors=new,
+            new_neighbors=needs_encoding,
             targets=request.tokens[request.next_to_score + 1 : min(end + 1, prompt_length)],
             first_scored=request.next_to_score,
             params=request.params,
             prompt_length=prompt_length,
-            random_state=request.random_state
-            if not self.num_uncomputed_tokens and end < request.max_length
-            else None,
+            random_state=request.random_state if samples else None,
         )
 
+    def reusable_hashes(self) -> Iterator[bytes]:
+        """Yield the hashes of the blocks that may come from the prefix cache.
+
+        The cache holds no logits, so these end before the first position whose logits are needed.
+        """
+        request = self.request
+        end = request.next_to_score if request.is_scoring_prompt else len(request.tokens) - 1
+        return map(self.block_hash, range(end // self.block_size))
+
+    def block_hash(self, index: int) -> bytes:
+        """Return a hash of all tokens up to the end of a block, and of the neighbours they read."""
+        request, chunk_size = self.request, self.request.model_config.chunk_size
+        hashes = request.block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * self.block_size
+            end = start + self.block_size
+            parent_hash = hashes[-1] if hashes else bytes([request.prompt.retrieves])
+            digest = hashlib.sha256(parent_hash)
+            digest.update(request.tokens[start:end])
+            if request.prompt.retrieves:
+                completed_chunks = range(start // chunk_size, end // chunk_size)
+                digest.update(self._neighbor_ids(completed_chunks).tobytes())
+            hashes.append(digest.digest())
+        return hashes[index]
+
     def _neighbor_ids(self, chunks: range) -> Array:
-        if self._latest_ids is None or self._latest_ids[0] != chunks:
-            passages = [self.request.sources[n] if n >= 0 else [] for n in chunks]
-            self._latest_ids = chunks, neighbor_ids(self.config, passages)
-        return self._latest_ids[1]
-
-
-def with_sources(prompt: str, completion: Completion) -> str:
-    """Return the whole text, and then the documents found for each of its chunks."""
-    sources = [
-        f"  chunk {number}: {', '.join(dict.fromkeys(passage.document for passage in passages))}"
-        for number, passages in enumerate(completion.sources, start=1)
-        if passages
-    ]
-    listed = ["", "Sources:", *map(escaped_line, sources)] if sources else []
-    return "\n".join([prompt + completion.text, *listed])
+        """Return the ids [chunks, r, 2m] of the neighbours. Decoding asks for the same m times."""
+        if self._latest_neighbor_ids is None or self._latest_neighbor_ids[0] != chunks:
+            passages = [self.request.sources[chunk] if chunk >= 0 else [] for chunk in chunks]
+            self._latest_neighbor_ids = chunks, neighbor_ids(self.request.model_config, passages)
+        return self._latest_neighbor_ids[1]

@@ -1,10 +1,23 @@
-"""Choosing what each step computes."""
+"""Choosing what each step computes.
+
+As in vLLM, requests are `waiting` or `running`, and each step has a token budget. A decoding
+request gets one token. A prompt gets what the budget allows, and may take several steps (chunked
+prefill, which has nothing to do with RETRO's chunks). Its leading blocks may be in the prefix cache
+already. When blocks run out, a request is preempted: it waits again, and later recomputes what is
+no longer cached.
+
+What differs from vLLM is fairness. A *call* is the requests that are added together, such as the
+prompts of one `generate` or the choices of one HTTP request. Calls fall into *size classes*, each
+for twice the work of the last. The classes share the budget and the batch slots equally, so a small
+call joins the next step however many large ones there are. Within a class, the first to come is
+served first. With a single class, that is all there is to it.
+"""
 
 import bisect
 import heapq
 import itertools
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,308 +27,284 @@ from retro.config import RetroConfig
 from retro.config.serving import EngineConfig
 from retro.inference.block_manager import BlockManager
 from retro.inference.request import Request, SequenceState
-from retro.inference.step_batch import ScheduledRequest
+from retro.inference.step_batch import ScheduledRequest, StepOutput
 
-_KEY_READING_COST = 4  # fetching a piece's keys takes as long as scoring them for so many queries
-_KEYS_PER_HIDDEN_UNIT = 6  # at so many keys, a token's attention costs as much as its matmuls
-_FEWEST_KEYS = 2048
-_CPU_PRODUCTS = 2**35  # of tokens and weights in a step: a few tenths of a second on two cores
-_FEWEST_CPU_TOKENS = 64
-
-_ALWAYS_KEPT_TOKENS = 4096  # of prefixes, however small the requests are
-_NEW_TOKEN_WEIGHT = 8  # a new token holds a seat for a step, which does many of a prompt's
+_ALWAYS_CACHED_TOKENS = 4096  # the prefix cache may hold this many, however small the requests are
+_GUARANTEED_CACHE_SHARE = 1 / 16  # a size class may preempt larger ones for this much of the cache
 _MUCH_SMALLER = 5  # size classes
-_GUARANTEED_BLOCKS = 1 / 16  # of the cache, which a size class can take from larger ones
+_NEW_TOKEN_WEIGHT = 8  # in prompt tokens, as a new token holds a batch slot for a whole step
 
-
-def default_prefill_tokens(model: torch.nn.Module) -> int:
-    """Return as many prompt tokens as keep a step of `model` short on its device."""
-    most, weights = EngineConfig.prefill_tokens, list(model.parameters())
-    assert most is not None
-    if not weights[0].is_cpu and torch.cuda.is_available():
-        return most
-    fitting = _CPU_PRODUCTS // sum(weight.numel() for weight in weights)
-    return min(most, max(_FEWEST_CPU_TOKENS, 16 * round(fitting / 16)))
-
-
-@dataclass
-class TokenBudget:
-    """Prompt tokens, and attention scores, of which a token needs one for each before it."""
-
-    tokens: int
-    scores: int
-
-    @classmethod
-    def for_step(cls, model_config: RetroConfig, cache_tokens: int, prefill_tokens: int) -> Self:
-        """Return a budget that lets a full cache of requests decode, unless they share blocks."""
-        keys = max(_FEWEST_KEYS, _KEYS_PER_HIDDEN_UNIT * model_config.hidden_size)
-        return cls(
-            prefill_tokens, max(prefill_tokens * keys, (1 + _KEY_READING_COST) * cache_tokens)
-        )
-
-    def split_off(self, shares: int) -> "TokenBudget":
-        """Move one of so many equal `shares` into a budget of its own."""
-        share = TokenBudget(-(-self.tokens // shares), -(-self.scores // shares))
-        self.tokens -= share.tokens
-        self.scores -= share.scores
-        return share
-
-    def take_back(self, share: "TokenBudget") -> None:
-        self.tokens += share.tokens
-        self.scores += share.scores
-
-    def spend(
-        self,
-        num_computed_tokens: int,
-        num_uncomputed_tokens: int,
-        *,
-        reads_cache: bool,
-        may_overdraw: bool,
-    ) -> int:
-        """Pay for as many as possible of the `pending` tokens after `computed`, and count them.
-
-        With `may_overdraw`, any scores that are left buy one token, however deep it lies.
-        """
-        is_decoding = num_uncomputed_tokens == 1
-        wanted = 1 if is_decoding else min(num_uncomputed_tokens, self.tokens)
-        if wanted <= 0 or self.scores <= 0:
-            return 0
-        keys, reading = num_computed_tokens + wanted, _KEY_READING_COST * reads_cache
-        count = min(wanted, max(self.scores // keys - reading, int(may_overdraw)))
-        if count:
-            self.tokens -= 0 if is_decoding else count
-            self.scores -= (count + reading) * keys
-        return count
-
-
-def size_class(prompt_tokens: int, new_tokens: int) -> int:
-    """Return the class of a call with these totals. Each class is twice the work of the last."""
-    return (prompt_tokens + _NEW_TOKEN_WEIGHT * new_tokens).bit_length()
+_CACHE_READ_COST = 4  # reading a request's keys takes as long as scoring them for this many queries
+_KEYS_PER_HIDDEN_UNIT = 6  # with this many keys, a token's attention costs as much as its matmuls
+_MIN_KEYS = 2048
+_CPU_STEP_PRODUCTS = 2**35  # tokens times weights: a few tenths of a second on two cores
+_MIN_CPU_PREFILL_TOKENS = 64
 
 
 class Scheduler:
-    """Shares seats, blocks and each step's work equally among size classes of calls.
-
-    Callers cannot be told apart, but their calls can: however many large ones there are, a small
-    one joins the next step. Within a class, the first to come is served first. What one class
-    leaves goes to the others.
-    """
+    """The waiting and running requests, and the blocks and batch slots that they hold."""
 
     def __init__(
         self, model_config: RetroConfig, config: EngineConfig, prefill_tokens: int
     ) -> None:
-        self._model_config, self._config, self.prefill_tokens = model_config, config, prefill_tokens
-        self.block_manager = BlockManager(config.blocks, _ALWAYS_KEPT_TOKENS // config.block_size)
-        self._guaranteed_blocks = max(2, int(_GUARANTEED_BLOCKS * config.blocks))
+        self._model_config = model_config
+        self._config = config
+        self.prefill_tokens = prefill_tokens
+        self.waiting: dict[float, deque[Request]] = {}  # by size class; no queue is empty
         self.running: list[SequenceState] = []
-        self.num_preemptions = self.num_cached_tokens = 0
-        self.waiting: dict[float, deque[Request]] = {}  # by size class; none is empty
-        self._free_slots = list(
-            range(config.max_batch_size)
-        )  # a heap, so those in use stay together
+        self.block_manager = BlockManager(config.blocks, _ALWAYS_CACHED_TOKENS // config.block_size)
+        # A heap, so that the slots in use stay together.
+        self._free_slots = list(range(config.max_batch_size))
+        self._guaranteed_blocks = max(2, int(_GUARANTEED_CACHE_SHARE * config.blocks))
         self._arrivals = itertools.count()
-        self._short_of_blocks: Request | None = None  # the earliest that waits for them
-        self._starts: dict[
-            SequenceState, int
-        ] = {}  # of the pieces of the step that is being planned
-        self._has_room, self._was_brief = True, False
+        # The earliest request that was refused for lack of blocks. Later ones may not overtake it.
+        self._blocked: Request | None = None
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self.waiting or self.running)
+        # For the step that is being scheduled: where each chosen request's tokens start.
+        self._starts: dict[SequenceState, int] = {}
+        self._ran_out_of_blocks = False
+        self._deferred_prefills = False
+
+        self.num_generated_tokens = 0
+        self.num_cached_tokens = 0  # found in the prefix cache, and so not computed
+        self.num_preemptions = 0
 
     @property
     def num_waiting(self) -> int:
-        return sum(map(len, list(self.waiting.values())))
+        queues = list(self.waiting.values())  # a copy, as the server reads this from another thread
+        return sum(len(queue) for queue in queues)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.waiting or self.running)
 
     def add_requests(self, requests: Sequence[Request]) -> None:
-        """Queue the requests of one call."""
-        given = sum(len(request.tokens) for request in requests)
-        size = size_class(given, sum(request.max_length for request in requests) - given)
+        """Queue the requests of one call, in the size class of all of them together."""
+        prompt_tokens = sum(len(request.tokens) for request in requests)
+        new_tokens = sum(request.max_length for request in requests) - prompt_tokens
         for request in requests:
-            request.size_class, request.arrival = size, next(self._arrivals)
+            request.size_class = size_class_of(prompt_tokens, new_tokens)
+            request.arrival = next(self._arrivals)
             self._queue_for(request).append(request)
 
     def next_to_admit(self) -> list[list[Request]]:
-        """Return each class's requests that the next step could admit, once they have sources."""
-        states = max(len(self._free_slots), self._guaranteed_slots())
-        lines = []
+        """Return, for each size class, the waiting requests that the next step might admit."""
+        max_requests = max(len(self._free_slots), self._guaranteed_slots())
+        heads = []
         for queue in self.waiting.values():
-            line = list(itertools.islice(queue, states))
-            totals = itertools.accumulate(len(request.tokens) for request in line)
-            lines.append(line[: sum(total <= self._config.cache_tokens for total in totals)])
-        return lines
+            head, num_tokens = [], 0
+            for request in itertools.islice(queue, max_requests):
+                num_tokens += len(request.tokens)
+                if num_tokens > self._config.cache_tokens:
+                    break
+                head.append(request)
+            heads.append(head)
+        return heads
 
-    def schedule(self) -> list[tuple[Request, ScheduledRequest]]:
-        """Return a token of each decoding request and pieces of prompts, up to the budget."""
-        self._starts, num_preemptions = {}, self.num_preemptions
+    def schedule(self) -> dict[Request, ScheduledRequest]:
+        """Choose the next step's tokens, and return each request's share in order of batch slot.
+
+        The chosen tokens count as computed at once. If the step then fails, call `reset`.
+        """
+        self._starts = {}
         self._allocate_for_running()
-        self._has_room = self.num_preemptions == num_preemptions
-        budget = TokenBudget.for_step(
-            self._model_config, self._config.cache_tokens, self.prefill_tokens
-        )
-        classes = self._classes()
-        # The smaller come first, so a request that they pre-empt has no piece yet.
-        may_be_brief, self._was_brief = not self._was_brief, False
-        for served, size in enumerate(classes):
-            # Never twice in a row, or a stream of small calls would stop all large prompts.
-            if may_be_brief and self._ends_a_much_smaller_prompt(size):
-                budget.tokens, self._was_brief = 0, True
-            share = budget.split_off(len(classes) - served)
-            self._schedule_class(size, share, max(1, self._config.max_batch_size // len(classes)))
-            budget.take_back(share)
-        if len(classes) > 1:
-            for size in classes:
-                self._schedule_class(size, budget, None)
-        states = sorted(self._starts, key=lambda state: state.batch_slot)
+        self._share_budget()
         starts, self._starts = self._starts, {}
-        return [(state.request, state.to_scheduled(starts[state])) for state in states]
+        states = sorted(starts, key=lambda state: state.batch_slot)
+        return {state.request: state.to_scheduled(starts[state]) for state in states}
+
+    def update_from_output(self, requests: Iterable[Request], outputs: list[StepOutput]) -> None:
+        """Give each scheduled request what the model computed for it."""
+        for request, output in zip(requests, outputs, strict=True):
+            request.record(output)
+            if output.token is not None:
+                self.num_generated_tokens += 1
+
+    def free_finished(self) -> None:
+        """Free the blocks and batch slots of the running requests that have finished."""
+        for state in list(self.running):
+            if state.request.is_finished:
+                self._free(state)
+
+    def drop_aborted(self) -> None:
+        """Remove the aborted requests, whether they run or wait."""
+        self.free_finished()
+        for size_class, queue in list(self.waiting.items()):
+            self.waiting[size_class] = deque(x for x in queue if not x.is_finished)
+            if not self.waiting[size_class]:
+                del self.waiting[size_class]
+        if self._blocked and self._blocked.is_finished:
+            self._blocked = None
 
     def dequeue(self, request: Request) -> None:
+        """Remove `request` from the waiting requests."""
         queue = self.waiting[request.size_class]
         queue.remove(request)
         if not queue:
             del self.waiting[request.size_class]
-        if request is self._short_of_blocks:
-            self._short_of_blocks = None
-
-    def free_finished(self) -> None:
-        for state in [state for state in self.running if state.request.is_finished]:
-            self._free(state)
-
-    def drop_aborted(self) -> None:
-        self.free_finished()
-        kept = {size: deque(x for x in q if not x.is_finished) for size, q in self.waiting.items()}
-        self.waiting = {size: queue for size, queue in kept.items() if queue}
-        if self._short_of_blocks and self._short_of_blocks.is_finished:
-            self._short_of_blocks = None
+        if request is self._blocked:
+            self._blocked = None
 
     def reset(self) -> None:
-        """Empty the cache, in which nothing can be trusted after a step that did not complete."""
+        """Preempt every request and empty the prefix cache, so that all is computed again."""
+        self.free_finished()
         while self.running:
             self._preempt(self.running[-1])
         self.block_manager.reset_prefix_cache()
 
-    def _queue_for(self, request: Request) -> deque[Request]:
-        """Return its class's queue. A text that may wait long for blocks is half a class larger."""
-        if len(request.tokens) > self._guaranteed_blocks * self._config.block_size:
-            request.size_class = int(request.size_class) + 0.5
-        return self.waiting.setdefault(request.size_class, deque())
+    # Scheduling a step
 
-    def _classes(self) -> list[float]:
-        return sorted({*self.waiting, *(state.request.size_class for state in self.running)})
+    def _allocate_for_running(self) -> None:
+        """Give each running request the blocks for its newest token, preempting if need be."""
+        self._ran_out_of_blocks = False
+        for state in list(self.running):
+            while state.num_missing_blocks and state in self.running:  # it may be preempted itself
+                blocks = self.block_manager.allocate(state.num_missing_blocks)
+                if blocks is None:
+                    self._ran_out_of_blocks = True
+                    self._preempt(_lowest_priority(self.running))
+                else:
+                    state.block_table += blocks
 
-    def _running_in(self, size: float) -> list[SequenceState]:
-        return [state for state in self.running if state.request.size_class == size]
+    def _share_budget(self) -> None:
+        """Let each size class spend an equal share of the budget, and then what the others left."""
+        config = self._config
+        budget = _TokenBudget.for_step(self._model_config, config.cache_tokens, self.prefill_tokens)
+        size_classes = self._size_classes()
+        # A small call gets its first token sooner from a step without large prompts. Never defer
+        # those twice in a row, or a stream of small calls would starve them.
+        may_defer = not self._deferred_prefills
+        self._deferred_prefills = False
+        # Smaller classes go first, so a request that they preempt has not been scheduled yet.
+        for index, size_class in enumerate(size_classes):
+            if may_defer and self._completes_much_smaller_prompt(size_class):
+                budget.prefill_tokens = 0
+                self._deferred_prefills = True
+            share = budget.split_off(len(size_classes) - index)
+            fair_slots = max(1, config.max_batch_size // len(size_classes))
+            self._schedule_class(size_class, share, fair_slots)
+            budget.take_back(share)
+        if len(size_classes) > 1:
+            for size_class in size_classes:
+                self._schedule_class(size_class, budget, fair_slots=None)
 
-    def _guaranteed_slots(self) -> int:
-        """Return how many seats a class can take from much larger ones: half of its share."""
-        return max(1, self._config.max_batch_size // (2 * max(1, len(self._classes()))))
+    def _schedule_class(
+        self, size_class: float, budget: "_TokenBudget", fair_slots: int | None
+    ) -> None:
+        """Spend `budget` on one size class: first on its running requests, then on waiting ones.
 
-    def _ends_a_much_smaller_prompt(self, size: float) -> bool:
-        """Return whether the step so far gives a first token to a call far below class `size`."""
+        With `fair_slots`, this is the class's own share. It admits requests until it has that many,
+        may preempt larger classes for them, and its first request may overdraw the budget. With
+        None, it only takes what is left over.
+        """
+        is_own_share = fair_slots is not None
+        states = self._running_in(size_class)
+        for state in states:
+            self._schedule_tokens(state, budget, may_overdraw=is_own_share and state is states[0])
+        while budget.prefill_tokens > 0 and (fair_slots is None or len(states) < fair_slots):
+            if any(state.num_uncomputed_tokens for state in states):
+                break  # the next request may want to share the blocks that are yet to be computed
+            admitted = self._admit(size_class, states, may_preempt=is_own_share)
+            if admitted is None:
+                break
+            self._schedule_tokens(admitted, budget, may_overdraw=is_own_share and not states)
+            states.append(admitted)
+
+    def _schedule_tokens(
+        self, state: SequenceState, budget: "_TokenBudget", may_overdraw: bool
+    ) -> None:
+        """Add as many of a request's uncomputed tokens to the step as `budget` allows."""
+        start = state.num_computed_tokens
+        is_in_step = state in self._starts
+        num_tokens = budget.spend(start, state.num_uncomputed_tokens, is_in_step, may_overdraw)
+        if not num_tokens:
+            return
+        end = start + num_tokens
+        self._starts.setdefault(state, start)
+        state.num_computed_tokens = end
+        # Cache the blocks that this fills now, so that other requests of this step can share them.
+        for index in range(start // state.block_size, end // state.block_size):
+            self.block_manager.cache_block(state.block_table[index], state.block_hash(index))
+
+    def _completes_much_smaller_prompt(self, size_class: float) -> bool:
+        """Return whether the step so far gives a first token to a call far below `size_class`."""
         return any(
-            state.request.size_class + _MUCH_SMALLER <= size
+            state.request.size_class + _MUCH_SMALLER <= size_class
             and state.num_computed_tokens == len(state.request.prompt.tokens)
             for state in self._starts
         )
 
-    def _allocate_for_running(self) -> None:
-        """Lend the blocks that new tokens need. The largest class's latest gives its own up."""
-        for state in list(self.running):
-            while state.num_missing_blocks and state in self.running:
-                if (block_table := self.block_manager.allocate(state.num_missing_blocks)) is None:
-                    self._preempt(_last_of(self.running))
-                else:
-                    state.block_table += block_table
-
-    def _schedule_class(self, size: float, budget: TokenBudget, fair_slots: int | None) -> None:
-        """Spend `budget` on one class: its fair share, or with no `fair_seats` what others left."""
-        states, is_share = self._running_in(size), fair_slots is not None
-        for state in states:
-            self._schedule_tokens(state, budget, may_overdraw=is_share and state is states[0])
-        while (
-            budget.tokens > 0
-            and (fair_slots is None or len(states) < fair_slots)
-            and not any(
-                state.num_uncomputed_tokens for state in states
-            )  # whose blocks the next may want to share
-            and (admitted := self._admit(size, states, may_preempt=is_share))
-        ):
-            self._schedule_tokens(admitted, budget, may_overdraw=is_share and not states)
-            states.append(admitted)
-
-    def _schedule_tokens(
-        self, state: SequenceState, budget: TokenBudget, may_overdraw: bool
-    ) -> None:
-        """Extend a seat's piece. Blocks that it fills are published for others in the same step."""
-        start, is_new = state.num_computed_tokens, state not in self._starts
-        if count := budget.spend(
-            start, state.num_uncomputed_tokens, reads_cache=is_new, may_overdraw=may_overdraw
-        ):
-            self._starts.setdefault(state, start)
-            state.num_computed_tokens += count
-            for block in range(
-                start // state.block_size, state.num_computed_tokens // state.block_size
-            ):
-                self.block_manager.cache_block(state.block_table[block], state.block_hash(block))
+    # Admitting and preempting
 
     def _admit(
-        self, size: float, peers: list[SequenceState], may_preempt: bool
+        self, size_class: float, peers: list[SequenceState], may_preempt: bool
     ) -> SequenceState | None:
-        """SequenceState the first of a class's queue beside its `peers`, if there is room."""
-        if size not in self.waiting or not (request := self.waiting[size][0]).has_sources:
+        """Move the first waiting request of a class to `running`, if it can have a slot and blocks.
+
+        `peers` are the running requests of the same class.
+        """
+        if size_class not in self.waiting:
             return None
-        state = SequenceState(request, self._model_config, self._config.block_size)
-        held = state.num_missing_blocks + sum(len(peer.block_table) for peer in peers)
-        is_assured = held <= self._guaranteed_blocks
-        earlier = self._short_of_blocks
-        is_its_turn = self._has_room and (earlier is None or request.arrival <= earlier.arrival)
-        if not (is_assured or is_its_turn):
+        request = self.waiting[size_class][0]
+        if not request.has_sources:
             return None
-        if not self._free_slots and not (may_preempt and self._preempt_for_slot(size, len(peers))):
+        state = SequenceState(request, self._config.block_size)
+
+        # Beyond its class's guaranteed blocks, a request waits its turn for them.
+        class_blocks = state.num_missing_blocks + sum(len(peer.block_table) for peer in peers)
+        is_guaranteed = class_blocks <= self._guaranteed_blocks
+        is_earliest = self._blocked is None or request.arrival <= self._blocked.arrival
+        if not is_guaranteed and (self._ran_out_of_blocks or not is_earliest):
             return None
-        while not self._allocate_for(state):
-            larger = [x for x in self.running if x.request.size_class > size]
-            if not (may_preempt and is_assured and larger):
-                if earlier is None or request.arrival < earlier.arrival:
-                    self._short_of_blocks = request
+
+        if not self._free_slots and may_preempt:
+            self._preempt_for_slot(size_class, len(peers))
+        if not self._free_slots:
+            return None
+
+        while not self._allocate_for_waiting(state):
+            larger = [other for other in self.running if other.request.size_class > size_class]
+            if not (may_preempt and is_guaranteed and larger):
+                if is_earliest:
+                    self._blocked = request
                 return None
-            self._preempt(_last_of(larger))
+            self._preempt(_lowest_priority(larger))
+
         state.batch_slot = heapq.heappop(self._free_slots)
         self.num_cached_tokens += state.num_computed_tokens
         self.dequeue(request)
         self.running.append(state)
         return state
 
-    def _preempt_for_slot(self, size: float, held: int) -> bool:
-        """Pre-empt for a class that has `held` too few seats. Similar calls are worth the wait."""
-        sizes = [state.request.size_class for state in self.running]
-        larger = Counter(other for other in sizes if other > size + 1)
-        if not larger or held >= self._guaranteed_slots():
+    def _allocate_for_waiting(self, state: SequenceState) -> bool:
+        """Try to give a request blocks for all its tokens, starting with those that are cached."""
+        cached = self.block_manager.get_computed_blocks(state.reusable_hashes())
+        # Without a free block for each running request, one of them would soon be preempted.
+        blocks = self.block_manager.allocate(
+            state.num_missing_blocks - len(cached), cached, keep_free=len(self.running)
+        )
+        if blocks is None:
             return False
-        count, richest = max((count, other) for other, count in larger.items())
-        if count <= held:
-            return False
-        self._preempt(self._running_in(richest)[-1])
+        state.block_table = blocks
+        state.num_computed_tokens = len(cached) * state.block_size
         return True
 
-    def _allocate_for(self, state: SequenceState) -> bool:
-        shared = self.block_manager.get_computed_blocks(state.reusable_hashes())
-        # Without a spare block for each of the others, one would soon be pre-empted.
-        block_table = self.block_manager.allocate(
-            state.num_missing_blocks - len(shared), shared, len(self.running)
-        )
-        if block_table is not None:
-            state.block_table, state.num_computed_tokens = (
-                block_table,
-                len(shared) * state.block_size,
-            )
-        return block_table is not None
+    def _preempt_for_slot(self, size_class: float, num_slots: int) -> None:
+        """Free a slot for a class that has only `num_slots`, if a much larger class has more."""
+        if num_slots >= self._guaranteed_slots():
+            return
+        # The next class up is spared, as its requests are similar and worth waiting for.
+        running_classes = (state.request.size_class for state in self.running)
+        slots_by_class = Counter(other for other in running_classes if other > size_class + 1)
+        if not slots_by_class:
+            return
+        most_slots, fullest_class = max((slots, other) for other, slots in slots_by_class.items())
+        if most_slots > num_slots:
+            self._preempt(self._running_in(fullest_class)[-1])
 
     def _preempt(self, state: SequenceState) -> None:
+        """Move a running request back to `waiting`. Only its blocks and batch slot are lost."""
         self.num_preemptions += 1
-        # In order of arrival, or the one whose turn it is could be stuck behind a later one.
+        # In order of arrival, or the request whose turn it is could be stuck behind a later one.
         bisect.insort(self._queue_for(state.request), state.request, key=lambda x: x.arrival)
         self._free(state)
 
@@ -324,6 +313,102 @@ class Scheduler:
         self.block_manager.free(state.block_table)
         heapq.heappush(self._free_slots, state.batch_slot)
 
+    # Size classes
 
-def _last_of(states: list[SequenceState]) -> SequenceState:
+    def _queue_for(self, request: Request) -> deque[Request]:
+        """Return the queue in which `request` is to wait, and set its size class to match.
+
+        One that needs more than the guaranteed blocks may wait long for them. It moves up half a
+        class, to a queue of its own kind, so that it does not hold up shorter prompts.
+        """
+        if len(request.tokens) > self._guaranteed_blocks * self._config.block_size:
+            request.size_class = int(request.size_class) + 0.5
+        return self.waiting.setdefault(request.size_class, deque())
+
+    def _size_classes(self) -> list[float]:
+        """Return the classes that have requests, the smallest first."""
+        return sorted({*self.waiting, *(state.request.size_class for state in self.running)})
+
+    def _running_in(self, size_class: float) -> list[SequenceState]:
+        return [state for state in self.running if state.request.size_class == size_class]
+
+    def _guaranteed_slots(self) -> int:
+        """Return how many slots a class may take from much larger ones: half of its share."""
+        num_classes = max(1, len(self._size_classes()))
+        return max(1, self._config.max_batch_size // (2 * num_classes))
+
+
+def size_class_of(prompt_tokens: int, new_tokens: int) -> int:
+    """Return the size class of a call with these totals: the base-2 logarithm of its work."""
+    return (prompt_tokens + _NEW_TOKEN_WEIGHT * new_tokens).bit_length()
+
+
+def _lowest_priority(states: list[SequenceState]) -> SequenceState:
+    """Return the request to preempt: the latest to arrive in the largest class."""
     return max(states, key=lambda state: (state.request.size_class, state.request.arrival))
+
+
+@dataclass
+class _TokenBudget:
+    """The work that a step may still take on.
+
+    A token needs an attention score for each token before it. So counting scores as well as tokens
+    keeps a step deep in a long prompt as short as any other. Decoding spends only scores.
+    """
+
+    prefill_tokens: int
+    attention_scores: int
+
+    @classmethod
+    def for_step(cls, config: RetroConfig, cache_tokens: int, prefill_tokens: int) -> Self:
+        """Return a budget that lets a full cache of requests decode, unless they share blocks."""
+        keys_per_token = max(_MIN_KEYS, _KEYS_PER_HIDDEN_UNIT * config.hidden_size)
+        decoding_scores = (1 + _CACHE_READ_COST) * cache_tokens
+        return cls(prefill_tokens, max(prefill_tokens * keys_per_token, decoding_scores))
+
+    def spend(
+        self, num_computed: int, num_uncomputed: int, is_in_step: bool, may_overdraw: bool
+    ) -> int:
+        """Pay for as many of a request's uncomputed tokens as possible, and return how many.
+
+        A request that `is_in_step` has paid for reading its keys already. With `may_overdraw`, any
+        scores that are left buy one token, however many keys it has.
+        """
+        is_decoding = num_uncomputed == 1
+        wanted = 1 if is_decoding else min(num_uncomputed, self.prefill_tokens)
+        if wanted <= 0 or self.attention_scores <= 0:
+            return 0
+        num_keys = num_computed + wanted
+        read_cost = 0 if is_in_step else _CACHE_READ_COST
+        num_tokens = min(wanted, self.attention_scores // num_keys - read_cost)
+        if num_tokens <= 0:
+            if not may_overdraw:
+                return 0
+            num_tokens = 1
+        if not is_decoding:
+            self.prefill_tokens -= num_tokens
+        self.attention_scores -= (num_tokens + read_cost) * num_keys
+        return num_tokens
+
+    def split_off(self, num_shares: int) -> Self:
+        """Move one of `num_shares` equal shares, rounded up, into a budget of its own."""
+        prefill_tokens = -(-self.prefill_tokens // num_shares)
+        attention_scores = -(-self.attention_scores // num_shares)
+        self.prefill_tokens -= prefill_tokens
+        self.attention_scores -= attention_scores
+        return type(self)(prefill_tokens, attention_scores)
+
+    def take_back(self, share: Self) -> None:
+        """Add what is left of a `share` that was split off."""
+        self.prefill_tokens += share.prefill_tokens
+        self.attention_scores += share.attention_scores
+
+
+def default_prefill_tokens(model: torch.nn.Module) -> int:
+    """Return as many prompt tokens as keep a step of `model` short on its device."""
+    max_tokens, weights = EngineConfig.prefill_tokens, list(model.parameters())
+    assert max_tokens is not None
+    if not weights[0].is_cpu and torch.cuda.is_available():  # with workers, they are on `meta`
+        return max_tokens
+    num_tokens = _CPU_STEP_PRODUCTS // sum(weight.numel() for weight in weights)
+    return min(max_tokens, max(_MIN_CPU_PREFILL_TOKENS, 16 * round(num_tokens / 16)))

@@ -1,4 +1,4 @@
-"""What passes between the scheduler and the model, which may be in other processes."""
+"""What passes between the scheduler and the model runner, which may be in other processes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,30 +6,38 @@ from dataclasses import dataclass, field
 from retro.inference.sampler import Logprob, SamplingParams
 from retro.store.arrays import Array
 
-RandomState = int | Array  # a seed, until the first draw
+RandomState = int | Array  # a seed until the first draw, and then a generator's state
 
 
 @dataclass(frozen=True)
 class ScheduledRequest:
-    """One request's share of a step: its `tokens` from `start`."""
+    """One request's share of a step: the `tokens` after those that are computed already."""
 
-    tokens: Sequence[int]
-    start: int
-    blocks: list[int]
-    lane: int
-    neighbor_ids: Array | None  # [w, r, 2m], for each chunk read; None with retrieval off
-    new_neighbors: list[bool]  # [w]: to be encoded, as they are neither absent nor in the lane
-    targets: Sequence[int]  # prompt tokens to score, of which the first follows `first_scored`
-    first_scored: int
+    tokens: Sequence[int]  # from the start of the prompt to the last that this step computes
+    start: int  # the tokens before this step's, whose keys and values are in the cache
+    blocks: list[int]  # the cache's blocks for the request's tokens, in order
+    lane: int  # the cache's row for the keys and values of the request's latest neighbours
+
+    # For each of the w chunks whose neighbours this step's tokens read. While decoding, w is 1.
+    neighbor_ids: Array | None  # [w, r, 2m]; None with retrieval off
+    new_neighbors: list[bool]  # [w]: whether there are any, and they are yet to be encoded
+
+    # For the prompt's log-probabilities.
+    targets: Sequence[int]  # the prompt tokens to score; empty if none are wanted
+    first_scored: int  # the position whose logits score the first target
+
+    # For sampling.
     params: SamplingParams
     prompt_length: int
-    random_state: RandomState | None  # None if no token is to be drawn
+    random_state: RandomState | None  # None if no token is to be sampled, as in mid-prompt
 
 
 @dataclass
 class StepOutput:
-    token: int | None = None
+    """What a step computed for one request."""
+
+    token: int | None = None  # None if none was sampled
     logprob: Logprob | None = None
     prompt_logprobs: list[Logprob] = field(default_factory=list)
-    random_state: RandomState = 0
-    is_finite: bool = True
+    random_state: RandomState = 0  # after the draw
+    is_finite: bool = True  # False if the logits overflowed, which fails the request

@@ -23,5 +23,6 @@ def poisoned(engine):
 def is_all_free(engine):
     scheduler = engine._core.scheduler
     return (
-        scheduler.is_idle and scheduler.block_manager.num_free_blocks == engine._core.config.blocks
+        not scheduler.has_unfinished_requests()
+        and scheduler.block_manager.num_free_blocks == engine._core.config.blocks
     )

@@ -83,7 +83,7 @@ def test_every_request_gets_what_it_would_alone(
             if patience is not None and step == arrival + patience:
                 core.abort_requests([request])
         core.step()
-        if step > 12 and core.scheduler.is_idle:
+        if step > 12 and not core.scheduler.has_unfinished_requests():
             break
     assert is_all_free(engine)
     for request, (_, ask, _) in zip(requests, arrivals, strict=True):
@@ -207,7 +207,7 @@ def test_an_interrupted_step_leaves_nothing_half_computed(model, database, text)
 
 
 def test_old_prefixes_take_memory_in_proportion_to_what_requests_need():
-    block_manager, written = BlockManager(1000, always_kept=5), set()
+    block_manager, written = BlockManager(1000, always_cached=5), set()
     for request in range(200):
         written.update(blocks := block_manager.allocate(3))
         for block in blocks:

@@ -46,7 +46,7 @@ def test_presence_and_frequency_count_only_the_output():
 
 def test_a_seed_gives_the_draws_of_one_generator(model):
     params = SamplingParams(max_new_tokens=12, seed=7, ignore_eos=True)
-    tokens, generator = [5], params.generator()
+    tokens, generator = [5], torch.Generator().manual_seed(7)
     for _ in range(12):
         p = model(torch.tensor([tokens])).logits[0, -1].double().softmax(-1)
         tokens.append(int(torch.multinomial(p, 1, generator=generator)))
