@@ -1,25 +1,25 @@
 """The web application: the API, the page, and the routes for monitoring."""
 
 import time
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated
 
 import anyio
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Response
+from fastapi import Request as HttpRequest
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from retro.errors import RetroError
-from retro.server.async_engine import AsyncEngine
-from retro.server.choices import Json
+from retro.server.async_engine import AsyncEngine, Call
 from retro.server.handler import CallHandler
-from retro.server.protocol import ApiError
-from retro.server.replies import Reply, json_response
+from retro.server.protocol import ApiError, Json
+from retro.server.replies import json_response
+from retro.server.tasks import Resumable, T
 
-_PAGE = {
+_PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
@@ -30,86 +30,93 @@ _PAGE_HEADERS = {
 }
 
 
-async def _until_answered() -> AsyncIterator[ExitStack]:
-    """Yield a stack that unwinds once the response has been sent, or its caller has gone."""
-    with ExitStack() as stack:
-        yield stack
-
-
-Held = Annotated[ExitStack, Depends(_until_answered)]
-
-
-class Routes:
-    def __init__(self, engine: AsyncEngine, name: str) -> None:
-        self._engine, self._handler, self._name = engine, CallHandler(engine), name
-        self._created = int(time.time())
-        self.router = router = APIRouter(prefix="/v1")
-        router.get("/models")(self.models)
-        router.get("/models/{name:path}")(self.model)
-        router.post("/completions")(self.completions)
-        router.post("/chat/completions")(self.chat)
-        router.post("/search")(self.search)
-
-    async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model(self._name)]}
-
-    async def model(self, name: str) -> Json:
-        if name != self._name:
-            raise ApiError(404, f"there is no such model; this one is {self._name}", "model")
-        core, config = self._engine.core, self._engine.core.model_config
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "retro",
-            "max_model_len": min(config.trained_length, core.max_length),
-            "sequence_length": config.sequence_length,
-            "chat": self._handler.chat_encoder is not None,
-            "retrieves": config.retrieves and core.input_processor.db is not None,
-        }
-
-    async def search(self, request: Request, held: Held) -> Response:
-        call, body = held.enter_context(self._engine.open_call()), request.state.body
-        return json_response(
-            await self._engine.run_task(call, self._handler.search(call, body), len(body))
-        )
-
-    async def completions(self, request: Request, held: Held) -> Response:
-        call, body = held.enter_context(self._engine.open_call()), request.state.body
-        options = await self._engine.run_task(
-            call, self._handler.completions(call, body), len(body)
-        )
-        return await Reply(self._name, self._engine, call, options).response()
-
-    async def chat(self, request: Request, held: Held) -> Response:
-        call, body = held.enter_context(self._engine.open_call()), request.state.body
-        options = await self._engine.run_task(call, self._handler.chat(call, body), len(body))
-        return await Reply(self._name, self._engine, call, options).response()
-
-
-def make_app(engine: AsyncEngine, name: str) -> FastAPI:
+def make_app(engine: AsyncEngine, model_name: str) -> FastAPI:
+    """Build the application. It expects `RequestMiddleware` to have read each request's body."""
     # FastAPI's own documentation pages load their scripts from elsewhere.
     app = FastAPI(openapi_url=None)
-    app.include_router(Routes(engine, name).router)
+    app.include_router(_api_router(engine, model_name))
+    _add_page(app)
+    _add_monitoring(app, engine)
     for kind in (ApiError, RetroError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
+    return app
 
+
+def _api_router(engine: AsyncEngine, model_name: str) -> APIRouter:
+    router, handler = APIRouter(prefix="/v1"), CallHandler(engine, model_name)
+    model_config = engine.core.model_config
+    model_card: Json = {
+        "id": model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "retro",
+        "max_model_len": min(model_config.trained_length, engine.core.max_length),
+        "sequence_length": model_config.sequence_length,
+        "chat": handler.chat_encoder is not None,
+        "retrieves": model_config.retrieves and engine.core.input_processor.db is not None,
+    }
+
+    async def open_call() -> AsyncIterator[Call]:
+        """Yield a call, which is closed once its response has been sent or its client has gone."""
+        with engine.open_call() as call:
+            yield call
+
+    async def handle(
+        method: Callable[[Call, bytes], Resumable[T]], call: Call, request: HttpRequest
+    ) -> T:
+        body = request.state.body
+        return await engine.run_task(call, method(call, body), cost=len(body))
+
+    @router.get("/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [model_card]}
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> Json:
+        if name != model_name:
+            raise ApiError(404, f"there is no such model; this one is {model_name}", "model")
+        return model_card
+
+    @router.post("/completions")
+    async def completions(
+        request: HttpRequest, call: Annotated[Call, Depends(open_call)]
+    ) -> Response:
+        reply = await handle(handler.completions, call, request)
+        return await reply.response()
+
+    @router.post("/chat/completions")
+    async def chat(request: HttpRequest, call: Annotated[Call, Depends(open_call)]) -> Response:
+        reply = await handle(handler.chat, call, request)
+        return await reply.response()
+
+    @router.post("/search")
+    async def search(request: HttpRequest, call: Annotated[Call, Depends(open_call)]) -> Response:
+        return json_response(await handle(handler.search, call, request))
+
+    return router
+
+
+def _add_page(app: FastAPI) -> None:
     # Read once, so that a request takes no file descriptor beside its connection's.
-    files = {x: (Path(__file__).parent / "page" / x).read_bytes() for x, _ in _PAGE.values()}
+    folder = Path(__file__).parent / "page"
+    contents = {name: (folder / name).read_bytes() for name, _ in _PAGE_FILES.values()}
 
-    async def page(request: Request) -> Response:
-        file, media_type = _PAGE[request.scope["path"]]
-        return Response(files[file], media_type=media_type, headers=_PAGE_HEADERS)
+    async def page(request: HttpRequest) -> Response:
+        name, media_type = _PAGE_FILES[request.scope["path"]]
+        return Response(contents[name], media_type=media_type, headers=_PAGE_HEADERS)
 
-    for path in _PAGE:
+    for path in _PAGE_FILES:
         app.add_route(path, page)
 
-    one_thread = anyio.CapacityLimiter(1)  # a database that has changed takes a while to open
+
+def _add_monitoring(app: FastAPI, engine: AsyncEngine) -> None:
+    one_thread = anyio.CapacityLimiter(1)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if engine.failure:
             raise ApiError(503, str(engine.failure))
+        # Not in the event loop, as a database that has changed takes a while to open.
         await anyio.to_thread.run_sync(engine.database, limiter=one_thread)
         return JSONResponse({"status": "ok"})
 
@@ -117,10 +124,8 @@ def make_app(engine: AsyncEngine, name: str) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return app
 
-
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(request: HttpRequest, error: Exception) -> Response:
     if isinstance(error, RetroError):
         error = ApiError(400, str(error))
     elif isinstance(error, HTTPException):

@@ -1,17 +1,15 @@
-"""The parts of completions, as the choices of OpenAI's responses."""
+"""Formatting a request's output as a choice of OpenAI's responses."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 from retro.inference.request import Completion, Request
 from retro.inference.sampler import Logprob
 from retro.retrieval.database import Passage
+from retro.server.protocol import Json
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.streaming import Detokenizer, token_name
 
-Json = dict[str, Any]
-
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def passage_json(passage: Passage) -> Json:
@@ -19,86 +17,108 @@ def passage_json(passage: Passage) -> Json:
 
 
 class Choice(ABC):
-    """Formats one request's parts, in their order."""
+    """Formats one request's outputs, which must be given in order."""
 
     def __init__(
         self, request: Request, tokenizer: Tokenizer | None, prompt: str, echo: bool
     ) -> None:
-        self.request, self._tokenizer = request, tokenizer
-        self._echoed = prompt if echo else ""
-        self.new_tokens = self._chunked = 0
-        self._chunks = tokenizer and Detokenizer(tokenizer)
+        self.request = request
+        self.num_new_tokens = 0
+        self._tokenizer = tokenizer
+        self._echoed_prompt = prompt if echo else ""
         self._is_first = True
+        self._chunks_end = 0  # the position up to which chunks have been formatted
+        self._chunk_detokenizer = Detokenizer(tokenizer) if tokenizer else None
 
-    def format(self, index: int, part: Completion, streams: bool) -> Json:
-        self.new_tokens += len(part.token_ids)
-        own = self._own_fields(self._echoed * self._is_first + part.text, part, streams)
+    def format(self, index: int, delta: Completion, streams: bool) -> Json:
+        """Return choice number `index` of a response or an event, with what is in `delta`."""
+        self.num_new_tokens += len(delta.token_ids)
+        text = self._echoed_prompt + delta.text if self._is_first else delta.text
+        route_fields = self._route_fields(text, delta, streams)
         self._is_first = False
         return {
             "index": index,
-            **own,
-            "finish_reason": part.finish_reason,
-            "token_ids": part.token_ids,
-            "chunks": [self._next_chunk() for _ in part.sources],
-            "sources": [[passage_json(x) for x in passages] for passages in part.sources],
+            **route_fields,
+            "finish_reason": delta.finish_reason,
+            "token_ids": delta.token_ids,
+            "chunks": [self._next_chunk_text() for _ in delta.sources],
+            "sources": [[passage_json(x) for x in passages] for passages in delta.sources],
         }
 
     @abstractmethod
-    def _own_fields(self, text: str, part: Completion, streams: bool) -> Json: ...
+    def _route_fields(self, text: str, delta: Completion, streams: bool) -> Json:
+        """Return the text and the log-probabilities, in the shape that this route gives them."""
 
-    def _next_chunk(self) -> str:
-        start = max(self._chunked, self.request.prompt.num_added_tokens)
-        self._chunked += self.request.config.chunk_size
-        return self._chunks.add(self.request.tokens[start : self._chunked]) if self._chunks else ""
-
-    def _named(self, token: int, logprob: float) -> tuple[str, float]:
-        return token_name(self._tokenizer, token), max(logprob, _LEAST_LOGPROB)
+    def _next_chunk_text(self) -> str:
+        start = max(self._chunks_end, self.request.prompt.num_added_tokens)
+        self._chunks_end += self.request.model_config.chunk_size
+        if self._chunk_detokenizer is None:
+            return ""
+        return self._chunk_detokenizer.add(self.request.tokens[start : self._chunks_end])
 
 
 class TextChoice(Choice):
+    """A choice of /v1/completions."""
+
     def __init__(
         self, request: Request, tokenizer: Tokenizer | None, prompt: str, echo: bool
     ) -> None:
         super().__init__(request, tokenizer, prompt, echo)
-        self._offset = 0 if echo else len(prompt)
-        self._text = tokenizer and Detokenizer(tokenizer, () if echo else request.prompt.tokens)
+        # With `echo` the scored tokens start with the prompt, and otherwise after it.
+        self._text_offset = 0
+        tokens_before: list[int] = []
+        if not echo:
+            self._text_offset, tokens_before = len(prompt), request.prompt.tokens
+        self._offset_detokenizer = Detokenizer(tokenizer, tokens_before) if tokenizer else None
 
-    def _own_fields(self, text: str, part: Completion, streams: bool) -> Json:
-        is_scored = self.request.params.logprobs is not None
-        return {
-            "text": text,
-            "logprobs": self._logprobs(part.prompt_logprobs + part.logprobs) if is_scored else None,
-        }
+    def _route_fields(self, text: str, delta: Completion, streams: bool) -> Json:
+        logprobs = None
+        if self.request.params.logprobs is not None:
+            logprobs = self._format_logprobs(delta.prompt_logprobs + delta.logprobs)
+        return {"text": text, "logprobs": logprobs}
 
-    def _logprobs(self, entries: list[Logprob]) -> Json:
+    def _format_logprobs(self, entries: list[Logprob]) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for entry in entries:
-            name, logprob = self._named(entry.token_id, entry.logprob or 0.0)
-            # Of two tokens with one name, the likelier stands.
-            top: dict[str, float] = {}
-            for other in (*entry.top.items(), (entry.token_id, logprob)):
-                top.setdefault(*self._named(*other))
-            row = (name, None, None) if entry.logprob is None else (name, logprob, top)
-            for column, value in zip(columns.values(), (*row, self._offset), strict=True):
-                column.append(value)
-            self._offset += len(self._text.add([entry.token_id])) if self._text else 0
+            name = token_name(self._tokenizer, entry.token_id)
+            logprob, top = None, None
+            if entry.logprob is not None:
+                logprob, top = max(entry.logprob, _MIN_LOGPROB), self._by_name(entry.top)
+                top.setdefault(name, logprob)
+            columns["tokens"].append(name)
+            columns["token_logprobs"].append(logprob)
+            columns["top_logprobs"].append(top)
+            columns["text_offset"].append(self._text_offset)
+            if self._offset_detokenizer:
+                self._text_offset += len(self._offset_detokenizer.add([entry.token_id]))
         return columns
+
+    def _by_name(self, top: dict[int, float]) -> dict[str, float]:
+        """Return `top` by the tokens' names. Where two have the same name, keep the likelier."""
+        named: dict[str, float] = {}
+        for token, logprob in top.items():
+            named.setdefault(token_name(self._tokenizer, token), max(logprob, _MIN_LOGPROB))
+        return named
 
 
 class ChatChoice(Choice):
-    def _own_fields(self, text: str, part: Completion, streams: bool) -> Json:
-        message = {"role": "assistant"} if self._is_first else {}
-        scored = [
-            self._scored(x.token_id, x.logprob or 0.0)
-            | {"top_logprobs": [self._scored(*other) for other in x.top.items()]}
-            for x in part.logprobs
-        ]
-        return {
-            "delta" if streams else "message": message | {"content": text},
-            "logprobs": None if self.request.params.logprobs is None else {"content": scored},
-        }
+    """A choice of /v1/chat/completions."""
 
-    def _scored(self, token: int, logprob: float) -> Json:
-        name, logprob = self._named(token, logprob)
-        spelt = None if name == token_name(None, token) else list(name.encode())
-        return {"token": name, "logprob": logprob, "bytes": spelt}
+    def _route_fields(self, text: str, delta: Completion, streams: bool) -> Json:
+        message = {"content": text}
+        if self._is_first:
+            message = {"role": "assistant", **message}
+        logprobs = None
+        if self.request.params.logprobs is not None:
+            logprobs = {"content": [self._format_logprob(entry) for entry in delta.logprobs]}
+        return {"delta" if streams else "message": message, "logprobs": logprobs}
+
+    def _format_logprob(self, entry: Logprob) -> Json:
+        top = [self._format_token(token, logprob) for token, logprob in entry.top.items()]
+        return self._format_token(entry.token_id, entry.logprob or 0.0) | {"top_logprobs": top}
+
+    def _format_token(self, token: int, logprob: float) -> Json:
+        name = token_name(self._tokenizer, token)
+        has_text = name != token_name(None, token)
+        utf8 = list(name.encode()) if has_text else None
+        return {"token": name, "logprob": max(logprob, _MIN_LOGPROB), "bytes": utf8}

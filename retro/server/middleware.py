@@ -9,75 +9,47 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import anyio
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from retro.server.connections import Connection
 from retro.server.protocol import ApiError
 from retro.server.quota import Quota, Reservation
 
-UNREAD_SECONDS = 60
-_SLOWEST_READER = 100_000  # bytes a second
+_UNREAD_SECONDS = 60  # how far a client may fall behind this speed
+_MIN_BYTES_PER_SECOND = 100_000
 _SENT_AT_ONCE = 1 << 16  # bytes
-_SMALL_BODY = 1 << 14  # bytes, of which the limit on connections lets few be held
+_SMALL_BODY = 1 << 14  # bytes; these need no quota, as the limit on connections bounds them
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether `host` is an address or a name that only this machine can have."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower().rstrip(".").rpartition(".")[2] == "localhost"
 
 
-class _Sender:
-    """Sends a response in parts, and drops a caller who falls behind the slowest reader."""
-
-    def __init__(self, send: Send, connection: Connection, count: Callable[[int], None]) -> None:
-        self._send, self._connection, self._count = send, connection, count
-        self._patience: float = UNREAD_SECONDS
-
-    async def __call__(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._count(message["status"])
-            return await self._send_in_time(message)
-        body, has_more = message.get("body", b""), message.get("more_body", False)
-        for start in range(0, len(body) or 1, _SENT_AT_ONCE):
-            if start or has_more:
-                await asyncio.sleep(0)  # sending lets no other call run until the socket is full
-            end = start + _SENT_AT_ONCE
-            part = {"body": body[start:end], "more_body": has_more or end < len(body)}
-            await self._send_in_time({**message, **part})
-
-    async def _send_in_time(self, message: Message) -> None:
-        started = time.monotonic()
-        deadline = asyncio.get_running_loop().call_later(self._patience, self._connection.drop)
-        try:
-            await self._send(message)
-        finally:
-            deadline.cancel()
-        earned = len(message.get("body", b"")) / _SLOWEST_READER
-        self._patience = min(UNREAD_SECONDS, self._patience + earned - time.monotonic() + started)
-
-
 @dataclass(frozen=True)
 class RequestMiddleware:
-    """Checks the caller and the body's size, and cancels a route whose caller has gone."""
+    """Checks the client, reads the body, and cancels a route whose client has gone."""
 
     app: ASGIApp
     api_key: str | None
-    is_local: bool
+    is_local: bool  # without a key, whether to answer only to this machine's own names
     max_body_bytes: int
-    bodies: Quota
-    count: Callable[[int], None]  # is told each response's status
+    body_quota: Quota
+    count_response: Callable[[int], None]  # takes the status
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request = HttpRequest(scope, receive)
         connection: Connection = request.state.connection
-        send = _Sender(send, connection, self.count)
-        with ExitStack() as held:
+        send = _Sender(send, connection, self.count_response)
+        with ExitStack() as reservations:
             try:
-                self._check_caller(request)
-                request.state.body = await self._read(request, held)
+                self._check_client(request)
+                request.state.body = await self._read_body(request, reservations)
             except ApiError as error:
                 with connection.answering():
                     return await error.response()(scope, receive, send)
@@ -86,9 +58,9 @@ class RequestMiddleware:
             with connection.answering():
                 await _while_connected(self.app, scope, receive, send)
 
-    def _check_caller(self, request: Request) -> None:
+    def _check_client(self, request: HttpRequest) -> None:
         if self.api_key is None:
-            # Or any web page could point a name of its own at this machine, and read the database.
+            # Otherwise a web page could point its own name at this machine, and read the database.
             if self.is_local and not is_loopback(request.url.hostname or ""):
                 raise ApiError(
                     403,
@@ -102,36 +74,74 @@ class RequestMiddleware:
                     401, "the API key is missing or wrong; send Authorization: Bearer KEY"
                 )
 
-    async def _read(self, request: Request, held: ExitStack) -> bytes:
-        """Return the body. Room for a large one stays claimed as long as `held`."""
+    async def _read_body(self, request: HttpRequest, reservations: ExitStack) -> bytes:
+        """Return the body. A large one counts against the quota until `reservations` unwinds."""
         too_large = ApiError(413, f"the body is over {self.max_body_bytes:,} bytes; send less")
         declared = int(request.headers.get("content-length", 0))
         if declared > self.max_body_bytes:
             raise too_large
-        body, room = bytearray(), _SMALL_BODY
-        async for piece in request.stream():
-            body += piece
+        body, allowed = bytearray(), _SMALL_BODY
+        async for received in request.stream():
+            body += received
             if len(body) > self.max_body_bytes:
                 raise too_large
-            if len(body) > room:
-                room = declared if declared >= len(body) else self.max_body_bytes
-                self.bodies.reserve(reservation := Reservation(room.bit_length(), 1, room))
-                held.callback(self.bodies.release, reservation)
+            if len(body) > allowed:
+                # A body without a declared length may grow to the limit.
+                allowed = declared if declared >= len(body) else self.max_body_bytes
+                reservation = Reservation(allowed.bit_length(), requests=1, amount=allowed)
+                self.body_quota.reserve(reservation)
+                reservations.callback(self.body_quota.release, reservation)
         return bytes(body)
 
 
 async def _while_connected(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Run `app` on a request whose body has been read, until it ends or its caller goes."""
+    """Run `app` on a request whose body has been read, until it ends or its client goes."""
 
-    async def silence() -> Message:
+    async def receive_nothing() -> Message:
         return await asyncio.Future()
 
-    async with anyio.create_task_group() as tasks:
+    async with anyio.create_task_group() as group:
 
-        async def watch() -> None:
+        async def cancel_on_disconnect() -> None:
             await receive()  # after the body, nothing comes but the end of the connection
-            tasks.cancel_scope.cancel()
+            group.cancel_scope.cancel()
 
-        tasks.start_soon(watch)
-        await app(scope, silence, send)
-        tasks.cancel_scope.cancel()
+        group.start_soon(cancel_on_disconnect)
+        await app(scope, receive_nothing, send)
+        group.cancel_scope.cancel()
+
+
+class _Sender:
+    """Sends a response in slices, and drops a client that reads it too slowly."""
+
+    def __init__(
+        self, send: Send, connection: Connection, count_response: Callable[[int], None]
+    ) -> None:
+        self._send = send
+        self._connection = connection
+        self._count_response = count_response
+        self._seconds_left: float = _UNREAD_SECONDS
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._count_response(message["status"])
+            return await self._send_in_time(message)
+        body, has_more = message.get("body", b""), message.get("more_body", False)
+        for start in range(0, max(len(body), 1), _SENT_AT_ONCE):  # an empty body is sent too
+            if start or has_more:
+                await asyncio.sleep(0)  # sending lets no other call run until the socket is full
+            end = start + _SENT_AT_ONCE
+            more_body = has_more or end < len(body)
+            await self._send_in_time({**message, "body": body[start:end], "more_body": more_body})
+
+    async def _send_in_time(self, message: Message) -> None:
+        """Send `message`. Waiting uses up the client's time, and each byte sent earns some back."""
+        started = time.monotonic()
+        deadline = asyncio.get_running_loop().call_later(self._seconds_left, self._connection.drop)
+        try:
+            await self._send(message)
+        finally:
+            deadline.cancel()
+        waited = time.monotonic() - started
+        earned = len(message.get("body", b"")) / _MIN_BYTES_PER_SECOND
+        self._seconds_left = min(_UNREAD_SECONDS, self._seconds_left + earned - waited)

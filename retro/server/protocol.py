@@ -1,4 +1,8 @@
-"""The bodies of requests. A demand that the server cannot meet is refused."""
+"""The bodies of HTTP requests, and errors in OpenAI's shape.
+
+Clients send many fields that this server has no use for. One that asks for nothing is dropped, and
+any other is refused by name.
+"""
 
 import codecs
 from abc import abstractmethod
@@ -20,8 +24,30 @@ from starlette.responses import JSONResponse
 
 from retro.inference.sampler import SamplingParams
 
+Json = dict[str, Any]
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    """An error for the client, with its HTTP status and the field at fault."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+    def body(self) -> Json:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        details = {"type": _ERROR_TYPES.get(self.status, kind), "param": self.param, "code": None}
+        return {"error": {"message": str(self), **details}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _ERROR_HEADERS.get(self.status))
+
+
 # Labels, and hints on speed or billing. No value of theirs changes an answer.
-_LABELS = {
+_IGNORED_FIELDS = {
     "annotations",
     "cache_control",
     "cache_prompt",
@@ -47,12 +73,12 @@ _LABELS = {
     "tool_call_id",
     "user",
     "user_id",
-    # These are offers, which a model may decline. Only `tool_choice` or `function_call` demands.
+    # A model may decline to call these, unless `tool_choice` or `function_call` demands it.
     "functions",
     "tools",
 }
-# The values that describe what this server does anyway.
-_MET: dict[str, list[Any]] = {
+# The values that ask for what this server does anyway.
+_NEUTRAL_VALUES: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
     "chat_template_kwargs": [{"enable_thinking": False}],
     "do_sample": [True],
@@ -76,8 +102,8 @@ _MET: dict[str, list[Any]] = {
     "typical_p": [1],
     "verbosity": ["medium"],
 }
-# Here, false or an empty value says something.
-_EMPTY_COUNTS = {
+# In any other field, false or an empty value is the same as leaving the field out.
+_MEANINGFUL_WHEN_EMPTY = {
     "add_generation_prompt",
     "add_special_tokens",
     "align",
@@ -90,12 +116,12 @@ _EMPTY_COUNTS = {
     "text",
 }
 
-MAX_LOGPROBS = 20
-MAX_PASSAGES = 100
-MAX_QUERY_CHARACTERS = 1 << 14
-MAX_TEXTS = 4096  # messages of a chat, or contexts
+_MAX_LOGPROBS = 20
+_MAX_PASSAGES = 100
+_MAX_QUERY_CHARACTERS = 1 << 14
+_MAX_TEXTS = 4096  # messages of a chat, or contexts
 _MAX_FIELDS = 256
-_CHAT_TOKENS = 1024
+_DEFAULT_CHAT_TOKENS = 1024
 _PLAIN_ROLES = {"developer": "system", "tool": "user", "function": "user"}
 
 _EXPECTED = {
@@ -106,44 +132,27 @@ _EXPECTED = {
 
 _one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _fail_fast = Field(fail_fast=True)  # or a long list would get an error for each entry
-Ids = Annotated[list[StrictInt], _fail_fast]
-Texts = Annotated[list[str | Ids], _fail_fast]
-Prefixes = Annotated[
+_Ids = Annotated[list[StrictInt], _fail_fast]
+_Texts = Annotated[list[str | _Ids], _fail_fast]
+_Prefixes = Annotated[
     list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), _one_or_more
 ]
-Stops = Annotated[
+_Stops = Annotated[
     list[Annotated[str, Field(max_length=256)]],
     Field(max_length=16),
     _one_or_more,
     AfterValidator(lambda stops: [stop for stop in stops if stop]),
 ]
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_Count = Annotated[int, Field(ge=0, lt=2**31)]
+_NumTop = Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)]
 
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-
-class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.param = status, param
-
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        details = {"type": _TYPES.get(self.status, kind), "param": self.param, "code": None}
-        return {"error": {"message": str(self), **details}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
-
-
-def asks_for_nothing(name: str, fields: Mapping[str, Any]) -> bool:
+def _asks_for_nothing(name: str, fields: Mapping[str, Any]) -> bool:
+    """Return whether the field `name` could be left out of `fields` with the same meaning."""
     value = fields[name]
     if isinstance(value, dict):
         value = {key: x for key, x in value.items() if x is not None}
-    if value is None or name in _LABELS or value in _MET.get(name, []):
+    if value is None or name in _IGNORED_FIELDS or value in _NEUTRAL_VALUES.get(name, []):
         return True
     if name == "best_of" and value in (1, fields.get("n")):
         return True
@@ -156,47 +165,54 @@ def asks_for_nothing(name: str, fields: Mapping[str, Any]) -> bool:
     if name == "tool_choice" and isinstance(value, dict) and "allowed_tools" in value:
         allowed = value["allowed_tools"]
         return isinstance(allowed, dict) and allowed.get("mode") == "auto"
-    return (value is False or value in ("", [], {})) and name not in _EMPTY_COUNTS
+    return (value is False or value in ("", [], {})) and name not in _MEANINGFUL_WHEN_EMPTY
 
 
 class Body(BaseModel):
+    """A JSON object that refuses unknown fields, unless they ask for nothing."""
+
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, fields: Any) -> Any:
+    def _drop_neutral_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         if len(fields) > _MAX_FIELDS:  # or each unknown one would get an error
             raise ValueError(f"it has over {_MAX_FIELDS} fields")
-        asked = {name: x for name, x in fields.items() if not asks_for_nothing(name, fields)}
+        asked = {name: x for name, x in fields.items() if not _asks_for_nothing(name, fields)}
         if "prompt" in cls.model_fields and fields.get("prompt", "") is None:
             asked["prompt"] = ""  # OpenAI's way to start a new document
         return asked
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
+        """Parse `content`, or raise a 400 that names the first field at fault."""
         try:
             return cls.model_validate_json(content.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
             first = error.errors(include_url=False, include_input=False)[0]
-        place = [str(part)[:100] for part in first["loc"]]
-        if first["type"] == "extra_forbidden" and "content" not in place:
-            raise ApiError(400, f"{'.'.join(place)} is not supported; leave it out", place[0])
-        for number, name in enumerate(place, start=1):
+        path = [str(name)[:100] for name in first["loc"]]
+        if not path:
+            subject = "the body, which must be a JSON object in UTF-8,"
+            raise ApiError(400, f"{subject} is not valid: {first['msg']}")
+        if first["type"] == "extra_forbidden" and "content" not in path:
+            raise ApiError(400, f"{'.'.join(path)} is not supported; leave it out", path[0])
+        # For a union of types, pydantic's first error is about only one of them.
+        for depth, name in enumerate(path, start=1):
             if name in _EXPECTED and first["type"] != "too_long":
-                field = ".".join(place[:number])
-                raise ApiError(400, f"{field} must be {_EXPECTED[name]}", place[0])
-        field = ".".join(place) or "the body, which must be a JSON object in UTF-8,"
-        raise ApiError(400, f"{field} is not valid: {first['msg']}", place[0] if place else None)
+                raise ApiError(400, f"{'.'.join(path[:depth])} must be {_EXPECTED[name]}", path[0])
+        raise ApiError(400, f"{'.'.join(path)} is not valid: {first['msg']}", path[0])
 
 
 class SearchBody(Body):
+    """The body for /v1/search."""
+
     query: str = Field(
-        validation_alias=AliasChoices("query", "text"), max_length=MAX_QUERY_CHARACTERS
+        validation_alias=AliasChoices("query", "text"), max_length=_MAX_QUERY_CHARACTERS
     )
-    k: int = Field(5, ge=1, le=MAX_PASSAGES)
-    document_prefixes: Prefixes | None = None
+    k: int = Field(5, ge=1, le=_MAX_PASSAGES)
+    document_prefixes: _Prefixes | None = None
 
 
 class StreamOptions(Body):
@@ -204,6 +220,8 @@ class StreamOptions(Body):
 
 
 class GenerationBody(Body):
+    """The fields that both generating routes take."""
+
     n: int = Field(1, ge=1)
     echo: bool = False
     stream: bool = False
@@ -214,28 +232,30 @@ class GenerationBody(Body):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    stop: Stops = []
+    stop: _Stops = []
     ignore_eos: bool = False
     seed: int | None = None
     add_special_tokens: bool = True  # to a prompt that is text; a chat's are in its template
     align: bool | None = None
-    contexts: Annotated[Texts, Field(max_length=MAX_TEXTS), _one_or_more] | None = None
-    document_prefixes: Prefixes | None = None
+    contexts: Annotated[_Texts, Field(max_length=_MAX_TEXTS), _one_or_more] | None = None
+    document_prefixes: _Prefixes | None = None
 
     @property
     @abstractmethod
-    def alternatives(self) -> int | None:
-        """How many of the likeliest tokens come with each score; None without scores."""
+    def num_top_logprobs(self) -> int | None:
+        """The number of likeliest tokens to list with each score, or None for no scores."""
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether the prompt's tokens get log-probabilities too."""
         return False
 
     @abstractmethod
-    def new_tokens(self, room: int) -> int:
-        """Return the most that a choice may have, where the server's limits leave `room`."""
+    def max_new_tokens(self, room: int) -> int:
+        """Return the new tokens that a choice asks for. A default is cut to fit in `room`."""
 
     def params(self, choice: int, new_tokens: int) -> SamplingParams:
+        """Return the sampling options for a prompt's choice number `choice`."""
         penalties = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
         shared = self.model_dump(include={"temperature", "top_p", "stop", "ignore_eos", *penalties})
         seed = None if self.seed is None else (self.seed + choice) % 2**63
@@ -243,33 +263,35 @@ class GenerationBody(Body):
             max_new_tokens=new_tokens,
             top_k=max(self.top_k, 0),
             seed=seed,
-            logprobs=self.alternatives,
-            prompt_logprobs=self.alternatives if self.scores_prompt else None,
+            logprobs=self.num_top_logprobs,
+            prompt_logprobs=self.num_top_logprobs if self.scores_prompt else None,
             **shared,
         )
 
 
 class CompletionBody(GenerationBody):
-    prompt: Ids | str | Texts
-    max_tokens: Count = 16
-    logprobs: Top | None = None
+    """The body for /v1/completions."""
+
+    prompt: _Ids | str | _Texts
+    max_tokens: _Count = 16
+    logprobs: _NumTop | None = None
 
     @property
     def prompts(self) -> list[Any]:
-        is_several = isinstance(self.prompt, list) and any(
-            not isinstance(x, int) for x in self.prompt[:1]
-        )
-        return list(self.prompt) if is_several else [self.prompt]
+        """Each prompt, as text or as a list of ids."""
+        if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
+            return list(self.prompt)
+        return [self.prompt]
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.logprobs
 
     @property
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
 
-    def new_tokens(self, room: int) -> int:
+    def max_new_tokens(self, room: int) -> int:
         return self.max_tokens
 
 
@@ -288,7 +310,7 @@ class ToolCall(BaseModel):
 
 
 class Message(Body):
-    """Another model's calls of tools, and their results, are read as plain turns."""
+    """One turn of a chat. Another model's tool calls and their results are read as plain text."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[TextPart], _fail_fast] = ""
@@ -298,29 +320,35 @@ class Message(Body):
     function_call: Function | None = None
 
     def for_template(self) -> dict[str, str]:
-        text = self.content or self.refusal
-        lines = list(filter(None, [text])) if isinstance(text, str) else [x.text for x in text]
-        called = filter(None, [self.function_call, *(call.function for call in self.tool_calls)])
-        lines += [f"{function.name}({function.arguments})" for function in called]
-        return {
-            "role": _PLAIN_ROLES.get(self.role, self.role),
-            "content": "\n".join(lines),
-            **({"name": self.name} if self.name else {}),
-        }
+        """Return the message as a chat template takes it, with all its content as one text."""
+        content, lines = self.content or self.refusal, []
+        if isinstance(content, list):
+            lines = [text_part.text for text_part in content]
+        elif content:
+            lines = [content]
+        for function in (self.function_call, *(call.function for call in self.tool_calls)):
+            if function:
+                lines.append(f"{function.name}({function.arguments})")
+        message = {"role": _PLAIN_ROLES.get(self.role, self.role), "content": "\n".join(lines)}
+        if self.name:
+            message["name"] = self.name
+        return message
 
 
 class ChatCompletionBody(GenerationBody):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    """The body for /v1/chat/completions."""
+
+    messages: list[Message] = Field(min_length=1, max_length=_MAX_TEXTS, fail_fast=True)
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
     logprobs: bool = False
-    top_logprobs: Top = 0
+    top_logprobs: _NumTop = 0
     align: bool | None = True  # so that a short question retrieves
 
     @property
-    def alternatives(self) -> int | None:
+    def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
-    def new_tokens(self, room: int) -> int:
+    def max_new_tokens(self, room: int) -> int:
         limits = [x for x in (self.max_tokens, self.max_completion_tokens) if x is not None]
-        return min(limits, default=max(1, min(room, _CHAT_TOKENS)))
+        return min(limits, default=max(1, min(room, _DEFAULT_CHAT_TOKENS)))

@@ -1,57 +1,176 @@
-"""A job's response: one JSON object, or a stream of events."""
+"""A call's response: one JSON object, or a stream of server-sent events."""
 
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 
 from retro.inference.request import Completion
 from retro.server.async_engine import AsyncEngine, Call
-from retro.server.choices import ChatChoice, Json
-from retro.server.handler import ReplyOptions
-from retro.server.protocol import ApiError
+from retro.server.choices import Choice
+from retro.server.protocol import ApiError, ChatCompletionBody, GenerationBody, Json
 from retro.server.tasks import Resumable, T
 
-ENTRIES_AT_ONCE = 64  # scored tokens, or chunks with their passages
+_MAX_EVENT_BYTES = 64_000  # aiohttp reads no line much longer
+# An entry is a scored token, or a chunk with its passages. This many are formatted without a pause.
+_ENTRIES_AT_ONCE = 64
+_ENTRY_COST = 32  # in the unit of `Task.cost`
+# JSON leaves these unescaped, but some clients take them for the end of a line.
+_LINE_ENDS = {end.encode(): rb"\u%04x" % ord(end) for end in "\x85\u2028\u2029"}
 
-EVENT_BYTES = 64_000  # aiohttp reads no line much longer
-_ENTRY_COST = 32  # as for `Chore`
-_LINE_ENDS = {end.encode(): rb"\u%04x" % ord(end) for end in "\x85\u2028\u2029"}  # to some clients
+
+def json_response(value: Json) -> Response:
+    return Response(to_json(value), media_type="application/json")
 
 
-def slices(part: Completion) -> Iterator[Completion]:
-    """Yield `part` with a few of its scores and sources at a time. The last has all the rest."""
-    scores, step = part.prompt_logprobs + part.logprobs, ENTRIES_AT_ONCE
-    *starts, last = range(0, max(len(scores), len(part.sources), 1), step)
+class Reply:
+    """Turns the outputs of a call's requests into its HTTP response."""
+
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        call: Call,
+        model_name: str,
+        body: GenerationBody,
+        choices: list[Choice],
+    ) -> None:
+        self._engine = engine
+        self._call = call
+        self._choices = choices
+        self._choices_per_prompt = body.n
+        self._streams_usage = body.stream_options.include_usage
+        if not isinstance(body, ChatCompletionBody):
+            id_prefix, kind = "cmpl", "text_completion"
+        elif body.stream:
+            id_prefix, kind = "chatcmpl", "chat.completion.chunk"
+        else:
+            id_prefix, kind = "chatcmpl", "chat.completion"
+        self._common_fields = {
+            "id": f"{id_prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    async def response(self) -> Response:
+        """Return a stream at once, or else the whole response once every choice has finished."""
+        if self._call.streams:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(self._stream(), 200, headers, "text/event-stream")
+        outputs = {index: output async for index, output in self._call.outputs()}
+        return await self._run(self._format_response(outputs), outputs.values())
+
+    async def _stream(self) -> AsyncIterator[bytes]:
+        try:
+            async for index, delta in self._call.outputs():
+                for event in await self._run(self._format_events(index, delta), [delta]):
+                    yield event
+        except ApiError as error:
+            yield _event(error.body())
+            return
+        if self._streams_usage:
+            yield _event(self._wrap([]) | {"usage": self._usage()})
+        yield b"data: [DONE]\n\n"
+
+    async def _run(self, formatting: Resumable[T], outputs: Iterable[Completion]) -> T:
+        """Format short `outputs` here, and long ones as a task, to keep the event loop free."""
+        num_entries = sum(
+            1 + len(output.prompt_logprobs) + len(output.logprobs) + len(output.sources)
+            for output in outputs
+        )
+        if num_entries > _ENTRIES_AT_ONCE:
+            return await self._engine.run_task(self._call, formatting, _ENTRY_COST * num_entries)
+        try:
+            while True:
+                next(formatting)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+
+    def _format_response(self, outputs: dict[int, Completion]) -> Resumable[Response]:
+        formatted = []
+        for index, choice in enumerate(self._choices):
+            slices = _slices(outputs[index])
+            formatted.append(choice.format(index, next(slices), streams=False))
+            yield None
+            for delta in slices:
+                _extend(formatted[-1], choice.format(index, delta, streams=False))
+                yield None
+        return json_response(self._wrap(formatted) | {"usage": self._usage()})
+
+    def _format_events(self, index: int, output: Completion) -> Resumable[list[bytes]]:
+        events: list[bytes] = []
+        for delta in _slices(output):
+            events += self._short_events(self._choices[index].format(index, delta, streams=True))
+            yield None
+        return events
+
+    def _short_events(self, choice: Json) -> Iterator[bytes]:
+        """Yield `choice` as one event, or as several if that would be too long."""
+        event = _event(self._wrap([choice]))
+        if len(event) <= _MAX_EVENT_BYTES or not _is_divisible(choice):
+            yield event
+            return
+        for half in _halves(choice):
+            yield from self._short_events(half)
+
+    def _wrap(self, choices: list[Json]) -> Json:
+        """Return the object that holds `choices`. Its own `sources` are those of choice 0."""
+        sources = []
+        if choices and choices[0]["index"] == 0:
+            sources = choices[0]["sources"]
+        return {**self._common_fields, "choices": choices, "sources": sources}
+
+    def _usage(self) -> Json:
+        prompts = [choice.request.prompt for choice in self._choices[:: self._choices_per_prompt]]
+        prompt_tokens = sum(len(prompt.tokens) - prompt.num_added_tokens for prompt in prompts)
+        completion_tokens = sum(choice.num_new_tokens for choice in self._choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
+
+
+def _event(value: Json) -> bytes:
+    line = to_json(value)
+    for end, escaped in _LINE_ENDS.items():
+        line = line.replace(end, escaped)
+    return b"data: " + line + b"\n\n"
+
+
+def _slices(output: Completion) -> Iterator[Completion]:
+    """Yield `output` with a few of its scores and sources at a time. The last has all the rest."""
+    logprobs = output.prompt_logprobs + output.logprobs
+    *starts, last = range(0, max(len(logprobs), len(output.sources), 1), _ENTRIES_AT_ONCE)
     for start in starts:
-        own = slice(start, start + step)
-        yield Completion("", [], None, part.sources[own], scores[own])
+        end = start + _ENTRIES_AT_ONCE
+        yield Completion("", [], None, output.sources[start:end], logprobs[start:end])
     yield Completion(
-        part.text, part.token_ids, part.finish_reason, part.sources[last:], scores[last:]
+        output.text, output.token_ids, output.finish_reason, output.sources[last:], logprobs[last:]
     )
 
 
-def extend(choice: Json, more: Json) -> None:
-    """Add to a formatted `choice` the part that follows it."""
-    for name, value in more.items():
+def _extend(choice: Json, delta: Json) -> None:
+    """Append to a formatted `choice` the formatted `delta` that follows it."""
+    for name, value in delta.items():
         if isinstance(value, dict):
-            extend(choice[name], value)
+            _extend(choice[name], value)
         elif name == "finish_reason":
             choice[name] = value
         elif isinstance(value, str | list):
             choice[name] += value
 
 
-def halves(choice: Json) -> tuple[Json, Json]:
-    """Return two parts that `extend` would join into `choice`."""
-    first: dict[str, Any] = {}
-    second: dict[str, Any] = {}
+def _halves(choice: Json) -> tuple[Json, Json]:
+    """Return two deltas that `_extend` would join into `choice`."""
+    first: Json = {}
+    second: Json = {}
     for name, value in choice.items():
         if isinstance(value, dict):
-            first[name], second[name] = halves(value)
+            first[name], second[name] = _halves(value)
         elif name == "finish_reason":
             first[name], second[name] = None, value
         elif name == "role":
@@ -63,101 +182,13 @@ def halves(choice: Json) -> tuple[Json, Json]:
     return first, second
 
 
-def is_divisible(choice: Json) -> bool:
-    """Return whether `halves` would make both parts smaller than `choice`."""
-    return any(
-        is_divisible(value) if isinstance(value, dict) else len(value) > 1
-        for name, value in choice.items()
-        if isinstance(value, dict | str | list) and name not in ("finish_reason", "role")
-    )
-
-
-def json_response(value: Json) -> Response:
-    return Response(to_json(value), media_type="application/json")
-
-
-class Reply:
-    def __init__(self, model: str, engine: AsyncEngine, call: Call, options: ReplyOptions) -> None:
-        self._engine, self._call, self._options = engine, call, options
-        prefix, kind = "cmpl", "text_completion"
-        if isinstance(options.choices[0], ChatChoice):
-            prefix, kind = "chatcmpl", "chat.completion" + ".chunk" * call.streams
-        name = f"{prefix}-{uuid.uuid4().hex}"
-        self._head = {"id": name, "object": kind, "created": int(time.time()), "model": model}
-
-    async def response(self) -> Response:
-        if self._call.streams:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._stream(), 200, headers, "text/event-stream")
-        parts = {index: part async for index, part in self._call.parts()}
-        return await self._formatted(self._whole(parts), parts.values())
-
-    async def _stream(self) -> AsyncIterator[bytes]:
-        try:
-            async for index, part in self._call.parts():
-                for event in await self._formatted(self._events(index, part), [part]):
-                    yield event
-        except ApiError as error:
-            yield _event(error.body())
-            return
-        if self._options.streams_usage:
-            yield _event(self._object([]) | {"usage": self._usage()})
-        yield b"data: [DONE]\n\n"
-
-    async def _formatted(self, work: Resumable[T], parts: Iterable[Completion]) -> T:
-        """Do `work` here if `parts` are short, and else as a chore, to keep the event loop free."""
-        entries = sum(1 + len(x.prompt_logprobs) + len(x.logprobs) + len(x.sources) for x in parts)
-        if entries > ENTRIES_AT_ONCE:
-            return await self._engine.run_task(self._call, work, _ENTRY_COST * entries)
-        try:
-            while True:
-                next(work)
-        except StopIteration as end:
-            result: T = end.value
-            return result
-
-    def _whole(self, parts: dict[int, Completion]) -> Resumable[Response]:
-        choices = []
-        for index, choice in enumerate(self._options.choices):
-            formatted = (choice.format(index, x, streams=False) for x in slices(parts[index]))
-            choices.append(next(formatted))
-            yield None
-            for more in formatted:
-                extend(choices[-1], more)
-                yield None
-        return json_response(self._object(choices) | {"usage": self._usage()})
-
-    def _events(self, index: int, part: Completion) -> Resumable[list[bytes]]:
-        events: list[bytes] = []
-        for short in slices(part):
-            events += self._fitted(self._options.choices[index].format(index, short, streams=True))
-            yield None
-        return events
-
-    def _fitted(self, choice: Json) -> Iterator[bytes]:
-        """Yield `choice` as one event, or as several if that would be too long."""
-        event = _event(self._object([choice]))
-        if len(event) <= EVENT_BYTES or not is_divisible(choice):
-            yield event
-            return
-        for half in halves(choice):
-            yield from self._fitted(half)
-
-    def _object(self, choices: list[Json]) -> Json:
-        """Return the object for `choices`. The `sources` at its top are the first choice's."""
-        sources = choices[0]["sources"] if choices and not choices[0]["index"] else []
-        return {**self._head, "choices": choices, "sources": sources}
-
-    def _usage(self) -> Json:
-        choices = self._options.choices
-        prompts = [choice.request.prompt for choice in choices[:: self._options.n]]
-        given = sum(len(prompt.tokens) - prompt.num_added_tokens for prompt in prompts)
-        new = sum(choice.new_tokens for choice in choices)
-        return {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
-
-
-def _event(value: Json) -> bytes:
-    line = to_json(value)
-    for end, escaped in _LINE_ENDS.items():
-        line = line.replace(end, escaped)
-    return b"data: " + line + b"\n\n"
+def _is_divisible(choice: Json) -> bool:
+    """Return whether `_halves` would make both deltas smaller than `choice`."""
+    for name, value in choice.items():
+        if name in ("finish_reason", "role"):
+            continue
+        if isinstance(value, dict) and _is_divisible(value):
+            return True
+        if isinstance(value, str | list) and len(value) > 1:
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""Listening, and ending well."""
+"""Opening the port, running the two threads, and shutting down."""
 
 import asyncio
 import socket
@@ -20,16 +20,16 @@ from retro.server.middleware import RequestMiddleware, is_loopback
 from retro.server.protocol import ApiError
 from retro.server.quota import Quota
 
-DRAINING_SECONDS = 30
-_LAST_WORDS_SECONDS = 1  # for dropped calls to be told so
-_LARGEST_BODIES = 32  # as many as may be held at once
+_DRAIN_SECONDS = 30
+_LINGER_SECONDS = 1  # for dropped calls to get their error before their connections close
+_LARGEST_BODIES = 32  # this many may be held at once
 _BACKLOG = 2048
-_ACCEPTED_AT_ONCE = 16  # each has a descriptor before it can be counted
+_ACCEPTED_AT_ONCE = 16  # each takes a descriptor before `Connections` can count it
 
 
 def bind(config: ServerConfig, api_key: str | None = None) -> socket.socket:
     """Take the port before the model loads. Connections are refused until the server runs."""
-    with _claiming(config):
+    with _explaining_socket_errors(config):
         family, kind, protocol, _, address = socket.getaddrinfo(
             config.host, config.port, type=socket.SOCK_STREAM
         )[0]
@@ -45,7 +45,7 @@ def bind(config: ServerConfig, api_key: str | None = None) -> socket.socket:
 
 
 @contextmanager
-def _claiming(config: ServerConfig) -> Iterator[None]:
+def _explaining_socket_errors(config: ServerConfig) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
@@ -55,40 +55,46 @@ def _claiming(config: ServerConfig) -> Iterator[None]:
         ) from error
 
 
-class _Http(uvicorn.Server):
+class _Uvicorn(uvicorn.Server):
+    """uvicorn's server, with its event loop exposed and a long backlog."""
+
     loop: asyncio.AbstractEventLoop | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self.loop = asyncio.get_running_loop()
         await super().startup(sockets)
-        for listener in sockets or []:  # asyncio has one number for this and for accepts at once
+        # asyncio uses `backlog` both for this and for the connections that it accepts at once.
+        for listener in sockets or []:
             listener.listen(_BACKLOG)
 
 
 class Server:
+    """The HTTP server around an engine. It answers at `url` while `run` runs."""
+
     def __init__(
         self,
         core: EngineCore,
         config: ServerConfig,
         listener: socket.socket,
-        name: str,
+        model_name: str,
         api_key: str | None,
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._listener, self._engine = listener, AsyncEngine(core, config.max_queue)
-        responses, max_requests = self._engine.metrics.responses, self._engine.max_requests
-        self._connections = Connections(connection_limit(max_requests))
-        middleware = RequestMiddleware(
-            make_app(self._engine, name),
+        self._listener = listener
+        self._engine = engine = AsyncEngine(core, config.max_queue)
+        self._connections = Connections(connection_limit(engine.max_requests))
+        self._drain_timer: threading.Timer | None = None
+        app = RequestMiddleware(
+            make_app(engine, model_name),
             api_key,
-            is_loopback(host) and not config.public,
-            config.max_body_bytes,
-            Quota(max_requests, _LARGEST_BODIES * config.max_body_bytes, "bytes"),
-            lambda status: responses.labels(status).inc(),
+            is_local=is_loopback(host) and not config.public,
+            max_body_bytes=config.max_body_bytes,
+            body_quota=Quota(engine.max_requests, _LARGEST_BODIES * config.max_body_bytes, "bytes"),
+            count_response=lambda status: engine.metrics.responses.labels(status).inc(),
         )
         settings = uvicorn.Config(
-            middleware,
+            app,
             interface="asgi3",
             lifespan="off",
             loop="asyncio",
@@ -96,16 +102,16 @@ class Server:
             ws="none",
             backlog=_ACCEPTED_AT_ONCE,
             log_level="error",  # its warnings are about bad requests, which could fill the log
-            timeout_graceful_shutdown=DRAINING_SECONDS + 5,
+            timeout_graceful_shutdown=_DRAIN_SECONDS + 5,
         )
-        self._http = _Http(settings)
-        with _claiming(config):  # another server may have been loading on the same port
+        self._http = _Uvicorn(settings)
+        with _explaining_socket_errors(config):  # another server may have taken the port meanwhile
             listener.listen(_BACKLOG)
 
     def run(self) -> None:
         """Run the engine in this thread, and HTTP in another, until `stop` or an error."""
-        http = threading.Thread(target=self._answer, daemon=True)
-        http.start()
+        http_thread = threading.Thread(target=self._run_http, daemon=True)
+        http_thread.start()
         try:
             self._engine.run()
         except Exception as error:  # whose message may name paths, and so is not for clients
@@ -119,26 +125,26 @@ class Server:
             raise
         finally:
             self.stop()
-            http.join()
+            http_thread.join()
 
     def stop(self) -> None:
-        """Take no more calls, and end once the open ones are answered."""
+        """Take no more calls, and end once the open ones are answered. Any thread may call this."""
         if not self._http.should_exit:
             self._http.should_exit = True
-            deadline = threading.Timer(DRAINING_SECONDS, self._drop_open_calls)
-            deadline.daemon = True
-            deadline.start()
+            self._drain_timer = threading.Timer(_DRAIN_SECONDS, self._drop_open_calls)
+            self._drain_timer.daemon = True
+            self._drain_timer.start()
 
-    def _drop_open_calls(self, failure: ApiError | None = None) -> None:
-        """Answer them with an error, and then close the connections that still linger."""
-        self._engine.fail(failure or ApiError(503, "the server was stopped"))
-        if loop := self._http.loop:
-            with suppress(RuntimeError):  # it has ended already
-                drop = self._connections.drop_all
-                loop.call_soon_threadsafe(loop.call_later, _LAST_WORDS_SECONDS, drop)
-
-    def _answer(self) -> None:
+    def _run_http(self) -> None:
         try:
             self._http.run([self._listener])
         finally:
             self._engine.stop()
+
+    def _drop_open_calls(self, failure: ApiError | None = None) -> None:
+        """Answer the open calls with an error, and then close the connections that linger."""
+        self._engine.fail(failure or ApiError(503, "the server was stopped"))
+        if loop := self._http.loop:
+            with suppress(RuntimeError):  # it has ended already
+                drop_all = self._connections.drop_all
+                loop.call_soon_threadsafe(loop.call_later, _LINGER_SECONDS, drop_all)

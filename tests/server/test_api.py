@@ -304,7 +304,7 @@ def joined(parts):
 
 @pytest.mark.parametrize("event_bytes", [64_000, 4000])
 def test_a_long_prompt_is_streamed_in_short_events(http, engine, monkeypatch, event_bytes):
-    monkeypatch.setattr(replies, "EVENT_BYTES", event_bytes)
+    monkeypatch.setattr(replies, "_MAX_EVENT_BYTES", event_bytes)
     prompt = "".join(document.text for document in documents())[: event_bytes // 12] + "\u2028"
     asked = {"prompt": prompt, "echo": True, "logprobs": 5, "max_tokens": 2, "temperature": 0}
     (whole,) = http.post("/v1/completions", json=asked).json()["choices"]
@@ -365,7 +365,7 @@ def test_an_engines_failure_is_not_spelt_out_to_clients(engine, monkeypatch):
 
 
 def test_calls_that_outlast_a_shutdown_get_an_error(engine, monkeypatch):
-    monkeypatch.setattr(server, "DRAINING_SECONDS", 0)
+    monkeypatch.setattr(server, "_DRAIN_SECONDS", 0)
     with ThreadPoolExecutor() as pool:
         with serving(engine.model, engine.db, cache_tokens=4000) as url:
             asking = partial(httpx.post, json=ENDLESS, timeout=120, trust_env=False)

@@ -74,7 +74,7 @@ def test_a_call_past_a_limit_is_refused_in_little_memory(http, route, body, limi
 @pytest.mark.parametrize(
     ("heavy", "admitted"),
     [({"n": 288, "max_tokens": 900}, 1), ({"max_tokens": 1800}, 288), ({}, 8)],
-    ids=["places in one call", "places in many", "tokens"],
+    ids=["requests in one call", "requests in many", "tokens"],
 )
 def test_heavy_calls_leave_room_for_small_ones(url, http, heavy, admitted):
     before = wait_for(url, running=0, waiting=0)["retro_prompt_tokens_total"]
@@ -106,7 +106,7 @@ def test_each_size_has_a_spare_share_of_a_full_quota():
     quota.reserve(Reservation("small", 61, 3090))
 
 
-def test_long_chores_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
+def test_long_tasks_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
     monkeypatch.setattr(tasks, "time", clock)
 
@@ -129,7 +129,7 @@ def test_long_chores_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
     assert 0.45 < stepping / clock.now < 0.55
 
 
-def test_long_chores_leave_time_for_the_connections(monkeypatch):
+def test_long_tasks_leave_time_for_the_connections(monkeypatch):
     pauses = []
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, sleep=pauses.append)
     monkeypatch.setattr(tasks, "time", clock)
@@ -147,13 +147,13 @@ def test_long_chores_leave_time_for_the_connections(monkeypatch):
 
 @pytest.mark.parametrize("sent", [b"", HALF_SENT[:30], HALF_SENT], ids=["none", "head", "body"])
 def test_a_request_that_does_not_come_times_out(url, monkeypatch, sent):
-    monkeypatch.setattr(connections, "REQUEST_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "_REQUEST_SECONDS", 0.05)
     with connect(url, sent) as connection:
         assert is_closed(connection)
 
 
 def test_a_call_that_is_being_answered_does_not_time_out(url, monkeypatch):
-    monkeypatch.setattr(connections, "REQUEST_SECONDS", 1)
+    monkeypatch.setattr(connections, "_REQUEST_SECONDS", 1)
     with connect(url, message(ENDLESS)) as answered, connect(url, b"") as silent:
         assert is_closed(silent)
         assert not select.select([answered], [], [], 0)[0]
@@ -178,7 +178,7 @@ def test_silent_connections_give_way_before_descriptors_run_out(trained):
         process.terminate()
         assert "Finishing the open requests" in process.stderr.readline()
         process.terminate()
-        process.wait(connections.REQUEST_SECONDS / 2)
+        process.wait(connections._REQUEST_SECONDS / 2)
         assert len(process.stderr.read().splitlines()) <= 1
 
 
@@ -227,9 +227,9 @@ def test_a_body_may_not_come_in_thousands_of_tiny_chunks(url, chunk_bytes, statu
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_caller_who_stops_reading_is_dropped(url, monkeypatch, stream):
-    monkeypatch.setattr(middleware, "UNREAD_SECONDS", 0.2)
+    monkeypatch.setattr(middleware, "_UNREAD_SECONDS", 0.2)
     monkeypatch.setattr("retro.server.replies.to_json", lambda _: b" " * 2**25)  # fills the socket
-    monkeypatch.setattr(connections, "REQUEST_SECONDS", 1000)
+    monkeypatch.setattr(connections, "_REQUEST_SECONDS", 1000)
     dropped, drop = [], connections.Connection.drop
     monkeypatch.setattr(connections.Connection, "drop", lambda x: dropped.append(drop(x)))
     with connect(url, message(SMALL | {"stream": stream})) as connection:
