@@ -4,9 +4,9 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -20,7 +20,12 @@ from retro.process import keeping_freed_memory
 from retro.retrieval.database import Database
 from retro.storage import StrPath
 
+if TYPE_CHECKING:
+    from retro.server.server import Server
+
 log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(
@@ -29,28 +34,31 @@ def serve(
     *,
     precision: str | None = None,
     tensor_parallel: int = 1,
+    on_ready: "Callable[[Server], object] | None" = None,
     **options: Any,
 ) -> None:
     """Answer OpenAI's HTTP API with `model` and its sources, until Ctrl-C or SIGTERM.
 
     `options` are those of `retro serve`, such as `host` and `port`. Clients must give the key that
     is in the environment variable RETRO_API_KEY, if it is set.
+
+    Once the server listens, `on_ready` is called with it in a new thread. `server.url` is its
+    address, which tells the port that `port=0` chose. `server.stop()` makes `serve` return.
     """
     config = ServerConfig.from_dict(options)
+    require(on_ready is None or callable(on_ready), "`on_ready` must be a function of the server")
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         import_extra(module, "serve")
     from retro.server.server import Server, bind
 
-    key = os.environ.get("RETRO_API_KEY")
-    require(key is None or key.strip(), "RETRO_API_KEY is empty; give it a value, or unset it")
-    require(not (key and config.public), "`public=True` serves without a key; unset RETRO_API_KEY")
-    launched = launch.world_size()
+    api_key = _api_key(config)
+    world_size = launch.world_size()
     require(
-        launched in (1, tensor_parallel),
-        f"torchrun started {launched} ranks; give `tensor_parallel={launched}`",
+        world_size in (1, tensor_parallel),
+        f"torchrun started {world_size} ranks; give `tensor_parallel={world_size}`",
     )
 
-    def open_driven_core() -> EngineCore:
+    def open_server_core() -> EngineCore:
         core = open_core(model, db, config, precision, tensor_parallel)
         if isinstance(core.executor, SPMDExecutor):  # only the first rank has the requests
             core.executor = DriverExecutor(core.executor.runner)
@@ -58,28 +66,33 @@ def serve(
 
     if not launch.is_first_rank():
         with keeping_freed_memory():
-            return _follow(open_driven_core())
-    with (
-        keeping_freed_memory(),
-        bind(config, key) as listener,
-        closing((core := open_driven_core()).executor),
-    ):
-        if database := core.input_processor.db:
-            database.search("0")  # so that no request waits for the kernels or the embedder to load
-        name = "retro" if isinstance(model, nn.Module) else os.fspath(model)
-        server = Server(core, config, listener, _public_name(name), key and key.strip())
+            _follow_first_rank(open_server_core())
+        return
 
-        def drain(*_: object) -> None:
-            _handle_signals(signal.default_int_handler)
-            log.info("Finishing the open requests; press Ctrl-C to drop them")
-            server.stop()
+    name = "retro" if isinstance(model, nn.Module) else os.fspath(model)
+    with keeping_freed_memory(), bind(config, api_key) as listener:
+        core = open_server_core()
+        with closing(core.executor):
+            if database := core.input_processor.db:
+                database.search("0")  # so that no request waits for kernels or an embedder to load
+            server = Server(core, config, listener, _public_name(name), api_key)
+            with _draining_on_signals(server):
+                if config.public:
+                    log.warning("Anyone who reaches this port can read the database")
+                dtype = core.executor.model.embedding.weight.dtype
+                log.info("Serving %s in %s at %s", name, precision_name(dtype), server.url)
+                if on_ready:
+                    threading.Thread(target=on_ready, args=(server,), daemon=True).start()
+                server.run()
 
-        with _handling_signals(drain):
-            if config.public:
-                log.warning("Anyone who reaches this port can read the database")
-            dtype = core.executor.model.embedding.weight.dtype
-            log.info("Serving %s in %s at %s", name, precision_name(dtype), server.url)
-            server.run()
+
+def _api_key(config: ServerConfig) -> str | None:
+    key = os.environ.get("RETRO_API_KEY")
+    if key is None:
+        return None
+    require(key.strip(), "RETRO_API_KEY is empty; give it a value, or unset it")
+    require(not config.public, "`public=True` serves without a key; unset RETRO_API_KEY")
+    return key.strip()
 
 
 def _public_name(model: str) -> str:
@@ -87,7 +100,7 @@ def _public_name(model: str) -> str:
     return os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model
 
 
-def _follow(core: EngineCore) -> None:
+def _follow_first_rank(core: EngineCore) -> None:
     """Run the steps that the first rank sends, until it says stop."""
     assert isinstance(core.executor, DriverExecutor)
     try:
@@ -97,18 +110,29 @@ def _follow(core: EngineCore) -> None:
         raise RetroError(f"this rank lost the others ({one_line(error)}); start again") from error
 
 
-def _handle_signals(handler: Any) -> dict[int, Any]:
-    """Give SIGINT and SIGTERM to `handler`, if this thread may. Return the earlier handlers."""
-    if threading.current_thread() is not threading.main_thread():
-        return {}
-    return {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+@contextmanager
+def _draining_on_signals(server: "Server") -> Iterator[None]:
+    """Let a first signal stop `server` once its requests are answered, and a second at once."""
+
+    def drain(*_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+        log.info("Finishing the open requests; press Ctrl-C to drop them")
+        server.stop()
+
+    with _handling_signals(drain):
+        yield
 
 
 @contextmanager
 def _handling_signals(handler: Any) -> Iterator[None]:
-    earlier = _handle_signals(handler)
+    """Give SIGINT and SIGTERM to `handler` within the block. Only the main thread can."""
+    earlier_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        earlier_handlers = {number: signal.signal(number, handler) for number in _STOP_SIGNALS}
     try:
         yield
     finally:
-        for number, own in earlier.items():
-            signal.signal(number, own)
+        for number, earlier in earlier_handlers.items():
+            # None stands for a handler that was not set from Python, and cannot be set again.
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)

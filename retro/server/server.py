@@ -101,6 +101,7 @@ class Server:
             http=cast(Any, partial(Connection, self._connections)),
             ws="none",
             backlog=_ACCEPTED_AT_ONCE,
+            log_config=None,  # configuring the logs would close the caller's handlers
             log_level="error",  # its warnings are about bad requests, which could fill the log
             timeout_graceful_shutdown=_DRAIN_SECONDS + 5,
         )
@@ -126,6 +127,8 @@ class Server:
         finally:
             self.stop()
             http_thread.join()
+            if self._drain_timer:  # or it would keep the model and the cache in memory
+                self._drain_timer.cancel()
 
     def stop(self) -> None:
         """Take no more calls, and end once the open ones are answered. Any thread may call this."""

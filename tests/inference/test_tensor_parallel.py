@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from retro import Engine, RetroError, SamplingParams
+from retro.inference import executors
 from tests.helpers import lively_model, run_command
 from tests.inference.engines import GREEDY, model_for
 from tests.ranks import on_ranks
@@ -32,6 +33,20 @@ def test_an_engine_starts_and_stops_its_own_workers(database, text):
     assert not dist.is_initialized()
     with pytest.raises(RetroError, match="have been stopped"):
         engine.generate(prompts, GREEDY)
+
+
+@pytest.mark.parametrize("name", ["generate", "serve"])
+def test_an_unexpected_error_in_a_worker_is_one_line(trained, monkeypatch, name):
+    def fail(*_):
+        raise IndexError("a fault of ours")
+
+    # `generate` meets it in a step, and `serve` while loading.
+    monkeypatch.setattr(executors, "_execute_in_worker", fail)
+    monkeypatch.setattr(executors, "_load_in_worker", fail if name == "serve" else lambda *_: None)
+    option = "--port=0" if name == "serve" else "--prompt=abc"
+    run_command(name, trained, option, "--tensor-parallel=2").assert_refused(
+        "a tensor-parallel worker failed (a fault of ours)"
+    )
 
 
 def on_each_rank(model_settings, path, prompts, words):

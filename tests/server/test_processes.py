@@ -1,5 +1,6 @@
-"""`retro serve` itself, on several ranks."""
+"""`retro serve` and `retro.serve` themselves, on one rank and on several."""
 
+import logging
 import os
 import signal
 import socket
@@ -12,6 +13,7 @@ import httpx2 as httpx
 import openai
 import pytest
 
+import retro
 from benchmarks.load import serving
 from retro import Engine, SamplingParams
 from retro.config.serving import ServerConfig
@@ -29,6 +31,44 @@ def expected(trained, database):
     return (
         Engine(trained, database, precision="32").generate([ASKED["prompt"]], params)[0].token_ids
     )
+
+
+@pytest.fixture
+def callers_handler():
+    """A script's own handler of SIGINT and SIGTERM."""
+    handler = mock.Mock()
+    earlier = {x: signal.signal(x, handler) for x in (signal.SIGINT, signal.SIGTERM)}
+    yield handler
+    for number, original in earlier.items():
+        signal.signal(number, original)
+
+
+@pytest.mark.parametrize("ending", ["stop", "signal"])
+def test_a_script_learns_the_address_and_keeps_its_handlers(
+    trained, database, expected, callers_handler, ending, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("RETRO_API_KEY", raising=False)
+    log_file, replies = logging.FileHandler(tmp_path / "log", mode="w"), []
+
+    def ask(server):
+        try:
+            with client_of(server.url) as http:
+                replies.append(http.post("/v1/completions", json=ASKED).json())
+        finally:
+            if ending == "stop":
+                server.stop()
+            else:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    retro.serve(trained, database, precision="32", port=0, on_ready=ask)
+    (reply,) = replies
+    assert reply["choices"][0]["token_ids"] == expected
+    assert any(reply["sources"])
+    assert signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGTERM) is callers_handler
+    assert not callers_handler.called
+    log_file.emit(logging.makeLogRecord({"msg": "still open"}))
+    log_file.close()
+    assert (tmp_path / "log").read_text() == "still open\n"
 
 
 def test_when_a_worker_dies_open_requests_fail_and_the_server_exits(trained, database, expected):
