@@ -20,6 +20,7 @@ GENERATIONS = 3
 
 
 def time_ours(path: str, precision: str, searches: bool) -> Figures:
+    """Return `Engine`'s tokens a second, searching the database or with neighbours given."""
     db = Database.open(path)
     model = untrained("benchmark", db, precision, eos_separates_documents=False)
     engine, text = Engine(model, db), db.table("validation").text
@@ -41,6 +42,7 @@ def time_ours(path: str, precision: str, searches: bool) -> Figures:
 
 
 def section(bench: Bench) -> list[Table]:
+    """Time each entrant in a new process, and return the table."""
     ours = partial(in_new_process, time_ours, bench.db, bench.precision)
     entrants: Entrants = {
         "retro": partial(ours, False),

@@ -31,7 +31,7 @@ from retro.inference.step_batch import ScheduledRequest, StepOutput
 
 MEMORY_BOUND_MIB = {"bf16": 4096, "32": 6144}  # for SmolLM2-135M
 _LEAST_ALLOWED_SECONDS, _ALLOWED_FACTOR = 2, 10
-_SKIPPED_MARK, _SKIPPED_TOKENS = 7, 60_000  # the first token of the prompt, and how far it is free
+_SKIPPED_MARK, _SKIPPED_TOKENS = 7, 60_000  # the first token of `deep_prompt`, and its length
 _PROBES = {
     "completions": {"prompt": "The ferry to the island leaves at", "max_tokens": 1},
     "search": {"query": "when does the ferry leave"},
@@ -41,19 +41,22 @@ Json = dict[str, Any]
 
 
 class Load(NamedTuple):
+    """Connections that each send one message after another, and may never read a reply."""
+
     connections: int
     message: Callable[[], bytes]
     reads: bool = True
 
 
 def http(route: str, body: Json) -> bytes:
+    """Return a POST of `body` to `route`, as it goes over the wire."""
     content = json.dumps(body, separators=(",", ":")).encode()
     head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     return f"{head}Content-Length: {len(content)}\r\n\r\n".encode() + content
 
 
 def loads(db: Database) -> dict[str, list[Load]]:
-    """Return each kind's calls. The last ones go on from a prompt that `deep_prompt` has cached."""
+    """Return each kind's calls. The last kinds continue `deep_prompt`, which must be cached."""
     rng, found = random.Random(0), db.search("the a of to", 100)
     known = [token for passage in found for token in passage.token_ids if token != _SKIPPED_MARK]
 
@@ -116,6 +119,7 @@ def loads(db: Database) -> dict[str, list[Load]]:
 
 
 def deep_prompt(db: Database) -> list[int]:
+    """Return the long prompt that `serve_skipping` caches without computing it."""
     vocabulary = range(_SKIPPED_MARK + 1, db.tokenizer.vocab_size)
     return [_SKIPPED_MARK, *random.Random(1).choices(vocabulary, k=_SKIPPED_TOKENS)]
 
@@ -137,9 +141,10 @@ async def ask(port: int, message: bytes, reads: bool = True) -> str:
         writer.transport.abort()
 
 
-async def keep_asking(port: int, load: Load, ends: Counter[str]) -> None:
+async def keep_asking(port: int, load: Load, statuses: Counter[str]) -> None:
     while True:
-        ends[status := await ask(port, load.message(), load.reads)] += 1
+        status = await ask(port, load.message(), load.reads)
+        statuses[status] += 1
         if status != "200":
             await asyncio.sleep(1)  # as Retry-After says
 
@@ -158,9 +163,9 @@ async def probe(port: int, route: str, seconds: float) -> list[float]:
 
 async def measure(port: int, kind: list[Load], seconds: float) -> tuple[list[list[float]], Json]:
     """Return each probe's times under the load of `kind`, and how its own calls ended."""
-    ends = Counter[str]()
+    statuses = Counter[str]()
     heavy = [
-        asyncio.create_task(keep_asking(port, load, ends))
+        asyncio.create_task(keep_asking(port, load, statuses))
         for load in kind
         for _ in range(load.connections)
     ]
@@ -168,21 +173,21 @@ async def measure(port: int, kind: list[Load], seconds: float) -> tuple[list[lis
     for task in heavy:
         task.cancel()
     await asyncio.gather(*heavy, return_exceptions=True)
-    return times, dict(ends)
+    return times, dict(statuses)
 
 
 def serve_skipping() -> None:
-    """Be `retro`, but store zeros for the marked prompt's first tokens in place of computing."""
+    """Run `retro`, but store zeros for the tokens of `deep_prompt` in place of computing."""
     run = ModelRunner.run
 
-    def skipping(runner: ModelRunner, pieces: list[ScheduledRequest]) -> list[StepOutput]:
-        if len(pieces) != 1 or pieces[0].tokens[0] != _SKIPPED_MARK:
-            return run(runner, pieces)
-        (piece,), cache = pieces, runner.cache
-        if piece.random_state is not None or len(piece.tokens) > _SKIPPED_TOKENS:
-            return run(runner, pieces)
+    def skipping(runner: ModelRunner, batch: list[ScheduledRequest]) -> list[StepOutput]:
+        if len(batch) != 1 or batch[0].tokens[0] != _SKIPPED_MARK:
+            return run(runner, batch)
+        (scheduled,), cache = batch, runner.cache
+        if scheduled.random_state is not None or len(scheduled.tokens) > _SKIPPED_TOKENS:
+            return run(runner, batch)
         size = cache.block_size
-        blocks = piece.blocks[piece.start // size : -(-len(piece.tokens) // size)]
+        blocks = scheduled.blocks[scheduled.start // size : -(-len(scheduled.tokens) // size)]
         cache.keys_and_values[:, :, blocks] = cache.states[blocks] = 0
         return [StepOutput()]
 
@@ -208,21 +213,25 @@ def main() -> None:
         print(f"Idle: completion {idle[0]:.3f} s, search {idle[1]:.3f} s")
         print(f"{'Median and worst seconds':28}{'Completion':>12}{'Search':>12}{'MiB':>7}  Ends")
         for name, kind in kinds.items():
-            if name == "the end of 65,000" or (arguments.only and name.startswith(("dec", "all"))):
+            continues_deep_prompt = name in ("decoding after 60,000", "all at once")
+            if name == "the end of 65,000" or (arguments.only and continues_deep_prompt):
                 asyncio.run(ask(port, http("completions", {"prompt": deep_prompt(db)})))
-            times, ends = asyncio.run(measure(port, kind, arguments.seconds))
+            times, statuses = asyncio.run(measure(port, kind, arguments.seconds))
             # The server keeps the memory that it frees, so this is its peak.
             mib = int(metrics(url)["process_resident_memory_bytes"]) >> 20
             is_met = all(max(x) <= most for x, most in zip(times, allowed, strict=True))
             is_met &= mib <= MEMORY_BOUND_MIB[arguments.precision]
-            is_met &= set(ends) != {"400"}  # calls that are all refused show nothing
+            is_met &= set(statuses) != {"400"}  # calls that are all refused show nothing
             has_passed &= is_met
             shown = "".join(f"{statistics.median(x):7.2f}{max(x):5.2f}" for x in times)
-            print(f"{name:28}{shown}{mib:7}  {ends}{'' if is_met else '  MISSED'}", flush=True)
+            print(f"{name:28}{shown}{mib:7}  {statuses}{'' if is_met else '  MISSED'}", flush=True)
             while any(metrics(url)[f"retro_{x}"] for x in ("running", "waiting")):
                 time.sleep(0.1)
     sys.exit(0 if has_passed else 1)
 
 
 if __name__ == "__main__":
-    serve_skipping() if sys.argv[1:2] == ["serve"] else main()
+    if sys.argv[1:2] == ["serve"]:  # `main` starts this file as its server
+        serve_skipping()
+    else:
+        main()

@@ -30,39 +30,35 @@ Case = tuple[dict[str, Any], list[int]]  # a request's body, and the tokens that
 
 
 def cases(engine: Engine) -> list[Case]:
-    rng, size = random.Random(0), engine.model.config.vocab_size
+    """Return random seeded requests, each with the tokens that `engine` gives it."""
+    rng, vocab_size = random.Random(0), engine.model.config.vocab_size
     prompts = [
-        [rng.randrange(3, size) for _ in range(rng.randint(1, 16))] for _ in range(_DISTINCT)
+        [rng.randrange(3, vocab_size) for _ in range(rng.randint(1, 16))] for _ in range(_DISTINCT)
     ]
     params = [
-        SamplingParams(max_new_tokens=rng.randint(4, 20), seed=n, ignore_eos=True)
-        for n in range(_DISTINCT)
+        SamplingParams(max_new_tokens=rng.randint(4, 20), seed=seed, ignore_eos=True)
+        for seed in range(_DISTINCT)
     ]
-    return [
-        (
-            {
-                "prompt": prompt,
-                "max_tokens": own.max_new_tokens,
-                "seed": own.seed,
-                "ignore_eos": True,
-            },
-            answer.token_ids,
-        )
-        for prompt, own, answer in zip(
-            prompts, params, engine.generate(prompts, params), strict=True
-        )
-    ]
+    known = []
+    for n, completion in enumerate(engine.generate(prompts, params)):
+        body = {"prompt": prompts[n], "max_tokens": params[n].max_new_tokens}
+        known.append((body | {"seed": params[n].seed, "ignore_eos": True}, completion.token_ids))
+    return known
 
 
 async def _ask(client: httpx.AsyncClient, number: int, case: Case) -> str:
-    (body, expected), hangs_up = case, number % 10 == 0
-    streams, tokens = hangs_up or number % 2 == 1, []
+    """Send a request, and return how it ended. Every other one streams, and a tenth hang up."""
+    body, expected = case
+    hangs_up = number % 10 == 0
+    streams = hangs_up or number % 2 == 1
+    tokens = []
     async with client.stream("POST", "/v1/completions", json=body | {"stream": streams}) as reply:
         if reply.status_code != 200:
             await asyncio.sleep(float(reply.headers.get("retry-after", 0)))
             return str(reply.status_code)
         async for line in reply.aiter_lines():
-            if (data := line.removeprefix("data: ")).startswith("{"):
+            data = line.removeprefix("data: ")
+            if data.startswith("{"):
                 tokens += json.loads(data)["choices"][0]["token_ids"]
             if hangs_up and tokens:
                 return "hung up"
@@ -70,21 +66,22 @@ async def _ask(client: httpx.AsyncClient, number: int, case: Case) -> str:
 
 
 async def load(url: str, known: list[Case], requests: int, clients: int) -> Counter[str]:
-    """How the requests ended."""
-    numbers, ends = iter(range(requests)), Counter[str]()
+    """Send `requests` of the `known` cases from many clients, and count how they end."""
+    numbers, endings = iter(range(requests)), Counter[str]()
 
     async def one_client() -> None:
         async with httpx.AsyncClient(
             base_url=url, timeout=_PATIENCE_SECONDS, verify=_TLS, trust_env=False
         ) as client:
             for number in numbers:
-                ends.update([await _ask(client, number, random.Random(number).choice(known))])
+                endings.update([await _ask(client, number, random.Random(number).choice(known))])
 
     await asyncio.gather(*(one_client() for _ in range(clients)))
-    return ends
+    return endings
 
 
 def metrics(url: str) -> dict[str, float]:
+    """Return the server's Prometheus metrics, by name."""
     # Plain HTTP: `verify` would only load the certificates, at every call.
     lines = httpx.get(f"{url}/metrics", trust_env=False, verify=False).text.splitlines()
     return {name: float(x) for name, x in (line.split() for line in lines if line[0] != "#")}
@@ -92,17 +89,18 @@ def metrics(url: str) -> dict[str, float]:
 
 @contextmanager
 def serving(
-    *words: object, program: str = "-mretro"
+    *arguments: object, program: str = "-mretro"
 ) -> Iterator[tuple[str, subprocess.Popen[str]]]:
-    """The address and process of `retro serve`, on a free port of this machine."""
-    command = [sys.executable, program, "serve", "--port=0", *map(str, words)]
+    """Run `retro serve` on a free port of this machine, and yield its address and process."""
+    command = [sys.executable, program, "serve", "--port=0", *map(str, arguments)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr is not None
-            said = ""
-            while not (url := re.search(r"http://\S+", said)):
-                said += (line := process.stderr.readline())
-                assert line, f"the server did not start:\n{said}"
+            log = ""
+            while not (url := re.search(r"http://\S+", log)):
+                line = process.stderr.readline()
+                log += line
+                assert line, f"the server did not start:\n{log}"
             yield url[0], process
         finally:
             process.kill()
@@ -121,13 +119,13 @@ def main() -> None:
     with serving(arguments.model, f"--db={arguments.db}", "--precision=32", *flags) as (url, _):
         for _round in range(arguments.rounds):
             start = time.perf_counter()
-            ends = asyncio.run(load(url, known, arguments.requests, arguments.clients))
+            endings = asyncio.run(load(url, known, arguments.requests, arguments.clients))
             seconds, now = time.perf_counter() - start, metrics(url)
             print(
-                f"{dict(ends)} in {seconds:.0f} s; "
+                f"{dict(endings)} in {seconds:.0f} s; "
                 f"{now['process_resident_memory_bytes'] / 2**20:.1f} MiB resident; "
                 f"{now['retro_free_blocks']:.0f} of {now['retro_blocks']:.0f} blocks free; "
-                f"{now['retro_preemptions_total']:.0f} pre-emptions so far"
+                f"{now['retro_preemptions_total']:.0f} preemptions so far"
             )
 
 

@@ -15,7 +15,7 @@ WARM_UP = [[5] * 9] * BATCH
 
 
 def mixed_requests() -> list[tuple[list[int], int]]:
-    """Prompts of 16 to 128 tokens, each with the 16 to 128 new ones that it wants."""
+    """Return prompts of 16 to 128 tokens, each with the 16 to 128 new ones that it wants."""
     rng = random.Random(0)
     lengths = [(rng.randint(16, 128), rng.randint(16, 128)) for _ in range(REQUESTS)]
     return [([rng.randrange(100, 30000) for _ in range(given)], new) for given, new in lengths]
@@ -31,7 +31,9 @@ def time_ours(folder: str, precision: str) -> Figures:
 def time_transformers(folder: str, precision: str, sorts: bool) -> Figures:
     model, seconds = their_model(folder, precision), 0.0
     their_generate(model, WARM_UP, 3)
-    requests = sorted(mixed_requests(), key=lambda x: x[1]) if sorts else mixed_requests()
+    requests = mixed_requests()
+    if sorts:  # so that each batch waits less for its longest output
+        requests.sort(key=lambda request: request[1])
     for first in range(0, REQUESTS, BATCH):
         prompts, counts = zip(*requests[first : first + BATCH], strict=True)
         seconds += seconds_of(their_generate, model, prompts, max(counts))
@@ -39,6 +41,7 @@ def time_transformers(folder: str, precision: str, sorts: bool) -> Figures:
 
 
 def section(bench: Bench) -> list[Table]:
+    """Time each entrant in a new process, and return the table."""
     theirs = partial(in_new_process, time_transformers, bench.plain_model, bench.precision)
     entrants: Entrants = {
         "retro": partial(in_new_process, time_ours, bench.plain_model, bench.precision),

@@ -98,7 +98,7 @@ def test_every_request_gets_what_it_would_alone(
 
 
 @pytest.mark.parametrize("block_size", [1, 7, 16])
-def test_pre_emption_changes_no_token(model, database, text, block_size):
+def test_preemption_changes_no_token(model, database, text, block_size):
     prompts = [text[n : n + 9] for n in range(6)]
     params = [SamplingParams(max_new_tokens=38, seed=n, ignore_eos=True) for n in range(6)]
     engine = poisoned(Engine(model, database, 4, block_size, 84))
@@ -108,7 +108,7 @@ def test_pre_emption_changes_no_token(model, database, text, block_size):
 
 
 def passes_of(module):
-    """The shapes of a module's inputs from now on."""
+    """Return a list that will collect the shapes of a module's inputs, and its hook."""
     shapes = []
     return shapes, module.register_forward_pre_hook(lambda _, x: shapes.append(x[0].shape))
 

@@ -8,7 +8,7 @@ from tests.inference.engines import GREEDY, model_for, poisoned
 
 
 def full_logits(model, tokens, sources):
-    """An ordinary pass over `tokens`, with the passages that the engine says it read."""
+    """Run an ordinary pass over `tokens`, with the passages that the engine says it read."""
     ids = torch.full((1, len(tokens) // 8, model.config.num_neighbors, 16), PAD)
     for chunk, passages in enumerate(sources):
         for rank, passage in enumerate(passages):

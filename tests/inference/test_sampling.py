@@ -89,9 +89,9 @@ def test_streamed_text_is_whole_characters_up_to_the_first_stop(
     expected = said
     for count in range(len(planned) + 1):
         so_far = engine.tokenizer.decode(planned[:count])
-        places = [so_far.find(stop) for stop in stops if stop in so_far]
-        if places and not so_far.endswith("\ufffd"):
-            expected = so_far[: min(places)]
+        stop_starts = [so_far.find(stop) for stop in stops if stop in so_far]
+        if stop_starts and not so_far.endswith("\ufffd"):
+            expected = so_far[: min(stop_starts)]
             break
     params = SamplingParams(max_new_tokens=len(planned), stop=stops)
     with pytest.MonkeyPatch.context() as patch:

@@ -34,7 +34,7 @@ def client_of(url):
 
 
 def wait_for(url, **wanted):
-    """Until the metrics `retro_NAME` have these values."""
+    """Wait until the metrics `retro_NAME` have these values."""
     deadline = time.monotonic() + 120
     while time.monotonic() < deadline:
         found = metrics(url)
@@ -45,7 +45,7 @@ def wait_for(url, **wanted):
 
 
 def message(body):
-    """A call for completions, as it goes over the wire."""
+    """Return a call for completions, as it goes over the wire."""
     content = json.dumps(body)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
     return f"{head}\r\n\r\n{content}".encode()

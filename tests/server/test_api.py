@@ -295,7 +295,7 @@ def test_the_model_is_listed_with_the_length_that_it_was_trained_for(
 
 
 def joined(parts):
-    """A streamed choice's fields, each put together."""
+    """Join each field of a streamed choice."""
     first, *_, last = parts
     if isinstance(first, dict):
         return {name: joined([x[name] for x in parts]) for name in last}

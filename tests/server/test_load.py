@@ -18,13 +18,13 @@ def test_many_clients_on_a_small_cache_are_answered_in_full_or_refused(database)
     model = model_for(database, num_layers=1, cross_attention_layers=(0,), encoder_num_layers=0)
     known, before = cases(Engine(model, database, 1)), alive()
     with serving(model, database, **SMALL) as url:
-        ends = asyncio.run(load(url, known, requests=1000, clients=64))
+        endings = asyncio.run(load(url, known, requests=1000, clients=64))
         metrics = wait_for(
             url, running=0, waiting=0, free_blocks=SMALL["cache_tokens"] // SMALL["block_size"]
         )
         assert alive() - before <= 2  # which the loops' variables may still name
-    assert ends.keys() <= {"answered", "hung up", "429"}
-    assert ends["answered"] > 500
-    assert ends["hung up"] > 50
+    assert endings.keys() <= {"answered", "hung up", "429"}
+    assert endings["answered"] > 500
+    assert endings["hung up"] > 50
     assert metrics["retro_preemptions_total"] > 0
-    assert metrics.get('retro_responses_total{status="429"}', 0) == ends["429"]
+    assert metrics.get('retro_responses_total{status="429"}', 0) == endings["429"]

@@ -104,7 +104,7 @@ def serve_and_ask(model, db, port):
     found = []
 
     def ask():
-        """The signal comes in mid-stream, and the answer must still be whole."""
+        """Send the signal in mid-stream. The answer must still be whole."""
         transport = httpx.HTTPTransport(retries=9)
         with httpx.Client(transport=transport, timeout=120, trust_env=False) as http:
             client = openai.OpenAI(
