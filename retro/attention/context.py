@@ -70,7 +70,7 @@ class Neighbors(ABC):
     """The retrieved passages of one forward pass, and which positions read which of them."""
 
     new_ids: Tensor  # [c, r, l]: the neighbours to encode now
-    new_real_context: Tensor  # [c, m]: the real tokens of the chunks that retrieved them
+    chunk_is_token: Tensor  # [c, m]: the real tokens of the chunks that retrieved them
     is_cached = False
 
     def __init__(
@@ -90,31 +90,33 @@ class Neighbors(ABC):
         of the window, and follow the tokens `recent` [w, s, MAX_MATCH].
         """
         self._config, self._chunk_size = config, config.chunk_size
-        real = ids != config.pad_id
+        is_token = ids != config.pad_id
         owner = owners[:, None]
-        self.tokens = (ids * real).flatten(1)  # [w, k], with 0 for padding
-        self.real = real.flatten(1)  # [w, k]
-        self.ranks = torch.arange(self.real.shape[1], device=ids.device) // ids.shape[-1]  # [k]
+        self.tokens = (ids * is_token).flatten(1)  # [w, k], with 0 for padding
+        self.is_token = is_token.flatten(1)  # [w, k]
+        self.ranks = torch.arange(self.is_token.shape[1], device=ids.device) // ids.shape[-1]  # [k]
         self.reads = (  # [w, s]
-            (reading_documents == owner) & (owner != PADDING) & self.real.any(-1, keepdim=True)
+            (reading_documents == owner) & (owner != PADDING) & self.is_token.any(-1, keepdim=True)
         )
         wants_matches = config.match_bias or config.match_attention or config.copy_head
-        self.match = match_lengths(recent, ids, real) if wants_matches else None  # [w, s, k]
-        self.overlap = shared_pairs(chunks, ids, real) if config.match_attention else None  # [w, r]
+        self.match = match_lengths(recent, ids, is_token) if wants_matches else None  # [w, s, k]
+        self.overlap = (
+            shared_pairs(chunks, ids, is_token) if config.match_attention else None
+        )  # [w, r]
 
         self.query_rotation = rotation_for(config, slots)
 
     @property
-    def new_real(self) -> Tensor:
+    def new_is_token(self) -> Tensor:
         return self.new_ids != self._config.pad_id
 
     def cross_states(self, encoded: Tensor, is_table: bool = False) -> CrossStates:
         """Describe the new neighbours, given as `encoded` [c, r, l, width] or as a table by id."""
-        config, ids, real = self._config, self.new_ids, self.new_real
+        config, ids, is_token = self._config, self.new_ids, self.new_is_token
         # A window starts at its chunk's last token, level with the neighbour's token m - 1.
         lead = config.chunk_size - 1 if config.align_continuation else 0
         rotation = rotation_for(config, torch.arange(ids.shape[-1], device=ids.device) - lead)
-        return CrossStates(encoded, real, rotation, ids * real if is_table else None)
+        return CrossStates(encoded, is_token, rotation, ids * is_token if is_table else None)
 
     def chunk_states(self, states: Tensor) -> Tensor:
         """From the decoder's `states` [b, n, d], those of the retrieving chunks: [c, m, d]."""

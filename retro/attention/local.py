@@ -17,7 +17,7 @@ class LocalNeighbors(Neighbors):
     def __init__(self, config: RetroConfig, tokens: Tensor, documents: Tensor, ids: Tensor) -> None:
         self._length = tokens.shape[1]
         self.new_ids = ids.flatten(0, 1)
-        self.new_real_context = chunks.to_chunks(documents, config.chunk_size) != PADDING
+        self.chunk_is_token = chunks.to_chunks(documents, config.chunk_size) != PADDING
         super().__init__(
             config,
             self.new_ids,
@@ -52,11 +52,13 @@ class LocalContext(Context):
 
 
 class EncoderContext(Context):
-    """Neighbours, whose tokens are `real` [c * r, l]. Each sees all of itself, and no other."""
+    """Neighbours, whose tokens are `is_token` [c * r, l]. Each sees all of itself, and no other."""
 
-    def __init__(self, config: RetroConfig, real: Tensor, rotary_size: int) -> None:
-        super().__init__(config, torch.arange(real.shape[1], device=real.device), rotary_size)
-        self._real = real
+    def __init__(self, config: RetroConfig, is_token: Tensor, rotary_size: int) -> None:
+        super().__init__(
+            config, torch.arange(is_token.shape[1], device=is_token.device), rotary_size
+        )
+        self._real = is_token
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams

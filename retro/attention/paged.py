@@ -31,24 +31,24 @@ class PagedCache:
         group: Group,
         blocks: int,
         block_size: int,
-        lanes: int,
+        batch_slots: int,
         like: Tensor,
         projections: Mapping[int, int],
     ) -> None:
         self.block_size, self.device = block_size, like.device
         head = (Sharding(group, config.kv_heads).local_size, config.head_width)
         self.keys_and_values = like.new_empty(config.num_layers, 2, blocks, block_size, *head)
-        has_states = lanes and config.retrieves
+        has_states = batch_slots and config.retrieves
         self.states = like.new_empty(blocks if has_states else 0, block_size, config.hidden_size)
         neighbor_tokens = config.num_neighbors * 2 * config.chunk_size
         self.neighbors = {
-            layer: like.new_zeros(count, lanes, neighbor_tokens, *head)
+            layer: like.new_zeros(count, batch_slots, neighbor_tokens, *head)
             for layer, count in projections.items()
         }
 
 
 @dataclass(frozen=True)
-class Pieces:
+class InputBatch:
     """A pass computes each of b sequences from `starts` to its end."""
 
     tokens: Indexes  # [b, n], padded on the right to the longest

@@ -1,6 +1,6 @@
 """The neighbours that packed pieces of sequences read.
 
-`Windows` and `Lanes` are worked out in NumPy. What is made of them depends only on their shapes,
+`PackedWindows` and `NeighborSlots` are worked out in NumPy. What is made of them depends only on their shapes,
 so it can be recorded.
 """
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from retro.attention.context import Neighbors, Projections
-from retro.attention.paged import PagedCache, Pieces
+from retro.attention.paged import InputBatch, PagedCache
 from retro.config import RetroConfig
 from retro.ops.chunks import MAX_MATCH, chunk_owners, recent_tokens
 from retro.ops.masks import PADDING
@@ -26,11 +26,11 @@ def chunks_read(start: int, length: int, chunk_size: int) -> range:
     return range((start + 1) // chunk_size - 1, length // chunk_size)
 
 
-def _pieces_and_chunks(pieces: Pieces, size: int) -> tuple[Indexes, Indexes]:
-    return packed_positions((pieces.starts + 1) // size - 1, pieces.lengths // size)
+def _rows_and_chunks(batch: InputBatch, size: int) -> tuple[Indexes, Indexes]:
+    return packed_positions((batch.starts + 1) // size - 1, batch.lengths // size)
 
 
-class Windows(NamedTuple):
+class PackedWindows(NamedTuple):
     """One for each of each piece's `chunks_read`, in order."""
 
     tokens: Tensor  # [w, lead + s]: their own, after those that a match looks back on
@@ -42,10 +42,10 @@ class Windows(NamedTuple):
     used: Tensor | None  # the flattened slots that hold a token, unless all do
 
     @classmethod
-    def of(cls, pieces: Pieces, size: int, device: torch.device) -> "Windows":
-        rows, chunks = _pieces_and_chunks(pieces, size)
-        lengths, opening = pieces.lengths[rows], (chunks + 1) * size - 1
-        first = np.maximum(opening, pieces.starts[rows])
+    def of(cls, batch: InputBatch, size: int, device: torch.device) -> "PackedWindows":
+        rows, chunks = _rows_and_chunks(batch, size)
+        lengths, opening = batch.lengths[rows], (chunks + 1) * size - 1
+        first = np.maximum(opening, batch.starts[rows])
         counts = np.minimum(opening + size, lengths) - first
         steps = np.arange(counts.max())
 
@@ -53,16 +53,16 @@ class Windows(NamedTuple):
             """[b, n] -> [w, count], with `PADDING` outside a sequence."""
             positions = start[:, None] + np.arange(count)
             inside = (positions >= 0) & (positions < lengths[:, None])
-            places = positions * inside + rows[:, None] * pieces.tokens.shape[1]
+            places = positions * inside + rows[:, None] * batch.tokens.shape[1]
             return [np.where(inside, x.take(places), PADDING) for x in sources]
 
         is_used = steps < counts[:, None]
         tokens, documents, chunk, two_chunks, slots, packed = (
             on(device, x)
             for x in (
-                *around(first - _LEAD, _LEAD + len(steps), pieces.tokens, pieces.documents),
-                *around(chunks * size, size, pieces.tokens),
-                *around(chunks * size, 2 * size, pieces.documents),
+                *around(first - _LEAD, _LEAD + len(steps), batch.tokens, batch.documents),
+                *around(chunks * size, size, batch.tokens),
+                *around(chunks * size, 2 * size, batch.documents),
                 (first - opening)[:, None] + steps,
                 (counts.cumsum() - counts)[:, None] + steps * is_used,
             )
@@ -71,36 +71,38 @@ class Windows(NamedTuple):
         return cls(tokens, documents, chunk, two_chunks, slots, packed, used)
 
 
-class Lanes(NamedTuple):
+class NeighborSlots(NamedTuple):
     """Where windows' projections are kept. A lane is left with its piece's last new window."""
 
     own: Tensor | range  # [w]; consecutive lanes are read without a copy
     new: Tensor  # [c]: the windows to encode
     chunk_slots: Tensor  # [c, m]: of their chunks' tokens
     kept: Tensor  # those of the c that stay in a lane
-    kept_lanes: Tensor
+    kept_batch_slots: Tensor
 
     @classmethod
     def of(
-        cls, pieces: Pieces, size: int, is_new: Indexes, lanes: Indexes, cache: PagedCache
-    ) -> "Lanes":
-        """From flags `is_new` [w] and the pieces' `lanes` [b]."""
-        rows, chunks = _pieces_and_chunks(pieces, size)
-        own, new, device = lanes[rows], np.flatnonzero(is_new), cache.device
+        cls, batch: InputBatch, size: int, is_new: Indexes, batch_slots: Indexes, cache: PagedCache
+    ) -> "NeighborSlots":
+        """From flags `is_new` [w] and the pieces' `batch_slots` [b]."""
+        rows, chunks = _rows_and_chunks(batch, size)
+        own, new, device = batch_slots[rows], np.flatnonzero(is_new), cache.device
         if not len(new):
             none, run = on(device, new), range(own[0], own[-1] + 1)
             read = run if list(run) == own.tolist() else on(device, own)
             return cls(read, none, none.view(0, size), none, none)
         owners, positions = rows[new], chunks[new, None] * size + np.arange(size)
-        slots = cache_slots(pieces.block_tables, owners[:, None], positions, cache.block_size)
+        slots = cache_slots(batch.block_tables, owners[:, None], positions, cache.block_size)
         kept = np.flatnonzero(np.diff(owners, append=-1))
-        return cls(*(on(device, x) for x in (own, new, slots, kept, lanes[owners[kept]])))
+        return cls(*(on(device, x) for x in (own, new, slots, kept, batch_slots[owners[kept]])))
 
 
 class PackedNeighbors(Neighbors):
     """The windows' neighbours `ids` [w, r, l] are all new. The pass has its tokens in `rows`."""
 
-    def __init__(self, config: RetroConfig, windows: Windows, ids: Tensor, rows: int = 1) -> None:
+    def __init__(
+        self, config: RetroConfig, windows: PackedWindows, ids: Tensor, rows: int = 1
+    ) -> None:
         size = config.chunk_size
         super().__init__(
             config,
@@ -111,7 +113,7 @@ class PackedNeighbors(Neighbors):
             windows.slots,
             recent_tokens(windows.tokens, windows.documents)[:, _LEAD:],
         )
-        self.new_ids, self.new_real_context = ids, windows.two_chunks[:, :size] != PADDING
+        self.new_ids, self.chunk_is_token = ids, windows.two_chunks[:, :size] != PADDING
         self._packed, self._used, self._rows = windows.packed, windows.used, rows
 
     def to_windows(self, x: Tensor) -> Tensor:
@@ -132,22 +134,28 @@ class CachedNeighbors(PackedNeighbors):
     def __init__(
         self,
         config: RetroConfig,
-        windows: Windows,
+        windows: PackedWindows,
         ids: Tensor,
-        lanes: Lanes,
+        batch_slots: NeighborSlots,
         cache: PagedCache,
         slots: Tensor,
     ) -> None:
         super().__init__(config, windows, ids)
-        self._lanes, self._cache, self._slots = lanes, cache, slots
-        self.new_ids, self.new_real_context = ids[lanes.new], self.new_real_context[lanes.new]
+        self._batch_slots, self._cache, self._slots = batch_slots, cache, slots
+        self.new_ids, self.chunk_is_token = (
+            ids[batch_slots.new],
+            self.chunk_is_token[batch_slots.new],
+        )
 
     def chunk_states(self, states: Tensor) -> Tensor:
         write_cache(self._cache.states, self._slots, states.flatten(0, 1))
-        return read_cache(self._cache.states, self._lanes.chunk_slots)
+        return read_cache(self._cache.states, self._batch_slots.chunk_slots)
 
     def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
-        stored, (own, new, _, kept, kept_lanes) = self._cache.neighbors[layer], self._lanes
+        stored, (own, new, _, kept, kept_batch_slots) = (
+            self._cache.neighbors[layer],
+            self._batch_slots,
+        )
         if isinstance(own, range):
             windows = stored[:, own.start : own.stop]
         else:
@@ -155,5 +163,5 @@ class CachedNeighbors(PackedNeighbors):
         if len(new):
             projected = torch.stack(project()).to(stored.dtype)
             windows.index_copy_(1, new, projected)
-            stored.index_copy_(1, kept_lanes, projected.index_select(1, kept))
+            stored.index_copy_(1, kept_batch_slots, projected.index_select(1, kept))
         return windows.unbind()

@@ -54,7 +54,7 @@ class RingNeighbors(Neighbors):
         self._piece_length = tokens.shape[1] // (2 * group.size)
         own_documents = own_pieces(documents, group)
         self.new_ids = own_pieces(ids, group).flatten(0, 1)
-        self.new_real_context = chunks.to_chunks(own_documents, config.chunk_size) != PADDING
+        self.chunk_is_token = chunks.to_chunks(own_documents, config.chunk_size) != PADDING
         super().__init__(
             config,
             self._of_windows(ids, config.pad_id),

@@ -39,7 +39,7 @@ class _Overlap(NamedTuple):
     documents: BlockDocuments | None  # if it holds other pairs too
 
 
-class RingBlocks:
+class _RingBlocks:
     """For this rank's `query`. The other arguments are `ring_attention`'s."""
 
     def __init__(
@@ -127,7 +127,7 @@ def ring_attention(
     return _forward(query, key, value, documents, attn_bias, seed, *options)[0]
 
 
-def merge_block(attended: Tensor, lse: Tensor, block: Tensor, block_lse: Tensor) -> None:
+def _merge_block(attended: Tensor, lse: Tensor, block: Tensor, block_lse: Tensor) -> None:
     """Add a block's output and log-sum-exp to those of the blocks so far, in place."""
     share = (block_lse - lse).sigmoid().nan_to_num(0.0)
     attended.lerp_(block.to(attended.dtype), share[..., None])
@@ -157,7 +157,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     ring, backend = Group.named(group), backend_for(query)
     params = AttentionParams(scale, dropout=dropout)
-    blocks = RingBlocks(query, ring, documents, attn_bias, seed, is_causal)
+    blocks = _RingBlocks(query, ring, documents, attn_bias, seed, is_causal)
     attended = query.new_zeros(query.shape, dtype=wide_dtype(query))
     lse = attended.new_full(query.shape[:3], -torch.inf)
     with torch.autocast(query.device.type, enabled=False):
@@ -165,7 +165,7 @@ def _forward(
             for rows, columns, mask in blocks.against(source):
                 keys, values = held[:, :, columns]
                 block = backend.block_attention(query[:, rows], keys, values, mask, params)
-                merge_block(attended[:, rows], lse[:, rows], *block)
+                _merge_block(attended[:, rows], lse[:, rows], *block)
     return attended.to(query.dtype), lse
 
 
@@ -184,7 +184,7 @@ def _backward(
     query, key, value, attended, lse = saved
     ring, backend = Group.named(group), backend_for(query)
     params = AttentionParams(scale, dropout=dropout)
-    blocks = RingBlocks(query, ring, documents, attn_bias, seed, is_causal)
+    blocks = _RingBlocks(query, ring, documents, attn_bias, seed, is_causal)
     query_grad = query.new_zeros(query.shape, dtype=wide_dtype(query))
     lse, arrival = lse.masked_fill(lse == -torch.inf, 0), None
     with torch.autocast(query.device.type, enabled=False):

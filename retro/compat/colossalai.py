@@ -58,7 +58,7 @@ def copy_to_cache(
     starts = ends - 1 if type == "decoding" else np.zeros_like(ends)
     places = paged.packed_positions(starts, ends)
     slots = on(cache.device, paged.cache_slots(tables, *places, cache.shape[-1]))
-    paged.write_cache(_native(cache), slots, source[_real(source, starts, ends)])
+    paged.write_cache(_native(cache), slots, source[_is_token(source, starts, ends)])
     return cache
 
 
@@ -69,7 +69,7 @@ def convert_kvcache(source: Tensor, cache: Tensor, lengths: Tensor, block_tables
     slots = on(cache.device, paged.cache_slots(tables, rows, positions, cache.shape[-1]))
     whole = source.new_zeros(len(ends), int(ends.max()), *source.shape[2:])
     whole[rows, positions] = paged.read_cache(_native(cache), slots).to(source.dtype)
-    whole[np.arange(len(ends)), ends - 1] = source[_real(source, ends - 1, ends)]
+    whole[np.arange(len(ends)), ends - 1] = source[_is_token(source, ends - 1, ends)]
     return whole
 
 
@@ -136,9 +136,9 @@ class PagedAttention:
         lengths: Indexes,
         tables: Indexes,
     ) -> Tensor:
-        real = _real(inputs[0], starts, lengths)
-        packed = self._packed(tuple(x[real] for x in inputs), caches, starts, lengths, tables)
-        return packed.new_zeros(*real.shape, packed.shape[1]).index_put_((real,), packed)
+        is_token = _is_token(inputs[0], starts, lengths)
+        packed = self._packed(tuple(x[is_token] for x in inputs), caches, starts, lengths, tables)
+        return packed.new_zeros(*is_token.shape, packed.shape[1]).index_put_((is_token,), packed)
 
     @torch.no_grad()
     def _packed(
@@ -189,7 +189,7 @@ def _checked(
     return ends, tables
 
 
-def _real(padded: Tensor, starts: Indexes, lengths: Indexes) -> Tensor:
+def _is_token(padded: Tensor, starts: Indexes, lengths: Indexes) -> Tensor:
     """Which of `padded` [b, n, ...] are tokens: [b, n]."""
     counts = lengths - starts
     require(
@@ -251,8 +251,8 @@ class TPInferEngine:
         params = SamplingParams(
             max_new_tokens=new, ignore_eos=True, stop_ids=tuple(ends), **settings
         )
-        real = torch.as_tensor(mask, device=ids.device).bool().view_as(ids)
-        prompts = [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
+        is_token = torch.as_tensor(mask, device=ids.device).bool().view_as(ids)
+        prompts = [row[kept].tolist() for row, kept in zip(ids, is_token, strict=True)]
         rows = [ids.new_tensor(x.token_ids) for x in self._engine.generate(prompts, params)]
         filler = [*ends, 0][0] if pad is None else pad
         return torch.cat([ids, pad_sequence(rows, batch_first=True, padding_value=filler)], dim=1)

@@ -17,7 +17,7 @@ _STEPS_BEFORE_RECORDING = 3  # which costs about what replaying so many would ha
 _MAX_RECORDINGS = 8  # each holds one step's activations
 
 
-class Replays:
+class GraphRunner:
     """A recording for each recent shape of step. Only one process on a CPU makes any."""
 
     def __init__(self, model: RetroModel) -> None:

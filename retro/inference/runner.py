@@ -9,11 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from retro.attention.paged import PagedCache, PagedContext, Pieces
-from retro.attention.paged_neighbors import CachedNeighbors, Lanes, Windows, chunks_read
+from retro.attention.paged import InputBatch, PagedCache, PagedContext
+from retro.attention.paged_neighbors import (
+    CachedNeighbors,
+    NeighborSlots,
+    PackedWindows,
+    chunks_read,
+)
 from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
-from retro.inference.graphs import Replays
+from retro.inference.graphs import GraphRunner
 from retro.inference.sampler import logprobs, penalised, sample
 from retro.inference.step_batch import ScheduledRequest, StepOutput
 from retro.model.copy_head import Candidates
@@ -30,13 +35,13 @@ _WIDTH_STEP = 256
 LogitsAt = Callable[[Sequence[int]], Tensor]
 
 
-class _Plan(NamedTuple):
+class _ModelInput(NamedTuple):
     """All that the model needs to know of a step."""
 
     ids: Tensor  # [1, t]
     positions: Tensor  # [1, t]
     paged: PagedMetadata
-    neighbors: tuple[Windows, Tensor, Lanes] | None
+    neighbors: tuple[PackedWindows, Tensor, NeighborSlots] | None
 
     @property
     def is_routine(self) -> bool:
@@ -48,18 +53,18 @@ class _Plan(NamedTuple):
     def inputs(self) -> list[Hashable]:
         inputs: list[Hashable] = [self.ids, self.positions, self.paged.slots, *self.paged.indexes]
         if self.neighbors:
-            windows, ids, lanes = self.neighbors
-            inputs += (*windows, ids, lanes.own)
+            windows, ids, batch_slots = self.neighbors
+            inputs += (*windows, ids, batch_slots.own)
         return inputs
 
 
 class ModelRunner:
-    def __init__(self, model: RetroModel, capacity: EngineConfig) -> None:
+    def __init__(self, model: RetroModel, engine_config: EngineConfig) -> None:
         self.model, self.config = model, model.config
         groups = model.groups
         require(groups.pipeline.size == groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
-        self._replays = Replays(model)
-        sizes = capacity.blocks, capacity.block_size, capacity.max_batch_size
+        self._graphs = GraphRunner(model)
+        sizes = engine_config.blocks, engine_config.block_size, engine_config.max_batch_size
         projections = {
             block.spec.index: len(block.cross_attention.projections)
             for block in model.layers
@@ -70,120 +75,132 @@ class ModelRunner:
             self.cache = PagedCache(self.config, groups.tensor, *sizes, like, projections)
         except RuntimeError as error:
             raise RetroError(
-                f"a cache of {capacity.cache_tokens:,} tokens and {capacity.max_batch_size:,} "
+                f"a cache of {engine_config.cache_tokens:,} tokens and {engine_config.max_batch_size:,} "
                 "requests does not fit in memory; ask for fewer"
             ) from error
 
     @torch.inference_mode()
-    def run(self, pieces: list[ScheduledRequest]) -> list[StepOutput]:
-        if not pieces:
+    def run(self, requests: list[ScheduledRequest]) -> list[StepOutput]:
+        if not requests:
             return []
-        logits_at = self._forward(pieces)
-        outcomes = [StepOutput() for _ in pieces]
-        ends = np.cumsum([len(piece.tokens) - piece.start for piece in pieces]).tolist()
-        drawing = [n for n, piece in enumerate(pieces) if piece.random_state is not None]
+        logits_at = self._forward(requests)
+        outputs = [StepOutput() for _ in requests]
+        ends = np.cumsum([len(request.tokens) - request.start for request in requests]).tolist()
+        drawing = [n for n, request in enumerate(requests) if request.random_state is not None]
         if drawing:
             logits = logits_at([ends[n] - 1 for n in drawing])
             for n, row, is_finite in zip(drawing, logits, _are_finite(logits), strict=True):
-                outcomes[n] = _draw(row, pieces[n]) if is_finite else StepOutput(is_finite=False)
-        for piece, end, outcome in zip(pieces, ends, outcomes, strict=True):
-            _score(logits_at, piece, end - len(piece.tokens) + piece.first_scored, outcome)
-        return outcomes
+                outputs[n] = _draw(row, requests[n]) if is_finite else StepOutput(is_finite=False)
+        for request, end, output in zip(requests, ends, outputs, strict=True):
+            _score(logits_at, request, end - len(request.tokens) + request.first_scored, output)
+        return outputs
 
     def close(self) -> None:
         """It has started nothing."""
 
-    def _forward(self, pieces: list[ScheduledRequest]) -> LogitsAt:
+    def _forward(self, requests: list[ScheduledRequest]) -> LogitsAt:
         """Fill the cache. The result gives logits [n, vocabulary] for n of the packed tokens."""
-        if any(piece.start < piece.prompt_length for piece in pieces):
-            self._replays.check_model()
-        plan = self._plan(pieces)
-        if self._replays.are_possible and plan.is_routine and not torch.is_autocast_enabled("cpu"):
-            logits = self._replays.run(lambda: self._logits(*self._decode(plan)), plan.inputs)
-            return lambda places: logits if len(places) == len(logits) else logits[list(places)]
-        hidden, candidates = self._decode(plan)
+        if any(request.start < request.prompt_length for request in requests):
+            self._graphs.check_model()
+        model_input = self._prepare_input(requests)
+        if (
+            self._graphs.are_possible
+            and model_input.is_routine
+            and not torch.is_autocast_enabled("cpu")
+        ):
+            logits = self._graphs.run(
+                lambda: self._logits(*self._decode(model_input)), model_input.inputs
+            )
+            return lambda indexes: logits if len(indexes) == len(logits) else logits[list(indexes)]
+        hidden, candidates = self._decode(model_input)
 
-        def logits_at(places: Sequence[int]) -> Tensor:
-            wanted = torch.tensor(places, device=hidden.device)
+        def logits_at(indexes: Sequence[int]) -> Tensor:
+            wanted = torch.tensor(indexes, device=hidden.device)
             own = candidates and Candidates(*(x[:, wanted] for x in candidates))
             return self._logits(hidden[:, wanted], own)
 
         return logits_at
 
-    def _decode(self, plan: _Plan) -> tuple[Tensor, Candidates | None]:
+    def _decode(self, model_input: _ModelInput) -> tuple[Tensor, Candidates | None]:
         config, cache = self.config, self.cache
-        context = PagedContext(config, cache, plan.paged, plan.positions)
-        if plan.neighbors:
-            context.neighbors = CachedNeighbors(config, *plan.neighbors, cache, plan.paged.slots)
+        context = PagedContext(config, cache, model_input.paged, model_input.positions)
+        if model_input.neighbors:
+            context.neighbors = CachedNeighbors(
+                config, *model_input.neighbors, cache, model_input.paged.slots
+            )
         with _evaluating(self.model):
-            hidden, _ = self.model.run_layers(self.model.embed(plan.ids, plan.positions), context)
+            hidden, _ = self.model.run_layers(
+                self.model.embed(model_input.ids, model_input.positions), context
+            )
         return hidden, self.model.candidates(context.neighbors)
 
     def _logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
         logits = self.model.logits(hidden, candidates)[0]
         return logits.to(wide_dtype(logits))
 
-    def _plan(self, pieces: list[ScheduledRequest]) -> _Plan:
+    def _prepare_input(self, requests: list[ScheduledRequest]) -> _ModelInput:
         config, cache = self.config, self.cache
         # A width that seldom changes lets one recording serve many steps.
-        width = -(-max(len(piece.tokens) for piece in pieces) // _WIDTH_STEP) * _WIDTH_STEP
-        tokens = _padded([piece.tokens for piece in pieces], width, config.pad_id)
-        batch = Pieces(
+        width = -(-max(len(request.tokens) for request in requests) // _WIDTH_STEP) * _WIDTH_STEP
+        tokens = _padded([request.tokens for request in requests], width, config.pad_id)
+        batch = InputBatch(
             tokens,
             documents_of(config, torch.from_numpy(tokens)).numpy(),
-            np.array([piece.start for piece in pieces]),
-            np.array([len(piece.tokens) for piece in pieces]),
-            _padded([piece.blocks for piece in pieces], -(-width // cache.block_size), 0),
+            np.array([request.start for request in requests]),
+            np.array([len(request.tokens) for request in requests]),
+            _padded([request.blocks for request in requests], -(-width // cache.block_size), 0),
         )
-        reads = any(piece.neighbor_ids is not None for piece in pieces)
-        return _Plan(
+        reads = any(request.neighbor_ids is not None for request in requests)
+        return _ModelInput(
             on(cache.device, batch.pack(tokens)[None]),
             on(cache.device, batch.positions(config)[None]),
             batch.metadata(cache),
-            self._neighbors(pieces, batch) if reads else None,
+            self._neighbors(requests, batch) if reads else None,
         )
 
     def _neighbors(
-        self, pieces: list[ScheduledRequest], batch: Pieces
-    ) -> tuple[Windows, Tensor, Lanes]:
+        self, requests: list[ScheduledRequest], batch: InputBatch
+    ) -> tuple[PackedWindows, Tensor, NeighborSlots]:
         ids, new, size, cache = [], [], self.config.chunk_size, self.cache
-        for piece in pieces:
-            if piece.neighbor_ids is None:
-                windows = len(chunks_read(piece.start, len(piece.tokens), size))
+        for request in requests:
+            if request.neighbor_ids is None:
+                windows = len(chunks_read(request.start, len(request.tokens), size))
                 ids.append(neighbor_ids(self.config, [[]] * windows))
                 new += [False] * windows
             else:
-                ids.append(piece.neighbor_ids)
-                new += piece.new_neighbors
-        lanes = np.array([piece.lane for piece in pieces])
+                ids.append(request.neighbor_ids)
+                new += request.new_neighbors
+        batch_slots = np.array([request.lane for request in requests])
         return (
-            Windows.of(batch, size, cache.device),
+            PackedWindows.of(batch, size, cache.device),
             on(cache.device, np.concatenate(ids)),
-            Lanes.of(batch, size, np.array(new), lanes, cache),
+            NeighborSlots.of(batch, size, np.array(new), batch_slots, cache),
         )
 
 
-def _draw(logits: Tensor, piece: ScheduledRequest) -> StepOutput:
-    params, generator = piece.params, None
+def _draw(logits: Tensor, request: ScheduledRequest) -> StepOutput:
+    params, generator = request.params, None
     if params.temperature:
         generator = torch.Generator(logits.device)
-        if isinstance(piece.random_state, int):
-            generator.manual_seed(piece.random_state)
+        if isinstance(request.random_state, int):
+            generator.manual_seed(request.random_state)
         else:
-            generator.set_state(torch.from_numpy(piece.random_state))
-    token = sample(penalised(logits, params, piece.tokens, piece.prompt_length), params, generator)
-    outcome = StepOutput(token, random_state=generator.get_state().numpy() if generator else 0)
+            generator.set_state(torch.from_numpy(request.random_state))
+    token = sample(
+        penalised(logits, params, request.tokens, request.prompt_length), params, generator
+    )
+    output = StepOutput(token, random_state=generator.get_state().numpy() if generator else 0)
     if params.logprobs is not None:
-        (outcome.logprob,) = logprobs(logits[None], [token], params.logprobs)
-    return outcome
+        (output.logprob,) = logprobs(logits[None], [token], params.logprobs)
+    return output
 
 
-def _score(logits_at: LogitsAt, piece: ScheduledRequest, first: int, outcome: StepOutput) -> None:
-    for start in range(0, len(piece.targets), _SCORED_AT_ONCE):
-        targets = piece.targets[start : start + _SCORED_AT_ONCE]
+def _score(logits_at: LogitsAt, request: ScheduledRequest, first: int, output: StepOutput) -> None:
+    for start in range(0, len(request.targets), _SCORED_AT_ONCE):
+        targets = request.targets[start : start + _SCORED_AT_ONCE]
         logits = logits_at(range(first + start, first + start + len(targets)))
-        outcome.is_finite &= all(_are_finite(logits))
-        outcome.prompt_logprobs += logprobs(logits, targets, piece.params.prompt_logprobs or 0)
+        output.is_finite &= all(_are_finite(logits))
+        output.prompt_logprobs += logprobs(logits, targets, request.params.prompt_logprobs or 0)
 
 
 def _are_finite(logits: Tensor) -> list[bool]:

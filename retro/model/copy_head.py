@@ -31,7 +31,7 @@ class Candidates(NamedTuple):
         windows = (
             neighbors.tokens[:, None].expand_as(neighbors.match),
             neighbors.match,
-            neighbors.reads[:, :, None] & neighbors.real[:, None, :],
+            neighbors.reads[:, :, None] & neighbors.is_token[:, None, :],
         )
         tokens, match, allowed = map(neighbors.from_windows, windows)
         return cls(tokens, match, allowed, neighbors.ranks.expand_as(tokens))

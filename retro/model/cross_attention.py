@@ -33,14 +33,14 @@ class CrossAttention(nn.Module):
         spec: LayerSpec,
         groups: Groups,
         weights: tuple[Tensor, Tensor, Tensor],
-        source_groups: Groups | None = None,
+        key_groups: Groups | None = None,
     ) -> None:
         super().__init__()
         self.head_size = size = spec.head_size
         query_unit = spec.queries_per_key * size
         query, key_value, output = weights
         self.query = ColumnLinear(query, config.bias, groups, query_unit)
-        self.key_value = ColumnLinear(key_value, config.bias, source_groups or groups, 2 * size)
+        self.key_value = ColumnLinear(key_value, config.bias, key_groups or groups, 2 * size)
         self.output = RowLinear(output, config.bias, groups, query_unit)
         params = AttentionParams(spec.attention_scale, dropout=config.attention_dropout)
         self.dropout = AttentionDropout(params, groups.tensor)
@@ -49,8 +49,8 @@ class CrossAttention(nn.Module):
         """Split projected queries `x` [..., n, heads * size] into heads, and turn them."""
         return _rotated(x.unflatten(-1, (-1, self.head_size)), rotation)
 
-    def _keys_and_values(self, source: Tensor) -> Projections:
-        key, value = self.key_value(source).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
+    def _keys_and_values(self, states: Tensor) -> Projections:
+        key, value = self.key_value(states).unflatten(-1, (-1, 2, self.head_size)).unbind(-2)
         return key, value
 
     def attend(
@@ -75,7 +75,7 @@ class EncoderCrossAttention(CrossAttention):
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         whole_chunks = dataclasses.replace(groups, sequence=Group())
         weights = cross_attention_weights(config, spec, config.hidden_size)
-        super().__init__(config, spec, groups, weights, source_groups=whole_chunks)
+        super().__init__(config, spec, groups, weights, key_groups=whole_chunks)
 
     def forward(self, x: Tensor, context: Context, chunks: CrossStates) -> Tensor:
         """Return what each token of `x` [c * r, l, hidden] reads from its chunk, in that shape."""
@@ -122,7 +122,7 @@ class ChunkedCrossAttention(CrossAttention):
         # The projection comes first, as it gathers any split positions.
         query = self.queries(neighbors.to_windows(self.query(x)), neighbors.query_rotation)
         keys_and_values = neighbors.projections(self.layer, lambda: self.project(encoded))
-        attended = self.attend(query, keys_and_values, neighbors.real, match_bias)
+        attended = self.attend(query, keys_and_values, neighbors.is_token, match_bias)
         output = self.output(neighbors.from_windows(attended))
         reads = neighbors.from_windows(neighbors.reads[..., None])
         return torch.where(local_shard(reads, self.sequence_group, 1), output, self._unread(output))
@@ -138,7 +138,7 @@ class ChunkedCrossAttention(CrossAttention):
         scores = scores * self.dropout.params.scale
         if self.match_bias is not None and neighbors.match is not None:
             scores = scores + MatchBias(self.match_bias, neighbors.match).expanded().transpose(1, 2)
-        return scores.where(neighbors.real[:, None, None], torch.finfo(wide).min).softmax(-1)
+        return scores.where(neighbors.is_token[:, None, None], torch.finfo(wide).min).softmax(-1)
 
     def project(self, encoded: CrossStates | None) -> Projections:
         """Return the keys and values [c, r * l, kv heads, size] of the new neighbours."""
@@ -152,13 +152,13 @@ class ChunkedCrossAttention(CrossAttention):
             key = torch.lerp(key, previous, self.key_gate.sigmoid().to(key.dtype))
         return _rotated(key, encoded.rotation).flatten(1, 2), value.flatten(1, 2)
 
-    def _look_up(self, keys: Tensor, values: Tensor, rows: Tensor, real: Tensor) -> Projections:
+    def _look_up(self, keys: Tensor, values: Tensor, rows: Tensor, is_token: Tensor) -> Projections:
         """Take the `rows` [c, r, l] of tables of keys and values, and shift the keys if need be."""
         if self.key_gate is None:
             key = look_up(keys, rows)
         else:
             gate, nothing = self.key_gate.sigmoid(), len(keys)
-            previous = F.pad(rows.where(real, nothing), (1, -1), value=nothing)
+            previous = F.pad(rows.where(is_token, nothing), (1, -1), value=nothing)
             key = look_up(keys * (1 - gate), rows)
             key = key + look_up(F.pad(keys * gate, (0, 0, 0, 0, 0, 1)), previous)
         return key.to(keys.dtype), look_up(values, rows).to(values.dtype)

@@ -37,19 +37,21 @@ class Encoder(nn.Module):
                 if isinstance(module, RowLinear):
                     nn.init.zeros_(module.weight)
 
-    def forward(self, x: Tensor, real: Tensor, states: Tensor, real_states: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, is_token: Tensor, states: Tensor, chunk_is_token: Tensor
+    ) -> Tensor:
         """Encode embedded neighbours `x` [c, r, l, hidden] into [c, r, l, encoder's hidden].
 
-        `states` [c, m, hidden] are the decoder's for their chunks. `real` [c, r, l] and
-        `real_states` [c, m] are false at padding.
+        `states` [c, m, hidden] are the decoder's for their chunks. `is_token` [c, r, l] and
+        `chunk_is_token` [c, m] are false at padding.
         """
         if self.projection is not None:
             x = nn.functional.linear(x, self.projection).to(x.dtype)
         if self.layers is not None:
-            context = EncoderContext(self.config, real.flatten(0, 1), self.rotary_size)
+            context = EncoderContext(self.config, is_token.flatten(0, 1), self.rotary_size)
             positions = torch.arange(states.shape[1], device=states.device)
             rotation = rotation_for(self.config, positions, self.rotary_size)
-            chunks = CrossStates(states, real_states, rotation)
+            chunks = CrossStates(states, chunk_is_token, rotation)
             x = self.layers(x.flatten(0, 1), context, chunks).view(x.shape)
         if self.rank_embedding is None:
             return self.norm(x)

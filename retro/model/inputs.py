@@ -84,8 +84,8 @@ def documents_of(config: RetroConfig, input_ids: Tensor, given: Tensor | None = 
 
 def count_targets(config: RetroConfig, input_ids: Tensor, targets: Tensor) -> int:
     """Return how many of `targets` count towards the loss, as `Batch.counted` decides."""
-    is_real = (targets != config.pad_id) & (input_ids != config.pad_id)
-    return int((is_real & (targets != IGNORED)).sum())
+    is_token = (targets != config.pad_id) & (input_ids != config.pad_id)
+    return int((is_token & (targets != IGNORED)).sum())
 
 
 class Batch:
@@ -131,5 +131,5 @@ class Batch:
     def counted(self, targets: Tensor) -> Tensor:
         """Return `targets` [b, n], with `IGNORED` for padding and for what follows padding."""
         targets = to_device(targets, self._device).long()
-        is_real = (targets != self._config.pad_id) & (self._documents != masks.PADDING)
-        return targets.where(is_real, IGNORED)
+        is_token = (targets != self._config.pad_id) & (self._documents != masks.PADDING)
+        return targets.where(is_token, IGNORED)

@@ -119,10 +119,10 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., hidden] -> [..., hidden]"""
-        gate, up = self.widen(x)
+        gate, up = self.gate_and_up(x)
         inputs = (up,) if gate is None else (gate, up)
         inner = backend_for(up, self.training).activate(self.activation, *inputs)
         return self.output(self.norm(inner))
 
-    def widen(self, x: Tensor) -> tuple[Tensor | None, Tensor]:
+    def gate_and_up(self, x: Tensor) -> tuple[Tensor | None, Tensor]:
         return self.gate(x) if self.gate else None, self.up(x)

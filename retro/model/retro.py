@@ -240,8 +240,8 @@ class RetroModel(nn.Module):
 
     def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
         """Turn `ids` [..., n] at `positions` [..., n] or [n] into states [..., n, hidden]."""
-        words = self.embedding(ids * (ids != self.config.pad_id))
-        return self.dropout(self.positions(words, local_shard(positions, self.groups.sequence)))
+        embedded = self.embedding(ids * (ids != self.config.pad_id))
+        return self.dropout(self.positions(embedded, local_shard(positions, self.groups.sequence)))
 
     def run_layers(
         self,
@@ -272,7 +272,7 @@ class RetroModel(nn.Module):
         if is_table:
             ids = torch.arange(self.config.vocab_size, device=ids.device)
         x = self.embed(ids, torch.arange(ids.shape[-1], device=ids.device))
-        x = self.encoder(x, neighbors.new_real, chunk_states, neighbors.new_real_context)
+        x = self.encoder(x, neighbors.new_is_token, chunk_states, neighbors.chunk_is_token)
         # Cast here, or each cross-attention layer would keep a cast copy of its own.
         return neighbors.cross_states(x.to(matmul_dtype(x)), is_table)
 

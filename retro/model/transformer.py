@@ -65,9 +65,11 @@ class TransformerLayer(nn.Module):
 
     def forward(self, x: Tensor, context: Context, cross_states: CrossStates | None) -> Tensor:
         """Run `x` [b, n, hidden] through the block, whose cross-attention reads `cross_states`."""
-        return self.finish(*self.begin(x, context), context, cross_states)
+        return self.run_after_self_attention(
+            *self.run_self_attention(x, context), context, cross_states
+        )
 
-    def begin(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def run_self_attention(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Self-attention. Returns the residual stream, and the next sublayer's input."""
         attended = self.attention(self._input(self.attention_norm, x), context)
         if self.is_parallel:
@@ -79,10 +81,10 @@ class TransformerLayer(nn.Module):
             self.cross_norm if self.cross_attention else self.feed_forward_norm, x
         )
 
-    def finish(
+    def run_after_self_attention(
         self, x: Tensor, y: Tensor, context: Context, cross_states: CrossStates | None
     ) -> Tensor:
-        """Cross-attention and feed-forward, from what `begin` returns."""
+        """Cross-attention and feed-forward, from what `run_self_attention` returns."""
         if self.cross_attention:
             read = self.cross_output_norm(self.cross_attention(y, context, cross_states))
             if self.cross_gate is not None:
@@ -115,9 +117,9 @@ class TransformerStack(nn.ModuleList):
         super().__init__()
         for spec in specs:
             # Other stages' blocks are drawn and dropped, so that a seed gives one model.
-            block = TransformerLayer(config, spec, groups)
+            layer = TransformerLayer(config, spec, groups)
             if held is None or spec.index in held:
-                self.add_module(str(spec.index), block)
+                self.add_module(str(spec.index), layer)
         self.recomputes = config.activation_checkpointing
         self.compiler: Compiler | None = None
 
@@ -126,16 +128,16 @@ class TransformerStack(nn.ModuleList):
 
     def forward(self, x: Tensor, context: Context, cross_states: CrossStates | None) -> Tensor:
         """Run `x` [b, n, hidden] through every block."""
-        for block in self:
-            x = self.run(_whole, block, x, context, cross_states)
+        for layer in self:
+            x = self.run(_call, layer, x, context, cross_states)
         return x
 
     def run_to_encoder(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """Run as far as the first cross-attention. Returns the residual stream and its input."""
         *below, crossing = list(self)[: self._first_crossing() + 1]
-        for block in below:
-            x = self.run(_whole, block, x, context, None)
-        return self.run(TransformerLayer.begin, crossing, x, context)
+        for layer in below:
+            x = self.run(_call, layer, x, context, None)
+        return self.run(TransformerLayer.run_self_attention, crossing, x, context)
 
     def run_from_encoder(
         self,
@@ -152,30 +154,32 @@ class TransformerStack(nn.ModuleList):
         crossing, *above = list(self)[self._first_crossing() :]
         if cross_inputs is not None:
             cross_inputs[crossing.spec.index] = y
-        x = self.run(TransformerLayer.finish, crossing, x, y, context, encoded)
-        for block in above:
-            if cross_inputs is None or block.cross_attention is None:
-                x = self.run(_whole, block, x, context, encoded)
+        x = self.run(TransformerLayer.run_after_self_attention, crossing, x, y, context, encoded)
+        for layer in above:
+            if cross_inputs is None or layer.cross_attention is None:
+                x = self.run(_call, layer, x, context, encoded)
             else:
-                x, y = self.run(TransformerLayer.begin, block, x, context)
-                cross_inputs[block.spec.index] = y
-                x = self.run(TransformerLayer.finish, block, x, y, context, encoded)
+                x, y = self.run(TransformerLayer.run_self_attention, layer, x, context)
+                cross_inputs[layer.spec.index] = y
+                x = self.run(
+                    TransformerLayer.run_after_self_attention, layer, x, y, context, encoded
+                )
         return x
 
     def _first_crossing(self) -> int:
-        return [block.cross_attention is not None for block in self].index(True)
+        return [layer.cross_attention is not None for layer in self].index(True)
 
-    def run(self, part: Callable[..., T], block: nn.Module, *inputs: Any) -> T:
-        """Call `part` of a `block`. In training, it may be compiled, or recomputed later."""
+    def run(self, part: Callable[..., T], layer: nn.Module, *inputs: Any) -> T:
+        """Call `part` of a `layer`. In training, it may be compiled, or recomputed later."""
         if not self.training:
-            return part(block, *inputs)
+            return part(layer, *inputs)
         if self.compiler is None or torch.compiler.is_compiling():
-            return _run(part, self.recomputes, block, *inputs)
-        return self.compiler.run(_run, part, self.recomputes, block, *inputs)
+            return _run(part, self.recomputes, layer, *inputs)
+        return self.compiler.run(_run, part, self.recomputes, layer, *inputs)
 
 
-def _whole(block: nn.Module, *inputs: Any) -> Tensor:
-    return block(*inputs)
+def _call(layer: nn.Module, *inputs: Any) -> Tensor:
+    return layer(*inputs)
 
 
 def _run(part: Callable[..., T], recomputes: bool, *inputs: Any) -> T:

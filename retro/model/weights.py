@@ -29,13 +29,13 @@ def output_weight(config: RetroConfig, spec: LayerSpec, columns: int) -> Tensor:
 
 
 def cross_attention_weights(
-    config: RetroConfig, spec: LayerSpec, source_size: int
+    config: RetroConfig, spec: LayerSpec, key_input_size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Draw the query, key-value and output weights. A head's key rows precede its value rows."""
     inner = spec.num_heads * spec.head_size
     return (
         input_weight(config, inner, spec.hidden_size),
-        input_weight(config, 2 * spec.kv_heads * spec.head_size, source_size),
+        input_weight(config, 2 * spec.kv_heads * spec.head_size, key_input_size),
         output_weight(config, spec, inner),
     )
 

@@ -44,10 +44,10 @@ def chunk_owners(documents: Tensor, chunk_size: int) -> Tensor:
     """
     padded = pad_positions(documents, 0, chunk_size, PADDING)
     chunks = to_chunks(padded, chunk_size).unflatten(0, (len(documents), -1))
-    is_real = chunks != PADDING
+    is_token = chunks != PADDING
     # Not by argmax: on flags, Inductor's reads lanes that it never set.
-    first = chunks.masked_fill(is_real.cumsum(-1) != 1, PADDING).amax(-1, keepdim=True)
-    is_whole = ((chunks == first) | ~is_real).all(-1)
+    first = chunks.masked_fill(is_token.cumsum(-1) != 1, PADDING).amax(-1, keepdim=True)
+    is_whole = ((chunks == first) | ~is_token).all(-1)
     own, following = first[:, :-1, 0], first[:, 1:, 0]
     return torch.where(own == PADDING, following, own).masked_fill(~is_whole[:, :-1], PADDING)
 
@@ -62,16 +62,16 @@ def recent_tokens(tokens: Tensor, documents: Tensor) -> Tensor:
     return recent(tokens).masked_fill(~usable, _NO_TOKEN)
 
 
-def match_lengths(recent: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
+def match_lengths(recent: Tensor, neighbors: Tensor, is_token: Tensor) -> Tensor:
     """How many tokens just before each neighbour token equal the text up to each query.
 
-    `recent` is [w, s, MAX_MATCH]; `neighbors` and `real` are [w, r, l]. Returns [w, s, r * l]
+    `recent` is [w, s, MAX_MATCH]; `neighbors` and `is_token` are [w, r, l]. Returns [w, s, r * l]
     in uint8, with 0 at padding.
     """
     length = neighbors.shape[-1]
-    padded = F.pad(neighbors.int().masked_fill(~real, -1), (MAX_MATCH, 0), value=-1)
+    padded = F.pad(neighbors.int().masked_fill(~is_token, -1), (MAX_MATCH, 0), value=-1)
     recent = recent.int()
-    matching = real.flatten(1)[:, None]
+    matching = is_token.flatten(1)[:, None]
     total = torch.zeros((), dtype=torch.uint8, device=recent.device)
     for back in range(MAX_MATCH):
         start = MAX_MATCH - 1 - back
@@ -81,10 +81,10 @@ def match_lengths(recent: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
     return total
 
 
-def shared_pairs(chunks: Tensor, neighbors: Tensor, real: Tensor) -> Tensor:
+def shared_pairs(chunks: Tensor, neighbors: Tensor, is_token: Tensor) -> Tensor:
     """How many of a chunk's pairs of adjacent tokens stand anywhere in each of its neighbours.
 
-    `chunks` is [w, m]; `neighbors` and `real` are [w, r, l]. Returns [w, r].
+    `chunks` is [w, m]; `neighbors` and `is_token` are [w, r, l]. Returns [w, r].
     """
-    same = (chunks.int()[:, None, :, None] == neighbors.int()[:, :, None]) & real[:, :, None]
+    same = (chunks.int()[:, None, :, None] == neighbors.int()[:, :, None]) & is_token[:, :, None]
     return (same[..., :-1, :-1] & same[..., 1:, 1:]).any(-1).sum(-1)

@@ -12,9 +12,9 @@ def document_ids(tokens: Tensor, pad_id: int, eos_id: int | None) -> Tensor:
     return number_documents(ends, tokens != pad_id)
 
 
-def number_documents(ends: Tensor, real: Tensor) -> Tensor:
+def number_documents(ends: Tensor, is_token: Tensor) -> Tensor:
     """As `document_ids`, from flags [b, n] for each document's last token and for real tokens."""
-    return (ends.cumsum(-1) - ends.long()).masked_fill(~real, PADDING)
+    return (ends.cumsum(-1) - ends.long()).masked_fill(~is_token, PADDING)
 
 
 def document_positions(documents: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def read_cache(cache: Tensor, slots: Tensor) -> Tensor:
     return cache.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
 
 
-class PieceGroup(NamedTuple):
+class PaddedGroup(NamedTuple):
     """g pieces of q tokens each and of similar length, padded to k keys."""
 
     tokens: Tensor  # [g, q]: where they lie among the packed tokens
@@ -101,7 +101,7 @@ class PagedMetadata:
             write_cache(cache, self.slots, new)
 
     @cached_property
-    def grouped(self) -> tuple[list[PieceGroup], Tensor]:
+    def grouped(self) -> tuple[list[PaddedGroup], Tensor]:
         """Return the pieces in groups of like shape, and each token's place [t] among those."""
         block_tables, starts, lengths, documents, block_size, device = self._layout
         positions, counts = packed_positions(starts, lengths)[1], lengths - starts
@@ -116,7 +116,7 @@ class PagedMetadata:
             mask &= asking != PADDING
             # An unwritten slot may hold NaN, which no mask would hide, so the first stands in.
             slots = cache_slots(block_tables, own, keys * (keys < lengths[own]), block_size)
-            groups.append(PieceGroup(*(on(device, x) for x in (tokens, slots, mask))))
+            groups.append(PaddedGroup(*(on(device, x) for x in (tokens, slots, mask))))
             places.append(tokens.flatten())
         return groups, on(device, np.concatenate(places).argsort())
 
@@ -125,14 +125,14 @@ def _alike(counts: list[int], lengths: list[int]) -> list[list[int]]:
     """Group the pieces of equal count and similar length, the longest first in each."""
     groups: list[list[int]] = []
     useful = 0
-    for piece in np.lexsort((lengths, counts))[::-1].tolist():
-        count, scores = counts[piece], counts[piece] * lengths[piece]
+    for sequence in np.lexsort((lengths, counts))[::-1].tolist():
+        count, scores = counts[sequence], counts[sequence] * lengths[sequence]
         if groups and counts[groups[-1][0]] == count:
             padded = (len(groups[-1]) + 1) * count * lengths[groups[-1][0]]
             if padded - useful - scores <= max(_FREE_SCORES, useful // 4):
-                groups[-1].append(piece)
+                groups[-1].append(sequence)
                 useful += scores
                 continue
-        groups.append([piece])
+        groups.append([sequence])
         useful = scores
     return groups

@@ -123,8 +123,8 @@ def test_the_aids_start_as_described():
     torch.testing.assert_close(layer.query.weight, key.reshape(16, 16))
     torch.testing.assert_close(layer.output.weight, 0.1 * value.reshape(16, 16).T)
     assert layer.match_bias[2].tolist() == pytest.approx([3 * math.sqrt(n) for n in range(9)])
-    x, real = torch.randn(2, 2, 8, 16), torch.ones(2, 2, 8, dtype=torch.bool)
-    encoded = model.encoder(x, real, torch.randn(2, 4, 16), real[:, 0, :4])
+    x, is_token = torch.randn(2, 2, 8, 16), torch.ones(2, 2, 8, dtype=torch.bool)
+    encoded = model.encoder(x, is_token, torch.randn(2, 4, 16), is_token[:, 0, :4])
     torch.testing.assert_close(encoded, model.encoder.norm(x))
 
 

@@ -26,10 +26,12 @@ def test_a_chunk_of_padding_belongs_to_the_document_after_it():
 
 @given(st.lists(st.integers(-1, 2), min_size=3, max_size=12))
 def test_owners_equal_a_direct_search_in_any_order_of_documents(documents):
-    real = [[x for x in documents[i : i + 3] if x != -1] for i in range(0, len(documents) + 1, 3)]
+    is_token = [
+        [x for x in documents[i : i + 3] if x != -1] for i in range(0, len(documents) + 1, 3)
+    ]
     expected = [
         -1 if len(set(own)) > 1 else [*own, *following, -1][0]
-        for own, following in itertools.pairwise(real)
+        for own, following in itertools.pairwise(is_token)
     ]
     assert chunks.chunk_owners(torch.tensor([documents]), 3).tolist() == [expected]
 
@@ -41,16 +43,16 @@ def test_match_lengths_equal_a_direct_count(seed, share_alike):
         (torch.rand(shape) > share_alike).long() for shape in [(1, 14), (1, 2, 12)]
     )
     documents = (torch.rand(1, 14) < 0.1).cumsum(-1).masked_fill(torch.rand(1, 14) < 0.05, -1)
-    real = torch.rand(1, 2, 12) > 0.05
+    is_token = torch.rand(1, 2, 12) > 0.05
     recent = chunks.recent_tokens(tokens, documents)
-    actual = chunks.match_lengths(recent, neighbors, real).view(14, 2, 12)
+    actual = chunks.match_lengths(recent, neighbors, is_token).view(14, 2, 12)
     for query, neighbor, token in itertools.product(range(14), range(2), range(12)):
         length = 0
         while (
             length < min(8, query + 1, token)
             and documents[0, query - length] == documents[0, query] != -1
-            and real[0, neighbor, token - 1 - length]
+            and is_token[0, neighbor, token - 1 - length]
             and neighbors[0, neighbor, token - 1 - length] == tokens[0, query - length]
         ):
             length += 1
-        assert actual[query, neighbor, token] == length * real[0, neighbor, token]
+        assert actual[query, neighbor, token] == length * is_token[0, neighbor, token]

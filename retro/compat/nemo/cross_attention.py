@@ -97,11 +97,11 @@ class ParallelChunkedCrossAttention(View):
         is_step = call is Call.STEP
         first, slots = (chunks - 1, slice(slot, slot + 1)) if is_step else (0, slice(None))
         encoded = rearrange(encoded[first:], "k r l b d -> (b k) r l d")
-        real = torch.ones_like(encoded[..., 0], dtype=torch.bool)
+        is_token = torch.ones_like(encoded[..., 0], dtype=torch.bool)
         query = native.query(x if is_step else to_windows(x, size))
         attended = native.attend(
             native.queries(query, rotation_by(query_angles[size - 1 :, 0][slots])),
-            native.project(CrossStates(encoded, real, rotation_by(key_angles[:, 0]))),
+            native.project(CrossStates(encoded, is_token, rotation_by(key_angles[:, 0]))),
             allowed.unflatten(0, (rows, chunks))[:, first:, 0, slots].flatten(0, 1),
         )
         read = native.output.without_bias(attended)

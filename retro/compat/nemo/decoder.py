@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from retro.attention.context import Context
 from retro.attention.local import LocalContext, LocalNeighbors
-from retro.attention.paged import FillingContext, PagedCache, PagedContext, Pieces
-from retro.attention.paged_neighbors import PackedNeighbors, Windows
+from retro.attention.paged import FillingContext, InputBatch, PagedCache, PagedContext
+from retro.attention.paged_neighbors import PackedNeighbors, PackedWindows
 from retro.compat.nemo.basics import LayerType
 from retro.compat.nemo.options import require_unused
 from retro.compat.nemo.stack import StackView
@@ -54,13 +54,13 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         norm = final_norm(config, config.hidden_size, self.post_process)
         names: dict[str, str] = {}
         for layer, kind in enumerate(self.layer_type):
-            block = block_names(
+            layer_names = block_names(
                 config,
                 "chunked" if kind in _CROSSING else None,
                 joins_gate,
                 "first" if kind is _FIRST_HALF else "second" if kind is _SECOND_HALF else None,
             )
-            names |= below(f"model.layers.{layer}", f"layers.{layer}", block)
+            names |= below(f"model.layers.{layer}", f"layers.{layer}", layer_names)
         if not isinstance(norm, nn.Identity):
             names["model.final_layernorm"] = "norm"
         return nn.ModuleDict({"layers": layers, "norm": norm}), names
@@ -73,8 +73,8 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         self, dec_attn_mask: Tensor, eod_positions: EodPositions | None
     ) -> Tensor:
         """The mask [b, 1, n, n] that self-attention obeys, true where forbidden."""
-        real = dec_attn_mask.bool()
-        return ~document_mask(number_documents(_flags(real, eod_positions), real))[:, None]
+        is_token = dec_attn_mask.bool()
+        return ~document_mask(number_documents(_flags(is_token, eod_positions), is_token))[:, None]
 
     def forward(
         self,
@@ -99,7 +99,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         rows, tokens, width = x.shape
         call = Call.of(set_inference_key_value_memory, inference_max_sequence_len)
         length = self.progress.length_after(call, rows, tokens, inference_max_sequence_len)
-        real = require_shape("dec_attn_mask", dec_attn_mask, rows, length).bool()
+        is_token = require_shape("dec_attn_mask", dec_attn_mask, rows, length).bool()
         ids = encoded = None
         if retrieved_emb is not None:
             chunks = length // self.chunk_size
@@ -111,17 +111,17 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
                 ids = mask.bool().long()
                 encoded = retrieved_emb[:, -1] if call is Call.STEP else retrieved_emb.flatten(0, 1)
 
-        ends = _flags(real, eod_positions)
+        ends = _flags(is_token, eod_positions)
         if call is Call.PREFILL:
             room = inference_max_sequence_len or length
             self._cache = PagedCache(
-                self.config, self.groups.tensor, rows, room, lanes=0, like=x, projections={}
+                self.config, self.groups.tensor, rows, room, batch_slots=0, like=x, projections={}
             )
         elif call is Call.STEP:
             ends[:, :-1] |= self._ends
         # The cache holds no graph, so a step's gradients would be wrong.
         with torch.set_grad_enabled(torch.is_grad_enabled() and call is not Call.STEP):
-            output = self._decode(x, y, self._context(call, real, ends, ids), encoded)
+            output = self._decode(x, y, self._context(call, is_token, ends, ids), encoded)
         if call is not Call.ORDINARY:
             self._ends = ends
         self.progress.record(call, rows, length, inference_max_sequence_len)
@@ -140,10 +140,10 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         x, y = (z.transpose(0, 1) for z in given) if isinstance(given, tuple) else (given, given)
         return require_shape("dec_input", x, "b", "n", self.config.hidden_size), y
 
-    def _context(self, call: Call, real: Tensor, ends: Tensor, ids: Tensor | None) -> Context:
-        config, tokens, documents = self.config, real.long(), number_documents(ends, real)
+    def _context(self, call: Call, is_token: Tensor, ends: Tensor, ids: Tensor | None) -> Context:
+        config, tokens, documents = self.config, is_token.long(), number_documents(ends, is_token)
         if call is not Call.STEP:
-            metadata = AttentionMetadata.of(documents, real.device)
+            metadata = AttentionMetadata.of(documents, is_token.device)
             if call is Call.ORDINARY:
                 context: Context = LocalContext(config, metadata, self.training)
             else:
@@ -151,13 +151,15 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
             if ids is not None:
                 context.neighbors = LocalNeighbors(config, tokens, documents, ids)
             return context
-        rows, length = real.shape
+        rows, length = is_token.shape
         lengths, tables = np.full(rows, length), np.arange(rows)[:, None]
-        pieces = Pieces(tokens.cpu().numpy(), documents.cpu().numpy(), lengths - 1, lengths, tables)
-        positions = on(real.device, pieces.positions(config)[:, None])
-        context = PagedContext(config, self._cache, pieces.metadata(self._cache), positions)
+        batch = InputBatch(
+            tokens.cpu().numpy(), documents.cpu().numpy(), lengths - 1, lengths, tables
+        )
+        positions = on(is_token.device, batch.positions(config)[:, None])
+        context = PagedContext(config, self._cache, batch.metadata(self._cache), positions)
         if ids is not None:
-            windows = Windows.of(pieces, config.chunk_size, ids.device)
+            windows = PackedWindows.of(batch, config.chunk_size, ids.device)
             context.neighbors = PackedNeighbors(config, windows, ids[:, -1], rows)
         return context
 
@@ -167,12 +169,14 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         (layers, norm), cross_states = self.native.values(), None
         if context.neighbors and encoded is not None:
             cross_states = context.neighbors.cross_states(encoded)
-        for kind, block in zip(self.layer_type, layers, strict=True):
+        for kind, layer in zip(self.layer_type, layers, strict=True):
             if kind is not _SECOND_HALF:
-                x, y = layers.run(TransformerLayer.begin, block, x, context)
+                x, y = layers.run(TransformerLayer.run_self_attention, layer, x, context)
             if kind is _FIRST_HALF:
                 return x.transpose(0, 1), y.transpose(0, 1)
-            x = layers.run(TransformerLayer.finish, block, x, y, context, cross_states)
+            x = layers.run(
+                TransformerLayer.run_after_self_attention, layer, x, y, context, cross_states
+            )
         return norm(x).transpose(0, 1).contiguous()
 
 

@@ -60,7 +60,7 @@ class MegatronRetrievalTransformerEncoderModule(StackView):
         (rows, tokens, width), size = states.shape, self.chunk_size
         call = Call.of(set_inference_key_value_memory, inference_max_sequence_len)
         length = self.progress.length_after(call, rows, tokens, inference_max_sequence_len)
-        real = require_shape("context_attn_mask", context_attn_mask, rows, length).bool()
+        is_token = require_shape("context_attn_mask", context_attn_mask, rows, length).bool()
         if enc_input is not None:
             require_shape("enc_input", enc_input, rows, length // size, "r", "l", width)
             require_shape("enc_attn_mask", enc_attn_mask, *enc_input.shape[:4])
@@ -70,9 +70,9 @@ class MegatronRetrievalTransformerEncoderModule(StackView):
             )
 
         if call is Call.STEP:
-            encoded = self._step(enc_input, enc_attn_mask, states, real)
+            encoded = self._step(enc_input, enc_attn_mask, states, is_token)
         else:
-            encoded = self._encode(enc_input, enc_attn_mask, states, real)
+            encoded = self._encode(enc_input, enc_attn_mask, states, is_token)
         if call is Call.PREFILL:
             open_chunk = states.detach()[:, length - length % size :]
             self.encoder_output = F.pad(open_chunk, (0, 0, 0, size - length % size))
@@ -81,18 +81,18 @@ class MegatronRetrievalTransformerEncoderModule(StackView):
         return encoded
 
     def _encode(
-        self, x: Tensor | None, mask: Tensor | None, states: Tensor, real: Tensor
+        self, x: Tensor | None, mask: Tensor | None, states: Tensor, is_token: Tensor
     ) -> Tensor | None:
         if x is None or mask is None or not x.numel():
             return x
-        context = (to_chunks(tensor, self.chunk_size) for tensor in (states, real))
+        context = (to_chunks(tensor, self.chunk_size) for tensor in (states, is_token))
         return self.native(x.flatten(0, 1), mask.flatten(0, 1).bool(), *context).view(x.shape)
 
     @torch.no_grad()
     def _step(
-        self, x: Tensor | None, mask: Tensor | None, states: Tensor, real: Tensor
+        self, x: Tensor | None, mask: Tensor | None, states: Tensor, is_token: Tensor
     ) -> Tensor | None:
-        size, length = self.chunk_size, real.shape[1]
+        size, length = self.chunk_size, is_token.shape[1]
         self.encoder_output[:, (length - 1) % size] = states[:, 0]
         if length % size:
             require(
@@ -102,7 +102,7 @@ class MegatronRetrievalTransformerEncoderModule(StackView):
         elif x is None or mask is None:
             self._encoded = None
         else:
-            new = self._encode(x[:, -1:], mask[:, -1:], self.encoder_output, real[:, -size:])
+            new = self._encode(x[:, -1:], mask[:, -1:], self.encoder_output, is_token[:, -size:])
             assert new is not None
             # Chunks that were completed without neighbours are behind us, and no one reads them.
             earlier = torch.zeros_like(x[:, :-1]) if self._encoded is None else self._encoded

@@ -50,8 +50,8 @@ class _Embedding(nn.Module):
             check_length(self.config, "a sequence", input_ids.shape[-1])
         elif self.config.learned_positions:
             check_length(self.config, "by position_ids, a sequence", int(position_ids.max()) + 1)
-        words = self.word_embeddings(input_ids)
-        return self.embedding_dropout(self.position_embeddings(words, position_ids))
+        embedded = self.word_embeddings(input_ids)
+        return self.embedding_dropout(self.position_embeddings(embedded, position_ids))
 
 
 class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
@@ -147,12 +147,12 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
         length = self.pre_decoder.progress.length_after(
             call, rows, tokens, inference_max_sequence_len
         )
-        real = require_shape("input_attn_mask", input_attn_mask, rows, length).bool()
+        is_token = require_shape("input_attn_mask", input_attn_mask, rows, length).bool()
         start = length - tokens
         if input_emb is None:
             assert input_ids is not None
-            positions = self._positions(position_ids, real, start)
-            input_emb = self.encoder_embedding(input_ids * real[:, start:], positions)
+            positions = self._positions(position_ids, is_token, start)
+            input_emb = self.encoder_embedding(input_ids * is_token[:, start:], positions)
         retrieved = None
         if retrieved_ids is not None:
             require_shape(
@@ -170,11 +170,11 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
             "set_inference_key_value_memory": set_inference_key_value_memory,
             "inference_max_sequence_len": inference_max_sequence_len,
         }
-        pair = self.pre_decoder(input_emb, real, eod_positions=ends, **decoding)
+        pair = self.pre_decoder(input_emb, is_token, eod_positions=ends, **decoding)
         encoded = self.encoder(
             retrieved,
             retrieved_attn_mask,
-            real,
+            is_token,
             pair[1].transpose(0, 1),
             neighbors=None,
             **decoding,
@@ -183,15 +183,15 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
             encoded = None
         self.post_decoder.set_input_tensor(None)  # one that a caller left would replace the pair
         hidden = self.post_decoder(
-            pair, real, retrieved_attn_mask, encoded, eod_positions=ends, **decoding
+            pair, is_token, retrieved_attn_mask, encoded, eod_positions=ends, **decoding
         )
-        return self._output(hidden.transpose(0, 1), labels, real[:, start:])
+        return self._output(hidden.transpose(0, 1), labels, is_token[:, start:])
 
-    def _positions(self, given: Tensor | None, real: Tensor, start: int) -> Tensor:
+    def _positions(self, given: Tensor | None, is_token: Tensor, start: int) -> Tensor:
         """Those of the tokens from `start` on. A step may be given those of everything so far."""
-        rows, length = real.shape
+        rows, length = is_token.shape
         if given is None or not self.config.learned_positions:
-            return torch.arange(start, length, device=real.device)
+            return torch.arange(start, length, device=is_token.device)
         given = given[..., start:] if given.shape[-1] == length else given
         given = torch.atleast_2d(given)
         require_shape("position_ids", given, 1 if len(given) == 1 else rows, length - start)
@@ -205,11 +205,11 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
         rows, positions = torch.where(input_ids == self.eod_id)
         return rows, positions + start
 
-    def _output(self, hidden: Tensor, labels: Tensor | None, real: Tensor) -> Tensor:
+    def _output(self, hidden: Tensor, labels: Tensor | None, is_token: Tensor) -> Tensor:
         head, table = self.tokens_head, self.word_embeddings_weight()
         if labels is None:
             return head(hidden, table) if self.parallel_output else head.logits(hidden, table)
-        counts = real & (require_shape("labels", labels, *real.shape) != IGNORED)
+        counts = is_token & (require_shape("labels", labels, *is_token.shape) != IGNORED)
         targets = labels.long() * counts
         check_ids("labels", targets, self.config.vocab_size)
         return -head.log_probabilities(hidden, table, targets[..., None]).squeeze(-1) * counts

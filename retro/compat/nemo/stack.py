@@ -60,9 +60,9 @@ class StackView(View, ABC):
         self.chunk_size = self.config.chunk_size
         with torch.device("meta"):
             native, names = self._build(nemo.joins_gate)
-            for block in native.modules():
-                if nemo.joins_gate and isinstance(block, TransformerLayer):
-                    block.feed_forward = _JoinedFeedForward(self.config, block.spec, self.groups)
+            for layer in native.modules():
+                if nemo.joins_gate and isinstance(layer, TransformerLayer):
+                    layer.feed_forward = _JoinedFeedForward(self.config, layer.spec, self.groups)
         self.show(native, names)
         self.initialize(init_method, output_layer_init_method)
         if not turn_off_rop:
@@ -113,6 +113,6 @@ class _JoinedFeedForward(FeedForward):
         self.gate, self.up = None, ColumnLinear(weight, config.bias, groups, unit=2)
         self.up.shardings = dict.fromkeys(self.up.shardings, _Halves(groups.tensor, len(weight)))
 
-    def widen(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def gate_and_up(self, x: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = self.up(x).chunk(2, dim=-1)
         return gate, up
