@@ -1,7 +1,16 @@
-"""What the layers ask of a context.
+"""What the layers ask of a forward pass: where its positions lie, and what they may read.
 
-Shapes: b rows of n positions; c chunks of m tokens whose r neighbours of l tokens are encoded in
-this pass; w windows of s positions, each reading the k = r * l neighbour tokens of one chunk.
+A layer projects, and the pass's `Context` attends. So training, the ring of context parallelism and
+the paged cache are three contexts for one model. If the pass retrieves, its context also carries
+`Neighbors`, which are plain data, and a `ChunkLayout`, which says which positions read them.
+
+The letters in shapes, here and in the model:
+
+    b, n   rows, and the positions in each
+    m      the tokens in a chunk
+    r, l   a chunk's neighbours, and the tokens in each (2m); k = r * l
+    c      the chunks whose neighbours are encoded in this pass, called the new chunks
+    w, s   windows, and the positions in each. A window is all that reads one chunk's neighbours
 """
 
 from abc import ABC, abstractmethod
@@ -13,37 +22,17 @@ from torch import Tensor
 
 from retro.config import RetroConfig
 from retro.ops.attention import AttentionParams
-from retro.ops.chunks import match_lengths, shared_pairs, to_chunks
-from retro.ops.masks import PADDING, document_positions
+from retro.ops.chunks import to_chunks
+from retro.ops.masks import document_positions
 from retro.ops.rotary import Rotation, rotation_for
 
-Projections = tuple[Tensor, ...]  # of neighbour tokens: keys, if a layer has any, and values
-
-
-class CrossStates(NamedTuple):
-    """What cross-attention makes its keys and values from.
-
-    The decoder reads encoded neighbours [c, r, l, width], and the encoder the decoder's states for
-    their chunks, [c, m, width].
-    """
-
-    states: Tensor
-    mask: Tensor  # [c, r, l] or [c, m]: false at padding
-    rotation: Rotation  # of the keys
-    rows: Tensor | None = None  # if given, `states` is a table and these [c, r, l] index it
-
-
-def positions_of(config: RetroConfig, documents: Tensor) -> Tensor:
-    """For whole sequences with the ids `documents` [b, n]: [b, n], or [1, n] for every row."""
-    if config.positions_restart:
-        return document_positions(documents)
-    return torch.arange(documents.shape[1], device=documents.device)[None]
+Projections = tuple[Tensor, ...]  # what a layer makes of neighbour tokens, such as keys and values
 
 
 class Context(ABC):
     """The positions of one forward pass through a stack, and the keys that they may see."""
 
-    neighbors: "Neighbors | None" = None
+    neighbors: "Neighbors | None" = None  # None with retrieval off
 
     def __init__(
         self, config: RetroConfig, positions: Tensor, rotary_size: int | None = None
@@ -51,85 +40,104 @@ class Context(ABC):
         self.positions = positions  # [b or 1, n], or [n]
         self.rotation = rotation_for(config, positions, rotary_size)
 
-    def shard(self, x: Tensor) -> Tensor:
-        """From whole sequences [b, length, ...], the positions of this pass."""
-        return x
-
-    def gather(self, x: Tensor) -> Tensor:
-        """The inverse of `own`."""
-        return x
-
     @abstractmethod
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        """Self-attention: [b, n, heads, size] over these [b, n, kv heads, size] and any earlier."""
+        """Run a `layer`'s self-attention, and return the shape of `query` [b, n, heads, size].
 
-
-class Neighbors(ABC):
-    """The retrieved passages of one forward pass, and which positions read which of them."""
-
-    new_ids: Tensor  # [c, r, l]: the neighbours to encode now
-    chunk_is_token: Tensor  # [c, m]: the real tokens of the chunks that retrieved them
-    is_cached = False
-
-    def __init__(
-        self,
-        config: RetroConfig,
-        ids: Tensor,
-        chunks: Tensor,
-        owners: Tensor,
-        reading_documents: Tensor,
-        slots: Tensor,
-        recent: Tensor,
-    ) -> None:
-        """Describe the windows.
-
-        `ids` [w, r, l] are the neighbours of their `chunks` [w, m], which the documents `owners`
-        [w] may read. Their positions have `reading_documents` [w, s], lie at `slots` [s] or [w, s]
-        of the window, and follow the tokens `recent` [w, s, MAX_MATCH].
+        `key` and `value` [b, n, kv heads, size] belong to the same positions. The context adds
+        those of any other positions that they see.
         """
-        self._config, self._chunk_size = config, config.chunk_size
-        is_token = ids != config.pad_id
-        owner = owners[:, None]
-        self.tokens = (ids * is_token).flatten(1)  # [w, k], with 0 for padding
-        self.is_token = is_token.flatten(1)  # [w, k]
-        self.ranks = torch.arange(self.is_token.shape[1], device=ids.device) // ids.shape[-1]  # [k]
-        self.reads = (  # [w, s]
-            (reading_documents == owner) & (owner != PADDING) & self.is_token.any(-1, keepdim=True)
-        )
-        wants_matches = config.match_bias or config.match_attention or config.copy_head
-        self.match = match_lengths(recent, ids, is_token) if wants_matches else None  # [w, s, k]
-        self.overlap = (
-            shared_pairs(chunks, ids, is_token) if config.match_attention else None
-        )  # [w, r]
 
-        self.query_rotation = rotation_for(config, slots)
+    def shard(self, x: Tensor) -> Tensor:
+        """Return the positions of whole sequences `x` [b, length, ...] that this rank computes."""
+        return x
 
-    @property
-    def new_is_token(self) -> Tensor:
-        return self.new_ids != self._config.pad_id
+    def gather(self, x: Tensor) -> Tensor:
+        """Undo `shard`."""
+        return x
 
-    def cross_states(self, encoded: Tensor, is_table: bool = False) -> CrossStates:
-        """Describe the new neighbours, given as `encoded` [c, r, l, width] or as a table by id."""
-        config, ids, is_token = self._config, self.new_ids, self.new_is_token
-        # A window starts at its chunk's last token, level with the neighbour's token m - 1.
-        lead = config.chunk_size - 1 if config.align_continuation else 0
-        rotation = rotation_for(config, torch.arange(ids.shape[-1], device=ids.device) - lead)
-        return CrossStates(encoded, is_token, rotation, ids * is_token if is_table else None)
 
-    def chunk_states(self, states: Tensor) -> Tensor:
-        """From the decoder's `states` [b, n, d], those of the retrieving chunks: [c, m, d]."""
-        return to_chunks(states, self._chunk_size)
+def positions_of(config: RetroConfig, documents: Tensor) -> Tensor:
+    """Number the positions of whole sequences, given their document ids [b, n].
 
-    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
-        """Each window's [w, k, kv heads, size]. `project` gives those of the c new chunks."""
-        return project()
+    Returns [b, n], or [1, n] if all rows are numbered alike.
+    """
+    if config.positions_restart:
+        return document_positions(documents)
+    return torch.arange(documents.shape[1], device=documents.device)[None]
+
+
+class WindowText(NamedTuple):
+    """The text around each window, which decides what it may read and what its tokens match."""
+
+    chunks: Tensor  # [w, m]: the tokens of the chunk that retrieved the window's neighbours
+    owners: Tensor  # [w]: the document that may read them, from `chunk_owners`
+    documents: Tensor  # [w, s]: the document of each position
+    offsets: Tensor  # [s] or [w, s]: how far each position is past that chunk's last token
+    recent: Tensor  # [w, s, MAX_MATCH]: each position's latest tokens, from `recent_tokens`
+
+
+class ChunkLayout(ABC):
+    """How a pass's positions form windows, and where each window's keys and values come from.
+
+    Each kind of context has its own. The defaults suit a pass in which every window's chunk is new.
+    """
+
+    text: WindowText
+    chunk_is_token: Tensor  # [c, m]: false where a new chunk has padding
+    is_cached = False  # whether `projections` keeps its results for later passes
+
+    def __init__(self, chunk_size: int) -> None:
+        self.chunk_size = chunk_size
+
+    @abstractmethod
+    def select_ids(self, neighbor_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the `neighbor_ids` of the windows [w, r, l], and of the new chunks [c, r, l]."""
 
     @abstractmethod
     def to_windows(self, x: Tensor) -> Tensor:
-        """[b, n, ...] -> [w, s, ...]"""
+        """Arrange the positions of `x` [b, n, ...] as windows, [w, s, ...]."""
 
     @abstractmethod
     def from_windows(self, x: Tensor) -> Tensor:
-        """[w, s, ...] -> [b, n, ...], with zeros at positions that are in no window."""
+        """Undo `to_windows`, with zeros at the positions that are in no window."""
+
+    def chunk_states(self, states: Tensor) -> Tensor:
+        """Return the decoder's states [c, m, d] for the new chunks, given this pass's [b, n, d]."""
+        return to_chunks(states, self.chunk_size)
+
+    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
+        """Return a `layer`'s projections [w, k, ...] for every window.
+
+        `project` computes those of the new chunks, [c, k, ...]. It is not called if there are none.
+        """
+        return project()
+
+
+class Neighbors(NamedTuple):
+    """The retrieved passages of one forward pass. `model.inputs.build_neighbors` makes them."""
+
+    layout: ChunkLayout
+    new_ids: Tensor  # [c, r, l]: the neighbours to encode in this pass
+    tokens: Tensor  # [w, k]: each window's neighbour tokens, with 0 for padding
+    is_token: Tensor  # [w, k]: false at padding
+    ranks: Tensor  # [k]: the neighbour that each token is in, 0 for the nearest
+    reads: Tensor  # [w, s]: whether a position may read its window's neighbours, and there are any
+    query_rotation: Rotation
+    match: Tensor | None  # [w, s, k]: the `match_lengths`, if the model uses them
+    overlap: Tensor | None  # [w, r]: the `shared_pairs`, if the model uses them
+
+
+class CrossStates(NamedTuple):
+    """The states from which cross-attention makes its keys and values.
+
+    The decoder reads the new chunks' encoded neighbours, [c, r, l, width]. The encoder reads the
+    decoder's states for those chunks, [c, m, width].
+    """
+
+    states: Tensor
+    is_token: Tensor  # [c, r, l] or [c, m]: false at padding
+    rotation: Rotation  # of the keys
+    rows: Tensor | None = None  # if given, `states` is a table, and these [c, r, l] index it

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from retro.attention.context import Context, Neighbors, positions_of
+from retro.attention.context import ChunkLayout, Context, WindowText, positions_of
 from retro.config import RetroConfig
 from retro.ops import chunks
 from retro.ops.attention import AttentionMetadata, AttentionParams
@@ -11,56 +11,63 @@ from retro.ops.backends import backend_for
 from retro.ops.masks import PADDING
 
 
-class LocalNeighbors(Neighbors):
-    """The neighbours `ids` [b, n // m, r, l] of whole sequences."""
-
-    def __init__(self, config: RetroConfig, tokens: Tensor, documents: Tensor, ids: Tensor) -> None:
-        self._length = tokens.shape[1]
-        self.new_ids = ids.flatten(0, 1)
-        self.chunk_is_token = chunks.to_chunks(documents, config.chunk_size) != PADDING
-        super().__init__(
-            config,
-            self.new_ids,
-            chunks.to_chunks(tokens, config.chunk_size),
-            chunks.chunk_owners(documents, config.chunk_size).flatten(),
-            chunks.to_windows(documents, config.chunk_size, fill=PADDING),
-            torch.arange(config.chunk_size, device=tokens.device),
-            chunks.to_windows(chunks.recent_tokens(tokens, documents), config.chunk_size),
-        )
-
-    def to_windows(self, x: Tensor) -> Tensor:
-        return chunks.to_windows(x, self._chunk_size)
-
-    def from_windows(self, x: Tensor) -> Tensor:
-        return chunks.from_windows(x, self._length)
-
-
 class LocalContext(Context):
-    """Whole sequences, whose documents lie as `metadata` says."""
+    """Whole sequences, in which a position sees its own document up to itself."""
 
     def __init__(
         self, config: RetroConfig, metadata: AttentionMetadata, training: bool = False
     ) -> None:
         super().__init__(config, positions_of(config, metadata.documents))
-        self.metadata, self._training = metadata, training
+        self._metadata, self._training = metadata, training
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         backend = backend_for(query, self._training)
-        return backend.causal_attention(query, key, value, self.metadata, params)
+        return backend.causal_attention(query, key, value, self._metadata, params)
+
+
+class LocalChunkLayout(ChunkLayout):
+    """One window for each complete chunk of the whole sequences `tokens` [b, n].
+
+    Neighbours are given as [b, n // m, r, l].
+    """
+
+    def __init__(self, chunk_size: int, tokens: Tensor, documents: Tensor) -> None:
+        super().__init__(chunk_size)
+        self._length = tokens.shape[1]
+        self.chunk_is_token = chunks.to_chunks(documents, chunk_size) != PADDING
+        self.text = WindowText(
+            chunks=chunks.to_chunks(tokens, chunk_size),
+            owners=chunks.chunk_owners(documents, chunk_size).flatten(),
+            documents=chunks.to_windows(documents, chunk_size, fill=PADDING),
+            offsets=torch.arange(chunk_size, device=tokens.device),
+            recent=chunks.to_windows(chunks.recent_tokens(tokens, documents), chunk_size),
+        )
+
+    def select_ids(self, neighbor_ids: Tensor) -> tuple[Tensor, Tensor]:
+        ids = neighbor_ids.flatten(0, 1)
+        return ids, ids
+
+    def to_windows(self, x: Tensor) -> Tensor:
+        return chunks.to_windows(x, self.chunk_size)
+
+    def from_windows(self, x: Tensor) -> Tensor:
+        return chunks.from_windows(x, self._length)
 
 
 class EncoderContext(Context):
-    """Neighbours, whose tokens are `is_token` [c * r, l]. Each sees all of itself, and no other."""
+    """One neighbour in each row, whose tokens all see each other.
+
+    `is_token` [c * r, l] is false at padding.
+    """
 
     def __init__(self, config: RetroConfig, is_token: Tensor, rotary_size: int) -> None:
-        super().__init__(
-            config, torch.arange(is_token.shape[1], device=is_token.device), rotary_size
-        )
-        self._real = is_token
+        positions = torch.arange(is_token.shape[1], device=is_token.device)
+        super().__init__(config, positions, rotary_size)
+        self._is_token = is_token
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        return backend_for(query).masked_attention(query, key, value, self._real, None, params)
+        return backend_for(query).masked_attention(query, key, value, self._is_token, None, params)

@@ -1,4 +1,4 @@
-"""Contexts for generation, which keep what later tokens need in a cache that the caller owns."""
+"""Self-attention in generation, over a paged cache that the caller owns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from retro.attention.context import Context, positions_of
-from retro.attention.local import LocalContext
 from retro.config import RetroConfig
-from retro.ops.attention import AttentionMetadata, AttentionParams
+from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
 from retro.ops.paged import Indexes, PagedMetadata, packed_positions
 from retro.parallel.groups import Group
@@ -18,65 +17,86 @@ from retro.parallel.sharding import Sharding
 
 
 class PagedCache:
-    """Blocks of tokens, and a lane for each running sequence, for this tensor rank's heads.
+    """All that generation keeps between steps, for this tensor rank's heads.
 
-    A block holds self-attention's keys and values, and any states that condition the encoder. So
-    blocks are all that a sequence needs to go on. A lane spares it from encoding its latest
-    neighbours again, by holding their `projections`: so many for each cross-attention layer.
+    A block holds its tokens' self-attention keys and values, and the decoder states that the
+    encoder will read once their chunk is complete. So a sequence can go on from its blocks alone.
+
+    Each running sequence also has a batch slot. It holds the projections of the sequence's latest
+    neighbours, so that they are encoded only once. `neighbor_shapes` gives the `cache_shape` of
+    each cross-attention layer. All tensors have the device and dtype of `like`.
     """
 
     def __init__(
         self,
         config: RetroConfig,
         group: Group,
+        like: Tensor,
+        *,
         blocks: int,
         block_size: int,
         batch_slots: int,
-        like: Tensor,
-        projections: Mapping[int, int],
+        neighbor_shapes: Mapping[int, tuple[int, ...]],
     ) -> None:
         self.block_size, self.device = block_size, like.device
-        head = (Sharding(group, config.kv_heads).local_size, config.head_width)
-        self.keys_and_values = like.new_empty(config.num_layers, 2, blocks, block_size, *head)
-        has_states = batch_slots and config.retrieves
-        self.states = like.new_empty(blocks if has_states else 0, block_size, config.hidden_size)
+        kv_heads = Sharding(group, config.kv_heads).local_size
+        self.keys_and_values = like.new_empty(
+            config.num_layers, 2, blocks, block_size, kv_heads, config.head_width
+        )
+        state_blocks = blocks if neighbor_shapes else 0
+        self.states = like.new_empty(state_blocks, block_size, config.hidden_size)
         neighbor_tokens = config.num_neighbors * 2 * config.chunk_size
         self.neighbors = {
-            layer: like.new_zeros(count, batch_slots, neighbor_tokens, *head)
-            for layer, count in projections.items()
+            layer: like.new_zeros(projections, batch_slots, neighbor_tokens, *shape)
+            for layer, (projections, *shape) in neighbor_shapes.items()
         }
 
 
 @dataclass(frozen=True)
 class InputBatch:
-    """A pass computes each of b sequences from `starts` to its end."""
+    """The b sequences of one step, on the host.
 
-    tokens: Indexes  # [b, n], padded on the right to the longest
+    The step computes each from `num_computed_tokens` up to `seq_lens`: t tokens in all.
+    """
+
+    tokens: Indexes  # [b, n]: whole sequences, padded on the right
     documents: Indexes  # [b, n]
-    starts: Indexes  # [b]
-    lengths: Indexes  # [b]
+    num_computed_tokens: Indexes  # [b]
+    seq_lens: Indexes  # [b]
     block_tables: Indexes  # [b, blocks]
 
     def pack(self, x: Indexes) -> Indexes:
-        """[b or 1, n] -> [t]: the entries at the positions that are computed."""
-        rows, positions = self._places
-        return x[rows % len(x), positions]
-
-    @cached_property
-    def _places(self) -> tuple[Indexes, Indexes]:
-        return packed_positions(self.starts, self.lengths)
+        """Return the entries [t] of `x` [b or 1, n] at the tokens that the step computes."""
+        rows, columns = self._rows_and_columns
+        if len(x) == 1:
+            return x[0, columns]
+        return x[rows, columns]
 
     def positions(self, config: RetroConfig) -> Indexes:
-        """[t], as the model counts them."""
+        """Return the positions [t] of those tokens, as the model numbers them."""
         return self.pack(positions_of(config, torch.from_numpy(self.documents)).numpy())
 
     def metadata(self, cache: PagedCache) -> PagedMetadata:
-        places = self.block_tables, self.starts, self.lengths, self.documents
-        return PagedMetadata(*places, cache.block_size, cache.device)
+        """Work out where the step writes and reads the `cache`."""
+        return PagedMetadata(
+            self.block_tables,
+            self.num_computed_tokens,
+            self.seq_lens,
+            self.documents,
+            cache.block_size,
+            cache.device,
+        )
+
+    @cached_property
+    def _rows_and_columns(self) -> tuple[Indexes, Indexes]:
+        return packed_positions(self.num_computed_tokens, self.seq_lens)
 
 
 class PagedContext(Context):
-    """Pieces' t tokens, in order, as a batch with the shape of their `positions`."""
+    """A step's t packed tokens, which have the shape of their `positions`, such as [1, t].
+
+    Each layer stores their keys and values in the cache, and then attends to the cache.
+    """
 
     def __init__(
         self, config: RetroConfig, cache: PagedCache, metadata: PagedMetadata, positions: Tensor
@@ -94,18 +114,3 @@ class PagedContext(Context):
             query.flatten(0, 1), keys, values, self._metadata, params
         )
         return attended.reshape(query.shape)
-
-
-class FillingContext(LocalContext):
-    """An ordinary pass, gradients included, that also stores row i in block i of the cache."""
-
-    def __init__(self, config: RetroConfig, metadata: AttentionMetadata, cache: PagedCache) -> None:
-        super().__init__(config, metadata)
-        self._cache = cache
-
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
-    ) -> Tensor:
-        for cache, new in zip(self._cache.keys_and_values[layer], (key, value), strict=True):
-            cache[:, : new.shape[1]] = new.detach()
-        return super().attend(layer, query, key, value, params)

@@ -1,7 +1,10 @@
-"""The neighbours that packed pieces of sequences read.
+"""Cross-attention in generation: which of a step's packed tokens read which neighbours.
 
-`PackedWindows` and `NeighborSlots` are worked out in NumPy. What is made of them depends only on their shapes,
-so it can be recorded.
+A sequence that is decoding has one window of one position, whose projections are in its batch slot
+unless its token has just completed a chunk. A prompt has a window for each chunk that it reads.
+
+`PackedWindows` and `NeighborSlots` are worked out in NumPy before the model runs. What a layout
+then does depends only on their shapes, so a step can be recorded and replayed.
 """
 
 from collections.abc import Callable
@@ -11,157 +14,183 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retro.attention.context import Neighbors, Projections
+from retro.attention.context import ChunkLayout, Projections, WindowText
 from retro.attention.paged import InputBatch, PagedCache
-from retro.config import RetroConfig
 from retro.ops.chunks import MAX_MATCH, chunk_owners, recent_tokens
 from retro.ops.masks import PADDING
 from retro.ops.paged import Indexes, cache_slots, on, packed_positions, read_cache, write_cache
 
-_LEAD = MAX_MATCH - 1
+_HISTORY = MAX_MATCH - 1  # the tokens before a position on which its match lengths depend
 
 
 def chunks_read(start: int, length: int, chunk_size: int) -> range:
-    """The chunks whose neighbours the positions from `start` read. Chunk -1 has none."""
+    """Return the chunks whose neighbours are read by the positions from `start` up to `length`.
+
+    Positions before the end of the first chunk count as reading chunk -1, which has no neighbours.
+    """
     return range((start + 1) // chunk_size - 1, length // chunk_size)
 
 
-def _rows_and_chunks(batch: InputBatch, size: int) -> tuple[Indexes, Indexes]:
-    return packed_positions((batch.starts + 1) // size - 1, batch.lengths // size)
+def _rows_and_chunks(batch: InputBatch, chunk_size: int) -> tuple[Indexes, Indexes]:
+    """Return each window's sequence and chunk, both [w]. This is `chunks_read` for a batch."""
+    first_chunks = (batch.num_computed_tokens + 1) // chunk_size - 1
+    return packed_positions(first_chunks, batch.seq_lens // chunk_size)
 
 
 class PackedWindows(NamedTuple):
-    """One for each of each piece's `chunks_read`, in order."""
+    """A window for each of each sequence's `chunks_read`, padded to the fullest one."""
 
-    tokens: Tensor  # [w, lead + s]: their own, after those that a match looks back on
-    documents: Tensor  # the same
-    chunk: Tensor  # [w, m]: the tokens of the retrieving chunk
-    two_chunks: Tensor  # [w, 2m]: the documents of that chunk and the next
-    slots: Tensor  # [w, s]
-    packed: Tensor  # [w, s]: where each lies among the pass's tokens
-    used: Tensor | None  # the flattened slots that hold a token, unless all do
+    tokens: Tensor  # [w, history + s]: a window's tokens, after those that a match looks back on
+    documents: Tensor  # [w, history + s]
+    chunk_tokens: Tensor  # [w, m]: the chunk that retrieved the window's neighbours
+    chunk_documents: Tensor  # [w, 2m]: the documents of that chunk and the next
+    offsets: Tensor  # [w, s]: how far each position is past that chunk's last token
+    token_indexes: Tensor  # [w, s]: where each position lies among the step's t tokens
+    used: Tensor | None  # [t]: where each token lies in [w * s]. None if no window is padded
 
     @classmethod
-    def of(cls, batch: InputBatch, size: int, device: torch.device) -> "PackedWindows":
-        rows, chunks = _rows_and_chunks(batch, size)
-        lengths, opening = batch.lengths[rows], (chunks + 1) * size - 1
-        first = np.maximum(opening, batch.starts[rows])
-        counts = np.minimum(opening + size, lengths) - first
+    def of(cls, batch: InputBatch, chunk_size: int, device: torch.device) -> "PackedWindows":
+        """Work out the windows of a step."""
+        rows, chunks = _rows_and_chunks(batch, chunk_size)
+        seq_lens = batch.seq_lens[rows]
+        chunk_starts = chunks * chunk_size
+        window_starts = chunk_starts + chunk_size - 1
+        # The step may begin or end part of the way through a window.
+        starts = np.maximum(window_starts, batch.num_computed_tokens[rows])
+        counts = np.minimum(window_starts + chunk_size, seq_lens) - starts
         steps = np.arange(counts.max())
-
-        def around(start: Indexes, count: int, *sources: Indexes) -> list[Indexes]:
-            """[b, n] -> [w, count], with `PADDING` outside a sequence."""
-            positions = start[:, None] + np.arange(count)
-            inside = (positions >= 0) & (positions < lengths[:, None])
-            places = positions * inside + rows[:, None] * batch.tokens.shape[1]
-            return [np.where(inside, x.take(places), PADDING) for x in sources]
-
         is_used = steps < counts[:, None]
-        tokens, documents, chunk, two_chunks, slots, packed = (
-            on(device, x)
-            for x in (
-                *around(first - _LEAD, _LEAD + len(steps), batch.tokens, batch.documents),
-                *around(chunks * size, size, batch.tokens),
-                *around(chunks * size, 2 * size, batch.documents),
-                (first - opening)[:, None] + steps,
-                (counts.cumsum() - counts)[:, None] + steps * is_used,
-            )
+
+        def spans(first: Indexes, count: int, *arrays: Indexes) -> list[Tensor]:
+            """Cut [w, count] out of each of `arrays` [b, n], with `PADDING` outside a sequence."""
+            positions = first[:, None] + np.arange(count)
+            is_inside = (positions >= 0) & (positions < seq_lens[:, None])
+            flat = np.where(is_inside, positions, 0) + rows[:, None] * batch.tokens.shape[1]
+            return [on(device, np.where(is_inside, x.take(flat), PADDING)) for x in arrays]
+
+        width = _HISTORY + len(steps)
+        tokens, documents = spans(starts - _HISTORY, width, batch.tokens, batch.documents)
+        (chunk_tokens,) = spans(chunk_starts, chunk_size, batch.tokens)
+        (chunk_documents,) = spans(chunk_starts, 2 * chunk_size, batch.documents)
+        first_indexes = counts.cumsum() - counts
+        return cls(
+            tokens,
+            documents,
+            chunk_tokens,
+            chunk_documents,
+            offsets=on(device, (starts - window_starts)[:, None] + steps),
+            token_indexes=on(device, first_indexes[:, None] + np.where(is_used, steps, 0)),
+            used=None if is_used.all() else on(device, np.flatnonzero(is_used)),
         )
-        used = None if is_used.all() else on(device, np.flatnonzero(is_used))
-        return cls(tokens, documents, chunk, two_chunks, slots, packed, used)
 
 
 class NeighborSlots(NamedTuple):
-    """Where windows' projections are kept. A lane is left with its piece's last new window."""
+    """Where in the cache a step reads and writes for its windows.
 
-    own: Tensor | range  # [w]; consecutive lanes are read without a copy
-    new: Tensor  # [c]: the windows to encode
-    chunk_slots: Tensor  # [c, m]: of their chunks' tokens
-    kept: Tensor  # those of the c that stay in a lane
-    kept_batch_slots: Tensor
+    A sequence's batch slot is left with the projections of its last new window.
+    """
+
+    batch_slots: Tensor | range  # [w]: each window's. A range of them is read without a copy
+    new: Tensor  # [c]: the windows whose neighbours are to be encoded
+    chunk_slots: Tensor  # [c, m]: where the states of their chunks lie in the cache
+    kept: Tensor  # those of the c that are their sequence's last
+    kept_batch_slots: Tensor  # and where those are written
 
     @classmethod
     def of(
-        cls, batch: InputBatch, size: int, is_new: Indexes, batch_slots: Indexes, cache: PagedCache
+        cls,
+        batch: InputBatch,
+        chunk_size: int,
+        is_new: Indexes,
+        batch_slots: Indexes,
+        cache: PagedCache,
     ) -> "NeighborSlots":
-        """From flags `is_new` [w] and the pieces' `batch_slots` [b]."""
-        rows, chunks = _rows_and_chunks(batch, size)
-        own, new, device = batch_slots[rows], np.flatnonzero(is_new), cache.device
+        """Work them out from the windows' flags `is_new` [w] and the sequences' `batch_slots`."""
+        rows, chunks = _rows_and_chunks(batch, chunk_size)
+        window_slots, new, device = batch_slots[rows], np.flatnonzero(is_new), cache.device
         if not len(new):
-            none, run = on(device, new), range(own[0], own[-1] + 1)
-            read = run if list(run) == own.tolist() else on(device, own)
-            return cls(read, none, none.view(0, size), none, none)
-        owners, positions = rows[new], chunks[new, None] * size + np.arange(size)
-        slots = cache_slots(batch.block_tables, owners[:, None], positions, cache.block_size)
-        kept = np.flatnonzero(np.diff(owners, append=-1))
-        return cls(*(on(device, x) for x in (own, new, slots, kept, batch_slots[owners[kept]])))
-
-
-class PackedNeighbors(Neighbors):
-    """The windows' neighbours `ids` [w, r, l] are all new. The pass has its tokens in `rows`."""
-
-    def __init__(
-        self, config: RetroConfig, windows: PackedWindows, ids: Tensor, rows: int = 1
-    ) -> None:
-        size = config.chunk_size
-        super().__init__(
-            config,
-            ids,
-            windows.chunk,
-            chunk_owners(windows.two_chunks, size)[:, 0],
-            windows.documents[:, _LEAD:],
-            windows.slots,
-            recent_tokens(windows.tokens, windows.documents)[:, _LEAD:],
+            empty = on(device, new)
+            return cls(
+                _as_index(window_slots, device), empty, empty.view(0, chunk_size), empty, empty
+            )
+        new_rows = rows[new]
+        positions = chunks[new, None] * chunk_size + np.arange(chunk_size)
+        chunk_slots = cache_slots(
+            batch.block_tables, new_rows[:, None], positions, cache.block_size
         )
-        self.new_ids, self.chunk_is_token = ids, windows.two_chunks[:, :size] != PADDING
-        self._packed, self._used, self._rows = windows.packed, windows.used, rows
-
-    def to_windows(self, x: Tensor) -> Tensor:
-        if self._used is None:
-            return x.reshape(*self._packed.shape, *x.shape[2:])
-        return x.flatten(0, 1)[self._packed]
-
-    def from_windows(self, x: Tensor) -> Tensor:
-        used = x if self._used is None else x.flatten(0, 1).index_select(0, self._used)
-        return used.reshape(self._rows, -1, *x.shape[2:])
+        kept = np.flatnonzero(np.diff(new_rows, append=-1))
+        arrays = window_slots, new, chunk_slots, kept, batch_slots[new_rows[kept]]
+        return cls(*(on(device, x) for x in arrays))
 
 
-class CachedNeighbors(PackedNeighbors):
-    """Only the new windows are encoded. `slots` [t] are those of the pass's tokens."""
+def _as_index(numbers: Indexes, device: torch.device) -> Tensor | range:
+    consecutive = range(numbers[0], numbers[-1] + 1)
+    if list(consecutive) == numbers.tolist():
+        return consecutive
+    return on(device, numbers)
+
+
+def window_text(windows: PackedWindows, chunk_size: int) -> WindowText:
+    """Describe the text around packed `windows`."""
+    return WindowText(
+        chunks=windows.chunk_tokens,
+        owners=chunk_owners(windows.chunk_documents, chunk_size)[:, 0],
+        documents=windows.documents[:, _HISTORY:],
+        offsets=windows.offsets,
+        recent=recent_tokens(windows.tokens, windows.documents)[:, _HISTORY:],
+    )
+
+
+class PagedChunkLayout(ChunkLayout):
+    """The windows of a step's tokens [1, t], which lie in the cache at `slot_mapping` [t].
+
+    Neighbours are given for each window, as [w, r, l]. Only those of new windows are encoded, and
+    the others' projections are read from the batch slots.
+    """
 
     is_cached = True
 
     def __init__(
         self,
-        config: RetroConfig,
+        chunk_size: int,
         windows: PackedWindows,
-        ids: Tensor,
-        batch_slots: NeighborSlots,
+        slots: NeighborSlots,
         cache: PagedCache,
-        slots: Tensor,
+        slot_mapping: Tensor,
     ) -> None:
-        super().__init__(config, windows, ids)
-        self._batch_slots, self._cache, self._slots = batch_slots, cache, slots
-        self.new_ids, self.chunk_is_token = (
-            ids[batch_slots.new],
-            self.chunk_is_token[batch_slots.new],
-        )
+        super().__init__(chunk_size)
+        self._windows, self._slots = windows, slots
+        self._cache, self._slot_mapping = cache, slot_mapping
+        self.text = window_text(windows, chunk_size)
+        self.chunk_is_token = windows.chunk_documents[slots.new, :chunk_size] != PADDING
+
+    def select_ids(self, neighbor_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return neighbor_ids, neighbor_ids[self._slots.new]
+
+    def to_windows(self, x: Tensor) -> Tensor:
+        token_indexes = self._windows.token_indexes
+        if self._windows.used is None:
+            return x.reshape(*token_indexes.shape, *x.shape[2:])
+        return x.flatten(0, 1)[token_indexes]
+
+    def from_windows(self, x: Tensor) -> Tensor:
+        if self._windows.used is None:
+            return x.reshape(1, -1, *x.shape[2:])
+        return x.flatten(0, 1).index_select(0, self._windows.used)[None]
 
     def chunk_states(self, states: Tensor) -> Tensor:
-        write_cache(self._cache.states, self._slots, states.flatten(0, 1))
-        return read_cache(self._cache.states, self._batch_slots.chunk_slots)
+        # A chunk may have begun in an earlier step, so every step's states go through the cache.
+        write_cache(self._cache.states, self._slot_mapping, states.flatten(0, 1))
+        return read_cache(self._cache.states, self._slots.chunk_slots)
 
     def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
-        stored, (own, new, _, kept, kept_batch_slots) = (
-            self._cache.neighbors[layer],
-            self._batch_slots,
-        )
-        if isinstance(own, range):
-            windows = stored[:, own.start : own.stop]
+        stored, slots = self._cache.neighbors[layer], self._slots
+        if isinstance(slots.batch_slots, range):
+            windows = stored[:, slots.batch_slots.start : slots.batch_slots.stop]
         else:
-            windows = stored.index_select(1, own)
-        if len(new):
+            windows = stored.index_select(1, slots.batch_slots)
+        if len(slots.new):
             projected = torch.stack(project()).to(stored.dtype)
-            windows.index_copy_(1, new, projected)
-            stored.index_copy_(1, kept_batch_slots, projected.index_select(1, kept))
+            windows.index_copy_(1, slots.new, projected)
+            stored.index_copy_(1, slots.kept_batch_slots, projected.index_select(1, slots.kept))
         return windows.unbind()

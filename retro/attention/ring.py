@@ -1,11 +1,14 @@
-"""The context of context parallelism. Every rank is given whole sequences, and runs its pieces."""
+"""Context parallelism: every rank is given whole sequences, and computes two pieces of each.
+
+`parallel/zigzag.py` says which pieces those are.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from retro.attention.context import Context, Neighbors, Projections, positions_of
+from retro.attention.context import ChunkLayout, Context, Projections, WindowText, positions_of
 from retro.attention.ring_attention import ring_attention
 from retro.config import RetroConfig
 from retro.ops import chunks
@@ -17,7 +20,7 @@ from retro.parallel.zigzag import from_previous_pieces, join_pieces, own_pieces
 
 
 class RingContext(Context):
-    """This rank's two pieces of sequences whose positions have the ids `documents` [b, n]."""
+    """This rank's two pieces of the sequences whose document ids are `documents` [b, n]."""
 
     def __init__(
         self, config: RetroConfig, group: Group, documents: Tensor, device: torch.device
@@ -40,48 +43,54 @@ class RingContext(Context):
         )
 
 
-class RingNeighbors(Neighbors):
-    """Encodes only this rank's chunks of the neighbours `ids` [b, n // m, r, l].
+class RingChunkLayout(ChunkLayout):
+    """The windows of this rank's two pieces of the whole sequences `tokens` [b, n].
 
-    A piece's first m - 1 positions read the chunk before it. So each piece has a leading window,
-    whose projections come from the rank that encoded that chunk.
+    Neighbours are given as [b, n // m, r, l], and a rank encodes only those of its own chunks. But
+    a piece's first m - 1 positions read the chunk before the piece. So each piece has a leading
+    window, whose projections come from the rank that encoded that chunk.
     """
 
     def __init__(
-        self, config: RetroConfig, group: Group, tokens: Tensor, documents: Tensor, ids: Tensor
+        self, config: RetroConfig, group: Group, tokens: Tensor, documents: Tensor
     ) -> None:
-        self._group, self._rows, self._chunk_size = group, len(tokens), config.chunk_size
+        size = config.chunk_size
+        super().__init__(size)
+        self._group, self._rows, self._pad_id = group, len(tokens), config.pad_id
         self._piece_length = tokens.shape[1] // (2 * group.size)
-        own_documents = own_pieces(documents, group)
-        self.new_ids = own_pieces(ids, group).flatten(0, 1)
-        self.chunk_is_token = chunks.to_chunks(own_documents, config.chunk_size) != PADDING
-        super().__init__(
-            config,
-            self._of_windows(ids, config.pad_id),
-            self._of_windows(tokens.unflatten(1, (-1, config.chunk_size)), config.pad_id),
-            self._of_windows(chunks.chunk_owners(documents, config.chunk_size), PADDING),
-            self.to_windows(own_documents, PADDING),
-            torch.arange(config.chunk_size, device=tokens.device),
-            self.to_windows(own_pieces(chunks.recent_tokens(tokens, documents), group)),
+        local_documents = own_pieces(documents, group)
+        self.chunk_is_token = chunks.to_chunks(local_documents, size) != PADDING
+        self.text = WindowText(
+            chunks=self._for_each_window(tokens.unflatten(1, (-1, size)), config.pad_id),
+            owners=self._for_each_window(chunks.chunk_owners(documents, size), PADDING),
+            documents=self.to_windows(local_documents, PADDING),
+            offsets=torch.arange(size, device=tokens.device),
+            recent=self.to_windows(own_pieces(chunks.recent_tokens(tokens, documents), group)),
         )
 
-    def _of_windows(self, x: Tensor, fill: int) -> Tensor:
-        """From an entry for each chunk, [b, n // m, ...], those of the windows: [w, ...]."""
-        previous = chunks.pad_positions(x[:, :-1], 1, 0, fill)
-        own, previous = (own_pieces(y, self._group).unflatten(1, (2, -1)) for y in (x, previous))
-        return torch.cat([previous[:, :, :1], own], 2).flatten(0, 2)
-
-    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
-        own = [x.unflatten(0, (self._rows, 2, -1)) for x in project()]
-        last = torch.stack([x[:, :, -1] for x in own], 2)
-        leading = from_previous_pieces(last, self._group).split(1, 2)
-        return tuple(torch.cat(pair, 2).flatten(0, 2) for pair in zip(leading, own, strict=True))
+    def select_ids(self, neighbor_ids: Tensor) -> tuple[Tensor, Tensor]:
+        new_ids = own_pieces(neighbor_ids, self._group).flatten(0, 1)
+        return self._for_each_window(neighbor_ids, self._pad_id), new_ids
 
     def to_windows(self, x: Tensor, fill: int = 0) -> Tensor:
         pieces = x.reshape(-1, self._piece_length, *x.shape[2:])
-        led = chunks.pad_positions(pieces, self._chunk_size, 0, fill)
-        return chunks.to_windows(led, self._chunk_size, fill)
+        # A chunk of filling before each piece gives it its leading window.
+        padded = chunks.pad_positions(pieces, self.chunk_size, 0, fill)
+        return chunks.to_windows(padded, self.chunk_size, fill)
 
     def from_windows(self, x: Tensor) -> Tensor:
-        led = chunks.from_windows(x, self._chunk_size + self._piece_length)
-        return led[:, self._chunk_size :].reshape(self._rows, -1, *x.shape[2:])
+        padded = chunks.from_windows(x, self.chunk_size + self._piece_length)
+        return padded[:, self.chunk_size :].reshape(self._rows, -1, *x.shape[2:])
+
+    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
+        local = [x.unflatten(0, (self._rows, 2, -1)) for x in project()]  # [b, piece, chunk, ...]
+        last_chunks = torch.stack([x[:, :, -1] for x in local], 2)
+        leading = from_previous_pieces(last_chunks, self._group).split(1, 2)
+        return tuple(torch.cat(pair, 2).flatten(0, 2) for pair in zip(leading, local, strict=True))
+
+    def _for_each_window(self, x: Tensor, fill: int) -> Tensor:
+        """Give each window its chunk's entry of `x` [b, n // m, ...]. Returns [w, ...]."""
+        previous = chunks.pad_positions(x[:, :-1], 1, 0, fill)
+        leading = own_pieces(previous, self._group).unflatten(1, (2, -1))[:, :, :1]
+        local = own_pieces(x, self._group).unflatten(1, (2, -1))
+        return torch.cat([leading, local], 2).flatten(0, 2)

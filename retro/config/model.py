@@ -31,7 +31,7 @@ class LayerSpec:
     rotary_size: int
     window: int | None  # the sliding window of self-attention
     parallel_residual: bool
-    cross_attention: Literal["chunked", "match", "encoder"] | None
+    cross_attention: str | None  # the name of its kind, or "encoder" in the encoder
     cross_attention_gate: bool
 
     @property
@@ -92,6 +92,7 @@ class RetroConfig(Settings):
 
     # Retrieval. Without cross-attention layers the model is a plain GPT.
     cross_attention_layers: tuple[int, ...] = (2, 5)
+    cross_attention: str | None = None  # a name in model/cross_attention.py
     cross_attention_gate: bool = False
     chunk_size: int = 64
     num_neighbors: int = 2
@@ -103,7 +104,7 @@ class RetroConfig(Settings):
     encoder_final_norm: bool = True
 
     # Aids to copying
-    match_attention: bool = False
+    match_attention: bool = False  # the same as cross_attention="match"
     match_bias: bool = False
     shifted_keys: bool = False
     copy_init: bool = False
@@ -172,17 +173,27 @@ class RetroConfig(Settings):
             self._check("ffn_norm_groups", width % groups == 0, expected)
 
     def _check_match_attention(self) -> None:
-        """It has no keys, and no NeMo model has it."""
+        """Refuse what match attention would ignore: options for keys, and NeMo's oddities."""
+        require(
+            not self.match_attention or self.cross_attention_kind == "match",
+            f"model.cross_attention is {self.cross_attention!r}, but model.match_attention, which "
+            "the tiny preset turns on, chooses 'match'; set model.match_attention=false",
+        )
         changes = [
             f"model.{name}={str(usual).lower()}"
             for name, usual in _UNDER_MATCH_ATTENTION.items()
             if getattr(self, name) != usual
         ]
-        require(
-            not (self.match_attention and changes),
-            "model.match_attention, which the tiny preset turns on, has no keys; set "
-            f"{' '.join(changes)}, or model.match_attention=false",
-        )
+        if self.match_attention:
+            require(
+                not changes,
+                "model.match_attention, which the tiny preset turns on, has no keys; set "
+                f"{' '.join(changes)}, or model.match_attention=false",
+            )
+        elif self.cross_attention == "match":
+            require(
+                not changes, f"model.cross_attention=match has no keys; set {' '.join(changes)}"
+            )
 
     def _check_rotary_scaling(self) -> None:
         slow, fast = self.rotary_slow_period, self.rotary_fast_period
@@ -219,6 +230,13 @@ class RetroConfig(Settings):
     @property
     def retrieves(self) -> bool:
         return bool(self.cross_attention_layers)
+
+    @property
+    def cross_attention_kind(self) -> str:
+        """The name of the decoder's cross-attention, whichever of the two keys has chosen it."""
+        if self.cross_attention is not None:
+            return self.cross_attention
+        return "match" if self.match_attention else "chunked"
 
     @property
     def encodes_tokens_alone(self) -> bool:
@@ -267,7 +285,6 @@ class RetroConfig(Settings):
     def layer(self, index: int) -> LayerSpec:
         """Describe one of the decoder's layers."""
         crosses = index in self.cross_attention_layers
-        kind: Literal["match", "chunked"] = "match" if self.match_attention else "chunked"
         return LayerSpec(
             index=index,
             stack_depth=self.num_layers,
@@ -279,7 +296,7 @@ class RetroConfig(Settings):
             rotary_size=self.rotary_width,
             window=self.attention_window,
             parallel_residual=self.parallel_residual,
-            cross_attention=kind if crosses else None,
+            cross_attention=self.cross_attention_kind if crosses else None,
             cross_attention_gate=crosses and self.cross_attention_gate,
         )
 

@@ -1,4 +1,4 @@
-"""Deciding which decoding steps are replayed from a recording."""
+"""Replaying decoding steps from recordings, which are to a CPU what CUDA graphs are to a GPU."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
@@ -13,38 +13,49 @@ from retro.ops.backends.cpu.backend import CpuBackend
 from retro.ops.backends.cpu.recording import Recording
 from retro.ops.tensors import is_plain
 
-_STEPS_BEFORE_RECORDING = 3  # which costs about what replaying so many would have saved
+_STEPS_BEFORE_RECORDING = 3  # recording costs about as much as this many replays save
 _MAX_RECORDINGS = 8  # each holds one step's activations
 
 
 class GraphRunner:
-    """A recording for each recent shape of step. Only one process on a CPU makes any."""
+    """A recording for each recent shape of step. Only an unsharded model on a CPU gets any."""
 
     def __init__(self, model: RetroModel) -> None:
         self._model = model
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
-        self._seen: Counter[Hashable] = Counter()
-        self._state: list[object] = []
-        self.are_possible = False
+        self._times_seen: Counter[Hashable] = Counter()  # the shapes that have no recording yet
+        self._model_state: list[object] = []
+        self._can_record = False
+
+    @property
+    def is_enabled(self) -> bool:
+        """Whether `run` may be called."""
+        return self._can_record and not torch.is_autocast_enabled("cpu")
 
     def check_model(self) -> None:
-        """Its owner may have changed it, or added code of their own, which a replay would skip."""
+        """Drop the recordings if the model's owner has changed it.
+
+        If they have added hooks or modules of their own, stop replaying, which would skip those.
+        """
         model, weight = self._model, self._model.embedding.weight
         backend = backend_for(weight)
-        self.are_possible = (
+        self._can_record = (
             isinstance(backend, CpuBackend)
             and backend.accepts("paged attention", weight)
             and model.groups.tensor.size == 1
             and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)
             and all(map(_runs_our_code, model.modules()))
         )
-        state = list(map(_state_of, model.modules())) if self.are_possible else []
-        if state != self._state:
-            self._state = state
+        state = list(map(_state_of, model.modules())) if self._can_record else []
+        if state != self._model_state:
+            self._model_state = state
             self._recordings.clear()
 
     def run(self, compute: Callable[[], Tensor], inputs: Iterable[Hashable]) -> Tensor:
-        """`compute()`, where `inputs` are all that differs between its calls."""
+        """Return `compute()`, from a recording once steps of its shape have come often enough.
+
+        `inputs` must be all that differs between calls. The next call may overwrite the result.
+        """
         tensors, shapes = [], []
         for x in inputs:
             if isinstance(x, Tensor):
@@ -55,12 +66,15 @@ class GraphRunner:
         if recording := self._recordings.get(key):
             self._recordings.move_to_end(key)
             return recording.replay(tensors)
-        self._seen[key] += 1
-        if self._seen[key] <= _STEPS_BEFORE_RECORDING:
-            if len(self._seen) > _MAX_RECORDINGS:
-                del self._seen[next(iter(self._seen))]
+
+        self._times_seen[key] += 1
+        if self._times_seen[key] <= _STEPS_BEFORE_RECORDING:
+            if len(self._times_seen) > _MAX_RECORDINGS:
+                oldest = next(iter(self._times_seen))
+                del self._times_seen[oldest]
             return compute()
-        del self._seen[key]
+
+        del self._times_seen[key]
         recording = self._recordings[key] = Recording(compute, tensors)
         if len(self._recordings) > _MAX_RECORDINGS:
             self._recordings.popitem(last=False)
@@ -76,7 +90,7 @@ def _runs_our_code(module: nn.Module) -> bool:
 
 
 def _state_of(module: nn.Module) -> object:
-    """What a recording has built in: the module's settings, and where its tensors lie."""
-    public = (x for name, x in vars(module).items() if name[0] != "_")
+    """Return what a recording has built in: the module's settings, and its tensors' addresses."""
+    public = (x for name, x in vars(module).items() if not name.startswith("_"))
     values = (*public, *module._parameters.values(), *module._buffers.values())
     return module, [(x.data_ptr(), x.dtype) if isinstance(x, Tensor) else x for x in values]

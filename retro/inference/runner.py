@@ -1,4 +1,8 @@
-"""Running the model on one step's pieces, in this process."""
+"""Running one step of generation on the model, in this process.
+
+The scheduler has chosen the requests, allocated their blocks and searched for their neighbours. The
+runner packs their new tokens into one row, runs the model on it over the paged cache, and samples.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -11,9 +15,9 @@ from torch import Tensor, nn
 
 from retro.attention.paged import InputBatch, PagedCache, PagedContext
 from retro.attention.paged_neighbors import (
-    CachedNeighbors,
     NeighborSlots,
     PackedWindows,
+    PagedChunkLayout,
     chunks_read,
 )
 from retro.config.serving import EngineConfig
@@ -22,163 +26,211 @@ from retro.inference.graphs import GraphRunner
 from retro.inference.sampler import logprobs, penalised, sample
 from retro.inference.step_batch import ScheduledRequest, StepOutput
 from retro.model.copy_head import Candidates
-from retro.model.inputs import documents_of
+from retro.model.inputs import build_neighbors, documents_of
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
 from retro.ops.backends.cpu.backend import FEW_ROWS
 from retro.ops.paged import Indexes, PagedMetadata, on
 from retro.ops.tensors import wide_dtype
 from retro.retrieval.prompts import neighbor_ids
 
-_SCORED_AT_ONCE = 256  # positions, whose logits all exist together
-_WIDTH_STEP = 256
+_SCORED_AT_ONCE = 256  # prompt positions whose logits exist together
+_WIDTH_STEP = 256  # sequences are padded to a multiple, so that one recording serves many steps
 
-LogitsAt = Callable[[Sequence[int]], Tensor]
+# Given the indexes of n of a step's t packed tokens, returns their logits [n, vocabulary].
+_LogitsAt = Callable[[Sequence[int]], Tensor]
+
+
+class _NeighborInput(NamedTuple):
+    """What a step's cross-attention reads."""
+
+    ids: Tensor  # [w, r, 2m]
+    windows: PackedWindows
+    slots: NeighborSlots
 
 
 class _ModelInput(NamedTuple):
-    """All that the model needs to know of a step."""
+    """All that the model needs to know of a step, on its device."""
 
     ids: Tensor  # [1, t]
     positions: Tensor  # [1, t]
-    paged: PagedMetadata
-    neighbors: tuple[PackedWindows, Tensor, NeighborSlots] | None
+    metadata: PagedMetadata
+    neighbors: _NeighborInput | None  # None if no request retrieves
 
     @property
-    def is_routine(self) -> bool:
-        """There are few pieces, each of one token, and nothing is encoded."""
-        encodes = self.neighbors and len(self.neighbors[2].new)
-        return self.paged.is_decoding and self.ids.shape[1] <= FEW_ROWS and not encodes
+    def is_replayable(self) -> bool:
+        """Whether the step has few requests, each with one token, and encodes no neighbours."""
+        if self.neighbors is not None and len(self.neighbors.slots.new):
+            return False
+        return self.metadata.is_decoding and self.ids.shape[1] <= FEW_ROWS
 
-    @property
-    def inputs(self) -> list[Hashable]:
-        inputs: list[Hashable] = [self.ids, self.positions, self.paged.slots, *self.paged.indexes]
-        if self.neighbors:
-            windows, ids, batch_slots = self.neighbors
-            inputs += (*windows, ids, batch_slots.own)
+    def graph_inputs(self) -> list[Hashable]:
+        """Return all that can differ between two replayable steps."""
+        metadata, neighbors = self.metadata, self.neighbors
+        inputs: list[Hashable] = [
+            self.ids,
+            self.positions,
+            metadata.slot_mapping,
+            *metadata.indexes,
+        ]
+        if neighbors is not None:
+            inputs += (*neighbors.windows, neighbors.ids, neighbors.slots.batch_slots)
         return inputs
 
 
 class ModelRunner:
+    """A model and its paged cache. Under tensor parallelism each rank has one, for its shard."""
+
     def __init__(self, model: RetroModel, engine_config: EngineConfig) -> None:
+        require(model.groups.pipeline.size == model.groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
         self.model, self.config = model, model.config
-        groups = model.groups
-        require(groups.pipeline.size == groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
+        self.cache = _allocate_cache(model, engine_config)
         self._graphs = GraphRunner(model)
-        sizes = engine_config.blocks, engine_config.block_size, engine_config.max_batch_size
-        projections = {
-            block.spec.index: len(block.cross_attention.projections)
-            for block in model.layers
-            if block.cross_attention
-        }
-        try:
-            like = model.embedding.weight
-            self.cache = PagedCache(self.config, groups.tensor, *sizes, like, projections)
-        except RuntimeError as error:
-            raise RetroError(
-                f"a cache of {engine_config.cache_tokens:,} tokens and {engine_config.max_batch_size:,} "
-                "requests does not fit in memory; ask for fewer"
-            ) from error
 
     @torch.inference_mode()
     def run(self, requests: list[ScheduledRequest]) -> list[StepOutput]:
+        """Run one step, and return each request's output, in order."""
         if not requests:
             return []
-        logits_at = self._forward(requests)
-        outputs = [StepOutput() for _ in requests]
+        if any(request.start < request.prompt_length for request in requests):
+            self._graphs.check_model()  # only when a prompt is computed, as it visits every module
+        logits_at = self._execute_model(self._prepare_input(requests))
+
+        # A request's tokens end where the next one's begin, and its last predicts its next token.
         ends = np.cumsum([len(request.tokens) - request.start for request in requests]).tolist()
-        drawing = [n for n, request in enumerate(requests) if request.random_state is not None]
-        if drawing:
-            logits = logits_at([ends[n] - 1 for n in drawing])
-            for n, row, is_finite in zip(drawing, logits, _are_finite(logits), strict=True):
-                outputs[n] = _draw(row, requests[n]) if is_finite else StepOutput(is_finite=False)
+        outputs = [StepOutput() for _ in requests]
+        sampling = [n for n, request in enumerate(requests) if request.random_state is not None]
+        if sampling:
+            logits = logits_at([ends[n] - 1 for n in sampling])
+            for n, row, is_finite in zip(sampling, logits, _are_finite(logits), strict=True):
+                if is_finite:
+                    outputs[n] = _sample_token(row, requests[n])
+                else:
+                    outputs[n].is_finite = False
         for request, end, output in zip(requests, ends, outputs, strict=True):
-            _score(logits_at, request, end - len(request.tokens) + request.first_scored, output)
+            _score_prompt(logits_at, request, end, output)
         return outputs
 
     def close(self) -> None:
-        """It has started nothing."""
+        """Do nothing: unlike other executors, a runner has no processes to end."""
 
-    def _forward(self, requests: list[ScheduledRequest]) -> LogitsAt:
-        """Fill the cache. The result gives logits [n, vocabulary] for n of the packed tokens."""
-        if any(request.start < request.prompt_length for request in requests):
-            self._graphs.check_model()
-        model_input = self._prepare_input(requests)
-        if (
-            self._graphs.are_possible
-            and model_input.is_routine
-            and not torch.is_autocast_enabled("cpu")
-        ):
-            logits = self._graphs.run(
-                lambda: self._logits(*self._decode(model_input)), model_input.inputs
-            )
-            return lambda indexes: logits if len(indexes) == len(logits) else logits[list(indexes)]
-        hidden, candidates = self._decode(model_input)
+    def _prepare_input(self, requests: list[ScheduledRequest]) -> _ModelInput:
+        """Pack the tokens that the step computes, and work out where they lie in the cache."""
+        config, cache = self.config, self.cache
+        seq_lens = [len(request.tokens) for request in requests]
+        width = math.ceil(max(seq_lens) / _WIDTH_STEP) * _WIDTH_STEP
+        tokens = _padded([request.tokens for request in requests], width, config.pad_id)
+        blocks = [request.blocks for request in requests]
+        batch = InputBatch(
+            tokens=tokens,
+            documents=documents_of(config, torch.from_numpy(tokens)).numpy(),
+            num_computed_tokens=np.array([request.start for request in requests]),
+            seq_lens=np.array(seq_lens),
+            block_tables=_padded(blocks, math.ceil(width / cache.block_size), 0),
+        )
+        return _ModelInput(
+            ids=on(cache.device, batch.pack(tokens)[None]),
+            positions=on(cache.device, batch.positions(config)[None]),
+            metadata=batch.metadata(cache),
+            neighbors=self._prepare_neighbors(requests, batch),
+        )
+
+    def _prepare_neighbors(
+        self, requests: list[ScheduledRequest], batch: InputBatch
+    ) -> _NeighborInput | None:
+        """Join the requests' neighbours. One with retrieval off gets windows of padding."""
+        if all(request.neighbor_ids is None for request in requests):
+            return None
+        chunk_size, cache = self.config.chunk_size, self.cache
+        ids, is_new = [], []
+        for request in requests:
+            if request.neighbor_ids is None:
+                windows = len(chunks_read(request.start, len(request.tokens), chunk_size))
+                ids.append(neighbor_ids(self.config, [[]] * windows))
+                is_new += [False] * windows
+            else:
+                ids.append(request.neighbor_ids)
+                is_new += request.new_neighbors
+        batch_slots = np.array([request.lane for request in requests])
+        return _NeighborInput(
+            ids=on(cache.device, np.concatenate(ids)),
+            windows=PackedWindows.of(batch, chunk_size, cache.device),
+            slots=NeighborSlots.of(batch, chunk_size, np.array(is_new), batch_slots, cache),
+        )
+
+    def _execute_model(self, model_input: _ModelInput) -> _LogitsAt:
+        """Run the layers, which fills the cache. The head runs on only the tokens asked for."""
+        if model_input.is_replayable and self._graphs.is_enabled:
+            return self._execute_graph(model_input)
+        hidden, candidates = self._run_layers(model_input)
 
         def logits_at(indexes: Sequence[int]) -> Tensor:
             wanted = torch.tensor(indexes, device=hidden.device)
-            own = candidates and Candidates(*(x[:, wanted] for x in candidates))
-            return self._logits(hidden[:, wanted], own)
+            if candidates is None:
+                return self._logits(hidden[:, wanted], None)
+            return self._logits(hidden[:, wanted], Candidates(*(x[:, wanted] for x in candidates)))
 
         return logits_at
 
-    def _decode(self, model_input: _ModelInput) -> tuple[Tensor, Candidates | None]:
-        config, cache = self.config, self.cache
-        context = PagedContext(config, cache, model_input.paged, model_input.positions)
-        if model_input.neighbors:
-            context.neighbors = CachedNeighbors(
-                config, *model_input.neighbors, cache, model_input.paged.slots
+    def _execute_graph(self, model_input: _ModelInput) -> _LogitsAt:
+        """Run the layers and the head on every token, from a recording if there is one."""
+        logits = self._graphs.run(
+            lambda: self._logits(*self._run_layers(model_input)), model_input.graph_inputs()
+        )
+
+        def logits_at(indexes: Sequence[int]) -> Tensor:
+            if len(indexes) == len(logits):
+                return logits
+            return logits[list(indexes)]
+
+        return logits_at
+
+    def _run_layers(self, model_input: _ModelInput) -> tuple[Tensor, Candidates | None]:
+        """Return the last layer's states [1, t, hidden], and the tokens that could be copied."""
+        config, model = self.config, self.model
+        ids, positions, metadata, neighbors = model_input
+        context = PagedContext(config, self.cache, metadata, positions)
+        if neighbors is not None:
+            layout = PagedChunkLayout(
+                config.chunk_size,
+                neighbors.windows,
+                neighbors.slots,
+                self.cache,
+                metadata.slot_mapping,
             )
-        with _evaluating(self.model):
-            hidden, _ = self.model.run_layers(
-                self.model.embed(model_input.ids, model_input.positions), context
-            )
-        return hidden, self.model.candidates(context.neighbors)
+            context.neighbors = build_neighbors(config, layout, neighbors.ids)
+        with _evaluating(model):
+            hidden, _ = model.run_layers(model.embed(ids, positions), context)
+        return hidden, model.candidates(context.neighbors)
 
     def _logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
         logits = self.model.logits(hidden, candidates)[0]
         return logits.to(wide_dtype(logits))
 
-    def _prepare_input(self, requests: list[ScheduledRequest]) -> _ModelInput:
-        config, cache = self.config, self.cache
-        # A width that seldom changes lets one recording serve many steps.
-        width = -(-max(len(request.tokens) for request in requests) // _WIDTH_STEP) * _WIDTH_STEP
-        tokens = _padded([request.tokens for request in requests], width, config.pad_id)
-        batch = InputBatch(
-            tokens,
-            documents_of(config, torch.from_numpy(tokens)).numpy(),
-            np.array([request.start for request in requests]),
-            np.array([len(request.tokens) for request in requests]),
-            _padded([request.blocks for request in requests], -(-width // cache.block_size), 0),
-        )
-        reads = any(request.neighbor_ids is not None for request in requests)
-        return _ModelInput(
-            on(cache.device, batch.pack(tokens)[None]),
-            on(cache.device, batch.positions(config)[None]),
-            batch.metadata(cache),
-            self._neighbors(requests, batch) if reads else None,
-        )
 
-    def _neighbors(
-        self, requests: list[ScheduledRequest], batch: InputBatch
-    ) -> tuple[PackedWindows, Tensor, NeighborSlots]:
-        ids, new, size, cache = [], [], self.config.chunk_size, self.cache
-        for request in requests:
-            if request.neighbor_ids is None:
-                windows = len(chunks_read(request.start, len(request.tokens), size))
-                ids.append(neighbor_ids(self.config, [[]] * windows))
-                new += [False] * windows
-            else:
-                ids.append(request.neighbor_ids)
-                new += request.new_neighbors
-        batch_slots = np.array([request.lane for request in requests])
-        return (
-            PackedWindows.of(batch, size, cache.device),
-            on(cache.device, np.concatenate(ids)),
-            NeighborSlots.of(batch, size, np.array(new), batch_slots, cache),
+def _allocate_cache(model: RetroModel, engine_config: EngineConfig) -> PagedCache:
+    shapes = {index: x.cache_shape for index, x in model.cross_attention_layers().items()}
+    try:
+        return PagedCache(
+            model.config,
+            model.groups.tensor,
+            like=model.embedding.weight,
+            blocks=engine_config.blocks,
+            block_size=engine_config.block_size,
+            batch_slots=engine_config.max_batch_size,
+            neighbor_shapes=shapes,
         )
+    except RuntimeError as error:
+        raise RetroError(
+            f"a cache of {engine_config.cache_tokens:,} tokens and "
+            f"{engine_config.max_batch_size:,} requests does not fit in memory; ask for fewer"
+        ) from error
 
 
-def _draw(logits: Tensor, request: ScheduledRequest) -> StepOutput:
+def _sample_token(logits: Tensor, request: ScheduledRequest) -> StepOutput:
+    """Choose a request's next token from its `logits` [vocabulary].
+
+    Its random state travels with it, so the result does not depend on the rest of the batch.
+    """
     params, generator = request.params, None
     if params.temperature:
         generator = torch.Generator(logits.device)
@@ -186,16 +238,24 @@ def _draw(logits: Tensor, request: ScheduledRequest) -> StepOutput:
             generator.manual_seed(request.random_state)
         else:
             generator.set_state(torch.from_numpy(request.random_state))
-    token = sample(
-        penalised(logits, params, request.tokens, request.prompt_length), params, generator
-    )
-    output = StepOutput(token, random_state=generator.get_state().numpy() if generator else 0)
+    scores = penalised(logits, params, request.tokens, request.prompt_length)
+    token = sample(scores, params, generator)
+    output = StepOutput(token)
+    if generator is not None:
+        output.random_state = generator.get_state().numpy()
     if params.logprobs is not None:
         (output.logprob,) = logprobs(logits[None], [token], params.logprobs)
     return output
 
 
-def _score(logits_at: LogitsAt, request: ScheduledRequest, first: int, output: StepOutput) -> None:
+def _score_prompt(
+    logits_at: _LogitsAt, request: ScheduledRequest, end: int, output: StepOutput
+) -> None:
+    """Add the log-probabilities of any prompt tokens that `request` wants scored to its `output`.
+
+    Its tokens stop at `end` among the packed ones.
+    """
+    first = end - len(request.tokens) + request.first_scored
     for start in range(0, len(request.targets), _SCORED_AT_ONCE):
         targets = request.targets[start : start + _SCORED_AT_ONCE]
         logits = logits_at(range(first + start, first + start + len(targets)))
@@ -208,7 +268,7 @@ def _are_finite(logits: Tensor) -> list[bool]:
 
 
 def _padded(rows: Sequence[Sequence[int]], width: int, fill: int) -> Indexes:
-    """[rows, width]. A prompt that is computed in pieces already has its later blocks."""
+    """Pad or cut `rows` to `width`. A long prompt has its later blocks before it needs them."""
     padded = np.full((len(rows), width), fill, dtype=np.int64)
     for number, row in enumerate(rows):
         padded[number, : len(row)] = row[:width]
@@ -217,6 +277,7 @@ def _padded(rows: Sequence[Sequence[int]], width: int, fill: int) -> Indexes:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off for a while, in a model that its owner is also training."""
     if not model.training:
         yield
         return

@@ -33,7 +33,7 @@ class Candidates(NamedTuple):
             neighbors.match,
             neighbors.reads[:, :, None] & neighbors.is_token[:, None, :],
         )
-        tokens, match, allowed = map(neighbors.from_windows, windows)
+        tokens, match, allowed = map(neighbors.layout.from_windows, windows)
         return cls(tokens, match, allowed, neighbors.ranks.expand_as(tokens))
 
 

@@ -34,18 +34,18 @@ class RMSNorm(nn.RMSNorm):
 
 
 def make_norm(
-    config: RetroConfig, size: int, wanted: object = True, feeds_matmuls: bool = False
+    config: RetroConfig, size: int, enabled: bool = True, feeds_matmuls: bool = False
 ) -> nn.Module:
-    if not wanted:
+    if not enabled:
         return nn.Identity()
     module = (RMSNorm if config.norm == "rmsnorm" else LayerNorm)(size, config.norm_epsilon)
     module.feeds_matmuls = feeds_matmuls
     return module
 
 
-def final_norm(config: RetroConfig, size: int, wanted: bool = True) -> nn.Module:
+def final_norm(config: RetroConfig, size: int, enabled: bool = True) -> nn.Module:
     """The norm after a stack. Post-norm blocks already end with one."""
-    return make_norm(config, size, wanted and config.norm_placement != "post")
+    return make_norm(config, size, enabled and config.norm_placement != "post")
 
 
 class Positions(nn.Module):

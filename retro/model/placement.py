@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from retro.config import RetroConfig
+from retro.model.cross_attention import cross_attention_class
 from retro.parallel.groups import Groups
 
 Shape = tuple[int, ...]
@@ -38,7 +39,7 @@ class Placement:
     def receives_encoded(self) -> bool:
         return self.stage in self.reading[1:]
 
-    def keep_own_parts(self, model: nn.Module, is_tied: bool) -> None:
+    def drop_other_stages(self, model: nn.Module, is_tied: bool) -> None:
         """Drop the other stages' parts of a `RetroModel`, and mark those that stages share."""
         last, encoding = {self.stages - 1}, set(self.reading[:1])
         holders = {
@@ -66,4 +67,8 @@ def boundary_shapes(config: RetroConfig, groups: Groups, rows: int) -> tuple[Sha
 
 def may_use_table(config: RetroConfig, groups: Groups) -> bool:
     """Whether a table of the vocabulary can stand for the encoded neighbours."""
-    return config.encodes_tokens_alone and groups.pipeline.size == groups.sequence.size == 1
+    return (
+        config.encodes_tokens_alone
+        and cross_attention_class(config).reads_table
+        and groups.pipeline.size == groups.sequence.size == 1
+    )

@@ -1,10 +1,12 @@
-"""`RetroModel`: a decoder that reads encoded neighbours through chunked cross-attention."""
+"""`RetroModel`: a decoder that reads encoded neighbours through chunked cross-attention.
+
+`attention/context.py` explains the letters in shapes.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +17,8 @@ from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
 from retro.model.compiler import Compiler
 from retro.model.copy_head import Candidates, CopyHead
-from retro.model.encoder import Encoder
+from retro.model.cross_attention import CrossAttention, check_cross_attention
+from retro.model.encoder import Encoder, neighbor_states
 from retro.model.inputs import Batch, check_inputs
 from retro.model.layers import Positions, final_norm
 from retro.model.placement import Placement, may_use_table
@@ -58,31 +61,44 @@ class RetroOutput(NamedTuple):
 
 
 class RetroModel(nn.Module):
-    """Shards itself over `groups`: by default megatron-core's, if those have been set up.
+    """A RETRO, or a plain GPT if `config` has no cross-attention layers.
 
-    A pass has three steps, which `forward`, training and the engine each compose: `embed`, then
-    `run_layers`, then the head, which is `logits`, `token_losses` or `total_loss`.
+    Every pass has three steps:
+
+    1. `embed` the tokens.
+    2. `run_layers`: the decoder up to its first cross-attention, then the encoder on the
+       neighbours, then the rest of the decoder. A `Context` does the attending.
+    3. The head, which is one of `logits`, `token_losses` and `total_loss`.
+
+    `forward` composes them for users and `run_stage` for training. `ModelRunner` does so for
+    generation, with a context that holds its cache.
+
+    The model shards itself over `groups`: by default megatron-core's, if those have been set up.
     """
 
     def __init__(self, config: RetroConfig, groups: Groups | None = None) -> None:
         super().__init__()
+        check_cross_attention(config)
         self.config = config
         self.groups = groups = groups or Groups.current()
+        self.placement = Placement.of(config, groups)
         self.tokenizer: Tokenizer | None = None
-        self._layout = groups.layout
-        self.placement = placement = Placement.of(config, groups)
-        draw_table = partial(input_weight, config, config.vocab_size, config.hidden_size)
-        self.embedding = ShardedEmbedding(draw_table(), groups)
+        self._parallel_config = groups.layout
+
+        table_shape = config.vocab_size, config.hidden_size
+        self.embedding = ShardedEmbedding(input_weight(config, *table_shape), groups)
         self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
         specs = [config.layer(index) for index in range(config.num_layers)]
-        self.layers = TransformerStack(config, specs, groups, placement.layers)
+        self.layers = TransformerStack(config, specs, groups, self.placement.layers)
         self.norm = final_norm(config, config.hidden_size)
-        own_table = None if config.tied_head else draw_table()
-        self.head = Head(self.embedding.vocabulary, config.output_bias, own_table)
+        head_table = None if config.tied_head else input_weight(config, *table_shape)
+        self.head = Head(self.embedding.vocabulary, config.output_bias, head_table)
         self.encoder = Encoder(config, groups) if config.retrieves else None
         self.copy_head = CopyHead(config) if config.retrieves and config.copy_head else None
-        placement.keep_own_parts(self, config.tied_head)
+        self.placement.drop_other_stages(self, config.tied_head)
+
+    # Whole passes
 
     def forward(
         self,
@@ -104,12 +120,13 @@ class RetroModel(nn.Module):
 
         The inputs may stay on the CPU. A model on a GPU then copies them without waiting for it.
         """
-        self._require_whole()
-        batch = self._batch(input_ids, neighbor_ids, targets, document_ids)
+        self._require_all_stages()
+        batch = self._prepare_batch(input_ids, neighbor_ids, targets, document_ids)
         context, candidates = batch.context, self.candidates(batch.context.neighbors)
         cross_inputs: dict[int, Tensor] | None = {} if output_attentions else None
-        x = self.embed(batch.ids, context.positions)
-        hidden, encoded = self.run_layers(x, context, cross_inputs=cross_inputs)
+        hidden, encoded = self.run_layers(
+            self.embed(batch.ids, context.positions), context, cross_inputs=cross_inputs
+        )
 
         logits = loss = token_losses = None
         if return_logits:
@@ -132,6 +149,194 @@ class RetroModel(nn.Module):
         copy_shares = self._copy_shares(hidden, context, candidates, shape)
         return RetroOutput(logits, loss, token_losses, cross_attentions, copy_shares)
 
+    def run_stage(
+        self,
+        *received: Tensor,
+        input_ids: Tensor,
+        targets: Tensor,
+        neighbor_ids: Tensor | None = None,
+        document_ids: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        """Run the forward pass of training, or this pipeline stage's share of it.
+
+        Without a pipeline, and on its last stage, this returns the sum of the token losses. Any
+        other stage returns what the next will have `received`: the hidden states and, if later
+        layers read them, the encoded neighbours.
+        """
+        batch = self._prepare_batch(input_ids, neighbor_ids, targets, document_ids)
+        context, neighbors, encoded = batch.context, batch.context.neighbors, None
+        x = received[0] if received else self.embed(batch.ids, context.positions)
+        if self.placement.receives_encoded:
+            assert neighbors is not None, "a pipeline is always given neighbours"
+            encoded = neighbor_states(self.config, neighbors, received[1])
+        x, encoded = self.run_layers(x, context, encoded)
+        if self.placement.is_last:
+            targets = context.shard(batch.counted(targets))
+            loss_sum = self.total_loss(x, targets, self.candidates(neighbors))
+            return (all_reduce(loss_sum, self.groups.context),)
+        if self.placement.sends_encoded:
+            assert encoded is not None, "a pipeline is always given neighbours"
+            return x, encoded.states
+        return (x,)
+
+    def token_losses_under(
+        self,
+        alternatives: Iterable[Tensor | None],
+        input_ids: Tensor,
+        targets: Tensor,
+        document_ids: Tensor | None = None,
+    ) -> Iterator[Tensor]:
+        """Yield `forward`'s token losses [b, n] for each of several values of `neighbor_ids`.
+
+        The layers below the first cross-attention run once, which is most of a retrofitted model.
+        """
+        self._require_all_stages()
+        if self.encoder is None:
+            losses = self(input_ids, None, targets, document_ids, return_logits=False).token_losses
+            yield from (losses for _ in alternatives)
+            return
+        batch = self._prepare_batch(input_ids, None, targets, document_ids)
+        context = batch.context
+        targets = context.shard(batch.counted(targets))
+        x, y = self.layers.run_to_encoder(self.embed(batch.ids, context.positions), context)
+        for neighbor_ids in alternatives:
+            check_inputs(self.config, self._parallel_config, input_ids, neighbor_ids, None, None)
+            batch.set_neighbors(neighbor_ids)
+            hidden = self.layers.run_from_encoder(x, y, context, self.encode(context.neighbors, y))
+            candidates = self.candidates(context.neighbors)
+            yield context.gather(self.token_losses(hidden, targets, candidates))
+
+    def _require_all_stages(self) -> None:
+        if self.groups.pipeline.size > 1:
+            raise RetroError(NEEDS_WHOLE_MODEL)
+
+    def _prepare_batch(
+        self,
+        input_ids: Tensor,
+        neighbor_ids: Tensor | None,
+        targets: Tensor | None,
+        document_ids: Tensor | None,
+    ) -> Batch:
+        config, ring = self.config, self.groups.context
+        check_inputs(config, self._parallel_config, input_ids, neighbor_ids, targets, document_ids)
+        batch = Batch(config, ring, self.device, input_ids, document_ids, self.training)
+        batch.set_neighbors(neighbor_ids)
+        return batch
+
+    # Steps 1 and 2: the embedding and the layers
+
+    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """Turn `ids` [..., n] at `positions` [..., n] or [n] into states [..., n, hidden]."""
+        # The pad id may lie outside the vocabulary, so padding is looked up as token 0.
+        embedded = self.embedding(ids * (ids != self.config.pad_id))
+        return self.dropout(self.positions(embedded, local_shard(positions, self.groups.sequence)))
+
+    def run_layers(
+        self,
+        x: Tensor,
+        context: Context,
+        encoded: CrossStates | None = None,
+        cross_inputs: dict[int, Tensor] | None = None,
+    ) -> tuple[Tensor, CrossStates | None]:
+        """Run `x` [b, n, hidden] through the layers. Returns it, and the encoded neighbours.
+
+        A pipeline stage after the encoder's must be given those as `encoded`. `cross_inputs`, if
+        given, is filled with each cross-attention's input, by its layer.
+        """
+        if self.encoder is None:
+            return self.layers(x, context, encoded), encoded
+        x, y = self.layers.run_to_encoder(x, context)
+        encoded = self.encode(context.neighbors, y)
+        return self.layers.run_from_encoder(x, y, context, encoded, cross_inputs), encoded
+
+    def encode(self, neighbors: Neighbors | None, states: Tensor) -> CrossStates | None:
+        """Encode the new neighbours, given the first cross-attention's input [b, n, hidden].
+
+        Returns None if there are none, as in a decoding step that completes no chunk.
+        """
+        if neighbors is None or self.encoder is None:
+            return None
+        config, layout = self.config, neighbors.layout
+        chunk_states = layout.chunk_states(all_gather(states, self.groups.sequence, POSITIONS))
+        if not len(chunk_states):
+            return None
+        ids = neighbors.new_ids
+        is_token = ids != config.pad_id
+        # Where a token's encoding depends on its id alone, the vocabulary may be less to encode.
+        is_table = ids.numel() > config.vocab_size and may_use_table(config, self.groups)
+        if is_table:
+            ids = torch.arange(config.vocab_size, device=ids.device)
+        x = self.embed(ids, torch.arange(ids.shape[-1], device=ids.device))
+        x = self.encoder(x, is_token, chunk_states, layout.chunk_is_token)
+        # Cast here, or each cross-attention layer would keep a cast copy of its own.
+        return neighbor_states(config, neighbors, x.to(matmul_dtype(x)), is_table)
+
+    # Step 3: the head
+
+    def candidates(self, neighbors: Neighbors | None) -> Candidates | None:
+        """Return the tokens that the copy head could copy, or None if it has nothing to do."""
+        if neighbors is None or self.copy_head is None:
+            return None
+        return Candidates.of(neighbors)
+
+    def logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
+        """Turn the last layer's `hidden` [b, n, hidden] into logits [b, n, vocabulary]."""
+        hidden = self._final_states(hidden)
+        logits = self.head.logits(hidden, self._output_table)
+        if candidates is None or self.copy_head is None:
+            return logits
+        return self.copy_head.logits(hidden, logits, candidates)
+
+    def token_losses(
+        self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
+    ) -> Tensor:
+        """Return the cross-entropy [b, n] of those logits, or 0 where `targets` are `IGNORED`.
+
+        The logits are computed for some rows at a time, and never all exist.
+        """
+        rows = self._loss_inputs(hidden, targets, candidates)
+        return map_chunks(self._losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
+
+    def total_loss(self, hidden: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
+        """Return the sum of `token_losses`. Its gradient takes less work than theirs."""
+        weights = [self._output_table]
+        if self.head.bias is not None:
+            weights.append(self.head.bias)
+        if candidates is not None and self.copy_head is not None:
+            weights += self.copy_head.parameters()
+        rows = self._loss_inputs(hidden, targets, candidates)
+        return sum_chunks(self._losses, rows, weights, self.head.loss_rows(hidden))
+
+    def _final_states(self, hidden: Tensor) -> Tensor:
+        """Apply the final norm, and gather any positions that sequence parallelism has split."""
+        return all_gather(self.norm(hidden), self.groups.sequence, POSITIONS)
+
+    def _loss_inputs(
+        self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
+    ) -> list[Tensor]:
+        """Return the arguments of `_losses`, with one row for each position."""
+        tensors = [self._final_states(hidden), targets]
+        if candidates is not None:
+            tensors += candidates
+        return [x.flatten(0, 1) for x in tensors]
+
+    def _losses(self, hidden: Tensor, targets: Tensor, *candidate_fields: Tensor) -> Tensor:
+        """Return the losses [t] of t rows of `_loss_inputs`."""
+        is_counted = targets != IGNORED
+        targets, table = targets.where(is_counted, 0), self._output_table
+        if not candidate_fields or self.copy_head is None:
+            return -self.head.log_probabilities(hidden, table, targets[:, None])[:, 0] * is_counted
+        candidates = Candidates(*candidate_fields)
+        wanted = torch.cat([targets[:, None], candidates.tokens], dim=-1)
+        log_p = self.head.log_probabilities(hidden, table, wanted)
+        return -self.copy_head.log_likelihood(hidden, log_p, targets, candidates) * is_counted
+
+    @property
+    def _output_table(self) -> Tensor:
+        return self.embedding.weight if self.head.weight is None else self.head.weight
+
+    # What each position read. Fused kernels keep no weights, so they are computed after the pass.
+
     def _cross_attention_weights(
         self,
         layer: int,
@@ -144,9 +349,9 @@ class RetroModel(nn.Module):
         neighbors, heads = context.neighbors, self.config.num_heads
         if neighbors is None or encoded is None:
             return y.new_zeros(shape[0], heads, *shape[1:], dtype=wide_dtype(y))
-        attention = self.layers[layer].cross_attention
-        weights = attention.attention_weights(y, neighbors, encoded)
-        weights = neighbors.from_windows(weights * neighbors.reads[..., None, None])
+        weights = self.cross_attention_layers()[layer].attention_weights(y, neighbors, encoded)
+        weights = neighbors.layout.from_windows(weights * neighbors.reads[..., None, None])
+        # Any heads past the model's own only even out the shards.
         weights = all_gather(weights, self.groups.tensor, 2)[:, :, :heads]
         return context.gather(weights).transpose(1, 2).unflatten(-1, shape[2:])
 
@@ -166,167 +371,7 @@ class RetroModel(nn.Module):
         log_p = self.head.log_probabilities(hidden, self._output_table, candidates.tokens)
         return context.gather(self.copy_head.shares(hidden, log_p, candidates)).reshape(shape)
 
-    def token_losses_under(
-        self,
-        alternatives: Iterable[Tensor | None],
-        input_ids: Tensor,
-        targets: Tensor,
-        document_ids: Tensor | None = None,
-    ) -> Iterator[Tensor]:
-        """Yield `forward`'s token losses [b, n] for each of several `neighbor_ids`.
-
-        The layers below the first cross-attention run once, which is most of a retrofitted model.
-        """
-        self._require_whole()
-        if self.encoder is None:
-            losses = self(input_ids, None, targets, document_ids, return_logits=False).token_losses
-            yield from (losses for _ in alternatives)
-            return
-        batch = self._batch(input_ids, None, targets, document_ids)
-        context, own_targets = batch.context, batch.context.shard(batch.counted(targets))
-        x, y = self.layers.run_to_encoder(self.embed(batch.ids, context.positions), context)
-        for neighbor_ids in alternatives:
-            check_inputs(self.config, self._layout, input_ids, neighbor_ids, None, None)
-            batch.set_neighbors(neighbor_ids)
-            hidden = self.layers.run_from_encoder(x, y, context, self.encode(context.neighbors, y))
-            candidates = self.candidates(context.neighbors)
-            yield context.gather(self.token_losses(hidden, own_targets, candidates))
-
-    def run_stage(
-        self,
-        *received: Tensor,
-        input_ids: Tensor,
-        targets: Tensor,
-        neighbor_ids: Tensor | None = None,
-        document_ids: Tensor | None = None,
-    ) -> tuple[Tensor, ...]:
-        """Run this pipeline stage's part of a training pass, on what the stage before has sent.
-
-        It sends on the hidden states and, while later layers read them, the encoded neighbours.
-        The last stage, or a model that has only one, returns the sum of the token losses.
-        """
-        batch = self._batch(input_ids, neighbor_ids, targets, document_ids)
-        context, neighbors, encoded = batch.context, batch.context.neighbors, None
-        x = received[0] if received else self.embed(batch.ids, context.positions)
-        if self.placement.receives_encoded:
-            assert neighbors is not None, "a pipeline is always given neighbours"
-            encoded = neighbors.cross_states(received[1])
-        x, encoded = self.run_layers(x, context, encoded)
-        if self.placement.is_last:
-            own_targets = context.shard(batch.counted(targets))
-            total = self.total_loss(x, own_targets, self.candidates(neighbors))
-            return (all_reduce(total, self.groups.context),)
-        if self.placement.sends_encoded:
-            assert encoded is not None, "a pipeline is always given neighbours"
-            return x, encoded.states
-        return (x,)
-
-    def _require_whole(self) -> None:
-        if self.groups.pipeline.size > 1:
-            raise RetroError(NEEDS_WHOLE_MODEL)
-
-    def _batch(
-        self,
-        input_ids: Tensor,
-        neighbor_ids: Tensor | None,
-        targets: Tensor | None,
-        document_ids: Tensor | None,
-    ) -> Batch:
-        config, ring = self.config, self.groups.context
-        check_inputs(config, self._layout, input_ids, neighbor_ids, targets, document_ids)
-        batch = Batch(config, ring, self.device, input_ids, document_ids, self.training)
-        batch.set_neighbors(neighbor_ids)
-        return batch
-
-    def embed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """Turn `ids` [..., n] at `positions` [..., n] or [n] into states [..., n, hidden]."""
-        embedded = self.embedding(ids * (ids != self.config.pad_id))
-        return self.dropout(self.positions(embedded, local_shard(positions, self.groups.sequence)))
-
-    def run_layers(
-        self,
-        x: Tensor,
-        context: Context,
-        encoded: CrossStates | None = None,
-        cross_inputs: dict[int, Tensor] | None = None,
-    ) -> tuple[Tensor, CrossStates | None]:
-        """Run `x` [b, n, hidden] through this stage's layers. Also returns what they have read.
-
-        A stage after the one with the encoder is given the `encoded` neighbours.
-        """
-        if self.encoder is None:
-            return self.layers(x, context, encoded), encoded
-        x, y = self.layers.run_to_encoder(x, context)
-        encoded = self.encode(context.neighbors, y)
-        return self.layers.run_from_encoder(x, y, context, encoded, cross_inputs), encoded
-
-    def encode(self, neighbors: Neighbors | None, states: Tensor) -> CrossStates | None:
-        """Encode any new `neighbors`, given the first cross-attention's input [b, n, hidden]."""
-        if neighbors is None or self.encoder is None:
-            return None
-        chunk_states = neighbors.chunk_states(all_gather(states, self.groups.sequence, POSITIONS))
-        if not len(chunk_states):
-            return None
-        ids = neighbors.new_ids
-        is_table = ids.numel() > self.config.vocab_size and may_use_table(self.config, self.groups)
-        if is_table:
-            ids = torch.arange(self.config.vocab_size, device=ids.device)
-        x = self.embed(ids, torch.arange(ids.shape[-1], device=ids.device))
-        x = self.encoder(x, neighbors.new_is_token, chunk_states, neighbors.chunk_is_token)
-        # Cast here, or each cross-attention layer would keep a cast copy of its own.
-        return neighbors.cross_states(x.to(matmul_dtype(x)), is_table)
-
-    def candidates(self, neighbors: Neighbors | None) -> Candidates | None:
-        """Return the tokens that a copy head could copy, if there is one."""
-        return Candidates.of(neighbors) if neighbors and self.copy_head else None
-
-    def logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
-        """Turn the last layer's `hidden` [b, n, hidden] into logits [b, n, vocabulary]."""
-        hidden = self._final_states(hidden)
-        logits = self.head.logits(hidden, self._output_table)
-        if candidates is None or self.copy_head is None:
-            return logits
-        return self.copy_head.logits(hidden, logits, candidates)
-
-    def token_losses(
-        self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
-    ) -> Tensor:
-        """Return the cross-entropy [b, n] of those logits, or 0 where `targets` are `IGNORED`."""
-        rows = self._loss_inputs(hidden, targets, candidates)
-        return map_chunks(self._losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
-
-    def total_loss(self, hidden: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
-        """Return the sum of `token_losses`, whose gradient takes less work than theirs."""
-        weights = [self._output_table]
-        if self.head.bias is not None:
-            weights.append(self.head.bias)
-        if candidates is not None and self.copy_head is not None:
-            weights += self.copy_head.parameters()
-        rows = self._loss_inputs(hidden, targets, candidates)
-        return sum_chunks(self._losses, rows, weights, self.head.loss_rows(hidden))
-
-    def _final_states(self, hidden: Tensor) -> Tensor:
-        return all_gather(self.norm(hidden), self.groups.sequence, POSITIONS)
-
-    def _loss_inputs(
-        self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
-    ) -> list[Tensor]:
-        return [x.flatten(0, 1) for x in (self._final_states(hidden), targets, *(candidates or ()))]
-
-    def _losses(self, hidden: Tensor, targets: Tensor, *copyable: Tensor) -> Tensor:
-        """Return the losses [t] of some rows of `_loss_inputs`."""
-        counts = targets != IGNORED
-        targets, table = targets * counts, self._output_table
-        if not copyable or self.copy_head is None:
-            return -self.head.log_probabilities(hidden, table, targets[:, None])[:, 0] * counts
-        candidates = Candidates(*copyable)
-        wanted = torch.cat([targets[:, None], candidates.tokens], dim=-1)
-        log_p = self.head.log_probabilities(hidden, table, wanted)
-        return -self.copy_head.log_likelihood(hidden, log_p, targets, candidates) * counts
-
-    @property
-    def _output_table(self) -> Tensor:
-        return self.embedding.weight if self.head.weight is None else self.head.weight
+    # Inspecting, compiling, saving and loading
 
     @property
     def device(self) -> torch.device:
@@ -337,8 +382,16 @@ class RetroModel(nn.Module):
         """The precision of the weights, such as "fp32" or "bf16"."""
         return precision_name(next(self.parameters()).dtype)
 
+    def cross_attention_layers(self) -> dict[int, CrossAttention]:
+        """Return the decoder's cross-attention modules, by the number of their layer."""
+        return {
+            layer.spec.index: cast(CrossAttention, layer.cross_attention)
+            for layer in self.layers
+            if layer.cross_attention is not None
+        }
+
     def compile_blocks(self, compiler: Compiler | None) -> None:
-        """Have a `compiler` run each block in training, or with None stop doing so."""
+        """Have `compiler` run each transformer layer in training, or with None stop doing so."""
         for module in self.modules():
             if isinstance(module, TransformerStack):
                 module.compiler = compiler
@@ -352,7 +405,8 @@ class RetroModel(nn.Module):
             if self.groups.tensor.rank == self.groups.pipeline.rank == 0:
                 write_model_folder(Path(folder), self.config, weights, self.tokenizer)
         finally:
-            deque(weights, maxlen=0)  # the other ranks send theirs here, whatever the first does
+            # Ranks send their shards by running through `weights`, even if the writer has failed.
+            deque(weights, maxlen=0)
             for group in (self.groups.pipeline, self.groups.tensor):
                 barrier(group)
 

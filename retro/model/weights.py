@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from einops import repeat
 from torch import Tensor, nn
 
 from retro.config import LayerSpec, RetroConfig
@@ -26,33 +25,6 @@ def output_weight(config: RetroConfig, spec: LayerSpec, columns: int) -> Tensor:
     """Draw a weight that writes to the residual stream. It is smaller in deeper stacks."""
     std = config.init_std / (2 * spec.stack_depth) ** 0.5
     return torch.empty(spec.hidden_size, columns).normal_(std=std)
-
-
-def cross_attention_weights(
-    config: RetroConfig, spec: LayerSpec, key_input_size: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw the query, key-value and output weights. A head's key rows precede its value rows."""
-    inner = spec.num_heads * spec.head_size
-    return (
-        input_weight(config, inner, spec.hidden_size),
-        input_weight(config, 2 * spec.kv_heads * spec.head_size, key_input_size),
-        output_weight(config, spec, inner),
-    )
-
-
-def chunked_weights(config: RetroConfig, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw the decoder's. Under `copy_init`, heads seek their own token and copy what follows."""
-    query, key_value, output = cross_attention_weights(config, spec, config.encoder_width)
-    if not config.copy_init:
-        return query, key_value, output
-    key, value = repeat(
-        key_value @ encoder_projection(config),
-        "(kv part e) d -> part (kv g e) d",
-        kv=spec.kv_heads,
-        part=2,
-        g=spec.queries_per_key,
-    )
-    return key.clone(), key_value, 0.1 * value.T
 
 
 def rank_table(config: RetroConfig, width: int) -> nn.Parameter | None:

@@ -84,7 +84,9 @@ class PagedMetadata:
         device: torch.device,
     ) -> None:
         rows, positions = packed_positions(starts, lengths)
-        self.slots = on(device, cache_slots(block_tables, rows, positions, block_size))  # [t]
+        self.slot_mapping = on(
+            device, cache_slots(block_tables, rows, positions, block_size)
+        )  # [t]
         indexes = (block_tables, documents, rows, positions)
         self.indexes = CacheIndexes(
             *(on(device, np.ascontiguousarray(x, np.int64)) for x in indexes)
@@ -98,7 +100,7 @@ class PagedMetadata:
         This comes before attending, so a piece may read a block that another fills in the pass.
         """
         for cache, new in zip(caches, (key, value), strict=True):
-            write_cache(cache, self.slots, new)
+            write_cache(cache, self.slot_mapping, new)
 
     @cached_property
     def grouped(self) -> tuple[list[PaddedGroup], Tensor]:

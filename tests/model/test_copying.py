@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from retro import RetroConfig, RetroError, RetroModel
-from retro.attention.local import LocalContext, LocalNeighbors
+from retro.attention.local import LocalChunkLayout, LocalContext
+from retro.model.encoder import neighbor_states
+from retro.model.inputs import build_neighbors
 from retro.ops import reference
 from retro.ops.attention import AttentionMetadata
 from tests.helpers import (
@@ -30,7 +32,8 @@ def match_length(text, neighbor, index):
 def context_of(config, tokens, ids):
     documents = torch.zeros_like(tokens)
     context = LocalContext(config, AttentionMetadata.of(documents, documents.device))
-    context.neighbors = LocalNeighbors(config, tokens, documents, ids)
+    layout = LocalChunkLayout(config.chunk_size, tokens, documents)
+    context.neighbors = build_neighbors(config, layout, ids)
     return context
 
 
@@ -59,7 +62,7 @@ def test_cross_attention_shifts_keys_and_adds_the_match_bias():
     model, tokens, ids, context = setting(match_bias=True, shifted_keys=True)
     layer = model.layers[1].cross_attention
     x, encoded = torch.randn(1, 14, 16), torch.randn(3, 2, 8, 16)
-    actual = layer(x, context, context.neighbors.cross_states(encoded))[0]
+    actual = layer(x, context, neighbor_states(model.config, context.neighbors, encoded))[0]
     assert not actual[:3].any()
     for position in range(3, 14):
         chunk, slot = divmod(position - 3, 4)
@@ -104,7 +107,8 @@ def test_match_attention_reads_as_defined(is_table):
     def with_gradients(y):
         return y, torch.autograd.grad(y.sin().sum(), [x, table, *layer.parameters()])
 
-    encoded = context.neighbors.cross_states(table if is_table else table[ids[0]], is_table)
+    states = table if is_table else table[ids[0]]
+    encoded = neighbor_states(model.config, context.neighbors, states, is_table)
     actual = layer(x[None], context, encoded)[0]
     expected = torch.stack([*torch.zeros(3, 16), *map(read, range(3, 14))])
     torch.testing.assert_close(with_gradients(actual), with_gradients(expected))

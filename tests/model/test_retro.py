@@ -192,6 +192,7 @@ CHANGES = {
     "cross_attention_gate": True,
     "neighbor_ranks": 2,
     "match_attention": True,
+    "cross_attention": "match",
     **AIDS,
 }
 SCALED = {"rotary_scaling": "llama3", "rotary_factor": 4, "rotary_base": 10}

@@ -12,6 +12,7 @@ from retro.compat.nemo.options import ATTENTION, honoured, require_unused, takes
 from retro.compat.nemo.steps import Call, Progress
 from retro.compat.nemo.view import View, require_shape
 from retro.model.cross_attention import ChunkedCrossAttention
+from retro.ops.backends import backend_for
 from retro.ops.chunks import from_windows, to_windows
 from retro.ops.rotary import rotation_by
 from retro.pretrained.nemo import NemoOptions, cross_attention_names
@@ -99,10 +100,11 @@ class ParallelChunkedCrossAttention(View):
         encoded = rearrange(encoded[first:], "k r l b d -> (b k) r l d")
         is_token = torch.ones_like(encoded[..., 0], dtype=torch.bool)
         query = native.query(x if is_step else to_windows(x, size))
-        attended = native.attend(
-            native.queries(query, rotation_by(query_angles[size - 1 :, 0][slots])),
-            native.project(CrossStates(encoded, is_token, rotation_by(key_angles[:, 0]))),
-            allowed.unflatten(0, (rows, chunks))[:, first:, 0, slots].flatten(0, 1),
-        )
-        read = native.output.without_bias(attended)
+        backend = backend_for(query)
+        query = query.unflatten(-1, (-1, native.head_size))
+        query = backend.rotate(query, rotation_by(query_angles[size - 1 :, 0][slots]))
+        key, value = native.project(CrossStates(encoded, is_token, rotation_by(key_angles[:, 0])))
+        mask = allowed.unflatten(0, (rows, chunks))[:, first:, 0, slots].flatten(0, 1)
+        attended = native.dropout(backend.masked_attention, query, key, value, mask, None)
+        read = native.output.without_bias(attended.flatten(2))
         return read if is_step else from_windows(read, length)

@@ -2,25 +2,24 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from retro.attention.context import Context
-from retro.attention.local import LocalContext, LocalNeighbors
-from retro.attention.paged import FillingContext, InputBatch, PagedCache, PagedContext
-from retro.attention.paged_neighbors import PackedNeighbors, PackedWindows
+from retro.attention.local import LocalChunkLayout, LocalContext
+from retro.attention.paged import PagedCache
 from retro.compat.nemo.basics import LayerType
 from retro.compat.nemo.options import require_unused
 from retro.compat.nemo.stack import StackView
-from retro.compat.nemo.steps import Call
+from retro.compat.nemo.steps import Call, PrefillContext, step_context
 from retro.compat.nemo.view import require_shape
 from retro.errors import require
+from retro.model.encoder import neighbor_states
+from retro.model.inputs import build_neighbors
 from retro.model.layers import final_norm
 from retro.model.transformer import TransformerLayer, TransformerStack
 from retro.ops.attention import AttentionMetadata
 from retro.ops.masks import document_mask, number_documents
-from retro.ops.paged import on
 from retro.pretrained.nemo import below, block_names
 
 Pair = tuple[Tensor, Tensor]  # the residual stream and the next sublayer's input, each [n, b, d]
@@ -113,9 +112,14 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
 
         ends = _flags(is_token, eod_positions)
         if call is Call.PREFILL:
-            room = inference_max_sequence_len or length
             self._cache = PagedCache(
-                self.config, self.groups.tensor, rows, room, batch_slots=0, like=x, projections={}
+                self.config,
+                self.groups.tensor,
+                like=x,
+                blocks=rows,
+                block_size=inference_max_sequence_len or length,
+                batch_slots=0,
+                neighbor_shapes={},
             )
         elif call is Call.STEP:
             ends[:, :-1] |= self._ends
@@ -141,34 +145,28 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         return require_shape("dec_input", x, "b", "n", self.config.hidden_size), y
 
     def _context(self, call: Call, is_token: Tensor, ends: Tensor, ids: Tensor | None) -> Context:
-        config, tokens, documents = self.config, is_token.long(), number_documents(ends, is_token)
-        if call is not Call.STEP:
-            metadata = AttentionMetadata.of(documents, is_token.device)
-            if call is Call.ORDINARY:
-                context: Context = LocalContext(config, metadata, self.training)
-            else:
-                context = FillingContext(config, metadata, self._cache)
-            if ids is not None:
-                context.neighbors = LocalNeighbors(config, tokens, documents, ids)
-            return context
-        rows, length = is_token.shape
-        lengths, tables = np.full(rows, length), np.arange(rows)[:, None]
-        batch = InputBatch(
-            tokens.cpu().numpy(), documents.cpu().numpy(), lengths - 1, lengths, tables
-        )
-        positions = on(is_token.device, batch.positions(config)[:, None])
-        context = PagedContext(config, self._cache, batch.metadata(self._cache), positions)
+        """Build the call's context. Only masks are known, so the id 1 stands for any token."""
+        config, tokens = self.config, is_token.long()
+        documents = number_documents(ends, is_token)
+        if call is Call.STEP:
+            return step_context(config, self._cache, tokens, documents, ids)
+        metadata = AttentionMetadata.of(documents, is_token.device)
+        context: Context
+        if call is Call.PREFILL:
+            context = PrefillContext(config, metadata, self._cache)
+        else:
+            context = LocalContext(config, metadata, self.training)
         if ids is not None:
-            windows = PackedWindows.of(batch, config.chunk_size, ids.device)
-            context.neighbors = PackedNeighbors(config, windows, ids[:, -1], rows)
+            layout = LocalChunkLayout(config.chunk_size, tokens, documents)
+            context.neighbors = build_neighbors(config, layout, ids)
         return context
 
     def _decode(
         self, x: Tensor, y: Tensor, context: Context, encoded: Tensor | None
     ) -> Tensor | Pair:
         (layers, norm), cross_states = self.native.values(), None
-        if context.neighbors and encoded is not None:
-            cross_states = context.neighbors.cross_states(encoded)
+        if context.neighbors is not None and encoded is not None:
+            cross_states = neighbor_states(self.config, context.neighbors, encoded)
         for kind, layer in zip(self.layer_type, layers, strict=True):
             if kind is not _SECOND_HALF:
                 x, y = layers.run(TransformerLayer.run_self_attention, layer, x, context)

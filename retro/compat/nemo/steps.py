@@ -1,8 +1,22 @@
-"""NeMo's three kinds of call: ordinary, prefill and step."""
+"""NeMo's stepwise decoding: its three kinds of call, and the contexts in which they run.
+
+A module keeps its own cache, with one block for each row.
+"""
 
 import enum
 
+import numpy as np
+from torch import Tensor
+
+from retro.attention.context import ChunkLayout, Context
+from retro.attention.local import LocalContext
+from retro.attention.paged import InputBatch, PagedCache, PagedContext
+from retro.attention.paged_neighbors import PackedWindows, window_text
+from retro.config import RetroConfig
 from retro.errors import require
+from retro.model.inputs import build_neighbors
+from retro.ops.attention import AttentionMetadata, AttentionParams
+from retro.ops.paged import on
 
 
 class Call(enum.Enum):
@@ -46,3 +60,63 @@ class Progress:
             self.rows, self.max_length = rows, max_length or length
         if call is not Call.ORDINARY:
             self.length = length
+
+
+class PrefillContext(LocalContext):
+    """An ordinary pass, gradients included, that also stores row i in block i of the cache."""
+
+    def __init__(self, config: RetroConfig, metadata: AttentionMetadata, cache: PagedCache) -> None:
+        super().__init__(config, metadata)
+        self._cache = cache
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
+        for cache, new in zip(self._cache.keys_and_values[layer], (key, value), strict=True):
+            cache[:, : new.shape[1]] = new.detach()
+        return super().attend(layer, query, key, value, params)
+
+
+def step_context(
+    config: RetroConfig,
+    cache: PagedCache,
+    tokens: Tensor,
+    documents: Tensor,
+    neighbor_ids: Tensor | None,
+) -> Context:
+    """Build the context that computes the last position of each row of `tokens` [b, n]."""
+    rows, length = tokens.shape
+    batch = InputBatch(
+        tokens=tokens.cpu().numpy(),
+        documents=documents.cpu().numpy(),
+        num_computed_tokens=np.full(rows, length - 1),
+        seq_lens=np.full(rows, length),
+        block_tables=np.arange(rows)[:, None],
+    )
+    positions = on(tokens.device, batch.positions(config)[:, None])
+    context = PagedContext(config, cache, batch.metadata(cache), positions)
+    if neighbor_ids is not None:
+        windows = PackedWindows.of(batch, config.chunk_size, tokens.device)
+        layout = _StepChunkLayout(config.chunk_size, windows)
+        context.neighbors = build_neighbors(config, layout, neighbor_ids)
+    return context
+
+
+class _StepChunkLayout(ChunkLayout):
+    """Each row is a window of one position, which reads the last of its chunks' neighbours.
+
+    The caller encodes those, and gives them again at every step.
+    """
+
+    def __init__(self, chunk_size: int, windows: PackedWindows) -> None:
+        super().__init__(chunk_size)
+        self.text = window_text(windows, chunk_size)
+
+    def select_ids(self, neighbor_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return neighbor_ids[:, -1], neighbor_ids[:, -1]
+
+    def to_windows(self, x: Tensor) -> Tensor:
+        return x
+
+    def from_windows(self, x: Tensor) -> Tensor:
+        return x
