@@ -111,7 +111,9 @@ class CheckpointModel(StoredModel):
                 folders += _possible_paths(latest[key], run)
         tokenizer = _tokenizer_in(*(x for folder in folders for x in (folder, folder / "model")))
         base_tokenizer = base.tokenizer if base else None
-        tokenizer = tokenizer.chatting_like(base_tokenizer) if tokenizer else base_tokenizer
+        if tokenizer is None:
+            return cls(str(path), config, base_tokenizer, checkpoint, base)
+        tokenizer = tokenizer.chatting_like(base_tokenizer)
         return cls(str(path), config, tokenizer, checkpoint, base)
 
     def fingerprint(self) -> str:
@@ -180,7 +182,9 @@ class LightningModel(StoredModel):
                 f"{path} holds no RetroConfig; load it with RetroModule.load_from_checkpoint(path, "
                 "model=config), and save its model with save_pretrained",
             )
-            tokenizer = tokenizer_from(content["tokenizer"]) if "tokenizer" in content else None
+            tokenizer = None
+            if "tokenizer" in content:
+                tokenizer = tokenizer_from(content["tokenizer"])
             weights = {
                 key.removeprefix(WEIGHT_PREFIX): tensor
                 for key, tensor in content["state_dict"].items()
@@ -207,7 +211,9 @@ def _reading(path: Path) -> Iterator[None]:
     except (*PARSE_ERRORS, RuntimeError, pickle.UnpicklingError) as error:
         if isinstance(error, RetroError) or is_out_of_memory(error):
             raise
-        cause = "it holds code" if isinstance(error, pickle.UnpicklingError) else one_line(error)
+        cause = one_line(error)
+        if isinstance(error, pickle.UnpicklingError):
+            cause = "it holds code"
         raise RetroError(
             f"cannot read {path} ({cause}); give a whole checkpoint of a RetroModule"
         ) from error

@@ -84,9 +84,10 @@ class StoredModel(ABC):
         wanted = model.state_dict().keys() if is_stage else None
         with self.reading():
             for name, tensor in self.tensors(wanted):
-                shard = shardings[name].shard(tensor) if name in shardings else tensor
+                if name in shardings:
+                    tensor = shardings[name].shard(tensor)
                 # Copied, so that the model does not depend on a mapped file that may be rewritten.
-                shards[name] = shard.to(device, dtype or self.dtype, copy=True).contiguous()
+                shards[name] = tensor.to(device, dtype or self.dtype, copy=True).contiguous()
             model.load_state_dict(shards, assign=True)
 
 

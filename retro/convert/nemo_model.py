@@ -56,7 +56,9 @@ def _warn_about_tokens(
     config: RetroConfig, tokenizer: Tokenizer | None, nemo_config: dict[str, Any], ranks: int
 ) -> None:
     multiple = nemo_config.get("make_vocab_size_divisible_by")
-    most_added = (multiple if isinstance(multiple, int) else 128) * ranks
+    if not isinstance(multiple, int):
+        multiple = 128  # NeMo's default
+    most_added = multiple * ranks  # ids by which NeMo may have padded the vocabulary
     if tokenizer and config.vocab_size - tokenizer.vocab_size > most_added:
         log.warning(
             "The model has %d ids and the tokenizer only %d; is it the one that NeMo trained with?",
@@ -175,15 +177,18 @@ def _config(
             if pad_id == NO_PAD_ID and tokenizer.vocab_size < size:
                 pad_id = tokenizer.vocab_size
     require(eos_id < size, f"the vocabulary has {size} ids; give an `eos_id` below that")
+    if pad_id == eos_id:
+        pad_id = NO_PAD_ID
     others = {
         "vocab_size": size,
         "eos_id": eos_id,
-        "pad_id": NO_PAD_ID if pad_id == eos_id else pad_id,
+        "pad_id": pad_id,
         "num_neighbors": _section(nemo_config, "data").get("neighbors"),
         "sequence_length": nemo_config.get("encoder_seq_length"),
-        # Each rank normalised its own share of the feed-forward's channels.
-        "ffn_norm_groups": len(ranks) if options.transformer_block_type == "normformer" else 1,
     }
+    if options.transformer_block_type == "normformer":
+        # Each rank normalised its own share of the feed-forward's channels.
+        others["ffn_norm_groups"] = len(ranks)
     return options.native(**{name: value for name, value in others.items() if value is not None})
 
 

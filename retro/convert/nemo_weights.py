@@ -96,7 +96,10 @@ def merge_ranks(ranks: list[State], config: RetroConfig, joins_gate: bool) -> St
             )
         for index, our_name in enumerate(our_names):
             slices = [shard.chunk(len(our_names))[index].float() for shard in shards]
-            merged[our_name] = torch.cat(slices, sharding.dim) if sharding else slices[0].clone()
+            if sharding:
+                merged[our_name] = torch.cat(slices, sharding.dim)
+            else:
+                merged[our_name] = slices[0].clone()
     return merged
 
 
@@ -135,8 +138,9 @@ def fold_mu_transfer(weights: State, config: RetroConfig, width_ratio: float) ->
     their norm.
     """
     size = config.head_width
-    last_block = f"layers.{config.num_layers - 1}.feed_forward_norm."
-    final_norm = last_block if config.norm_placement == "post" else "norm."
+    final_norm = "norm."
+    if config.norm_placement == "post":
+        final_norm = f"layers.{config.num_layers - 1}.feed_forward_norm."
     for name, tensor in weights.items():
         if ".query." in name:
             tensor *= 8 / size**0.5

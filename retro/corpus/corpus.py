@@ -87,7 +87,9 @@ class Corpus:
                     earlier_file = seen.add(document.id, file_number)
                     if earlier_file is None:
                         count += 1
-                        yield replace(document, id=prefix + document.id) if prefix else document
+                        if prefix:
+                            document = replace(document, id=prefix + document.id)
+                        yield document
                     elif self.skip_bad_records:
                         read_log.left_out("repeating an id", location)
                     else:

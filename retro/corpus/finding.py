@@ -39,7 +39,9 @@ def find_files(
             continue
         folder = folders[path]
         # Several folders may hold the same names, so then the folder is part of the id.
-        prefix = Path(folder.resolve().name if are_several else "")
+        prefix = Path()
+        if are_several:
+            prefix = Path(folder.resolve().name)
         matches = _matches(path, folder) if _is_pattern(path) else [folder]
         for match in matches:
             below = match.relative_to(folder)
@@ -104,7 +106,8 @@ def _matches(pattern: str, top: Path) -> Iterator[Path]:
         if len(match.parts) - len(top.parts) > MAX_FOLDER_DEPTH + 1:
             raise _too_deep(pattern)
         is_new = last is None or not match.is_relative_to(last)
-        if is_new and is_reached(match if match.is_dir() else match.parent):
+        folder = match if match.is_dir() else match.parent
+        if is_new and is_reached(folder):
             last = match
             yield match
 

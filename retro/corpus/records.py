@@ -43,6 +43,8 @@ class UnreadableError(RetroError):
 
 
 class TooLargeError(UnreadableError):
+    """A document or record with more than `MAX_DOCUMENT_CHARACTERS`."""
+
     reason = "too large"
 
     def __init__(self, location: str) -> None:
@@ -52,6 +54,8 @@ class TooLargeError(UnreadableError):
 
 
 class TooManyValuesError(UnreadableError):
+    """A record with more than `MAX_VALUES`."""
+
     reason = "too large"
 
     def __init__(self, location: str) -> None:
@@ -106,6 +110,7 @@ class ExpansionBudget:
 
 
 def is_too_large(characters: int) -> bool:
+    """Return whether a document or record of that many characters is over the limit."""
     return characters > MAX_DOCUMENT_CHARACTERS
 
 
@@ -132,7 +137,10 @@ def bounded_lines(stream: TextIO) -> Iterator[str]:
     A byte-order mark is removed from every line, as concatenated files have several.
     """
     while line := stream.readline(MAX_DOCUMENT_CHARACTERS + 1):
-        yield line if is_too_large(len(line)) else line.removeprefix("\ufeff")
+        if is_too_large(len(line)):
+            yield line
+        else:
+            yield line.removeprefix("\ufeff")
         while line and not line.endswith("\n"):  # pass over the rest of a line that was cut
             line = stream.readline(BLOCK)
 
@@ -195,4 +203,6 @@ def decode_id(value: bytes, encoding: str) -> str:
         text = value.decode(encoding)
     except UnicodeError:
         return value.hex()
-    return value.hex() if any(character < " " for character in text) else text
+    if any(character < " " for character in text):
+        return value.hex()
+    return text

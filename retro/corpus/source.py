@@ -41,7 +41,9 @@ class InputFile:
         self.is_pipe = is_named and (path == STANDARD_INPUT or not os.path.isfile(path))
         stem, suffix = os.path.splitext(path.lower())
         self.is_compressed = suffix in _COMPRESSED
-        self.suffix = os.path.splitext(stem)[1] if self.is_compressed else suffix
+        if self.is_compressed:
+            _, suffix = os.path.splitext(stem)
+        self.suffix = suffix  # ".csv" for a.csv.gz too
         self.first_bytes = b""  # after decompression, once it has been opened
         self._pipe: _Pipe | None = None
 
@@ -53,7 +55,9 @@ class InputFile:
     @functools.cached_property
     def real_path(self) -> Path | None:
         """The absolute path with links resolved, or None for a pipe."""
-        return None if self.is_pipe else Path(os.path.realpath(self.path))
+        if self.is_pipe:
+            return None
+        return Path(os.path.realpath(self.path))
 
     @contextmanager
     def open_bytes(self, seekable: bool = False) -> Iterator[IO[bytes]]:

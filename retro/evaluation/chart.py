@@ -61,10 +61,11 @@ class Chart:
 
 def loss_chart(metrics: Mapping[str, Rows], retrieved: bool) -> Chart | None:
     """Draw the runs' losses during training, or return None if `metrics` hold none."""
-    curves = [
-        Curve(label, style, [(x["step"], x[column]) for x in metrics.get(run, ()) if column in x])
-        for run, column, label, style in (_LOSS_CURVES if retrieved else _PLAIN_LOSS_CURVES)
-    ]
+    shown = _LOSS_CURVES if retrieved else _PLAIN_LOSS_CURVES
+    curves = []
+    for run, column, label, style in shown:
+        points = [(row["step"], row[column]) for row in metrics.get(run, ()) if column in row]
+        curves.append(Curve(label, style, points))
     last = max((step for curve in curves for step, _ in curve.points), default=1)
     steps = [(step, f"{step:,.0f}") for step in _ticks(0, last, smallest=1)]
     return _laid_out(FULL_WIDTH, "Loss", "step", curves, steps, last)

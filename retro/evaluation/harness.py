@@ -122,11 +122,12 @@ class RetroLM(TemplateLM):
         return tokenizer
 
     def _set_windows(self, trained_length: int, max_length: int | None, stride: int | None) -> None:
-        whole_units = trained_length // self._window_unit * self._window_unit
-        self.max_length = (
-            whole_units if max_length is None else positive_int("max_length", max_length)
-        )
-        self.stride = self.max_length if stride is None else positive_int("stride", stride)
+        self.max_length = trained_length // self._window_unit * self._window_unit
+        if max_length is not None:
+            self.max_length = positive_int("max_length", max_length)
+        self.stride = self.max_length
+        if stride is not None:
+            self.stride = positive_int("stride", stride)
         require(
             self.stride <= self.max_length
             and self.stride % self._window_unit == self.max_length % self._window_unit == 0,
@@ -178,7 +179,9 @@ class RetroLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        return self.eot_token_id if self._prefix is None else self._prefix
+        if self._prefix is None:
+            return self.eot_token_id
+        return self._prefix
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         tokens: list[int] = self.tokenizer.encode_prompt(string)
@@ -193,7 +196,9 @@ class RetroLM(TemplateLM):
 
     def _aligned(self, context: list[int]) -> list[int]:
         context = context or [self.prefix_token_id]
-        return aligned(self.model.config, context) if self.align else context
+        if self.align:
+            return aligned(self.model.config, context)
+        return context
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False

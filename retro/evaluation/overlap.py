@@ -51,8 +51,10 @@ def _known_documents(table: NeighborTable) -> Array:
     text, source = table.text, table.source
     is_known = np.isin(text.digests, source.digests[source.present])
     if text.signatures and source.signatures:
-        theirs, own = relate(source.signatures, joined(text.signatures), removed=source.removed)
-        is_known |= np.isin(own, theirs)
+        train_labels, labels = relate(
+            source.signatures, joined(text.signatures), removed=source.removed
+        )
+        is_known |= np.isin(labels, train_labels)
     return is_known
 
 

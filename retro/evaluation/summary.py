@@ -109,9 +109,15 @@ def estimates(by_document: Mapping[str, Array]) -> dict[str, Any]:
 
     def interval(resampled: Array) -> list[float] | None:
         finite = resampled[np.isfinite(resampled)]
-        return np.percentile(finite, [2.5, 97.5]).tolist() if len(finite) else None
+        if len(finite):
+            return np.percentile(finite, [2.5, 97.5]).tolist()
+        return None
 
     return {
-        **{name: float(x[0]) if np.isfinite(x[0]) else None for name, x in figures.items()},
+        **{name: _finite_or_none(x[0]) for name, x in figures.items()},
         "intervals": {name: interval(x[1:]) for name, x in figures.items()},
     }
+
+
+def _finite_or_none(value: float) -> float | None:
+    return float(value) if np.isfinite(value) else None

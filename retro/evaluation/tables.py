@@ -72,7 +72,9 @@ def verdict(summary: dict[str, Any]) -> str:
 
     def against(name: str) -> str:
         change = summary["retrieval"]["perplexity"] / summary[name]["perplexity"] - 1
-        return f"{abs(change):.1%} {'higher' if change > 0 else 'lower'}"
+        if change > 0:
+            return f"{change:.1%} higher"
+        return f"{abs(change):.1%} lower"
 
     if not summary["retrieved"]:
         if "baseline" not in summary:

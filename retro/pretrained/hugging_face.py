@@ -217,7 +217,9 @@ class HuggingFaceFiles(Repository):
         """Return the transformers config, if it is of a family that we support."""
         path = self.find(CONFIG)
         if path is None and not self.is_folder:
-            raise self.unavailable("no connection" if self.trusts_cache else f"no {CONFIG}")
+            if self.trusts_cache:
+                raise self.unavailable("no connection")
+            raise self.unavailable(f"no {CONFIG}")
         if path is None:
             raise RetroError(f"{CONFIG} is missing; give a whole model, with any adapter merged")
         family_of(json.loads(path.read_bytes()).get("model_type"))

@@ -109,9 +109,9 @@ class NemoOptions(Settings):
     @property
     def _native_activation(self) -> str:
         name = self.activation.removeprefix("fast-").replace("-", "_")
-        if self.bias_gelu_fusion:  # the fused kernels use the tanh approximation
-            return f"{name}_tanh" if name in ("gelu", "geglu") else name
-        if self.openai_gelu:
+        if self.bias_gelu_fusion and name in ("gelu", "geglu"):
+            return f"{name}_tanh"  # the approximation that the fused kernels use
+        if self.openai_gelu and not self.bias_gelu_fusion:
             return "geglu_tanh" if "glu" in name else "gelu_tanh"
         return name
 
@@ -208,14 +208,21 @@ def block_names(
     # NeMo names a norm for the sublayer before it, and we for the one that it serves.
     if is_post:
         second["post_attention_layernorm"] = "feed_forward_norm"
+    elif cross:
+        first["post_attention_layernorm"] = "cross_norm"
     else:
-        first["post_attention_layernorm"] = "cross_norm" if cross else "feed_forward_norm"
+        first["post_attention_layernorm"] = "feed_forward_norm"
     if cross:
-        theirs = "inter_attention.cross_attention" if cross == "chunked" else "inter_attention"
+        theirs = "inter_attention"
+        if cross == "chunked":
+            theirs += ".cross_attention"
         second |= cross_attention_names(theirs, "cross_attention.")
         if is_normformer:
             second["post_inter_attention_normformer_norm"] = "cross_output_norm"
-        second["post_inter_attention_layernorm"] = "cross_norm" if is_post else "feed_forward_norm"
+        if is_post:
+            second["post_inter_attention_layernorm"] = "cross_norm"
+        else:
+            second["post_inter_attention_layernorm"] = "feed_forward_norm"
     if config.is_gated and not joins_gate:
         second["mlp.dense_h_to_4h"] = "feed_forward.gate"
         second["mlp.dense_h_to_4h_2"] = "feed_forward.up"
@@ -262,10 +269,14 @@ def model_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
         cross: Literal["chunked"] | None = None
         if layer in config.cross_attention_layers:
             cross = "chunked"
-        first = block_names(config, cross, joins_gate, "first")
-        second = block_names(config, cross, joins_gate, "second")
+        ours = f"layers.{layer}"
         pre_decoder = f"pre_decoder.model.layers.{layer}"
         post_decoder = f"post_decoder.model.layers.{layer - cut}"
-        names |= below(pre_decoder if layer <= cut else post_decoder, f"layers.{layer}", first)
-        names |= below(pre_decoder if layer < cut else post_decoder, f"layers.{layer}", second)
+        if layer < cut:
+            names |= below(pre_decoder, ours, block_names(config, cross, joins_gate))
+        elif layer == cut:
+            names |= below(pre_decoder, ours, block_names(config, cross, joins_gate, "first"))
+            names |= below(post_decoder, ours, block_names(config, cross, joins_gate, "second"))
+        else:
+            names |= below(post_decoder, ours, block_names(config, cross, joins_gate))
     return names

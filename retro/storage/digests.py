@@ -9,8 +9,9 @@ def fingerprint(*parts: object) -> str:
     """Return a short digest of bytes and JSON values."""
     digest = hashlib.sha256()
     for part in parts:
-        data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
-        digest.update(hashlib.sha256(data).digest())
+        if not isinstance(part, bytes):
+            part = json.dumps(part, sort_keys=True).encode()
+        digest.update(hashlib.sha256(part).digest())
     return digest.hexdigest()[:16]
 
 

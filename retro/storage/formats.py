@@ -110,6 +110,7 @@ def is_our_output(folder: Path) -> bool:
 
 
 def require_vacant(folder: Path) -> None:
+    """Refuse an output folder that holds anything."""
     require(is_vacant(folder), f"{folder} exists already; choose another `out`")
 
 

@@ -41,10 +41,10 @@ def nearest_folder(path: Path) -> Path:
     return next(folder for folder in (path, *path.resolve().parents) if folder.is_dir())
 
 
-def is_hub_name(source: StrPath) -> bool:
+def is_hub_name(name: StrPath) -> bool:
     """Return whether something that is not on disk is spelt like a model on Hugging Face."""
-    is_spelt_so = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(source))
-    return bool(is_spelt_so) and Path(source).suffix not in (".model", ".json", ".nemo", ".ckpt")
+    is_spelt_so = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(name))
+    return bool(is_spelt_so) and Path(name).suffix not in (".model", ".json", ".nemo", ".ckpt")
 
 
 def cache_folder() -> Path:

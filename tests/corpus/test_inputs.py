@@ -12,9 +12,10 @@ import pandas as pd
 import pyarrow
 import pytest
 
-from retro import Database, RetroError
+from retro import Database, RetroError, evaluate
 from retro.corpus.inputs import open_corpus, open_material
 from tests.corpus.corpora import read_log_of, read_named, write
+from tests.helpers import documents
 
 TEXTS = ["First line,\nand a second.", "What is café?"]
 RECORDS = [{"text": TEXTS[0], "id": 2**40 + 1}, {"text": TEXTS[1], "id": 8}]
@@ -175,3 +176,11 @@ def test_records_without_ids_never_replace_an_earlier_addition(database, tmp_pat
             db.compact()
     assert db.info()["documents"] == before + 3
     assert db.add(iter(()))["added"] == 0
+
+
+def test_a_frame_is_scored_like_its_file(trained, database, tmp_path):
+    records = [{"id": number, "text": x.text} for number, x in enumerate(documents(3))]
+    write(tmp_path, {"data.jsonl": "\n".join(map(json.dumps, records))})
+    from_file = evaluate(trained, database, tmp_path / "data.jsonl")
+    from_frame = evaluate(trained, database, pd.DataFrame(records).convert_dtypes())
+    assert from_frame.retrieval == from_file.retrieval

@@ -164,6 +164,8 @@ class _Reader:
 
 
 class _PageBreak(NamedTuple):
+    """A mark of a new page, at an offset in the text."""
+
     offset: int
     is_typed: bool  # two typed breaks make an empty page; other marks may repeat one break
 

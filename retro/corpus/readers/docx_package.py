@@ -58,9 +58,9 @@ class Package:
 
     def __init__(self, content: bytes, location: str, outer: "Package | None" = None) -> None:
         self._archive, self._location = zipfile.ZipFile(io.BytesIO(content)), location
-        self._budget: ExpansionBudget = (
-            outer._budget if outer else ExpansionBudget(location, len(content), _ALLOWANCE)
-        )
+        self._budget: ExpansionBudget = ExpansionBudget(location, len(content), _ALLOWANCE)
+        if outer:  # a document inside another shares its budget
+            self._budget = outer._budget
         self._members = {
             unquote(member.filename).replace("\\", "/").lstrip("/").lower(): member
             for member in self._archive.infolist()

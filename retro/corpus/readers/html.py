@@ -89,7 +89,9 @@ def _decoded(content: bytes, encoding: str) -> str:
         with suppress(UnicodeError):
             return content.decode("utf-8-sig")
     page = turbohtml.parse(content[:_HEAD_BYTES], positions=False)
-    declared = page.encoding if page.encoding_confidence == "certain" else None
+    declared = None
+    if page.encoding_confidence == "certain":
+        declared = page.encoding
     if not declared and (declaration := _XML_ENCODING.match(content)):
         with suppress(LookupError):
             declared = turbohtml.parse(b"", encoding=declaration[1].decode()).encoding

@@ -280,7 +280,8 @@ def _by_column(frame: Fields, names: Sequence[str]) -> Iterator[Fields] | None:
     texts, columns = frame[find_key(frame, *names) or ""], frame.values()
     if not _is_nested(texts) or any(type(column) is not type(texts) for column in columns):
         return None
-    if any(map(_is_nested, texts if isinstance(texts, list) else texts.values())):
+    cells = texts if isinstance(texts, list) else texts.values()
+    if any(map(_is_nested, cells)):
         return None
     if isinstance(texts, list) and all(len(column) == len(texts) for column in columns):
         return (dict(zip(frame, row, strict=True)) for row in zip(*columns, strict=True))

@@ -31,6 +31,8 @@ class InvalidJSONError(UnreadableError):
 
 
 class _TooDeepError(InvalidJSONError):
+    """JSON that is nested deeper than Python's parser can go."""
+
     def __init__(self, location: str) -> None:
         UnreadableError.__init__(
             self, f"{location} is nested past the limit of about 1,000 levels; flatten it"
