@@ -26,8 +26,10 @@ def main() -> None:
             database.add({f"addition {number}": text[start : start + CHARACTERS]})
             seconds.append(time.perf_counter() - began)
     for number in SHOWN:
-        own, around = seconds[number - 1], statistics.median(seconds[number - 5 : number + 4])
-        print(f"Addition {number}: {1e3 * own:.0f} ms, and those around it {1e3 * around:.0f} ms")
+        single, around = seconds[number - 1], statistics.median(seconds[number - 5 : number + 4])
+        print(
+            f"Addition {number}: {1e3 * single:.0f} ms, and those around it {1e3 * around:.0f} ms"
+        )
     print(f"The slowest after the first: {1e3 * max(seconds[1:]):.0f} ms")
 
 

@@ -45,8 +45,8 @@ def write_questions(path: Path, facts: Facts) -> Path:
     return write_lines(path, records)
 
 
-def retro(*words: object) -> str:
-    command = [sys.executable, "-m", "retro", *map(str, words)]
+def retro(*arguments: object) -> str:
+    command = [sys.executable, "-m", "retro", *map(str, arguments)]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 

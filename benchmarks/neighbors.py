@@ -34,7 +34,7 @@ COLUMNS = [
 
 def coverage(store: TokenStore, places: Array) -> dict[str, float]:
     """The share of next chunks' trigrams that the continuations at `places` [c, 10, 2] have."""
-    size, hits, total = store.chunk_size, np.zeros(places.shape[1]), 0
+    size, hits, num_trigrams = store.chunk_size, np.zeros(places.shape[1]), 0
 
     def trigrams(starts: Array) -> Array:
         tokens = store.read(starts, 2 * size)[..., size:]
@@ -44,10 +44,10 @@ def coverage(store: TokenStore, places: Array) -> dict[str, float]:
     for chunks in store.chunk_batches(1 << 15):
         wanted, offered = trigrams(store.places(chunks)), trigrams(places[chunks])
         is_in = (wanted[:, None, :, None] == offered[:, :, None, :]).any(axis=-1)
-        is_real = wanted != ABSENT
-        hits += (np.logical_or.accumulate(is_in, axis=1) & is_real[:, None]).sum(axis=(0, 2))
-        total += is_real.sum()
-    return {"2": hits[1] / total, "10": hits[9] / total}
+        is_present = wanted != ABSENT
+        hits += (np.logical_or.accumulate(is_in, axis=1) & is_present[:, None]).sum(axis=(0, 2))
+        num_trigrams += is_present.sum()
+    return {"2": hits[1] / num_trigrams, "10": hits[9] / num_trigrams}
 
 
 def peers(corpus: Corpus, out: Path, only: str) -> list[Table]:
@@ -111,7 +111,7 @@ def recalls(dense: Snapshot, out: Path) -> Table:
     for factory in APPROXIMATE:
         manifest = dataclasses.replace(dense.manifest, faiss_index=factory)
         builder = Builder(out, manifest, store.tokenizer, dense.retriever, dense.embedder)
-        shard = builder.shard(factory, store, (source, store.present), is_added=False)
+        shard = builder.write_shard(factory, store, (source, store.present), is_added=False)
         start = time.perf_counter()
         places, _ = builder.index(store, [shard]).search(tokens, 10, vectors=queries)
         seconds = time.perf_counter() - start

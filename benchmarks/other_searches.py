@@ -24,7 +24,9 @@ def terms_of(tokens: Array, orders: tuple[int, ...]) -> list[list[int]]:
     """Numbered from 0. A chunk too short for any has one of its own."""
     hashes = tokens if orders == (1,) else hash_terms(tokens, np.array(orders))
     numbers = np.unique(hashes, return_inverse=True)[1].reshape(hashes.shape)
-    return [row[real].tolist() or [0] for row, real in zip(numbers, hashes != ABSENT, strict=True)]
+    return [
+        row[present].tolist() or [0] for row, present in zip(numbers, hashes != ABSENT, strict=True)
+    ]
 
 
 def with_bm25s(terms: list[list[int]], first_chunk: Array, folder: Path) -> Array:

@@ -34,13 +34,15 @@ COLUMNS = [
 ]
 
 
-def command(*words: object) -> tuple[float, float]:
+def command(*arguments: object) -> tuple[float, float]:
     """Its seconds, and its peak resident memory in MB."""
     start = time.perf_counter()
-    child = subprocess.Popen([sys.executable, "-m", "retro", *map(str, words)], stdout=sys.stderr)
+    child = subprocess.Popen(
+        [sys.executable, "-m", "retro", *map(str, arguments)], stdout=sys.stderr
+    )
     _, status, usage = os.wait4(child.pid, 0)
     if status:
-        sys.exit(f"retro {words[0]} failed")
+        sys.exit(f"retro {arguments[0]} failed")
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
 
 

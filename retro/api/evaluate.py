@@ -25,7 +25,7 @@ from retro.evaluation.answers import score_answers
 from retro.evaluation.report import render_report, require_room_for_report, write_report
 from retro.evaluation.scores import require_text, score
 from retro.evaluation.summary import summarize
-from retro.evaluation.sweeps import Sweeps, plan_sweeps, readings_of
+from retro.evaluation.sweeps import Sweeps, plan_sweeps, variants_of
 from retro.model.loading import load_for_inference
 from retro.model.retro import RetroModel
 from retro.model.sources import open_model
@@ -267,7 +267,7 @@ class _Job:
 
         sweeps = self._plan_sweeps(database, table, folder)
         score_text = partial(score, table=table, stride=self.stride)
-        scores = score_text(load(self.model), further=readings_of(sweeps), name=self._name("model"))
+        scores = score_text(load(self.model), further=variants_of(sweeps), name=self._name("model"))
         baseline = None
         if self.baseline:
             name = self._name("baseline")
@@ -282,7 +282,7 @@ class _Job:
         return summary, render_report(summary, scores, metrics)
 
     def _plan_sweeps(self, database: Database, table: NeighborTable, folder: Path) -> Sweeps:
-        def search_part(fraction: float) -> NeighborTable:
+        def search_fraction(fraction: float) -> NeighborTable:
             return database.search_again(table.text, folder / str(fraction), fraction, table.width)
 
         config = self._open(self.model).config
@@ -291,7 +291,7 @@ class _Job:
         if database.why_no_search():
             log.info("The database's size is not varied, as its neighbours cannot be found again")
             return plan_sweeps(config, table, None)
-        return plan_sweeps(config, table, search_part)
+        return plan_sweeps(config, table, search_fraction)
 
     def _open(self, source: StoredModel | str) -> StoredModel:
         stored = open_model(source)

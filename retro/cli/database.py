@@ -67,8 +67,8 @@ def describe(database: Database, as_json: bool, changes: dict[str, int] | None =
     counts = "{documents:,} documents, {tokens:,} tokens, {chunks:,} chunks"
     settings = "{retriever} index, chunks of {chunk_size} tokens, vocabulary of {vocab_size:,}"
     lines.append(f"{database.path}: {settings.format_map(facts)}")
-    parts = (part for part in (RETRIEVAL, *SPLITS) if part in facts)
-    lines += [f"  {part}: {counts.format_map(facts[part])}" for part in parts]
+    names = (name for name in (RETRIEVAL, *SPLITS) if name in facts)
+    lines += [f"  {name}: {counts.format_map(facts[name])}" for name in names]
     if "embedder" in facts:
         lines.append(
             "  {embedder} in {faiss_index}, recall@10 {recall_at_10:.3f}".format_map(facts)

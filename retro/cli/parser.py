@@ -31,24 +31,24 @@ def make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     adders = (
-        _quickstart,
-        add_prepare,
-        _train,
-        _retrofit,
-        _plan,
-        _eval,
-        _generate,
-        add_serve,
-        add_convert,
-        add_db,
-        _doctor,
+        _add_quickstart,
+        _add_prepare,
+        _add_train,
+        _add_retrofit,
+        _add_plan,
+        _add_eval,
+        _add_generate,
+        _add_serve,
+        _add_convert,
+        _add_db,
+        _add_doctor,
     )
     for add in adders:
         add(commands)
     return parser
 
 
-def _quickstart(commands: Any) -> None:
+def _add_quickstart(commands: Any) -> None:
     summary = "prepare, train with and without retrieval, and compare"
     parser = add_command(commands, "quickstart", "model:quickstart", summary)
     parser.add_argument(
@@ -60,17 +60,17 @@ def _quickstart(commands: Any) -> None:
     parser.add_argument(
         "--out", type=Path, default="runs/quickstart", metavar="DIR", help="default: %(default)s"
     )
-    add_database_options(parser)
+    _add_database_options(parser)
     add_json(parser)
 
 
-def _train(commands: Any) -> None:
+def _add_train(commands: Any) -> None:
     parser = add_command(commands, "train", "train:train", "train a model, or resume its training")
     _add_init(parser)
     _add_training(parser)
 
 
-def _retrofit(commands: Any) -> None:
+def _add_retrofit(commands: Any) -> None:
     summary = "add retrieval to a pretrained model, and train the new weights"
     parser = add_command(commands, "retrofit", "train:retrofit", summary)
     parser.add_argument("init", metavar="BASE", help=MODEL_HELP)
@@ -98,7 +98,7 @@ def _add_training(parser: Parser) -> None:
     )
 
 
-def _plan(commands: Any) -> None:
+def _add_plan(commands: Any) -> None:
     summary = "check a run's layout, and calculate its size and memory"
     parser = add_command(commands, "plan", "train:plan", summary)
     parser.add_argument("--db", help="gives model.vocab_size and model.chunk_size")
@@ -110,7 +110,7 @@ def _plan(commands: Any) -> None:
     parser.set_defaults(multirun=False)
 
 
-def _doctor(commands: Any) -> None:
+def _add_doctor(commands: Any) -> None:
     summary = "Show which kernel each operation uses on this machine, and check it"
     parser = add_command(commands, "doctor", "doctor:run", summary)
     add_precision(parser)
@@ -129,7 +129,7 @@ def _add_run_settings(parser: Parser) -> Any:
     return hydra
 
 
-def _eval(commands: Any) -> None:
+def _add_eval(commands: Any) -> None:
     summary = "score held-out text or answers with real, random and no neighbours"
     parser = add_command(commands, "eval", "model:evaluate", summary)
     add_model(parser)
@@ -157,7 +157,7 @@ def _eval(commands: Any) -> None:
     add_json(parser)
 
 
-def _generate(commands: Any) -> None:
+def _add_generate(commands: Any) -> None:
     parser = add_command(commands, "generate", "model:generate", "continue a prompt, with sources")
     add_model(parser)
     parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
@@ -173,7 +173,7 @@ def _generate(commands: Any) -> None:
         metavar="TEXT",
         help="read this, and search nothing; repeatable",
     )
-    add_document_prefix(parser)
+    _add_document_prefix(parser)
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 64")
     parser.add_argument("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
@@ -186,18 +186,18 @@ def _generate(commands: Any) -> None:
 
 def _add_data(parser: Parser, meaning: str) -> None:
     parser.add_argument("--data", action="append", metavar="CORPUS", help=f"{meaning}; repeatable")
-    add_reading_options(parser)
+    _add_reading_options(parser)
 
 
-def add_prepare(commands: Any) -> None:
+def _add_prepare(commands: Any) -> None:
     parser = add_command(commands, "prepare", "database:prepare", "build a database from text")
     parser.add_argument("words", nargs="+", metavar="CORPUS", help=_CORPUS_HELP)
     parser.add_argument("--out", type=Path, required=True, metavar="DB", help="a new folder")
-    add_database_options(parser)
+    _add_database_options(parser)
     add_json(parser)
 
 
-def add_convert(commands: Any) -> None:
+def _add_convert(commands: Any) -> None:
     summary = "make a model of a checkpoint, Hugging Face's or NeMo's, or a database of token files"
     parser = add_command(commands, "convert", "convert:run", summary)
     parser.add_argument(
@@ -243,7 +243,7 @@ def add_convert(commands: Any) -> None:
     )
 
 
-def add_db(commands: Any) -> None:
+def _add_db(commands: Any) -> None:
     parser = commands.add_parser("db", help="inspect, search or edit a database")
     subparsers = parser.add_subparsers(required=True, metavar="ACTION")
     actions = {}
@@ -261,9 +261,9 @@ def add_db(commands: Any) -> None:
     search = actions["search"]
     search.add_argument("text", metavar="TEXT")
     search.add_argument("-k", type=int, default=5, metavar="N", help="passages (default: 5)")
-    add_document_prefix(search)
+    _add_document_prefix(search)
     actions["add"].add_argument("words", nargs="+", metavar="CORPUS", help=_CORPUS_HELP)
-    add_reading_options(actions["add"])
+    _add_reading_options(actions["add"])
     actions["add"].add_argument("--id-prefix", metavar="TEXT", help="put this before every id")
     actions["add"].add_argument(
         "--replace", action="store_true", help="even what came from another file of the same name"
@@ -271,7 +271,7 @@ def add_db(commands: Any) -> None:
     actions["remove"].add_argument("words", nargs="+", metavar="DOCUMENT", help="their ids")
 
 
-def add_database_options(parser: Parser) -> None:
+def _add_database_options(parser: Parser) -> None:
     defaults = DatabaseConfig()
     tokenizer = parser.add_mutually_exclusive_group()
     _add_tokenizer(tokenizer)
@@ -307,10 +307,10 @@ def add_database_options(parser: Parser) -> None:
         ("faiss_index", "FACTORY", "such as Flat, HNSW32 or IVF1024,SQ8 (default: by size)"),
     ):
         dense.add_argument(flag_of(name), metavar=metavar, help=meaning)
-    add_reading_options(parser)
+    _add_reading_options(parser)
 
 
-def add_reading_options(parser: Parser) -> None:
+def _add_reading_options(parser: Parser) -> None:
     reading = parser.add_argument_group("Reading files")
     reading.add_argument("--text-field", metavar="NAME", help="of records (default: text)")
     reading.add_argument(
@@ -322,7 +322,7 @@ def add_reading_options(parser: Parser) -> None:
     )
 
 
-def add_document_prefix(parser: Parser) -> None:
+def _add_document_prefix(parser: Parser) -> None:
     parser.add_argument(
         "--document-prefix",
         action="append",
@@ -339,7 +339,7 @@ def _add_tokenizer(group: Any) -> None:
     )
 
 
-def add_serve(commands: Any) -> None:
+def _add_serve(commands: Any) -> None:
     summary = "answer OpenAI's HTTP API, with sources; set RETRO_API_KEY to require a key"
     parser = add_command(commands, "serve", "model:serve", summary)
     add_model(parser)

@@ -10,7 +10,7 @@ import numpy as np
 from retro.config import DatabaseConfig
 from retro.config.database import MAX_VOCAB_SIZE
 from retro.convert.neighbor_maps import NeighborMaps
-from retro.convert.token_files import Documents, TokenFile, padding_of
+from retro.convert.token_files import FileDocuments, TokenFile, padding_of
 from retro.convert.vocabulary import Vocabulary
 from retro.errors import require
 from retro.retrieval.build.builder import Builder
@@ -46,24 +46,24 @@ def convert_data(
     for file in files:
         pad_id = padding_of(file, pad_id) if file.chunk_size else pad_id
     tokenizer = _tokenizer(vocabulary, files, pad_id)
-    documents = [Documents.of(file, pad_id, tokenizer.eos_id) for file in files]
-    parts = dict(zip(SPLITS, documents[-1].split(settings.validation_fraction), strict=True))
+    documents = [FileDocuments.of(file, pad_id, tokenizer.eos_id) for file in files]
+    sets = dict(zip(SPLITS, documents[-1].split(settings.validation_fraction), strict=True))
     if train_data:
-        parts[RETRIEVAL] = documents[0]
+        sets[RETRIEVAL] = documents[0]
 
     with staged_folder(out) as folder:
         tokenizer.save(folder)
         imported = [shard.fingerprint for shard in maps.shards] if maps else []
         manifest = Manifest(chunk_size=settings.chunk_size, neighbor_maps=imported)
         builder, stores, given = Builder(folder, manifest, tokenizer, LexicalRetriever()), {}, {}
-        for name, part in parts.items():
+        for name, members in sets.items():
             # The two files may have one name, and a document is not given others of its own id.
             prefix = "train/" if train_data and name in SPLITS else ""
-            encoded = partial(part.encoded, tokenizer, prefix)
-            stores[name] = text = builder.store("Copying", 2 * part.lengths, encoded)
+            encoded = partial(members.encoded, tokenizer, prefix)
+            stores[name] = text = builder.write_store("Copying", 2 * members.lengths, encoded)
             if maps and name in SPLITS:
                 width = max(maps.width, manifest.num_neighbors)
-                find = partial(_mapped_places, maps, width, text, part, parts[RETRIEVAL])
+                find = partial(_mapped_places, maps, width, text, members, sets[RETRIEVAL])
                 given[name] = width, find
         builder.finish(stores, given=given).commit(folder)
     if maps:
@@ -132,10 +132,10 @@ def _mapped_places(
     maps: NeighborMaps,
     width: int,
     text: TokenStore,
-    part: Documents,
-    source: Documents,
+    members: FileDocuments,
+    source: FileDocuments,
     chunks: slice,
 ) -> Array:
     """The places [c, width, 2] in `source` that `maps` give for a run of `chunks` of `text`."""
-    places = source.places(maps.neighbors(part.chunks_at(text.places(numbers_in(chunks)))))
+    places = source.places(maps.neighbors(members.chunks_at(text.places(numbers_in(chunks)))))
     return np.pad(places, [(0, 0), (0, width - maps.width), (0, 0)], constant_values=ABSENT)

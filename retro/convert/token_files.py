@@ -191,7 +191,7 @@ def padding_of(file: TokenFile, given: int | None) -> int:
 
 
 @dataclass(frozen=True)
-class Documents:
+class FileDocuments:
     """Those that have tokens. `numbers` are theirs in `file`, and `lengths` leave out padding."""
 
     file: TokenFile
@@ -199,7 +199,7 @@ class Documents:
     lengths: Array
 
     @classmethod
-    def of(cls, file: TokenFile, pad_id: int | None, eos_id: int) -> "Documents":
+    def of(cls, file: TokenFile, pad_id: int | None, eos_id: int) -> "FileDocuments":
         lengths = file.sizes.astype(np.int64)
         if size := file.chunk_size:
             # Where end-of-text is what pads, the first one is the document's own.
@@ -219,11 +219,13 @@ class Documents:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def split(self, fraction: float) -> tuple["Documents", "Documents"]:
+    def split(self, fraction: float) -> tuple["FileDocuments", "FileDocuments"]:
         """As NeMo and Megatron do, hold out the last documents."""
         kept = len(self) - count_held_out(len(self), fraction)
         parts = slice(kept), slice(kept, None)
-        train, validation = (Documents(self.file, self.numbers[p], self.lengths[p]) for p in parts)
+        train, validation = (
+            FileDocuments(self.file, self.numbers[p], self.lengths[p]) for p in parts
+        )
         return train, validation
 
     def encoded(

@@ -40,7 +40,7 @@ class PackedDataset:
         )
 
     @property
-    def leads(self) -> int:
+    def num_leads(self) -> int:
         """Return how many slots stand before a document's first chunk: 0 or 1."""
         return int(self.config.bos_id is not None)
 
@@ -48,7 +48,7 @@ class PackedDataset:
     def first_slot(self) -> Array:
         """Return each document's first slot, and then the number of all slots."""
         store = self.table.text
-        if not self.leads:
+        if not self.num_leads:
             return store.first_chunk
         return store.first_chunk + np.concatenate([[0], np.cumsum(store.lengths > 0)])
 
@@ -65,7 +65,7 @@ class PackedDataset:
     def places(self, slots: Array) -> Array:
         """Return where `slots` [...] start, as [..., 2]. A lead starts a chunk before its text."""
         documents = np.searchsorted(self.first_slot, slots, side="right") - 1
-        offsets = (slots - self.first_slot[documents] - self.leads) * self.table.text.chunk_size
+        offsets = (slots - self.first_slot[documents] - self.num_leads) * self.table.text.chunk_size
         exists = (slots >= 0) & (slots < self.first_slot[-1])
         return np.where(exists[..., None], np.stack([documents, offsets], axis=-1), ABSENT)
 

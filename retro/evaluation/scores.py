@@ -45,7 +45,7 @@ def sliding_windows(
         first = end
 
 
-class Reading(NamedTuple):
+class Variant(NamedTuple):
     """What a model is given beside the text."""
 
     table: NeighborTable
@@ -118,7 +118,7 @@ def score(
     model: RetroModel,
     table: NeighborTable,
     stride: int | None = None,
-    further: Mapping[str, Reading] | None = None,
+    further: Mapping[str, Variant] | None = None,
     conditions: Sequence[Condition] = CONDITIONS,
     name: str = "the model",
 ) -> Scores:
@@ -133,10 +133,10 @@ def score(
     step = min(length, stride // size) if stride else max(1, length // 2)
     text = PackedDataset(table, length * size, config)
     windows = _windows_of(text, step)
-    readings: dict[str, Reading] = {x: Reading(table, x, config.num_neighbors) for x in conditions}
-    readings |= further or {}
+    variants: dict[str, Variant] = {x: Variant(table, x, config.num_neighbors) for x in conditions}
+    variants |= further or {}
     # For a model that does not retrieve, they are all the same.
-    different = list(readings.values())[: None if config.retrieves else 1]
+    different = list(variants.values())[: None if config.retrieves else 1]
 
     offsets = text.places(np.arange(text.first_slot[-1]))[:, 1]
     found = _token_losses(model, text, windows, different)[:, offsets >= 0]
@@ -148,9 +148,9 @@ def score(
         model.precision,
         sequence_length=length * size,
         stride=step * size,
-        losses={key: found[number % len(found)] for number, key in enumerate(readings)},
+        losses={key: found[number % len(found)] for number, key in enumerate(variants)},
         lacks_context=lacks_context[offsets >= 0],
-        has_first_tokens=bool(text.leads),
+        has_first_tokens=bool(text.num_leads),
     )
     worst = found.sum(axis=(1, 2), dtype=np.float64).max()
     require_finite(worst / scores.is_scored.sum(), model, name)
@@ -162,10 +162,10 @@ def _windows_of(text: PackedDataset, stride: int) -> Array:
     store, limit = text.table.text, text.config.max_length
     size = store.chunk_size
     # A document whose tokens fit is read in one pass, though its lead's padding makes that longer.
-    has_room = text.leads and (limit is None or text.length + size <= limit)
+    has_room = text.num_leads and (limit is None or text.length + size <= limit)
 
     def windows_in(first: int, tokens: int) -> Iterator[list[int]]:
-        slots = text.leads + -(-(tokens - 1) // size)  # the last token is no input
+        slots = text.num_leads + -(-(tokens - 1) // size)  # the last token is no input
         length = slots if has_room and tokens <= text.length else text.length // size
         for window in sliding_windows(0, slots, length, min(stride, length)):
             yield [first + edge for edge in window]
@@ -185,7 +185,7 @@ def _batches(windows: Array, chunk_size: int) -> Iterator[Array]:
 
 @torch.inference_mode()
 def _token_losses(
-    model: RetroModel, text: PackedDataset, windows: Array, readings: list[Reading]
+    model: RetroModel, text: PackedDataset, windows: Array, variants: list[Variant]
 ) -> Array:
     """Return each token's loss, as [readings, slots, m]."""
     groups, size = model.groups, text.table.text.chunk_size
@@ -194,12 +194,12 @@ def _token_losses(
             PackedDataset(table, size, dataclasses.replace(model.config, num_neighbors=count)),
             condition,
         )
-        for table, condition, count in readings
+        for table, condition, count in variants
     ]
-    own = list(_batches(windows, size))[groups.data.rank :: groups.data.size]
-    losses = torch.zeros(len(readings), int(text.first_slot[-1]), size, device=model.device)
+    local_batches = list(_batches(windows, size))[groups.data.rank :: groups.data.size]
+    losses = torch.zeros(len(variants), int(text.first_slot[-1]), size, device=model.device)
     is_quiet = groups.data.rank or groups.tensor.rank
-    for batch in own if is_quiet else progress("Scoring", own, unit="batch"):
+    for batch in local_batches if is_quiet else progress("Scoring", local_batches, unit="batch"):
         start, scored, end = batch.T[..., None]
         slots = start + np.arange((end - start).max())
         slots[slots >= end] = ABSENT
@@ -209,7 +209,7 @@ def _token_losses(
         losses[:, slots[counts]] = found.float().unflatten(2, (-1, size))[:, counts]
     # A position's loss is that of the token after it.
     by_position = raw_all_reduce(losses, groups.data).cpu().numpy()
-    return np.roll(by_position.reshape(len(readings), -1), 1, axis=1).reshape(by_position.shape)
+    return np.roll(by_position.reshape(len(variants), -1), 1, axis=1).reshape(by_position.shape)
 
 
 def losses_under(model: RetroModel, batches: list[dict[str, Array]]) -> torch.Tensor:

@@ -248,13 +248,13 @@ class Database:
         source = self._index_for_other_text()
         with scratch_folder() as folder:
             store = self._tokenize([Document("", text)], folder)
-        exclusions = exclusions_for(store, source.store, source.store.find(store))
+        exclusions = exclusions_for(store, source.store, source.store.find_same(store))
 
         tokens = self.tokenizer.encode(text)
         queries = np.array(tokens[: len(tokens) // size * size], np.int64).reshape(-1, size)
         passages = []
         if len(queries):
-            excluded = exclusions.of(np.zeros(len(queries), np.int64))
+            excluded = exclusions.for_documents(np.zeros(len(queries), np.int64))
             found = self._passages(source, queries, self._width(count), excluded=excluded)
             passages = [best[:count] for best in found]
         if config.bos_id is not None:
@@ -440,10 +440,10 @@ class Database:
             store = source.store
             order = store.present[np.argsort(store.digests[store.present], kind="stable")]
             dropped = np.union1d(store.removed, order[math.ceil(fraction * len(order)) :])
-            source = builder.index(store.of(store.segments, dropped), source.shards)
+            source = builder.index(store.with_segments(store.segments, dropped), source.shards)
         if not TABLE_FORMAT.is_in(folder / "neighbors"):
             same, text_index = snapshot.same_documents(text), snapshot.index_of(text)
-            builder.neighbors("neighbors", text.stored, source, same, text_index)
+            builder.write_neighbors("neighbors", text.stored, source, same, text_index)
         places = open_places(folder / "neighbors", text.stored, source.store, may_grow=True)
         return NeighborTable(text, source.store, [places])
 
@@ -454,13 +454,15 @@ class Database:
         source = self._index_for_other_text()
         text = self._tokenize(documents, folder)
         builder = self._builder(folder, num_neighbors)
-        builder.neighbors("neighbors", text, source, source.store.find(text))
+        builder.write_neighbors("neighbors", text, source, source.store.find_same(text))
         return self.open_joined(folder)
 
     def open_joined(self, folder: Path) -> NeighborTable:
         """Open what `join` wrote."""
         source = self._latest().source.store
-        text = source.of([Segment(path) for path in sorted(folder.glob("segments/[0-9]*"))])
+        text = source.with_segments(
+            [Segment(path) for path in sorted(folder.glob("segments/[0-9]*"))]
+        )
         return NeighborTable(text, source, [open_places(folder / "neighbors", text, source)])
 
     def _index_for_other_text(self) -> Index:

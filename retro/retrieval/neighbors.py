@@ -61,7 +61,7 @@ def find_neighbors(
         places, queries = text.places(numbers_in(chunks)), text.scan(chunks, text.chunk_size)
         found = []
         for rows in batches(len(queries), _TOKENS_PER_SEARCH // text.chunk_size):
-            excluded, vectors = exclusions.of(places[rows, 0]), None
+            excluded, vectors = exclusions.for_documents(places[rows, 0]), None
             if text_index and index.embedder and index.embedder.is_symmetric:
                 vectors = text_index.chunks.vectors_at(places[rows])
             found.append(index.search(queries[rows], width, excluded=excluded, vectors=vectors)[0])
@@ -95,7 +95,7 @@ def given_places(
         given = checked_chunk_numbers(numbers[chunks], index.store.num_chunks, f"`{name}` has")
         places, ranking = text.places(chunks), Ranking.empty(len(chunks), width)
         scores = np.tile(-np.arange(width, dtype=np.float64), (len(chunks), 1))
-        index.chunks.enter(ranking, given, scores, exclusions.of(places[:, 0]))
+        index.chunks.enter(ranking, given, scores, exclusions.for_documents(places[:, 0]))
         table[text.stored.chunks_at(places)] = index.store.stored.places(ranking.chunks)
         num_dropped += int((given != ABSENT).sum() - (ranking.chunks != ABSENT).sum())
     if num_dropped:
@@ -155,18 +155,18 @@ class NeighborTable:
 
     text: TokenStore
     source: TokenStore
-    blocks: Sequence[Array]  # [chunks, width, 2], which together cover `text.stored`
+    arrays: Sequence[Array]  # [chunks, width, 2], which together cover `text.stored`
 
     @property
     def width(self) -> int:
         """How many neighbours each chunk has room for. A table of no chunks suits any model."""
-        return int(self.blocks[0].shape[1]) if self.blocks else MAX_NEIGHBORS
+        return int(self.arrays[0].shape[1]) if self.arrays else MAX_NEIGHBORS
 
     @cached_property
     def places(self) -> Array:
         """All of them, [chunks, width, 2]. After an edit, this is a copy."""
-        if len(self.blocks) == 1 and not len(self.text.removed) + len(self.source.removed):
-            return self.blocks[0]
+        if len(self.arrays) == 1 and not len(self.text.removed) + len(self.source.removed):
+            return self.arrays[0]
         return self.places_for(np.arange(self.text.num_chunks))
 
     @property
@@ -178,10 +178,10 @@ class NeighborTable:
         """[..., width, 2], best first. Those in removed documents give way to the later ones."""
         rows = self.text.stored.chunks_at(self.text.places(chunks))
         places = np.full((*chunks.shape, self.width, 2), ABSENT, np.int32)
-        for block in self.blocks:
-            inside = (rows >= 0) & (rows < len(block))
-            places[inside] = block[rows[inside]]
-            rows = rows - len(block)
+        for array in self.arrays:
+            inside = (rows >= 0) & (rows < len(array))
+            places[inside] = array[rows[inside]]
+            rows = rows - len(array)
         if not len(self.source.removed):
             return places
         is_gone = self.source.lengths[places[..., 0]] == 0

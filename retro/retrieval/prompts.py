@@ -57,7 +57,7 @@ def given_passages(
     If those are more than the model reads, they overlap by a chunk as a database's do, and the
     ones most like the prompt are kept, best first.
     """
-    size, room = config.chunk_size, config.num_neighbors
+    size, count = config.chunk_size, config.num_neighbors
 
     def cut(stride: int) -> list[tuple[int, list[int]]]:
         return [
@@ -67,29 +67,31 @@ def given_passages(
             if not start or start + 2 * size - stride < len(tokens)
         ]
 
-    pieces = cut(2 * size)
-    are_too_many = len(pieces) > room
+    candidates = cut(2 * size)
+    are_too_many = len(candidates) > count
     if are_too_many:
-        pieces = cut(size)
-    scored = list(zip(pieces, _likeness([tokens for _, tokens in pieces], prompt), strict=True))
+        candidates = cut(size)
+    scored = list(
+        zip(candidates, _likeness([tokens for _, tokens in candidates], prompt), strict=True)
+    )
     if are_too_many:
         scored.sort(key=lambda entry: -entry[1])
     return [
         Passage(f"context {number}", tokenizer.decode_excerpt(ids) if tokenizer else "", ids, score)
-        for (number, ids), score in scored[:room]
+        for (number, ids), score in scored[:count]
     ]
 
 
-def _likeness(pieces: list[list[int]], prompt: list[int]) -> list[float]:
+def _likeness(candidates: list[list[int]], prompt: list[int]) -> list[float]:
     """The tokens and pairs of them that each piece shares with the prompt, weighted by rarity."""
 
     def terms(tokens: list[int]) -> set[object]:
         return {*tokens, *itertools.pairwise(tokens)}
 
     wanted = terms(prompt)
-    shared = [terms(piece) & wanted for piece in pieces]
+    shared = [terms(candidate) & wanted for candidate in candidates]
     counts = Counter(term for found in shared for term in found)
-    return [math.fsum(math.log1p(len(pieces) / counts[x]) for x in found) for found in shared]
+    return [math.fsum(math.log1p(len(candidates) / counts[x]) for x in found) for found in shared]
 
 
 def neighbor_ids(config: RetroConfig, chunks: Sequence[Sequence[Passage]]) -> Array:

@@ -29,7 +29,7 @@ from retro.tokenizer import open_tokenizer
 T = TypeVar("T")
 
 
-def stamp_of(folder: Path) -> object:
+def _stamp_of(folder: Path) -> object:
     """Return a value that changes with every commit."""
     # Opening the file makes NFS ask its server. Times can be coarse, and the checksum comes last.
     with suppress(OSError), (folder / DATABASE_FORMAT.manifest).open("rb", buffering=0) as file:
@@ -39,22 +39,24 @@ def stamp_of(folder: Path) -> object:
     return None
 
 
-def between_edits(folder: Path, read: Callable[[], T]) -> T:
+def _between_edits(folder: Path, read: Callable[[], T]) -> T:
     """Call `read`, and again if it failed while an edit was committed, which deletes files."""
     while True:
-        stamp = stamp_of(folder)
+        stamp = _stamp_of(folder)
         try:
             return read()
         except (RetroError, OSError):
-            if stamp == stamp_of(folder):
+            if stamp == _stamp_of(folder):
                 raise
 
 
-def covered(store: TokenStore, counts: Mapping[str, int]) -> Iterator[tuple[str, TokenStore]]:
+def _covered_segments(
+    store: TokenStore, counts: Mapping[str, int]
+) -> Iterator[tuple[str, TokenStore]]:
     """Each of a set's indexes or tables, with the segments that it is for."""
     start = 0
     for name, count in counts.items():
-        yield name, store.of(store.segments[start : start + count])
+        yield name, store.with_segments(store.segments[start : start + count])
         start += count
 
 
@@ -83,7 +85,7 @@ class Snapshot:
     def __init__(
         self, folder: Path, retriever: Retriever | None = None, earlier: "Snapshot | None" = None
     ) -> None:
-        self.folder, self.stamp = folder.absolute(), stamp_of(folder)
+        self.folder, self.stamp = folder.absolute(), _stamp_of(folder)
         self.manifest = manifest = Manifest.read(folder)
         self.given_retriever = retriever
         self._named_retriever = BUILTIN.get(manifest.retriever) or MissingRetriever(
@@ -119,8 +121,8 @@ class Snapshot:
     ) -> "Snapshot":
         """Map the revision that is in `folder` now."""
         while True:
-            snapshot = between_edits(folder, lambda: cls(folder, retriever, earlier))
-            if snapshot.stamp == stamp_of(folder):  # or an edit may have deleted its tables
+            snapshot = _between_edits(folder, lambda: cls(folder, retriever, earlier))
+            if snapshot.stamp == _stamp_of(folder):  # or an edit may have deleted its tables
                 return snapshot
 
     @property
@@ -137,7 +139,9 @@ class Snapshot:
     def with_removed(self, removed: Mapping[str, Sequence[int]]) -> "Snapshot":
         """Return a view in which each set lacks just the documents that `removed` lists."""
         view = copy.copy(self)
-        view.stores = {name: x.of(x.segments, removed[name]) for name, x in self.stores.items()}
+        view.stores = {
+            name: x.with_segments(x.segments, removed[name]) for name, x in self.stores.items()
+        }
         view._join_indexes()
         return view
 
@@ -150,7 +154,7 @@ class Snapshot:
         return view
 
     def latest(self) -> "Snapshot":
-        if stamp_of(self.folder) == self.stamp:
+        if _stamp_of(self.folder) == self.stamp:
             return self
         new = Snapshot.open(self.folder, self.given_retriever, self)
         require(
@@ -182,7 +186,7 @@ class Snapshot:
         return [(x, files[f"{x}/{SEGMENT_FORMAT.manifest}"]) for x in segments]
 
     def _open_shards(self, name: str) -> list[IndexShard]:
-        runs = covered(self.stores[name], self.manifest.sets[name].indexes)
+        runs = _covered_segments(self.stores[name], self.manifest.sets[name].indexes)
         return [
             IndexShard(self.folder / shard, run, self.manifest.stored_indexes)
             for shard, run in runs
@@ -191,7 +195,7 @@ class Snapshot:
     def table(self, split: str) -> NeighborTable:
         text, source = self.stores[split], self.source.store
         if split not in self._places:
-            runs = covered(text, self.manifest.sets[split].neighbors)
+            runs = _covered_segments(text, self.manifest.sets[split].neighbors)
             self._places[split] = [open_places(self.folder / name, x, source) for name, x in runs]
         return NeighborTable(text, source, self._places[split])
 
@@ -205,7 +209,7 @@ class Snapshot:
             return np.arange(text.num_documents)
         if self.index_of(text):  # the validation split
             return np.full(text.num_documents, ABSENT)
-        return self.source.store.find(text.stored)
+        return self.source.store.find_same(text.stored)
 
     @property
     def fingerprint(self) -> str:
@@ -251,7 +255,7 @@ def verify(folder: Path) -> dict[str, int]:
         sizes = [(folder / name).stat().st_size for name in manifest.files]
         return {"files": len(sizes), "bytes": sum(sizes)}
 
-    return between_edits(folder, check)
+    return _between_edits(folder, check)
 
 
 @dataclass(frozen=True)
@@ -288,11 +292,11 @@ class DatabaseState:
             return None
         if _fingerprint(later, self.segments) != self.fingerprint:
             return None
-        hidden = {
+        removed_then = {
             name: [*self.removed[name], *range(self.documents[name], store.num_documents)]
             for name, store in later.stores.items()
         }
-        return later.with_removed(hidden)
+        return later.with_removed(removed_then)
 
 
 def _fingerprint(snapshot: Snapshot, counts: dict[str, int]) -> str:

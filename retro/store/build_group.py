@@ -66,14 +66,18 @@ class BuildGroup:
 
     def share(self, title: str, steps: Mapping[Path, Step], threads: int = 1) -> None:
         """Each rank takes its turn of `steps`, and does `threads` of them at a time."""
-        own = list(steps)[self.rank :: self.size]
-        left = _missing(own)
+        assigned = list(steps)[self.rank :: self.size]
+        left = _missing(assigned)
 
         def take(path: Path) -> None:
             with replacing(path) as partial_path:
                 steps[path](partial_path)
 
-        shown = {"total": len(own), "initial": len(own) - len(left), "disable": not self.is_leader}
+        shown = {
+            "total": len(assigned),
+            "initial": len(assigned) - len(left),
+            "disable": not self.is_leader,
+        }
         for _ in progress(title, in_threads(take, left, threads), unit=" steps", **shown):
             pass
         self.barrier()

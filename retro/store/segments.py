@@ -117,21 +117,21 @@ def tokenized(spool: Spool, tokenizer: Tokenizer, threads: int) -> Iterator[Enco
 
     pieces = ((n, piece) for n, (_, text) in enumerate(spool) for piece in tokenizer.pieces(text))
     bundles = _bundles(pieces, _CHARACTERS_PER_CALL, lambda piece: len(piece[1]))
-    parts: list[list[Array]] = [[] for _ in range(len(spool))]
+    encoded: list[list[Array]] = [[] for _ in range(len(spool))]
     for number, tokens in itertools.chain.from_iterable(in_threads(encode, bundles, threads)):
-        parts[number].append(tokens)
+        encoded[number].append(tokens)
     ending = np.array([tokenizer.eos_id] * (tokenizer.eos_id >= 0), dtype)
-    documents = (np.concatenate([*found, ending]) for found in parts)
+    documents = (np.concatenate([*found, ending]) for found in encoded)
     return zip(spool.ids(), spool.digests.tolist(), documents, strict=True)
 
 
 def _bundles(items: Iterable[T], limit: int, size: Callable[[T], int]) -> Iterator[list[T]]:
     """Each ends with the first item with which its sizes reach `limit`."""
-    bundle, total = [], 0
+    bundle, filled = [], 0
     for item in items:
         bundle.append(item)
-        total += size(item)
-        if total >= limit:
+        filled += size(item)
+        if filled >= limit:
             yield bundle
-            bundle, total = [], 0
+            bundle, filled = [], 0
     yield bundle

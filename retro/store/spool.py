@@ -23,9 +23,9 @@ def text_digest(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
 
 
-def count_held_out(total: int, fraction: float) -> int:
-    """The `fraction` of `total` documents, such that neither side is empty if there is a choice."""
-    return min(max(1, round(fraction * total)), total - 1) if fraction else 0
+def count_held_out(num_documents: int, fraction: float) -> int:
+    """Count the `fraction` to hold out, such that neither split is empty if there is a choice."""
+    return min(max(1, round(fraction * num_documents)), num_documents - 1) if fraction else 0
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ class Spool:
 
     @classmethod
     def write(cls, documents: Iterable[Document], file: IO[bytes]) -> "Spool":
-        entries, path, path_place = array.array("q"), None, (0, 0)
+        entries, path, path_span = array.array("q"), None, (0, 0)
         for document in progress("Reading", documents, unit=" documents"):
             if document.path != path:
                 path = document.path
-                path_place = file.tell(), file.write(os.fsencode(path or ""))
+                path_span = file.tell(), file.write(os.fsencode(path or ""))
             start = file.tell()
             sizes = file.write(document.id.encode()), file.write(document.text.encode())
             digest = text_digest(document.text)
-            entries.extend((start, *sizes, digest, *path_place, document.has_own_id))
+            entries.extend((start, *sizes, digest, *path_span, document.has_own_id))
         file.flush()
         return cls(file, np.array(entries, dtype=np.int64).reshape(-1, 7))
 
@@ -94,14 +94,14 @@ class Spool:
         listed.update(b"]")
         return hashlib.sha256(listed.digest()).hexdigest()[:16]
 
-    def sample(self, size: int, piece: int = 4096) -> Iterator[str]:
+    def sample(self, size: int, span: int = 4096) -> Iterator[str]:
         """About `size` bytes of text, in pieces spread evenly over the corpus."""
         share, owed = size / int(self.sizes.sum()), 1.0
         for document in self:
-            for start in range(0, len(document.text), piece):
+            for start in range(0, len(document.text), span):
                 if owed >= 1:
                     owed -= 1
-                    yield document.text[start : start + piece]
+                    yield document.text[start : start + span]
                 owed += share
 
 

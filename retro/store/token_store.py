@@ -45,12 +45,14 @@ class TokenStore:
         self.num_tokens = int(self.lengths.sum())
         self.num_chunks = int(self.first_chunk[-1])
 
-    def of(self, segments: Sequence[Segment], removed: Collection[int] = ()) -> "TokenStore":
+    def with_segments(
+        self, segments: Sequence[Segment], removed: Collection[int] = ()
+    ) -> "TokenStore":
         return TokenStore(segments, self.chunk_size, self.tokenizer, removed)
 
     def __add__(self, other: "TokenStore") -> "TokenStore":
         removed = np.concatenate([self.removed, other.removed + self.num_documents])
-        return self.of(self.segments + other.segments, removed)
+        return self.with_segments(self.segments + other.segments, removed)
 
     @property
     def stored(self) -> "TokenStore":
@@ -59,7 +61,7 @@ class TokenStore:
 
     @cached_property
     def _with_removed(self) -> "TokenStore":
-        return self.of(self.segments)
+        return self.with_segments(self.segments)
 
     @property
     def fingerprints(self) -> list[str]:
@@ -142,7 +144,7 @@ class TokenStore:
         found = {x: n for n, x in enumerate(self.ids()) if x in wanted and n not in removed}
         return np.array([found.get(name, ABSENT) for name in ids], dtype=np.int64)
 
-    def find(self, other: "TokenStore") -> Array:
+    def find_same(self, other: "TokenStore") -> Array:
         """For each document of `other`, ours with the same text, or else with the same id."""
         by_id, present = self.find_ids(list(other.ids())), self.present
         if not len(present):

@@ -51,8 +51,8 @@ class _Batches:
     def _counters(self, step: int) -> Array:
         """The step's place in the stream of sequences, as [ranks, micro-batches, size]."""
         size, count = self.config.micro_batches(self.group.size)
-        total = self.config.global_batch_size
-        return np.arange(step * total, (step + 1) * total).reshape(-1, count, size)
+        batch_size = self.config.global_batch_size
+        return np.arange(step * batch_size, (step + 1) * batch_size).reshape(-1, count, size)
 
     def _read(self, numbers: Array, condition: Condition) -> Inputs:
         arrays = self.sequences.read(numbers, condition)
@@ -74,7 +74,7 @@ class TrainingBatches(_Batches):
         workers = self.config.num_workers
         if workers is None:  # a CPU has no core to spare
             workers = 0 if self.device.type == "cpu" else 2
-        return _ahead(self._jobs(), workers) if workers else (job() for job in self._jobs())
+        return _prefetched(self._jobs(), workers) if workers else (job() for job in self._jobs())
 
     def _jobs(self) -> Iterator[Callable[[], MicroBatch]]:
         first = self.next_step()
@@ -82,10 +82,10 @@ class TrainingBatches(_Batches):
             counters = self._counters(step)
             numbers = self._shuffled(counters)
             targets = self.sequences.count_targets(numbers.ravel())
-            for own, counter in zip(
+            for local, counter in zip(
                 numbers[self.group.rank], counters[self.group.rank], strict=True
             ):
-                yield partial(self._make, own, counter, targets)
+                yield partial(self._make, local, counter, targets)
 
     def _make(self, numbers: Array, counters: Array, targets: int) -> MicroBatch:
         inputs = self._with_dropout(numbers, counters)
@@ -112,7 +112,7 @@ class TrainingBatches(_Batches):
         return numbers
 
 
-def _ahead(jobs: Iterator[Callable[[], MicroBatch]], workers: int) -> Iterator[MicroBatch]:
+def _prefetched(jobs: Iterator[Callable[[], MicroBatch]], workers: int) -> Iterator[MicroBatch]:
     """Yield the results of `jobs` in their order, while `workers` make the next ones.
 
     They are threads, as NumPy does the work. Processes would not share the open database, and the
@@ -144,9 +144,9 @@ class ValidationBatches(_Batches):
         order = np.append(_permutation(size, 0, 0), size)  # the last stands for padding
         conditions: list[Condition] = ["retrieval", "random"]
         for step in range(len(self)):
-            own = order.take(self._counters(step)[self.group.rank], mode="clip")
+            local = order.take(self._counters(step)[self.group.rank], mode="clip")
             yield {
-                condition: [self._read(numbers, condition) for numbers in own]
+                condition: [self._read(numbers, condition) for numbers in local]
                 for condition in conditions[: 2 if self.sequences.config.retrieves else 1]
             }
 

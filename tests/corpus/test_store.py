@@ -64,7 +64,7 @@ def test_offsets_above_two_billion_read_back(tmp_path):
 
 def test_a_removed_document_keeps_its_number_and_has_no_chunks(tmp_path):
     whole = store_of(tmp_path, ["5 6 7 8", "9 9", "4"])
-    store = whole.of(whole.segments, removed=[1])
+    store = whole.with_segments(whole.segments, removed=[1])
     assert store.places(np.arange(4)).tolist() == [[0, 0], [0, 3], [2, 0], [-1, -1]]
     assert store.read(np.array([1, 0]), 2).tolist() == [-1, -1]
     assert store.find_ids(["d2", "d1", "other"]).tolist() == [2, -1, -1]

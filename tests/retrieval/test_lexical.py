@@ -30,7 +30,7 @@ def test_scores_equal_a_brute_force_search(database):
     chunks = store.read(places, store.chunk_size)
     terms = [terms_of(chunk) for chunk in chunks.tolist()]
     passages = [row.tobytes() for row in store.read(places, 2 * store.chunk_size)]
-    own = Exclusions(store, *[np.arange(store.num_documents)] * 2).of(places[:, 0])
+    own = Exclusions(store, *[np.arange(store.num_documents)] * 2).for_documents(places[:, 0])
     found, scores = Snapshot.open(database.path).source.search(chunks, 5, excluded=own)
     for query in range(0, store.num_chunks, 13):
         others = np.flatnonzero(places[:, 0] != places[query, 0])

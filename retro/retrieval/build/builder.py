@@ -72,9 +72,9 @@ class Builder:
             return spool[documents[rows]].paths()
 
         sizes = spool.sizes[documents]
-        return self.store("Tokenizing", sizes, encode, signatures, documents, paths)
+        return self.write_store("Tokenizing", sizes, encode, signatures, documents, paths)
 
-    def store(
+    def write_store(
         self,
         title: str,
         sizes: Array,
@@ -86,10 +86,10 @@ class Builder:
         """Write documents that take about `sizes` bytes, and which `encoded` gives run by run."""
 
         def write(rows: slice, folder: Path) -> None:
-            own = None
+            kept = None
             if signatures is not None and signature_rows is not None:
-                own = signatures[signature_rows[rows]]
-            Segment.write(folder, encoded(rows), self.tokenizer, own, paths(rows))
+                kept = signatures[signature_rows[rows]]
+            Segment.write(folder, encoded(rows), self.tokenizer, kept, paths(rows))
 
         runs = cut_into_segments(sizes, self.segment_bytes)
         steps = {self._next_segment(): partial(write, rows) for rows in runs}
@@ -108,13 +108,13 @@ class Builder:
             merged=store.fingerprints,
         )
         self.group.once(folder, write)
-        return store.of([Segment(folder)])
+        return store.with_segments([Segment(folder)])
 
     def _next_segment(self) -> Path:
         self._segments_named += 1
         return self.folder / self.name("segments", f"{self._segments_named - 1:06d}")
 
-    def shard(
+    def write_shard(
         self, name: str, store: TokenStore, origins: Origins | None, is_added: bool
     ) -> IndexShard:
         """Index `store`. What `is_added` is small, and so gets the faiss index for its size."""
@@ -140,7 +140,7 @@ class Builder:
     def index(self, store: TokenStore, shards: list[IndexShard]) -> Index:
         return Index(store, shards, self.retriever, self.embedder)
 
-    def neighbors(
+    def write_neighbors(
         self,
         name: str,
         text: TokenStore,
@@ -171,7 +171,9 @@ class Builder:
             store, shards = stores[name], []
             if store.segments:
                 folder = self.name("indexes", name)
-                shards.append(self.shard(folder, store, (origins or {}).get(name), is_added=False))
+                shards.append(
+                    self.write_shard(folder, store, (origins or {}).get(name), is_added=False)
+                )
                 sets[name].indexes[folder] = len(store.segments)
             indexes[name] = self.index(store, shards)
         source = next(iter(indexes.values()))
@@ -180,11 +182,13 @@ class Builder:
             sets[split].neighbors[folder] = len(text.segments)
             if given:
                 width, find = given[split]
-                place = self.folder / folder
-                write_table(place, text, source.store, find, width, IMPORTED, self.group)
+                table_folder = self.folder / folder
+                write_table(table_folder, text, source.store, find, width, IMPORTED, self.group)
                 continue
             same = np.arange(text.num_documents)
             if text is not source.store:
-                same = np.full_like(same, ABSENT) if split in indexes else source.store.find(text)
-            self.neighbors(folder, text, source, same, indexes.get(split))
+                same = (
+                    np.full_like(same, ABSENT) if split in indexes else source.store.find_same(text)
+                )
+            self.write_neighbors(folder, text, source, same, indexes.get(split))
         return dataclasses.replace(self.manifest, sets=sets)

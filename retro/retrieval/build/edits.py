@@ -36,7 +36,9 @@ _MOST_TOKENS_TO_MERGE = 1 << 20
 MOST_ADDITIONS = 4096  # segments. Each is five mappings, of which Linux allows a process 65,530
 
 
-def refuse_name_clashes(spool: Spool, store: TokenStore, known: Array, is_unchanged: Array) -> None:
+def _refuse_name_clashes(
+    spool: Spool, store: TokenStore, known: Array, is_unchanged: Array
+) -> None:
     """Refuse a document whose id we made from its file's name, if that id is another file's.
 
     `known` has, for each document of `spool`, the one of `store` with its id, or `ABSENT`.
@@ -66,7 +68,7 @@ def refuse_name_clashes(spool: Spool, store: TokenStore, known: Array, is_unchan
             )
 
 
-def lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
+def _lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
     """Return the numbered rows that came from the very files of `spool`, and are there no more."""
     named = spool[(known != ABSENT) & ~spool.has_own_ids]
     rows = zip(map(_ROW_ID.fullmatch, named.ids()), named.paths(), strict=True)
@@ -140,7 +142,7 @@ class Edit:
     def _mark_removed(self, name: str, documents: Array) -> None:
         store = self.stores[name]
         removed = np.union1d(store.removed, documents[documents != ABSENT]).tolist()
-        self.stores[name] = store.of(store.segments, removed)
+        self.stores[name] = store.with_segments(store.segments, removed)
         self.sets[name] = dataclasses.replace(self.sets[name], removed=removed)
 
     def remove(self, ids: Sequence[str]) -> dict[str, int]:
@@ -178,7 +180,7 @@ class Edit:
         is_known = known != ABSENT
         is_unchanged[is_known] = searched.digests[known[is_known]] == spool.digests[is_known]
         if not replace:
-            refuse_name_clashes(spool, searched, known, is_unchanged)
+            _refuse_name_clashes(spool, searched, known, is_unchanged)
         signatures, is_excluded = None, np.zeros_like(is_known)
         excludes = EXCLUDED in self.old.manifest.files
         if self.builder.finds_near_duplicates or excludes:
@@ -186,7 +188,7 @@ class Edit:
             if excludes:
                 is_excluded = duplicates.resemble(signatures, map_array(excluded)) & ~is_unchanged
         is_new = ~is_unchanged & ~is_excluded
-        lost = known[:0] if may_lack_rows else lost_rows(spool, searched, known)
+        lost = known[:0] if may_lack_rows else _lost_rows(spool, searched, known)
         if len(lost):
             self._remove_searched(lost)
         if is_new.any():
@@ -233,11 +235,11 @@ class Edit:
                 text = shards[-1].store
                 same = np.arange(-text.num_documents, 0) + index.store.num_documents
                 folder = self.builder.name("neighbors", name)
-                own = self.builder.index(text, shards[-1:])
+                text_index = self.builder.index(text, shards[-1:])
                 same = np.full_like(same, ABSENT) if side else same
                 # Merged documents keep their neighbours, as a stopped run will go on with them.
-                known = old.table(name).blocks[len(shards) - 1 :]
-                self.builder.neighbors(folder, text, source, same, own, known)
+                known = old.table(name).arrays[len(shards) - 1 :]
+                self.builder.write_neighbors(folder, text, source, same, text_index, known)
 
     def _arrange(self, signatures: Array | None, replaced: Array) -> tuple[Array, Array]:
         """An order for the new documents, and whether each is to be held out.
@@ -253,7 +255,7 @@ class Edit:
         is_near_training = np.isin(new, ours[:first_held_out])
         is_held_out = np.isin(new, ours[first_held_out:])
         is_held_out |= np.isin(new, new[was_held_out]) & ~is_near_training
-        return duplicates.side_by_side(new, order), is_held_out
+        return duplicates.sort_by_group(new, order), is_held_out
 
     def _extend(self, name: str, new: TokenStore) -> list[IndexShard]:
         """Append `new` to a set and index it. Returns the set's parts, of which the last has it."""
@@ -267,13 +269,13 @@ class Edit:
         origins = np.arange(-text.num_documents, 0) + store.num_documents + new.num_documents
         origins[origins >= store.num_documents] = ABSENT
         folder = self.builder.name("indexes", ADDED + name)
-        shard = self.builder.shard(folder, text, (index, origins), is_added=True)
+        shard = self.builder.write_shard(folder, text, (index, origins), is_added=True)
 
         indexes = _first(found.indexes, len(shards)) | {folder: len(text.segments)}
         neighbors = _first(found.neighbors, len(shards))
         if name in SPLITS:
             neighbors[self.builder.name("neighbors", name)] = len(text.segments)
-        self.stores[name] = store = store.of(earlier + text.segments, store.removed)
+        self.stores[name] = store = store.with_segments(earlier + text.segments, store.removed)
         self.sets[name] = DocumentSet(
             self.builder.names_of(store), indexes, neighbors, found.removed
         )
@@ -308,7 +310,7 @@ class Edit:
             copy = partial(_copied, store, documents)
             known = store.paths()
             paths = [known[number] for number in documents].__getitem__
-            stores[name] = builder.store("Copying", sizes, copy, signatures, documents, paths)
+            stores[name] = builder.write_store("Copying", sizes, copy, signatures, documents, paths)
         origins = {name: (index, kept[name]) for name, index in old.indexes.items()}
         given = None
         if old.manifest.neighbor_maps:  # which no search of ours would give

@@ -245,7 +245,7 @@ def _build(
     embedder = _embedder(folder, settings, group) if DENSE in retriever.stored_indexes else None
     signatures = None
     if settings.near_duplicates == "apart" or (folder / EXCLUDED).exists():
-        signatures = duplicates.sign(spool, staging.scratch / "signatures.npy", group)
+        signatures = duplicates.write_signatures(spool, staging.scratch / "signatures.npy", group)
     splits = _split(folder, spool, signatures, settings)
 
     size = sum(int(spool.sizes[documents].sum()) for documents in splits)
@@ -293,7 +293,7 @@ def _split(
     labels = spool.digests
     if signatures is not None and settings.near_duplicates == "apart":
         labels = minhash.group_labels(signatures)
-        documents = duplicates.side_by_side(labels, documents)
+        documents = duplicates.sort_by_group(labels, documents)
         sizes = np.bincount(labels[documents])
         if (sizes > 1).any():
             groups = sizes[sizes > 1]

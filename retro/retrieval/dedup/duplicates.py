@@ -20,7 +20,7 @@ _DOCUMENTS_PER_PASS = 1 << 16
 _FILTER_BITS = 24
 
 
-def sign(spool: Spool, path: Path, group: BuildGroup) -> Array:
+def write_signatures(spool: Spool, path: Path, group: BuildGroup) -> Array:
     """Store the signatures of `spool`'s documents."""
 
     def compute(rows: slice) -> Array:
@@ -87,7 +87,7 @@ def hold_out(labels: Array, digests: Array, fraction: float) -> Array:
     return np.isin(keys, np.sort(keys)[: count_held_out(len(keys), fraction)])[groups]
 
 
-def side_by_side(labels: Array, documents: Array) -> Array:
+def sort_by_group(labels: Array, documents: Array) -> Array:
     """`documents` with each group together, where one range of chunks hides all of it."""
     return documents[np.argsort(labels[documents], kind="stable")]
 
@@ -96,7 +96,9 @@ class Exclusions:
     """For each document of a text, the chunks of `source` in documents with its label."""
 
     def __init__(self, source: TokenStore, source_labels: Array, text_labels: Array) -> None:
-        documents = side_by_side(source_labels, np.flatnonzero(np.isin(source_labels, text_labels)))
+        documents = sort_by_group(
+            source_labels, np.flatnonzero(np.isin(source_labels, text_labels))
+        )
         labels = source_labels[documents]
         follows = (np.diff(documents, prepend=-2) == 1) & (labels == np.roll(labels, 1))
         firsts, lasts = documents[~follows], documents[~np.roll(follows, -1)]
@@ -104,7 +106,7 @@ class Exclusions:
         ends = [labels[~follows].searchsorted(text_labels, side) for side in ("left", "right")]
         self._spans = 2 * np.stack(ends, axis=1)
 
-    def of(self, documents: Array) -> ExcludedRanges:
+    def for_documents(self, documents: Array) -> ExcludedRanges:
         return ExcludedRanges(self._edges[:0], self._edges, self._spans[documents])
 
 

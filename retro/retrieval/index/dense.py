@@ -31,8 +31,8 @@ _DISTANCE_POWERS = {"euclidean": 2, "manhattan": 1}
 
 log = logging.getLogger(__name__)
 
-EXACT = "Flat"
-MOST_FOR_EXACT, MOST_FOR_HNSW = 20_000, 1_000_000  # chunks
+_EXACT = "Flat"
+_MOST_FOR_EXACT, _MOST_FOR_HNSW = 20_000, 1_000_000  # chunks
 _WANTED_RECALL = 0.95
 _EF_SEARCH_STEPS = (32, 64, 128, 256, 512, 1024, 2048)
 _RECALL_QUERIES = 500
@@ -62,10 +62,10 @@ class Vectors:
                 self.faiss_index = faiss.read_index(
                     str(folder / _FAISS_FILE), faiss.IO_FLAG_MMAP_IFC
                 )
-                set_ef_search(self.faiss_index, self.ef_search)
+                _set_ef_search(self.faiss_index, self.ef_search)
 
 
-def set_ef_search(faiss_index: Any, ef_search: int) -> None:
+def _set_ef_search(faiss_index: Any, ef_search: int) -> None:
     for name, value in {"efSearch": ef_search, "nprobe": ef_search // 4}.items():
         with suppress(RuntimeError):  # this kind of index has no such setting
             faiss.ParameterSpace().set_index_parameter(faiss_index, name, value)
@@ -130,9 +130,9 @@ class DenseSearch:
 
 def index_by_size(chunks: int, width: int) -> str:
     """A faiss factory string."""
-    if chunks <= MOST_FOR_EXACT:
-        return EXACT
-    if chunks <= MOST_FOR_HNSW:
+    if chunks <= _MOST_FOR_EXACT:
+        return _EXACT
+    if chunks <= _MOST_FOR_HNSW:
         return "HNSW32,SQ8"
     lists = min(1 << round(math.log2(2 * math.sqrt(chunks))), _MOST_LISTS)
     codes = max(n for n in range(1, width // 2 + 1) if width % n == 0)
@@ -147,7 +147,7 @@ def new_faiss_index(factory: str, embedder: Embedder) -> Any:
     except RuntimeError as error:
         raise RetroError(
             f"`faiss_index` {factory} is not one for vectors of {embedder.width} numbers "
-            f"({_reason(error)}); try {EXACT}, HNSW32 or IVF1024,SQ8"
+            f"({_reason(error)}); try {_EXACT}, HNSW32 or IVF1024,SQ8"
         ) from error
 
 
@@ -217,7 +217,7 @@ class DenseBuilder:
 
     def _filled(self, factory: str, rows: Array) -> Any:
         """None for exact search, which needs only the vectors."""
-        if factory == EXACT:
+        if factory == _EXACT:
             return None
         faiss_index = new_faiss_index(factory, self.embedder)
         lists = getattr(faiss.try_extract_index_ivf(faiss_index), "nlist", 0)
@@ -233,12 +233,12 @@ class DenseBuilder:
         chunks = _spread(self.store.num_chunks, _RECALL_QUERIES)
         symmetric = self.embedder.is_symmetric
         queries = search.rows[chunks] if symmetric else self._embed(chunks, "query")
-        own = self.store.first_chunk[self.store.places(chunks)[:, :1] + [0, 1]].flatten()
+        own_edges = self.store.first_chunk[self.store.places(chunks)[:, :1] + [0, 1]].flatten()
         spans = 2 * np.arange(len(chunks))[:, None] + [0, 2]
-        excluded = ExcludedRanges(own[:0], own, spans)
+        excluded = ExcludedRanges(own_edges[:0], own_edges, spans)
         exact = search.rank(queries, 10, excluded, None, 0).scores
         for ef_search in _EF_SEARCH_STEPS:
-            set_ef_search(faiss_index, ef_search)
+            _set_ef_search(faiss_index, ef_search)
             found = search.rank(queries, 10, excluded, faiss_index, ef_search)
             # A chunk that ties with the tenth, within rounding, is as good.
             bar = exact[:, -1:] - 1e-5 * np.abs(exact[:, -1:])
@@ -249,5 +249,5 @@ class DenseBuilder:
         return ef_search, recall
 
 
-def _spread(total: int, count: int) -> Array:
-    return np.linspace(0, total - 1, min(count, total), dtype=np.int64)
+def _spread(size: int, count: int) -> Array:
+    return np.linspace(0, size - 1, min(count, size), dtype=np.int64)

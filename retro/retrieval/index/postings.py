@@ -159,14 +159,14 @@ class _Merge:
         """The four arrays for one range of hashes, counting from its start."""
         chunk_bits, free_bits = _CHUNK_BITS + self.range_bits, 64 - self.range_bits
         lowest, highest = np.array([number << free_bits, (number + 1 << free_bits) - 1], np.uint64)
-        parts = []
+        slices = []
         for first, run in self.runs:
-            part = run[run.searchsorted(lowest) : run.searchsorted(highest, side="right")]
-            chunks = (part & ((1 << _CHUNK_BITS) - 1)) + first
-            parts.append((part >> _CHUNK_BITS << chunk_bits) | chunks)
+            in_range = run[run.searchsorted(lowest) : run.searchsorted(highest, side="right")]
+            chunks = (in_range & ((1 << _CHUNK_BITS) - 1)) + first
+            slices.append((in_range >> _CHUNK_BITS << chunk_bits) | chunks)
             release(run)
-        pairs = np.concatenate(parts)
-        del parts
+        pairs = np.concatenate(slices)
+        del slices
         pairs.sort()
         postings = pairs & ((1 << chunk_bits) - 1)
         pairs >>= chunk_bits
