@@ -27,7 +27,9 @@ def invent(rng: random.Random, people: list[str]) -> Facts:
     def value(kind: str) -> str:
         if kind == "locker number":
             return str(rng.randint(1000, 9999))
-        return word(rng).title() if kind == "home town" else word(rng)
+        if kind == "home town":
+            return word(rng).title()
+        return word(rng)
 
     return {(person, kind): value(kind) for person in people for kind in KINDS}
 

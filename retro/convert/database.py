@@ -44,7 +44,8 @@ def convert_data(
     )
     pad_id = vocabulary.pad_id
     for file in files:
-        pad_id = padding_of(file, pad_id) if file.chunk_size else pad_id
+        if file.chunk_size:  # Megatron's files are not padded
+            pad_id = padding_of(file, pad_id)
     tokenizer = _tokenizer(vocabulary, files, pad_id)
     documents = [FileDocuments.of(file, pad_id, tokenizer.eos_id) for file in files]
     sets = dict(zip(SPLITS, documents[-1].split(settings.validation_fraction), strict=True))

@@ -48,20 +48,22 @@ class NeighborMaps:
         self.shards = sorted(map(NeighborMap.open, paths), key=lambda shard: shard.first)
         self.width = max(shard.rows.shape[1] for shard in self.shards)
         self.unmapped = len(text.chunk_pointers)  # chunks that no shard covers
-        furthest = None
+        furthest: NeighborMap | None = None  # the shard that ends last, of those so far
         for shard in self.shards:
             require(
                 shard.end <= len(text.chunk_pointers),
                 f"{shard.path} points past its data: it has rows up to chunk {shard.end - 1}, and "
                 f"{text.prefix} has {len(text.chunk_pointers)} chunks; check `train_data`",
             )
+            highest = shard.rows.max()
             require(
-                (highest := shard.rows.max()) < len(source.chunk_pointers),
+                highest < len(source.chunk_pointers),
                 f"{shard.path} points past its data: it names chunk {highest}, and {source.prefix} "
                 f"has {len(source.chunk_pointers)}; give the database that the map was built from",
             )
-            shared = max(0, min(furthest.end, shard.end) - shard.first) if furthest else 0
-            if furthest and shared:
+            shared = 0
+            if furthest and furthest.end > shard.first:
+                shared = min(furthest.end, shard.end) - shard.first
                 earlier = furthest.rows[shard.first - furthest.first :]
                 require(
                     np.array_equal(earlier[:shared], shard.rows[:shared]),

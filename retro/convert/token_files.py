@@ -18,7 +18,6 @@ from retro.tokenizer.base import IdTokenizer
 RETRIEVAL_MAGIC, MEGATRON_MAGIC, MAP_MAGIC = b"MMIDRET\0\0", b"MMIDIDX\0\0", b"KNNRETM\0\0"
 _TOKEN_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f8", 8: "<u2"}
 _CHUNKS_PER_PASS = 1 << 22
-
 _TOKENS_PER_PASS = 1 << 22
 
 
@@ -79,8 +78,9 @@ class TokenFile:
             f"{index.path} has the wrong magic number; give a NeMo retrieval data set (MMIDRET) or "
             "a memory-mapped Megatron token file (MMIDIDX)",
         )
-        read = _read_retrieval if index.magic == RETRIEVAL_MAGIC else _read_megatron
-        return read(prefix, index)
+        if index.magic == RETRIEVAL_MAGIC:
+            return _read_retrieval(prefix, index)
+        return _read_megatron(prefix, index)
 
     def document(self, number: int) -> Array:
         start = self.pointers[number] // self.tokens.itemsize
@@ -101,7 +101,9 @@ class TokenFile:
     def last_tokens(self) -> Array:
         """Of each document, with the padding that follows it."""
         ends = self.pointers // self.tokens.itemsize + self.sizes
-        return self.tokens[ends + (self.chunk_size or 0) * self.has_continuations - 1]
+        if self.has_continuations and self.chunk_size:
+            ends = ends + self.chunk_size
+        return self.tokens[ends - 1]
 
 
 def names_token_file(name: Path) -> bool:
@@ -144,7 +146,9 @@ def _read_retrieval(prefix: Path, index: IndexFile) -> TokenFile:
         0 < chunk_size < 1 << 31 and (sizes > 0).all() and not (sizes % chunk_size).any(),
         f"its documents are not whole chunks of {chunk_size}",
     )
-    stored_sizes = sizes.astype(np.int64) + chunk_size * bool(is_database)
+    stored_sizes = sizes.astype(np.int64)
+    if is_database:  # whose documents end with a chunk of padding, as the last one's continuation
+        stored_sizes += chunk_size
     tokens = _data(prefix, index, _TOKEN_TYPES.get(code, ""), pointers, stored_sizes)
     # NumPy would copy an unaligned array on each search of it, so it is copied once.
     pointers, chunk_pointers = (np.require(x, requirements="A") for x in (pointers, chunk_pointers))
@@ -222,10 +226,8 @@ class FileDocuments:
     def split(self, fraction: float) -> tuple["FileDocuments", "FileDocuments"]:
         """As NeMo and Megatron do, hold out the last documents."""
         kept = len(self) - count_held_out(len(self), fraction)
-        parts = slice(kept), slice(kept, None)
-        train, validation = (
-            FileDocuments(self.file, self.numbers[p], self.lengths[p]) for p in parts
-        )
+        train = FileDocuments(self.file, self.numbers[:kept], self.lengths[:kept])
+        validation = FileDocuments(self.file, self.numbers[kept:], self.lengths[kept:])
         return train, validation
 
     def encoded(

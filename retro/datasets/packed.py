@@ -8,7 +8,7 @@ import numpy as np
 
 from retro.config import IGNORED, RetroConfig
 from retro.errors import require
-from retro.retrieval.neighbors import NeighborTable
+from retro.retrieval.neighbors import NeighborTable, neighbors_read_by
 from retro.store.arrays import ABSENT, Array
 
 Condition = Literal["retrieval", "random", "off"]
@@ -32,9 +32,8 @@ class PackedDataset:
     config: RetroConfig
 
     def __post_init__(self) -> None:
-        reads = self.config.retrieves and self.table.text.num_chunks
         require(
-            not reads or self.config.num_neighbors <= self.table.width,
+            neighbors_read_by(self.config) <= self.table.width,
             f"model.num_neighbors is {self.config.num_neighbors}, and each chunk has only "
             f"{self.table.width}; use `retro.prepare(num_neighbors={self.config.num_neighbors})`",
         )

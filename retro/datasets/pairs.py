@@ -37,7 +37,8 @@ class PairDataset:
         tokenizer: Tokenizer | None,
         database: Database | None,
     ) -> None:
-        tokenizer = database.tokenizer.chatting_like(tokenizer) if database else tokenizer
+        if database:
+            tokenizer = database.tokenizer.chatting_like(tokenizer)
         if tokenizer is None:
             raise RetroError("the model has no tokenizer; give `db`, which has one")
         self.pairs, self.config, self.tokenizer, self.database = pairs, config, tokenizer, database
@@ -61,8 +62,11 @@ class PairDataset:
         if pair.contexts is not None and config.retrieves:
             texts = [self.tokenizer.encode(context) for context in pair.contexts]
             contexts = given_passages(config, self.tokenizer, texts, prompt)
-        prompt, ending = aligned(config, prompt), [config.eos_id] * (config.eos_id >= 0)
-        return EncodedPair(np.array(prompt + completion + ending, np.int32), len(prompt), contexts)
+        prompt = aligned(config, prompt)
+        tokens = prompt + completion
+        if config.eos_id >= 0:
+            tokens.append(config.eos_id)
+        return EncodedPair(np.array(tokens, np.int32), len(prompt), contexts)
 
     def require_fit(self, length: int, limit_name: str, remedy: str) -> None:
         for pair, encoded in zip(self.pairs, self.encoded, strict=True):
@@ -87,9 +91,9 @@ class PairDataset:
     def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
         """The arguments of `RetroModel.forward` for the pairs `numbers` [b]."""
         config, pairs = self.config, [self.encoded[number] for number in numbers]
-        longest = max(
-            config.chunk_size if config.retrieves else 1, *(len(x.tokens) - 1 for x in pairs)
-        )
+        longest = max(1, *(len(pair.tokens) - 1 for pair in pairs))
+        if config.retrieves:
+            longest = max(longest, config.chunk_size)
         inputs = np.full((len(pairs), self.length or longest), config.pad_id, dtype=np.int64)
         targets = np.full_like(inputs, IGNORED)
         for row, (tokens, start, _) in enumerate(pairs):
@@ -99,7 +103,7 @@ class PairDataset:
         if config.retrieves and condition != "off":
             chunks = inputs.shape[1] // config.chunk_size
             rows = (self._passages(number, condition) for number in numbers)
-            padded = [[*row, *[[]] * (chunks - len(row))] for row in rows]
+            padded = [row + [[]] * (chunks - len(row)) for row in rows]
             batch["neighbor_ids"] = np.stack([neighbor_ids(config, row) for row in padded])
         return batch
 

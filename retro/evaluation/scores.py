@@ -99,11 +99,12 @@ class Scores:
 
 def require_finite(loss: float, model: RetroModel, name: str) -> None:
     """Refuse a mean `loss` that has no finite perplexity."""
+    remedy = "check its weights, as its training may have diverged"
+    if model.precision in ("fp16", "bf16"):
+        remedy = f"try a precision of 32, or {remedy}"
     require(
         abs(loss) <= _LARGEST_LOSS,
-        f"the scores of {name} are not finite in {model.precision}; "
-        + ("try a precision of 32, or " if model.precision in ("fp16", "bf16") else "")
-        + "check its weights, as its training may have diverged",
+        f"the scores of {name} are not finite in {model.precision}; {remedy}",
     )
 
 
@@ -135,8 +136,9 @@ def score(
     windows = _windows_of(text, step)
     variants: dict[str, Variant] = {x: Variant(table, x, config.num_neighbors) for x in conditions}
     variants |= further or {}
-    # For a model that does not retrieve, they are all the same.
-    different = list(variants.values())[: None if config.retrieves else 1]
+    different = list(variants.values())
+    if not config.retrieves:  # so they all give the same losses
+        different = different[:1]
 
     offsets = text.places(np.arange(text.first_slot[-1]))[:, 1]
     found = _token_losses(model, text, windows, different)[:, offsets >= 0]
@@ -189,17 +191,15 @@ def _token_losses(
 ) -> Array:
     """Return each token's loss, as [readings, slots, m]."""
     groups, size = model.groups, text.table.text.chunk_size
-    readers = [
-        (
-            PackedDataset(table, size, dataclasses.replace(model.config, num_neighbors=count)),
-            condition,
-        )
-        for table, condition, count in variants
-    ]
+    readers = []
+    for table, condition, count in variants:
+        config = dataclasses.replace(model.config, num_neighbors=count)
+        readers.append((PackedDataset(table, size, config), condition))
     local_batches = list(_batches(windows, size))[groups.data.rank :: groups.data.size]
     losses = torch.zeros(len(variants), int(text.first_slot[-1]), size, device=model.device)
     is_quiet = groups.data.rank or groups.tensor.rank
-    for batch in local_batches if is_quiet else progress("Scoring", local_batches, unit="batch"):
+    shown = local_batches if is_quiet else progress("Scoring", local_batches, unit="batch")
+    for batch in shown:
         start, scored, end = batch.T[..., None]
         slots = start + np.arange((end - start).max())
         slots[slots >= end] = ABSENT

@@ -415,16 +415,18 @@ class Database:
         call has done so. With `with_additions`, it will not do if it predates added documents.
         """
         snapshot, table = self._latest(), self.table(split)
-        is_stale = with_additions and snapshot.manifest.has_additions and table.text.num_chunks
-        if not (self.needs_search(split, num_neighbors) or (is_stale and not self.why_no_search())):
-            if is_stale and isinstance(snapshot.retriever, MissingRetriever) and not self._given:
+        if self.needs_search(split, num_neighbors):
+            if not TABLE_FORMAT.is_in(folder / "neighbors"):
+                self.check_num_neighbors(split, num_neighbors)
+                log.info("The stored neighbours do not suit, so the %s split is searched", split)
+            return self.search_again(table.text, folder, num_neighbors=num_neighbors)
+        is_stale = snapshot.manifest.has_additions and table.text.num_chunks and not self._given
+        if with_additions and is_stale:
+            if not self.why_no_search():
+                return self.search_again(table.text, folder, num_neighbors=num_neighbors)
+            if isinstance(snapshot.retriever, MissingRetriever):
                 log.warning("Older chunks do not read added documents: %s", self.why_no_search())
-            return table
-        if not TABLE_FORMAT.is_in(folder / "neighbors"):
-            self.check_num_neighbors(split, num_neighbors)
-            if self.needs_search(split, num_neighbors):
-                log.info("The stored neighbours do not suit; searching the %s split again", split)
-        return self.search_again(table.text, folder, num_neighbors=num_neighbors)
+        return table
 
     def search_again(
         self, text: TokenStore, folder: Path, fraction: float = 1, num_neighbors: int = 0

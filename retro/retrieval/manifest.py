@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,7 @@ class DocumentSet:
         return sum(x for name, x in self.indexes.items() if name.startswith(f"indexes/{ADDED}"))
 
 
-def searched_sets(names: Any) -> tuple[str, ...]:
+def searched_sets(names: Container[str]) -> tuple[str, ...]:
     """Of the sets `names`. Stored neighbours come from the first."""
     return (RETRIEVAL,) if RETRIEVAL in names else SPLITS
 
@@ -208,7 +208,9 @@ def _damaged(folder: Path, faults: list[str]) -> RetroError:
 def _root_of(name: str) -> str:
     """The folder or file that was written in one go, and is or holds the file `name`."""
     parts = name.split("/")
-    return "/".join(parts[: 2 if parts[0] in EDITED_FOLDERS else 1])
+    if parts[0] in EDITED_FOLDERS:
+        return "/".join(parts[:2])
+    return parts[0]
 
 
 def _revision_of(name: str) -> int:

@@ -165,7 +165,7 @@ class NeighborTable:
     @cached_property
     def places(self) -> Array:
         """All of them, [chunks, width, 2]. After an edit, this is a copy."""
-        if len(self.arrays) == 1 and not len(self.text.removed) + len(self.source.removed):
+        if len(self.arrays) == 1 and not (len(self.text.removed) or len(self.source.removed)):
             return self.arrays[0]
         return self.places_for(np.arange(self.text.num_chunks))
 

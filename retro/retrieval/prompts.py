@@ -25,8 +25,9 @@ def begun_again(config: RetroConfig, tokens: list[int]) -> list[int]:
 
 def aligned(config: RetroConfig, prompt: list[int]) -> list[int]:
     """Padded on the left to end with a chunk, whose neighbours the next token then reads."""
-    padding = -len(prompt) % config.chunk_size if config.retrieves else 0
-    return [config.pad_id] * padding + prompt
+    if not config.retrieves:
+        return list(prompt)
+    return [config.pad_id] * (-len(prompt) % config.chunk_size) + prompt
 
 
 def searched_passages(
@@ -71,15 +72,15 @@ def given_passages(
     are_too_many = len(candidates) > count
     if are_too_many:
         candidates = cut(size)
-    scored = list(
-        zip(candidates, _likeness([tokens for _, tokens in candidates], prompt), strict=True)
-    )
+    scores = _likeness([tokens for _, tokens in candidates], prompt)
+    scored = list(zip(candidates, scores, strict=True))
     if are_too_many:
         scored.sort(key=lambda entry: -entry[1])
-    return [
-        Passage(f"context {number}", tokenizer.decode_excerpt(ids) if tokenizer else "", ids, score)
-        for (number, ids), score in scored[:count]
-    ]
+    passages = []
+    for (number, ids), score in scored[:count]:
+        text = tokenizer.decode_excerpt(ids) if tokenizer else ""
+        passages.append(Passage(f"context {number}", text, ids, score))
+    return passages
 
 
 def _likeness(candidates: list[list[int]], prompt: list[int]) -> list[float]:

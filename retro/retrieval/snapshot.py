@@ -11,9 +11,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-import numpy as np
-
 from retro.errors import RetroError, require
+from retro.retrieval.dedup.duplicates import same_documents
 from retro.retrieval.index.builtin import BUILTIN, stored_name
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.retriever import Index, Retriever
@@ -21,7 +20,7 @@ from retro.retrieval.index.shard import DENSE, IndexShard
 from retro.retrieval.manifest import DATABASE_FORMAT, EMBEDDER, SPLITS, Manifest, searched_sets
 from retro.retrieval.neighbors import NeighborTable, open_places
 from retro.storage import fingerprint
-from retro.store.arrays import ABSENT, Array
+from retro.store.arrays import Array
 from retro.store.segments import SEGMENT_FORMAT, Segment
 from retro.store.token_store import TokenStore
 from retro.tokenizer import open_tokenizer
@@ -205,11 +204,7 @@ class Snapshot:
 
     def same_documents(self, text: TokenStore) -> Array:
         """Return each document's own number among those that give neighbours, or `ABSENT`."""
-        if text is self.source.store:
-            return np.arange(text.num_documents)
-        if self.index_of(text):  # the validation split
-            return np.full(text.num_documents, ABSENT)
-        return self.source.store.find_same(text.stored)
+        return same_documents(text, self.source.store, is_searched=bool(self.index_of(text)))
 
     @property
     def fingerprint(self) -> str:

@@ -100,7 +100,8 @@ class BuildGroup:
             save_array(file, piece())
 
         steps = {folder / f"{n}-of-{len(pieces)}": partial(save, x) for n, x in enumerate(pieces)}
-        self.share(title, dict(steps) if _missing([path]) else {}, threads)
+        is_joined = not _missing([path])  # and its pieces are deleted
+        self.share(title, {} if is_joined else dict(steps), threads)
         self.once(path, lambda joined: join(joined, list(steps)))
         if self.is_leader:
             delete(folder)

@@ -40,8 +40,9 @@ class Segment:
             self.offsets = map_array(folder / "offsets.npy")
             self.digests = map_array(folder / "digests.npy")
             self._ids = map_bytes(folder / "ids.json")
-            signed = folder / "signatures.npy"
-            self.signatures = map_array(signed) if manifest.get("signatures") else None
+            self.signatures: Array | None = None
+            if manifest.get("signatures"):
+                self.signatures = map_array(folder / "signatures.npy")
 
     def read_ids(self) -> list[str]:
         with SEGMENT_FORMAT.reading(self.folder):
@@ -81,7 +82,8 @@ class Segment:
         if signatures is not None:
             save_array(folder / "signatures.npy", signatures)
         runs = [(path, len(list(same))) for path, same in itertools.groupby(paths)]
-        if has_paths := any(path for path, _ in runs):
+        has_paths = any(path for path, _ in runs)
+        if has_paths:
             write_json(folder / "paths.json", runs)
         manifest = {
             "tokenizer": tokenizer.fingerprint,
@@ -120,7 +122,7 @@ def tokenized(spool: Spool, tokenizer: Tokenizer, threads: int) -> Iterator[Enco
     encoded: list[list[Array]] = [[] for _ in range(len(spool))]
     for number, tokens in itertools.chain.from_iterable(in_threads(encode, bundles, threads)):
         encoded[number].append(tokens)
-    ending = np.array([tokenizer.eos_id] * (tokenizer.eos_id >= 0), dtype)
+    ending = np.array([tokenizer.eos_id] if tokenizer.eos_id >= 0 else [], dtype)
     documents = (np.concatenate([*found, ending]) for found in encoded)
     return zip(spool.ids(), spool.digests.tolist(), documents, strict=True)
 

@@ -25,7 +25,9 @@ def text_digest(text: str) -> int:
 
 def count_held_out(num_documents: int, fraction: float) -> int:
     """Count the `fraction` to hold out, such that neither split is empty if there is a choice."""
-    return min(max(1, round(fraction * num_documents)), num_documents - 1) if fraction else 0
+    if not fraction:
+        return 0
+    return min(max(1, round(fraction * num_documents)), num_documents - 1)
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,9 @@ class Spool:
         """`storage.fingerprint` of the list of ids with their digests, without making that list."""
         listed = hashlib.sha256(b"[")
         for number, entry in enumerate(zip(self.ids(), map(int, self.digests), strict=True)):
-            listed.update((", " * bool(number) + json.dumps(entry)).encode())
+            if number:
+                listed.update(b", ")
+            listed.update(json.dumps(entry).encode())
         listed.update(b"]")
         return hashlib.sha256(listed.digest()).hexdigest()[:16]
 

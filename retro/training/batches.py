@@ -74,7 +74,9 @@ class TrainingBatches(_Batches):
         workers = self.config.num_workers
         if workers is None:  # a CPU has no core to spare
             workers = 0 if self.device.type == "cpu" else 2
-        return _prefetched(self._jobs(), workers) if workers else (job() for job in self._jobs())
+        if workers:
+            return _prefetched(self._jobs(), workers)
+        return (job() for job in self._jobs())
 
     def _jobs(self) -> Iterator[Callable[[], MicroBatch]]:
         first = self.next_step()
@@ -142,12 +144,14 @@ class ValidationBatches(_Batches):
     def __iter__(self) -> Iterator[dict[Condition, list[Inputs]]]:
         size = len(self.sequences)
         order = np.append(_permutation(size, 0, 0), size)  # the last stands for padding
-        conditions: list[Condition] = ["retrieval", "random"]
+        conditions: list[Condition] = ["retrieval"]
+        if self.sequences.config.retrieves:
+            conditions.append("random")
         for step in range(len(self)):
             local = order.take(self._counters(step)[self.group.rank], mode="clip")
             yield {
                 condition: [self._read(numbers, condition) for numbers in local]
-                for condition in conditions[: 2 if self.sequences.config.retrieves else 1]
+                for condition in conditions
             }
 
 

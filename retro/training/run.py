@@ -72,8 +72,8 @@ def run_job(job: Job, origin: RunOrigin) -> None:
             corpus = None if isinstance(job.material, list) else job.material
             stack.enter_context(RunStart(run, config, origin, data, corpus, job.initial).opened())
             _announce(config, origin, job.material)
-            paths = {"db": job.database and str(job.database.path), "init": origin.init}
-            resolved = {**paths, "logger": origin.logger, **config.to_dict()}
+            db = str(job.database.path) if job.database else None
+            resolved = {"db": db, "init": origin.init, "logger": origin.logger, **config.to_dict()}
             write_text(run.settings, yaml.safe_dump(resolved, sort_keys=False))
         if starts_workers:
             stopped_by = _fit_on_workers(job, data, trainer.num_devices)

@@ -133,7 +133,8 @@ class RunStart:
             if text:
                 self._join(text, staging.text)
             self.data.check(self.config.model)
-            if (initial := self.initial) and _may_be_replaced(initial):
+            initial = self.initial
+            if initial and _may_be_replaced(initial):
                 weights = initial.tensors(None)
                 write_model_folder(staging.init, initial.config, weights, initial.tokenizer)
             self._describe(staging, record)
@@ -142,7 +143,8 @@ class RunStart:
         """Write the tokenizer, unless it is there, and then `record`."""
         database = self.data.database
         tokenizer = self.initial.tokenizer if self.initial else None
-        tokenizer = database.tokenizer.chatting_like(tokenizer) if database else tokenizer
+        if database:
+            tokenizer = database.tokenizer.chatting_like(tokenizer)
         if tokenizer and not TOKENIZER_FORMAT.is_in(run.path):
             tokenizer.save(run.path)
         record.write(run.path)
@@ -196,8 +198,10 @@ class RunStart:
                     self._join(text, staging)
                     delete(self.run.text)
             return state
-        earlier = stored.database and database.pinned_at(DatabaseState(**stored.database))
-        if not earlier:
+        earlier = None
+        if stored.database:
+            earlier = database.pinned_at(DatabaseState(**stored.database))
+        if earlier is None:
             raise RetroError(
                 f"cannot resume {out}: db holds other text than the run began with, or was "
                 f"compacted; restore it, or add `use_current_db=True` to go on with "
@@ -247,7 +251,10 @@ def _pairs_fingerprint(data: BatchingDataModule) -> str | None:
 
 
 def _first_change(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:
-    for key, value in (stored | default_identity() | {"--neighbors": None} | stored).items():
+    # A key that the run did not store had its default. Those that it stored are compared first.
+    defaults = default_identity() | {"--neighbors": None}
+    began_with = stored | {key: value for key, value in defaults.items() if key not in stored}
+    for key, value in began_with.items():
         if wanted.get(key) != value:
             if key == "--init":
                 return f"it began with {'another' if value else 'no'} `init`"

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from retro.retrieval.dedup.duplicates import exclusions_for, joined
+from retro.retrieval.dedup.duplicates import exclusions_for, joined, same_documents
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.retriever import Index, Retriever
 from retro.retrieval.index.shard import IndexShard, build_shard
@@ -177,18 +175,16 @@ class Builder:
                 sets[name].indexes[folder] = len(store.segments)
             indexes[name] = self.index(store, shards)
         source = next(iter(indexes.values()))
-        for split in (split for split in SPLITS if stores[split].segments):
+        for split in SPLITS:
+            if not stores[split].segments:
+                continue
             text, folder = stores[split], self.name("neighbors", split)
             sets[split].neighbors[folder] = len(text.segments)
             if given:
                 width, find = given[split]
                 table_folder = self.folder / folder
                 write_table(table_folder, text, source.store, find, width, IMPORTED, self.group)
-                continue
-            same = np.arange(text.num_documents)
-            if text is not source.store:
-                same = (
-                    np.full_like(same, ABSENT) if split in indexes else source.store.find_same(text)
-                )
-            self.write_neighbors(folder, text, source, same, indexes.get(split))
+            else:
+                same = same_documents(text, source.store, is_searched=split in indexes)
+                self.write_neighbors(folder, text, source, same, indexes.get(split))
         return dataclasses.replace(self.manifest, sets=sets)

@@ -29,63 +29,11 @@ _ROW_ID = re.compile(r"(.*):\d+", flags=re.DOTALL)
 
 log = logging.getLogger(__name__)
 
-# An addition is merged with the one before if that is tiny or no larger, up to a limit. So parts
+# An addition is merged with the one before if that is tiny or no larger, up to a limit. So shards
 # stay few, and a token is copied only a few times.
 TOKENS_TO_ABSORB = 1 << 14
 _MOST_TOKENS_TO_MERGE = 1 << 20
 MOST_ADDITIONS = 4096  # segments. Each is five mappings, of which Linux allows a process 65,530
-
-
-def _refuse_name_clashes(
-    spool: Spool, store: TokenStore, known: Array, is_unchanged: Array
-) -> None:
-    """Refuse a document whose id we made from its file's name, if that id is another file's.
-
-    `known` has, for each document of `spool`, the one of `store` with its id, or `ABSENT`.
-    """
-    is_named_so = (known != ABSENT) & ~spool.has_own_ids
-    if is_unchanged[is_named_so].all():
-        return
-    old_paths, named = store.paths(), spool[is_named_so]
-    documents = zip(named.ids(), named.paths(), known[is_named_so], strict=True)
-    # What was moved, or is mounted elsewhere, shows itself by what has not changed in it.
-    lead_of_unchanged: Counter[object] = Counter()
-    suspects: dict[tuple[str, str | None], tuple[str, object]] = {}
-    for (name, path, number), is_same in zip(documents, is_unchanged[is_named_so], strict=True):
-        old, is_row = old_paths[number], _ROW_ID.fullmatch(name)
-        if path is None or old == path or (old is None and not is_row):  # 0.1.0 kept no paths
-            continue
-        moved: object = path if is_row or old is None else _differing_folders(old, path)
-        lead_of_unchanged[moved] += 1 if is_same else -1
-        if not is_same:
-            suspects.setdefault((path, old), (name, moved))
-    for (path, old), (name, moved) in suspects.items():
-        is_there = old is not None and os.path.exists(old)
-        if not (os.path.samefile(old or "", path) if is_there else lead_of_unchanged[moved] > 0):
-            raise RetroError(
-                f"{path} would replace {name!r}, which came from {old or 'another file'}, so "
-                "nothing was added; give `id_prefix` to keep both, or `replace=True`"
-            )
-
-
-def _lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
-    """Return the numbered rows that came from the very files of `spool`, and are there no more."""
-    named = spool[(known != ABSENT) & ~spool.has_own_ids]
-    rows = zip(map(_ROW_ID.fullmatch, named.ids()), named.paths(), strict=True)
-    files = {(row[1], path) for row, path in rows if row and path}
-    if not files:
-        return np.zeros(0, np.int64)
-    stored = enumerate(zip(map(_ROW_ID.fullmatch, store.ids()), store.paths(), strict=True))
-    of_those_files = [number for number, (row, path) in stored if row and (row[1], path) in files]
-    return np.setdiff1d(np.array(of_those_files, np.int64), np.union1d(known, store.removed))
-
-
-def _differing_folders(old: str, new: str) -> tuple[tuple[str, ...], ...]:
-    """Return both paths without the end that they share."""
-    first, second = PurePath(old).parts, PurePath(new).parts
-    while first and first[-1:] == second[-1:]:
-        first, second = first[:-1], second[:-1]
-    return first, second
 
 
 @contextmanager
@@ -133,7 +81,8 @@ class Edit:
         folder, suffix = self.old.folder, self.builder.suffix
         manifest = Manifest.read(folder)
         manifest.sweep(folder)
-        delete(*(path for path in manifest.unused(folder) if suffix and suffix in path.name))
+        if suffix:
+            delete(*(path for path in manifest.unused(folder) if suffix in path.name))
 
     def _commit(self) -> None:
         dataclasses.replace(self.builder.manifest, sets=self.sets).commit(self.old.folder)
@@ -148,11 +97,11 @@ class Edit:
     def remove(self, ids: Sequence[str]) -> dict[str, int]:
         found = {name: store.find_ids(ids) for name, store in self.stores.items()}
         unknown = np.flatnonzero(np.all([x == ABSENT for x in found.values()], axis=0))
-        require(
-            not len(unknown),
-            f"{self.old.folder} has no document {ids[unknown[0]] if len(unknown) else ''!r}, so "
-            "nothing was removed; `Database.search` shows the ids of what it finds",
-        )
+        if len(unknown):
+            raise RetroError(
+                f"{self.old.folder} has no document {ids[unknown[0]]!r}, so nothing was removed; "
+                "`Database.search` shows the ids of what it finds"
+            )
         for name, documents in found.items():
             self._mark_removed(name, documents)
         if ids:
@@ -174,41 +123,45 @@ class Edit:
             return self._add(spool, replace, may_lack_rows)
 
     def _add(self, spool: Spool, replace: bool, may_lack_rows: bool) -> dict[str, int]:
-        searched, excluded = self.old.searched.store, self.old.folder / EXCLUDED
+        searched = self.old.searched.store
         known = searched.find_ids(list(spool.ids()))
-        is_unchanged = np.zeros(len(spool), bool)
-        is_known = known != ABSENT
+        is_known, is_unchanged = known != ABSENT, np.zeros(len(spool), bool)
         is_unchanged[is_known] = searched.digests[known[is_known]] == spool.digests[is_known]
         if not replace:
             _refuse_name_clashes(spool, searched, known, is_unchanged)
+
         signatures, is_excluded = None, np.zeros_like(is_known)
-        excludes = EXCLUDED in self.old.manifest.files
-        if self.builder.finds_near_duplicates or excludes:
+        has_exclusions = EXCLUDED in self.old.manifest.files
+        if self.builder.finds_near_duplicates or has_exclusions:
             signatures = minhash.signatures_of(text for _, text in spool)
-            if excludes:
-                is_excluded = duplicates.resemble(signatures, map_array(excluded)) & ~is_unchanged
+            if has_exclusions:
+                excluded = map_array(self.old.folder / EXCLUDED)
+                is_excluded = duplicates.resemble(signatures, excluded) & ~is_unchanged
         is_new = ~is_unchanged & ~is_excluded
+
         lost = known[:0] if may_lack_rows else _lost_rows(spool, searched, known)
         if len(lost):
             self._remove_searched(lost)
         if is_new.any():
             self._begin(spool.fingerprint[:8])
-            kept = signatures if self.builder.finds_near_duplicates else None
-            self._insert(spool[is_new], None if kept is None else kept[is_new], known[is_new])
+            new_signatures = None
+            if signatures is not None and self.builder.finds_near_duplicates:
+                new_signatures = signatures[is_new]
+            self._insert(spool[is_new], new_signatures, known[is_new])
         if is_new.any() or len(lost):
             self._commit()
+
         if len(lost):
-            log.info(
-                "Removed %d rows that their files no longer have, such as %r",
-                *(len(lost), searched.document_id(lost[0])),
-            )
-        for chosen, outcome in ((is_new, "Replaced"), (is_excluded, "Kept the earlier text of")):
-            if len(numbers := known[chosen & is_known]):
-                examples = ", ".join(repr(searched.document_id(x)) for x in numbers[:3])
-                log.info("%s %s%s", outcome, examples, " and others" * (len(numbers) > 3))
-        counts = is_new & ~is_known, is_new & is_known, is_unchanged, is_excluded
-        names = "added", "replaced", "unchanged", "excluded"
-        return {name: int(chosen.sum()) for name, chosen in zip(names, counts, strict=True)}
+            message = "Removed %d rows that their files no longer have, such as %r"
+            log.info(message, len(lost), searched.document_id(lost[0]))
+        _log_documents("Replaced", searched, known[is_new & is_known])
+        _log_documents("Kept the earlier text of", searched, known[is_excluded & is_known])
+        return {
+            "added": int((is_new & ~is_known).sum()),
+            "replaced": int((is_new & is_known).sum()),
+            "unchanged": int(is_unchanged.sum()),
+            "excluded": int(is_excluded.sum()),
+        }
 
     def _remove_searched(self, documents: Array) -> None:
         """Remove documents by their numbers in the searched store, which spans several sets."""
@@ -219,27 +172,32 @@ class Edit:
             first = end
 
     def _insert(self, spool: Spool, signatures: Array | None, replaced: Array) -> None:
-        """`replaced` has documents of the searched store, or `ABSENT`."""
-        old = self.old
+        """Store and index new documents, and find their neighbours.
+
+        `replaced` has, for each of them, a document of the searched store or `ABSENT`.
+        """
+        old, builder = self.old, self.builder
         self._remove_searched(replaced)
         order, is_held_out = self._arrange(signatures, replaced)
         source = old.source
-        for side, name in enumerate(old.indexes):
-            shards = old.indexes[name].shards
-            if len(documents := order[is_held_out[order] == side]):
-                new = self.builder.tokenize(spool, documents, signatures)
-                shards = self._extend(name, new)
-            index = self.builder.index(self.stores[name], shards)
-            source = source if side else index
-            if len(documents) and name in SPLITS:
-                text = shards[-1].store
-                same = np.arange(-text.num_documents, 0) + index.store.num_documents
-                folder = self.builder.name("neighbors", name)
-                text_index = self.builder.index(text, shards[-1:])
-                same = np.full_like(same, ABSENT) if side else same
-                # Merged documents keep their neighbours, as a stopped run will go on with them.
-                known = old.table(name).arrays[len(shards) - 1 :]
-                self.builder.write_neighbors(folder, text, source, same, text_index, known)
+        for name, old_index in old.indexes.items():  # the source of neighbours comes first
+            is_source = old_index is old.source
+            documents = order[is_held_out[order] != is_source]
+            shards = old_index.shards
+            if len(documents):
+                shards = self._extend(name, builder.tokenize(spool, documents, signatures))
+            if is_source:
+                source = builder.index(self.stores[name], shards)
+            if not len(documents) or name not in SPLITS:
+                continue
+            text = shards[-1].store
+            same = np.full(text.num_documents, ABSENT)
+            if is_source:  # whose last documents these are
+                same = np.arange(-text.num_documents, 0) + source.store.num_documents
+            # Merged documents keep their neighbours, as a stopped run will go on with them.
+            known = old.table(name).arrays[len(shards) - 1 :]
+            folder, text_index = builder.name("neighbors", name), builder.index(text, shards[-1:])
+            builder.write_neighbors(folder, text, source, same, text_index, known)
 
     def _arrange(self, signatures: Array | None, replaced: Array) -> tuple[Array, Array]:
         """An order for the new documents, and whether each is to be held out.
@@ -308,8 +266,8 @@ class Edit:
                 documents = documents[np.argsort(labels, kind="stable")]
             kept[name], sizes = documents, 2 * store.lengths[documents]
             copy = partial(_copied, store, documents)
-            known = store.paths()
-            paths = [known[number] for number in documents].__getitem__
+            all_paths = store.paths()
+            paths = [all_paths[number] for number in documents].__getitem__  # by a slice of rows
             stores[name] = builder.write_store("Copying", sizes, copy, signatures, documents, paths)
         origins = {name: (index, kept[name]) for name, index in old.indexes.items()}
         given = None
@@ -323,6 +281,71 @@ class Edit:
         store = self.stores[name]
         first = store.first_document[len(store.segments) - self.sets[name].added_segments]
         return int((store.present >= first).sum())
+
+
+def _refuse_name_clashes(
+    spool: Spool, store: TokenStore, known: Array, is_unchanged: Array
+) -> None:
+    """Refuse a document whose id was made from its file's name, if that id is another file's.
+
+    `known` has, for each document of `spool`, the one of `store` with its id, or `ABSENT`.
+    """
+    has_known_name = (known != ABSENT) & ~spool.has_own_ids
+    if is_unchanged[has_known_name].all():
+        return
+    old_paths, named = store.paths(), spool[has_known_name]
+    documents = zip(
+        named.ids(), named.paths(), known[has_known_name], is_unchanged[has_known_name], strict=True
+    )
+    # A folder or file counts as moved if more of its documents are unchanged than changed.
+    votes: Counter[object] = Counter()
+    suspects: dict[tuple[str, str | None], tuple[str, object]] = {}
+    for name, path, number, is_same in documents:
+        old, is_row = old_paths[number], _ROW_ID.fullmatch(name)
+        if path is None or old == path or (old is None and not is_row):  # 0.1.0 kept no paths
+            continue
+        move: object = path if is_row or old is None else _differing_folders(old, path)
+        if is_same:
+            votes[move] += 1
+        else:
+            votes[move] -= 1
+            suspects.setdefault((path, old), (name, move))
+    for (path, old), (name, move) in suspects.items():
+        if old is not None and os.path.exists(old):
+            is_same_file = os.path.samefile(old, path)
+        else:
+            is_same_file = votes[move] > 0
+        require(
+            is_same_file,
+            f"{path} would replace {name!r}, which came from {old or 'another file'}, so "
+            "nothing was added; give `id_prefix` to keep both, or `replace=True`",
+        )
+
+
+def _lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
+    """Return the numbered rows that came from the very files of `spool`, and are there no more."""
+    named = spool[(known != ABSENT) & ~spool.has_own_ids]
+    rows = zip(map(_ROW_ID.fullmatch, named.ids()), named.paths(), strict=True)
+    files = {(row[1], path) for row, path in rows if row and path}
+    if not files:
+        return np.zeros(0, np.int64)
+    stored = enumerate(zip(map(_ROW_ID.fullmatch, store.ids()), store.paths(), strict=True))
+    of_those_files = [number for number, (row, path) in stored if row and (row[1], path) in files]
+    return np.setdiff1d(np.array(of_those_files, np.int64), np.union1d(known, store.removed))
+
+
+def _differing_folders(old: str, new: str) -> tuple[tuple[str, ...], ...]:
+    """Return both paths without the end that they share."""
+    first, second = PurePath(old).parts, PurePath(new).parts
+    while first and first[-1:] == second[-1:]:
+        first, second = first[:-1], second[:-1]
+    return first, second
+
+
+def _log_documents(action: str, store: TokenStore, documents: Array) -> None:
+    if len(documents):
+        examples = ", ".join(repr(store.document_id(x)) for x in documents[:3])
+        log.info("%s %s%s", action, examples, " and others" if len(documents) > 3 else "")
 
 
 def _absorbs(new: TokenStore, last: TokenStore) -> bool:

@@ -178,9 +178,10 @@ def build(
         retriever = BUILTIN[settings.retriever]
     recipe = _Recipe(settings, tokenizer, retriever, segment_bytes)
     # The others do not look, as what their hosts saw now would be stale later.
-    staging, is_built = group.broadcast(
-        (StagingDir(out), DATABASE_FORMAT.is_in(out)) if group.is_leader else None
-    )
+    found = None
+    if group.is_leader:
+        found = StagingDir(out), DATABASE_FORMAT.is_in(out)
+    staging, is_built = group.broadcast(found)
     with ExitStack() as stack:
         inputs = None
         if group.is_leader and not is_built:

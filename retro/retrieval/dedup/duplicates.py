@@ -50,8 +50,10 @@ def relate(
     passes = [x[rows] for x in many for rows in batches(len(x), _DOCUMENTS_PER_PASS)]
     hits = [is_wanted[_slots(signatures, bits)].any(axis=1) for signatures in passes]
     is_near = np.concatenate([np.zeros(0, bool), *hits])
-    linked = np.zeros(0, np.int64) if same is None else np.flatnonzero(same != ABSENT)
-    partners = linked if same is None else same[linked]
+    if same is None:
+        same = np.full(len(few), ABSENT)
+    linked = np.flatnonzero(same != ABSENT)
+    partners = same[linked]
     is_near[partners] = True
     if removed is not None:
         is_near[removed] = False
@@ -108,6 +110,18 @@ class Exclusions:
 
     def for_documents(self, documents: Array) -> ExcludedRanges:
         return ExcludedRanges(self._edges[:0], self._edges, self._spans[documents])
+
+
+def same_documents(text: TokenStore, source: TokenStore, is_searched: bool) -> Array:
+    """Return the number in `source` of each document of `text`, or `ABSENT` if it is not there.
+
+    `is_searched` says that `text` is one of the database's searched sets, which do not overlap.
+    """
+    if text is source:
+        return np.arange(text.num_documents)
+    if is_searched:
+        return np.full(text.num_documents, ABSENT)
+    return source.find_same(text.stored)
 
 
 def exclusions_for(text: TokenStore, source: TokenStore, same: Array) -> Exclusions:

@@ -17,14 +17,11 @@ _OLDEST = np.uint64(pow(int(_MULTIPLIER), _WORDS, 1 << 64))
 # By a character's first byte. ASCII's punctuation and all from U+0800 on stand alone, so that
 # minified code and Chinese have words too.
 _SPACE, _LETTER, _ALONE, _CONTINUATION = range(4)
-_KINDS = np.array(
-    [_SPACE if b <= 32 else _LETTER if chr(b).isalnum() else _ALONE for b in range(0x80)]
-    + [_CONTINUATION] * 0x40
-    + [_LETTER] * 0x20
-    + [_ALONE] * 0x20,
-    dtype=np.uint8,
-)
-
+_KINDS = np.full(256, _ALONE, np.uint8)
+_KINDS[: ord(" ") + 1] = _SPACE
+_KINDS[[byte for byte in range(0x80) if chr(byte).isalnum()]] = _LETTER
+_KINDS[0x80:0xC0] = _CONTINUATION
+_KINDS[0xC0:0xE0] = _LETTER
 _PIECE = re.compile(r".{1,65536}\S*", flags=re.DOTALL)  # whole words, as a last sigma differs
 
 _compiled = compiled()

@@ -22,15 +22,13 @@ from retro.store.build_group import BuildGroup
 from retro.store.token_store import TokenStore
 
 faiss = import_extra("faiss", "dense")
+log = logging.getLogger(__name__)
 
 DENSE_FORMAT = Format("dense index", "index.json", 1, made_by="`retro.prepare`")
 _VECTORS_FILE, _FAISS_FILE = "vectors.npy", "index.faiss"
-_SECOND_TRY = 8  # times as many candidates, where too many were hidden or copies
+_SECOND_TRY = 8  # times as many candidates, where too many were excluded or copies
 _VECTORS_AT_ONCE = 1 << 12
 _DISTANCE_POWERS = {"euclidean": 2, "manhattan": 1}
-
-log = logging.getLogger(__name__)
-
 _EXACT = "Flat"
 _MOST_FOR_EXACT, _MOST_FOR_HNSW = 20_000, 1_000_000  # chunks
 _WANTED_RECALL = 0.95
@@ -83,15 +81,17 @@ class DenseSearch:
         """A query that is left short asks for more candidates, and at last reads every vector."""
         ranking, short = Ranking.empty(len(queries), k), np.arange(len(queries))
         count = max(ef_search, 2 * k)
-        for width in (count, _SECOND_TRY * count, None) if faiss_index else (None,):
+        widths = (count, _SECOND_TRY * count) if faiss_index else ()
+        for width in widths:
             found = Ranking.empty(len(short), k)
-            if width:
-                self._rescore(found, queries[short], excluded.rows(short), faiss_index, width)
-            else:
-                self._scan(found, queries[short], excluded.rows(short))
+            self._rescore(found, queries[short], excluded.rows(short), faiss_index, width)
             ranking.set_rows(short, found)
-            if not len(short := short[found.chunks[:, -1] == ABSENT]):
-                break
+            short = short[found.chunks[:, -1] == ABSENT]
+            if not len(short):
+                return ranking
+        found = Ranking.empty(len(short), k)
+        self._scan(found, queries[short], excluded.rows(short))
+        ranking.set_rows(short, found)
         return ranking
 
     def _rescore(
@@ -114,18 +114,19 @@ class DenseSearch:
         for rows in batches(len(self.rows), _VECTORS_AT_ONCE):
             chunks = numbers_in(rows) + self.first
             before, through = excluded.for_all.searchsorted(chunks[[0, -1]], side="right")
-            if before == through and before % 2:  # all of them are hidden
+            if before == through and before % 2:  # all of them are excluded
                 continue
             scores = self._scores(queries, self.rows[rows])
             passages = self.passages[rows].astype(np.int64)
-            each = (np.broadcast_to(x, scores.shape) for x in (chunks, passages))
-            offer(ranking, Ranking(next(each), scores, next(each)), excluded)
+            chunks, passages = (np.broadcast_to(x, scores.shape) for x in (chunks, passages))
+            offer(ranking, Ranking(chunks, scores, passages), excluded)
 
     def _scores(self, queries: Array, vectors: Array) -> Array:
         """[..., q, v], from [..., q, width] and [..., v, width]"""
         left, right = (torch.from_numpy(x.copy()).float() for x in (queries, vectors))
-        power = _DISTANCE_POWERS.get(self.similarity)
-        return (-torch.cdist(left, right, power) if power else left @ right.mT).numpy()
+        if power := _DISTANCE_POWERS.get(self.similarity):
+            return (-torch.cdist(left, right, power)).numpy()
+        return (left @ right.mT).numpy()
 
 
 def index_by_size(chunks: int, width: int) -> str:
@@ -200,8 +201,9 @@ class DenseBuilder:
             message = "%s cannot index %d chunks (%s), so they get %s"
             log.warning(message, factory, len(search.rows), _reason(error), by_size)
             factory, faiss_index = by_size, self._filled(by_size, search.rows)
-        ef_search, recall = self._tune(faiss_index, search) if faiss_index else (0, 1.0)
+        ef_search, recall = 0, 1.0  # which stand for exact search
         if faiss_index:
+            ef_search, recall = self._tune(faiss_index, search)
             log.info("%s finds %.1f%% of exact search's ten neighbours", factory, 100 * recall)
             with replacing(folder / _FAISS_FILE) as partial, partial.open("wb") as file:
                 faiss.write_index(faiss_index, faiss.PyCallbackIOWriter(file.write))
@@ -244,7 +246,8 @@ class DenseBuilder:
             bar = exact[:, -1:] - 1e-5 * np.abs(exact[:, -1:])
             hits = (found.scores >= bar) & (found.chunks != ABSENT)
             wanted = int(np.isfinite(exact).sum())
-            if (recall := int(hits.sum()) / wanted if wanted else 1.0) >= _WANTED_RECALL:
+            recall = int(hits.sum()) / wanted if wanted else 1.0
+            if recall >= _WANTED_RECALL:
                 break
         return ef_search, recall
 

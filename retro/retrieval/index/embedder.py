@@ -42,13 +42,7 @@ class Embedder:
             f"the embedder {name} does not exist; check the path",
         )
         model = _load(name)
-        known = _E5_PREFIXES if _E5.search(Path(name).name) else {}
-        known = known | {kind: text for kind, text in model.prompts.items() if text}
-        default = known.get(model.default_prompt_name, "")
-        given = {"query": settings.query_prefix, "passage": settings.passage_prefix}
-        passage = (known[kind] for kind in ("document", "passage", "corpus") if kind in known)
-        prefixes = {"query": known.get("query", default), "passage": next(passage, default)}
-        prefixes |= {kind: text for kind, text in given.items() if text is not None}
+        prefixes = _prefixes_for(model, name, settings)
         # A model may also have other weights or lengths for queries.
         probes = [_embed(model, ["word " * 99], kind, prefixes[kind]) for kind in prefixes]
         try:
@@ -75,6 +69,18 @@ class Embedder:
         """float16 [texts, width], for the `kind` "query" or "passage"."""
         with self._lock:
             return _embed(self._model, texts, kind, self._prefixes[kind])
+
+
+def _prefixes_for(model: Any, name: str, settings: DatabaseConfig) -> dict[str, str]:
+    """Return the text to put before a "query" and a "passage": the user's, or else the model's."""
+    known = {kind: text for kind, text in model.prompts.items() if text}
+    if _E5.search(Path(name).name):
+        known = _E5_PREFIXES | known
+    default = known.get(model.default_prompt_name, "")
+    passage = (known[kind] for kind in ("document", "passage", "corpus") if kind in known)
+    prefixes = {"query": known.get("query", default), "passage": next(passage, default)}
+    given = {"query": settings.query_prefix, "passage": settings.passage_prefix}
+    return prefixes | {kind: text for kind, text in given.items() if text is not None}
 
 
 def _embed(model: Any, texts: Sequence[str], kind: str, prefix: str) -> Array:

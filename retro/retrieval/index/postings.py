@@ -28,6 +28,9 @@ LEXICAL_FORMAT = Format(
 )
 TOKENS_PER_RUN = 1 << 22
 PAIRS_PER_MERGE = 1 << 22
+_CHUNK_BITS = 64 - TERM_BITS  # in a run
+_TOKENS_PER_PASS = 1 << 18
+_ARRAYS = ("buckets", "keys", "starts", "postings")
 
 
 @compiled()
@@ -60,11 +63,6 @@ def hash_terms(tokens: Array, orders: Array) -> Array:
                     seen[slot] = term
                     terms[row, (length - 1 - end) * len(orders) + number] = term
     return terms
-
-
-_CHUNK_BITS = 64 - TERM_BITS  # in a run
-_TOKENS_PER_PASS = 1 << 18
-_ARRAYS = ("buckets", "keys", "starts", "postings")
 
 
 def require_built_for(store: TokenStore, folder: Path, chunk_size: int, tokens: list[str]) -> None:
