@@ -41,6 +41,7 @@ from retro.storage import StrPath, scratch_folder
 log = logging.getLogger(__name__)
 
 Summary = dict[str, Any]
+_Page = str | RetroError | None  # the report, or why it could not be made
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,8 @@ def evaluate(
     evaluation = Evaluation._of(summary)
     if report and page:
         try:
+            if isinstance(page, RetroError):
+                raise page
             write_report(Path(report), page)
         except (OSError, RetroError) as error:
             failure = ReportError(f"cannot write the report: {error}; check the path and the disk")
@@ -231,7 +234,7 @@ class _Job:
         count = self.num_neighbors()
         return self.database.table_for("validation", count, folder, with_additions=True)
 
-    def run(self, count: int) -> tuple[Summary, str | None]:
+    def run(self, count: int) -> tuple[Summary, _Page]:
         """Do this rank's share. Return the summary, and on the first rank the report's page."""
         groups, device, world = Groups(), best_device(), Group()
         if count > 1:
@@ -256,7 +259,7 @@ class _Job:
 
     def _score_text(
         self, groups: Groups, device: torch.device, world: Group, folder: Path
-    ) -> tuple[Summary, str | None]:
+    ) -> tuple[Summary, _Page]:
         database = self.database
         assert database
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if world.size > 1 else 0
@@ -278,7 +281,11 @@ class _Job:
         if not self.has_report:
             return summary, None
         runs = {"retro": self.names.get("model"), "baseline": self.names.get("baseline")}
-        metrics = {key: read_metrics(RunFolder(Path(x)).metrics) for key, x in runs.items() if x}
+        files = {key: RunFolder(Path(run)).metrics for key, run in runs.items() if run}
+        try:
+            metrics = {key: read_metrics(file) for key, file in files.items()}
+        except RetroError as error:  # which must not lose the scores
+            return summary, error
         return summary, render_report(summary, scores, metrics)
 
     def _plan_sweeps(self, database: Database, table: NeighborTable, folder: Path) -> Sweeps:
