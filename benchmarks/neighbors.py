@@ -33,7 +33,7 @@ COLUMNS = [
 
 
 def coverage(store: TokenStore, places: Array) -> dict[str, float]:
-    """The share of next chunks' trigrams that the continuations at `places` [c, 10, 2] have."""
+    """Return the share of next chunks' trigrams in the continuations at `places` [c, 10, 2]."""
     size, hits, num_trigrams = store.chunk_size, np.zeros(places.shape[1]), 0
 
     def trigrams(starts: Array) -> Array:
@@ -51,6 +51,7 @@ def coverage(store: TokenStore, places: Array) -> dict[str, float]:
 
 
 def peers(corpus: Corpus, out: Path, only: str) -> list[Table]:
+    """Compare our search with bm25s and tantivy."""
     from other_searches import terms_of, with_bm25s, with_tantivy
 
     settings = DatabaseConfig(validation_fraction=0, near_duplicates="ignore")
@@ -85,6 +86,7 @@ def peers(corpus: Corpus, out: Path, only: str) -> list[Table]:
 
 
 def retrievers(corpus: Corpus, out: Path) -> list[Table]:
+    """Compare lexical, dense and hybrid search."""
     samples: Samples = {}
     for retriever in ("lexical", "dense", "hybrid"):
         start = time.perf_counter()
@@ -100,7 +102,7 @@ def retrievers(corpus: Corpus, out: Path) -> list[Table]:
 
 
 def recalls(dense: Snapshot, out: Path) -> Table:
-    """For the held-out chunks, which no index was tuned on, against a plain matrix product."""
+    """Measure faiss's recall on held-out chunks, which no index was tuned on."""
     source, held_out = dense.source, dense.indexes["validation"]
     store, (queries,) = source.store, (shard.vectors.rows for shard in held_out.shards)
     exact = queries.astype(np.float32) @ source.shards[0].vectors.rows.astype(np.float32).T

@@ -21,7 +21,7 @@ WIDTH = DatabaseConfig.num_neighbors
 
 
 def terms_of(tokens: Array, orders: tuple[int, ...]) -> list[list[int]]:
-    """Numbered from 0. A chunk too short for any has one of its own."""
+    """Return each chunk's terms, numbered from 0. A chunk too short for any gets term 0."""
     hashes = tokens if orders == (1,) else hash_terms(tokens, np.array(orders))
     numbers = np.unique(hashes, return_inverse=True)[1].reshape(hashes.shape)
     return [
@@ -30,7 +30,7 @@ def terms_of(tokens: Array, orders: tuple[int, ...]) -> list[list[int]]:
 
 
 def with_bm25s(terms: list[list[int]], first_chunk: Array, folder: Path) -> Array:
-    """Chunks [chunks, 10], with its Numba back end."""
+    """Return the neighbours [chunks, 10] that bm25s finds with its Numba back end."""
     index = bm25s.BM25(backend="numba")
     vocabulary = {str(number): number for number in range(1 + max(map(max, terms)))}
     index.index((terms, vocabulary), show_progress=False)
@@ -51,7 +51,7 @@ def with_bm25s(terms: list[list[int]], first_chunk: Array, folder: Path) -> Arra
 
 
 def with_tantivy(texts: list[str], first_chunk: Array, folder: Path) -> Array:
-    """Chunks [chunks, 10]. It searches in processes, which Python's lock does not slow."""
+    """Return the neighbours [chunks, 10] that tantivy finds, in processes to avoid the GIL."""
     schema = tantivy.SchemaBuilder()
     schema.add_text_field("terms", tokenizer_name="whitespace", index_option="freq")
     schema.add_unsigned_field("document", indexed=True)

@@ -35,7 +35,7 @@ COLUMNS = [
 
 
 def command(*arguments: object) -> tuple[float, float]:
-    """Its seconds, and its peak resident memory in MB."""
+    """Run a command, and return its seconds and its peak resident memory in MB."""
     start = time.perf_counter()
     child = subprocess.Popen(
         [sys.executable, "-m", "retro", *map(str, arguments)], stdout=sys.stderr
@@ -47,7 +47,7 @@ def command(*arguments: object) -> tuple[float, float]:
 
 
 def use(path: str, queries: list[str], additions: list[str]) -> Figures:
-    """Medians, but for opening, which happens once."""
+    """Time opening a database once, and the median search, addition and removal."""
 
     def median(work: Callable[..., object], items: Iterable[object]) -> float:
         return 1e3 * statistics.median(seconds_of(work, item) for item in items)

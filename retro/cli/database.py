@@ -60,6 +60,7 @@ def verify(arguments: Namespace) -> None:
 
 
 def describe(database: Database, as_json: bool, changes: dict[str, int] | None = None) -> None:
+    """Print what `database` holds, after the counts of an edit's `changes`."""
     facts, lines = database.info(), []
     if changes:
         done = ", ".join(f"{count:,} {name}" for name, count in changes.items() if count)

@@ -27,6 +27,7 @@ _CORPUS_HELP = "files, folders or patterns, of text or records; - is standard in
 
 
 def make_parser() -> Parser:
+    """Build the parser of all the commands."""
     parser = Parser(prog="retro", description="Language models that read a text database.")
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -118,6 +119,7 @@ def _add_doctor(commands: Any) -> None:
 
 
 def _add_run_settings(parser: Parser) -> Any:
+    """Add the overrides and Hydra's options, and return the group of those."""
     parser.add_argument(
         "words", nargs="*", metavar="OVERRIDE", help="KEY=VALUE, such as model=small; see --cfg job"
     )

@@ -19,6 +19,8 @@ NearDuplicates = Literal["apart", "ignore"]
 
 @dataclass(frozen=True, kw_only=True)
 class DatabaseConfig(Settings):
+    """The settings of `retro.prepare`."""
+
     vocab_size: int = 4096  # of a tokenizer trained on the corpus
     chunk_size: int = 16
     validation_fraction: float = 0.05  # of the documents

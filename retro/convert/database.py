@@ -91,6 +91,7 @@ def _open_maps(paths: Sequence[Path], files: list[TokenFile]) -> NeighborMaps:
 
 
 def _chunk_size(files: list[TokenFile], given: int | None) -> int:
+    """Return the chunk size that the files and the caller agree on."""
     sizes = {str(file.prefix): file.chunk_size for file in files} | {"`chunk_size`": given}
     known = {name: size for name, size in sizes.items() if size is not None}
     require(
@@ -102,7 +103,7 @@ def _chunk_size(files: list[TokenFile], given: int | None) -> int:
 
 
 def _tokenizer(vocabulary: Vocabulary, files: list[TokenFile], pad_id: int | None) -> Tokenizer:
-    """`pad_id` is the one given, or else the one that the files are padded with."""
+    """Return the database's tokenizer. `pad_id` is the one given, or else the files' own."""
     if tokenizer := vocabulary.tokenizer:
         require(
             vocabulary.size in (None, tokenizer.vocab_size),
@@ -137,6 +138,6 @@ def _mapped_places(
     source: FileDocuments,
     chunks: slice,
 ) -> Array:
-    """The places [c, width, 2] in `source` that `maps` give for a run of `chunks` of `text`."""
+    """Return the places [c, width, 2] in `source` that `maps` give for `chunks` of `text`."""
     places = source.places(maps.neighbors(members.chunks_at(text.places(numbers_in(chunks)))))
     return np.pad(places, [(0, 0), (0, width - maps.width), (0, 0)], constant_values=ABSENT)

@@ -75,7 +75,7 @@ class NeighborMaps:
                 furthest = shard
 
     def neighbors(self, chunks: Array) -> Array:
-        """[c] -> [c, width], negative where there is none."""
+        """Return the neighbours [c, width] of `chunks` [c], which are negative for none."""
         found = np.full((len(chunks), self.width), ABSENT, dtype=np.int64)
         for shard in self.shards:
             covered = (chunks >= shard.first) & (chunks < shard.end)

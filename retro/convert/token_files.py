@@ -30,10 +30,11 @@ class IndexFile:
         self.magic = self._bytes[: self._position].tobytes()
 
     def check(self, holds: object, fault: str) -> None:
+        """Refuse the file as damaged by `fault`, unless `holds`."""
         require(holds, f"{self.path} is damaged: {fault}; copy or build it again")
 
     def header(self, layout: str) -> tuple[int, ...]:
-        """The fields that follow the version, which `layout` begins with."""
+        """Read the `struct` fields `layout`. Check the first, the version, and return the rest."""
         version, *fields = struct.unpack(
             layout, self.array("u1", struct.calcsize(layout)).tobytes()
         )
@@ -41,6 +42,7 @@ class IndexFile:
         return tuple(fields)
 
     def array(self, dtype: str, count: int) -> Array:
+        """Read the next `count` values."""
         start, end = self._position, self._position + count * np.dtype(dtype).itemsize
         self.check(end <= len(self._bytes), "it ends before all that its header lists")
         self._position = end
@@ -67,7 +69,7 @@ class TokenFile:
 
     @classmethod
     def open(cls, name: Path) -> "TokenFile":
-        """`name` is either file, or the prefix that they share."""
+        """Map a data set. `name` is either of its files, or the prefix that they share."""
         prefix = _prefix_of(name)
         index = IndexFile(Path(f"{prefix}.idx"))
         require(
@@ -83,23 +85,24 @@ class TokenFile:
         return _read_megatron(prefix, index)
 
     def document(self, number: int) -> Array:
+        """Return a document's tokens, with any padding to a whole chunk."""
         start = self.pointers[number] // self.tokens.itemsize
         return self.tokens[start : start + self.sizes[number]]
 
     def places(self, chunks: Array) -> tuple[Array, Array]:
-        """The documents of `chunks` [...], and their token offsets in those."""
+        """Return the documents of `chunks` [...], and their token offsets in those."""
         pointers = self.chunk_pointers[chunks]
         documents = self.pointers.searchsorted(pointers, side="right") - 1
         return documents, (pointers - self.pointers[documents]) // self.tokens.itemsize
 
     def chunks_at(self, documents: Array, offsets: Array) -> Array:
-        """The inverse of `places`."""
+        """Return the chunks that start at `offsets` in `documents`."""
         pointers = self.pointers[documents] + offsets * self.tokens.itemsize
         chunks: Array = self.chunk_pointers.searchsorted(pointers, side="right") - 1
         return chunks
 
     def last_tokens(self) -> Array:
-        """Of each document, with the padding that follows it."""
+        """Return each document's last token, counting the padding that follows it."""
         ends = self.pointers // self.tokens.itemsize + self.sizes
         if self.has_continuations and self.chunk_size:
             ends = ends + self.chunk_size
@@ -107,7 +110,7 @@ class TokenFile:
 
 
 def names_token_file(name: Path) -> bool:
-    """Whether `name` is one of a data set's two files, or else their prefix and no file itself."""
+    """Return whether `name` is one of a data set's two files, or their prefix and no file."""
     if name.is_file():
         return name.suffix in (".bin", ".idx")
     return any(Path(f"{_prefix_of(name)}{suffix}").is_file() for suffix in (".bin", ".idx"))
@@ -119,7 +122,7 @@ def _prefix_of(name: Path) -> Path:
 
 
 def _data(prefix: Path, index: IndexFile, dtype: str, pointers: Array, sizes: Array) -> Array:
-    """The tokens, once the runs at `pointers` are known to lie in order within them."""
+    """Map the `.bin`, and check that the runs at `pointers` lie in order within it."""
     index.check(dtype, "it names no known type of token")
     path = Path(f"{prefix}.bin")
     require(path.is_file(), f"{path} does not exist; put it beside {index.path.name}")
@@ -138,6 +141,7 @@ def _data(prefix: Path, index: IndexFile, dtype: str, pointers: Array, sizes: Ar
 
 
 def _read_retrieval(prefix: Path, index: IndexFile) -> TokenFile:
+    """Read NeMo's retrieval data set, whose documents are padded to whole chunks."""
     # The stride is not needed, as each chunk's address is listed.
     _, code, documents, chunk_size, chunks, is_database = index.header("<IIBQQQB")
     sizes = index.array("<i4", documents)
@@ -166,7 +170,7 @@ def _read_retrieval(prefix: Path, index: IndexFile) -> TokenFile:
 
 
 def _read_megatron(prefix: Path, index: IndexFile) -> TokenFile:
-    """Its unit is the sequence, often a sentence, and a document is a run of those."""
+    """Read Megatron's token file, in which a document is a run of sequences, often sentences."""
     code, sequences, boundaries = index.header("<QBQQ")
     sizes, pointers = index.array("<i4", sequences), index.array("<i8", sequences)
     firsts = index.array("<i8", boundaries)
@@ -181,7 +185,7 @@ def _read_megatron(prefix: Path, index: IndexFile) -> TokenFile:
 
 
 def padding_of(file: TokenFile, given: int | None) -> int:
-    """The pad id of a retrieval data set. No field holds it, but every document ends with it."""
+    """Return a retrieval data set's pad id. No field holds it, but every document ends with it."""
     last = np.unique(file.last_tokens())
     require(
         given is not None or len(last) == 1,
@@ -196,7 +200,7 @@ def padding_of(file: TokenFile, given: int | None) -> int:
 
 @dataclass(frozen=True)
 class FileDocuments:
-    """Those that have tokens. `numbers` are theirs in `file`, and `lengths` leave out padding."""
+    """A file's documents that have tokens, with their `numbers` there and unpadded `lengths`."""
 
     file: TokenFile
     numbers: Array
@@ -204,6 +208,7 @@ class FileDocuments:
 
     @classmethod
     def of(cls, file: TokenFile, pad_id: int | None, eos_id: int) -> "FileDocuments":
+        """Find the documents of `file` that hold more than padding."""
         lengths = file.sizes.astype(np.int64)
         if size := file.chunk_size:
             # Where end-of-text is what pads, the first one is the document's own.
@@ -224,7 +229,7 @@ class FileDocuments:
         return len(self.numbers)
 
     def split(self, fraction: float) -> tuple["FileDocuments", "FileDocuments"]:
-        """As NeMo and Megatron do, hold out the last documents."""
+        """Return the training and validation documents. As in NeMo, the last are held out."""
         kept = len(self) - count_held_out(len(self), fraction)
         train = FileDocuments(self.file, self.numbers[:kept], self.lengths[:kept])
         validation = FileDocuments(self.file, self.numbers[kept:], self.lengths[kept:])
@@ -233,6 +238,7 @@ class FileDocuments:
     def encoded(
         self, tokenizer: Tokenizer, id_prefix: str, rows: slice
     ) -> Iterator[EncodedDocument]:
+        """Yield the documents `rows` as a segment stores them, refusing unknown token ids."""
         prefix, has_text = self.file.prefix, not isinstance(tokenizer, IdTokenizer)
         for number, length in zip(
             self.numbers[rows].tolist(), self.lengths[rows].tolist(), strict=True
@@ -251,7 +257,7 @@ class FileDocuments:
             yield f"{id_prefix}{prefix.name}:{number}", digest, tokens
 
     def places(self, chunks: Array) -> Array:
-        """Where the file's `chunks` [...] lie among these documents: [..., 2], or `ABSENT`."""
+        """Return the places [..., 2] of the file's `chunks` among these documents, or `ABSENT`."""
         numbers, offsets = self.file.places(chunks.clip(min=0))
         ours = self.numbers.searchsorted(numbers).clip(max=len(self) - 1)
         has_tokens = (
@@ -260,5 +266,5 @@ class FileDocuments:
         return np.where(has_tokens[..., None], np.stack([ours, offsets], axis=-1), ABSENT)
 
     def chunks_at(self, places: Array) -> Array:
-        """The inverse of `places`."""
+        """Return the file's chunks at `places` [..., 2] among these documents."""
         return self.file.chunks_at(self.numbers[places[..., 0]], places[..., 1])

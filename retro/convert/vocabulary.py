@@ -9,6 +9,8 @@ from retro.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A tokenizer, or the vocabulary's size and special ids, as far as they were given."""
+
     tokenizer: Tokenizer | None = None
     size: int | None = None
     eos_id: int | None = None

@@ -40,12 +40,12 @@ class PackedDataset:
 
     @property
     def num_leads(self) -> int:
-        """Return how many slots stand before a document's first chunk: 0 or 1."""
+        """The number of slots before a document's first chunk: 0 or 1."""
         return int(self.config.bos_id is not None)
 
     @cached_property
     def first_slot(self) -> Array:
-        """Return each document's first slot, and then the number of all slots."""
+        """Each document's first slot, and then the number of all slots."""
         store = self.table.text
         if not self.num_leads:
             return store.first_chunk
@@ -69,6 +69,7 @@ class PackedDataset:
         return np.where(exists[..., None], np.stack([documents, offsets], axis=-1), ABSENT)
 
     def count_targets(self, numbers: Array) -> int:
+        """Count the targets in the sequences `numbers`, without reading them."""
         store, places = self.table.text, self.places(self._slots(numbers))
         documents, offsets = places[places[..., 0] != ABSENT].T
         targets = (store.lengths[documents] - offsets - 1).clip(max=store.chunk_size)
@@ -79,7 +80,7 @@ class PackedDataset:
         return self.read_places(self.places(self._slots(numbers)), condition)
 
     def read_places(self, places: Array, condition: Condition) -> dict[str, Array]:
-        """Return the same for sequences of any `places` [b, k, 2], where `ABSENT` is padding."""
+        """Return `forward`'s arguments for sequences of `places` [b, k, 2]. `ABSENT` pads."""
         store, documents = self.table.text, places[..., 0]
         is_lead = (documents != ABSENT) & (places[..., 1] < 0)
         tokens = store.read(places, store.chunk_size + 1)

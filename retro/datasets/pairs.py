@@ -19,13 +19,15 @@ log = logging.getLogger(__name__)
 
 
 class EncodedPair(NamedTuple):
+    """A prompt with its completion, as tokens, and any passages that it was given."""
+
     tokens: Array  # the aligned prompt, the completion, and end-of-text
     prompt_length: int
     contexts: list[Passage] | None
 
 
 class PairDataset:
-    """One pair in each sequence, with the neighbours that `Engine` would give it under `align`.
+    """Sequences of one pair each, with the neighbours that `Engine` gives it under `align`.
 
     Only the completion and its end-of-text token are targets.
     """
@@ -69,6 +71,7 @@ class PairDataset:
         return EncodedPair(np.array(tokens, np.int32), len(prompt), contexts)
 
     def require_fit(self, length: int, limit_name: str, remedy: str) -> None:
+        """Refuse any pair that has more than `length` input tokens."""
         for pair, encoded in zip(self.pairs, self.encoded, strict=True):
             require(
                 len(encoded.tokens) - 1 <= length,
@@ -81,15 +84,16 @@ class PairDataset:
 
     @property
     def has_passages(self) -> bool:
-        """Return whether the model is given a passage to read for any pair."""
+        """Whether the model is given a passage to read for any pair."""
         rows = (self._passages(number, "retrieval") for number in range(len(self)))
         return self.config.retrieves and any(map(any, rows))
 
     def count_targets(self, numbers: Array) -> int:
+        """Count the targets in the pairs `numbers`."""
         return sum(len(self.encoded[n].tokens) - self.encoded[n].prompt_length for n in numbers)
 
     def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
-        """The arguments of `RetroModel.forward` for the pairs `numbers` [b]."""
+        """Return the arguments of `RetroModel.forward` for the pairs `numbers` [b]."""
         config, pairs = self.config, [self.encoded[number] for number in numbers]
         longest = max(1, *(len(pair.tokens) - 1 for pair in pairs))
         if config.retrieves:
@@ -108,7 +112,7 @@ class PairDataset:
         return batch
 
     def _passages(self, number: int, condition: Condition) -> list[list[Passage]]:
-        """For each complete chunk of a pair's input."""
+        """Return the neighbours of each complete chunk of a pair's input."""
         tokens, _, contexts = self.encoded[number]
         size = self.config.chunk_size
         count = (len(tokens) - 1) // size
@@ -121,7 +125,7 @@ class PairDataset:
         return searched_passages(self.config, self.database, chunks)
 
     def unrelated_passages(self, number: int) -> list[Passage]:
-        """Those that the prompt half the file away reads. A lone pair has none."""
+        """Return the passages of the prompt half the file away. A lone pair has none."""
         other = (number + len(self) // 2) % len(self)
         if other == number:
             return []

@@ -24,7 +24,7 @@ _LARGEST_LOSS = 700  # whose perplexity is still a finite number
 
 
 class Window(NamedTuple):
-    """The model reads from `start` to `end`, and what comes before `scored` is only context."""
+    """A span that the model reads. What comes before `scored` is only context."""
 
     start: int
     scored: int
@@ -34,7 +34,7 @@ class Window(NamedTuple):
 def sliding_windows(
     first: int, stop: int, length: int, stride: int, unit: int = 1
 ) -> Iterator[Window]:
-    """Score the positions from `first` to `stop`, in windows of at most `length`.
+    """Yield windows of at most `length` that score the positions from `first` to `stop`.
 
     Each starts at a multiple of `unit`, which divides `length` and `stride`, and as early as it
     can. Only one that starts at 0 scores more than `stride` positions.
@@ -46,7 +46,7 @@ def sliding_windows(
 
 
 class Variant(NamedTuple):
-    """What a model is given beside the text."""
+    """A choice of the neighbours with which a text is scored."""
 
     table: NeighborTable
     condition: Condition
@@ -72,11 +72,13 @@ class Scores:
 
     @cached_property
     def tokens(self) -> Array:
+        """The text [chunks, m], with `ABSENT` after a document's end."""
         store = self.table.text
         return store.read(self._places, store.chunk_size)
 
     @cached_property
     def is_scored(self) -> Array:
+        """Whether each of `tokens` has a loss."""
         is_scored: Array = self.tokens != ABSENT
         is_scored[self._places[:, 1] == 0, 0] = self.has_first_tokens
         return is_scored
@@ -89,7 +91,7 @@ class Scores:
 
     @property
     def documents(self) -> Array:
-        """Each chunk's."""
+        """The number of each chunk's document."""
         return self._places[:, 0]
 
     @cached_property
@@ -109,6 +111,7 @@ def require_finite(loss: float, model: RetroModel, name: str) -> None:
 
 
 def require_text(table: NeighborTable) -> None:
+    """Refuse a table that has no token to score."""
     require(
         (table.text.lengths > 1).any(),
         "the database's validation split is empty; give a corpus to score with `data`",
@@ -179,6 +182,7 @@ def _windows_of(text: PackedDataset, stride: int) -> Array:
 
 
 def _batches(windows: Array, chunk_size: int) -> Iterator[Array]:
+    """Yield runs of `windows`, which are longest first, that hold a bounded number of tokens."""
     while len(windows):
         count = max(1, _TOKENS_PER_BATCH // chunk_size // (windows[0, 2] - windows[0, 0]))
         yield windows[:count]
@@ -213,7 +217,7 @@ def _token_losses(
 
 
 def losses_under(model: RetroModel, batches: list[dict[str, Array]]) -> torch.Tensor:
-    """The token losses [batches, b, n] of `batches` that differ only in their neighbours."""
+    """Return the token losses [batches, b, n] of `batches` that differ only in neighbours."""
     inputs = [{name: torch.from_numpy(x) for name, x in batch.items()} for batch in batches]
     alternatives = [batch.pop("neighbor_ids", None) for batch in inputs]
     return torch.stack(list(model.token_losses_under(alternatives, **inputs[0])))

@@ -1,4 +1,4 @@
-"""The same model with fewer or more neighbours, and with parts of the database."""
+"""The same model with fewer or more neighbours, and with fractions of the database."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +12,8 @@ _FRACTIONS = (1 / 64, 1 / 16, 1 / 4, 1 / 2)
 
 
 class Point(NamedTuple):
+    """One setting of a sweep, with the neighbours to score under it."""
+
     name: str  # of its losses
     setting: dict[str, float]
     variant: Variant
@@ -25,7 +27,11 @@ def plan_sweeps(
     table: NeighborTable,
     search_fraction: Callable[[float], NeighborTable] | None,
 ) -> Sweeps:
-    """`search_fraction` gives the neighbours of `table`'s text in a fraction of the database."""
+    """Return the points of the sweeps over the number of neighbours and the database's size.
+
+    `search_fraction` finds the neighbours of `table`'s text in a fraction of the database. Without
+    it, the size is not varied.
+    """
     usual_count = config.num_neighbors
 
     def point(found: NeighborTable, count: int, **setting: float) -> Point:
@@ -46,4 +52,5 @@ def plan_sweeps(
 
 
 def variants_of(sweeps: Sweeps) -> dict[str, Variant]:
+    """Return the neighbours to score for all the points, by their names."""
     return {point.name: point.variant for points in sweeps.values() for point in points}

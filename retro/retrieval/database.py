@@ -151,7 +151,7 @@ class Database:
     def check_model(
         self, config: RetroConfig, tokenizer: Tokenizer | None, name: str = "MODEL"
     ) -> None:
-        """Refuse a model that would misread this database's tokens."""
+        """Refuse a model that would misread this database's tokens. A message calls it `name`."""
         chunk_size = config.chunk_size if config.retrieves else self.chunk_size
         remedy = (
             f"make one that fits: `retro.prepare(CORPUS, out=NEW_DB, tokenizer={name!r}, "
@@ -354,7 +354,7 @@ class Database:
         return counts
 
     def verify(self) -> dict[str, int]:
-        """Check every file against its checksum. Damage raises a `RetroError`."""
+        """Check every file against its checksum, and raise a `RetroError` for any damage."""
         return verify(self._snapshot.folder)
 
     # Neighbour tables, for training and scoring

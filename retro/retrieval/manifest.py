@@ -46,7 +46,11 @@ _OPTIONAL_KEYS = ("custom_indexes", "num_neighbors")
 
 @dataclass(frozen=True)
 class DocumentSet:
-    """An index or table is a folder, with the number of segments that it covers in its turn."""
+    """The folders that hold one split, and the documents that were removed from it.
+
+    `indexes` and `neighbors` map each folder to its number of segments. The first folder covers the
+    first segments, the second folder the next ones, and so on.
+    """
 
     segments: list[str] = field(default_factory=list)
     indexes: dict[str, int] = field(default_factory=dict)
@@ -59,22 +63,24 @@ class DocumentSet:
 
     @property
     def built_shards(self) -> int:
-        """The first so many indexes are from when the set was built or compacted."""
+        """The number of index shards from when the set was built or compacted. They come first."""
         return sum(not name.startswith(f"indexes/{ADDED}") for name in self.indexes)
 
     @property
     def added_segments(self) -> int:
-        """The last so many came after the set was built or compacted."""
+        """The number of segments added since the set was built or compacted. They come last."""
         return sum(x for name, x in self.indexes.items() if name.startswith(f"indexes/{ADDED}"))
 
 
 def searched_sets(names: Container[str]) -> tuple[str, ...]:
-    """Of the sets `names`. Stored neighbours come from the first."""
+    """Return which of the sets `names` are searched. Stored neighbours come from the first."""
     return (RETRIEVAL,) if RETRIEVAL in names else SPLITS
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """A database's settings, and the files of one revision with their checksums."""
+
     chunk_size: int
     retriever: str = "lexical"  # the `stored_name` of the one that found the stored neighbours
     custom_indexes: list[str] | None = None  # the `stored_indexes` of one that is not built in
@@ -114,11 +120,12 @@ class Manifest:
 
     @property
     def content_checksum(self) -> str:
+        """What `checksum` is if the manifest has not been changed."""
         return fingerprint(dataclasses.replace(self, checksum=None)._to_dict())
 
     @property
     def has_additions(self) -> bool:
-        """Since it was built or compacted."""
+        """Whether documents were added since the database was built or compacted."""
         return any(found.added_segments for found in self.sets.values())
 
     def commit(self, folder: Path) -> None:
@@ -145,7 +152,7 @@ class Manifest:
         sync(folder)
 
     def require_current(self, folder: Path) -> None:
-        """Refuse to go on after another's edit, which a disk whose locks do not hold lets in."""
+        """Refuse to go on after another process's edit, which a disk without locks lets in."""
         require(
             Manifest.read(folder).checksum == self.checksum,
             f"another process changed {folder} meanwhile, so this edit was not made; repeat it",
@@ -173,6 +180,7 @@ class Manifest:
             raise _damaged(folder, faults)
 
     def _file_names(self, folder: Path) -> Iterator[str]:
+        """Yield the path within `folder` of each file of this revision."""
         roots = {name for found in self.sets.values() for name in found.folders}
         roots |= {TOKENIZER_FORMAT.manifest, TOKENIZER_FORMAT.read(folder)["file"]}
         roots |= {EMBEDDER, EXCLUDED}
@@ -206,7 +214,7 @@ def _damaged(folder: Path, faults: list[str]) -> RetroError:
 
 
 def _root_of(name: str) -> str:
-    """The folder or file that was written in one go, and is or holds the file `name`."""
+    """Return the folder or file that was written in one step, and is or holds the file `name`."""
     parts = name.split("/")
     if parts[0] in EDITED_FOLDERS:
         return "/".join(parts[:2])

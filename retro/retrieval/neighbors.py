@@ -119,7 +119,7 @@ def write_table(
     group: BuildGroup,
     threads: int = 1,
 ) -> None:
-    """Store the places [c, width, 2] that `find` gives for a run of chunks."""
+    """Store a table for `text`. `find` gives the places [c, width, 2] for a run of its chunks."""
     shape, step = (text.num_chunks, width, 2), _TOKENS_PER_STEP // text.chunk_size
     group.array("Finding neighbours", folder / "places.npy", find, shape, np.int32, step, threads)
     if group.is_leader:
@@ -151,7 +151,7 @@ def open_places(
 
 @dataclass(frozen=True)
 class NeighborTable:
-    """For each chunk of `text`, the places of its neighbours in `source`."""
+    """The neighbours of each chunk of `text`, as places (document, token offset) in `source`."""
 
     text: TokenStore
     source: TokenStore
@@ -164,18 +164,22 @@ class NeighborTable:
 
     @cached_property
     def places(self) -> Array:
-        """All of them, [chunks, width, 2]. After an edit, this is a copy."""
+        """The whole table [chunks, width, 2]. After an edit, this is a copy."""
         if len(self.arrays) == 1 and not (len(self.text.removed) or len(self.source.removed)):
             return self.arrays[0]
         return self.places_for(np.arange(self.text.num_chunks))
 
     @property
     def has_neighbors(self) -> bool:
+        """Whether any chunk has a neighbour."""
         steps = self.text.chunk_batches(_TOKENS_PER_SEARCH)
         return any((self.places_for(chunks) != ABSENT).any() for chunks in steps)
 
     def places_for(self, chunks: Array) -> Array:
-        """[..., width, 2], best first. Those in removed documents give way to the later ones."""
+        """Return the places [..., width, 2] of the neighbours of `chunks` [...], best first.
+
+        Neighbours in removed documents are dropped, and the later ones move up.
+        """
         rows = self.text.stored.chunks_at(self.text.places(chunks))
         places = np.full((*chunks.shape, self.width, 2), ABSENT, np.int32)
         for array in self.arrays:
@@ -190,11 +194,11 @@ class NeighborTable:
         return np.take_along_axis(places, order[..., None], axis=-2)
 
     def neighbors(self, chunks: Array, count: int) -> Array:
-        """The nearest neighbours of `chunks` [...] with their continuations: [..., count, 2m]."""
+        """Return the tokens [..., count, 2m] of the best neighbours of `chunks` [...]."""
         return self.source.read(self.places_for(chunks)[..., :count, :], 2 * self.text.chunk_size)
 
     def random_neighbors(self, chunks: Array, count: int) -> Array:
-        """As `neighbors`, but unrelated passages. A chunk gets the same ones in any batch."""
+        """Return unrelated passages [..., count, 2m]. A chunk gets the same ones in any batch."""
         numbers = (chunks[..., None] * self.width + np.arange(count) + 1).astype(np.uint64)
         scrambled = (numbers * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(16)
         picks = scrambled.astype(np.int64) % max(1, self.source.num_chunks)

@@ -1,4 +1,4 @@
-"""How a prompt meets its neighbours. Fine-tuning and generation share this, so that they agree."""
+"""Aligning a prompt and finding its neighbours, in the same way for fine-tuning and generation."""
 
 import itertools
 import math
@@ -14,17 +14,20 @@ from retro.tokenizer import Tokenizer
 
 
 def begun(config: RetroConfig, tokens: list[int]) -> list[int]:
-    """A prompt's text as the model expects it to start."""
+    """Return `tokens` after the model's `bos_id`, if it has one."""
     return tokens if config.bos_id is None else [config.bos_id, *tokens]
 
 
 def begun_again(config: RetroConfig, tokens: list[int]) -> list[int]:
-    """Make the rest of a text that was cut start as the model expects, without moving a chunk."""
+    """Replace the first of `tokens` with any `bos_id`, for a window that starts inside a text.
+
+    Inserting the token instead would shift the chunks.
+    """
     return tokens if config.bos_id is None else [config.bos_id, *tokens[1:]]
 
 
 def aligned(config: RetroConfig, prompt: list[int]) -> list[int]:
-    """Padded on the left to end with a chunk, whose neighbours the next token then reads."""
+    """Pad `prompt` on the left to end with a chunk, whose neighbours the next token then reads."""
     if not config.retrieves:
         return list(prompt)
     return [config.pad_id] * (-len(prompt) % config.chunk_size) + prompt
@@ -36,13 +39,13 @@ def searched_passages(
     chunks: Sequence[Sequence[int]],
     document_prefixes: Prefixes = None,
 ) -> list[list[Passage]]:
-    """For each of `chunks`, in one search."""
+    """Return the neighbours of each of `chunks`, found in one search."""
     if not chunks:
         return []
     queries = np.array(chunks)
-    if config.eos_separates_documents:  # no one reads for a chunk that spans documents
+    if config.eos_separates_documents:  # a chunk that spans documents has no neighbours
         queries[(queries[:, :-1] == config.eos_id).any(axis=1)] = ABSENT
-    # The stored neighbours, which training reads, were found by the text alone.
+    # Stored neighbours were found without padding or `bos_id`, so these are left out here too.
     queries[(queries == config.pad_id) | (queries == config.bos_id)] = ABSENT
     return database.search_chunks(queries, config.num_neighbors, document_prefixes)
 
@@ -53,7 +56,7 @@ def given_passages(
     contexts: Sequence[list[int]],
     prompt: list[int],
 ) -> list[Passage]:
-    """`contexts` cut into neighbours of two chunks, in their order.
+    """Cut `contexts` into neighbours of two chunks, in their order.
 
     If those are more than the model reads, they overlap by a chunk as a database's do, and the
     ones most like the prompt are kept, best first.
@@ -84,7 +87,7 @@ def given_passages(
 
 
 def _likeness(candidates: list[list[int]], prompt: list[int]) -> list[float]:
-    """The tokens and pairs of them that each piece shares with the prompt, weighted by rarity."""
+    """Score each candidate by the tokens and bigrams that it shares with `prompt`, by rarity."""
 
     def terms(tokens: list[int]) -> set[object]:
         return {*tokens, *itertools.pairwise(tokens)}
@@ -96,7 +99,7 @@ def _likeness(candidates: list[list[int]], prompt: list[int]) -> list[float]:
 
 
 def neighbor_ids(config: RetroConfig, chunks: Sequence[Sequence[Passage]]) -> Array:
-    """[chunks, r, 2m], with padding for the passages that were not found."""
+    """Return the passages' tokens [chunks, r, 2m], with padding where there are too few."""
     shape = len(chunks), config.num_neighbors, 2 * config.chunk_size
     ids = np.full(shape, config.pad_id, dtype=np.int64)
     for chunk, passages in enumerate(chunks):

@@ -52,7 +52,7 @@ def _between_edits(folder: Path, read: Callable[[], T]) -> T:
 def _covered_segments(
     store: TokenStore, counts: Mapping[str, int]
 ) -> Iterator[tuple[str, TokenStore]]:
-    """Each of a set's indexes or tables, with the segments that it is for."""
+    """Yield the name of each of a set's indexes or tables, with the segments that it covers."""
     start = 0
     for name, count in counts.items():
         yield name, store.with_segments(store.segments[start : start + count])
@@ -103,7 +103,7 @@ class Snapshot:
         self._places: dict[str, list[Array]] = {}
         self._join_indexes()
         for split in SPLITS:
-            with suppress(RetroError):  # searching does without them
+            with suppress(RetroError):  # live search works without the tables
                 self.table(split)
 
     def _join_indexes(self) -> None:
@@ -111,8 +111,8 @@ class Snapshot:
             name: Index(self.stores[name], shards, self.retriever, self.embedder)
             for name, shards in self._shards.items()
         }
-        self.source = next(iter(self.indexes.values()))  # of stored neighbours
-        self.searched: Index = reduce(operator.add, self.indexes.values())
+        self.source = next(iter(self.indexes.values()))  # where stored neighbours come from
+        self.searched: Index = reduce(operator.add, self.indexes.values())  # by live search
 
     @classmethod
     def open(
@@ -153,6 +153,7 @@ class Snapshot:
         return view
 
     def latest(self) -> "Snapshot":
+        """Return this snapshot, or a new one if an edit has been committed since."""
         if _stamp_of(self.folder) == self.stamp:
             return self
         new = Snapshot.open(self.folder, self.given_retriever, self)
@@ -180,7 +181,7 @@ class Snapshot:
         return TokenStore(segments, self.manifest.chunk_size, self.tokenizer, found.removed)
 
     def _segment_keys(self, name: str) -> list[tuple[str, str]]:
-        """With their manifests' digests, as another database may have taken this one's place."""
+        """Return a set's segments with their digests, as a rebuilt database reuses the names."""
         files, segments = self.manifest.files, self.manifest.sets[name].segments
         return [(x, files[f"{x}/{SEGMENT_FORMAT.manifest}"]) for x in segments]
 
@@ -192,6 +193,7 @@ class Snapshot:
         ]
 
     def table(self, split: str) -> NeighborTable:
+        """Return a split's chunks with their stored neighbours."""
         text, source = self.stores[split], self.source.store
         if split not in self._places:
             runs = _covered_segments(text, self.manifest.sets[split].neighbors)
@@ -213,6 +215,8 @@ class Snapshot:
         return fingerprint(contents, manifest.chunk_size, manifest.retriever, manifest.checksum)
 
     def info(self, searched: Index) -> dict[str, Any]:
+        """Return the settings and the sizes. The totals are those of the index `searched`."""
+
         def counts(store: TokenStore) -> dict[str, int]:
             return {
                 "documents": store.num_present,
@@ -269,6 +273,7 @@ class DatabaseState:
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> "DatabaseState":
+        """Return the state that `snapshot` is in."""
         stores = snapshot.stores.items()
         segments = {name: len(store.fingerprints) for name, store in stores}
         return cls(
@@ -295,6 +300,7 @@ class DatabaseState:
 
 
 def _fingerprint(snapshot: Snapshot, counts: dict[str, int]) -> str:
+    """Return a digest of each set's first `counts` segments, and of the settings of search."""
     stores, manifest = snapshot.stores.items(), snapshot.manifest
     # The default is left out, as the fingerprints that runs have stored lack it.
     width = [] if manifest.num_neighbors == Manifest.num_neighbors else [manifest.num_neighbors]

@@ -24,7 +24,7 @@ _libc.mmap.restype = ctypes.c_ssize_t
 
 
 class _Mapping:
-    """Unlike Python's own, it keeps no descriptor, of which a process often may have just 1024."""
+    """A read-only memory map that keeps no file descriptor, as a process often has just 1024."""
 
     def __init__(self, descriptor: int) -> None:
         size = os.fstat(descriptor).st_size
@@ -39,12 +39,13 @@ class _Mapping:
 
 
 def map_bytes(path: Path) -> Array:
-    """They stay readable after the file is deleted."""
+    """Map a file as an array of bytes, which stay readable after the file is deleted."""
     with path.open("rb") as file:
         return np.asarray(_Mapping(file.fileno()))
 
 
 def map_array(path: Path) -> Array:
+    """Map a `.npy` file, read-only."""
     with path.open("rb") as file:
         np.lib.format.read_magic(file)
         shape, _, dtype = np.lib.format.read_array_header_1_0(file)
@@ -53,7 +54,7 @@ def map_array(path: Path) -> Array:
 
 
 def release(*arrays: Array) -> None:
-    """Give up the pages that have been read of mapped arrays. They come back when read again."""
+    """Drop the resident pages of mapped arrays. They come back when they are read again."""
     for array in arrays:
         owner: object = array
         while isinstance(owner, np.ndarray):
@@ -85,15 +86,17 @@ def appending(
 
 
 def save_array(path: Path, array: Array) -> None:
-    """`np.save` would change the name, and not say that a disk is full."""
+    """Write a `.npy` file. `np.save` would change the name, and not say that a disk is full."""
     with appending(path, array.dtype, array.shape[1:]) as append:
         append(array)
 
 
 def batches(count: int, size: int) -> list[slice]:
+    """Cut `range(count)` into slices of up to `size`."""
     size = max(1, size)
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
 def numbers_in(rows: slice) -> Array:
+    """Return the numbers that a slice from `batches` covers."""
     return np.arange(rows.start, rows.stop)

@@ -23,11 +23,12 @@ U = TypeVar("U")
 
 
 def count_cores() -> int:
+    """Count the cores that this process may run on."""
     return len(os.sched_getaffinity(0))
 
 
 def in_threads(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
-    """As `map`. An error or an interrupt drops the calls that have not begun."""
+    """Map `function` over `items`, in order. An error drops the calls that have not begun."""
     if threads == 1:
         yield from map(function, items)
         return
@@ -65,7 +66,7 @@ class BuildGroup:
         return self.rank == 0
 
     def share(self, title: str, steps: Mapping[Path, Step], threads: int = 1) -> None:
-        """Each rank takes its turn of `steps`, and does `threads` of them at a time."""
+        """Divide the unfinished `steps` among the ranks, which each run `threads` at a time."""
         assigned = list(steps)[self.rank :: self.size]
         left = _missing(assigned)
 
@@ -83,6 +84,7 @@ class BuildGroup:
         self.barrier()
 
     def once(self, path: Path, step: Step) -> None:
+        """Let the first rank write `path` with `step`, unless it exists."""
         self.share(f"Writing {path.name}", {path: step})
 
     def from_pieces(
@@ -116,7 +118,7 @@ class BuildGroup:
         rows_per_step: int,
         threads: int,
     ) -> Array:
-        """The array at `path`, whose rows `compute` gives."""
+        """Write the array at `path` in steps, whose rows `compute` gives, and map it."""
 
         def piece(rows: slice) -> Array:
             return compute(rows).astype(dtype, copy=False)

@@ -26,13 +26,13 @@ _CHARACTERS_PER_CALL = 1 << 16
 
 
 class Segment:
-    """Whole documents one after another. Those that we tokenized end with end-of-text."""
+    """A mapped folder of whole documents. Those that we tokenized end with end-of-text."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         manifest = SEGMENT_FORMAT.read(folder)
         with SEGMENT_FORMAT.reading(folder):
-            # One that small segments were merged into goes by theirs, which others have stored.
+            # A merged segment keeps the fingerprints of its inputs, which runs have stored.
             self.fingerprints: list[str] = manifest.get("merged") or [manifest["fingerprint"]]
             self._has_paths: bool = manifest.get("paths", False)
             self.tokenizer: str = manifest["tokenizer"]
@@ -45,6 +45,7 @@ class Segment:
                 self.signatures = map_array(folder / "signatures.npy")
 
     def read_ids(self) -> list[str]:
+        """Return the documents' ids, without keeping them in memory as `ids` does."""
         with SEGMENT_FORMAT.reading(self.folder):
             return list(json.loads(self._ids.tobytes()))
 
@@ -100,18 +101,19 @@ def _content_fingerprint(ids: Sequence[str], arrays: Iterable[Array]) -> str:
 
 
 def cut_into_segments(sizes: Array, limit: int = SEGMENT_BYTES) -> list[slice]:
-    """Runs of documents that have about `limit` bytes, from the `sizes` of all."""
+    """Cut documents with `sizes` into runs of about `limit` bytes."""
     numbers = np.cumsum(sizes + _BYTES_PER_DOCUMENT) // limit
     starts = np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()
     return list(itertools.starmap(slice, itertools.pairwise([*starts, len(sizes)])))
 
 
 def token_type(tokenizer: Tokenizer) -> type[np.unsignedinteger]:
+    """Return the type in which `tokenizer`'s ids are stored."""
     return np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32
 
 
 def tokenized(spool: Spool, tokenizer: Tokenizer, threads: int) -> Iterator[EncodedDocument]:
-    """All of `spool` is held in memory. The threads share even a single document."""
+    """Tokenize all of `spool` in memory. The threads share even a single document."""
     dtype = token_type(tokenizer)
 
     def encode(bundle: list[tuple[int, str]]) -> list[tuple[int, Array]]:
@@ -128,7 +130,7 @@ def tokenized(spool: Spool, tokenizer: Tokenizer, threads: int) -> Iterator[Enco
 
 
 def _bundles(items: Iterable[T], limit: int, size: Callable[[T], int]) -> Iterator[list[T]]:
-    """Each ends with the first item with which its sizes reach `limit`."""
+    """Group `items` into lists, ending each as soon as its sizes add up to `limit`."""
     bundle, filled = [], 0
     for item in items:
         bundle.append(item)

@@ -20,6 +20,7 @@ from retro.store.arrays import Array
 
 
 def text_digest(text: str) -> int:
+    """Return the first 8 bytes of the SHA-256 of `text`, as a signed integer."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little", signed=True)
 
 
@@ -32,15 +33,16 @@ def count_held_out(num_documents: int, fraction: float) -> int:
 
 @dataclass(frozen=True)
 class Spool:
-    """Threads may read it at once."""
+    """Documents in a file, which can be read in any order and by several threads at once."""
 
     file: IO[bytes]
-    # [documents, 7]: the start, the bytes of id and of text, the text's digest, the start and the
-    # bytes of its file's path, and whether the id is its own
+    # [documents, 7]. The columns are: where the id starts, the id's bytes, the bytes of the text
+    # that follows it, the text's digest, where the path starts, its bytes, and `has_own_id`.
     entries: Array
 
     @classmethod
     def write(cls, documents: Iterable[Document], file: IO[bytes]) -> "Spool":
+        """Copy `documents` into `file`."""
         entries, path, path_span = array.array("q"), None, (0, 0)
         for document in progress("Reading", documents, unit=" documents"):
             if document.path != path:
@@ -77,6 +79,7 @@ class Spool:
 
     @property
     def sizes(self) -> Array:
+        """The bytes of each document's text."""
         return self.entries[:, 2]
 
     @property
@@ -85,11 +88,12 @@ class Spool:
 
     @property
     def has_own_ids(self) -> Array:
+        """Whether each id came with its document, and was not made from a file's name."""
         return self.entries[:, 6].astype(bool)
 
     @property
     def fingerprint(self) -> str:
-        """`storage.fingerprint` of the list of ids with their digests, without making that list."""
+        """The `storage.fingerprint` of the list of ids and digests, which is never built whole."""
         listed = hashlib.sha256(b"[")
         for number, entry in enumerate(zip(self.ids(), map(int, self.digests), strict=True)):
             if number:
@@ -99,7 +103,7 @@ class Spool:
         return hashlib.sha256(listed.digest()).hexdigest()[:16]
 
     def sample(self, size: int, span: int = 4096) -> Iterator[str]:
-        """About `size` bytes of text, in pieces spread evenly over the corpus."""
+        """Yield about `size` bytes of text, in spans that are spread evenly over the corpus."""
         share, owed = size / int(self.sizes.sum()), 1.0
         for document in self:
             for start in range(0, len(document.text), span):

@@ -12,11 +12,11 @@ from retro.tokenizer import Tokenizer
 
 
 class TokenStore:
-    """Documents and chunks are numbered through all the segments.
+    """Segments read as one, whose documents and chunks are numbered through all of them.
 
-    Every document starts a chunk, so no chunk holds two documents. A place is a pair of a
-    document's number and a token offset in it. A removed document keeps its number, and has
-    neither tokens nor chunks.
+    Every document starts a chunk, so no chunk holds two documents. A *place* is a pair of a
+    document's number and a token offset in it. A removed document keeps its number, and has neither
+    tokens nor chunks.
     """
 
     def __init__(
@@ -48,6 +48,7 @@ class TokenStore:
     def with_segments(
         self, segments: Sequence[Segment], removed: Collection[int] = ()
     ) -> "TokenStore":
+        """Return a store of other `segments`, with this one's tokenizer and chunk size."""
         return TokenStore(segments, self.chunk_size, self.tokenizer, removed)
 
     def __add__(self, other: "TokenStore") -> "TokenStore":
@@ -56,7 +57,7 @@ class TokenStore:
 
     @property
     def stored(self) -> "TokenStore":
-        """With the removed documents, as indexes and neighbour tables number its chunks."""
+        """This store with its removed documents, which is how files number its chunks."""
         return self._with_removed if len(self.removed) else self
 
     @cached_property
@@ -78,10 +79,11 @@ class TokenStore:
 
     @property
     def signatures(self) -> list[Array]:
-        """Each segment's, in a database that looks for near-duplicates."""
+        """Each segment's MinHash signatures, or none if near-duplicates are ignored."""
         return [x.signatures for x in self.segments if x.signatures is not None]
 
     def ids(self) -> Iterator[str]:
+        """Yield the id of every document, the removed ones too."""
         return (name for segment in self.segments for name in segment.read_ids())
 
     def paths(self) -> list[str | None]:
@@ -93,32 +95,34 @@ class TokenStore:
         return segment.ids[local]
 
     def document(self, document: int) -> EncodedDocument:
+        """Return a document's id, digest and tokens, even if it is removed."""
         segment, local = self._locate(document)
         start, end = segment.offsets[local : local + 2]
         return segment.ids[local], int(segment.digests[local]), segment.tokens[start:end]
 
     def _locate(self, document: int) -> tuple[Segment, int]:
+        """Return a document's segment, and its number there."""
         number = int(np.searchsorted(self.first_document, document, side="right")) - 1
         return self.segments[number], document - int(self.first_document[number])
 
     def chunk_batches(self, tokens: int) -> Iterator[Array]:
-        """The numbers of all chunks, in runs that hold about `tokens` tokens."""
+        """Yield the numbers of all chunks, in runs that hold about `tokens` tokens."""
         return map(numbers_in, batches(self.num_chunks, tokens // self.chunk_size))
 
     def places(self, chunks: Array) -> Array:
-        """Where `chunks` [...] start, as [..., 2]; `ABSENT` for numbers outside the store."""
+        """Return the places [..., 2] at which `chunks` [...] start, or `ABSENT` for no chunk."""
         documents = np.searchsorted(self.first_chunk, chunks, side="right") - 1
         offsets = (chunks - self.first_chunk[documents]) * self.chunk_size
         exists = (chunks >= 0) & (chunks < self.num_chunks)
         return np.where(exists[..., None], np.stack([documents, offsets], axis=-1), ABSENT)
 
     def chunks_at(self, places: Array) -> Array:
-        """The inverse of `places`."""
+        """Return the chunks [...] that hold `places` [..., 2]."""
         chunks = self.first_chunk[places[..., 0]] + places[..., 1] // self.chunk_size
         return np.where(places[..., 0] == ABSENT, ABSENT, chunks)
 
     def read(self, places: Array, length: int) -> Array:
-        """The tokens at `places` [..., 2], as [..., length]; `ABSENT` past a document's end."""
+        """Return the tokens [..., length] at `places` [..., 2], and `ABSENT` past a document."""
         documents, offsets = places.reshape(-1, 2).astype(np.int64).T
         tokens = np.full((len(documents), length), ABSENT, dtype=np.int64)
         numbers = np.searchsorted(self.first_document, documents, side="right") - 1
@@ -131,7 +135,7 @@ class TokenStore:
         return tokens.reshape(*places.shape[:-1], length)
 
     def scan(self, chunks: slice, length: int) -> Array:
-        """As `read`, for a pass over the whole store, which must not pile up in memory."""
+        """Read from a run of `chunks`, and release the pages, as a pass over the store must."""
         places = self.places(numbers_in(chunks))
         tokens = self.read(places, length)
         first, last = np.searchsorted(self.first_document, places[[0, -1], 0], side="right")
@@ -139,13 +143,13 @@ class TokenStore:
         return tokens
 
     def find_ids(self, ids: Sequence[str]) -> Array:
-        """The document that has each of `ids`, or `ABSENT`."""
+        """Return the number of the document that has each of `ids`, or `ABSENT`."""
         wanted, removed = set(ids), set(self.removed.tolist())
         found = {x: n for n, x in enumerate(self.ids()) if x in wanted and n not in removed}
         return np.array([found.get(name, ABSENT) for name in ids], dtype=np.int64)
 
     def find_same(self, other: "TokenStore") -> Array:
-        """For each document of `other`, ours with the same text, or else with the same id."""
+        """Return, for each document of `other`, ours with its text or else its id, or `ABSENT`."""
         by_id, present = self.find_ids(list(other.ids())), self.present
         if not len(present):
             return by_id

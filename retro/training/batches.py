@@ -28,6 +28,8 @@ _EXPECTED = "a dict of tensors: input_ids, targets, and any neighbor_ids and doc
 
 
 class MicroBatch(NamedTuple):
+    """The inputs of one forward pass, and what its dropout and its loss's scale follow from."""
+
     inputs: Inputs
     number: int  # its first sequence's, counted from the start of training
     step_targets: int  # how many targets count in the whole global batch
@@ -49,7 +51,7 @@ class _Batches:
         return -(-len(self.sequences) // self.config.global_batch_size)
 
     def _counters(self, step: int) -> Array:
-        """The step's place in the stream of sequences, as [ranks, micro-batches, size]."""
+        """Return a step's positions in the stream of sequences, as [ranks, micro-batches, size]."""
         size, count = self.config.micro_batches(self.group.size)
         batch_size = self.config.global_batch_size
         return np.arange(step * batch_size, (step + 1) * batch_size).reshape(-1, count, size)
@@ -79,6 +81,7 @@ class TrainingBatches(_Batches):
         return (job() for job in self._jobs())
 
     def _jobs(self) -> Iterator[Callable[[], MicroBatch]]:
+        """Yield a function that makes each micro-batch, so that a thread can call it."""
         first = self.next_step()
         for step in range(first, (first // self.steps_per_epoch + 1) * self.steps_per_epoch):
             counters = self._counters(step)
@@ -97,6 +100,7 @@ class TrainingBatches(_Batches):
         return MicroBatch(inputs, int(counters[0]), targets)
 
     def _with_dropout(self, numbers: Array, counters: Array) -> Inputs:
+        """Read the sequences `numbers`, and give some of their chunks random neighbours."""
         inputs = self._read(numbers, "retrieval")
         if self.config.neighbor_dropout and "neighbor_ids" in inputs:
             neighbors = inputs["neighbor_ids"].numpy()
@@ -107,6 +111,7 @@ class TrainingBatches(_Batches):
         return inputs
 
     def _shuffled(self, counters: Array) -> Array:
+        """Return the sequences at `counters`, in an order that is new for each epoch."""
         epochs, numbers = np.divmod(counters, len(self.sequences))
         for epoch in np.unique(epochs).tolist():
             order = _permutation(len(self.sequences), self.seed, epoch)

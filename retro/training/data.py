@@ -22,7 +22,7 @@ OTHER_NEIGHBORS = "training began with other neighbours, from other arrays or an
 
 
 class BatchingDataModule(pl.LightningDataModule):
-    """Feeds a `RetroModule` the sequences that a subclass gives.
+    """A data module that feeds a `RetroModule` the sequences that a subclass gives.
 
     It sets the trainer's gradient accumulation, which follows from the batch sizes in `config`.
     """
@@ -35,12 +35,14 @@ class BatchingDataModule(pl.LightningDataModule):
         self.config, self.seed = config or DataConfig(), seed
 
     def training_sequences(self, model: RetroConfig) -> PackedDataset | PairDataset:
+        """Return the sequences to train on, as `model` reads them."""
         raise NotImplementedError
 
     def check(self, model: RetroConfig) -> None:
         """Refuse data that `model` cannot be trained on, without searching or writing."""
 
     def use_database(self, database: Database) -> None:
+        """Go on with another state of the database."""
         self.database = database
 
     def _agree_on_database(self) -> None:
@@ -85,7 +87,11 @@ class BatchingDataModule(pl.LightningDataModule):
 
 
 class RetroDataModule(BatchingDataModule):
-    """Feeds a `RetroModule` a database's splits with their neighbours."""
+    """A data module that feeds a `RetroModule` a database's splits with their neighbours.
+
+    If the model reads more neighbours than the database stores, or the database was opened with
+    another retriever, the splits are searched again before training.
+    """
 
     database: Database
 
@@ -117,6 +123,7 @@ class RetroDataModule(BatchingDataModule):
         )
 
     def _splits(self) -> tuple[str, ...]:
+        """Return the database's splits that are read."""
         return ("validation",) if self.joined_text else ("train", "validation")
 
     def find_neighbors(self, model: RetroConfig) -> None:
@@ -179,7 +186,7 @@ class RetroDataModule(BatchingDataModule):
 
 
 class PairsDataModule(BatchingDataModule):
-    """Feeds a `RetroModule` prompts with their completions. Nothing is held out."""
+    """A data module that feeds a `RetroModule` prompts with completions. Nothing is held out."""
 
     def __init__(self, pairs: PairDataset, config: DataConfig, seed: int) -> None:
         super().__init__(config, seed)

@@ -86,6 +86,7 @@ def run_job(job: Job, origin: RunOrigin) -> None:
 
 
 def _checked_trainer(job: Job) -> pl.Trainer:
+    """Build the trainer, and refuse settings that this machine cannot serve."""
     config = job.config
     trainer = make_trainer(config, job.out, [MetricsFile(RunFolder(job.out).metrics), *job.loggers])
     check_apex(trainer, optimizer=config.optimizer.apex, norms=config.apex_norms)
@@ -96,6 +97,7 @@ def _checked_trainer(job: Job) -> pl.Trainer:
 
 
 def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -> None:
+    """Log how the data and the settings were understood, and warn of poor choices."""
     if origin.superseded:
         log.info("Later overrides replace %s", " ".join(origin.superseded))
     has_pairs = isinstance(material, list)
@@ -110,6 +112,7 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -
 
 
 def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | None:
+    """Train on `count` workers. Return the signal that stopped them, if any."""
     material = job.material
     if material is not None and not isinstance(material, list):
         material = ()  # the text is in the run's folder by now
@@ -127,7 +130,7 @@ def _fit_in_worker(job: Job, init: str | None) -> int | None:
 
 
 def _fit(job: Job, trainer: pl.Trainer, data: BatchingDataModule) -> int | None:
-    """Train this rank's part. Return the signal that stopped it, or None if it has finished."""
+    """Train as one rank. Return the signal that stopped it, or None if it has finished."""
     run, config, initial = RunFolder(job.out), job.config, job.initial
     module = RetroModule(
         _starting_weights(initial, config) if initial else config.model,

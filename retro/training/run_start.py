@@ -57,7 +57,7 @@ class RunOrigin:
 
 @dataclass(frozen=True)
 class RunStart:
-    """What the first rank does to the folder before any other touches it."""
+    """The first rank's preparation of a run's folder, before any other rank touches it."""
 
     run: RunFolder
     config: RunConfig
@@ -105,6 +105,7 @@ class RunStart:
         self.data.find_neighbors(self.config.model)
 
     def _record(self, text: Spool | None) -> RunRecord:
+        """Return the `run.json` that a new run would have."""
         initial, database = self.initial, self.data.database
         weights = initial.fingerprint() if initial else None
         frozen_base = None
@@ -128,6 +129,7 @@ class RunStart:
         )
 
     def _create(self, record: RunRecord, text: Spool | None) -> None:
+        """Write the folder of a new run, which appears only once it is complete."""
         with staged_folder(self.run.path) as folder:
             staging = RunFolder(folder)
             if text:
@@ -150,11 +152,13 @@ class RunStart:
         record.write(run.path)
 
     def _join(self, text: Spool, folder: Path) -> None:
+        """Store the text of `data` with its neighbours in `folder`, and train on that."""
         assert isinstance(self.data, RetroDataModule)
         self.data.joined_text = folder
         self.data.database.join(text, folder, neighbors_read_by(self.config.model))
 
     def _resume(self, stored: RunRecord, record: RunRecord, text: Spool | None) -> None:
+        """Refuse a `record` that differs from the `stored` one, or else bring that up to date."""
         run = self.run
         if self.initial and self.initial.name == str(run.init):  # a copy has another fingerprint
             settings = record.settings | {"--init": stored.settings["--init"]}
@@ -251,6 +255,7 @@ def _pairs_fingerprint(data: BatchingDataModule) -> str | None:
 
 
 def _first_change(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:
+    """Describe the first setting that differs, or return None if none does."""
     # A key that the run did not store had its default. Those that it stored are compared first.
     defaults = default_identity() | {"--neighbors": None}
     began_with = stored | {key: value for key, value in defaults.items() if key not in stored}

@@ -25,7 +25,7 @@ from retro.store.spool import Spool
 from retro.store.token_store import TokenStore
 from retro.tokenizer import Tokenizer
 
-# An index that has embedded some of a store's documents, and their numbers there or `ABSENT`.
+# An earlier index, and for each document of a new store its number there, or `ABSENT`.
 Origins = tuple[Index, Array]
 # A table's width, and the places [c, width, 2] for a run of chunks.
 GivenNeighbors = tuple[int, Callable[[slice], Array]]
@@ -33,7 +33,10 @@ GivenNeighbors = tuple[int, Callable[[slice], Array]]
 
 @dataclass
 class Builder:
-    """Writes into `folder` under names that no other revision than `manifest`'s has."""
+    """A writer of segments, indexes and tables into `folder`, for the revision `manifest`.
+
+    An edit sets `tag`, which gives its folders names that no other revision has.
+    """
 
     folder: Path
     manifest: Manifest
@@ -51,17 +54,19 @@ class Builder:
 
     @property
     def suffix(self) -> str:
-        """What ends the name of each folder that is written."""
+        """The ending of the name of each folder that is written."""
         return f"-{self.tag}-{self.manifest.revision}" if self.tag else ""
 
     def name(self, kind: str, name: str) -> str:
+        """Return the path within the database for a new segment, index or table."""
         return f"{kind}/{name}{self.suffix}"
 
     def names_of(self, store: TokenStore) -> list[str]:
+        """Return the paths within the database of `store`'s segments."""
         return [f"segments/{segment.folder.name}" for segment in store.segments]
 
     def tokenize(self, spool: Spool, documents: Array, signatures: Array | None) -> TokenStore:
-        """The `documents` of `spool`, for all of which there are `signatures`, if for any."""
+        """Tokenize and store the `documents` of `spool`. Any `signatures` cover all of `spool`."""
 
         def encode(rows: slice) -> Iterable[EncodedDocument]:
             return tokenized(spool[documents[rows]], self.tokenizer, self.group.threads)
@@ -81,7 +86,11 @@ class Builder:
         signature_rows: Array | None = None,
         paths: Callable[[slice], Iterable[str | None]] = lambda _: (),
     ) -> TokenStore:
-        """Write documents that take about `sizes` bytes, and which `encoded` gives run by run."""
+        """Write documents of about `sizes` bytes into segments.
+
+        `encoded` and `paths` are given a slice of the documents. `signature_rows` has each
+        document's row in `signatures`.
+        """
 
         def write(rows: slice, folder: Path) -> None:
             kept = None
@@ -115,7 +124,10 @@ class Builder:
     def write_shard(
         self, name: str, store: TokenStore, origins: Origins | None, is_added: bool
     ) -> IndexShard:
-        """Index `store`. What `is_added` is small, and so gets the faiss index for its size."""
+        """Index `store` into the folder `name`, reusing any embeddings that `origins` has.
+
+        An addition is small, so it gets the faiss index for its size and not the configured one.
+        """
 
         def known(chunks: Array) -> tuple[Array, Array]:
             assert origins is not None
@@ -136,6 +148,7 @@ class Builder:
         return IndexShard(folder, store, kinds)
 
     def index(self, store: TokenStore, shards: list[IndexShard]) -> Index:
+        """Return the search over `store`, whose segments `shards` cover."""
         return Index(store, shards, self.retriever, self.embedder)
 
     def write_neighbors(
@@ -147,10 +160,11 @@ class Builder:
         text_index: Index | None = None,
         known: Sequence[Array] = (),
     ) -> None:
-        """Find them in documents that are neither the `same` as `text`'s, nor near-duplicates.
+        """Find the neighbours of `text` in `source`, and store the table in the folder `name`.
 
-        `same` has a document of `source`, or `ABSENT`, for each of `text`. `text_index` indexes
-        `text`. `known` has tables for its first chunks, which are kept.
+        A document reads neither its near-duplicates nor the one that `same` gives for it, which may
+        be `ABSENT`. `text_index` indexes `text`. `known` has tables for its first chunks, which are
+        kept.
         """
         folder, width = self.folder / name, self.manifest.num_neighbors
         exclusions = exclusions_for(text, source.store, same)
@@ -162,7 +176,7 @@ class Builder:
         origins: Mapping[str, Origins] | None = None,
         given: Mapping[str, GivenNeighbors] | None = None,
     ) -> Manifest:
-        """Index `stores`, the database's whole sets, and give the splits their neighbours."""
+        """Index all the database's sets, give the splits neighbours, and return the manifest."""
         sets = {name: DocumentSet(self.names_of(store)) for name, store in stores.items()}
         indexes = {}
         for name in searched_sets(stores):

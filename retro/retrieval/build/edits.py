@@ -38,7 +38,7 @@ MOST_ADDITIONS = 4096  # segments. Each is five mappings, of which Linux allows 
 
 @contextmanager
 def editing(snapshot: Snapshot) -> Iterator["Edit"]:
-    """Wait for other edits, and start from the state that they have left."""
+    """Lock the database, and yield an `Edit` of the state that earlier edits have left."""
     folder = snapshot.folder
     with locked(folder, waits=True):
         snapshot = snapshot.latest()
@@ -56,6 +56,8 @@ def editing(snapshot: Snapshot) -> Iterator["Edit"]:
 
 
 class Edit:
+    """One change to the database `old`. `stores` and `sets` are those of the next revision."""
+
     def __init__(self, old: Snapshot) -> None:
         self.old, self.stores, self.sets = old, dict(old.stores), dict(old.manifest.sets)
         manifest = dataclasses.replace(
@@ -95,6 +97,7 @@ class Edit:
         self.sets[name] = dataclasses.replace(self.sets[name], removed=removed)
 
     def remove(self, ids: Sequence[str]) -> dict[str, int]:
+        """Mark the documents `ids` as removed, or none if one is unknown."""
         found = {name: store.find_ids(ids) for name, store in self.stores.items()}
         unknown = np.flatnonzero(np.all([x == ABSENT for x in found.values()], axis=0))
         if len(unknown):
@@ -109,6 +112,7 @@ class Edit:
         return {"removed": len(set(ids))}
 
     def add(self, documents: Iterable[Document], replace: bool = False) -> dict[str, int]:
+        """Add `documents`, and return how many were added, replaced, unchanged and excluded."""
         self._require_retriever()
         require(
             sum(found.added_segments for found in self.sets.values()) < MOST_ADDITIONS,
@@ -200,7 +204,7 @@ class Edit:
             builder.write_neighbors(folder, text, source, same, text_index, known)
 
     def _arrange(self, signatures: Array | None, replaced: Array) -> tuple[Array, Array]:
-        """An order for the new documents, and whether each is to be held out.
+        """Return an order for the new documents, and whether each is to be held out.
 
         One goes where its near-duplicates are, or else where the one that it replaces was.
         """
@@ -216,7 +220,7 @@ class Edit:
         return duplicates.sort_by_group(new, order), is_held_out
 
     def _extend(self, name: str, new: TokenStore) -> list[IndexShard]:
-        """Append `new` to a set and index it. Returns the set's parts, of which the last has it."""
+        """Append `new` to a set and index it. Return the set's shards, of which the last has it."""
         found, index, store = self.sets[name], self.old.indexes[name], self.stores[name]
         shards, text = list(index.shards), new
         while len(shards) > found.built_shards and _absorbs(text, shards[-1].store):
@@ -256,7 +260,7 @@ class Edit:
                 self._commit()
             return counts
         self._require_retriever()
-        old.manifest.require_sound(old.folder)  # or a copy of the damage would pass for sound
+        old.manifest.require_sound(old.folder)  # or damage would get new checksums
         kept, stores = {}, {}
         for name, store in old.stores.items():
             documents, signatures = store.present, None
@@ -271,13 +275,14 @@ class Edit:
             stores[name] = builder.write_store("Copying", sizes, copy, signatures, documents, paths)
         origins = {name: (index, kept[name]) for name, index in old.indexes.items()}
         given = None
-        if old.manifest.neighbor_maps:  # which no search of ours would give
+        if old.manifest.neighbor_maps:  # imported neighbours are kept, not searched for
             given = {x: (old.table(x).width, partial(_renumbered, old, x)) for x in SPLITS}
         self.sets = builder.finish(stores, origins, given).sets
         self._commit()
         return counts
 
     def _count_added(self, name: str) -> int:
+        """Count the documents that a set has gained since it was built or compacted."""
         store = self.stores[name]
         first = store.first_document[len(store.segments) - self.sets[name].added_segments]
         return int((store.present >= first).sum())
@@ -323,7 +328,7 @@ def _refuse_name_clashes(
 
 
 def _lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
-    """Return the numbered rows that came from the very files of `spool`, and are there no more."""
+    """Return the stored rows `FILE:N` that came from the files of `spool`, which lack them now."""
     named = spool[(known != ABSENT) & ~spool.has_own_ids]
     rows = zip(map(_ROW_ID.fullmatch, named.ids()), named.paths(), strict=True)
     files = {(row[1], path) for row, path in rows if row and path}
@@ -349,6 +354,7 @@ def _log_documents(action: str, store: TokenStore, documents: Array) -> None:
 
 
 def _absorbs(new: TokenStore, last: TokenStore) -> bool:
+    """Return whether the addition `new` is to be merged with the `last` one."""
     is_small = last.num_tokens <= max(TOKENS_TO_ABSORB, new.num_tokens)
     return is_small and last.num_tokens + new.num_tokens <= _MOST_TOKENS_TO_MERGE
 
@@ -363,6 +369,7 @@ def _copied(store: TokenStore, documents: Array, rows: slice) -> Iterator[Encode
 
 
 def _renumbered(old: Snapshot, split: str, chunks: slice) -> Array:
+    """Return the stored neighbours of `chunks`, by the documents' numbers after compaction."""
     table = old.table(split)
     places = table.places_for(numbers_in(chunks))
     places[..., 0] -= np.searchsorted(table.source.removed, places[..., 0]).astype(np.int32)

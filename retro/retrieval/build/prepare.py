@@ -55,12 +55,16 @@ BUILD_FORMAT = Format("unfinished database", "build.json", 1, made_by="`retro.pr
 _BUILT = (*EDITED_FOLDERS, EMBEDDER, EXCLUDED, TOKENIZER_FORMAT.manifest, *TOKENIZER_FILES)
 
 _TOKENIZER_SAMPLE_BYTES = 1 << 24
-# Other settings count among the inputs only if they are changed, so that more can be added.
+# Other settings enter the fingerprint only if they are not at their defaults. So adding a setting
+# leaves existing fingerprints as they are.
 _FIRST_SETTINGS = ("vocab_size", "chunk_size", "validation_fraction")
 
 
 class StagingDir:
-    """A folder that exists may be a mount point or in use, so it is filled and not replaced."""
+    """The folder in which a database is built, and from which it is published as `out`.
+
+    If `out` exists, it may be a mount point or in use, so it is filled and not replaced.
+    """
 
     def __init__(self, out: Path) -> None:
         self.out, self._target = out, out.resolve()
@@ -69,7 +73,10 @@ class StagingDir:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Bad input leaves nothing of its own behind. After other failures, the steps stay."""
+        """Lock the folder for a build.
+
+        Bad input leaves nothing behind. After other failures, the finished steps stay.
+        """
         if not (BUILD_FORMAT.is_in(self.out) and is_our_output(self.out)):
             DATABASE_FORMAT.require_room(self.out)
         with made_folder(self.folder), locked(self.folder, shown_as=self.out):
@@ -93,6 +100,7 @@ class StagingDir:
                 raise
 
     def _inputs(self) -> str | None:
+        """Return the fingerprint of the inputs that the steps in the folder were taken for."""
         with suppress(RetroError):
             return BUILD_FORMAT.read(self.folder).get("inputs")
         return None
@@ -102,16 +110,17 @@ class StagingDir:
         delete(*paths, *map(partial_name, paths))
 
     def begin(self, inputs: str) -> None:
-        """Steps that were taken for other `inputs` are thrown away."""
+        """Start or resume the build for `inputs`, discarding steps that were taken for others."""
         if self._inputs() == inputs:
             log.info("Going on with the build in %s", self.folder)
             return
-        for content in (None, inputs):  # so that half-cleared steps never pass for anyone's
+        for content in (None, inputs):  # so that half-cleared steps match no inputs
             BUILD_FORMAT.write(self.scratch, {"inputs": content})
             (self.scratch / BUILD_FORMAT.manifest).replace(self.folder / BUILD_FORMAT.manifest)
             self._clear()
 
     def publish(self, manifest: Manifest) -> None:
+        """Commit `manifest`, and move the folder to `out`."""
         delete(self.scratch)
         manifest.commit(self.folder)
         empty_trash(self.folder, *self.folder.glob("*/*/"))
@@ -121,6 +130,7 @@ class StagingDir:
         self.tidy()
 
     def tidy(self) -> None:
+        """Delete the marker of an unfinished build from a finished one."""
         if BUILD_FORMAT.is_in(self._target):
             delete(self._target / BUILD_FORMAT.manifest)
 
@@ -177,7 +187,7 @@ def build(
     if retriever is None:
         retriever = BUILTIN[settings.retriever]
     recipe = _Recipe(settings, tokenizer, retriever, segment_bytes)
-    # The others do not look, as what their hosts saw now would be stale later.
+    # Only the first rank looks at the disk, as NFS would give the others stale answers later.
     found = None
     if group.is_leader:
         found = StagingDir(out), DATABASE_FORMAT.is_in(out)
@@ -207,6 +217,7 @@ def build(
 
 
 def _require_same(staging: StagingDir, inputs: str) -> None:
+    """Refuse a finished database unless it was built from `inputs`."""
     require(
         Manifest.read(staging.out).inputs == inputs,
         f"{staging.out} was built from other text or settings, `retriever` among them, or edited "
@@ -273,6 +284,7 @@ def _build(
 
 
 def _embedder(folder: Path, settings: DatabaseConfig, group: BuildGroup) -> Embedder:
+    """Copy the embedder into `folder`, and open it."""
     from retro.retrieval.index.dense import new_faiss_index
 
     group.once(folder / EMBEDDER, partial(Embedder.write, settings=settings))
@@ -285,7 +297,7 @@ def _embedder(folder: Path, settings: DatabaseConfig, group: BuildGroup) -> Embe
 def _split(
     folder: Path, spool: Spool, signatures: Array | None, settings: DatabaseConfig
 ) -> tuple[Array, Array]:
-    """The numbers of the documents to train on, and of those to hold out."""
+    """Return the numbers of the documents to train on, and of those to hold out."""
     documents = np.arange(len(spool))
     if signatures is not None and (folder / EXCLUDED).exists():
         documents = documents[~duplicates.resemble(signatures, map_array(folder / EXCLUDED))]
@@ -311,6 +323,7 @@ def _split(
 
 
 def _trained(text: Spool, vocab_size: int) -> Tokenizer:
+    """Train a tokenizer on a sample of `text`."""
     tokenizer = train_tokenizer(text.sample(_TOKENIZER_SAMPLE_BYTES), vocab_size)
     if tokenizer.vocab_size < vocab_size:
         log.info("The corpus is small, so its vocabulary has %d ids", tokenizer.vocab_size)

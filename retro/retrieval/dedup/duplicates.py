@@ -21,7 +21,7 @@ _FILTER_BITS = 24
 
 
 def write_signatures(spool: Spool, path: Path, group: BuildGroup) -> Array:
-    """Store the signatures of `spool`'s documents."""
+    """Store and return the MinHash signatures of `spool`'s documents."""
 
     def compute(rows: slice) -> Array:
         return signatures_of(text for _, text in spool[rows])
@@ -33,16 +33,18 @@ def write_signatures(spool: Spool, path: Path, group: BuildGroup) -> Array:
 
 
 def joined(signatures: Sequence[Array]) -> Array:
+    """Concatenate arrays of signatures, of which there may be none."""
     return np.concatenate([np.zeros((0, SIGNATURE_BYTES), np.uint8), *signatures])
 
 
 def relate(
     many: Sequence[Array], few: Array, same: Array | None = None, removed: Array | None = None
 ) -> tuple[Array, Array]:
-    """The labels of two sets of signatures, of which `many` is read in passes.
+    """Label two sets of signatures so that related documents have the same label.
 
-    Only relations that reach one of `few` are looked for. `same` [few] gives the one of `many`
-    that each is related to in any case, or `ABSENT`. Those `removed` are related to none.
+    `many` is read in passes, and only relations that reach one of `few` are looked for. `same`
+    [few] gives the one of `many` that each is related to in any case, or `ABSENT`. Those of `many`
+    that are `removed` are related to none.
     """
     bits = max(_FILTER_BITS, few.size.bit_length())
     is_wanted = np.zeros(1 << bits, bool)
@@ -72,12 +74,12 @@ def _slots(signatures: Array, bits: int) -> Array:
 
 
 def resemble(signatures: Array, others: Array) -> Array:
-    """Whether each of `signatures` is related to one of `others`."""
+    """Return whether each of `signatures` is related to one of `others`."""
     return np.isin(*relate([signatures], others))
 
 
 def hold_out(labels: Array, digests: Array, fraction: float) -> Array:
-    """Whether each document is among the `fraction` to validate on, by whole groups.
+    """Return whether each document is among the `fraction` to validate on, by whole groups.
 
     The choice follows the texts' digests, so it ignores names and order.
     """
@@ -90,12 +92,12 @@ def hold_out(labels: Array, digests: Array, fraction: float) -> Array:
 
 
 def sort_by_group(labels: Array, documents: Array) -> Array:
-    """`documents` with each group together, where one range of chunks hides all of it."""
+    """Order `documents` by their labels, so that one range of chunks excludes a whole group."""
     return documents[np.argsort(labels[documents], kind="stable")]
 
 
 class Exclusions:
-    """For each document of a text, the chunks of `source` in documents with its label."""
+    """The chunks of `source` that each document of a text must not read: those with its label."""
 
     def __init__(self, source: TokenStore, source_labels: Array, text_labels: Array) -> None:
         documents = sort_by_group(
@@ -109,6 +111,7 @@ class Exclusions:
         self._spans = 2 * np.stack(ends, axis=1)
 
     def for_documents(self, documents: Array) -> ExcludedRanges:
+        """Return the ranges to skip, for queries from the text's `documents` [q]."""
         return ExcludedRanges(self._edges[:0], self._edges, self._spans[documents])
 
 

@@ -28,7 +28,10 @@ _compiled = compiled()
 
 
 def signatures_of(texts: Iterable[str]) -> Array:
-    """uint8 [texts, 256]. Two agree in a byte about as often as the texts' similarity says."""
+    """Return the MinHash signatures of `texts`, as uint8 [texts, 256].
+
+    The share of bytes in which two agree estimates their texts' Jaccard similarity.
+    """
     rows = [_signature(np.frombuffer(_lowered(text), np.uint8)) for text in texts]
     return np.array(rows, np.uint8).reshape(-1, SIGNATURE_BYTES)
 
@@ -47,7 +50,10 @@ def _mixed(value: np.uint64) -> np.uint64:
 
 @_compiled
 def _signature(text: Array) -> Array:
-    """A text of under 13 words is one run. The hashes are part of the stored format."""
+    """Return the signature of UTF-8 `text`. The hashes are part of the stored format.
+
+    A text of under 13 words counts as one run.
+    """
     factors = np.empty(SIGNATURE_BYTES, np.uint32)
     for function in range(SIGNATURE_BYTES):
         factors[function] = _mixed(np.uint64(function + 1)) | np.uint64(1)
@@ -74,12 +80,12 @@ def _signature(text: Array) -> Array:
 
 
 def bands_of(signatures: Array) -> Array:
-    """[documents, 32]. Near-duplicates have at least one in common, 997 times in 1000."""
+    """Return the bands [documents, 32]. Near-duplicates share at least one, 997 times in 1000."""
     return signatures.view(np.uint64)
 
 
 def group_labels(signatures: Array, links: Array | None = None) -> Array:
-    """For each document, the first of those that a chain of near-duplicates joins it to.
+    """Label each document with the first one that a chain of near-duplicates joins it to.
 
     `links` [count, 2] joins further pairs.
     """
@@ -94,6 +100,7 @@ def group_labels(signatures: Array, links: Array | None = None) -> Array:
 
 @_compiled
 def _leader(leaders: Array, document: int) -> int:
+    """Return the root of `document` in the union-find forest `leaders`."""
     while leaders[document] != document:
         leaders[document] = leaders[leaders[document]]
         document = leaders[document]
@@ -108,6 +115,7 @@ def _join(leaders: Array, one: int, other: int) -> None:
 
 @_compiled
 def _join_similar(leaders: Array, signatures: Array, keys: Array, order: Array) -> None:
+    """Join the near-duplicates among the documents that share a band, which `order` sorts by."""
     for position, one in enumerate(order):
         for other in order[max(0, position - _COMPARISONS) : position][::-1]:
             if keys[other] != keys[one]:

@@ -1,1 +1,1 @@
-"""`Retriever`, and its lexical, dense and hybrid kinds."""
+"""`Retriever`, the built-in ones, and the index files that they search."""

@@ -45,7 +45,7 @@ KnownVectors = Callable[[Array], tuple[Array, Array]]
 
 
 class Vectors:
-    """A part's stored embeddings."""
+    """A shard's stored embeddings, and its faiss index unless search is exact."""
 
     def __init__(self, folder: Path, store: TokenStore) -> None:
         manifest = DENSE_FORMAT.read(folder)
@@ -64,13 +64,14 @@ class Vectors:
 
 
 def _set_ef_search(faiss_index: Any, ef_search: int) -> None:
+    """Set how widely faiss searches: HNSW's efSearch, or a quarter of it as IVF's nprobe."""
     for name, value in {"efSearch": ef_search, "nprobe": ef_search // 4}.items():
         with suppress(RuntimeError):  # this kind of index has no such setting
             faiss.ParameterSpace().set_index_parameter(faiss_index, name, value)
 
 
 class DenseSearch:
-    """Ranks one part's chunks, which are numbered from `first`, for vectors [q, width]."""
+    """The search of one shard's vectors, whose chunks are numbered from `first`."""
 
     def __init__(self, rows: Array, similarity: str, passages: Array, first: int) -> None:
         self.rows, self.similarity, self.passages, self.first = rows, similarity, passages, first
@@ -78,7 +79,11 @@ class DenseSearch:
     def rank(
         self, queries: Array, k: int, excluded: ExcludedRanges, faiss_index: Any, ef_search: int
     ) -> Ranking:
-        """A query that is left short asks for more candidates, and at last reads every vector."""
+        """Return the best `k` chunks for the vectors `queries` [q, width].
+
+        A query that is left with fewer asks faiss for more candidates, and at last reads every
+        vector.
+        """
         ranking, short = Ranking.empty(len(queries), k), np.arange(len(queries))
         count = max(ef_search, 2 * k)
         widths = (count, _SECOND_TRY * count) if faiss_index else ()
@@ -102,6 +107,7 @@ class DenseSearch:
         faiss_index: Any,
         width: int,
     ) -> None:
+        """Enter faiss's `width` candidates into `ranking`, with their exact scores."""
         _, proposed = faiss_index.search(queries.astype(np.float32), width)
         for rows in batches(len(queries), _VECTORS_AT_ONCE // width):
             local = proposed[rows]  # where faiss has too few, it says -1
@@ -111,6 +117,7 @@ class DenseSearch:
             offer(Ranking(*(x[rows] for x in ranking)), candidates, excluded.rows(rows))
 
     def _scan(self, ranking: Ranking, queries: Array, excluded: ExcludedRanges) -> None:
+        """Enter every chunk into `ranking`."""
         for rows in batches(len(self.rows), _VECTORS_AT_ONCE):
             chunks = numbers_in(rows) + self.first
             before, through = excluded.for_all.searchsorted(chunks[[0, -1]], side="right")
@@ -122,7 +129,7 @@ class DenseSearch:
             offer(ranking, Ranking(chunks, scores, passages), excluded)
 
     def _scores(self, queries: Array, vectors: Array) -> Array:
-        """[..., q, v], from [..., q, width] and [..., v, width]"""
+        """Return the similarities [..., q, v] of [..., q, width] and [..., v, width]."""
         left, right = (torch.from_numpy(x.copy()).float() for x in (queries, vectors))
         if power := _DISTANCE_POWERS.get(self.similarity):
             return (-torch.cdist(left, right, power)).numpy()
@@ -130,7 +137,7 @@ class DenseSearch:
 
 
 def index_by_size(chunks: int, width: int) -> str:
-    """A faiss factory string."""
+    """Return the faiss factory string that suits so many vectors of this width."""
     if chunks <= _MOST_FOR_EXACT:
         return _EXACT
     if chunks <= _MOST_FOR_HNSW:
@@ -141,6 +148,7 @@ def index_by_size(chunks: int, width: int) -> str:
 
 
 def new_faiss_index(factory: str, embedder: Embedder) -> Any:
+    """Return an empty faiss index for `embedder`'s vectors, or refuse a wrong `factory`."""
     by_product = embedder.similarity in ("cosine", "dot")
     try:
         metric = faiss.METRIC_INNER_PRODUCT if by_product else faiss.METRIC_L2
@@ -158,6 +166,8 @@ def _reason(error: Exception) -> str:
 
 @dataclass(frozen=True)
 class DenseBuilder:
+    """The steps that embed a store's chunks and index them. `known` spares embedding some."""
+
     store: TokenStore
     embedder: Embedder
     factory: str | None  # None chooses by size
@@ -165,6 +175,7 @@ class DenseBuilder:
     group: BuildGroup
 
     def build(self, folder: Path, passages: Array) -> None:
+        """Write the files that `Vectors` opens. `passages` has the chunks' hashes."""
         shape = self.store.num_chunks, self.embedder.width
         rows = self.group.array(
             "Embedding",
@@ -193,6 +204,7 @@ class DenseBuilder:
         return self.embedder.embed([self.store.tokenizer.decode(row) for row in tokens], kind)
 
     def _index(self, folder: Path, search: DenseSearch) -> None:
+        """Fill, tune and write the faiss index, and then the manifest."""
         by_size = index_by_size(*search.rows.shape)
         factory = self.factory or by_size
         try:
@@ -218,7 +230,7 @@ class DenseBuilder:
         DENSE_FORMAT.write(folder, manifest)
 
     def _filled(self, factory: str, rows: Array) -> Any:
-        """None for exact search, which needs only the vectors."""
+        """Return a trained index of `rows`, or None for exact search, which needs only those."""
         if factory == _EXACT:
             return None
         faiss_index = new_faiss_index(factory, self.embedder)
@@ -231,7 +243,7 @@ class DenseBuilder:
         return faiss_index
 
     def _tune(self, faiss_index: Any, search: DenseSearch) -> tuple[int, float]:
-        """The least effort that is enough for a sample of chunks, and its recall."""
+        """Return the least `ef_search` that is enough for a sample of chunks, and its recall."""
         chunks = _spread(self.store.num_chunks, _RECALL_QUERIES)
         symmetric = self.embedder.is_symmetric
         queries = search.rows[chunks] if symmetric else self._embed(chunks, "query")
@@ -253,4 +265,5 @@ class DenseBuilder:
 
 
 def _spread(size: int, count: int) -> Array:
+    """Return up to `count` numbers that are evenly spread below `size`."""
     return np.linspace(0, size - 1, min(count, size), dtype=np.int64)

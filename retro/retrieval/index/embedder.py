@@ -22,7 +22,7 @@ _BATCH_SIZE = 128
 
 
 class Embedder:
-    """The model is loaded when it is first needed. Any thread may call it."""
+    """A database's copy of the model, which is loaded on first use. Any thread may call it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._lock = folder.absolute(), threading.Lock()
@@ -36,6 +36,7 @@ class Embedder:
 
     @staticmethod
     def write(folder: Path, settings: DatabaseConfig) -> None:
+        """Copy the model that `settings` name into `folder`, with the prefixes to use."""
         name = settings.embedder or DEFAULT_EMBEDDER
         require(
             Path(name).is_dir() or is_hub_name(name),
@@ -66,7 +67,7 @@ class Embedder:
         return _load(str(self._folder))
 
     def embed(self, texts: Sequence[str], kind: str) -> Array:
-        """float16 [texts, width], for the `kind` "query" or "passage"."""
+        """Return float16 vectors [texts, width] for texts of the `kind` "query" or "passage"."""
         with self._lock:
             return _embed(self._model, texts, kind, self._prefixes[kind])
 

@@ -1,6 +1,7 @@
 """The inner loops of search, compiled by Numba on first use and cached.
 
-They call each other, and Numba's cache watches only a function's own file, so they share one.
+They call each other, and Numba's cache notices changes only in a function's own file. So they
+must stay in one file.
 """
 
 from collections.abc import Callable
@@ -32,19 +33,20 @@ def compiled(**options: Any) -> Any:
     return decorate
 
 
-# They allocate nothing, so they are spared the counting of references to their arrays.
+# These kernels allocate nothing, so Numba's reference counting is switched off.
 _compiled = compiled(_nrt=False)
 _inlined = numba.njit(inline="always")
 
 
 class ExcludedRanges(NamedTuple):
-    """Chunks that a search passes over, as ascending edges: a start, an end, a start, and so on."""
+    """Ranges of chunks that a search skips, as ascending edges: start, end, start, and so on."""
 
     for_all: Array
     per_query: Array
-    spans: Array  # [queries, 2]: each query's part of `per_query`
+    spans: Array  # [queries, 2]: each query's slice of `per_query`
 
     def rows(self, queries: slice | Array) -> "ExcludedRanges":
+        """Return the ranges for some of the queries."""
         return self._replace(spans=self.spans[queries])
 
 
@@ -70,8 +72,8 @@ class Scratch(NamedTuple):
     """Space for scoring one query, which stays in the processor's cache."""
 
     runs: Array  # [runs, 3]: the start, stop and weight of the postings that it reads
-    bounds: Array  # no less than the score of each of those postings' chunks
-    shared_sums: Array  # each for all chunks with the same low bits
+    bounds: Array  # for each of those postings, an upper bound on its chunk's score
+    shared_sums: Array  # one sum for all chunks with the same low bits
     picked: Array  # postings, counted from the start of their run
     sums: Array  # a hash table of chunks and their scores
     used: Array  # its slots
@@ -101,7 +103,7 @@ def _prefetch(_: Any, values: Any, position: Any) -> Any:
 
 @_inlined
 def _first_from(values: Array, start: int, stop: int, least: int) -> int:
-    """Where the ascending `values[start:stop]` reach `least`."""
+    """Return the first position at which the ascending `values[start:stop]` reach `least`."""
     if start >= stop or np.int64(values[np.uint64(stop - 1)]) < least:
         return stop
     length = stop - start
@@ -114,14 +116,14 @@ def _first_from(values: Array, start: int, stop: int, least: int) -> int:
 
 @_inlined
 def _stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int]:
-    """Whether `edges[start:stop]` hide `chunk`, and the chunk at which that changes."""
+    """Return whether `edges[start:stop]` exclude `chunk`, and the chunk at which that changes."""
     edge = _first_from(edges, start, stop, chunk + 1)
     return (edge - start) & 1 == 1, edges[edge] if edge < stop else _END
 
 
 @_inlined
 def _excludes(excluded: ExcludedRanges, query: int, chunk: int) -> tuple[bool, int]:
-    """Whether `chunk` is hidden, and a chunk up to which the same holds."""
+    """Return whether `chunk` is excluded for `query`, and a chunk up to which the same holds."""
     from_all, end = _stretch(excluded.for_all, 0, len(excluded.for_all), chunk)
     if from_all:
         return True, end
@@ -140,7 +142,10 @@ def _visible_run(
     excluded: ExcludedRanges,
     query: int,
 ) -> tuple[int, int]:
-    """The first run of up to `most` of `postings[start:stop]`, which count from chunk `first`."""
+    """Return the first run of up to `most` of `postings[start:stop]` that is not excluded.
+
+    The postings count their chunks from `first`.
+    """
     while start < stop:
         is_excluded, end = _excludes(excluded, query, first + np.int64(postings[start]))
         if not is_excluded:
@@ -151,13 +156,14 @@ def _visible_run(
 
 @_inlined
 def _beats(ranking: Ranking, query: int, rank: int, chunk: int, score: float) -> bool:
+    """Return whether `chunk` with `score` is better than the query's entry at `rank`."""
     held = ranking.scores[query, rank]
     return bool(score > held or (score == held and chunk < ranking.chunks[query, rank]))
 
 
 @_compiled
 def _insert(ranking: Ranking, query: int, chunk: int, score: float, passage: int) -> None:
-    """Put `chunk` in its place. It takes that of a worse copy, or else of the last."""
+    """Insert `chunk` by its score, evicting a worse copy of its passage or else the last entry."""
     chunks, scores, passages = ranking
     rank = 0
     while rank + 1 < chunks.shape[1] and passages[query, rank] not in (passage, ABSENT):
@@ -233,7 +239,10 @@ def _add(sums: Array, used: Array, count: int, chunk: int, weight: int) -> int:
 
 @_compiled
 def _set_bounds(scratch: Scratch, runs: int, postings: Array) -> tuple[int, int]:
-    """By sums that need no probing. Returns how many there are, and the highest."""
+    """Bound each posting's score from above, and return the number of bounds and the highest.
+
+    Chunks with the same low bits share a sum, so no hash table has to be probed.
+    """
     bounds, shared_sums = scratch.bounds, scratch.shared_sums
     mask, count, highest = np.uint64(len(shared_sums) - 1), np.uint64(0), np.int32(0)
     for run in range(runs):
@@ -253,7 +262,7 @@ def _set_bounds(scratch: Scratch, runs: int, postings: Array) -> tuple[int, int]
 
 @_compiled
 def _floor_for(bounds: Array, count: int, highest: int, wanted: int) -> int:
-    """A high value that at least `wanted` of `bounds[:count]` reach, or else 0."""
+    """Return a high value that at least `wanted` of `bounds[:count]` reach, or else 0."""
     low, high = 0, highest
     for _ in range(7):
         middle, reaching = np.int32((low + high) >> 1), np.int32(0)

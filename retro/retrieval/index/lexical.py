@@ -1,7 +1,8 @@
 """Search by shared token n-grams, weighted by rarity.
 
 A term's weight comes from its count among the chunks that the query may see, and scores are
-integers, so results depend neither on how the index is divided nor on what is hidden.
+integers. So results do not depend on how the index is sharded, and an excluded document counts as
+if it were not there.
 """
 
 from collections.abc import Sequence
@@ -20,8 +21,8 @@ from retro.retrieval.index.postings import ORDERS, hash_terms
 from retro.retrieval.index.shard import IndexShard
 from retro.store.arrays import Array
 
-# A query reads its rarest terms' postings, up to a budget that bounds its time. Terms are as much
-# commoner as the corpus is larger, so between these two the budget is a share of its chunks.
+# A query reads its rarest terms' postings, up to a budget that bounds its time. Lists of postings
+# grow with the corpus, so the budget is a share of its chunks, between these two limits.
 FEWEST_POSTINGS, MOST_POSTINGS = 2048, 8192
 _CHUNKS_PER_POSTING = 64
 _SCORE_UNIT = 256
@@ -61,13 +62,13 @@ def search_terms(
 
 
 def _emphasis(length: int) -> Array:
-    """A factor for each term of a query, by its length and how far before the end it ends."""
+    """Return a factor for each term of a query: less for single tokens, and more near its end."""
     return np.outer(1 + np.exp(-np.arange(length) / 4) / 2, np.where(ORDERS == 1, 0.5, 1)).ravel()
 
 
 def _reading_limits(counts: Array, emphasis: Array, budget: int) -> Array:
-    """How many postings to read for each term [q, terms]: the rarest first, within the budget."""
-    # Counting stops past the budget. Of those terms, the longer are taken for the rarer.
+    """Return how many postings to read for each term [q, terms], rarest first, within `budget`."""
+    # Counting stops past the budget. Among such common terms, longer ones are guessed to be rarer.
     guesses = 64 * budget / np.resize(ORDERS, len(emphasis)) ** 2
     costs = np.where(counts > budget, guesses, counts) / emphasis
     order = np.argsort(costs, axis=1, kind="stable")

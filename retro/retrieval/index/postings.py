@@ -66,6 +66,7 @@ def hash_terms(tokens: Array, orders: Array) -> Array:
 
 
 def require_built_for(store: TokenStore, folder: Path, chunk_size: int, tokens: list[str]) -> None:
+    """Refuse the index in `folder` unless its chunk size and `tokens` are those of `store`."""
     require(
         chunk_size == store.chunk_size,
         f"{folder} was built for chunk size {chunk_size}, not {store.chunk_size}; "
@@ -78,9 +79,10 @@ def require_built_for(store: TokenStore, folder: Path, chunk_size: int, tokens: 
 
 
 class Postings:
-    """The chunks `postings[starts[i]:starts[i + 1]]` hold term i. Terms are in order of hash.
+    """An inverted index: the chunks `postings[starts[i]:starts[i + 1]]` hold term i.
 
-    `buckets` finds a hash's high bits, and `keys` holds its low 32.
+    Terms are in order of their hashes. A hash's high bits choose a range of terms in `buckets`, and
+    `keys` holds the low 32 bits of each.
     """
 
     def __init__(self, folder: Path, store: TokenStore) -> None:
@@ -105,7 +107,7 @@ def build_postings(folder: Path, store: TokenStore, group: BuildGroup) -> None:
 
 
 def _sorted_run(store: TokenStore, run: slice) -> Array:
-    """Every (term, chunk of `run` that holds it), packed into 64 bits."""
+    """Return every pair of a term and a chunk of `run` that holds it, packed and sorted."""
     size, length = store.chunk_size, run.stop - run.start
     pairs, count = np.empty(length * size * len(ORDERS), dtype=np.uint64), 0
     for rows in batches(length, _TOKENS_PER_PASS // size):
@@ -119,7 +121,11 @@ def _sorted_run(store: TokenStore, run: slice) -> Array:
 
 
 class _Merge:
-    """The terms of one range share their top bits, which makes room for the store's chunks."""
+    """The merging of sorted runs into `Postings`, one range of hashes at a time.
+
+    The terms of a range share their top bits. Dropping those frees enough bits to number all the
+    store's chunks, where a run numbers only its own.
+    """
 
     def __init__(self, store: TokenStore, runs: list[tuple[int, Array]]) -> None:
         self.store, self.runs = store, runs  # each with its first chunk
@@ -154,7 +160,7 @@ class _Merge:
         LEXICAL_FORMAT.write(folder, built_for)
 
     def _merged(self, number: int) -> tuple[Array, ...]:
-        """The four arrays for one range of hashes, counting from its start."""
+        """Return the four arrays for one range of hashes, with offsets from the range's start."""
         chunk_bits, free_bits = _CHUNK_BITS + self.range_bits, 64 - self.range_bits
         lowest, highest = np.array([number << free_bits, (number + 1 << free_bits) - 1], np.uint64)
         slices = []

@@ -1,4 +1,4 @@
-"""A part of an index: what is stored for searching a run of segments."""
+"""A shard of an index: the files for searching a run of segments."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -21,7 +21,10 @@ _TOKENS_PER_STEP = 1 << 19
 
 
 class IndexShard:
-    """Its chunks are numbered as in `store`, which has no removed documents."""
+    """The index files of the `kinds` "lexical" and "dense" for a run of segments.
+
+    Its chunks are numbered as in `store`, which counts removed documents too.
+    """
 
     postings: Postings
     vectors: "Vectors"
@@ -45,7 +48,7 @@ def build_shard(
     group: BuildGroup,
     build_vectors: Callable[[Path, Array], None],
 ) -> None:
-    """`build_vectors` is given its folder, and the hashes of the passages."""
+    """Write an `IndexShard`. `build_vectors` is given its folder, and the passages' hashes."""
     compute, step = partial(_hash_passages, store), _TOKENS_PER_STEP // store.chunk_size
     passages = group.array(
         "Hashing", folder / _PASSAGES, compute, (store.num_chunks,), np.uint32, step, group.threads
@@ -57,6 +60,7 @@ def build_shard(
 
 
 def _hash_passages(store: TokenStore, chunks: slice) -> Array:
+    """Return a 32-bit hash of each of `chunks` together with its continuation."""
     tokens = store.scan(chunks, 2 * store.chunk_size).view(np.uint64)
     powers = np.full(tokens.shape[1], 0x9E3779B97F4A7C15, np.uint64).cumprod()
     return (tokens @ powers >> 32).astype(np.uint32)
