@@ -86,7 +86,7 @@ class ChunkLayout(ABC):
     """
 
     text: WindowText
-    chunk_is_token: Tensor  # [c, m]: false where a new chunk has padding
+    chunk_is_token: Tensor  # [c, m], for the encoder: false where a new chunk has padding
     is_cached = False  # whether `projections` keeps its results for later passes
 
     def __init__(self, chunk_size: int) -> None:

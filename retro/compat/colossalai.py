@@ -26,7 +26,7 @@ from retro.parallel.groups import Group
 
 _ROTARY_BASE = 10000.0
 
-# transformers' own, where neither the call nor the model's generation config says otherwise.
+# transformers' defaults, for what neither the call nor the model's generation config sets.
 _DEFAULTS = {
     "temperature": 1.0,
     "top_k": 50,
@@ -36,7 +36,7 @@ _DEFAULTS = {
     "pad_token_id": None,
 }
 _ONLY_VALUES = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
-# What a generation config may hold besides, as it changes no token or the call overrides it.
+# A generation config may also hold these, which change no token or which the call overrides.
 _HARMLESS = {
     "bos_token_id",
     "do_sample",
@@ -56,25 +56,25 @@ def copy_to_cache(
     require(type in ("prefill", "decoding"), f"type is {type!r}; it must be prefill or decoding")
     ends, tables = _checked(cache, lengths, block_tables)
     starts = ends - 1 if type == "decoding" else np.zeros_like(ends)
-    places = paged.packed_positions(starts, ends)
-    slots = on(cache.device, paged.cache_slots(tables, *places, cache.shape[-1]))
+    rows, positions = paged.packed_positions(starts, ends)
+    slots = on(cache.device, paged.cache_slots(tables, rows, positions, cache.shape[-1]))
     paged.write_cache(_native(cache), slots, source[_is_token(source, starts, ends)])
     return cache
 
 
 def convert_kvcache(source: Tensor, cache: Tensor, lengths: Tensor, block_tables: Tensor) -> Tensor:
-    """The cached tokens and then `source` [b, 1, heads, size], as [b, longest, heads, size]."""
+    """Return the cached tokens and then `source` [b, 1, heads, size]: [b, longest, heads, size]."""
     ends, tables = _checked(cache, lengths, block_tables, unstored=1)
     rows, positions = paged.packed_positions(np.zeros_like(ends), ends - 1)
     slots = on(cache.device, paged.cache_slots(tables, rows, positions, cache.shape[-1]))
-    whole = source.new_zeros(len(ends), int(ends.max()), *source.shape[2:])
-    whole[rows, positions] = paged.read_cache(_native(cache), slots).to(source.dtype)
-    whole[np.arange(len(ends)), ends - 1] = source[_is_token(source, ends - 1, ends)]
-    return whole
+    joined = source.new_zeros(len(ends), int(ends.max()), *source.shape[2:])
+    joined[rows, positions] = paged.read_cache(_native(cache), slots).to(source.dtype)
+    joined[np.arange(len(ends)), ends - 1] = source[_is_token(source, ends - 1, ends)]
+    return joined
 
 
 class PagedAttention:
-    """Rotates queries and keys as Llama does, stores keys and values, and attends causally.
+    """Llama's attention over a paged cache: it rotates, stores keys and values, and attends.
 
     Keys and values may have fewer heads than queries. There are no gradients.
     """
@@ -92,10 +92,10 @@ class PagedAttention:
         lengths: Tensor,
         block_tables: Tensor,
     ) -> Tensor:
-        """Packed prompts [tokens, heads, size] -> [tokens, heads * size]"""
+        """Attend within packed prompts [tokens, heads, size]. Returns [tokens, heads * size]."""
         ends, tables = _checked(k_cache, lengths, block_tables)
-        total = int(ends.sum())
-        require(len(q) == total, f"q has {len(q)} tokens, and lengths add up to {total}")
+        tokens = int(ends.sum())
+        require(len(q) == tokens, f"q has {len(q)} tokens, and lengths add up to {tokens}")
         starts = np.zeros_like(ends)
         return self._packed((q, k, v), (k_cache, v_cache), starts, ends, tables)
 
@@ -109,7 +109,7 @@ class PagedAttention:
         lengths: Tensor,
         block_tables: Tensor,
     ) -> Tensor:
-        """Prompts [b, n, heads, size] -> [b, n, heads * size], with zeros at the padding."""
+        """Attend within prompts [b, n, heads, size]. Returns [b, n, heads * size], 0 at padding."""
         ends, tables = _checked(k_cache, lengths, block_tables)
         starts = np.zeros_like(ends)
         return self._padded((q, k, v), (k_cache, v_cache), starts, ends, tables)
@@ -124,7 +124,7 @@ class PagedAttention:
         lengths: Tensor,
         block_tables: Tensor,
     ) -> Tensor:
-        """Each sequence's last token [b, 1, heads, size] -> [b, 1, heads * size]"""
+        """Attend from each row's last token [b, 1, heads, size]. Returns [b, 1, heads * size]."""
         ends, tables = _checked(k_cache, lengths, block_tables)
         return self._padded((q, k, v), (k_cache, v_cache), ends - 1, ends, tables)
 
@@ -167,20 +167,23 @@ class PagedAttention:
 
 
 def _native(cache: Tensor) -> Tensor:
-    """A view as [blocks, block size, heads, size]."""
+    """View a cache in our layout, [blocks, block size, heads, size]."""
     return cache.permute(0, 3, 1, 2)
 
 
 def _checked(
     cache: Tensor, lengths: Tensor, block_tables: Tensor, unstored: int = 0
 ) -> tuple[Indexes, Indexes]:
-    """A table's entries past its sequence's end may be anything, such as -1."""
+    """Return `lengths` and `block_tables` as arrays, if each cached token has a block.
+
+    The last `unstored` tokens need none. A table's later entries may be anything, such as -1.
+    """
     ends, tables = (torch.as_tensor(x).long().cpu().numpy() for x in (lengths, block_tables))
     require(
         tables.ndim == 2 and ends.shape == tables.shape[:1] and len(ends) and ends.min() > 0,
         "give a length of at least 1 for each row of block_tables",
     )
-    needed = -((unstored - ends) // cache.shape[-1])
+    needed = np.ceil((ends - unstored) / cache.shape[-1])  # blocks
     used = tables[np.arange(tables.shape[1]) < needed[:, None]]
     require(
         needed.max() <= tables.shape[1] and ((used >= 0) & (used < len(cache))).all(),
@@ -190,7 +193,7 @@ def _checked(
 
 
 def _is_token(padded: Tensor, starts: Indexes, lengths: Indexes) -> Tensor:
-    """Which of `padded` [b, n, ...] are tokens: [b, n]."""
+    """Return the flags [b, n] that are false where `padded` [b, n, ...] is padding."""
     counts = lengths - starts
     require(
         len(padded) == len(counts) and padded.shape[1] >= counts.max(),
@@ -201,12 +204,14 @@ def _is_token(padded: Tensor, starts: Indexes, lengths: Indexes) -> Tensor:
 
 @dataclass(frozen=True)
 class ShardConfig:
+    """How `TPInferEngine` splits a model."""
+
     enable_tensor_parallelism: bool = True
     inference_only: bool = True
 
 
 class TPInferEngine:
-    """Splits a copy of a transformers `model` over all ranks, each of which must make each call."""
+    """A copy of a transformers `model`, split over all ranks. Each rank must make each call."""
 
     def __init__(
         self,
@@ -229,11 +234,13 @@ class TPInferEngine:
         )
 
     def generate(self, inputs: Any, do_sample: bool = False, **options: Any) -> Tensor:
-        """Ids [b, n], or a mapping with `input_ids` and `attention_mask` -> [b, n + new].
+        """Continue ids [b, n], or a mapping with `input_ids` and `attention_mask`.
 
-        Rows that end early are padded. `options` are those of transformers' `generate`.
+        Returns [b, n + new], in which rows that end early are padded. `options` are those of
+        transformers' `generate`.
         """
-        inputs = inputs if isinstance(inputs, Mapping) else {"input_ids": inputs}
+        if not isinstance(inputs, Mapping):
+            inputs = {"input_ids": inputs}
         ids = torch.atleast_2d(torch.as_tensor(inputs["input_ids"]))
         mask = options.pop("attention_mask", inputs.get("attention_mask"))
         require(
@@ -245,7 +252,9 @@ class TPInferEngine:
         eos, pad = settings.pop("eos_token_id", None), settings.pop("pad_token_id", None)
         ends = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
         if mask is None:
-            mask = torch.ones_like(ids) if pad is None or pad in ends else ids != pad
+            mask = torch.ones_like(ids)
+            if pad is not None and pad not in ends:
+                mask = ids != pad
         if not do_sample:
             settings["temperature"] = 0
         params = SamplingParams(
@@ -254,12 +263,14 @@ class TPInferEngine:
         is_token = torch.as_tensor(mask, device=ids.device).bool().view_as(ids)
         prompts = [row[kept].tolist() for row, kept in zip(ids, is_token, strict=True)]
         rows = [ids.new_tensor(x.token_ids) for x in self._engine.generate(prompts, params)]
-        filler = [*ends, 0][0] if pad is None else pad
-        return torch.cat([ids, pad_sequence(rows, batch_first=True, padding_value=filler)], dim=1)
+        if pad is None:
+            pad = ends[0] if ends else 0
+        return torch.cat([ids, pad_sequence(rows, batch_first=True, padding_value=pad)], dim=1)
 
     def _new_tokens(self, length: int, options: dict[str, Any]) -> int:
-        total = options.pop("max_length", None) or length + self.max_output_len
-        new = options.pop("max_new_tokens", None) or total - length
+        """Return how many tokens to generate, and take the keys that say so out of `options`."""
+        max_length = options.pop("max_length", None) or length + self.max_output_len
+        new = options.pop("max_new_tokens", None) or max_length - length
         require(
             0 < new <= self.max_output_len,
             f"that asks for {new} new tokens; ask for 1 to max_output_len ({self.max_output_len})",
@@ -267,14 +278,15 @@ class TPInferEngine:
         return new
 
     def _settings(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Merge the call's `options` over the model's generation config and the defaults."""
         require_known(options, [*_DEFAULTS, *_ONLY_VALUES, "max_new_tokens", "max_length"])
-        own = self.model.generation_config.to_diff_dict()
-        given = {name: x for name, x in own.items() if x and name not in _HARMLESS} | options
+        stored = self.model.generation_config.to_diff_dict()
+        given = {name: x for name, x in stored.items() if x and name not in _HARMLESS} | options
         for name in given.keys() - _DEFAULTS.keys():
             require(
                 name.startswith("_") or given[name] == _ONLY_VALUES.get(name),
                 f"{name}={given[name]} is not supported, in a call or in a generation config",
             )
-        settings = {name: options.get(name, own.get(name, x)) for name, x in _DEFAULTS.items()}
+        settings = {name: options.get(name, stored.get(name, x)) for name, x in _DEFAULTS.items()}
         # None switches an option off, as is the default in SamplingParams.
         return {name: x for name, x in settings.items() if x is not None}

@@ -13,11 +13,13 @@ __all__ = ["RingFlashAttention", "get_chunk_id"]
 
 
 def get_chunk_id(rank: int, cp_size: int) -> tuple[int, int]:
-    """Which two of the sequence's `2 * cp_size` equal pieces a rank holds, in that order."""
+    """Return the two of the sequence's `2 * cp_size` equal pieces that a rank holds, in order."""
     return pieces_of(rank, cp_size)
 
 
 class RingFlashAttention:
+    """Ring attention with the interface of an autograd function: call `apply`."""
+
     @staticmethod
     def apply(
         q: Tensor,

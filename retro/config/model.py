@@ -9,6 +9,7 @@ from retro.errors import require
 IGNORED = -100  # a target that does not count towards the loss
 _ORIGINAL_DTYPES = ("bfloat16", "float16", "float32")
 Activation = Literal["gelu", "gelu_tanh", "squared_relu", "geglu", "geglu_tanh", "reglu", "swiglu"]
+# The only values that these options may have under match attention.
 _UNDER_MATCH_ATTENTION = {
     "match_bias": False,
     "shifted_keys": False,
@@ -45,7 +46,10 @@ class LayerSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RetroConfig(Settings):
-    """The defaults are the published architecture. `docs/configuration.md` describes each field."""
+    """A model's architecture. The defaults are the published one.
+
+    `docs/configuration.md` describes each field.
+    """
 
     prefix = "model."
 
@@ -56,8 +60,8 @@ class RetroConfig(Settings):
     bos_id: int | None = None
     stop_ids: tuple[int, ...] = ()
     eos_separates_documents: bool = True
-    sequence_length: int = 2048  # of training, and so of the windows that evaluation scores
-    context_length: int | None = None  # that an imported model was made for
+    sequence_length: int = 2048  # in training, and so also in evaluation
+    context_length: int | None = None  # the length that an imported model was made for
 
     # Decoder
     hidden_size: int = 256
@@ -120,8 +124,114 @@ class RetroConfig(Settings):
     attention_dropout: float = 0.0
     init_std: float = 0.02
     activation_checkpointing: bool = False
-    # Of the checkpoint that the weights were imported from. No default precision is coarser.
+    # The dtype of the checkpoint that the weights were imported from. No default is coarser.
     original_dtype: str | None = None
+
+    @property
+    def retrieves(self) -> bool:
+        """Whether the model reads neighbours. If not, it is a plain GPT."""
+        return bool(self.cross_attention_layers)
+
+    @property
+    def cross_attention_kind(self) -> str:
+        """The name of the decoder's cross-attention, whichever of the two keys has chosen it."""
+        if self.cross_attention is not None:
+            return self.cross_attention
+        return "match" if self.match_attention else "chunked"
+
+    @property
+    def encodes_tokens_alone(self) -> bool:
+        """Whether a neighbour's token has the same encoding wherever it stands."""
+        varied = self.encoder_num_layers, self.learned_positions, self.neighbor_ranks, self.dropout
+        return not any(varied)
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the feed-forward has a gate."""
+        return "glu" in self.activation
+
+    @property
+    def max_length(self) -> int | None:
+        """The longest input that the model accepts, or None if there is no limit."""
+        return min(filter(None, (self.learned_positions, self.attention_window)), default=None)
+
+    @property
+    def trained_length(self) -> int:
+        """The longest text that the model has been trained on, here or before it was imported."""
+        return max(self.sequence_length, self.context_length or 0)
+
+    # The sizes that are in force, where a field may be None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_kv_heads or self.num_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden_size // self.num_heads
+
+    @property
+    def rotary_width(self) -> int:
+        return self.head_width if self.rotary_size is None else self.rotary_size
+
+    @property
+    def ffn_width(self) -> int:
+        return self.ffn_hidden_size or 4 * self.hidden_size
+
+    @property
+    def encoder_width(self) -> int:
+        return self.encoder_hidden_size or self.hidden_size
+
+    @property
+    def _encoder_has_own_heads(self) -> bool:
+        return self.encoder_width != self.hidden_size or self.encoder_num_heads is not None
+
+    def layer(self, index: int) -> LayerSpec:
+        """Describe one of the decoder's layers."""
+        crosses = index in self.cross_attention_layers
+        return LayerSpec(
+            index=index,
+            stack_depth=self.num_layers,
+            hidden_size=self.hidden_size,
+            ffn_size=self.ffn_width,
+            num_heads=self.num_heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_width,
+            rotary_size=self.rotary_width,
+            window=self.attention_window,
+            parallel_residual=self.parallel_residual,
+            cross_attention=self.cross_attention_kind if crosses else None,
+            cross_attention_gate=crosses and self.cross_attention_gate,
+        )
+
+    def encoder_layer(self, index: int) -> LayerSpec:
+        """Describe one of the encoder's layers."""
+        heads = self.encoder_num_heads or self.num_heads
+        kv_heads = self.kv_heads if heads == self.num_heads else heads
+        head_size = self.head_width
+        if self._encoder_has_own_heads:
+            head_size = self.encoder_width // heads
+        rotary_size = head_size
+        if self.rotary_size is not None:
+            rotary_size = min(self.rotary_size, head_size)
+        scaled_ffn = max(1, self.ffn_width * self.encoder_width // self.hidden_size)
+        cross_layers = self.encoder_cross_attention_layers
+        if cross_layers is None:
+            cross_layers = (0,)
+        return LayerSpec(
+            index=index,
+            stack_depth=self.encoder_num_layers,
+            hidden_size=self.encoder_width,
+            ffn_size=self.encoder_ffn_hidden_size or scaled_ffn,
+            num_heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            rotary_size=rotary_size,
+            window=None,
+            parallel_residual=False,
+            cross_attention="encoder" if index in cross_layers else None,
+            cross_attention_gate=False,
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -207,14 +317,16 @@ class RetroConfig(Settings):
 
     def _check_lengths(self) -> None:
         for name in ("learned_positions", "attention_window"):
-            if limit := getattr(self, name):
-                require(
-                    self.sequence_length <= limit,
-                    f"the sequence length is {self.sequence_length}; it must be at most the "
-                    f"model's {limit} {name}",
-                )
-                fits = not self.retrieves or 2 * self.chunk_size <= limit
-                self._check("chunk_size", fits, f"at most half of model.{name} ({limit})")
+            limit = getattr(self, name)
+            if not limit:
+                continue
+            require(
+                self.sequence_length <= limit,
+                f"the sequence length is {self.sequence_length}; it must be at most the "
+                f"model's {limit} {name}",
+            )
+            fits = not self.retrieves or 2 * self.chunk_size <= limit
+            self._check("chunk_size", fits, f"at most half of model.{name} ({limit})")
 
     def _check_divides(self, name: str, width: int, heads_name: str, heads: int) -> None:
         self._check(name, width % (2 * heads) == 0, f"a multiple of twice {heads_name} ({heads})")
@@ -225,99 +337,4 @@ class RetroConfig(Settings):
             name,
             len(set(layers)) == len(layers) and all(0 <= layer < depth for layer in layers),
             f"distinct 0-based layers below model.{depth_name} ({depth})",
-        )
-
-    @property
-    def retrieves(self) -> bool:
-        return bool(self.cross_attention_layers)
-
-    @property
-    def cross_attention_kind(self) -> str:
-        """The name of the decoder's cross-attention, whichever of the two keys has chosen it."""
-        if self.cross_attention is not None:
-            return self.cross_attention
-        return "match" if self.match_attention else "chunked"
-
-    @property
-    def encodes_tokens_alone(self) -> bool:
-        """Whether a neighbour's token has the same encoding wherever it stands."""
-        varied = self.encoder_num_layers, self.learned_positions, self.neighbor_ranks, self.dropout
-        return not any(varied)
-
-    @property
-    def max_length(self) -> int | None:
-        """Of an input, if there is a limit."""
-        return min(filter(None, (self.learned_positions, self.attention_window)), default=None)
-
-    @property
-    def trained_length(self) -> int:
-        """The longest text that the model has been trained on, here or before it was imported."""
-        return max(self.sequence_length, self.context_length or 0)
-
-    @property
-    def kv_heads(self) -> int:
-        return self.num_kv_heads or self.num_heads
-
-    @property
-    def head_width(self) -> int:
-        return self.head_size or self.hidden_size // self.num_heads
-
-    @property
-    def rotary_width(self) -> int:
-        return self.head_width if self.rotary_size is None else self.rotary_size
-
-    @property
-    def is_gated(self) -> bool:
-        return "glu" in self.activation
-
-    @property
-    def ffn_width(self) -> int:
-        return self.ffn_hidden_size or 4 * self.hidden_size
-
-    @property
-    def encoder_width(self) -> int:
-        return self.encoder_hidden_size or self.hidden_size
-
-    @property
-    def _encoder_has_own_heads(self) -> bool:
-        return self.encoder_width != self.hidden_size or self.encoder_num_heads is not None
-
-    def layer(self, index: int) -> LayerSpec:
-        """Describe one of the decoder's layers."""
-        crosses = index in self.cross_attention_layers
-        return LayerSpec(
-            index=index,
-            stack_depth=self.num_layers,
-            hidden_size=self.hidden_size,
-            ffn_size=self.ffn_width,
-            num_heads=self.num_heads,
-            kv_heads=self.kv_heads,
-            head_size=self.head_width,
-            rotary_size=self.rotary_width,
-            window=self.attention_window,
-            parallel_residual=self.parallel_residual,
-            cross_attention=self.cross_attention_kind if crosses else None,
-            cross_attention_gate=crosses and self.cross_attention_gate,
-        )
-
-    def encoder_layer(self, index: int) -> LayerSpec:
-        """Describe one of the encoder's layers."""
-        heads = self.encoder_num_heads or self.num_heads
-        head_size = self.encoder_width // heads if self._encoder_has_own_heads else self.head_width
-        scaled_ffn = max(1, self.ffn_width * self.encoder_width // self.hidden_size)
-        crossing = self.encoder_cross_attention_layers
-        crosses = index == 0 if crossing is None else index in crossing
-        return LayerSpec(
-            index=index,
-            stack_depth=self.encoder_num_layers,
-            hidden_size=self.encoder_width,
-            ffn_size=self.encoder_ffn_hidden_size or scaled_ffn,
-            num_heads=heads,
-            kv_heads=self.kv_heads if heads == self.num_heads else heads,
-            head_size=head_size,
-            rotary_size=head_size if self.rotary_size is None else min(self.rotary_size, head_size),
-            window=None,
-            parallel_residual=False,
-            cross_attention="encoder" if crosses else None,
-            cross_attention_gate=False,
         )

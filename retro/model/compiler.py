@@ -1,4 +1,4 @@
-"""Running a model's blocks as compiled graphs."""
+"""Running a model's layers as compiled graphs."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Compiler:
-    """Compiles each kind of block once. If it `falls_back`, a failure costs only a warning."""
+    """A caller of `torch.compile`, which compiles each kind of layer once.
+
+    If it `falls_back`, a failure costs only a warning.
+    """
 
     def __init__(self, falls_back: bool = False) -> None:
         self._falls_back, self._has_failed = falls_back, False
@@ -40,8 +43,8 @@ class Compiler:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Every kind of block counts as a recompilation. DDP would cut graphs up to overlap its sums
-    # with them, which it can do between blocks anyway.
+    # Every kind of layer counts as a recompilation. DDP would cut graphs up to overlap its
+    # all-reduces with them, which it can do between layers anyway.
     tracing = torch._dynamo.config.patch(recompile_limit=256, optimize_ddp=False)
     # A failure in the midst of a backward pass would be too late to fall back.
     lowering = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)

@@ -13,7 +13,7 @@ from retro.ops.backends import backend_for
 from retro.ops.chunks import MAX_MATCH
 from retro.ops.tensors import sum_duplicates
 
-_STARTING_BIAS = (-7.0, -4.0, -2.5, -1.5, -1.0, -0.5, 0.0, 0.0, 1.0)
+_STARTING_BIAS = (-7.0, -4.0, -2.5, -1.5, -1.0, -0.5, 0.0, 0.0, 1.0)  # by match length
 _MAX_SCORE = 60.0  # keeps sums of exponentials finite in fp32
 
 
@@ -21,12 +21,13 @@ class Candidates(NamedTuple):
     """The neighbour tokens that each position could copy. All are [b, n, k]."""
 
     tokens: Tensor
-    match: Tensor
-    allowed: Tensor
-    ranks: Tensor  # of their neighbours, 0 for the nearest
+    match: Tensor  # their match lengths
+    allowed: Tensor  # false at padding, and where a position reads nothing
+    ranks: Tensor  # the neighbour that each is in, 0 for the nearest
 
     @classmethod
     def of(cls, neighbors: Neighbors) -> "Candidates":
+        """Give each position the neighbour tokens of its window."""
         assert neighbors.match is not None, "match lengths are computed for a copy head"
         windows = (
             neighbors.tokens[:, None].expand_as(neighbors.match),
@@ -38,10 +39,11 @@ class Candidates(NamedTuple):
 
 
 class CopyHead(nn.Module):
-    """Gives candidate j the mass exp(w[l] . h + b[l] + t[l] log p(j)), where l is its match length.
+    """A mixture of the model's own prediction p with copies of neighbour tokens.
 
-    A token's new probability is p plus the mass of its occurrences, over 1 plus all the mass.
-    With `neighbor_ranks`, the exponent also has u[r] . h, where r is the rank of j's neighbour.
+    Candidate j, whose match length is l, gets the mass exp(w[l] . h + b[l] + t[l] log p(j)). With
+    `neighbor_ranks`, the exponent also has u[r] . h, where r is the rank of j's neighbour. A
+    token's new probability is p plus the mass of its occurrences, over 1 plus all the mass.
     """
 
     sees_all_positions = True  # even under sequence parallelism
@@ -76,8 +78,9 @@ class CopyHead(nn.Module):
         """
         tokens = candidates.tokens
         selected = backend_for(logits).select_logits(logits.flatten(0, 1), tokens.flatten(0, 1))
-        own, lse = (x.unflatten(0, logits.shape[:2]) for x in selected)
-        raised = _add_mass(own, sum_duplicates(tokens, self(hidden, own - lse, candidates)), lse)
+        candidate_logits, lse = (x.unflatten(0, logits.shape[:2]) for x in selected)
+        mass = self(hidden, candidate_logits - lse, candidates)
+        raised = _add_mass(candidate_logits, sum_duplicates(tokens, mass), lse)
         if not raised.requires_grad:
             return logits.scatter_(-1, tokens, raised.to(logits.dtype))
         # Each occurrence of a token writes the same value, and would be given its whole gradient.
@@ -88,7 +91,10 @@ class CopyHead(nn.Module):
     def log_likelihood(
         self, hidden: Tensor, log_p: Tensor, targets: Tensor, candidates: Candidates
     ) -> Tensor:
-        """Return log p of `targets` [n], from `log_p` [n, 1 + k]: theirs, then the candidates'."""
+        """Return the new log-probabilities of `targets` [n].
+
+        `log_p` [n, 1 + k] holds the model's own: the target's, and then the candidates'.
+        """
         target_log_p, candidate_log_p = log_p.split([1, log_p.shape[-1] - 1], dim=-1)
         mass = self(hidden, candidate_log_p, candidates)
         target_mass = (mass * (candidates.tokens == targets[..., None])).sum(-1)
@@ -96,6 +102,6 @@ class CopyHead(nn.Module):
 
 
 def _add_mass(log_p: Tensor, mass: Tensor, log_scale: Tensor | float = 0.0) -> Tensor:
-    """log(p + scale * mass), which is exactly `log_p` where there is no mass."""
+    """Return log(p + scale * mass), which is exactly `log_p` where there is no mass."""
     log_mass = mass.clamp(min=torch.finfo(mass.dtype).tiny).log() + log_scale
     return torch.where(mass > 0, torch.logaddexp(log_p, log_mass), log_p)

@@ -17,6 +17,8 @@ _UNGATED = {"geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "swiglu
 
 
 class LayerNorm(nn.LayerNorm):
+    """PyTorch's LayerNorm, on the back end's kernel."""
+
     feeds_matmuls = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -25,6 +27,8 @@ class LayerNorm(nn.LayerNorm):
 
 
 class RMSNorm(nn.RMSNorm):
+    """PyTorch's RMSNorm, on the back end's kernel."""
+
     eps: float
     feeds_matmuls = False
 
@@ -36,30 +40,35 @@ class RMSNorm(nn.RMSNorm):
 def make_norm(
     config: RetroConfig, size: int, enabled: bool = True, feeds_matmuls: bool = False
 ) -> nn.Module:
+    """Build the model's kind of norm, or the identity if it is not `enabled`.
+
+    A norm whose output only `feeds_matmuls` may produce it in their precision at once.
+    """
     if not enabled:
         return nn.Identity()
-    module = (RMSNorm if config.norm == "rmsnorm" else LayerNorm)(size, config.norm_epsilon)
+    kind = RMSNorm if config.norm == "rmsnorm" else LayerNorm
+    module = kind(size, config.norm_epsilon)
     module.feeds_matmuls = feeds_matmuls
     return module
 
 
 def final_norm(config: RetroConfig, size: int, enabled: bool = True) -> nn.Module:
-    """The norm after a stack. Post-norm blocks already end with one."""
+    """Build the norm after a stack. Under post-norm there is none, as each layer ends with one."""
     return make_norm(config, size, enabled and config.norm_placement != "post")
 
 
 class Positions(nn.Module):
-    """Adds a vector for each position, if the model has `learned_positions`."""
+    """Learned position embeddings. Without `learned_positions` this is the identity."""
 
     def __init__(self, config: RetroConfig) -> None:
         super().__init__()
-        count = config.learned_positions
-        self.weight = (
-            nn.Parameter(input_weight(config, count, config.hidden_size)) if count else None
-        )
+        self.weight = None
+        if config.learned_positions:
+            table = input_weight(config, config.learned_positions, config.hidden_size)
+            self.weight = nn.Parameter(table)
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        """`x` [..., n, hidden] stands at `positions` [n] or [..., n]; by default 0 to n - 1."""
+        """Add the vectors of `positions` [n] or [..., n], by default 0 to n - 1, to `x`."""
         if self.weight is None:
             return x
         if positions is None:
@@ -68,15 +77,18 @@ class Positions(nn.Module):
 
 
 class SelfAttention(nn.Module):
+    """The projections of grouped-query self-attention. The pass's context does the attending."""
+
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         super().__init__()
         self.layer = spec.index
         self.head_size = size = spec.head_size
         self.queries_per_key = queries = spec.queries_per_key
-        input_bias, output_bias = (
-            config.bias if own is None else own
-            for own in (config.query_key_value_bias, config.attention_output_bias)
-        )
+        input_bias, output_bias = config.query_key_value_bias, config.attention_output_bias
+        if input_bias is None:
+            input_bias = config.bias
+        if output_bias is None:
+            output_bias = config.bias
         # A key-value head's rows are its queries, its key and its value, and they shard together.
         unit = (queries + 2) * size
         weight = input_weight(config, spec.kv_heads * unit, spec.hidden_size)
@@ -87,12 +99,12 @@ class SelfAttention(nn.Module):
         self.dropout = AttentionDropout(params, groups.tensor)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """[b, n, hidden] -> [b, n, hidden]"""
+        """Return what each position of `x` [b, n, hidden] reads, in that shape."""
         queries, size = self.queries_per_key, self.head_size
-        parts = self.query_key_value(x)
-        parts = parts.view(*parts.shape[:2], -1, (queries + 2) * size)
-        query, key, value = parts.split_with_sizes([queries * size, size, size], 3)
-        query = query.reshape(*parts.shape[:2], -1, size)
+        qkv = self.query_key_value(x)
+        qkv = qkv.view(*qkv.shape[:2], -1, (queries + 2) * size)
+        query, key, value = qkv.split_with_sizes([queries * size, size, size], 3)
+        query = query.reshape(*qkv.shape[:2], -1, size)
         if value.requires_grad:  # as a view, it would keep the other two for the backward pass
             value = value.contiguous()
         query, key = (backend_for(y).rotate(y, context.rotation) for y in (query, key))
@@ -101,16 +113,17 @@ class SelfAttention(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """The MLP, which may be gated. NormFormer's has a norm after the activation."""
+
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         super().__init__()
         self.activation = _UNGATED.get(config.activation, config.activation)
 
-        def widening() -> ColumnLinear:
-            weight = input_weight(config, spec.ffn_size, spec.hidden_size)
-            return ColumnLinear(weight, config.bias, groups)
-
-        self.gate = widening() if config.is_gated else None
-        self.up = widening()
+        shape = spec.ffn_size, spec.hidden_size
+        self.gate = None
+        if config.is_gated:
+            self.gate = ColumnLinear(input_weight(config, *shape), config.bias, groups)
+        self.up = ColumnLinear(input_weight(config, *shape), config.bias, groups)
         self.norm: nn.Module = nn.Identity()
         if config.norm_placement == "normformer":
             channels, centred = self.up.shardings["weight"], config.norm == "layernorm"
@@ -118,11 +131,13 @@ class FeedForward(nn.Module):
         self.output = RowLinear(output_weight(config, spec, spec.ffn_size), config.bias, groups)
 
     def forward(self, x: Tensor) -> Tensor:
-        """[..., hidden] -> [..., hidden]"""
-        gate, up = self.gate_and_up(x)
-        inputs = (up,) if gate is None else (gate, up)
-        inner = backend_for(up, self.training).activate(self.activation, *inputs)
+        """Transform each vector of `x` [..., hidden]."""
+        inputs = self.activation_inputs(x)
+        inner = backend_for(inputs[0], self.training).activate(self.activation, *inputs)
         return self.output(self.norm(inner))
 
-    def gate_and_up(self, x: Tensor) -> tuple[Tensor | None, Tensor]:
-        return self.gate(x) if self.gate else None, self.up(x)
+    def activation_inputs(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Return the input of the activation and, if it is gated, what its result multiplies."""
+        if self.gate is None:
+            return (self.up(x),)
+        return self.gate(x), self.up(x)

@@ -1,4 +1,4 @@
-"""Models made from stored or other models' weights, under given groups."""
+"""Building a model from stored weights or from another model's, sharded over given groups."""
 
 import torch
 
@@ -13,21 +13,29 @@ from retro.parallel.sharding import shardings_of
 
 
 def meta_model(config: RetroConfig, groups: Groups) -> RetroModel:
-    """A model with names and shapes, and no memory."""
+    """Build a model on the meta device: it has names and shapes, and takes no memory."""
     with torch.device("meta"):
         return RetroModel(config, groups)
 
 
 def resharded(model: RetroModel, groups: Groups) -> RetroModel:
-    """A copy of `model` in fp32, split over other `groups`."""
+    """Return a copy of `model` in fp32, split over other `groups`."""
     require(model.groups.pipeline.size == 1, NEEDS_WHOLE_MODEL)
     copy = meta_model(model.config, groups).to_empty(device="cpu")
-    wanted, old, new = dict(copy.named_parameters()), shardings_of(model), shardings_of(copy)
+    copied = dict(copy.named_parameters())
+    old_shardings, new_shardings = shardings_of(model), shardings_of(copy)
     for name, parameter in model.named_parameters():
-        whole = old[name].gather(parameter) if name in old else parameter.detach()
-        if name in wanted:
-            wanted[name].detach().copy_(new[name].shard(whole) if name in new else whole)
-            wanted[name].requires_grad_(parameter.requires_grad)
+        values = parameter.detach()
+        if name in old_shardings:
+            values = old_shardings[name].gather(
+                values
+            )  # all ranks join in, even those that drop it
+        if name not in copied:
+            continue
+        if name in new_shardings:
+            values = new_shardings[name].shard(values)
+        copied[name].detach().copy_(values)
+        copied[name].requires_grad_(parameter.requires_grad)
     return copy
 
 
@@ -44,7 +52,10 @@ def load_for_inference(
     groups: Groups | None = None,
     device: torch.device | None = None,
 ) -> RetroModel:
-    """Load onto `device` or the best one, in `precision` or else the model's default there."""
+    """Load a model onto `device`, or else the best one.
+
+    Without a `precision`, it gets the default for that model on that device.
+    """
     stored, device = open_model(source), device or best_device()
     dtype = dtype_for(precision, device, stored.config.original_dtype)
     return RetroModel.from_pretrained(stored, groups, dtype=dtype).to(device)

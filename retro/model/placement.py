@@ -13,7 +13,11 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Placement:
-    """The encoder lies with the first cross-attention layer, whose input conditions it."""
+    """One pipeline stage's share of a model.
+
+    The encoder lies with the first cross-attention layer, whose input it reads. Its output is
+    passed from stage to stage as far as the last cross-attention layer.
+    """
 
     stage: int
     stages: int
@@ -22,9 +26,12 @@ class Placement:
 
     @classmethod
     def of(cls, config: RetroConfig, groups: Groups) -> "Placement":
+        """Return the placement of this rank's stage."""
         layout, stage = groups.layout, groups.pipeline.rank
-        crossing = [layout.stage_of(layer, config) for layer in config.cross_attention_layers]
-        reading = range(min(crossing), max(crossing) + 1) if crossing else range(0)
+        reading = range(0)
+        if config.retrieves:
+            stages = [layout.stage_of(layer, config) for layer in config.cross_attention_layers]
+            reading = range(min(stages), max(stages) + 1)
         return cls(stage, layout.pipeline, layout.layers_of(stage, config), reading)
 
     @property
@@ -39,15 +46,19 @@ class Placement:
     def receives_encoded(self) -> bool:
         return self.stage in self.reading[1:]
 
-    def drop_other_stages(self, model: nn.Module, is_tied: bool) -> None:
-        """Drop the other stages' parts of a `RetroModel`, and mark those that stages share."""
-        last, encoding = {self.stages - 1}, set(self.reading[:1])
+    def drop_other_stages(self, model: nn.Module, tied_head: bool) -> None:
+        """Drop the other stages' modules of a `RetroModel`, and mark those that stages share."""
+        first, last, encoding = {0}, {self.stages - 1}, set(self.reading[:1])
         holders = {
-            "embedding": {0} | encoding | (last if is_tied else set()),
-            "positions": {0} | encoding,
+            "embedding": first | encoding,
+            "positions": first | encoding,
             "encoder": encoding,
-            **dict.fromkeys(("norm", "head", "copy_head"), last),
+            "norm": last,
+            "head": last,
+            "copy_head": last,
         }
+        if tied_head:
+            holders["embedding"] |= last
         for name, stages in holders.items():
             if self.stage not in stages:
                 setattr(model, name, None)
@@ -56,7 +67,10 @@ class Placement:
 
 
 def boundary_shapes(config: RetroConfig, groups: Groups, rows: int) -> tuple[Shape, Shape]:
-    """Of one rank's hidden states and encoded neighbours, for `rows` training sequences."""
+    """Return the shapes in which a rank passes on its hidden states and encoded neighbours.
+
+    They are for a micro-batch of `rows` training sequences.
+    """
     length, split = config.sequence_length // groups.context.size, groups.sequence.size
     chunks, neighbor_length = rows * length // config.chunk_size, 2 * config.chunk_size // split
     return (
@@ -66,7 +80,7 @@ def boundary_shapes(config: RetroConfig, groups: Groups, rows: int) -> tuple[Sha
 
 
 def may_use_table(config: RetroConfig, groups: Groups) -> bool:
-    """Whether a table of the vocabulary can stand for the encoded neighbours."""
+    """Return whether the encoded vocabulary can stand for the encoded neighbours."""
     return (
         config.encodes_tokens_alone
         and cross_attention_class(config).reads_table

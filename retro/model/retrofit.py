@@ -15,19 +15,23 @@ from retro.parallel.groups import Groups
 
 
 def serves_retrieval(parameter_name: str) -> bool:
-    """Whether the same model without retrieval would lack this parameter."""
+    """Return whether the same model without retrieval would lack this parameter."""
     parts = parameter_name.split(".")
     return any(part in ("encoder", "copy_head") or part.startswith("cross_") for part in parts)
 
 
 def freeze_base(model: nn.Module) -> None:
-    """Autograd then keeps nothing, and goes back no further, below the first new layer."""
+    """Freeze all but the parameters that serve retrieval.
+
+    The backward pass then stops at the first cross-attention, and saves nothing below it.
+    """
     for name, parameter in model.named_parameters():
         if not serves_retrieval(name):
             parameter.requires_grad_(False)
 
 
 def has_frozen_base(model: nn.Module) -> bool:
+    """Return whether only parameters that serve retrieval can learn."""
     return not any(
         x.requires_grad for name, x in model.named_parameters() if not serves_retrieval(name)
     )
@@ -48,20 +52,22 @@ class Retrofitted(StoredModel):
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
         yield from self.base.tensors(wanted)
-        yield from (x for x in self._new_weights().items() if wanted is None or x[0] in wanted)
+        for name, tensor in self._new_weights().items():
+            if wanted is None or name in wanted:
+                yield name, tensor
 
     def _new_weights(self) -> dict[str, Tensor]:
-        config, whole = self.config, Groups()
+        config, unsharded = self.config, Groups()
         weights: dict[str, Tensor] = {}
 
-        def keep(prefix: str, part: nn.Module) -> None:
-            state = part.state_dict(prefix=f"{prefix}.").items()
+        def keep(prefix: str, module: nn.Module) -> None:
+            state = module.state_dict(prefix=f"{prefix}.").items()
             weights.update((name, x) for name, x in state if serves_retrieval(name))
 
         with seeded_init(self.seed):
             for layer in config.cross_attention_layers:
-                keep(f"layers.{layer}", TransformerLayer(config, config.layer(layer), whole))
-            keep("encoder", Encoder(config, whole))
+                keep(f"layers.{layer}", TransformerLayer(config, config.layer(layer), unsharded))
+            keep("encoder", Encoder(config, unsharded))
             if config.copy_head:
                 keep("copy_head", CopyHead(config))
         return weights

@@ -44,12 +44,13 @@ ModelSource = StrPath | nn.Module | StoredModel
 
 
 def open_model(source: ModelSource) -> StoredModel:
+    """Open a model's config and tokenizer. Its weights are read later, by `load_into`."""
     if isinstance(source, StoredModel):
         return source
     if isinstance(source, nn.Module):
-        return HuggingFaceModel.of_object(source)
+        return HuggingFaceModel.from_object(source)
     if is_hugging_face(source):
-        return HuggingFaceModel.of_files(HuggingFaceFiles(os.fspath(source)))
+        return HuggingFaceModel.from_files(HuggingFaceFiles(os.fspath(source)))
     path = Path(source)
     if path.suffix == ".ckpt" and path.is_file():
         return LightningModel.open(path)
@@ -63,8 +64,11 @@ def open_model(source: ModelSource) -> StoredModel:
 
 
 def is_hugging_face(source: StrPath) -> bool:
+    """Return whether `source` is a folder of Hugging Face's files, or a name on the Hub."""
     path = Path(source)
-    return holds_their_files(path) if path.exists() else is_hub_name(source)
+    if path.exists():
+        return holds_their_files(path)
+    return is_hub_name(source)
 
 
 def is_ours(path: Path) -> bool:
@@ -74,28 +78,34 @@ def is_ours(path: Path) -> bool:
 
 
 def with_tokenizer(config: RetroConfig, tokenizer: Tokenizer) -> RetroConfig:
+    """Return `config` with the tokenizer's special ids. Its own end-of-text ids become stop ids."""
     bos_id = tokenizer.bos_id if isinstance(tokenizer, HuggingFaceTokenizer) else None
-    others = tuple(x for x in (config.eos_id, *config.stop_ids) if 0 <= x != tokenizer.eos_id)
-    return dataclasses.replace(config, eos_id=tokenizer.eos_id, bos_id=bos_id, stop_ids=others)
+    stop_ids = tuple(
+        x for x in (config.eos_id, *config.stop_ids) if x >= 0 and x != tokenizer.eos_id
+    )
+    return dataclasses.replace(config, eos_id=tokenizer.eos_id, bos_id=bos_id, stop_ids=stop_ids)
 
 
 @dataclasses.dataclass(frozen=True)
 class HuggingFaceModel(StoredModel):
+    """A Hugging Face model, whose config and tensors are given our names."""
+
     weights: HuggingFaceWeights
     files: list[Path]  # none for an object
 
     @classmethod
-    def of_files(cls, files: HuggingFaceFiles) -> "HuggingFaceModel":
+    def from_files(cls, files: HuggingFaceFiles) -> "HuggingFaceModel":
+        """Open a folder, or a name on the Hub."""
         with _reading(files.name):
-            theirs = files.config()
-            config = native_config(theirs, files.generation_eos())  # before weights are fetched
+            hf_config = files.config()
+            config = native_config(hf_config, files.generation_eos())  # before weights are fetched
             paths = files.weight_files()
-            family, readers = family_of(theirs.model_type), open_tensors(paths)
-            return cls._of(files.name, family, config, files.tokenizer(), readers, paths)
+            family, readers = family_of(hf_config.model_type), open_tensors(paths)
+            return cls._from_tensors(files.name, family, config, files.tokenizer(), readers, paths)
 
     @classmethod
-    def of_object(cls, model: Any) -> "HuggingFaceModel":
-        """It has the tokenizer of the name or folder that it was loaded from, if that has one."""
+    def from_object(cls, model: Any) -> "HuggingFaceModel":
+        """Wrap a transformers model, with any tokenizer found where it was loaded from."""
         name = type(model).__name__
         require(
             hasattr(getattr(model, "config", None), "model_type"),
@@ -105,12 +115,12 @@ class HuggingFaceModel(StoredModel):
         with _reading(name):
             family = family_of(model.config.model_type)
             generation = getattr(model, "generation_config", None)
-            config = native_config(model.config, generation and generation.eos_token_id)
+            config = native_config(model.config, getattr(generation, "eos_token_id", None))
             readers = {key: tensor.cpu for key, tensor in model.state_dict().items()}
-            return cls._of(name, family, config, tokenizer, readers, [])
+            return cls._from_tensors(name, family, config, tokenizer, readers, [])
 
     @classmethod
-    def _of(
+    def _from_tensors(
         cls,
         name: str,
         family: Family,
@@ -144,7 +154,9 @@ class HuggingFaceModel(StoredModel):
 def _tokenizer_at(origin: str) -> HuggingFaceTokenizer | None:
     """Return the tokenizer at a model object's `origin`, which may be gone or have none."""
     try:
-        return HuggingFaceFiles(origin).tokenizer() if origin and is_hugging_face(origin) else None
+        if not origin or not is_hugging_face(origin):
+            return None
+        return HuggingFaceFiles(origin).tokenizer()
     except HubError:
         raise
     except RetroError:
@@ -153,12 +165,14 @@ def _tokenizer_at(origin: str) -> HuggingFaceTokenizer | None:
 
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
+    """Name the model in any error, and turn other libraries' errors into ours."""
     try:
         yield
     except RetroError as error:
-        raise RetroError(
-            str(error) if str(error).startswith(f"{name} ") else f"in {name}, {error}"
-        ) from error
+        message = str(error)
+        if not message.startswith(f"{name} "):
+            message = f"in {name}, {message}"
+        raise RetroError(message) from error
     except (*PARSE_ERRORS, ArithmeticError, RuntimeError, SafetensorError) as error:
         raise RetroError(
             f"the model {name} is damaged ({one_line(error)}); fetch or save it again"

@@ -1,4 +1,4 @@
-"""Starting weights. All are drawn whole, and sharded by the layers that take them."""
+"""Starting weights. All are drawn unsharded, so that a seed gives one model in any layout."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ def seeded_init(seed: int) -> Iterator[None]:
 
 
 def input_weight(config: RetroConfig, rows: int, columns: int) -> Tensor:
+    """Draw an embedding table, or a weight that reads the residual stream."""
     return torch.empty(rows, columns).normal_(std=config.init_std)
 
 
@@ -28,11 +29,12 @@ def output_weight(config: RetroConfig, spec: LayerSpec, columns: int) -> Tensor:
 
 
 def rank_table(config: RetroConfig, width: int) -> nn.Parameter | None:
-    """A vector for each of the nearest neighbours. Those further off share the last."""
-    count = config.neighbor_ranks
-    return nn.Parameter(torch.zeros(count, width)) if count else None
+    """Build a zero vector for each of the `neighbor_ranks`. Later neighbours share the last."""
+    if not config.neighbor_ranks:
+        return None
+    return nn.Parameter(torch.zeros(config.neighbor_ranks, width))
 
 
 def encoder_projection(config: RetroConfig) -> Tensor:
-    """From the embedding's width to the encoder's: it starts by keeping the leading channels."""
+    """Return the starting map from the embedding's width to the encoder's: its leading channels."""
     return torch.eye(config.encoder_width, config.hidden_size)

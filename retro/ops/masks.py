@@ -8,22 +8,25 @@ PADDING = -1  # the document id of a padded position
 
 def document_ids(tokens: Tensor, pad_id: int, eos_id: int | None) -> Tensor:
     """Number the documents of `tokens` [b, n]. An end-of-text token is in the one that it ends."""
-    ends = torch.zeros_like(tokens, dtype=torch.bool) if eos_id is None else tokens == eos_id
-    return number_documents(ends, tokens != pad_id)
+    if eos_id is None:
+        return torch.zeros_like(tokens, dtype=torch.long).masked_fill(tokens == pad_id, PADDING)
+    return number_documents(tokens == eos_id, tokens != pad_id)
 
 
-def number_documents(ends: Tensor, is_token: Tensor) -> Tensor:
-    """As `document_ids`, from flags [b, n] for each document's last token and for real tokens."""
-    return (ends.cumsum(-1) - ends.long()).masked_fill(~is_token, PADDING)
+def number_documents(is_last: Tensor, is_token: Tensor) -> Tensor:
+    """Number documents from flags [b, n] for their last tokens, and for what is not padding."""
+    return (is_last.cumsum(-1) - is_last.long()).masked_fill(~is_token, PADDING)
 
 
 def document_positions(documents: Tensor) -> Tensor:
-    """For each position of `documents` [b, n], how many tokens of its document precede it."""
+    """Count the tokens of its document that precede each position of `documents` [b, n]."""
+    # Sorting brings a document's tokens together, even where padding interrupts it.
     order = documents.argsort(stable=True)
-    ranked = documents.gather(1, order)
-    ranks = torch.arange(documents.shape[1], device=documents.device)
-    starts = (ranks * (ranked != ranked.roll(1, 1))).cummax(1).values
-    return torch.zeros_like(order).scatter(1, order, ranks - starts)
+    ordered = documents.gather(1, order)
+    indexes = torch.arange(documents.shape[1], device=documents.device)
+    is_first = ordered != ordered.roll(1, 1)
+    starts = torch.where(is_first, indexes, 0).cummax(1).values
+    return torch.zeros_like(order).scatter(1, order, indexes - starts)
 
 
 def same_document(queries: Tensor, keys: Tensor) -> Tensor:

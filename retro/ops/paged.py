@@ -1,8 +1,8 @@
-"""Reads and writes of a cache [blocks, block size, ...] whose blocks are lent to sequences.
+"""Reads and writes of a paged cache, [blocks, block size, ...].
 
-A pass takes a *piece* of each of b sequences: its positions from `starts` [b] up to `lengths` [b].
-Their t tokens are packed, one piece after another, with no padding. Places are worked out in NumPy,
-which is several times quicker on so few numbers.
+A step computes the positions of b sequences from `starts` [b] up to `lengths` [b]. Its t tokens are
+packed, one sequence after another, with no padding. A *slot* is a token's index in the flattened
+cache. Indexes are worked out in NumPy, which is several times quicker on so few numbers.
 """
 
 from functools import cached_property
@@ -16,16 +16,17 @@ from torch import Tensor
 from retro.ops.masks import PADDING
 
 Indexes = NDArray[Any]
-# Pieces share a call while padding them to one shape adds at most this many scores, or a quarter.
+# Sequences share a call while padding adds at most this many scores, or a quarter of them.
 _FREE_SCORES = 512
 
 
 def on(device: torch.device, x: Indexes) -> Tensor:
+    """Return the array `x` as a tensor on `device`."""
     return torch.from_numpy(x).to(device)
 
 
 def packed_positions(starts: Indexes, lengths: Indexes) -> tuple[Indexes, Indexes]:
-    """Each packed token's sequence and its position there, both [t]."""
+    """Return each packed token's sequence and its position there, both [t]."""
     counts = lengths - starts
     rows = np.arange(len(counts)).repeat(counts)
     return rows, np.arange(len(rows)) + (lengths - counts.cumsum())[rows]
@@ -34,7 +35,7 @@ def packed_positions(starts: Indexes, lengths: Indexes) -> tuple[Indexes, Indexe
 def cache_slots(
     block_tables: Indexes, rows: Indexes, positions: Indexes, block_size: int
 ) -> Indexes:
-    """Where `positions` of the sequences `rows` lie in the flattened cache. The two broadcast."""
+    """Return the slots of `positions` in the sequences `rows`. The two broadcast."""
     return block_tables[rows, positions // block_size] * block_size + positions % block_size
 
 
@@ -48,31 +49,37 @@ def write_cache(cache: Tensor, slots: Tensor, values: Tensor) -> None:
 
 
 def read_cache(cache: Tensor, slots: Tensor) -> Tensor:
-    """The entries at `slots` [...], as [..., entry]."""
+    """Return the entries at `slots` [...], as [..., entry]."""
     if not cache.is_contiguous():
         return cache[slots // cache.shape[1], slots % cache.shape[1]]
     return cache.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
 
 
-class PaddedGroup(NamedTuple):
-    """g pieces of q tokens each and of similar length, padded to k keys."""
-
-    tokens: Tensor  # [g, q]: where they lie among the packed tokens
-    slots: Tensor  # [g, k]: where their keys lie in the cache
-    mask: Tensor  # [g, q, k]
-
-
 class CacheIndexes(NamedTuple):
     """What a kernel needs to read the cache in place."""
 
-    block_tables: Tensor
-    documents: Tensor
-    rows: Tensor  # [t]
-    positions: Tensor  # [t]
+    block_tables: Tensor  # [b, blocks]
+    documents: Tensor  # [b, longest length]
+    rows: Tensor  # [t]: each token's sequence
+    positions: Tensor  # [t]: and its position there
+
+
+class PaddedGroup(NamedTuple):
+    """g sequences of similar length with q new tokens each, padded to k keys.
+
+    A back end without a paged kernel gathers the keys of a group, and attends to them in one call.
+    """
+
+    tokens: Tensor  # [g, q]: where the queries lie among the packed tokens
+    slots: Tensor  # [g, k]: where the keys lie in the cache
+    mask: Tensor  # [g, q, k]
 
 
 class PagedMetadata:
-    """Where one pass's tokens lie in the cache. `documents` is [b, longest length]."""
+    """Where one step's tokens, and the keys that they see, lie in the cache.
+
+    `block_tables` is [b, blocks], and `documents` [b, longest length].
+    """
 
     def __init__(
         self,
@@ -84,49 +91,50 @@ class PagedMetadata:
         device: torch.device,
     ) -> None:
         rows, positions = packed_positions(starts, lengths)
-        self.slot_mapping = on(
-            device, cache_slots(block_tables, rows, positions, block_size)
-        )  # [t]
-        indexes = (block_tables, documents, rows, positions)
+        slots = cache_slots(block_tables, rows, positions, block_size)
+        self.slot_mapping = on(device, slots)  # [t]: where each token is stored
+        arrays = block_tables, documents, rows, positions
         self.indexes = CacheIndexes(
-            *(on(device, np.ascontiguousarray(x, np.int64)) for x in indexes)
+            *(on(device, np.ascontiguousarray(x, np.int64)) for x in arrays)
         )
-        self.is_decoding = len(rows) == len(starts)
-        self._layout = block_tables, starts, lengths, documents, block_size, device
+        self.is_decoding = len(rows) == len(starts)  # each sequence has one new token
+        self._arguments = block_tables, starts, lengths, documents, block_size, device
 
     def store(self, caches: Tensor | tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
-        """Write the pass's `key` and `value` [t, kv heads, size] into their two `caches`.
+        """Write the step's `key` and `value` [t, kv heads, size] into their two `caches`.
 
-        This comes before attending, so a piece may read a block that another fills in the pass.
+        This comes before attending, so a sequence may read a block that another fills in the step.
         """
         for cache, new in zip(caches, (key, value), strict=True):
             write_cache(cache, self.slot_mapping, new)
 
     @cached_property
     def grouped(self) -> tuple[list[PaddedGroup], Tensor]:
-        """Return the pieces in groups of like shape, and each token's place [t] among those."""
-        block_tables, starts, lengths, documents, block_size, device = self._layout
-        positions, counts = packed_positions(starts, lengths)[1], lengths - starts
-        firsts = counts.cumsum() - counts
-        groups, places = [], []
-        for members in _alike(counts.tolist(), lengths.tolist()):
-            own = np.array(sorted(members))[:, None]
-            tokens = firsts[own] + np.arange(counts[members[0]])
-            queries, keys = positions[tokens], np.arange(lengths[members[0]])
-            asking = documents[own, queries][..., None]
-            mask = (documents[own, keys][:, None] == asking) & (keys <= queries[..., None])
-            mask &= asking != PADDING
+        """The sequences in padded groups, and each packed token's index [t] among their queries."""
+        block_tables, starts, lengths, documents, block_size, device = self._arguments
+        _, positions = packed_positions(starts, lengths)
+        counts = lengths - starts
+        first_tokens = counts.cumsum() - counts
+        groups, order = [], []
+        for members in _similar_sequences(counts.tolist(), lengths.tolist()):
+            rows, longest = np.array(sorted(members))[:, None], members[0]
+            tokens = first_tokens[rows] + np.arange(counts[longest])
+            queries, keys = positions[tokens], np.arange(lengths[longest])
+            query_documents = documents[rows, queries][..., None]
+            mask = documents[rows, keys][:, None] == query_documents
+            mask &= (keys <= queries[..., None]) & (query_documents != PADDING)
             # An unwritten slot may hold NaN, which no mask would hide, so the first stands in.
-            slots = cache_slots(block_tables, own, keys * (keys < lengths[own]), block_size)
+            written = np.where(keys < lengths[rows], keys, 0)
+            slots = cache_slots(block_tables, rows, written, block_size)
             groups.append(PaddedGroup(*(on(device, x) for x in (tokens, slots, mask))))
-            places.append(tokens.flatten())
-        return groups, on(device, np.concatenate(places).argsort())
+            order.append(tokens.flatten())
+        return groups, on(device, np.concatenate(order).argsort())
 
 
-def _alike(counts: list[int], lengths: list[int]) -> list[list[int]]:
-    """Group the pieces of equal count and similar length, the longest first in each."""
+def _similar_sequences(counts: list[int], lengths: list[int]) -> list[list[int]]:
+    """Group sequences with equal `counts` of new tokens and similar `lengths`, longest first."""
     groups: list[list[int]] = []
-    useful = 0
+    useful = 0  # the attention scores of the last group that are not padding
     for sequence in np.lexsort((lengths, counts))[::-1].tolist():
         count, scores = counts[sequence], counts[sequence] * lengths[sequence]
         if groups and counts[groups[-1][0]] == count:

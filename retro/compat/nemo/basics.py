@@ -18,6 +18,8 @@ InitMethod = Callable[[Tensor], object]  # fills a weight in place
 
 
 class LayerType(enum.Enum):
+    """The kinds of layer in a stack."""
+
     encoder = 1  # the plain layer of both stacks
     decoder = 2  # not part of RETRO
     retrieval_encoder = 3
@@ -27,6 +29,8 @@ class LayerType(enum.Enum):
 
 
 class AttnMaskType(enum.Enum):
+    """The kinds of mask that `build_attention_mask_3d` makes."""
+
     padding = 1
     causal = 2
 
@@ -34,26 +38,33 @@ class AttnMaskType(enum.Enum):
 def build_attention_mask_3d(
     source_mask: Tensor, target_mask: Tensor, attn_mask_type: AttnMaskType
 ) -> Tensor:
-    """From [b, q] and [b, k], true at real tokens, make [b, q, k], true where forbidden."""
-    kind = getattr(attn_mask_type, "name", attn_mask_type)  # Apex's and megatron-core's do too
+    """Build a mask [b, q, k] that is true where attention is forbidden.
+
+    `source_mask` [b, q] and `target_mask` [b, k] are false at padding.
+    """
+    kind = getattr(attn_mask_type, "name", attn_mask_type)  # so that Apex's enum works too
     require(
         kind in AttnMaskType.__members__,
         f"attn_mask_type is {attn_mask_type!r}; use AttnMaskType.padding or AttnMaskType.causal",
     )
     visible = source_mask.bool()[:, :, None] & target_mask.bool()[:, None, :]
-    return ~(visible.tril() if kind == "causal" else visible)
+    if kind == "causal":
+        visible = visible.tril()
+    return ~visible
 
 
 def init_method_normal(sigma: float) -> Callable[[Tensor], Tensor]:
+    """Return a function that fills a weight from N(0, `sigma`)."""
     return partial(nn.init.normal_, mean=0.0, std=sigma)
 
 
 def scaled_init_method_normal(sigma: float, num_layers: int) -> Callable[[Tensor], Tensor]:
+    """Return `init_method_normal`, with `sigma` scaled down for a stack of `num_layers`."""
     return init_method_normal(sigma / (2 * num_layers) ** 0.5)
 
 
 class RotaryEmbedding(nn.Module):
-    """Its frequencies and angles stay in fp32, whatever the module is cast to."""
+    """A table of rotary angles. It stays in fp32, whatever the module is cast to."""
 
     inv_freq: Tensor
 
@@ -66,7 +77,7 @@ class RotaryEmbedding(nn.Module):
         self.register_buffer("inv_freq", frequencies(dim, rotary_base))
 
     def forward(self, max_seq_len: int, offset: int = 0) -> Tensor:
-        """The angles [max_seq_len, 1, 1, dim] of the positions from `offset` on."""
+        """Return the angles [max_seq_len, 1, 1, dim] of the positions from `offset` on."""
         positions = torch.arange(max_seq_len, device=self.inv_freq.device) + offset
         return rotary_angles(positions, self.dim, self.base).repeat(1, 2)[:, None, None]
 
@@ -75,7 +86,8 @@ class RotaryEmbedding(nn.Module):
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        if (name := prefix + "inv_freq") in state:
+        name = prefix + "inv_freq"
+        if name in state:
             exact = frequencies(self.dim, self.base)
             check_frequencies(name, state[name], exact)
             state[name] = exact.to(state[name].device)

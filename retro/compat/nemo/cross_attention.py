@@ -19,6 +19,8 @@ from retro.pretrained.nemo import NemoOptions, cross_attention_names
 
 
 class ParallelChunkedCrossAttention(View):
+    """NeMo's chunked cross-attention layer, on `ChunkedCrossAttention`'s weights."""
+
     @takes_config
     def __init__(
         self,
@@ -80,31 +82,35 @@ class ParallelChunkedCrossAttention(View):
         encoded: Tensor,
         angles: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
+        """Return what `x` [b, n, d] reads, without the output bias. The sequences have `length`."""
         native, rows, size = self.native, len(x), self.chunk_size
-        chunks, slot = divmod(length, size)
+        chunks, offset = divmod(length, size)
         require_shape("encoder_output", encoded, chunks, "r", "l", rows, x.shape[2])
         count, tokens = encoded.shape[1:3]
         shape = (rows * chunks, 1, size, count * tokens)
         if forbidden is None:
             forbidden = x.new_zeros(shape, dtype=torch.bool)
         allowed = ~require_shape("attention_mask", forbidden, *shape).bool()
-        query_angles, key_angles = angles or (
-            x.new_zeros(n, 1, 1, 0) for n in (2 * size - 1, tokens)
-        )
+        if not angles:  # with no channels, nothing turns
+            angles = x.new_zeros(2 * size - 1, 1, 1, 0), x.new_zeros(tokens, 1, 1, 0)
+        query_angles, key_angles = angles
         require_shape("the queries' rotary_pos_emb", query_angles, 2 * size - 1, 1, 1, "width")
         require_shape("the keys' rotary_pos_emb", key_angles, tokens, 1, 1, "width")
 
-        # A step is one slot of the last window.
-        is_step = call is Call.STEP
-        first, slots = (chunks - 1, slice(slot, slot + 1)) if is_step else (0, slice(None))
+        if call is Call.STEP:  # which is one position of the last window
+            windows, first, offsets = x, chunks - 1, slice(offset, offset + 1)
+        else:
+            windows, first, offsets = to_windows(x, size), 0, slice(None)
         encoded = rearrange(encoded[first:], "k r l b d -> (b k) r l d")
         is_token = torch.ones_like(encoded[..., 0], dtype=torch.bool)
-        query = native.query(x if is_step else to_windows(x, size))
+        query = native.query(windows)
         backend = backend_for(query)
         query = query.unflatten(-1, (-1, native.head_size))
-        query = backend.rotate(query, rotation_by(query_angles[size - 1 :, 0][slots]))
+        query = backend.rotate(query, rotation_by(query_angles[size - 1 :, 0][offsets]))
         key, value = native.project(CrossStates(encoded, is_token, rotation_by(key_angles[:, 0])))
-        mask = allowed.unflatten(0, (rows, chunks))[:, first:, 0, slots].flatten(0, 1)
+        mask = allowed.unflatten(0, (rows, chunks))[:, first:, 0, offsets].flatten(0, 1)
         attended = native.dropout(backend.masked_attention, query, key, value, mask, None)
         read = native.output.without_bias(attended.flatten(2))
-        return read if is_step else from_windows(read, length)
+        if call is Call.STEP:
+            return read
+        return from_windows(read, length)

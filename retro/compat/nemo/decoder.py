@@ -1,6 +1,6 @@
 """NeMo's decoder: a whole one, or the part before or after the encoder runs."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +26,16 @@ Pair = tuple[Tensor, Tensor]  # the residual stream and the next sublayer's inpu
 EodPositions = tuple[Tensor, ...]  # the rows and the positions of end-of-text tokens
 
 _FIRST_HALF, _SECOND_HALF = LayerType.decoder_pre_mlp, LayerType.retrieval_decoder_after_self_attn
+_HALVES: dict[LayerType, Literal["first", "second"]] = {
+    _FIRST_HALF: "first",
+    _SECOND_HALF: "second",
+}
 _CROSSING = (LayerType.retrieval_decoder, _SECOND_HALF)
 
 
 class MegatronRetrievalTransformerDecoderModule(StackView):
+    """NeMo's decoder stack. Its first or last layer may be half of one, cut for the encoder."""
+
     _LAYER_TYPES = (LayerType.encoder, _FIRST_HALF, *_CROSSING)
 
     _input_tensor: Tensor | Pair | None = None
@@ -38,9 +44,9 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
 
     def _depth(self) -> dict[str, Any]:
         kinds = self.layer_type
+        complete = kinds if self.post_process else kinds[:-1]
         require(
-            _SECOND_HALF not in kinds[1:]
-            and _FIRST_HALF not in (kinds if self.post_process else kinds[:-1]),
+            _SECOND_HALF not in kinds[1:] and _FIRST_HALF not in complete,
             f"in layer_type, {_SECOND_HALF.name} must be first, and {_FIRST_HALF.name} last with "
             "post_process=False",
         )
@@ -57,7 +63,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
                 config,
                 "chunked" if kind in _CROSSING else None,
                 joins_gate,
-                "first" if kind is _FIRST_HALF else "second" if kind is _SECOND_HALF else None,
+                _HALVES.get(kind),
             )
             names |= below(f"model.layers.{layer}", f"layers.{layer}", layer_names)
         if not isinstance(norm, nn.Identity):
@@ -65,13 +71,13 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         return nn.ModuleDict({"layers": layers, "norm": norm}), names
 
     def set_input_tensor(self, input_tensor: Tensor | Pair | None) -> None:
-        """With `pre_process=False`, this replaces `dec_input`. It is sequence first."""
+        """Give the input that replaces `dec_input` if `pre_process=False`. It is sequence first."""
         self._input_tensor = input_tensor
 
     def _calculate_dec_att_mask(
         self, dec_attn_mask: Tensor, eod_positions: EodPositions | None
     ) -> Tensor:
-        """The mask [b, 1, n, n] that self-attention obeys, true where forbidden."""
+        """Return the mask [b, 1, n, n] that self-attention obeys, true where forbidden."""
         is_token = dec_attn_mask.bool()
         return ~document_mask(number_documents(_flags(is_token, eod_positions), is_token))[:, None]
 
@@ -132,16 +138,20 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         return output
 
     def _inputs(self, dec_input: Tensor | Pair) -> Pair:
-        """The residual stream, and the first sublayer's input if that is given. Batch first."""
+        """Return the residual stream and the first sublayer's input, both batch first."""
         given = dec_input
         if not self.pre_process and self._input_tensor is not None:
             given = self._input_tensor
-            given = given if isinstance(given, tuple) else given.transpose(0, 1)
+            if not isinstance(given, tuple):
+                given = given.transpose(0, 1)
         require(
             isinstance(given, tuple) == (self.layer_type[0] is _SECOND_HALF),
             f"dec_input must be a pair if, and only if, the first layer is {_SECOND_HALF.name}",
         )
-        x, y = (z.transpose(0, 1) for z in given) if isinstance(given, tuple) else (given, given)
+        if isinstance(given, tuple):
+            x, y = (z.transpose(0, 1) for z in given)
+        else:
+            x = y = given
         return require_shape("dec_input", x, "b", "n", self.config.hidden_size), y
 
     def _context(self, call: Call, is_token: Tensor, ends: Tensor, ids: Tensor | None) -> Context:
@@ -164,7 +174,9 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
     def _decode(
         self, x: Tensor, y: Tensor, context: Context, encoded: Tensor | None
     ) -> Tensor | Pair:
-        (layers, norm), cross_states = self.native.values(), None
+        """Run the layers. Returns their output sequence first."""
+        layers, norm = self.native.values()
+        cross_states = None
         if context.neighbors is not None and encoded is not None:
             cross_states = neighbor_states(self.config, context.neighbors, encoded)
         for kind, layer in zip(self.layer_type, layers, strict=True):
@@ -179,6 +191,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
 
 
 def _flags(like: Tensor, positions: EodPositions | None) -> Tensor:
+    """Return flags in the shape of `like` that are true at `positions`."""
     flags = torch.zeros_like(like)
     if positions is not None:
         flags[tuple(positions)] = True

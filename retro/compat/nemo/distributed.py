@@ -78,7 +78,7 @@ def initialize_model_parallel_for_nemo(
 
 
 def tensor_groups() -> Groups:
-    """The groups for a new module, which would silently be whole if they did not exist yet."""
+    """Return the groups for a new module, or refuse if those asked for do not exist yet."""
     groups = Groups.current()
     require(
         _layout.tensor in (1, groups.tensor.size),
@@ -92,8 +92,8 @@ class NLPDDPStrategy(MegatronStrategy):
     """`MegatronStrategy`, with the tensor size given to `initialize_model_parallel_for_nemo`.
 
     As in NeMo, each tensor rank keeps its shards of a checkpoint in a folder `mp_rank_NN`. A small
-    file under the checkpoint's own name lets Lightning find it. `no_ddp_communication_hook` chose
-    who averages the gradients, and here DDP always does.
+    file under the checkpoint's own name lets Lightning find it. `no_ddp_communication_hook` has
+    no effect, as DDP always averages the gradients here.
     """
 
     def __init__(
@@ -131,29 +131,30 @@ class NLPDDPStrategy(MegatronStrategy):
             )
         super().setup(trainer)
 
-    def _own_file(self, path: StrPath) -> str:
-        """This rank's file of the checkpoint `path`, which may be any rank's file or a link."""
+    def _rank_file(self, path: StrPath) -> str:
+        """Return this rank's file of the checkpoint `path`, which may be any rank's or a link."""
         if self.groups.tensor.size == 1:
             return str(path)
-        path = os.path.realpath(path) if os.path.islink(path) else str(path)
+        if os.path.islink(path):
+            path = os.path.realpath(path)
         folder = f"mp_rank_{self.groups.tensor.rank:02d}"
-        return re.sub(r"(mp_rank_\d+/)?([^/]+)$", rf"{folder}/\2", path, count=1)
+        return re.sub(r"(mp_rank_\d+/)?([^/]+)$", rf"{folder}/\2", str(path), count=1)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        own = self._own_file(filepath)
+        rank_file = self._rank_file(filepath)
         if self.groups.data.rank == 0:
-            self.checkpoint_io.save_checkpoint(checkpoint, own, storage_options)
+            self.checkpoint_io.save_checkpoint(checkpoint, rank_file, storage_options)
         if self.groups.tensor.size > 1:
             self.barrier()  # so that only whole checkpoints are found
-            if own != str(filepath):
+            if rank_file != str(filepath):
                 super().save_checkpoint({_SIZE: self.groups.tensor.size}, filepath, storage_options)
 
     def load_checkpoint(
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        checkpoint = super().load_checkpoint(self._own_file(checkpoint_path), weights_only)
+        checkpoint = super().load_checkpoint(self._rank_file(checkpoint_path), weights_only)
         require(
             checkpoint.keys() != {_SIZE},
             f"{checkpoint_path} is in shards; resume with {_SIZE}={checkpoint.get(_SIZE)}",
@@ -163,4 +164,4 @@ class NLPDDPStrategy(MegatronStrategy):
     def remove_checkpoint(self, filepath: Any) -> None:
         super().remove_checkpoint(filepath)
         if self.groups.tensor.size > 1 and self.groups.data.rank == 0:
-            self.checkpoint_io.remove_checkpoint(self._own_file(filepath))
+            self.checkpoint_io.remove_checkpoint(self._rank_file(filepath))

@@ -18,6 +18,8 @@ from retro.pretrained.nemo import encoder_names
 
 
 class MegatronRetrievalTransformerEncoderModule(StackView):
+    """NeMo's encoder stack, on `Encoder`'s weights."""
+
     _LAYER_TYPES = (LayerType.encoder, LayerType.retrieval_encoder)
 
     encoder_output: Tensor  # while decoding, the decoder's states for the open chunk: [b, m, d]
@@ -57,7 +59,8 @@ class MegatronRetrievalTransformerEncoderModule(StackView):
         """
         require_unused(layer_past=layer_past, get_key_value=get_key_value)
         states = require_shape("encoder_output", encoder_output, "b", "n", self.config.hidden_size)
-        (rows, tokens, width), size = states.shape, self.chunk_size
+        rows, tokens, width = states.shape
+        size = self.chunk_size
         call = Call.of(set_inference_key_value_memory, inference_max_sequence_len)
         length = self.progress.length_after(call, rows, tokens, inference_max_sequence_len)
         is_token = require_shape("context_attn_mask", context_attn_mask, rows, length).bool()
@@ -85,13 +88,14 @@ class MegatronRetrievalTransformerEncoderModule(StackView):
     ) -> Tensor | None:
         if x is None or mask is None or not x.numel():
             return x
-        context = (to_chunks(tensor, self.chunk_size) for tensor in (states, is_token))
-        return self.native(x.flatten(0, 1), mask.flatten(0, 1).bool(), *context).view(x.shape)
+        chunks = (to_chunks(tensor, self.chunk_size) for tensor in (states, is_token))
+        return self.native(x.flatten(0, 1), mask.flatten(0, 1).bool(), *chunks).view(x.shape)
 
     @torch.no_grad()
     def _step(
         self, x: Tensor | None, mask: Tensor | None, states: Tensor, is_token: Tensor
     ) -> Tensor | None:
+        """Add one position's `states` to the open chunk. Encode its neighbours if it is full."""
         size, length = self.chunk_size, is_token.shape[1]
         self.encoder_output[:, (length - 1) % size] = states[:, 0]
         if length % size:
@@ -104,7 +108,7 @@ class MegatronRetrievalTransformerEncoderModule(StackView):
         else:
             new = self._encode(x[:, -1:], mask[:, -1:], self.encoder_output, is_token[:, -size:])
             assert new is not None
-            # Chunks that were completed without neighbours are behind us, and no one reads them.
+            # Zeros stand for chunks that were completed without neighbours; nothing reads them now.
             earlier = torch.zeros_like(x[:, :-1]) if self._encoded is None else self._encoded
             self._encoded = torch.cat([earlier, new], dim=1)
         return self._encoded

@@ -35,6 +35,8 @@ _MODEL = (
 
 
 class _Embedding(nn.Module):
+    """Token and position embeddings, under NeMo's names."""
+
     def __init__(self, config: RetroConfig, groups: Groups) -> None:
         super().__init__()
         self.config = config
@@ -44,7 +46,7 @@ class _Embedding(nn.Module):
         self.embedding_dropout = nn.Dropout(config.dropout)
 
     def forward(self, input_ids: Tensor, position_ids: Tensor | None = None) -> Tensor:
-        """[..., n] -> [..., n, d]"""
+        """Turn `input_ids` [..., n] into states [..., n, d]."""
         check_ids("input_ids or retrieved_ids", input_ids, self.config.vocab_size)
         if position_ids is None:
             check_length(self.config, "a sequence", input_ids.shape[-1])
@@ -55,7 +57,10 @@ class _Embedding(nn.Module):
 
 
 class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
-    """With `parallel_output=True`, a tensor rank returns only its share of the logits."""
+    """NeMo's whole RETRO.
+
+    With `parallel_output=True`, a tensor rank returns only its share of the logits.
+    """
 
     pre_process = post_process = add_encoder = add_decoder = True
 
@@ -132,11 +137,11 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
         neighbors: int | None = None,
         position_ids: Tensor | None = None,
     ) -> Tensor:
-        """The logits [b, n, V] of `input_ids` [b, n], or with `labels` [b, n] the loss [b, n].
+        """Return the logits [b, n, V] of `input_ids` [b, n], or with `labels` the losses [b, n].
 
-        `retrieved_ids` are [b, k, r, l], and both masks are true at real tokens. `input_emb`
-        [b, n, d] replaces the embedded input. A step takes one token, and the masks and neighbours
-        of everything so far.
+        `retrieved_ids` are [b, k, r, l], and both masks are false at padding. `input_emb` [b, n, d]
+        replaces the embedded input. A step takes one token, and the masks and neighbours of
+        everything so far.
         """
         require_unused(token_type_ids=token_type_ids)
         call = Call.of(set_inference_key_value_memory, inference_max_sequence_len)
@@ -188,18 +193,19 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
         return self._output(hidden.transpose(0, 1), labels, is_token[:, start:])
 
     def _positions(self, given: Tensor | None, is_token: Tensor, start: int) -> Tensor:
-        """Those of the tokens from `start` on. A step may be given those of everything so far."""
+        """Return the positions from `start` on. A step may be `given` those of all its tokens."""
         rows, length = is_token.shape
         if given is None or not self.config.learned_positions:
             return torch.arange(start, length, device=is_token.device)
-        given = given[..., start:] if given.shape[-1] == length else given
+        if given.shape[-1] == length:
+            given = given[..., start:]
         given = torch.atleast_2d(given)
         require_shape("position_ids", given, 1 if len(given) == 1 else rows, length - start)
         require(given.min() >= 0, "position_ids has negative entries; count from 0")
         return given
 
     def _ends(self, input_ids: Tensor | None, start: int) -> tuple[Tensor, Tensor] | None:
-        """The rows and positions of the end-of-text tokens, if those separate documents."""
+        """Return the rows and positions of the end-of-text tokens, if those separate documents."""
         if input_ids is None or self.eod_id is None or not self.config.eos_separates_documents:
             return None
         rows, positions = torch.where(input_ids == self.eod_id)
@@ -208,11 +214,13 @@ class MegatronRetrievalTokenLevelEncoderDecoderModule(View):
     def _output(self, hidden: Tensor, labels: Tensor | None, is_token: Tensor) -> Tensor:
         head, table = self.tokens_head, self.word_embeddings_weight()
         if labels is None:
-            return head(hidden, table) if self.parallel_output else head.logits(hidden, table)
-        counts = is_token & (require_shape("labels", labels, *is_token.shape) != IGNORED)
-        targets = labels.long() * counts
+            if self.parallel_output:
+                return head(hidden, table)
+            return head.logits(hidden, table)
+        is_counted = is_token & (require_shape("labels", labels, *is_token.shape) != IGNORED)
+        targets = labels.long() * is_counted
         check_ids("labels", targets, self.config.vocab_size)
-        return -head.log_probabilities(hidden, table, targets[..., None]).squeeze(-1) * counts
+        return -head.log_probabilities(hidden, table, targets[..., None]).squeeze(-1) * is_counted
 
 
 def _encoder_layers(config: RetroConfig) -> list[LayerType]:
@@ -224,7 +232,7 @@ def _encoder_layers(config: RetroConfig) -> list[LayerType]:
 
 
 def _decoder_layers(config: RetroConfig) -> tuple[list[LayerType], list[LayerType]]:
-    """Those before the encoder runs, and those after. Each side has half of one layer."""
+    """Return the layers before the encoder runs, and after. Each side has half of one layer."""
     cut = first_crossing(config)
     layers = [
         LayerType.retrieval_decoder if layer in config.cross_attention_layers else LayerType.encoder

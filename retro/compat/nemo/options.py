@@ -6,12 +6,13 @@ from typing import Any
 
 from retro.errors import require, require_known
 
-# These choose among kernels that compute the same. Scaling by the layer's number cancels.
+# These change no result: they choose a kernel, or scale by the layer's number, which cancels.
 _KERNELS = (
     *("precision", "apply_query_key_layer_scaling", "layer_number_offset", "parent_model_type"),
     *("masked_softmax_fusion", "gradient_accumulation_fusion", "persist_layer_norm"),
     *("use_cpu_initialization", "fp16_cross_entropy", "megatron_amp_O2"),
 )
+# These are refused at any other value.
 _ONLY_VALUES = {
     "add_decoder": True,
     "add_encoder": True,
@@ -24,6 +25,7 @@ _ONLY_VALUES = {
     "sequence_parallel": False,
 }
 
+# These are honoured.
 ATTENTION = ("kv_channels", "chunk_size", "bias", "attention_dropout")
 LAYER = (
     *ATTENTION,
@@ -45,12 +47,13 @@ def require_defaults(given: Mapping[str, Any], **defaults: Any) -> None:
 
 
 def require_unused(**arguments: Any) -> None:
+    """Refuse any of `arguments` that is neither None nor False."""
     for name, value in arguments.items():
         require(value is None or value is False, f"{name} is not supported; leave it out")
 
 
 def honoured(options: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Those of `options` that are among `names`, once the others are known to change nothing."""
+    """Return the `options` that are among `names`. Refuse any other that would change a result."""
     kept = set(names)
     require_known(options, [*kept, *_KERNELS, *_ONLY_VALUES])
     require_defaults({k: v for k, v in options.items() if k in _ONLY_VALUES}, **_ONLY_VALUES)
@@ -78,7 +81,8 @@ def takes_config(initialize: Callable[..., None]) -> Callable[..., None]:
             f"config.tensor_model_parallel_size is {size}, and the process groups have "
             f"{self.groups.tensor.size}; pass it to initialize_model_parallel_for_nemo too",
         )
-        if dtype := getattr(config, "params_dtype", None):
+        dtype = getattr(config, "params_dtype", None)
+        if dtype is not None:
             self.to(dtype)
 
     return with_config

@@ -21,6 +21,8 @@ from retro.pretrained.nemo import NemoOptions
 
 
 class StackView(View, ABC):
+    """A stack of layers, built from NeMo's arguments and shown under NeMo's names."""
+
     _LAYER_TYPES: ClassVar[tuple[LayerType, ...]]
 
     @takes_config
@@ -52,7 +54,7 @@ class StackView(View, ABC):
             bias_gelu_fusion=bias_activation_fusion,
             **options,
         )
-        # Contexts tell padding by its id, and are given masks for ids.
+        # A stack is given masks and no ids, so it takes a mask's zeros for the pad id.
         fields = {"pad_id": 0, "activation_checkpointing": bool(method or granularity)}
         if turn_off_rop:
             fields["rotary_size"] = 0
@@ -70,9 +72,10 @@ class StackView(View, ABC):
         self.progress = Progress()
 
     def _layer_types(self, given: Any, count: int) -> list[LayerType]:
-        names = [
-            getattr(x, "name", x) for x in (given if hasattr(given, "__len__") else [given] * count)
-        ]
+        """Return one `LayerType` for each layer, from a single one or a list."""
+        if not hasattr(given, "__len__"):
+            given = [given] * count
+        names = [getattr(x, "name", x) for x in given]
         known = [kind.name for kind in self._LAYER_TYPES]
         require(
             len(names) == count and all(name in known for name in names),
@@ -83,15 +86,15 @@ class StackView(View, ABC):
 
     @abstractmethod
     def _depth(self) -> dict[str, Any]:
-        """The fields of the config that describe this stack's layers."""
+        """Return the fields of the config that describe this stack's layers."""
 
     @abstractmethod
     def _build(self, joins_gate: bool) -> tuple[nn.Module, dict[str, str]]:
-        """The native module, and the names to show its layers under."""
+        """Build the native module, and the map from NeMo's names to its layers."""
 
 
 class _Halves(Sharding):
-    """Two equal tensors one after the other, of which a rank holds its share of each."""
+    """The sharding of two equal tensors that are joined: a rank holds its share of each."""
 
     @property
     def _half(self) -> Sharding:
@@ -105,7 +108,7 @@ class _Halves(Sharding):
 
 
 class _JoinedFeedForward(FeedForward):
-    """For the `fast-` activations, where one parameter holds the gate and what it multiplies."""
+    """The MLP of the `fast-` activations: one parameter holds the gate and what it multiplies."""
 
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         super().__init__(config, spec, groups)
@@ -113,6 +116,5 @@ class _JoinedFeedForward(FeedForward):
         self.gate, self.up = None, ColumnLinear(weight, config.bias, groups, unit=2)
         self.up.shardings = dict.fromkeys(self.up.shardings, _Halves(groups.tensor, len(weight)))
 
-    def gate_and_up(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = self.up(x).chunk(2, dim=-1)
-        return gate, up
+    def activation_inputs(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.up(x).chunk(2, dim=-1))

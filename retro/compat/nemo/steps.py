@@ -20,17 +20,24 @@ from retro.ops.paged import on
 
 
 class Call(enum.Enum):
+    """What a call to `forward` does: a whole pass, a pass that fills the cache, or one token."""
+
     ORDINARY = enum.auto()
     PREFILL = enum.auto()
     STEP = enum.auto()
 
     @classmethod
     def of(cls, set_memory: bool, max_length: int | None) -> "Call":
+        """Tell the kind from `set_inference_key_value_memory` and `inference_max_sequence_len`."""
         require(
             max_length is not None or not set_memory,
             "set_inference_key_value_memory needs inference_max_sequence_len; give both",
         )
-        return cls.PREFILL if set_memory else cls.ORDINARY if max_length is None else cls.STEP
+        if set_memory:
+            return cls.PREFILL
+        if max_length is None:
+            return cls.ORDINARY
+        return cls.STEP
 
 
 class Progress:
@@ -40,7 +47,7 @@ class Progress:
         self.rows = self.length = self.max_length = 0
 
     def length_after(self, call: Call, rows: int, tokens: int, max_length: int | None) -> int:
-        """The sequences' length once this call has added its `tokens`. Nothing changes yet."""
+        """Check a call, and return the sequences' length once it has added its `tokens`."""
         require(rows and tokens, f"the input has {rows} rows of {tokens} tokens; give at least one")
         if call is Call.STEP:
             require(self.length, "a step needs a prompt; start with set_inference_key_value_memory")
@@ -56,6 +63,7 @@ class Progress:
         return tokens
 
     def record(self, call: Call, rows: int, length: int, max_length: int | None) -> None:
+        """Note that a call has succeeded."""
         if call is Call.PREFILL:
             self.rows, self.max_length = rows, max_length or length
         if call is not Call.ORDINARY:

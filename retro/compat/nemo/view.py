@@ -33,14 +33,14 @@ class _Folder(nn.Module):
 
 
 class _Layers(_Folder, nn.ModuleList):
-    pass
+    """A folder that can be indexed."""
 
 
 class View(nn.Module):
-    """Its children are the very linear layers and norms of a native module, in NeMo's tree.
+    """A module whose children are a native module's linear layers and norms, under NeMo's names.
 
-    So `state_dict`, `named_parameters` and casts all work on the real thing. The native
-    module is not a child itself, and only what is shown of it has any storage.
+    So `state_dict`, `named_parameters` and casts act on the weights that run. The native module is
+    not a child itself, and only the layers that are shown have any storage.
     """
 
     def __init__(self) -> None:
@@ -48,7 +48,10 @@ class View(nn.Module):
         self.groups = tensor_groups()
 
     def show(self, native: nn.Module, names: Mapping[str, str]) -> None:
-        """`names` maps NeMo's paths to those in `native`, which was built on the meta device."""
+        """Adopt the layers of `native`, which was built on the meta device, and give them storage.
+
+        `names` maps NeMo's paths to theirs.
+        """
         self.__dict__["_native"] = native
         for theirs, ours in names.items():
             *folders, name = theirs.split(".")
@@ -62,19 +65,23 @@ class View(nn.Module):
 
     @property
     def native(self) -> Any:
-        """Its mode is set here, as Lightning restores modes child by child and not by `train`."""
+        """The native module, in the same training mode as this one."""
         native = self.__dict__["_native"]
-        return native if native.training == self.training else native.train(self.training)
+        # Lightning restores modes child by child, and never calls this module's `train`.
+        if native.training != self.training:
+            native.train(self.training)
+        return native
 
     @torch.no_grad()
     def initialize(self, init_method: InitMethod, output_init_method: InitMethod) -> None:
-        """Weights are drawn whole, so a seed gives the same ones at any tensor size."""
+        """Fill the weights. They are drawn whole, so a seed gives the same at any tensor size."""
         for layer in self.modules():
             if isinstance(layer, ColumnLinear | RowLinear):
                 sharding, shape = layer.shardings["weight"], list(layer.weight.shape)
                 shape[sharding.dim] = sharding.size
                 whole = layer.weight.new_empty(shape)
-                (output_init_method if isinstance(layer, RowLinear) else init_method)(whole)
+                fill = output_init_method if isinstance(layer, RowLinear) else init_method
+                fill(whole)
                 layer.weight.copy_(sharding.shard(whole))
                 if layer.bias is not None:
                     layer.bias.zero_()
@@ -82,18 +89,20 @@ class View(nn.Module):
                 reset()
 
     def set_input_tensor(self, input_tensor: Any) -> None:
-        """A pipeline hands its first stage nothing, and there is no other stage."""
+        """Accept None, which is what a pipeline hands its first stage. There is no other stage."""
         tensors = input_tensor if isinstance(input_tensor, list) else [input_tensor]
         require(all(x is None for x in tensors), "set_input_tensor is for the decoder; pass None")
 
     def state_dict_for_save_checkpoint(
         self, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
+        """Return `state_dict()`."""
         return self.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Take whole tensors as well as this rank's shards, and a stack's nested form."""
-        if isinstance(nested := state.get(prefix + "model"), Mapping):
+        nested = state.get(prefix + "model")
+        if isinstance(nested, Mapping):
             del state[prefix + "model"]
             state.update({f"{prefix}model.{name}": x for name, x in nested.items()})
             state.update(self.named_buffers(prefix.removesuffix(".")))  # which that form lacks
@@ -105,15 +114,15 @@ class View(nn.Module):
 
 
 def require_shape(name: str, tensor: Tensor | None, *expected: int | str) -> Tensor:
-    """A size that is given as a word may be anything."""
+    """Return `tensor` if it has the `expected` shape, in which a string stands for any size."""
+    if tensor is not None and _has_shape(tensor, expected):
+        return tensor
     shape = None if tensor is None else list(tensor.shape)
-    if (
-        tensor is None
-        or tensor.ndim != len(expected)
-        or any(
-            isinstance(want, int) and want != size
-            for want, size in zip(expected, tensor.shape, strict=True)
-        )
-    ):
-        raise RetroError(f"{name} has shape {shape}; give [{', '.join(map(str, expected))}]")
-    return tensor
+    raise RetroError(f"{name} has shape {shape}; give [{', '.join(map(str, expected))}]")
+
+
+def _has_shape(tensor: Tensor, expected: tuple[int | str, ...]) -> bool:
+    if tensor.ndim != len(expected):
+        return False
+    pairs = zip(expected, tensor.shape, strict=True)
+    return all(isinstance(wanted, str) or wanted == size for wanted, size in pairs)
