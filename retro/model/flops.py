@@ -1,59 +1,90 @@
-"""The arithmetic of training. A multiplication and an addition are two operations."""
+"""Counting the floating-point operations of training. A multiply-add counts as two."""
+
+from collections.abc import Iterator
 
 from retro.model.retro import RetroModel
 from retro.model.retrofit import has_frozen_base
 from retro.model.transformer import TransformerLayer
 from retro.parallel.layers import ColumnLinear, RowLinear
 
-_OF_CROSS_STATES = ("cross_attention.key_value", "cross_attention.value")
+# These project what a cross-attention reads. All other linears project the layer's own tokens.
+_KEY_VALUE_LINEARS = ("cross_attention.key_value", "cross_attention.value")
 
 
 def flops_per_token(model: RetroModel) -> float:
-    """Count the matmuls of both passes through a `model` with whole weights, or one stage of it.
+    """Count the matmuls of both passes through an unsharded `model`, or one pipeline stage of it.
 
-    A sequence counts as one document, and nothing counts for being recomputed. Every neighbour
-    token counts, even where a table of the vocabulary or sparse matches save that work.
+    A sequence counts as one document, and recomputation is not counted. Every neighbour token
+    counts, even where a table of the vocabulary or sparse matches save that work.
     """
-    config, first, products = model.config, first_learning_layer(model), 0.0
-    size, neighbor_tokens = config.chunk_size, 2 * config.num_neighbors  # for each of the text's
-    for block in model.layers:
-        keys = config.sequence_length / 2, neighbor_tokens * size
-        products += _products(block, 1, neighbor_tokens, keys, block.spec.index >= first)
+    config, first_trained = model.config, first_trained_layer(model)
+    neighbor_tokens = 2 * config.num_neighbors  # for each token of the text
+    multiply_adds = 0.0
+    for layer in model.layers:
+        multiply_adds += _layer_multiply_adds(
+            layer,
+            tokens=1,
+            cross_tokens=neighbor_tokens,
+            keys=config.sequence_length / 2,  # on average, under the causal mask
+            cross_keys=neighbor_tokens * config.chunk_size,
+            has_backward=layer.spec.index >= first_trained,
+        )
     if model.encoder:
-        for block in model.encoder.layers or ():
-            products += _products(block, neighbor_tokens, 1, (2 * size, size), True)
+        for layer in model.encoder.layers or ():
+            multiply_adds += _layer_multiply_adds(
+                layer,
+                tokens=neighbor_tokens,
+                cross_tokens=1,
+                keys=2 * config.chunk_size,
+                cross_keys=config.chunk_size,
+                has_backward=True,
+            )
         if model.encoder.projection is not None:
-            products += 3 * neighbor_tokens * model.encoder.projection.numel()
+            multiply_adds += 3 * neighbor_tokens * model.encoder.projection.numel()
     if model.placement.is_last:
-        products += (2 if has_frozen_base(model) else 3) * config.vocab_size * config.hidden_size
-    return 2 * products
+        passes = 2 if has_frozen_base(model) else 3
+        multiply_adds += passes * config.vocab_size * config.hidden_size
+    return 2 * multiply_adds
 
 
-def first_learning_layer(model: RetroModel) -> int:
-    """Return the layer at which the backward pass ends."""
+def first_trained_layer(model: RetroModel) -> int:
+    """Return the index of the lowest layer that the backward pass reaches."""
     return min(model.config.cross_attention_layers) if has_frozen_base(model) else 0
 
 
-def _products(
-    block: TransformerLayer,
+def linears_with_rows(
+    layer: TransformerLayer, tokens: int, cross_tokens: int
+) -> Iterator[tuple[ColumnLinear | RowLinear, int]]:
+    """Yield each linear of `layer`, with the number of rows that it multiplies.
+
+    `tokens` pass through the layer, and its cross-attention reads `cross_tokens`.
+    """
+    for name, module in layer.named_modules():
+        if isinstance(module, ColumnLinear | RowLinear):
+            yield module, cross_tokens if name in _KEY_VALUE_LINEARS else tokens
+
+
+def _layer_multiply_adds(
+    layer: TransformerLayer,
+    *,
     tokens: int,
     cross_tokens: int,
-    keys: tuple[float, int],
+    keys: float,
+    cross_keys: int,
     has_backward: bool,
 ) -> float:
-    """Count the multiplications for `tokens` that pass through a block and read `cross_tokens`.
+    """Count a layer's multiply-adds. A query sees `keys`, and in cross-attention `cross_keys`."""
+    count = 0.0
+    for linear, rows in linears_with_rows(layer, tokens, cross_tokens):
+        passes = 1
+        if has_backward:
+            passes += 1  # for the input's gradient
+        if linear.weight.requires_grad:
+            passes += 1
+        count += passes * rows * linear.weight.numel()
 
-    A query meets so many `keys` in self-attention, and so many in cross-attention.
-    """
-    products, (own_keys, cross_keys) = 0.0, keys
-    for name, layer in block.named_modules():
-        if isinstance(layer, ColumnLinear | RowLinear):
-            # Once forwards, once for the input's gradient, and once for the weight's.
-            passes = 1 + has_backward + layer.weight.requires_grad
-            rows = cross_tokens if name in _OF_CROSS_STATES else tokens
-            products += passes * rows * layer.weight.numel()
-    vectors = 2 * own_keys  # a key and a value
-    if block.cross_attention:
-        vectors += len(block.cross_attention.projections) * cross_keys
+    vectors = 2 * keys  # a key and a value
+    if layer.cross_attention:
+        vectors += len(layer.cross_attention.projections) * cross_keys
     passes = 3 if has_backward else 1
-    return products + passes * tokens * vectors * block.spec.num_heads * block.spec.head_size
+    return count + passes * tokens * vectors * layer.spec.num_heads * layer.spec.head_size

@@ -1,228 +1,366 @@
-"""The memory that a rank's forward passes keep for their backward ones, in bytes."""
+"""The memory that a rank's forward passes save for their backward passes, in bytes.
 
+`peak_activations` adds up a step from what each layer saves. That comes from one of two places,
+and neither knows what a kernel does:
+
+- For a CPU, `measured_savings` runs a small copy of the model and records what autograd saves.
+- A GPU may be absent, so `estimated_savings` applies one rule to the shapes of the weights.
+"""
+
+import dataclasses
 import math
+from collections import Counter
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
-from retro.config import LayerSpec
-from retro.model.flops import first_learning_layer
+import torch
+from torch import Tensor, nn
+
+from retro.config import LayerSpec, RetroConfig
+from retro.model.flops import first_trained_layer, linears_with_rows
 from retro.model.placement import boundary_shapes, may_use_table
 from retro.model.retro import RetroModel
-from retro.ops.backends.base import Backend
-from retro.ops.backends.fused import FusedBackend
-from retro.ops.chunks import MAX_MATCH
-from retro.parallel.layers import ColumnLinear, RowLinear
-from retro.parallel.sharding import Sharding
+from retro.model.retrofit import freeze_base, has_frozen_base
+from retro.model.transformer import TransformerLayer
+from retro.model.weights import seeded_init
+from retro.ops.backends import backend_on
+from retro.parallel.groups import Group, Groups
+from retro.parallel.layers import ColumnLinear
 
-_FP32, _INDEX = 4, 8
-
-
-@dataclass(frozen=True)
-class Arithmetic:
-    stored: int  # bytes in a weight, and in a unit of the residual stream
-    computed: int  # bytes in the result of a matrix product
-    on_cpu: bool
-    backend: Backend
-    remakes: bool = False  # a product keeps no cast copy, nor a norm's or an activation's result
-
-    @property
-    def fuses_attention(self) -> bool:
-        return isinstance(self.backend, FusedBackend) and self.computed <= _FP32
-
-    @property
-    def fuses_norms(self) -> bool:
-        """Activations go with them."""
-        return self.fuses_attention and self.on_cpu
+_FP32 = torch.float32.itemsize
+# The bytes for each token that a copy head could copy: throughout a pass, and within the loss.
+_CANDIDATE_SAVED, _CANDIDATE_IN_LOSS = 11, 48
+_PROBE_CHUNKS = (2, 3, 4)  # the lengths at which the small copy runs
+_PROBE_MOST_HEADS = 4
 
 
 @dataclass(frozen=True)
-class Activations:
-    """Of one rank's `model`, for a step of `count` micro-batches of `rows` sequences."""
+class Step:
+    """What one rank computes between two updates of the weights, and in what precision."""
 
-    model: RetroModel
-    arithmetic: Arithmetic
-    rows: int
-    count: int
-
-    def peak(self) -> float:
-        model, config = self.model, self.model.config
-        placement, stream = model.placement, _Layer(config.layer(0), self)
-        first = first_learning_layer(model)
-        blocks = [self._block(config.layer(index)) for index in placement.layers if index >= first]
-        kept = self._neighbors() if model.encoder or placement.receives_encoded else 0
-        inputs = len(blocks) * stream.width
-        if model.encoder:
-            specs = [config.encoder_layer(index) for index in range(config.encoder_num_layers)]
-            blocks += [self._neighbor_rows * self._encoder_block(spec) for spec in specs]
-            inputs += sum(self._neighbor_rows * _Layer(spec, self).width for spec in specs)
-            inputs += 2 * stream.width  # the encoder cuts one block in two
-        passing = stream.feed_forward_gradients()
-        if config.activation_checkpointing:
-            kept += inputs * self.arithmetic.stored
-            passing += max(blocks, default=0)
-        else:
-            kept += sum(blocks)
-        passing = max(passing, stream.ring_scores(model.groups.context.size))
-        tokens = self._tokens
-        if placement.is_last:
-            kept += stream.final_norm + config.hidden_size * self.arithmetic.computed
-            passing = max(passing, self._loss_chunk() / tokens)
-        alternates = self.count >= placement.stages
-        in_flight = placement.stages - placement.stage if alternates else self.count
-        return (
-            tokens * (in_flight * kept + passing) + self._weight_copies(in_flight) + self._buffers()
-        )
-
-    def _block(self, spec: LayerSpec) -> float:
-        """Return what a block of the decoder keeps for each token."""
-        config = self.model.config
-        layer, neighbor_tokens = _Layer(spec, self), 2 * config.num_neighbors
-        ring = self.model.groups.context.size > 1
-        total = layer.self_attention(0 if ring else config.sequence_length, is_masked=False)
-        if spec.cross_attention == "match":
-            total += layer.match_attention(self._neighbor_rows, self._visits_matches_only)
-        elif spec.cross_attention:
-            total += layer.cross_attention(neighbor_tokens * config.chunk_size, neighbor_tokens)
-        return total + layer.feed_forward()
-
-    def _encoder_block(self, spec: LayerSpec) -> float:
-        """Return what a block of the encoder keeps for each token of a neighbour."""
-        config, layer = self.model.config, _Layer(spec, self)
-        total = layer.self_attention(2 * config.chunk_size, is_masked=True) + layer.feed_forward()
-        if spec.cross_attention:
-            total += layer.cross_attention(config.chunk_size, 1 / (2 * config.num_neighbors))
-        return total
-
-    def _neighbors(self) -> float:
-        """Return what is kept of them outside the blocks, for each token of the text."""
-        config, sizes = self.model.config, self.arithmetic
-        row = config.encoder_width * (sizes.stored + sizes.computed)  # around the last norm
-        if config.encoder_width != config.hidden_size:
-            row += config.hidden_size * sizes.computed
-        total = self._neighbor_rows * row / self.model.groups.sequence.size
-        # A byte for each match length, and the copy head's candidates.
-        has_matches = config.match_bias or config.match_attention or config.copy_head
-        pair = has_matches + (2 + _INDEX if self.model.copy_head else 0)
-        return total + 2 * config.num_neighbors * config.chunk_size * pair
+    config: RetroConfig
+    groups: Groups
+    micro_batch_size: int
+    micro_batches: int
+    device_type: str
+    weight_dtype: torch.dtype  # also of the residual stream
+    matmul_dtype: torch.dtype
 
     @property
-    def _neighbor_rows(self) -> float:
-        """How many rows are encoded for each token: the neighbours' own, or the vocabulary's."""
-        config = self.model.config
-        rows = 2 * config.num_neighbors
-        has_table = may_use_table(config, self.model.groups)
-        return min(rows, config.vocab_size / self._tokens) if has_table else rows
+    def length(self) -> int:
+        """The number of a sequence's tokens that this rank holds."""
+        return self.config.sequence_length // self.groups.context.size
 
     @property
-    def _visits_matches_only(self) -> bool:
-        return self.arithmetic.on_cpu and self._neighbor_rows < 2 * self.model.config.num_neighbors
+    def tokens(self) -> int:
+        """The number of a micro-batch's tokens that this rank holds."""
+        return self.micro_batch_size * self.length
 
-    @property
-    def _tokens(self) -> int:
-        return self.rows * self.model.config.sequence_length // self.model.groups.context.size
-
-    def _loss_chunk(self) -> int:
-        """Return what the loss holds at once: some logits, their gradient, and the table's."""
-        config, sizes = self.model.config, self.arithmetic
-        vocabulary = self.model.head.vocabulary.local_size
-        rows = min(self._tokens, sizes.backend.loss_rows(vocabulary))
-        row = 2 * vocabulary * (_FP32 if sizes.on_cpu else sizes.computed)
-        if self.model.copy_head:
-            row += 2 * config.num_neighbors * config.chunk_size * (3 * _INDEX + 6 * _FP32)
-        return rows * row + vocabulary * config.hidden_size * (sizes.stored + sizes.computed)
-
-    def _weight_copies(self, in_flight: int) -> int:
-        """Mixed precision casts the matrices anew for each micro-batch."""
-        if self.arithmetic.computed == self.arithmetic.stored or self.arithmetic.remakes:
-            return 0
-        model = self.model
-        layers = (x for x in model.modules() if isinstance(x, ColumnLinear | RowLinear))
-        cast = sum(layer.weight.numel() for layer in layers)
-        if model.config.activation_checkpointing:
-            cast, in_flight = cast // len(model.layers), 1
-        return in_flight * cast * self.arithmetic.computed
-
-    def _buffers(self) -> int:
-        """A pipeline stage has room to receive every micro-batch, in each direction."""
-        model, place = self.model, self.model.placement
-        hidden, encoded = map(math.prod, boundary_shapes(model.config, model.groups, self.rows))
-        units = hidden * ((place.stage > 0) + (not place.is_last))
-        units += encoded * (place.receives_encoded + place.sends_encoded)
-        return self.count * units * self.arithmetic.stored
+    def stream_bytes(self, width: int) -> float:
+        """Return the size of a micro-batch's residual stream, if that has `width` channels."""
+        return self.tokens * width * self.weight_dtype.itemsize / self.groups.sequence.size
 
 
-class _Layer:
-    """Bytes for each token, in the sublayers of one block."""
+class Savings(NamedTuple):
+    """The bytes that one micro-batch saves on one rank, without activation checkpointing."""
 
-    def __init__(self, spec: LayerSpec, owner: Activations) -> None:
-        config, sizes, groups = owner.model.config, owner.arithmetic, owner.model.groups
-        self.config, self._spec, self._sizes = config, spec, sizes
-        self._kv_heads = Sharding(groups.tensor, spec.kv_heads).local_size
-        self._heads = self._kv_heads * spec.queries_per_key
-        self._channels = Sharding(groups.tensor, spec.ffn_size).local_size
-        self._split = groups.sequence.size
-        self.width = spec.hidden_size / self._split
-        is_unfused = config.norm == "rmsnorm" and sizes.on_cpu and not sizes.fuses_norms
-        self.final_norm = self.width * sizes.stored * (2 if is_unfused else 1)
-        is_narrow = sizes.fuses_norms and config.norm_placement != "post"
-        self.norm = self.width * sizes.computed if is_narrow else self.final_norm
+    decoder: dict[int, float]  # by layer, for the layers that the backward pass reaches
+    encoder: list[float]  # by layer
+    neighbors: float  # outside the layers
 
-    def _around_sublayer(self) -> float:
-        """Its norm's input, its own input, and its dropout mask."""
-        sizes = self._sizes
-        mask = (sizes.computed if sizes.on_cpu else 1) if self.config.dropout else 0
-        is_remade = sizes.remakes and self._split == 1
-        return self.norm + self.width * (sizes.computed * (not is_remade) + mask)
 
-    def _attention(self, vectors: float, keys: int, is_masked: bool, is_biased: bool) -> float:
-        """`vectors` are its keys and values. There are also the queries and the output."""
-        config, sizes = self.config, self._sizes
-        vectors += self._heads * (3 if is_masked and not sizes.fuses_attention else 2)
-        total = self._around_sublayer() + vectors * self._spec.head_size * sizes.computed
-        if sizes.on_cpu and config.attention_dropout:
-            total += 3 * self._heads * keys * _FP32
-        elif sizes.fuses_attention:
-            total += (is_biased and sizes.on_cpu) * self._heads * keys * sizes.stored
-        elif sizes.on_cpu and (is_biased or (is_masked and sizes.computed < _FP32)):
-            total += self._heads * keys * sizes.computed
-        return total + (self.norm if config.norm_placement == "normformer" else 0)
+def peak_activations(stage: RetroModel, step: Step, savings: Savings) -> float:
+    """Return the most that a pipeline `stage`, or a whole model, holds at once in a step."""
+    config, placement = stage.config, stage.placement
+    stream = step.stream_bytes(config.hidden_size)
+    layers = [size for index, size in savings.decoder.items() if index in placement.layers]
+    layer_inputs = len(layers) * stream
+    gradients = min(layers, default=0) / 2  # those in the midst of one layer's backward pass
+    saved = 0.0
+    if stage.encoder:
+        saved += savings.neighbors
+        layers += savings.encoder
+        encoder_stream = 2 * config.num_neighbors * step.stream_bytes(config.encoder_width)
+        layer_inputs += len(savings.encoder) * encoder_stream
+        layer_inputs += 2 * stream  # the layer that calls the encoder is checkpointed in halves
 
-    def self_attention(self, keys: int, is_masked: bool) -> float:
-        return self._attention(2 * self._kv_heads, keys, is_masked, is_biased=False)
+    if config.activation_checkpointing:
+        saved += layer_inputs
+        transient = max(layers, default=0) + gradients
+    else:
+        saved += sum(layers)
+        transient = gradients
+    transient = max(transient, _ring_scores(step))
+    if placement.is_last:
+        saved += stream + step.tokens * config.hidden_size * step.matmul_dtype.itemsize
+        saved += step.tokens * _copy_candidates(stage) * _CANDIDATE_SAVED
+        transient = max(transient, _loss_chunk(stage, step))
 
-    def cross_attention(self, keys: int, source_tokens: float) -> float:
-        config, is_chunked = self.config, self._spec.cross_attention == "chunked"
-        vectors = source_tokens * (3 + (is_chunked and config.shifted_keys)) * self._kv_heads
-        return self._attention(vectors, keys, True, is_chunked and config.match_bias)
+    in_flight = step.micro_batches
+    if step.micro_batches >= placement.stages:  # then 1F1B starts the backward passes early
+        in_flight = placement.stages - placement.stage
+    return in_flight * saved + transient + _pipeline_buffers(stage, step)
 
-    def match_attention(self, source_tokens: float, is_sparse: bool) -> float:
-        """Matches are few, so the sparse form keeps little but its values."""
-        sizes, config = self._sizes, self.config
-        neighbor_tokens = 2 * config.num_neighbors
-        vectors = self._heads + self._kv_heads * (source_tokens if is_sparse else neighbor_tokens)
-        total = self._around_sublayer() + vectors * self._spec.head_size * sizes.computed
-        if is_sparse:
-            return total
-        if not (sizes.on_cpu or config.attention_dropout):  # the two parts of the scores
-            return total + self._heads * (MAX_MATCH + 1 + neighbor_tokens) * _FP32
-        weights = self._heads * neighbor_tokens * config.chunk_size
-        copies = 3 if config.attention_dropout else 1
-        return total + weights * (_FP32 + copies * sizes.computed)
 
-    def feed_forward(self) -> float:
-        sizes = self._sizes
-        copies = (4 - sizes.fuses_norms if self.config.is_gated else 2) - sizes.remakes
-        inner = self._channels * copies * sizes.computed
-        if self.config.norm_placement == "normformer":
-            inner += 3 * self._channels * _FP32
-        return self._around_sublayer() + inner
+def _loss_chunk(stage: RetroModel, step: Step) -> int:
+    """Return what the loss holds at once: a chunk of logits, their gradient, and the table's."""
+    vocab_size, matmul_size = stage.head.vocabulary.local_size, step.matmul_dtype.itemsize
+    rows = min(step.tokens, backend_on(step.device_type).loss_rows(vocab_size))
+    logit_size = _FP32 if step.device_type == "cpu" else matmul_size
+    row = 2 * vocab_size * logit_size + _copy_candidates(stage) * _CANDIDATE_IN_LOSS
+    table = vocab_size * stage.config.hidden_size * (step.weight_dtype.itemsize + matmul_size)
+    return rows * row + table
 
-    def feed_forward_gradients(self) -> float:
-        """What the backward pass through a block holds at once."""
-        return 2 * self._channels * self._sizes.computed + 2 * self.width * self._sizes.stored
 
-    def ring_scores(self, ranks: int) -> float:
-        """Under attention dropout, a ring's backward pass holds several copies of a block."""
-        if ranks == 1 or not self.config.attention_dropout:
-            return 0
-        piece = self.config.sequence_length / (2 * ranks)
-        return 5 * self._heads * piece * _FP32 / 2  # a piece has half of the rank's tokens
+def _copy_candidates(stage: RetroModel) -> int:
+    """Return the number of neighbour tokens that a position could copy."""
+    return 2 * stage.config.num_neighbors * stage.config.chunk_size if stage.copy_head else 0
+
+
+def _ring_scores(step: Step) -> float:
+    """Return what ring attention holds at once under dropout: about five blocks of scores."""
+    if step.groups.context.size == 1 or not step.config.attention_dropout:
+        return 0
+    heads = step.config.num_heads / step.groups.tensor.size
+    return 5 * step.micro_batch_size * heads * (step.length / 2) ** 2 * _FP32
+
+
+def _pipeline_buffers(stage: RetroModel, step: Step) -> int:
+    """Return the room in which a stage receives every micro-batch's inputs and gradients."""
+    placement = stage.placement
+    shapes = boundary_shapes(stage.config, stage.groups, step.micro_batch_size)
+    hidden, encoded = map(math.prod, shapes)
+    elements = 0
+    if placement.stage > 0:
+        elements += hidden
+    if not placement.is_last:
+        elements += hidden
+    if placement.receives_encoded:
+        elements += encoded
+    if placement.sends_encoded:
+        elements += encoded
+    return step.micro_batches * elements * step.weight_dtype.itemsize
+
+
+# Estimating, for a GPU
+
+
+def estimated_savings(model: RetroModel, step: Step) -> Savings:
+    """Estimate the savings of `model`, which has all the layers and one rank's shards.
+
+    The rule is that every norm and every matmul saves its input, and that attention and the
+    activation function save theirs. Attention is taken to be fused, so it saves no scores.
+    """
+    config, first_trained = model.config, first_trained_layer(model)
+    neighbor_tokens = 2 * config.num_neighbors * step.tokens
+    decoder = {
+        layer.spec.index: _estimated_layer(layer, step, step.tokens, neighbor_tokens)
+        for layer in model.layers
+        if layer.spec.index >= first_trained
+    }
+    if not model.encoder:
+        return Savings(decoder, [], 0)
+    encoder = [
+        _estimated_layer(layer, step, neighbor_tokens, step.tokens)
+        for layer in model.encoder.layers or ()
+    ]
+    if may_use_table(config, step.groups):
+        neighbor_tokens = min(neighbor_tokens, config.vocab_size)
+    return Savings(decoder, encoder, neighbor_tokens * _around_norm(config.encoder_width, step))
+
+
+def _estimated_layer(layer: TransformerLayer, step: Step, tokens: int, cross_tokens: int) -> float:
+    config, matmul_size = step.config, step.matmul_dtype.itemsize
+    saved = 0.0
+    # Cross-attention's keys and values count twice, for the copies that rotate or shift them.
+    for linear, rows in linears_with_rows(layer, tokens, 2 * cross_tokens):
+        outputs, inputs = linear.weight.shape
+        if isinstance(linear, ColumnLinear):
+            saved += rows * outputs * matmul_size
+        else:  # each sublayer ends with one such linear, and has one norm and one dropout mask
+            saved += rows * (inputs * matmul_size + _around_norm(outputs, step))
+            if config.dropout:
+                saved += rows * outputs / step.groups.sequence.size
+        if step.matmul_dtype != step.weight_dtype:  # autocast's copy of the weight
+            saved += outputs * inputs * matmul_size
+    if config.is_gated:  # the activated gate
+        saved += tokens * layer.spec.ffn_size * matmul_size / step.groups.tensor.size
+    if config.norm_placement == "normformer":  # its norm of these channels is three fp32 steps
+        saved += tokens * layer.spec.ffn_size * 3 * _FP32 / step.groups.tensor.size
+    return saved
+
+
+def _around_norm(width: int, step: Step) -> float:
+    """Return the bytes of one token before and after a norm."""
+    size = step.weight_dtype.itemsize + step.matmul_dtype.itemsize
+    return width * size / step.groups.sequence.size
+
+
+# Measuring, for a CPU
+
+
+def measured_savings(model: RetroModel, step: Step) -> Savings:
+    """Measure the savings of `model` on a probe: a copy with few layers, heads and tokens.
+
+    The probe runs at three lengths. That separates what is constant (cast weights) from what grows
+    with the length (activations) and with its square (attention scores), so each can be scaled.
+    """
+    config = model.config
+    probe_layer_of = _probe_layers(model)
+    probe_config, decoder_ratio, encoder_ratio = _narrowed(step, probe_layer_of)
+    passes = [
+        _saved_by_layer(probe_config, step, chunks, has_frozen_base(model))
+        for chunks in _PROBE_CHUNKS
+    ]
+
+    def scaled(owner: LayerSpec | None, ratio: float) -> float:
+        constant, linear, quadratic = _parabola([saved[owner] for saved in passes])
+        chunks = step.length / config.chunk_size
+        per_sequence = linear * chunks
+        if step.groups.context.size == 1:  # a ring saves no scores
+            per_sequence += quadratic * chunks**2
+        weights = constant * ratio**2 * step.groups.sequence.size  # both their sides are narrowed
+        return step.micro_batch_size * per_sequence * ratio + weights
+
+    decoder = {
+        index: scaled(probe_config.layer(probe_index), decoder_ratio)
+        for index, probe_index in probe_layer_of.items()
+    }
+    encoder = [
+        scaled(probe_config.encoder_layer(index), encoder_ratio)
+        for index in range(config.encoder_num_layers)
+    ]
+    return Savings(decoder, encoder, scaled(None, encoder_ratio))
+
+
+def _probe_layers(model: RetroModel) -> dict[int, int]:
+    """Map each layer that the backward pass reaches to the probe's layer that stands for it.
+
+    The first layer and the first cross-attention stand only for themselves, as they are charged
+    for the tensors that later layers share.
+    """
+    config, first_trained = model.config, first_trained_layer(model)
+    firsts = (first_trained, min(config.cross_attention_layers, default=0))
+    kinds: dict[object, int] = {}
+    probe_layer_of = {}
+    for index in range(first_trained, config.num_layers):
+        kind = dataclasses.replace(config.layer(index), index=0), index in firsts
+        probe_layer_of[index] = kinds.setdefault(kind, len(kinds))
+    return probe_layer_of
+
+
+def _narrowed(step: Step, probe_layer_of: dict[int, int]) -> tuple[RetroConfig, float, float]:
+    """Return the probe's config, and how many times wider the real decoder and encoder are.
+
+    A rank of the probe has one key-value head. All other widths shrink in proportion.
+    """
+    config, tensor_ranks = step.config, step.groups.tensor.size
+    probe_ranks = _probe_groups(step).tensor.size
+
+    def narrow(spec: LayerSpec) -> tuple[int, int, float]:
+        """Return the probe's number of heads, its feed-forward's width, and the ratio."""
+        heads = min(spec.queries_per_key, _PROBE_MOST_HEADS)
+        ratio = math.ceil(spec.kv_heads / tensor_ranks) * spec.queries_per_key / heads
+        ffn_size = math.ceil(spec.ffn_size / tensor_ranks / ratio)
+        return probe_ranks * heads, probe_ranks * ffn_size, ratio
+
+    heads, ffn_size, ratio = narrow(config.layer(0))
+    encoder_spec = config.encoder_layer(0)
+    encoder_heads, encoder_ffn_size, encoder_ratio = narrow(encoder_spec)
+    has_own_heads = config.encoder_width != config.hidden_size or config.encoder_num_heads
+    crossing = {probe_layer_of[index] for index in config.cross_attention_layers}
+    longest = max(_PROBE_CHUNKS) * config.chunk_size
+    probe = dataclasses.replace(
+        config,
+        num_layers=len(set(probe_layer_of.values())),
+        cross_attention_layers=tuple(crossing),
+        hidden_size=math.ceil(config.hidden_size / step.groups.sequence.size / ratio),
+        num_heads=heads,
+        num_kv_heads=probe_ranks,
+        head_size=config.head_width,
+        ffn_hidden_size=ffn_size,
+        ffn_norm_groups=1,
+        encoder_num_heads=encoder_heads if has_own_heads else None,
+        encoder_hidden_size=encoder_heads * encoder_spec.head_size if has_own_heads else None,
+        encoder_ffn_hidden_size=encoder_ffn_size,
+        sequence_length=longest,
+        learned_positions=longest if config.learned_positions else 0,
+        attention_window=None,
+        activation_checkpointing=False,
+        pad_id=0,
+        eos_id=1,
+        bos_id=None,
+    )
+    return probe, ratio, encoder_ratio
+
+
+def _probe_groups(step: Step) -> Groups:
+    """Return the groups under which the probe can run with no other rank.
+
+    A group without a handle skips its sums, but cannot gather. So under sequence parallelism, which
+    splits every tensor, an unsharded probe of a narrower width stands for the rank.
+    """
+    if step.groups.sequence.size > 1:
+        return Groups()
+    return Groups(tensor=Group(size=step.groups.tensor.size))
+
+
+def _saved_by_layer(
+    config: RetroConfig, step: Step, chunks: int, freezes_base: bool
+) -> Counter[LayerSpec | None]:
+    """Run a probe on one sequence of `chunks`. Return the bytes saved in each layer, or outside."""
+    # The vocabulary stays in proportion to the text, as a table of it may replace the neighbours.
+    vocab_per_chunk = 2 * config.num_neighbors * config.chunk_size
+    if may_use_table(step.config, step.groups):
+        in_proportion = math.ceil(config.vocab_size * config.chunk_size / step.tokens)
+        vocab_per_chunk = min(vocab_per_chunk, max(2, in_proportion))
+    config = dataclasses.replace(config, vocab_size=chunks * vocab_per_chunk)
+
+    is_mixed = step.matmul_dtype != step.weight_dtype
+    with seeded_init(0), torch.inference_mode(False), torch.enable_grad():
+        probe = RetroModel(config, _probe_groups(step)).to(step.weight_dtype)
+        if freezes_base:
+            freeze_base(probe)
+        input_ids = torch.full((1, chunks * config.chunk_size), 2)
+        neighbor_ids = torch.full((1, chunks, config.num_neighbors, 2 * config.chunk_size), 3)
+        with _Recorder(probe) as recorder, torch.autocast("cpu", step.matmul_dtype, is_mixed):
+            probe(input_ids, neighbor_ids, return_logits=False)
+    return recorder.saved
+
+
+class _Recorder(torch.autograd.graph.saved_tensors_hooks):
+    """Counts the bytes that autograd saves, by the layer of `model` that is running."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(self._record, lambda x: x)
+        self.saved: Counter[LayerSpec | None] = Counter()
+        self._running: LayerSpec | None = None
+        self._counted = {x.untyped_storage() for x in model.parameters()}
+        owners: dict[nn.Module, LayerSpec] = {}
+        for module in model.modules():
+            if isinstance(module, TransformerLayer):
+                owners |= dict.fromkeys(module.modules(), module.spec)
+            module.register_forward_pre_hook(partial(self._enter, owners.get(module)))
+
+    def __enter__(self) -> "_Recorder":
+        super().__enter__()
+        return self
+
+    def _enter(self, layer: LayerSpec | None, *_: object) -> None:
+        self._running = layer
+
+    def _record(self, x: Tensor) -> Tensor:
+        storage = x.untyped_storage()
+        if storage not in self._counted:
+            self._counted.add(storage)
+            self.saved[self._running] += storage.nbytes()
+        return x.detach()  # `x` itself could make a reference cycle
+
+
+def _parabola(sizes: list[int]) -> tuple[float, float, float]:
+    """Return a, b and c such that a + b n + c n² gives `sizes` at the lengths `_PROBE_CHUNKS`."""
+    (n, _, _), (first, second, third) = _PROBE_CHUNKS, sizes
+    c = (first - 2 * second + third) / 2
+    b = second - first - c * (2 * n + 1)
+    return first - b * n - c * n**2, b, c

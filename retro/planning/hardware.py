@@ -1,6 +1,7 @@
 """The devices that a run would have, and whether it fits in their memory."""
 
 import dataclasses
+import math
 import re
 import resource
 from contextlib import suppress
@@ -15,17 +16,20 @@ from retro.training.trainer import automatic_precision, make_trainer, trainer_ar
 
 _ACCELERATORS = ("auto", "cpu", "gpu", "cuda")
 
-_OVERESTIMATE = 1.2  # the most by which a plan has been measured to be too high
+_OVERESTIMATE = 1.2  # a margin for the plan's error, so that a run which fits is never refused
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Hardware(NamedTuple):
+    """The devices of a run, on all of its nodes."""
+
     devices: int
     on_cpu: bool
     precision: str  # in Lightning's spelling
 
 
 def hardware_of(config: RunConfig) -> Hardware:
+    """Check the `trainer.*` settings, and return the hardware that they ask for."""
     arguments = trainer_arguments(config)
     accelerator, precision = arguments.get("accelerator", "auto"), arguments["precision"]
     require(
@@ -33,24 +37,24 @@ def hardware_of(config: RunConfig) -> Hardware:
         f"trainer.accelerator is {accelerator!r}; it must be one of {', '.join(_ACCELERATORS)}",
     )
     # Lightning checks the other arguments, for one device that does exist.
-    here = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": 32}
-    alone = dataclasses.replace(
-        config, parallel=ParallelConfig(), trainer={**config.trainer, **here}
+    one_cpu = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "precision": 32}
+    on_one_cpu = dataclasses.replace(
+        config, parallel=ParallelConfig(), trainer={**config.trainer, **one_cpu}
     )
-    make_trainer(alone, Path(), loggers=[])
+    make_trainer(on_one_cpu, Path(), loggers=[])
 
     has_gpu = torch.cuda.is_available()
     on_cpu = accelerator == "cpu" or (accelerator == "auto" and not has_gpu)
-    is_unseen = not (on_cpu or has_gpu) and config.trainer.get("precision", "auto") == "auto"
-    if is_unseen:
+    is_gpu_absent = not on_cpu and not has_gpu
+    if is_gpu_absent and config.trainer.get("precision", "auto") == "auto":
         precision = automatic_precision(config, torch.device("cuda"))
-    elif on_cpu and precision == "16-mixed":  # Lightning's choice
+    elif on_cpu and precision == "16-mixed":  # as Lightning would
         precision = "bf16-mixed"
-    count = _count(arguments.get("devices", "auto"), on_cpu) * arguments.get("num_nodes", 1)
-    return Hardware(count, on_cpu, precision)
+    devices_per_node = _count_devices(arguments.get("devices", "auto"), on_cpu)
+    return Hardware(devices_per_node * arguments.get("num_nodes", 1), on_cpu, precision)
 
 
-def _count(devices: Any, on_cpu: bool) -> int:
+def _count_devices(devices: Any, on_cpu: bool) -> int:
     count = devices
     if devices == "auto" and on_cpu:
         count = 1
@@ -67,26 +71,31 @@ def _count(devices: Any, on_cpu: bool) -> int:
 
 def shortage(figures: dict[str, Any], nodes: int, counts_activations: bool = True) -> str | None:
     """Return why the run with the plan `figures` cannot fit here, if that is certain."""
-    memory = figures["memory"]
-    needed = memory["total"] - (0 if counts_activations else memory["activations"])
-    if figures["accelerator"] == "cpu":
-        stages = figures["stages"]
-        # Other stages of a pipeline take less than the fullest.
-        ranks = max(1, figures["devices"] // nodes // len(stages))
-        room, holder = min(_host_memory() / ranks, _process_limit()), "this machine"
-    elif torch.cuda.is_available():
-        room, holder = torch.cuda.get_device_properties(0).total_memory, "a GPU"
-    else:
+    memory, available = figures["memory"], available_memory(figures, nodes)
+    without_activations = memory["total"] - memory["activations"]
+    needed = memory["total"] if counts_activations else without_activations
+    if needed <= _OVERESTIMATE * available:
         return None
-    if needed <= _OVERESTIMATE * room:
-        return None
-    remedy = "use a smaller model, or more devices with parallel.tensor or parallel.pipeline"
-    if memory["total"] - memory["activations"] < room:
+    if without_activations < available:
         remedy = "lower data.micro_batch_size, or set model.activation_checkpointing=true"
+    else:
+        remedy = "use a smaller model, or more devices with parallel.tensor or parallel.pipeline"
+    holder = "this machine" if figures["accelerator"] == "cpu" else "a GPU"
     return (
         f"a rank needs about {needed / 2**30:,.1f} GiB of memory, and {holder} has "
-        f"{room / 2**30:,.1f} GiB for it; {remedy}"
+        f"{available / 2**30:,.1f} GiB for it; {remedy}"
     )
+
+
+def available_memory(figures: dict[str, Any], nodes: int) -> float:
+    """Return the bytes that the plan's fullest rank could have here. Absent GPUs set no limit."""
+    if figures["accelerator"] == "cpu":
+        # Only the ranks of the fullest pipeline stage count, as the others may take much less.
+        ranks = max(1, figures["devices"] // nodes // len(figures["stages"]))
+        return min(_host_memory() / ranks, _process_limit())
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_properties(0).total_memory
+    return math.inf
 
 
 def _host_memory() -> int:
@@ -101,5 +110,6 @@ def _host_memory() -> int:
 
 
 def _process_limit() -> float:
+    """Return the bytes that `ulimit` allows this process."""
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    return min((x for x in limits if x != resource.RLIM_INFINITY), default=float("inf"))
+    return min((x for x in limits if x != resource.RLIM_INFINITY), default=math.inf)
