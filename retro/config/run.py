@@ -117,9 +117,9 @@ class OptimizerConfig(Settings):
     def lr_factor(self, step: int, total_steps: int) -> float:
         """The share of `lr` that the 0-based `step` uses."""
         done = (step - self.warmup_steps) / max(1, total_steps - 1 - self.warmup_steps)
-        return self.lr_factor_when(step, done)
+        return self.lr_factor_at(step, done)
 
-    def lr_factor_when(self, step: int, done: float) -> float:
+    def lr_factor_at(self, step: int, done: float) -> float:
         """The same, when the share `done` of the decay is over."""
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps

@@ -26,7 +26,7 @@ from retro.parallel.sharding import own_names, shardings_of
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.optimizer import holds_state, named_state, parameter_names
-from retro.training.strategy import groups_of, world_of
+from retro.training.strategy import groups_of, host_group_of
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class RunCheckpoints(pl.Callback):
         # It exists, but this host may remember that it did not. Trying to make it corrects that.
         self.folder.mkdir(parents=True, exist_ok=True)
         own = RunRecord.read(self.folder.parent) if trainer.is_global_zero else None
-        self._run, *_ = all_gather_object(own, world_of(trainer))
+        self._run, *_ = all_gather_object(own, host_group_of(trainer))
         if path := self._newest_sound(trainer):
             if trainer.is_global_zero:
                 log.info("Resuming from %s", path)
@@ -143,7 +143,7 @@ class RunCheckpoints(pl.Callback):
 
     def _newest_sound(self, trainer: pl.Trainer) -> Path | None:
         damaged: dict[Path, str] = {}
-        world = world_of(trainer)
+        world = host_group_of(trainer)
         # The first rank's listing, as the others' may lag behind on a shared file system.
         names, *_ = all_gather_object([path.name for path in checkpoints_in(self.folder)], world)
         for path in (self.folder / name for name in reversed(names)):
@@ -217,7 +217,7 @@ class RunCheckpoints(pl.Callback):
             module.tokenizer,
             _own_tensors(trainer, module),
             shardings_of(module),
-            world_of(trainer),
+            host_group_of(trainer),
         )
         if trainer.is_global_zero:
             for outdated in checkpoints_in(self.folder)[: -self.config.keep]:

@@ -49,7 +49,7 @@ class Meter:
         self.pause()
         self.start()
 
-    def discount_next_step(self) -> None:
+    def exclude_next_step(self) -> None:
         """Count it as start-up, which is left out of `seconds`. Its speed is still what it was."""
         self._is_starting_up = True
 
@@ -72,7 +72,7 @@ class Meter:
         return {"tokens_per_second": speed, "seconds": self.seconds}
 
 
-def publish(module: pl.LightningModule, metrics: dict[str, float]) -> None:
+def log_metrics(module: pl.LightningModule, metrics: dict[str, float]) -> None:
     """Give metrics that all ranks agree on to callbacks, and to loggers by completed steps."""
     # Lightning numbers a step before it is complete, so during `fit` loggers are told directly.
     is_fitting = module.trainer.state.fn == TrainerFn.FITTING

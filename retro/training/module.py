@@ -39,11 +39,11 @@ from retro.tokenizer.loading import tokenizer_files, tokenizer_from
 from retro.training.apex import check_apex, fuse_norms
 from retro.training.batches import Inputs, MicroBatch, plain_inputs
 from retro.training.compiling import estimated_seconds, repays_compiling
-from retro.training.metrics import Meter, publish
+from retro.training.lightning_checkpoint import gather_checkpoint, shard_checkpoint
+from retro.training.metrics import Meter, log_metrics
 from retro.training.optimizer import make_optimizer
 from retro.training.pipeline import Pipeline, Stage
-from retro.training.strategy import MegatronStrategy, groups_of, settle_buckets, world_of
-from retro.training.whole_state import make_whole, take_shards
+from retro.training.strategy import MegatronStrategy, groups_of, host_group_of, settle_buckets
 
 log = logging.getLogger(__name__)
 
@@ -231,7 +231,7 @@ class RetroModule(pl.LightningModule):
         self._peak_flops = peak_flops(self.device, dtype) * self.trainer.world_size
         if self.compiles is True or (self.compiles == "auto" and self._repays_compiling(dtype)):
             self.model.compile_blocks(Compiler(falls_back=self.compiles == "auto"))
-            self.meter.discount_next_step()
+            self.meter.exclude_next_step()
             if self.trainer.is_global_zero:
                 log.info("Compiling the blocks, so the first step may take a minute or two")
         self.meter.start()
@@ -312,7 +312,7 @@ class RetroModule(pl.LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         settings = self.optimizer_config
         if self.minutes:
-            factor = settings.lr_factor_when(self.global_step, self._time_spent)
+            factor = settings.lr_factor_at(self.global_step, self._time_spent)
         else:
             factor = settings.lr_factor(self.global_step, self.total_steps)
         self._lr = settings.lr * factor
@@ -355,12 +355,12 @@ class RetroModule(pl.LightningModule):
                 f"the loss is {loss.item()} at step {step}; train anew with a lower optimizer.lr",
             )
             metrics = {"train_loss": loss.item(), "grad_norm": self._grad_norm.item()}
-            publish(self, metrics | {"learning_rate": self._lr} | self._efficiency())
+            log_metrics(self, metrics | {"learning_rate": self._lr} | self._efficiency())
 
     def _efficiency(self) -> dict[str, float]:
         """Return the speed since the last call, and the memory of the fullest rank."""
         metrics = self.meter.read()
-        peaks = all_gather_object(peak_memory(self.device), world_of(self.trainer))
+        peaks = all_gather_object(peak_memory(self.device), host_group_of(self.trainer))
         if self._micro_batches:  # or else the length, and so the work for a token, is not known
             flops = metrics["tokens_per_second"] * self._flops_per_token
             metrics["mfu"] = flops / self._peak_flops
@@ -395,7 +395,7 @@ class RetroModule(pl.LightningModule):
         metrics = self._mean_losses("val_loss")
         self._checked_step = self.global_step
         if not self.trainer.sanity_checking:
-            publish(self, metrics)
+            log_metrics(self, metrics)
         self.meter.start()
 
     def on_test_epoch_start(self) -> None:
@@ -407,7 +407,7 @@ class RetroModule(pl.LightningModule):
         RetroModule.validation_step(self, batch, batch_idx, dataloader_idx)
 
     def on_test_epoch_end(self) -> None:
-        publish(self, self._mean_losses("test_loss"))
+        log_metrics(self, self._mean_losses("test_loss"))
 
     def _mean_losses(self, name: str) -> dict[str, float]:
         """Return the losses over all the epoch's targets, under keys that start with `name`."""
@@ -446,7 +446,7 @@ class RetroModule(pl.LightningModule):
         checkpoint[key] = {**self._arguments(), **checkpoint.get(key, {})}
         if self.tokenizer:
             checkpoint["tokenizer"] = tokenizer_files(self.tokenizer)
-        make_whole(checkpoint, self, self.model)
+        gather_checkpoint(checkpoint, self, self.model)
 
     def _arguments(self) -> dict[str, Any]:
         """Return those of `__init__` as plain values, which `weights_only` can load."""
@@ -464,7 +464,7 @@ class RetroModule(pl.LightningModule):
             self.meter.seconds = checkpoint["seconds"]
         if self.tokenizer is None and "tokenizer" in checkpoint:
             self.tokenizer = self.model.tokenizer = tokenizer_from(checkpoint["tokenizer"])
-        take_shards(checkpoint, self, self.model.groups)
+        shard_checkpoint(checkpoint, self, self.model.groups)
 
 
 def _is_plain_ddp(trainer: pl.Trainer) -> bool:

@@ -48,7 +48,7 @@ class MegatronStrategy(DDPStrategy):
             "static_graph allows one backward pass a step, and a pipeline has many; leave it out",
         )
         self.groups = Groups()
-        self.hosts = Group()  # all ranks, over gloo, so that asking them never waits for a GPU
+        self.host_group = Group()  # all ranks, over gloo, so that asking them never waits for a GPU
 
     def check_layout(self) -> None:
         self.layout.data_ranks(self.num_nodes * self.num_processes)
@@ -61,9 +61,9 @@ class MegatronStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         self.groups = initialize_groups(self.layout)
-        if self.hosts.size < self.world_size:
+        if self.host_group.size < self.world_size:
             is_gloo = dist.get_backend() == "gloo"
-            self.hosts = Group.world() if is_gloo else Group.of(dist.new_group(backend="gloo"))
+            self.host_group = Group.world() if is_gloo else Group.of(dist.new_group(backend="gloo"))
 
     def determine_ddp_device_ids(self) -> None:
         """Keep DDP from moving the batch. The model does that, after reading it on the host."""
@@ -116,13 +116,13 @@ class MegatronStrategy(DDPStrategy):
         return tensor if group is None else super().reduce(tensor, group, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = raw_all_reduce(torch.tensor([int(decision)], device="cpu"), self.hosts)
-        return bool(votes == self.hosts.size if all else votes)
+        votes = raw_all_reduce(torch.tensor([int(decision)], device="cpu"), self.host_group)
+        return bool(votes == self.host_group.size if all else votes)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        if src or self.hosts.size == 1:
+        if src or self.host_group.size == 1:
             return super().broadcast(obj, src)
-        return broadcast_object(obj, self.hosts)
+        return broadcast_object(obj, self.host_group)
 
 
 def groups_of(trainer: pl.Trainer) -> Groups:
@@ -132,9 +132,11 @@ def groups_of(trainer: pl.Trainer) -> Groups:
     return Groups()
 
 
-def world_of(trainer: pl.Trainer) -> Group:
+def host_group_of(trainer: pl.Trainer) -> Group:
     """Return the group of all ranks, for what they tell each other on the host."""
-    return trainer.strategy.hosts if isinstance(trainer.strategy, MegatronStrategy) else Group()
+    return (
+        trainer.strategy.host_group if isinstance(trainer.strategy, MegatronStrategy) else Group()
+    )
 
 
 def settle_buckets(module: nn.Module | None, parameters: Iterable[Tensor]) -> None:

@@ -95,7 +95,7 @@ def test_a_run_that_did_not_ask_to_be_compiled_outlives_the_compiler(
 def test_the_step_that_compiles_is_not_training_time(monkeypatch):
     monkeypatch.setattr("retro.training.metrics.time", clock := mock.Mock())
     meter, readings = Meter(), []
-    meter.discount_next_step()
+    meter.exclude_next_step()
     clock.perf_counter.return_value = 0
     meter.start()
     for now in (50, 52):

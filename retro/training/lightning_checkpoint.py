@@ -14,7 +14,7 @@ from retro.parallel.sharding import gather_tensors, shardings_of
 from retro.training.optimizer import named_state, parameter_names
 
 
-def make_whole(checkpoint: dict[str, Any], module: nn.Module, model: RetroModel) -> None:
+def gather_checkpoint(checkpoint: dict[str, Any], module: nn.Module, model: RetroModel) -> None:
     """Gather a checkpoint of `module` on the first rank, which is the one that writes it."""
     groups, weights = model.groups, checkpoint["state_dict"].items()
     checkpoint["state_dict"] = dict(
@@ -31,7 +31,7 @@ def make_whole(checkpoint: dict[str, Any], module: nn.Module, model: RetroModel)
         _refill(optimizer, _names_on_all_stages(optimizer, model), states)
 
 
-def take_shards(checkpoint: dict[str, Any], module: nn.Module, groups: Groups) -> None:
+def shard_checkpoint(checkpoint: dict[str, Any], module: nn.Module, groups: Groups) -> None:
     """Reduce a whole checkpoint to what this rank's `module` holds."""
     own, shardings = module.state_dict().keys(), shardings_of(module)
 
