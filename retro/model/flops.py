@@ -7,9 +7,6 @@ from retro.model.retrofit import has_frozen_base
 from retro.model.transformer import TransformerLayer
 from retro.parallel.layers import ColumnLinear, RowLinear
 
-# These project what a cross-attention reads. All other linears project the layer's own tokens.
-_KEY_VALUE_LINEARS = ("cross_attention.key_value", "cross_attention.value")
-
 
 def flops_per_token(model: RetroModel) -> float:
     """Count the matmuls of both passes through an unsharded `model`, or one pipeline stage of it.
@@ -59,9 +56,11 @@ def linears_with_rows(
 
     `tokens` pass through the layer, and its cross-attention reads `cross_tokens`.
     """
+    names = layer.cross_attention.cross_state_linears if layer.cross_attention else ()
+    reading = {f"cross_attention.{name}" for name in names}
     for name, module in layer.named_modules():
         if isinstance(module, ColumnLinear | RowLinear):
-            yield module, cross_tokens if name in _KEY_VALUE_LINEARS else tokens
+            yield module, cross_tokens if name in reading else tokens
 
 
 def _layer_multiply_adds(
@@ -83,8 +82,8 @@ def _layer_multiply_adds(
             passes += 1
         count += passes * rows * linear.weight.numel()
 
-    vectors = 2 * keys  # a key and a value
+    attention = 2 * keys * layer.spec.num_heads * layer.spec.head_size  # with keys, and with values
     if layer.cross_attention:
-        vectors += len(layer.cross_attention.projections) * cross_keys
+        attention += cross_keys * layer.cross_attention.flops_per_key / 2
     passes = 3 if has_backward else 1
-    return count + passes * tokens * vectors * layer.spec.num_heads * layer.spec.head_size
+    return count + passes * tokens * attention

@@ -10,6 +10,8 @@ and neither knows what a kernel does:
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -29,6 +31,7 @@ from retro.parallel.groups import Group, Groups
 from retro.parallel.layers import ColumnLinear
 
 _FP32 = torch.float32.itemsize
+_GRADIENT_SHARE = 0.5  # what a layer's backward pass holds at once, against what the layer saved
 # The bytes for each token that a copy head could copy: throughout a pass, and within the loss.
 _CANDIDATE_SAVED, _CANDIDATE_IN_LOSS = 11, 48
 _PROBE_CHUNKS = (2, 3, 4)  # the lengths at which the small copy runs
@@ -76,7 +79,7 @@ def peak_activations(stage: RetroModel, step: Step, savings: Savings) -> float:
     stream = step.stream_bytes(config.hidden_size)
     layers = [size for index, size in savings.decoder.items() if index in placement.layers]
     layer_inputs = len(layers) * stream
-    gradients = min(layers, default=0) / 2  # those in the midst of one layer's backward pass
+    typical_layer = min(layers, default=0)
     saved = 0.0
     if stage.encoder:
         saved += savings.neighbors
@@ -87,10 +90,10 @@ def peak_activations(stage: RetroModel, step: Step, savings: Savings) -> float:
 
     if config.activation_checkpointing:
         saved += layer_inputs
-        transient = max(layers, default=0) + gradients
+        transient = (1 + _GRADIENT_SHARE) * max(layers, default=0)  # one is run again
     else:
         saved += sum(layers)
-        transient = gradients
+        transient = _GRADIENT_SHARE * typical_layer
     transient = max(transient, _ring_scores(step))
     if placement.is_last:
         saved += stream + step.tokens * config.hidden_size * step.matmul_dtype.itemsize
@@ -149,8 +152,8 @@ def _pipeline_buffers(stage: RetroModel, step: Step) -> int:
 def estimated_savings(model: RetroModel, step: Step) -> Savings:
     """Estimate the savings of `model`, which has all the layers and one rank's shards.
 
-    The rule is that every norm and every matmul saves its input, and that attention and the
-    activation function save theirs. Attention is taken to be fused, so it saves no scores.
+    The rule is that every norm, matmul, attention and activation function saves its inputs and
+    nothing more. So attention is taken to be fused, with no scores in memory.
     """
     config, first_trained = model.config, first_trained_layer(model)
     neighbor_tokens = 2 * config.num_neighbors * step.tokens
@@ -229,8 +232,13 @@ def measured_savings(model: RetroModel, step: Step) -> Savings:
     }
     encoder = [
         scaled(probe_config.encoder_layer(index), encoder_ratio)
-        for index in range(config.encoder_num_layers)
+        for index in range(config.encoder_num_layers if model.encoder else 0)
     ]
+    if step.groups.sequence.size > 1:
+        # The probe cannot run the linears that gather positions. Those save what the rule says.
+        least = estimated_savings(model, step)
+        decoder = {index: max(size, least.decoder[index]) for index, size in decoder.items()}
+        encoder = [max(sizes) for sizes in zip(encoder, least.encoder, strict=True)]
     return Savings(decoder, encoder, scaled(None, encoder_ratio))
 
 
@@ -288,6 +296,8 @@ def _narrowed(step: Step, probe_layer_of: dict[int, int]) -> tuple[RetroConfig, 
         learned_positions=longest if config.learned_positions else 0,
         attention_window=None,
         activation_checkpointing=False,
+        bias=False,  # biases save nothing, and megatron-core shards them only over real groups
+        query_key_value_bias=None,
         pad_id=0,
         eos_id=1,
         bos_id=None,
@@ -324,38 +334,36 @@ def _saved_by_layer(
             freeze_base(probe)
         input_ids = torch.full((1, chunks * config.chunk_size), 2)
         neighbor_ids = torch.full((1, chunks, config.num_neighbors, 2 * config.chunk_size), 3)
-        with _Recorder(probe) as recorder, torch.autocast("cpu", step.matmul_dtype, is_mixed):
+        with _recording(probe) as saved, torch.autocast("cpu", step.matmul_dtype, is_mixed):
             probe(input_ids, neighbor_ids, return_logits=False)
-    return recorder.saved
+    return saved
 
 
-class _Recorder(torch.autograd.graph.saved_tensors_hooks):
-    """Counts the bytes that autograd saves, by the layer of `model` that is running."""
+@contextmanager
+def _recording(model: nn.Module) -> Iterator[Counter[LayerSpec | None]]:
+    """Count the bytes that autograd saves, by the layer of `model` that is running, if any."""
+    saved: Counter[LayerSpec | None] = Counter()
+    counted = {x.untyped_storage() for x in model.parameters()}
+    running: LayerSpec | None = None
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__(self._record, lambda x: x)
-        self.saved: Counter[LayerSpec | None] = Counter()
-        self._running: LayerSpec | None = None
-        self._counted = {x.untyped_storage() for x in model.parameters()}
-        owners: dict[nn.Module, LayerSpec] = {}
-        for module in model.modules():
-            if isinstance(module, TransformerLayer):
-                owners |= dict.fromkeys(module.modules(), module.spec)
-            module.register_forward_pre_hook(partial(self._enter, owners.get(module)))
+    def enter(layer: LayerSpec | None, *_: object) -> None:
+        nonlocal running
+        running = layer
 
-    def __enter__(self) -> "_Recorder":
-        super().__enter__()
-        return self
-
-    def _enter(self, layer: LayerSpec | None, *_: object) -> None:
-        self._running = layer
-
-    def _record(self, x: Tensor) -> Tensor:
+    def record(x: Tensor) -> Tensor:
         storage = x.untyped_storage()
-        if storage not in self._counted:
-            self._counted.add(storage)
-            self.saved[self._running] += storage.nbytes()
+        if storage not in counted:
+            counted.add(storage)
+            saved[running] += storage.nbytes()
         return x.detach()  # `x` itself could make a reference cycle
+
+    layer_of: dict[nn.Module, LayerSpec] = {}
+    for module in model.modules():
+        if isinstance(module, TransformerLayer):
+            layer_of |= dict.fromkeys(module.modules(), module.spec)
+        module.register_forward_pre_hook(partial(enter, layer_of.get(module)))
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda x: x):
+        yield saved
 
 
 def _parabola(sizes: list[int]) -> tuple[float, float, float]:

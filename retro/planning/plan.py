@@ -24,7 +24,7 @@ from retro.planning.hardware import available_memory, hardware_of, shortage
 from retro.training.optimizer import parameter_groups
 
 # Training keeps freed memory, and glibc cannot reuse all of it. This share is fitted to real runs.
-_HEAP_GAPS = 0.6
+_HEAP_GAPS = 0.55
 # The dtype of the weights, and of matmuls.
 _PRECISIONS = {
     "64-true": (torch.float64, torch.float64),

@@ -1,19 +1,24 @@
 """`retro plan` against counted operations and measured memory."""
 
 import gc
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.memory import activation_bytes, peak_bytes, tensor_bytes
-from retro import RetroConfig
+from retro import RetroConfig, RetroModel
 from retro.config import ParallelConfig
 from retro.model.flops import flops_per_token
-from retro.parallel.groups import initialize_groups
+from retro.model.retrofit import freeze_base
+from retro.parallel.groups import Groups, initialize_groups
+from retro.planning import activations, hardware
 from tests.helpers import MATCHES, lively_model, random_inputs, run_command
 from tests.ranks import on_ranks
 from tests.speed import USUAL_GC_THRESHOLD
+from tests.training.runs import train
 
 LARGE = ("model=paper_7_5b", "trainer.accelerator=gpu", "trainer.devices=8", "trainer.num_nodes=8")
 MEASURED = (
@@ -43,15 +48,64 @@ def test_flops_equal_those_that_pytorch_counts(changes):
     assert flops_per_token(model) == counter.get_total_flops() / 16 - hidden_by_causality
 
 
+@pytest.mark.parametrize(
+    ("changes", "matmul_dtype", "is_frozen"),
+    [
+        ({}, torch.float32, False),
+        ({}, torch.bfloat16, False),
+        ({}, torch.float16, False),  # in which autocast saves its copies of the weights
+        ({"cross_attention_layers": ()}, torch.float32, False),
+        ({"attention_dropout": 0.1, "norm_placement": "normformer"}, torch.float32, False),
+        ({"num_kv_heads": 2, "activation": "swiglu", "match_bias": True}, torch.float32, True),
+        ({"encoder_hidden_size": 64, "encoder_num_heads": 2}, torch.float32, False),
+        ({"encoder_num_layers": 0, "match_attention": True}, torch.float32, False),
+    ],
+)
+def test_a_probe_predicts_what_the_full_model_saves(changes, matmul_dtype, is_frozen):
+    sizes = {"vocab_size": 256, "hidden_size": 128, "num_layers": 5, "encoder_num_layers": 1}
+    settings = {"sequence_length": 96, "chunk_size": 8, "cross_attention_layers": (1, 3, 4)}
+    config = RetroConfig(**sizes | settings | changes)
+    model = RetroModel(config)
+    if is_frozen:
+        freeze_base(model)
+    step = activations.Step(config, Groups(), 2, 1, "cpu", torch.float32, matmul_dtype)
+    decoder, encoder, neighbors = activations.measured_savings(model, step)
+
+    storages = set()
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda x: storages.add(x.untyped_storage()), lambda _: None
+    )
+    tokens, neighbor_ids = torch.randint(2, 256, (2, 96)), torch.randint(2, 256, (2, 12, 2, 16))
+    with hooks, torch.autocast("cpu", matmul_dtype, enabled=matmul_dtype != torch.float32):
+        model(tokens, neighbor_ids, return_logits=False)
+    storages -= {x.untyped_storage() for x in model.parameters()}
+    predicted = sum(decoder.values()) + sum(encoder) + neighbors
+    assert predicted == pytest.approx(sum(x.nbytes() for x in storages), rel=0.08)
+
+
+def test_training_is_refused_for_scores_that_only_a_probe_sees(database, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_host_memory", lambda: 2**30)
+    sizes = "data.sequence_length=4096", "data.global_batch_size=2", "trainer.accelerator=cpu"
+    assert run_command("plan", "--json", *sizes).json()["memory"]["total"] < 2**29
+    words = "train", "--db", database.path, "--out", tmp_path, *sizes
+    run_command(*words, "model.attention_dropout=0.1").assert_refused("cannot fit")
+
+
+def test_a_run_that_easily_fits_needs_no_probe(database, tmp_path):
+    with mock.patch.object(activations, "_saved_by_layer") as probe:
+        train(database.path, tmp_path, "trainer.max_steps=1")
+    probe.assert_not_called()
+
+
 def with_usual_gc(measure, *arguments):
     """Garbage counts towards a peak, so it is collected as often as in a real run."""
     gc.set_threshold(*USUAL_GC_THRESHOLD)
     return measure(*arguments)
 
 
-def plan_large():
+def plan_large(*overrides):
     found = []
-    words = ("plan", *LARGE, "parallel.tensor=4", "parallel.pipeline=2", "--json")
+    words = ("plan", *LARGE, *overrides, "parallel.tensor=4", "parallel.pipeline=2", "--json")
     return peak_bytes(lambda: found.append(run_command(*words).json())), found[0]
 
 
@@ -64,6 +118,11 @@ def test_a_large_run_is_planned_without_its_memory_or_its_devices():
     for stage in plan["stages"]:
         assert stage["parameters"] == pytest.approx(plan["parameters"] / 8, rel=0.02)
         assert stage["memory"]["optimizer"] == pytest.approx(stage["parameters"], rel=0.1)
+
+
+def test_a_large_run_on_cpus_is_probed_without_its_memory():
+    ((used, plan),) = on_ranks(1, with_usual_gc, plan_large, "trainer.accelerator=cpu")
+    assert used < 200 * 2**20 < plan["memory"]["activations"]
 
 
 @pytest.mark.parametrize(
