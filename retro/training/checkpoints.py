@@ -34,7 +34,7 @@ _LARGEST_WEIGHT = 1e6  # far above any that has learned something
 
 
 class StoppedBySignal(SystemExit):
-    """Training has saved and stopped."""
+    """Training has saved and stopped, because of SIGTERM or Ctrl-C."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)
@@ -45,32 +45,29 @@ class AbortedByCtrlC(SystemExit):
     """Training stops without saving. Lightning would turn `KeyboardInterrupt` into `exit(1)`."""
 
 
-class Interrupts:
-    """Holds the signal that asks training to stop, once `listen` has been called."""
+class _Interrupts:
+    """Notes SIGTERM and Ctrl-C, so that training can stop between two steps.
+
+    `trainer.py` puts the caller's own handlers back when training ends.
+    """
 
     def __init__(self, saves: bool) -> None:
         self._verb = b"Saving" if saves else b"Stopping"
         self.received: int | None = None
-        self._can_save = self._speaks = self._is_alone = False
-        self._earlier_handler: Any = None
+        self._can_save = self._is_first_rank = self._is_alone = False
 
     def catch_ctrl_c(self, trainer: pl.Trainer) -> None:
         """Take Ctrl-C from Lightning, which would save nothing and exit with status 1."""
-        self._speaks, self._is_alone = trainer.is_global_zero, trainer.world_size == 1
+        self._is_first_rank, self._is_alone = trainer.is_global_zero, trainer.world_size == 1
         if threading.current_thread() is threading.main_thread():
-            self._earlier_handler = signal.signal(signal.SIGINT, self._on_ctrl_c)
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
 
     def listen(self, trainer: pl.Trainer) -> None:
-        """From now on, note a signal and go on."""
+        """Note any signal from now on, and go on with the step."""
         self._can_save = True
         # Lightning's own handler would stop ranks at different moments, and communicate in the
         # midst of whatever they were doing.
         trainer._signal_connector._sigterm_notifier_fn = self._note  # type: ignore[method-assign]
-
-    def release(self) -> None:
-        if self._earlier_handler is not None:
-            signal.signal(signal.SIGINT, self._earlier_handler)
-        self._earlier_handler = None
 
     def _note(self, signum: Any, _: Any) -> None:
         self.received = self.received or signum
@@ -82,7 +79,7 @@ class Interrupts:
         if is_second or not self._can_save:
             raise AbortedByCtrlC(128 + signum)
         self.received = signum
-        if self._speaks:  # not through a stream, which this may have interrupted
+        if self._is_first_rank:  # not through sys.stderr, whose write this may have interrupted
             os.write(2, b"\n%s after this step; press Ctrl-C again to stop at once\n" % self._verb)
 
 
@@ -95,25 +92,18 @@ class RunCheckpoints(pl.Callback):
     def __init__(self, folder: Path, config: CheckpointConfig, saves: bool) -> None:
         self.folder, self.config, self.saves = folder, config, saves
         self._saved_step = 0
-        self._interrupts = Interrupts(saves)
+        self._interrupts = _Interrupts(saves)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self._interrupts.catch_ctrl_c(trainer)
 
-    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._interrupts.release()
-
-    def on_exception(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
-    ) -> None:
-        self._interrupts.release()
-
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Resume from the newest sound checkpoint, if there is one."""
         self._interrupts.listen(trainer)
-        # It exists, but this host may remember that it did not. Trying to make it corrects that.
+        # The folder exists, but a network file system may have cached that it did not.
         self.folder.mkdir(parents=True, exist_ok=True)
-        own = RunRecord.read(self.folder.parent) if trainer.is_global_zero else None
-        self._run, *_ = all_gather_object(own, host_group_of(trainer))
+        record = RunRecord.read(self.folder.parent) if trainer.is_global_zero else None
+        self._run, *_ = all_gather_object(record, host_group_of(trainer))
         if path := self._newest_sound(trainer):
             if trainer.is_global_zero:
                 log.info("Resuming from %s", path)
@@ -126,8 +116,8 @@ class RunCheckpoints(pl.Callback):
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        # Saving before the next step, and not after this one, lets validation reach the log first.
-        if batch_idx % trainer.accumulate_grad_batches:
+        """Save and stop between steps. Doing it here lets validation reach the log first."""
+        if batch_idx % trainer.accumulate_grad_batches:  # in the midst of a step
             return
         received = self._interrupts.received
         must_stop = trainer.strategy.reduce_boolean_decision(bool(received), all=False)
@@ -142,19 +132,22 @@ class RunCheckpoints(pl.Callback):
         self._save(trainer)
 
     def _newest_sound(self, trainer: pl.Trainer) -> Path | None:
+        """Return the newest checkpoint that passes its checks, and move newer ones aside."""
         damaged: dict[Path, str] = {}
         world = host_group_of(trainer)
-        # The first rank's listing, as the others' may lag behind on a shared file system.
+        # Take the first rank's listing, as the others' may lag behind on a shared file system.
         names, *_ = all_gather_object([path.name for path in checkpoints_in(self.folder)], world)
         for path in (self.folder / name for name in reversed(names)):
             if damage := damage_in(path, world, step_of(path)):
                 damaged[path] = damage
                 continue
-            for newer in damaged if trainer.is_global_zero else ():
-                aside = self._set_aside(newer)
-                log.warning("%s is damaged (%s); it is now %s", newer, damaged[newer], aside)
+            if trainer.is_global_zero:
+                for newer, damage in damaged.items():
+                    aside = self._set_aside(newer)
+                    log.warning("%s is damaged (%s); it is now %s", newer, damage, aside)
             return path
-        for path, damage in damaged.items():
+        if damaged:
+            path, damage = next(iter(damaged.items()))
             raise RetroError(
                 f"{path} is damaged ({damage}), and no sound checkpoint is older; restore it, or "
                 "choose another `out`"
@@ -162,14 +155,16 @@ class RunCheckpoints(pl.Callback):
         return None
 
     def _set_aside(self, checkpoint: Path) -> Path:
-        """Out of the way of the checkpoint that will have its name, and yet not lost."""
+        """Move `checkpoint` to `damaged/`, so that a new one can take its name."""
         folder = self.folder.with_name("damaged")
         folder.mkdir(exist_ok=True)
         paths = (folder / f"{checkpoint.name}.{number}" for number in itertools.count(1))
         return checkpoint.rename(next(path for path in paths if not path.exists()))
 
     def _restore(self, trainer: pl.Trainer, module: RetroModule, stored: Checkpoint) -> None:
-        (optimizer,), progress = trainer.optimizers, stored.record
+        """Load the weights and the optimizer's state, and move Lightning to the stored step."""
+        (optimizer,) = trainer.optimizers
+        progress = stored.record
         assert self._run is not None
         was_extended = self._run.model_step not in (None, progress.step)
         require(
@@ -180,11 +175,13 @@ class RunCheckpoints(pl.Callback):
         parameters, shardings = dict(module.named_parameters()), shardings_of(module)
         state = optimizer.state_dict()
         for index, name in enumerate(parameter_names(state)):
-            where = name, parameters[name], shardings.get(name)
+            parameter, sharding = parameters[name], shardings.get(name)
             with torch.no_grad():
-                parameters[name].copy_(stored.read(*where))
-            if holds_state(optimizer, parameters[name]) and (kinds := stored.read_state(*where)):
-                state["state"][index] = kinds
+                parameter.copy_(stored.read(name, parameter, sharding))
+            if not holds_state(optimizer, parameter):
+                continue
+            if moments := stored.read_state(name, parameter, sharding):
+                state["state"][index] = moments
         optimizer.load_state_dict(state)
         module.meter.seconds = progress.seconds
         if progress.loss_scaler:
@@ -215,7 +212,7 @@ class RunCheckpoints(pl.Callback):
                 step, module.meter.seconds, loss_scaler, self._run.model, self._run.frozen_base
             ),
             module.tokenizer,
-            _own_tensors(trainer, module),
+            _tensors_to_write(trainer, module),
             shardings_of(module),
             host_group_of(trainer),
         )
@@ -224,10 +221,11 @@ class RunCheckpoints(pl.Callback):
                 delete_checkpoint(outdated)
 
 
-def _own_tensors(trainer: pl.Trainer, module: RetroModule) -> dict[str, torch.Tensor]:
-    """Of equal replicas, the one that has a parameter's optimizer state writes its weight too.
+def _tensors_to_write(trainer: pl.Trainer, module: RetroModule) -> dict[str, torch.Tensor]:
+    """Return this rank's part of a checkpoint.
 
-    A frozen base is left out, as a resumed run loads it from where it came.
+    A weight is written by the replica that has its optimizer state. A frozen base is left out, as a
+    resumed run loads it from where it came.
     """
     (optimizer,) = trainer.optimizers
     names = own_names(module, groups_of(trainer)) & set(parameter_names(optimizer.state_dict()))

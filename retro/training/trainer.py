@@ -1,11 +1,14 @@
-"""A Lightning `Trainer` from a run's settings."""
+"""Building a Lightning `Trainer` from a run's settings."""
 
 import inspect
+import math
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import pytorch_lightning as pl
 import torch
@@ -19,16 +22,18 @@ from pytorch_lightning.loggers import Logger
 from retro.config import RunConfig
 from retro.errors import RetroError, one_line, require, require_known
 from retro.ops.hardware import best_device, default_precision
+from retro.parallel import launch
 from retro.progress import progress
 from retro.training.checkpoints import RunCheckpoints
 from retro.training.strategy import MegatronStrategy
 
-_SHOWN = {
+_PROGRESS_FORMATS = {
     "train_loss": "loss {:.3f}",
     "val_loss": "validation {:.3f}",
     "tokens_per_second": "{:,.0f} tokens/s",
 }
 
+# Arguments of Lightning's that retro sets itself, each with what a user has in its place.
 _REPLACED_ARGUMENTS = {
     "accumulate_grad_batches": "data.global_batch_size and data.micro_batch_size",
     "callbacks": "a plain Trainer, as in examples/train_with_lightning.py",
@@ -42,7 +47,9 @@ _REPLACED_ARGUMENTS = {
 _LIGHTNING_PRECISIONS = {"64": "64-true", "32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
-class StepProgressBar(ProgressBar):
+class _StepProgressBar(ProgressBar):
+    """One bar for the whole run. Lightning's own counts micro-batches, anew in each epoch."""
+
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
@@ -54,10 +61,10 @@ class StepProgressBar(ProgressBar):
         self._enabled = True
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        total = trainer.estimated_stepping_batches
+        steps = trainer.estimated_stepping_batches
         self._bar = progress(
             "Training",
-            total=total if 0 < total < float("inf") else None,
+            total=steps if 0 < steps < math.inf else None,
             initial=trainer.global_step,
             unit="step",
             disable=not self._enabled,
@@ -77,9 +84,62 @@ class StepProgressBar(ProgressBar):
 
     def _show(self, trainer: pl.Trainer) -> None:
         metrics = trainer.progress_bar_metrics
-        shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if name in metrics]
+        formats = _PROGRESS_FORMATS.items()
+        shown = [form.format(metrics[name]) for name, form in formats if name in metrics]
         self._bar.set_postfix_str(", ".join(shown), refresh=False)
         self._bar.update(trainer.global_step - self._bar.n)
+
+
+class _TorchFlags(NamedTuple):
+    """The global switches that `trainer.deterministic` and `trainer.benchmark` set."""
+
+    deterministic: bool
+    warn_only: bool
+    cudnn_benchmark: bool
+
+    @classmethod
+    def current(cls) -> Self:
+        return cls(
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+            torch.backends.cudnn.benchmark,
+        )
+
+    def apply(self) -> None:
+        if self != self.current():
+            torch.use_deterministic_algorithms(self.deterministic, warn_only=self.warn_only)
+            torch.backends.cudnn.benchmark = self.cudnn_benchmark
+
+
+class Trainer(pl.Trainer):
+    """A `Trainer` that leaves the process as it found it, as more runs may follow there."""
+
+    _flags: _TorchFlags
+
+    @classmethod
+    def build(cls, **arguments: Any) -> Self:
+        """Construct one. Lightning sets its flags at once, and here they wait for `fit`."""
+        callers_flags = _TorchFlags.current()
+        try:
+            trainer = cls(**arguments)
+            trainer._flags = _TorchFlags.current()
+        finally:
+            callers_flags.apply()
+        return trainer
+
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        """Train, and then restore the flags, the random state, grad mode and Ctrl-C's handler."""
+        callers_flags, on_ctrl_c = _TorchFlags.current(), signal.getsignal(signal.SIGINT)
+        device = self.strategy.root_device
+        gpus = [device] if device.type == "cuda" else []
+        try:
+            self._flags.apply()
+            with torch.random.fork_rng(gpus), torch.enable_grad():
+                super().fit(*args, **kwargs)
+        finally:
+            callers_flags.apply()
+            if on_ctrl_c is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGINT, on_ctrl_c)
 
 
 def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.Trainer:
@@ -88,27 +148,29 @@ def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.
     saves = arguments.pop("enable_checkpointing", True) is not False
     callbacks: list[pl.Callback] = [RunCheckpoints(out / "checkpoints", config.checkpoint, saves)]
     if arguments.get("enable_progress_bar") is not False:
-        callbacks.append(StepProgressBar())
+        callbacks.append(_StepProgressBar())
+    arguments |= {
+        "callbacks": callbacks,
+        "enable_checkpointing": False,  # Lightning's own would be pickles
+        "logger": list(loggers),
+        "default_root_dir": out,
+    }
     layout = config.parallel
-    is_alone = arguments.get("devices") == arguments.get("num_nodes") == layout.size == 1
-    cluster = None if is_alone else _cluster()
     with reporting_trainer_errors(TypeError, ValueError):
-        trainer = pl.Trainer(
-            **arguments,
-            strategy="auto" if is_alone else MegatronStrategy(**layout.to_dict()),
-            plugins=cluster,
-            callbacks=callbacks,
-            enable_checkpointing=False,  # Lightning's own would be pickles
-            logger=list(loggers),
-            default_root_dir=out,
-        )
-        if cluster:
-            cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
-    _, accumulated = config.data.micro_batches(
-        layout.data_ranks(trainer.world_size), layout.pipeline
-    )
+        is_alone = arguments.get("devices") == arguments.get("num_nodes") == layout.size == 1
+        if not is_alone:
+            strategy, cluster = MegatronStrategy(**layout.to_dict()), _cluster()
+            trainer = Trainer.build(**arguments, strategy=strategy, plugins=cluster)
+            if cluster:
+                cluster.validate_settings(trainer.num_devices, trainer.num_nodes)
+            # "auto" or a list may come to one device, which must not leave a process group behind.
+            is_alone = trainer.num_devices == trainer.num_nodes == launch.world_size() == 1
+        if is_alone:
+            trainer = Trainer.build(**arguments, strategy="auto")
+    data_ranks = layout.data_ranks(trainer.world_size)
+    _, micro_batches = config.data.micro_batches(data_ranks, layout.pipeline)
     if isinstance(trainer.val_check_interval, int) and layout.pipeline == 1:
-        trainer.val_check_interval *= accumulated  # Lightning counts micro-batches, and we steps
+        trainer.val_check_interval *= micro_batches  # users count steps, Lightning micro-batches
     return trainer
 
 
@@ -129,16 +191,17 @@ def needs_workers(trainer: pl.Trainer) -> bool:
 
 
 def _cluster() -> SLURMEnvironment | LightningEnvironment | None:
-    """Lightning's own choice, except in a SLURM job without torchrun."""
+    """Return the environment of a SLURM job without torchrun. None leaves it to Lightning."""
     if TorchElasticEnvironment.detect() or not SLURMEnvironment.detect():
         return None
-    if os.environ["SLURM_NTASKS"] == "1":  # which it would take for the only rank
+    if os.environ["SLURM_NTASKS"] == "1":  # Lightning would take this task for the only rank
         return LightningEnvironment()
-    return SLURMEnvironment(auto_requeue=False)  # which would write a pickle, and resume from it
+    return SLURMEnvironment(auto_requeue=False)  # requeueing would resume from a pickle
 
 
 @contextmanager
 def reporting_trainer_errors(*also: type[Exception]) -> Iterator[None]:
+    """Turn Lightning's complaints, and errors of the types `also`, into a `RetroError`."""
     kinds: tuple[type[Exception], ...] = (MisconfigurationException, *also)
     try:
         yield
@@ -149,7 +212,7 @@ def reporting_trainer_errors(*also: type[Exception]) -> Iterator[None]:
 
 
 def trainer_arguments(config: RunConfig) -> dict[str, Any]:
-    """`trainer.*`, checked and in Lightning's spelling."""
+    """Check the keys `trainer.*`, and return them in Lightning's spelling."""
     arguments = dict(config.trainer)
     require_known(arguments, inspect.signature(pl.Trainer).parameters, "trainer.")
     for name, replacement in _REPLACED_ARGUMENTS.items():
@@ -173,11 +236,11 @@ def automatic_precision(config: RunConfig, device: torch.device) -> str:
 
 
 def _check_values(arguments: dict[str, Any]) -> None:
-    """Lightning takes these unchecked, and goes wrong only once training is under way."""
+    """Refuse values that Lightning accepts, only to go wrong once training is under way."""
 
     def check(name: str, holds: Callable[[Any], object], expected: str) -> None:
-        if name in arguments and not holds(value := arguments[name]):
-            raise RetroError(f"trainer.{name} is {value!r}; it must be {expected}")
+        if name in arguments and not holds(arguments[name]):
+            raise RetroError(f"trainer.{name} is {arguments[name]!r}; it must be {expected}")
 
     def is_count(value: Any) -> bool:
         return type(value) is int and value >= 1
