@@ -50,9 +50,9 @@ def _status(field: str) -> int:
 
 
 def peak_bytes(work) -> int:
-    """Tensors are mapped one by one, so that the system sees each come and go."""
+    """Return how far resident memory grows during `work()`."""
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)
+    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)  # so that the system sees each tensor come and go
     gc.collect()
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -62,7 +62,7 @@ def peak_bytes(work) -> int:
 
 
 def activation_bytes(config: RetroConfig, groups: Groups, length: int) -> int:
-    """Of both passes over one sequence, beyond the weights and their gradients."""
+    """Measure both passes over one sequence, beyond the weights and their gradients."""
     model, size = RetroModel(config, groups), config.chunk_size
 
     def step(length: int) -> None:
@@ -77,6 +77,7 @@ def activation_bytes(config: RetroConfig, groups: Groups, length: int) -> int:
 
 
 def command(*words: str) -> str:
+    """Run `retro` in this process, and return what it prints."""
     with (
         mock.patch.object(sys, "argv", ["retro", *words]),
         contextlib.redirect_stdout(io.StringIO()) as out,
@@ -86,19 +87,20 @@ def command(*words: str) -> str:
 
 
 def training_bytes(db: str, folder: str, *overrides: str) -> int:
-    """Of a whole `retro train`, checkpoint and model included, after one that loads the code."""
+    """Measure a whole `retro train`, saving included, after a tiny one that loads the code."""
     words = ("train", "--db", db, *overrides, *BRIEF)
     command(*words, *TINY, "--out", f"{folder}/warm")
     return peak_bytes(lambda: command(*words, "--out", f"{folder}/run"))
 
 
 def tensor_bytes(*words: str) -> int:
-    """The same, where freed memory goes back to the system."""
+    """Measure `training_bytes`, with freed memory going back to the system."""
     with mock.patch("retro.training.run.keeping_freed_memory"):
         return training_bytes(*words)
 
 
 def as_rank(kind: str, *words: str) -> None:
+    """Take one `kind` of measurement as one of torchrun's ranks. The first prints the largest."""
     if kind == "ring":
         dist.init_process_group("gloo")
         groups = initialize_groups(ParallelConfig(context=dist.get_world_size()))
@@ -114,7 +116,7 @@ def as_rank(kind: str, *words: str) -> None:
 
 
 def measure(ranks: int, *words: str) -> float:
-    """The fullest rank's MiB."""
+    """Run `as_rank` on so many `ranks`, and return the fullest one's MiB."""
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
     line = [sys.executable, *torchrun, f"--nproc-per-node={ranks}", __file__, "--rank", *words]
     done = subprocess.run(line, capture_output=True, text=True, check=False)
@@ -124,6 +126,7 @@ def measure(ranks: int, *words: str) -> float:
 
 
 def compare(db: str) -> None:
+    """Print the ring's saving, and then the plan beside the measurement for each layout."""
     alone, ring = measure(1, "ring"), measure(4, "ring")
     print(f"8192 tokens: {alone:.0f} MiB alone, {ring:.0f} MiB with context 4 ({ring / alone:.1%})")
     print("Layout | Total: planned, measured | Resident: planned, measured")

@@ -22,18 +22,20 @@ WARM_UP_STEPS, TIMED_STEPS = 2, 6
 
 
 def flops_per_token() -> int:
-    """105 million: two for each multiplication, forwards and twice backwards."""
+    """Count a token's FLOPs, 105 million: one forward pass, and twice as many backwards."""
     width, vocabulary, length, chunk = 256, 8192, 1024, 64
-    read = 4  # neighbours' tokens for each of the text's
+    neighbor_tokens = 4  # for each token of the text
 
     def layer(keys: int) -> int:
         return 12 * width**2 + 2 * keys * width
 
-    def crossing(queries: int, sources: int, keys: int) -> int:
-        return 2 * (queries + sources) * width**2 + 2 * queries * keys * width
+    def cross_attention(queries: int, read: int, keys: int) -> int:
+        return 2 * (queries + read) * width**2 + 2 * queries * keys * width
 
-    decoder = 6 * layer(length // 2) + 2 * crossing(1, read, read * chunk)
-    encoder = 2 * read * layer(2 * chunk) + crossing(read, 1, chunk)
+    decoder = 6 * layer(length // 2) + 2 * cross_attention(
+        1, neighbor_tokens, neighbor_tokens * chunk
+    )
+    encoder = 2 * neighbor_tokens * layer(2 * chunk) + cross_attention(neighbor_tokens, 1, chunk)
     return 6 * (decoder + encoder + vocabulary * width)
 
 
@@ -65,6 +67,7 @@ def train_here(db: str, precision: str, steps: int, *overrides: str) -> Figures:
 
 
 def section(bench: Bench) -> list[Table]:
+    """Train with each implementation in turn, and return the tables of speed and memory."""
     ours = partial(in_new_process, train_here, bench.db, bench.precision, TIMED_STEPS)
     entrants: Entrants = {
         "peak": partial(measure_peak, bench.precision),

@@ -9,7 +9,7 @@ from retro.errors import require
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig(Settings):
-    """Devices left over are data-parallel."""
+    """The keys `parallel.*`. The devices that they leave over are data-parallel."""
 
     prefix = "parallel."
 
@@ -29,10 +29,11 @@ class ParallelConfig(Settings):
 
     @property
     def size(self) -> int:
-        """How many devices work on one micro-batch."""
+        """The number of devices that work on one micro-batch."""
         return self.tensor * self.pipeline * self.context
 
     def data_ranks(self, devices: int) -> int:
+        """Return how many copies of this layout fit on `devices`, which must leave none over."""
         used = [name for name in ("tensor", "pipeline", "context") if getattr(self, name) > 1]
         require(
             devices % self.size == 0,
@@ -42,11 +43,12 @@ class ParallelConfig(Settings):
         return devices // self.size
 
     def check_heads(self, model: RetroConfig) -> None:
-        """More tensor ranks would work, and some would hold nothing but padding."""
+        """Refuse more tensor ranks than heads, as some would hold nothing but padding."""
         expected = f"at most model.num_heads ({model.num_heads})"
         self._check("tensor", self.tensor <= model.num_heads, expected)
 
     def check_model(self, model: RetroConfig) -> None:
+        """Refuse a model whose layers, sequences or neighbours cannot be split this way."""
         expected = f"at most model.num_layers ({model.num_layers})"
         self._check("pipeline", self.pipeline <= model.num_layers, expected)
         self.check_length(model, "data.sequence_length", model.sequence_length)
@@ -54,14 +56,17 @@ class ParallelConfig(Settings):
             self.check_neighbor_length(2 * model.chunk_size)
 
     def check_length(self, model: RetroConfig, name: str, length: int) -> None:
-        """Sequences are cut into two pieces for each context rank, and then over tensor ranks."""
+        """Refuse a `length` that cannot be cut for context and sequence parallelism.
+
+        Each context rank takes two pieces of whole chunks, which its tensor ranks may split again.
+        """
         if self.context > 1:
-            chunks = " times the chunk size" if model.retrieves else ""
-            unit = 2 * self.context * (model.chunk_size if model.retrieves else 1)
+            unit, reason = 2 * self.context, "twice parallel.context"
+            if model.retrieves:
+                unit, reason = unit * model.chunk_size, f"{reason} times the chunk size"
             require(
                 length % unit == 0,
-                f"{name} is {length}; it must be a multiple of {unit}, which is twice "
-                f"parallel.context{chunks}",
+                f"{name} is {length}; it must be a multiple of {unit}, which is {reason}",
             )
         unit = self.tensor * self.context
         require(
@@ -71,6 +76,7 @@ class ParallelConfig(Settings):
         )
 
     def check_neighbor_length(self, length: int) -> None:
+        """Refuse neighbours of a `length` that sequence parallelism cannot split."""
         self._check(
             "tensor",
             not self.sequence or length % self.tensor == 0,
@@ -78,6 +84,7 @@ class ParallelConfig(Settings):
         )
 
     def check_precision(self, is_fp16: bool) -> None:
+        """Refuse fp16 where ranks hold different weights, as each has its own loss scaler."""
         require(
             not is_fp16 or self.tensor == self.pipeline == 1,
             "trainer.precision 16-mixed would let ranks skip different steps; use bf16-mixed or "
@@ -85,10 +92,13 @@ class ParallelConfig(Settings):
         )
 
     def layers_of(self, stage: int, model: RetroConfig) -> range:
-        """An even share of the decoder. Spare layers go to early stages, which have no head."""
+        """Return a stage's share of the decoder. Spare layers go to early stages, with no head."""
         share, spare = divmod(model.num_layers, self.pipeline)
         start = stage * share + min(stage, spare)
-        return range(start, start + share + (stage < spare))
+        if stage < spare:
+            share += 1
+        return range(start, start + share)
 
     def stage_of(self, layer: int, model: RetroConfig) -> int:
+        """Return the pipeline stage that holds `layer`."""
         return next(s for s in range(self.pipeline) if layer in self.layers_of(s, model))

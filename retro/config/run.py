@@ -1,10 +1,9 @@
-"""Everything that `retro train` is told, checked and completed."""
+"""The settings of a training run, and which of them may change when it resumes or continues."""
 
 import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import inf
 from typing import Any, Literal
 
 from retro.config.model import RetroConfig
@@ -12,7 +11,7 @@ from retro.config.parallel import ParallelConfig
 from retro.config.settings import Settings
 from retro.errors import require, require_known
 
-# These change how a step is computed, and of its result only rounding and dropout masks.
+# These may change on resuming, as they affect a step's result only by rounding and dropout masks.
 _FREE_ON_RESUME = {
     *("model.activation_checkpointing", "optimizer.apex"),
     *("model.context_length", "model.original_dtype"),
@@ -23,7 +22,7 @@ _FREE_ON_INIT = {
     *("dropout", "attention_dropout", "activation_checkpointing"),
     *("num_neighbors", "eos_separates_documents", "sequence_length"),
 }
-# These too, where training adds retrieval to that model.
+# These may differ too, if training adds retrieval to that model.
 _FREE_ON_RETROFIT = {
     *("cross_attention_layers", "cross_attention_gate", "align_continuation", "init_std"),
     *("match_attention", "match_bias", "shifted_keys", "copy_init", "copy_head", "neighbor_ranks"),
@@ -41,10 +40,13 @@ Compile = bool | Literal["auto"]
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(Settings):
+    """The keys `data.*`, which say how text is cut into batches."""
+
     prefix = "data."
 
     sequence_length: int = 256
-    micro_batch_size: int | None = None  # at most. None: a rank's whole share, or 1 in a pipeline
+    # An upper limit. None means a rank's whole share of the batch, or 1 in a pipeline.
+    micro_batch_size: int | None = None
     global_batch_size: int = 8
     neighbor_dropout: float = 0.0  # the share of chunks that are given random neighbours
     num_workers: int | None = None  # threads that make batches ahead. None: 2 on a GPU, else 0
@@ -56,16 +58,18 @@ class DataConfig(Settings):
         self._check_fraction("neighbor_dropout")
 
     def micro_batches(self, data_ranks: int, stages: int = 1) -> tuple[int, int]:
-        """The size of a micro-batch, and how many of them each rank takes in a step."""
+        """Return the size of a micro-batch, and how many of them each rank takes in a step."""
         share, rest = divmod(self.global_batch_size, data_ranks)
         self._check(
             "global_batch_size", not rest, f"a multiple of the data-parallel ranks ({data_ranks})"
         )
-        most = min(share, self.micro_batch_size or (share if stages == 1 else 1))
+        default = share if stages == 1 else 1
+        most = min(share, self.micro_batch_size or default)
         size = next(size for size in range(most, 0, -1) if share % size == 0)
         return size, share // size
 
     def check_chunk_size(self, chunk_size: int) -> None:
+        """Refuse sequences that are not made of whole chunks."""
         self._check(
             "sequence_length",
             self.sequence_length % chunk_size == 0,
@@ -75,6 +79,8 @@ class DataConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig(Settings):
+    """The keys `checkpoint.*`, which say how often a run saves and how many it keeps."""
+
     prefix = "checkpoint."
 
     every_n_steps: int = 500
@@ -87,7 +93,7 @@ class CheckpointConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Settings):
-    """AdamW, with a linear warm-up and then a decay that ends with the last step."""
+    """The keys `optimizer.*`: AdamW, with a linear warm-up and a decay until the last step."""
 
     prefix = "optimizer."
 
@@ -108,19 +114,21 @@ class OptimizerConfig(Settings):
 
     @property
     def freezes_base(self) -> bool:
+        """Whether only the weights that serve retrieval are trained."""
         return self.base_lr == 0
 
     def check_model(self, model: RetroConfig) -> None:
+        """Refuse a `base_lr` for a model that has nothing but a base."""
         is_sound = model.retrieves or self.base_lr is None
         self._check("base_lr", is_sound, "null for a model without retrieval, which is all base")
 
     def lr_factor(self, step: int, total_steps: int) -> float:
-        """The share of `lr` that the 0-based `step` uses."""
+        """Return the share of `lr` that the 0-based `step` uses."""
         done = (step - self.warmup_steps) / max(1, total_steps - 1 - self.warmup_steps)
         return self.lr_factor_at(step, done)
 
     def lr_factor_at(self, step: int, done: float) -> float:
-        """The same, when the share `done` of the decay is over."""
+        """Return the share of `lr` at `step`, when the fraction `done` of the decay is over."""
         if step < self.warmup_steps:
             return (step + 1) / self.warmup_steps
         done = min(1.0, done)
@@ -129,12 +137,15 @@ class OptimizerConfig(Settings):
 
 
 def check_compile(value: object) -> None:
+    """Refuse anything but true, false or "auto"."""
     is_known = isinstance(value, bool) or value == "auto"
     require(is_known, f"compile is {value!r}; it must be true or false, or auto")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RunConfig:
+    """All the settings of a run, checked against each other."""
+
     model: RetroConfig
     data: DataConfig
     optimizer: OptimizerConfig
@@ -150,7 +161,8 @@ class RunConfig:
         is_seed = type(self.seed) is int and 0 <= self.seed < 2**63
         require(is_seed, f"seed is {self.seed!r}; it must be a whole number, at least 0")
         require(
-            self.minutes is None or (type(self.minutes) in (int, float) and 0 < self.minutes < inf),
+            self.minutes is None
+            or (type(self.minutes) in (int, float) and 0 < self.minutes < math.inf),
             f"minutes is {self.minutes!r}; it must be a number above 0, or null",
         )
         check_compile(self.compile)
@@ -160,17 +172,16 @@ class RunConfig:
         self.optimizer.check_model(self.model)
         self.parallel.check_heads(self.model)
         self.parallel.check_model(self.model)
+        has_masks_by_rank = self.model.attention_dropout and self.parallel.tensor > 1
         require(
-            not (
-                self.compile is True and self.model.attention_dropout and self.parallel.tensor > 1
-            ),
+            not (self.compile is True and has_masks_by_rank),
             "compile cannot give each rank of parallel.tensor its own model.attention_dropout "
             "masks; set compile=false or model.attention_dropout=0",
         )
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], database: Mapping[str, int]) -> "RunConfig":
-        """`database` holds the fields of the model that the database decides."""
+        """Build a run's settings. `database` has the model's fields that the database decides."""
         values = {"apex_norms": False, "minutes": None, **values}  # which an older run lacks
         names = [field.name for field in dataclasses.fields(cls)]
         require_known(values, names)
@@ -182,14 +193,14 @@ class RunConfig:
         decided = {**database, "sequence_length": data.sequence_length}
         for name, value in decided.items():
             given = values["model"].get(name, value)
-            source = "the database" if name in database else "data.sequence_length"
+            decider = "the database" if name in database else "data.sequence_length"
             require(
                 given == value,
-                f"model.{name} is {given!r}, but it comes from {source}, which has {value}; "
+                f"model.{name} is {given!r}, but it comes from {decider}, which has {value}; "
                 "change it there",
             )
         return cls(
-            model=RetroConfig.from_dict(_from_the_top({**values["model"], **decided})),
+            model=RetroConfig.from_dict(_resolve_layers({**values["model"], **decided})),
             data=data,
             optimizer=OptimizerConfig.from_dict(values["optimizer"]),
             parallel=ParallelConfig.from_dict(values["parallel"]),
@@ -203,9 +214,9 @@ class RunConfig:
 
     @classmethod
     def continuing(cls, values: Mapping[str, Any], initial: RetroConfig) -> "RunConfig":
-        """For a run that starts from the weights of a model with the config `initial`.
+        """Build the settings of a run that starts from a model with the config `initial`.
 
-        If that has no cross-attention and `values` ask for some, the run adds retrieval to it.
+        If it has no cross-attention and `values` ask for some, the run adds retrieval to it.
         """
         model, data = (values.get(name) for name in ("model", "data"))
         if not (isinstance(model, Mapping) and isinstance(data, Mapping)):
@@ -220,7 +231,7 @@ class RunConfig:
             )
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
             stored |= dict.fromkeys(_UNUSED_BY_A_BASE, False)
-        merged = _from_the_top({**stored, **model})
+        merged = _resolve_layers({**stored, **model})
         for name in sorted(model.keys() & stored.keys() - free):
             require(
                 merged[name] == stored[name],
@@ -228,23 +239,22 @@ class RunConfig:
                 "leave it out, and any model= preset",
             )
         if data.get("sequence_length") is None:
-            data = {
-                **data,
-                "sequence_length": max(1, length // initial.chunk_size) * initial.chunk_size,
-            }
+            chunks = max(1, length // initial.chunk_size)
+            data = {**data, "sequence_length": chunks * initial.chunk_size}
         return cls.from_dict({**values, "model": merged, "data": data}, {})
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the settings as nested dictionaries."""
         items = vars(self).items()
         return {k: value.to_dict() if isinstance(value, Settings) else value for k, value in items}
 
     def identity(self) -> dict[str, Any]:
-        """The settings that a run must keep when it resumes, by their dotted keys."""
+        """Return the settings that a run must keep when it resumes, by their dotted keys."""
         return {"seed": self.seed} | _kept_on_resume(self.data, self.model, self.optimizer)
 
 
 def default_identity() -> dict[str, Any]:
-    """What a run began with, for any setting that did not exist then."""
+    """Return the default `identity`, which stands in for settings that an older run lacks."""
     return _kept_on_resume(DataConfig(), RetroConfig(), OptimizerConfig())
 
 
@@ -253,11 +263,14 @@ def _kept_on_resume(*groups: Settings) -> dict[str, Any]:
     return {key: value for key, value in keyed.items() if key not in _FREE_ON_RESUME}
 
 
-def _from_the_top(model: dict[str, Any]) -> dict[str, Any]:
-    """Negative cross-attention layers count from the last, so that one preset suits any depth."""
+def _resolve_layers(model: dict[str, Any]) -> dict[str, Any]:
+    """Count negative cross-attention layers from the top, so that one preset suits any depth."""
     layers = model.get("cross_attention_layers")
     depth = model.get("num_layers", RetroConfig.num_layers)
     if not (isinstance(layers, list) and type(depth) is int):
         return model
-    layers = [x + depth if type(x) is int and -depth <= x < 0 else x for x in layers]
-    return model | {"cross_attention_layers": layers}
+    resolved = []
+    for layer in layers:
+        is_from_top = type(layer) is int and -depth <= layer < 0
+        resolved.append(layer + depth if is_from_top else layer)
+    return model | {"cross_attention_layers": resolved}

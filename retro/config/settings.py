@@ -1,4 +1,4 @@
-"""What all settings share: checked types, and errors that name the option."""
+"""The base class of all settings, which checks types and names the option in each error."""
 
 import dataclasses
 import math
@@ -21,6 +21,8 @@ _KINDS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
+    """A frozen group of options, whose values are converted to the types of their fields."""
+
     prefix: ClassVar[str] = ""  # how users spell the group, such as "model."
 
     def __post_init__(self) -> None:
@@ -34,16 +36,18 @@ class Settings:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Build the settings from `values`, and refuse unknown keys."""
         require(isinstance(values, Mapping), f"{cls.prefix[:-1]} is a group; set one of its keys")
         require_known(values, (field.name for field in dataclasses.fields(cls)), cls.prefix)
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings as JSON values."""
+        """Return the settings as JSON values."""
         items = dataclasses.asdict(self).items()
         return {name: list(value) if isinstance(value, tuple) else value for name, value in items}
 
     def _option(self, name: str) -> str:
+        """Return what users call the field `name`: a dotted key, or else an argument."""
         return self.prefix + name if self.prefix else f"`{name}`"
 
     def _error(self, name: str, expected: str) -> RetroError:
@@ -64,6 +68,7 @@ class Settings:
 
 
 def _converted(value: Any, hint: Any) -> Any:
+    """Return `value` as the type `hint`, or raise `TypeError` if that would change it."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if origin is types.UnionType:  # always `X | None`
@@ -80,6 +85,7 @@ def _converted(value: Any, hint: Any) -> Any:
 
 
 def _describe(hint: Any) -> str:
+    """Return the type `hint` in words, for an error message."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is types.UnionType:
         return " or ".join(map(_describe, arguments))

@@ -29,13 +29,15 @@ _HOW_TO_BUILD = (
 def check_apex(trainer: pl.Trainer, *, optimizer: bool, norms: bool) -> None:
     """Refuse the parts of Apex that are chosen and that `trainer` cannot run."""
     device, precision = trainer.strategy.root_device.type, trainer.precision
-    for key in ["optimizer.apex"] * optimizer + ["apex_norms"] * norms:
-        _imported(key)
+    for key, is_chosen in (("optimizer.apex", optimizer), ("apex_norms", norms)):
+        if not is_chosen:
+            continue
+        _import_apex(key)
         require(
             device == DEVICE_TYPE,
             f"{key} needs a CUDA device, and this run's is {device}; set {key}=false",
         )
-    # Its kernel takes the moments for fp32, and PyTorch loads them in the weights' precision.
+    # Apex's kernel assumes fp32 moments, and PyTorch loads them in the weights' precision.
     require(
         not optimizer or precision in ("32-true", "bf16-mixed", "16-mixed"),
         f"optimizer.apex needs fp32 weights, and trainer.precision is {precision}; "
@@ -44,24 +46,28 @@ def check_apex(trainer: pl.Trainer, *, optimizer: bool, norms: bool) -> None:
 
 
 def fused_adam() -> type[Optimizer]:
-    """`FusedAdam`, with `AdamW`'s methods and state."""
-    return type("FusedAdam", (_LikeAdamW, _imported("optimizer.apex").FusedAdam), {})
+    """Return a subclass of `FusedAdam` that has `AdamW`'s methods and state."""
+    return type("FusedAdam", (_LikeAdamW, _import_apex("optimizer.apex").FusedAdam), {})
 
 
 def fuse_norms(model: nn.Module) -> None:
     """Swap PyTorch's norms for Apex's, which take over their parameters."""
-    apex = _imported("apex_norms")
-    for plain, theirs in ((nn.LayerNorm, apex.FusedLayerNorm), (nn.RMSNorm, apex.FusedRMSNorm)):
-        kind = type(theirs.__name__, (_WithoutAutocast, theirs), {})
+    apex = _import_apex("apex_norms")
+    for torch_norm, apex_norm in (
+        (nn.LayerNorm, apex.FusedLayerNorm),
+        (nn.RMSNorm, apex.FusedRMSNorm),
+    ):
+        kind = type(apex_norm.__name__, (_WithoutAutocast, apex_norm), {})
         for name, norm in list(model.named_modules()):
-            if isinstance(norm, plain):
+            if isinstance(norm, torch_norm):
                 fused = kind(norm.normalized_shape, eps=norm.eps).train(norm.training)
                 for parameter_name, parameter in norm.named_parameters():
                     fused.register_parameter(parameter_name, parameter)
                 model.set_submodule(name, fused)
 
 
-def _imported(key: str) -> ModuleType:
+def _import_apex(key: str) -> ModuleType:
+    """Import the part of Apex that the setting `key` needs."""
     module, extension = _PARTS[key]
     try:
         importlib.import_module(extension)
@@ -73,7 +79,7 @@ def _imported(key: str) -> ModuleType:
 
 
 class _WithoutAutocast(nn.Module):
-    """Under autocast Apex would round the input and the weights, which PyTorch's norms do not."""
+    """Keeps autocast from rounding a norm's input and weights, which it does only for Apex's."""
 
     weight: Tensor
 
@@ -83,7 +89,7 @@ class _WithoutAutocast(nn.Module):
 
 
 class _LikeAdamW(Optimizer):
-    """Apex counts steps for each group. This keeps them for each parameter, as `AdamW` does."""
+    """Counts steps for each parameter, as `AdamW` does. Apex counts them for each group."""
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         Optimizer.zero_grad(self, set_to_none)  # Apex's takes no argument
@@ -91,26 +97,28 @@ class _LikeAdamW(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        due = (x for group in self.param_groups for x in group["params"] if x.grad is not None)
         by_count = defaultdict(set)  # one entry, unless some have at times had no gradient
-        for parameter in due:
-            by_count[int(self.state[parameter].get("step", 0))].add(parameter)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_count[int(self.state[parameter].get("step", 0))].add(parameter)
         for count, parameters in by_count.items():
             self._step_from(count, parameters)
         return loss
 
     def _step_from(self, count: int, parameters: set[Tensor]) -> None:
+        """Update `parameters`, which have all taken `count` steps so far."""
         # Apex pairs the groups with a list of its own, so empty ones keep their places.
-        lasting = self.param_groups
+        all_groups = self.param_groups
         self.param_groups = [
-            self.defaults  # which a group that `AdamW` stored has only in part
+            self.defaults  # a group that `AdamW` stored lacks some of Apex's options
             | group
             | {"params": [x for x in group["params"] if x in parameters], "step": count}
-            for group in lasting
+            for group in all_groups
         ]
         try:
             super().step()
         finally:
-            self.param_groups = lasting
+            self.param_groups = all_groups
         for parameter in parameters:
             self.state[parameter]["step"] = torch.tensor(count + 1.0)

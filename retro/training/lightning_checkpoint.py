@@ -1,4 +1,4 @@
-"""Lightning's own checkpoints, which hold whole tensors so that any layout can load them."""
+"""Lightning's own `.ckpt` files, which hold unsharded tensors so that any layout can load them."""
 
 import itertools
 from collections import defaultdict
@@ -16,10 +16,9 @@ from retro.training.optimizer import named_state, parameter_names
 
 def gather_checkpoint(checkpoint: dict[str, Any], module: nn.Module, model: RetroModel) -> None:
     """Gather a checkpoint of `module` on the first rank, which is the one that writes it."""
-    groups, weights = model.groups, checkpoint["state_dict"].items()
-    checkpoint["state_dict"] = dict(
-        gather_tensors(module, groups, weights if groups.is_first_copy else ())
-    )
+    groups = model.groups
+    weights = checkpoint["state_dict"].items() if groups.is_first_copy else ()
+    checkpoint["state_dict"] = dict(gather_tensors(module, groups, weights))
     for optimizer in checkpoint.get("optimizer_states", []):
         tensors = gather_tensors(module, groups, named_state(optimizer))
         if groups.tensor.rank == groups.pipeline.rank == 0:
@@ -32,11 +31,11 @@ def gather_checkpoint(checkpoint: dict[str, Any], module: nn.Module, model: Retr
 
 
 def shard_checkpoint(checkpoint: dict[str, Any], module: nn.Module, groups: Groups) -> None:
-    """Reduce a whole checkpoint to what this rank's `module` holds."""
-    own, shardings = module.state_dict().keys(), shardings_of(module)
+    """Cut a gathered checkpoint down to what this rank's `module` holds."""
+    local_names, shardings = module.state_dict().keys(), shardings_of(module)
 
     def is_held(name: str) -> bool:
-        return groups.pipeline.size == 1 or name in own
+        return groups.pipeline.size == 1 or name in local_names
 
     def shard(name: str, x: Tensor) -> Tensor:
         return shardings[name].shard(x) if name in shardings and x.ndim else x
@@ -54,25 +53,25 @@ def shard_checkpoint(checkpoint: dict[str, Any], module: nn.Module, groups: Grou
 
 
 def _names_on_all_stages(optimizer: dict[str, Any], model: RetroModel) -> list[list[str]]:
-    """Of each parameter group, in the order that a whole model gives."""
-    own = [group["param_names"] for group in optimizer["param_groups"]]
+    """Return each parameter group's names over all stages, in the order of an unsplit model."""
+    local_names = [group["param_names"] for group in optimizer["param_groups"]]
     if model.groups.pipeline.size == 1:
-        return own
-    whole = meta_model(model.config, Groups()).named_parameters("model")
-    order = {name: index for index, (name, _) in enumerate(whole)}
+        return local_names
+    parameters = meta_model(model.config, Groups()).named_parameters("model")
+    order = {name: index for index, (name, _) in enumerate(parameters)}
     return [
         sorted(dict.fromkeys(itertools.chain(*names)), key=lambda x: order.get(x, len(order)))
-        for names in zip(*all_gather_object(own, model.groups.pipeline), strict=True)
+        for names in zip(*all_gather_object(local_names, model.groups.pipeline), strict=True)
     ]
 
 
 def _refill(
     optimizer: dict[str, Any], names: list[list[str]], states: dict[str, dict[str, Tensor]]
 ) -> None:
-    """Make a state dict that of an optimizer whose groups have the parameters `names`."""
+    """Rewrite the state dict `optimizer`, so that its groups have the parameters `names`."""
     indexes = {name: index for index, name in enumerate(itertools.chain(*names))}
     optimizer["state"] = {indexes[name]: states[name] for name in indexes if name in states}
     optimizer["param_groups"] = [
-        {**group, "param_names": own, "params": [indexes[name] for name in own]}
-        for group, own in zip(optimizer["param_groups"], names, strict=True)
+        {**group, "param_names": members, "params": [indexes[name] for name in members]}
+        for group, members in zip(optimizer["param_groups"], names, strict=True)
     ]

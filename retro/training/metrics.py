@@ -1,4 +1,4 @@
-"""Measuring training, and writing down what was measured."""
+"""Measuring the loss and speed of training, and logging them to `metrics.csv` and elsewhere."""
 
 import io
 import time
@@ -26,22 +26,28 @@ _ON_PROGRESS_BAR = ("train_loss", "val_loss", "tokens_per_second")
 
 
 class Meter:
-    """The current step's loss, and speed by the wall clock: loading counts, validation does not."""
+    """Adds up the current step's loss, and times training by the wall clock.
+
+    Loading batches counts as training time. Validation does not, as the clock is paused for it.
+    """
 
     def __init__(self) -> None:
-        self.seconds = 0.0
+        self.seconds = 0.0  # of training so far, also before a resume
         self._since: float | None = None
         self._unread_seconds, self._unread_tokens = 0.0, 0
         self._losses: list[Tensor] = []
         self._is_starting_up = False
 
     def start(self) -> None:
+        """Start or restart the clock."""
         self._since = time.perf_counter()
 
     def pause(self) -> None:
+        """Stop the clock, and count the time since it started."""
         if self._since is not None:
             elapsed = time.perf_counter() - self._since
-            self.seconds += 0 if self._is_starting_up else elapsed
+            if not self._is_starting_up:
+                self.seconds += elapsed
             self._unread_seconds += elapsed
         self._since = None
 
@@ -50,10 +56,11 @@ class Meter:
         self.start()
 
     def exclude_next_step(self) -> None:
-        """Count it as start-up, which is left out of `seconds`. Its speed is still what it was."""
+        """Leave the next step out of `seconds`, as start-up. It still counts towards the speed."""
         self._is_starting_up = True
 
     def add_loss(self, share: Tensor) -> None:
+        """Add one micro-batch's share of the step's mean loss."""
         self._losses.append(share.detach())
 
     def end_step(self, tokens: int) -> Tensor:
@@ -61,11 +68,12 @@ class Meter:
         self._lap()
         self._is_starting_up = False
         self._unread_tokens += tokens
-        (first, *rest), self._losses = self._losses, []
+        first, *rest = self._losses
+        self._losses = []
         return sum(rest, first)
 
     def read(self) -> dict[str, float]:
-        """The speed since the last reading, and the time in all."""
+        """Return the speed since the last reading, and the training time so far."""
         self._lap()
         speed = self._unread_tokens / self._unread_seconds
         self._unread_seconds, self._unread_tokens = 0.0, 0
@@ -73,23 +81,24 @@ class Meter:
 
 
 def log_metrics(module: pl.LightningModule, metrics: dict[str, float]) -> None:
-    """Give metrics that all ranks agree on to callbacks, and to loggers by completed steps."""
+    """Give `metrics`, which must be the same on all ranks, to the callbacks and the loggers."""
     # Lightning numbers a step before it is complete, so during `fit` loggers are told directly.
     is_fitting = module.trainer.state.fn == TrainerFn.FITTING
+    log = partial(module.log, logger=False if is_fitting else None, batch_size=1)
     for name, value in metrics.items():
-        shown, logged = name in _ON_PROGRESS_BAR, False if is_fitting else None
-        log = partial(module.log, name, prog_bar=shown, logger=logged, batch_size=1)
+        is_shown = name in _ON_PROGRESS_BAR
         if module.trainer.training:
             # Lightning would put a number on the device, and read it back after every batch.
-            log(torch.tensor(value, device="cpu"))
+            log(name, torch.tensor(value, device="cpu"), prog_bar=is_shown)
         else:
-            log(value, sync_dist=True)
-    for logger in module.loggers if is_fitting else []:
-        logger.log_metrics(metrics, step=module.global_step)
+            log(name, value, prog_bar=is_shown, sync_dist=True)
+    if is_fitting:
+        for logger in module.loggers:
+            logger.log_metrics(metrics, step=module.global_step)
 
 
 class MetricsFile(Logger):
-    """`metrics.csv`, with one row for each logged step. It is always up to date on disk."""
+    """The logger of `metrics.csv`, which has one row for each logged step and is never buffered."""
 
     name, version = "metrics", 0
 
@@ -114,7 +123,7 @@ class MetricsFile(Logger):
             file.write(_line(self._row))
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """They are in the run's `config.yaml`."""
+        """Write nothing, as the run's `config.yaml` has the settings."""
 
 
 def _line(row: Mapping[str, float]) -> str:

@@ -1,4 +1,31 @@
-"""The Lightning module."""
+"""`RetroModule`, which tells Lightning how to train a `RetroModel`.
+
+Lightning owns the loop, and calls the hooks below in the order in which they are written. One step,
+which is one update of the weights, goes like this:
+
+1. Batch. `batches.TrainingBatches` picks the step's sequences from the seed and the step's number,
+   and counts the targets in this global batch. Each data-parallel rank takes an equal share.
+2. Micro-batches. A rank's share is cut into micro-batches, and `data.py` sets Lightning's
+   `accumulate_grad_batches` to their number. Points 3 to 5 run once for each.
+3. Forward. `training_step` seeds dropout and calls `RetroModel.run_stage`, which returns the sum of
+   the token losses. Lightning has switched autocast on around it.
+4. Loss scaling. The step's loss is the mean over all targets of the global batch, so that sum is
+   divided by their count. Lightning and DDP will average what ought to be added up, so it is also
+   multiplied by the number that they divide by. In fp16, Lightning's loss scaler comes on top.
+5. Backward. Lightning clears the gradients before the step's first backward pass, and they add up
+   over the micro-batches. During the last, DDP averages them over the replicas (`strategy.py`).
+6. Gradient sums. `on_before_optimizer_step` adds those that DDP does not cover: between sequence
+   ranks, and between stages that share the embedding (`parallel/gradients.py`). It then finds the
+   norm of the whole model's gradient, and sets the learning rate.
+7. Clipping. `configure_gradient_clipping` scales the gradients down by that norm.
+8. Optimizer. AdamW updates the weights. With replicas, each updates a part of them and sends it to
+   the others (`optimizer.py`).
+9. Logging. `on_train_batch_end` sums the loss over the data-parallel ranks, and logs it with the
+   speed (`metrics.py`). Any checkpoint is saved just before the next step (`checkpoints.py`).
+
+A pipeline differs in points 2 to 5. Lightning sees a rank's whole share as one batch, and
+`training_step` gives it to `pipeline.Pipeline`, which cuts it up and runs both passes.
+"""
 
 import dataclasses
 import logging
@@ -11,7 +38,6 @@ from typing import Any, Self
 
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy
 from pytorch_lightning.trainer.states import TrainerFn
 from torch import Tensor, nn
 
@@ -41,28 +67,33 @@ from retro.training.batches import Inputs, MicroBatch, plain_inputs
 from retro.training.compiling import estimated_seconds, repays_compiling
 from retro.training.lightning_checkpoint import gather_checkpoint, shard_checkpoint
 from retro.training.metrics import Meter, log_metrics
-from retro.training.optimizer import make_optimizer
+from retro.training.optimizer import make_optimizer, set_learning_rates
 from retro.training.pipeline import Pipeline, Stage
-from retro.training.strategy import MegatronStrategy, groups_of, host_group_of, settle_buckets
+from retro.training.strategy import (
+    MegatronStrategy,
+    groups_of,
+    host_group_of,
+    is_plain_ddp,
+    settle_buckets,
+)
 
 log = logging.getLogger(__name__)
 
 _CONDITION_SUFFIXES = {"retrieval": "", "random": "_random"}  # of a metric's name
 _HIGHEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still a number
 _NO_CONFIG = (
-    "model is missing, and no checkpoint records it; give the RetroConfig, as in "
+    "`model` is missing, and no checkpoint records it; give the RetroConfig, as in "
     "RetroModule.load_from_checkpoint(path, model=config)"
 )
 
 
 class RetroModule(pl.LightningModule):
-    """Trains a new model, which is built once the process groups exist, or a given one.
+    """Trains a given model, or a new one, which is built once the process groups exist.
 
     Batches come from a `RetroDataModule`, or from any loader of dictionaries with the arguments of
-    `RetroModel.forward`. Each of the latter weighs the same in a step, as is usual in Lightning.
+    `RetroModel.forward`. Such dictionaries all weigh the same in a step, as is usual in Lightning.
 
-    With `minutes`, the schedule follows the time spent on training, and ends then.
-    In a pipeline, a batch is all of a step's micro-batches, and `training_step` runs both passes.
+    With `minutes`, training lasts that long, and the learning rate's decay follows the clock.
     """
 
     model: RetroModel
@@ -96,22 +127,31 @@ class RetroModule(pl.LightningModule):
         self.compiles = compile
         self.apex_norms = apex_norms
         self.minutes = minutes
-        self._micro_batches: tuple[int, int] | None = None
+        self._micro_batches: tuple[int, int] | None = None  # their size and count, if known
         self._pipeline: Pipeline | None = None
-        self._checked_step: int | None = None  # after which a loss was last computed
-        self._plain_targets: list[int] = []  # of each of this step's batches that is a dictionary
+        self._validated_step: int | None = None
+        self._dictionary_targets: list[int] = []  # the counts in this step's dictionary batches
 
-    @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        """Load a `.ckpt` file as Lightning does, or the weights of a run, checkpoint or model."""
-        if not (isinstance(checkpoint_path, str | os.PathLike) and os.path.isdir(checkpoint_path)):
-            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
-        device = kwargs.pop("map_location", next(iter(args), None))
-        for name in ("strict", "weights_only"):  # a folder is always loaded so
-            kwargs.pop(name, None)
-        module = cls(open_model(checkpoint_path), **kwargs)
-        module.configure_model()
-        return module.to(device or "cpu")
+    @property
+    def groups(self) -> Groups:
+        """The groups that split the model. Under Lightning's own DDP, nothing splits it."""
+        if self._trainer is None or is_plain_ddp(self.trainer):
+            return Groups()
+        return groups_of(self.trainer)
+
+    @property
+    def data_group(self) -> Group:
+        """The ranks that share out a step's global batch."""
+        return Group.world() if is_plain_ddp(self.trainer) else self.groups.data
+
+    def forward(self, *args: Any, **kwargs: Any) -> RetroOutput:
+        """Call `RetroModel.forward`. Training does not come through here."""
+        if not hasattr(self, "model"):
+            self.configure_model()
+        output: RetroOutput = self.model(*args, **kwargs)
+        return output
+
+    # Before the first step
 
     def bind(
         self,
@@ -119,35 +159,25 @@ class RetroModule(pl.LightningModule):
         sequence_length: int,
         micro_batches: tuple[int, int] | None = None,
     ) -> None:
-        """Take the tokenizer and the length to learn with, and micro-batches' size and count."""
+        """Take a data module's tokenizer, sequence length, and micro-batches' size and count."""
         if database:
             database.check_model(self.config, self.tokenizer)
             self.tokenizer = database.tokenizer.chatting_like(self.tokenizer)
         self._micro_batches = micro_batches
         self.config = dataclasses.replace(self.config, sequence_length=sequence_length)
 
-    @property
-    def groups(self) -> Groups:
-        """Return the groups that split the model. Under Lightning's own DDP it stays whole."""
-        is_whole = self._trainer is None or _is_plain_ddp(self.trainer)
-        return Groups() if is_whole else groups_of(self.trainer)
-
-    @property
-    def data_group(self) -> Group:
-        """Return the ranks that share a step's batch."""
-        return Group.world() if _is_plain_ddp(self.trainer) else self.groups.data
-
     def configure_model(self) -> None:
+        """Build or load this rank's part of the model."""
         if self._trainer:  # `load_from_checkpoint` has none
             check_apex(self.trainer, optimizer=self.optimizer_config.apex, norms=self.apex_norms)
-        groups, given = self.groups, getattr(self, "model", None)
+        groups = self.groups
         groups.layout.check_model(self.config)
-        if given is not None:
-            self.model = given if given.groups == groups else resharded(given, groups)
+        if hasattr(self, "model"):
+            if self.model.groups != groups:
+                self.model = resharded(self.model, groups)
         elif self._stored:
-            self.model = RetroModel.from_pretrained(
-                self._stored, groups, dtype=torch.float32
-            ).train()
+            self.model = RetroModel.from_pretrained(self._stored, groups, dtype=torch.float32)
+            self.model.train()
         else:
             with seeded_init(self.seed):
                 self.model = RetroModel(self.config, groups)
@@ -158,24 +188,14 @@ class RetroModule(pl.LightningModule):
         if self.apex_norms and self._trainer:
             fuse_norms(self.model)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """Load weights, into a model that is built first if need be, as after `ddp_spawn`."""
-        if not hasattr(self, "model"):
-            self.configure_model()
-        return super().load_state_dict(*args, **kwargs)
-
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Lightning leaves fp16 gradients scaled for a fused optimizer, too early to clip them.
+        """Build AdamW. It has no scheduler, as `on_before_optimizer_step` sets the rate."""
+        # For a fused optimizer Lightning leaves fp16 gradients scaled, and they cannot be clipped.
         fused = getattr(self.trainer.precision_plugin, "scaler", None) is None
         return make_optimizer(self, self.optimizer_config, self.model.groups.replicas, fused)
 
-    def forward(self, *args: Any, **kwargs: Any) -> RetroOutput:
-        if not hasattr(self, "model"):
-            self.configure_model()
-        output: RetroOutput = self.model(*args, **kwargs)
-        return output
-
     def on_fit_start(self) -> None:
+        """Start any pipeline, and fix the order in which DDP sums gradients."""
         replicated = self.trainer.strategy.model
         if self.model.groups.pipeline.size > 1:
             replicated = self._start_pipeline()
@@ -183,143 +203,144 @@ class RetroModule(pl.LightningModule):
         named = sorted(self.model.named_parameters(), key=lambda x: not x[0].startswith("encoder"))
         settle_buckets(replicated, (parameter for _, parameter in named))
 
-    def on_validation_start(self) -> None:
-        if self.model.groups.pipeline.size > 1 and self._pipeline is None:
-            self._start_pipeline()
-
-    def on_test_start(self) -> None:
-        self.on_validation_start()
-
-    def teardown(self, stage: str) -> None:
-        self._pipeline, self._plain_targets = None, []
-
     def _start_pipeline(self) -> nn.Module:
+        """Build the schedule, and return this rank's stage, in DDP if it has replicas."""
         strategy = self.trainer.strategy
         assert isinstance(strategy, MegatronStrategy)
-        require(
-            self._micro_batches, "a pipeline takes its batches from a RetroDataModule; give one"
-        )
-        assert self._micro_batches is not None
+        if self._micro_batches is None:
+            raise RetroError("a pipeline takes its batches from a RetroDataModule; give one")
         stage: nn.Module = Stage(self.model, self._micro_batch_context)
         if self.trainer.state.fn == TrainerFn.FITTING:
             stage = strategy.replicate(stage)
         self._pipeline = Pipeline(stage, self.model, *self._micro_batches)
         return stage
 
-    def _micro_batch_context(self, number: Tensor) -> AbstractContextManager[Any]:
-        self._seed_dropout(number)
-        return self.trainer.precision_plugin.forward_context()
-
-    def _seed_dropout(self, number: Tensor | int) -> None:
-        """A resumed run drops what it would have dropped. Ranks with equal states drop alike."""
-        if self.model.training and (self.config.dropout or self.config.attention_dropout):
-            groups = self.model.groups
-            place = groups.pipeline.rank, groups.context.rank, groups.sequence.rank
-            torch.manual_seed(hash((self.seed, int(number), *(place if any(place) else ()))))
-
     def on_train_start(self) -> None:
-        total = self.trainer.estimated_stepping_batches
+        """Find where the schedule ends, decide whether to compile, and start the clock."""
+        steps = self.trainer.estimated_stepping_batches
         require(
-            self.minutes or 0 < total < float("inf"),
-            "the schedule needs an end; set trainer.max_steps",
+            self.minutes or 0 < steps < math.inf, "the schedule needs an end; set trainer.max_steps"
         )
-        self.total_steps = 0 if self.minutes else int(total)
-        self._time_spent = self._share_of_time()
+        self.total_steps = 0 if self.minutes else int(steps)
+        self._share_of_time = self._read_share_of_time()
         with self.trainer.precision_plugin.forward_context():
             dtype = matmul_dtype(next(self.parameters()))
         self._flops_per_token = self._count_flops()
         self._peak_flops = peak_flops(self.device, dtype) * self.trainer.world_size
-        if self.compiles is True or (self.compiles == "auto" and self._repays_compiling(dtype)):
+        if self._should_compile(dtype):
             self.model.compile_blocks(Compiler(falls_back=self.compiles == "auto"))
             self.meter.exclude_next_step()
             if self.trainer.is_global_zero:
                 log.info("Compiling the blocks, so the first step may take a minute or two")
         self.meter.start()
 
-    def on_train_end(self) -> None:
-        self.model.compile_blocks(None)
-
     def _count_flops(self) -> float:
-        """Return those of one token in the whole model, of which this rank may hold a part."""
-        whole = self.model
-        if whole.groups.tensor.size > 1 or whole.groups.pipeline.size > 1:
-            whole = meta_model(self.config, Groups())
+        """Return a token's FLOPs in the full model, of which this rank may hold only a part."""
+        full_model = self.model
+        if full_model.groups.tensor.size > 1 or full_model.groups.pipeline.size > 1:
+            full_model = meta_model(self.config, Groups())
             if self.optimizer_config.freezes_base:
-                freeze_base(whole)
-        return flops_per_token(whole)
+                freeze_base(full_model)
+        return flops_per_token(full_model)
 
-    def _repays_compiling(self, dtype: torch.dtype) -> bool:
+    def _should_compile(self, dtype: torch.dtype) -> bool:
+        if self.compiles != "auto":
+            return self.compiles is True
         if self._micro_batches is None or self.apex_norms:  # shapes may vary; Apex would not run
             return False
-        rows, count = self._micro_batches
-        work = self._flops_per_token, rows, count * self.total_steps
-        seconds = 60 * self.minutes if self.minutes else estimated_seconds(self.model, *work)
+        if self.minutes:
+            return repays_compiling(self.model, dtype, 60 * self.minutes)
+        size, count = self._micro_batches
+        seconds = estimated_seconds(
+            self.model, self._flops_per_token, size, count * self.total_steps
+        )
         return repays_compiling(self.model, dtype, seconds)
 
-    def _share_of_time(self) -> float:
-        """By the first rank's clock, so that all take the same steps."""
-        if not self.minutes:
-            return 0.0
-        return self.trainer.strategy.broadcast(self.meter.seconds) / (60 * self.minutes)
-
-    def is_finished(self) -> bool:
-        if self.minutes:
-            self._time_spent = self._share_of_time()
-            return self._time_spent >= 1
-        return self.global_step >= self.trainer.estimated_stepping_batches
+    # One step
 
     def training_step(self, batch: MicroBatch | Inputs, batch_idx: int = 0) -> Tensor:
-        self._batch_step = self.global_step
-        # Lightning and DDP average over micro-batches and replicas; the shares are to be summed.
-        batches = self.trainer.accumulate_grad_batches * self.data_group.size
-        averaged = batches * self.model.groups.context.size
+        """Run a micro-batch forwards, and return the loss for Lightning's backward pass."""
+        self._step_of_batch = self.global_step
         if not isinstance(batch, MicroBatch):
-            batch = self._weighed_equally(plain_inputs(batch), batches)
-        targets = max(1, batch.step_targets)
+            batch = self._as_micro_batch(plain_inputs(batch))
+        step_targets = max(1, batch.step_targets)
+        # Lightning divides by the number of accumulated batches, and DDP by that of replicas.
+        undo_averaging = self._batches_per_step * self.model.groups.context.size
         if self._pipeline:
             self._clear_gradients(self.trainer.optimizers[0])
-            share = self._pipeline.run(batch.inputs, batch.number, averaged / targets) / averaged
+            scale = undo_averaging / step_targets
+            loss_share = self._pipeline.run(batch.inputs, batch.number, scale) / undo_averaging
         else:
             self._seed_dropout(batch.number)
-            (total,) = self.model.run_stage(**batch.inputs)
-            share = total / targets
-        self.meter.add_loss(share)
-        return share * averaged
+            (loss_sum,) = self.model.run_stage(**batch.inputs)
+            loss_share = loss_sum / step_targets
+        self.meter.add_loss(loss_share)  # the shares of a step add up to its mean loss
+        return loss_share * undo_averaging
 
-    def _weighed_equally(self, inputs: Inputs, batches: int) -> MicroBatch:
-        """Make `inputs` one of a step's `batches`, of which no other is known yet."""
-        self._plain_targets.append(self._count_targets(inputs))
+    @property
+    def _batches_per_step(self) -> int:
+        """The number of Lightning's batches in a step, on all data-parallel ranks together."""
+        return self.trainer.accumulate_grad_batches * self.data_group.size
+
+    def _as_micro_batch(self, inputs: Inputs) -> MicroBatch:
+        """Wrap a dictionary, as if the step's other batches had as many targets as it has."""
+        targets = self._count_targets(inputs)
+        self._dictionary_targets.append(targets)
         number = self.trainer.fit_loop.total_batch_idx * self.data_group.size + self.data_group.rank
-        return MicroBatch(inputs, number, self._plain_targets[-1] * batches)
+        return MicroBatch(inputs, number, targets * self._batches_per_step)
 
     def _count_targets(self, inputs: Inputs) -> int:
         return count_targets(self.config, inputs["input_ids"], inputs["targets"])
+
+    def _seed_dropout(self, number: Tensor | int) -> None:
+        """Seed from the micro-batch's `number`, so that a resumed run draws the same masks.
+
+        Ranks get different seeds only if they hold different layers or positions.
+        """
+        if not (self.model.training and (self.config.dropout or self.config.attention_dropout)):
+            return
+        groups, key = self.model.groups, [self.seed, int(number)]
+        ranks = groups.pipeline.rank, groups.context.rank, groups.sequence.rank
+        if any(ranks):
+            key += ranks
+        seed = hash(tuple(key))
+        # Not `torch.manual_seed`, which would also reseed the GPUs that this run does not use.
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+    def _micro_batch_context(self, number: Tensor) -> AbstractContextManager[Any]:
+        """Seed dropout and return autocast, for one of the forward passes of a pipeline."""
+        self._seed_dropout(number)
+        return self.trainer.precision_plugin.forward_context()
+
+    def optimizer_zero_grad(
+        self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer
+    ) -> None:
+        """Clear the last step's gradients. A pipeline has this step's by now, and keeps them."""
+        if not self._pipeline:
+            self._clear_gradients(optimizer)
 
     def _clear_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         # Under DDP they are views of its buckets, and new ones would double their memory.
         optimizer.zero_grad(set_to_none=self.model.groups.replicas.size == 1)
 
-    def optimizer_zero_grad(
-        self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer
-    ) -> None:
-        if not self._pipeline:
-            self._clear_gradients(optimizer)
-
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Run the backward pass, unless a pipeline has run it within `training_step`."""
         if not self._pipeline:
             super().backward(loss, *args, **kwargs)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        settings = self.optimizer_config
-        if self.minutes:
-            factor = settings.lr_factor_at(self.global_step, self._time_spent)
-        else:
-            factor = settings.lr_factor(self.global_step, self.total_steps)
-        self._lr = settings.lr * factor
-        for group in optimizer.param_groups:
-            group["lr"] = (settings.base_lr or 0) * factor if group.get("is_base") else self._lr
+        """Complete the gradients, find their norm, and set the step's learning rate."""
         complete_gradients(self.model, self.model.groups)
         self._grad_norm = gradient_norm(self.model, self.model.groups)
+        settings = self.optimizer_config
+        if self.minutes:
+            factor = settings.lr_factor_at(self.global_step, self._share_of_time)
+        else:
+            factor = settings.lr_factor(self.global_step, self.total_steps)
+        set_learning_rates(optimizer, settings, factor)
+        self._lr = settings.lr * factor
 
     def configure_gradient_clipping(
         self,
@@ -327,6 +348,7 @@ class RetroModule(pl.LightningModule):
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
     ) -> None:
+        """Clip by the norm over all ranks' shards. Lightning would take only this rank's."""
         if gradient_clip_val is None or gradient_clip_val <= 0:
             return
         if gradient_clip_algorithm == "value":
@@ -337,39 +359,82 @@ class RetroModule(pl.LightningModule):
             )
 
     def on_train_batch_end(self, outputs: Any, batch: MicroBatch | Inputs, batch_idx: int) -> None:
-        if self.global_step == self._batch_step:  # gradients are still accumulating
+        """After a step's last micro-batch, decide whether to stop, and log if that is due."""
+        if self.global_step == self._step_of_batch:  # gradients are still accumulating
             return
         if isinstance(batch, MicroBatch):
-            loss = self.meter.end_step(batch.step_targets)
+            loss_share = self.meter.end_step(batch.step_targets)
         else:
-            counts, self._plain_targets = self._plain_targets, []
-            loss = self.meter.end_step(sum(counts) * self.data_group.size)
-            loss = loss * self.trainer.accumulate_grad_batches / len(counts)  # fewer end an epoch
-        step, interval = self.global_step, self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+            counts, self._dictionary_targets = self._dictionary_targets, []
+            loss_share = self.meter.end_step(sum(counts) * self.data_group.size)
+            # An epoch's last step may have had fewer batches than the shares allowed for.
+            loss_share = loss_share * self.trainer.accumulate_grad_batches / len(counts)
         if self.is_finished():
             self.trainer.should_stop = True  # which makes Lightning validate one last time
-        if self.trainer.should_stop or (interval and step % interval == 0):
-            loss = raw_all_reduce(loss, self.data_group)
-            require(
-                loss.isfinite(),
-                f"the loss is {loss.item()} at step {step}; train anew with a lower optimizer.lr",
-            )
-            metrics = {"train_loss": loss.item(), "grad_norm": self._grad_norm.item()}
-            log_metrics(self, metrics | {"learning_rate": self._lr} | self._efficiency())
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if self.trainer.should_stop or (interval and self.global_step % interval == 0):
+            self._log_step(loss_share)
 
-    def _efficiency(self) -> dict[str, float]:
-        """Return the speed since the last call, and the memory of the fullest rank."""
-        metrics = self.meter.read()
-        peaks = all_gather_object(peak_memory(self.device), host_group_of(self.trainer))
+    def is_finished(self) -> bool:
+        """Return whether the steps or the minutes are used up. Every rank must call this."""
+        if self.minutes:
+            self._share_of_time = self._read_share_of_time()
+            return self._share_of_time >= 1
+        return self.global_step >= self.trainer.estimated_stepping_batches
+
+    def _read_share_of_time(self) -> float:
+        """Return the share of `minutes` that is over. All ranks go by the first one's clock."""
+        if not self.minutes:
+            return 0.0
+        return self.trainer.strategy.broadcast(self.meter.seconds) / (60 * self.minutes)
+
+    def _log_step(self, loss_share: Tensor) -> None:
+        """Log the step's loss, the speed since the last call, and the fullest rank's memory."""
+        loss = raw_all_reduce(loss_share, self.data_group).item()
+        require(
+            math.isfinite(loss),
+            f"the loss is {loss} at step {self.global_step}; train anew with a lower optimizer.lr",
+        )
+        metrics = {"train_loss": loss, "grad_norm": self._grad_norm.item()}
+        metrics["learning_rate"] = self._lr
+        metrics |= self.meter.read()
         if self._micro_batches:  # or else the length, and so the work for a token, is not known
-            flops = metrics["tokens_per_second"] * self._flops_per_token
-            metrics["mfu"] = flops / self._peak_flops
-        return metrics | {"peak_memory_gib": max(peaks) / 2**30}
+            metrics["mfu"] = metrics["tokens_per_second"] * self._flops_per_token / self._peak_flops
+        peaks = all_gather_object(peak_memory(self.device), host_group_of(self.trainer))
+        metrics["peak_memory_gib"] = max(peaks) / 2**30
+        log_metrics(self, metrics)
+
+    # After the last step
+
+    @torch.no_grad()
+    def check_last_step(self, inputs: Inputs) -> None:
+        """Refuse weights that the last step has ruined, which only a further pass can show."""
+        if self._validated_step == self.global_step:
+            return
+        batch: dict[Condition, list[Inputs]] = {"retrieval": [inputs]}
+        self._loss_sums: dict[str, Tensor] = {}  # by a metric's suffix: [loss, count of targets]
+        self.eval()
+        with self.trainer.precision_plugin.forward_context():
+            self.validation_step(batch)
+        self.train()
+        self._mean_losses("loss")
+
+    def on_train_end(self) -> None:
+        self.model.compile_blocks(None)
+
+    def teardown(self, stage: str) -> None:
+        self._pipeline, self._dictionary_targets = None, []
+
+    # Validation, testing and prediction
+
+    def on_validation_start(self) -> None:
+        if self.model.groups.pipeline.size > 1 and self._pipeline is None:
+            self._start_pipeline()
 
     def on_validation_epoch_start(self) -> None:
         synchronize(self.device)  # so that the last step counts as training
         self.meter.pause()
-        self._validation: dict[str, Tensor] = {}  # the total loss, and the count of targets
+        self._loss_sums = {}
 
     def validation_step(
         self,
@@ -377,62 +442,57 @@ class RetroModule(pl.LightningModule):
         batch_idx: int = 0,
         dataloader_idx: int | None = None,
     ) -> None:
-        has_conditions = isinstance(batch, Mapping) and "retrieval" in batch
-        conditions: Any = batch if has_conditions else {"retrieval": [plain_inputs(batch)]}
+        """Add up a batch's losses, separately with real and with random neighbours."""
+        conditions: Any = batch
+        if not (isinstance(batch, Mapping) and "retrieval" in batch):
+            conditions = {"retrieval": [plain_inputs(batch)]}
         loader = "" if dataloader_idx is None else f"/loader_{dataloader_idx}"
         for condition, micro_batches in conditions.items():
-            key = _CONDITION_SUFFIXES[condition] + loader
+            suffix = _CONDITION_SUFFIXES[condition] + loader
             for inputs in micro_batches:
                 if self._pipeline:
-                    total = self._pipeline.run(inputs)
+                    loss_sum = self._pipeline.run(inputs)
                 else:
-                    (total,) = self.model.run_stage(**inputs)
-                count = total.new_full((), self._count_targets(inputs), dtype=torch.double)
-                sums = torch.stack([total.double(), count])
-                self._validation[key] = self._validation.get(key, 0) + sums
+                    (loss_sum,) = self.model.run_stage(**inputs)
+                count = loss_sum.new_full((), self._count_targets(inputs), dtype=torch.double)
+                sums = torch.stack([loss_sum.double(), count])
+                self._loss_sums[suffix] = self._loss_sums.get(suffix, 0) + sums
 
     def on_validation_epoch_end(self) -> None:
         metrics = self._mean_losses("val_loss")
-        self._checked_step = self.global_step
+        self._validated_step = self.global_step
         if not self.trainer.sanity_checking:
             log_metrics(self, metrics)
         self.meter.start()
 
+    def _mean_losses(self, name: str) -> dict[str, float]:
+        """Return the losses over all the epoch's targets, under keys that start with `name`."""
+        metrics = {}
+        for suffix, sums in self._loss_sums.items():
+            loss_sum, count = raw_all_reduce(sums, self.data_group).tolist()
+            loss = loss_sum / max(1, count)
+            require(
+                loss < _HIGHEST_LOSS or self.trainer.state.fn != TrainerFn.FITTING,
+                f"the loss is {loss:g} at step {self.global_step}; train anew with a lower "
+                "optimizer.lr",
+            )
+            metrics[name + suffix] = loss
+        return metrics
+
+    def on_test_start(self) -> None:
+        self.on_validation_start()
+
     def on_test_epoch_start(self) -> None:
-        self._validation = {}
+        self._loss_sums = {}
 
     def test_step(
         self, batch: Inputs, batch_idx: int = 0, dataloader_idx: int | None = None
     ) -> None:
+        # Not through `self`, as a subclass's `validation_step` may log under its own names.
         RetroModule.validation_step(self, batch, batch_idx, dataloader_idx)
 
     def on_test_epoch_end(self) -> None:
         log_metrics(self, self._mean_losses("test_loss"))
-
-    def _mean_losses(self, name: str) -> dict[str, float]:
-        """Return the losses over all the epoch's targets, under keys that start with `name`."""
-        metrics = {}
-        for key, sums in self._validation.items():
-            loss, count = raw_all_reduce(sums, self.data_group).tolist()
-            metrics[name + key] = mean = loss / max(1, count)
-            require(
-                mean < _HIGHEST_LOSS or self.trainer.state.fn != TrainerFn.FITTING,
-                f"the loss is {mean:g} at step {self.global_step}; train anew with a lower "
-                "optimizer.lr",
-            )
-        return metrics
-
-    @torch.no_grad()
-    def check_last_step(self, inputs: Inputs) -> None:
-        """Refuse weights that the last step has ruined, which only a further pass can show."""
-        if self._checked_step != self.global_step:
-            batch: dict[Condition, list[Inputs]] = {"retrieval": [inputs]}
-            self._validation = {}
-            self.eval()
-            with self.trainer.precision_plugin.forward_context():
-                self.validation_step(batch)
-            self.train()
-            self._mean_losses("loss")
 
     def predict_step(
         self, batch: Inputs | Tensor, batch_idx: int = 0, dataloader_idx: int = 0
@@ -440,17 +500,11 @@ class RetroModule(pl.LightningModule):
         output: RetroOutput = self(**batch) if isinstance(batch, Mapping) else self(batch)
         return output
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["seconds"] = self.meter.seconds
-        key = self.CHECKPOINT_HYPER_PARAMS_KEY  # which `load_from_checkpoint` builds a module from
-        checkpoint[key] = {**self._arguments(), **checkpoint.get(key, {})}
-        if self.tokenizer:
-            checkpoint["tokenizer"] = tokenizer_files(self.tokenizer)
-        gather_checkpoint(checkpoint, self, self.model)
+    # Lightning's `.ckpt` files, which a plain `Trainer` writes. A run has `checkpoints.py` instead.
 
-    def _arguments(self) -> dict[str, Any]:
-        """Return those of `__init__` as plain values, which `weights_only` can load."""
-        return {
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add what rebuilds this module, and gather the shards on the first rank."""
+        arguments = {  # as plain values, which `weights_only` can load
             "model": self.config.to_dict(),
             "optimizer": self.optimizer_config.to_dict(),
             "seed": self.seed,
@@ -458,15 +512,35 @@ class RetroModule(pl.LightningModule):
             "apex_norms": self.apex_norms,
             "minutes": self.minutes,
         }
+        checkpoint["seconds"] = self.meter.seconds
+        key = self.CHECKPOINT_HYPER_PARAMS_KEY  # which `load_from_checkpoint` builds a module from
+        checkpoint[key] = {**arguments, **checkpoint.get(key, {})}
+        if self.tokenizer:
+            checkpoint["tokenizer"] = tokenizer_files(self.tokenizer)
+        gather_checkpoint(checkpoint, self, self.model)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take the clock and the tokenizer, and cut the tensors down to this rank's shards."""
         if self._trainer:  # which resumes; a module that is only loaded starts its own clock
             self.meter.seconds = checkpoint["seconds"]
         if self.tokenizer is None and "tokenizer" in checkpoint:
             self.tokenizer = self.model.tokenizer = tokenizer_from(checkpoint["tokenizer"])
         shard_checkpoint(checkpoint, self, self.model.groups)
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load weights, into a model that is built first if need be, as after `ddp_spawn`."""
+        if not hasattr(self, "model"):
+            self.configure_model()
+        return super().load_state_dict(*args, **kwargs)
 
-def _is_plain_ddp(trainer: pl.Trainer) -> bool:
-    is_splitting = isinstance(trainer.strategy, MegatronStrategy | DeepSpeedStrategy)
-    return isinstance(trainer.strategy, DDPStrategy) and not is_splitting
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """Load a `.ckpt` file as Lightning does, or the weights of a run, checkpoint or model."""
+        if not (isinstance(checkpoint_path, str | os.PathLike) and os.path.isdir(checkpoint_path)):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        device = kwargs.pop("map_location", next(iter(args), None))
+        for name in ("strict", "weights_only"):  # both always hold for a folder
+            kwargs.pop(name, None)
+        module = cls(open_model(checkpoint_path), **kwargs)
+        module.configure_model()
+        return module.to(device or "cpu")

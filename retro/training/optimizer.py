@@ -1,4 +1,4 @@
-"""The optimizer, and its state by parameter name."""
+"""AdamW, alone or sharded over replicas, and its state by parameter name."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,9 +15,9 @@ from retro.training.apex import fused_adam
 
 
 class ShardedAdamW(ZeroRedundancyOptimizer):
-    """Each replica updates the parameters that it has `held`, and sends them to the others.
+    """ZeRO stage 1: each replica updates its own share of the parameters, and sends them round.
 
-    Its state dict has an ordinary optimizer's form, with state for those parameters alone.
+    Its state dict has an ordinary optimizer's form, with state for the `held` parameters alone.
     """
 
     def __init__(
@@ -39,60 +39,79 @@ class ShardedAdamW(ZeroRedundancyOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         parameters = [x for group in self.param_groups for x in group["params"]]
-        state = {i: x for i, x in state_dict["state"].items() if parameters[i] in self.held}
+        stored = state_dict["state"].items()
+        state = {index: moments for index, moments in stored if parameters[index] in self.held}
         Optimizer.load_state_dict(self, {**state_dict, "state": state})
         self.optim.state = self.state
 
 
-def parameter_groups(module: nn.Module, settings: OptimizerConfig) -> list[dict[str, Any]]:
-    """The matrices, which decay, and the rest; then the same for a base with a rate of its own."""
-    kinds: list[dict[str, Any]] = [{}, {"weight_decay": 0.0}]
-    kinds += [{**kind, "is_base": True} for kind in kinds] if settings.base_lr else []
-    groups = [{"params": [], "param_names": [], **kind} for kind in kinds]
-    for name, parameter in module.named_parameters():
-        is_base = settings.base_lr is not None and not serves_retrieval(name)
-        if not (is_base and settings.freezes_base):
-            is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
-            group = groups[2 * is_base + (not is_matrix)]
-            group["params"].append(parameter)
-            group["param_names"].append(name)
-    return groups
-
-
 def make_optimizer(
     module: nn.Module, settings: OptimizerConfig, replicas: Group, fused: bool
-) -> torch.optim.Optimizer:
+) -> Optimizer:
+    """Build the optimizer of `module`, with its state sharded over any `replicas`."""
     options: dict[str, Any] = {
         "lr": settings.lr,
         "betas": (settings.beta1, settings.beta2),
         "weight_decay": settings.weight_decay,
-        **({"adam_w_mode": True} if settings.apex else {"fused": fused}),
     }
-    kind = fused_adam() if settings.apex else torch.optim.AdamW
+    kind: type[Optimizer]
+    if settings.apex:
+        kind, options["adam_w_mode"] = fused_adam(), True
+    else:
+        kind, options["fused"] = torch.optim.AdamW, fused
     groups = parameter_groups(module, settings)
-    if replicas.size == 1 or not any(group["params"] for group in groups):  # as in a frozen stage
-        return kind(groups, **options)
-
-    from retro.training.optimizer import ShardedAdamW  # which is slow to import
-
-    return ShardedAdamW(groups, kind, replicas, **options)
+    has_parameters = any(group["params"] for group in groups)  # a frozen stage has none
+    if replicas.size > 1 and has_parameters:
+        return ShardedAdamW(groups, kind, replicas, **options)
+    return kind(groups, **options)
 
 
-def holds_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> bool:
-    return not is_sharded(optimizer) or parameter in optimizer.held  # type: ignore[attr-defined]
+def parameter_groups(module: nn.Module, settings: OptimizerConfig) -> list[dict[str, Any]]:
+    """Return two groups: the matrices, which decay, and all other parameters.
+
+    A base with its own learning rate has two more such groups. A frozen base is left out.
+    """
+
+    def new_group(**options: Any) -> dict[str, Any]:
+        return {"params": [], "param_names": [], **options}
+
+    # The keys say whether a parameter is of the base, and whether it decays.
+    groups = {(False, True): new_group(), (False, False): new_group(weight_decay=0.0)}
+    if settings.base_lr:
+        groups[True, True] = new_group(is_base=True)
+        groups[True, False] = new_group(weight_decay=0.0, is_base=True)
+    for name, parameter in module.named_parameters():
+        is_base = settings.base_lr is not None and not serves_retrieval(name)
+        if is_base and settings.freezes_base:
+            continue
+        is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
+        group = groups[is_base, is_matrix]
+        group["params"].append(parameter)
+        group["param_names"].append(name)
+    return list(groups.values())
 
 
-def is_sharded(optimizer: torch.optim.Optimizer) -> bool:
-    return hasattr(optimizer, "held")
+def set_learning_rates(optimizer: Optimizer, settings: OptimizerConfig, factor: float) -> None:
+    """Give each group `factor` times its peak rate, which is `lr` or `base_lr`."""
+    for group in optimizer.param_groups:
+        if group.get("is_base"):
+            group["lr"] = (settings.base_lr or 0) * factor
+        else:
+            group["lr"] = settings.lr * factor
+
+
+def holds_state(optimizer: Optimizer, parameter: Tensor) -> bool:
+    """Return whether this replica is the one that updates `parameter`."""
+    return not isinstance(optimizer, ShardedAdamW) or parameter in optimizer.held
 
 
 def parameter_names(state_dict: dict[str, Any]) -> list[str]:
-    """The name of each parameter in an optimizer's state dict, by its index there."""
+    """Return the name of each parameter in an optimizer's state dict, by its index there."""
     return [name for group in state_dict["param_groups"] for name in group["param_names"]]
 
 
 def named_state(state_dict: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
-    """An optimizer's tensors as `name/kind`. Moments are sharded like their parameters."""
+    """Yield an optimizer's tensors as `name/kind`. Moments are sharded like their parameters."""
     names = parameter_names(state_dict)
     for index, state in sorted(state_dict["state"].items()):
         for kind in sorted(state):

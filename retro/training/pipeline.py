@@ -1,4 +1,4 @@
-"""Runs a step's micro-batches through the stages, on PyTorch's 1F1B schedule."""
+"""Running a step's micro-batches through pipeline stages, on PyTorch's 1F1B schedule."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,16 +16,20 @@ from retro.training.batches import Inputs
 
 
 class Stage(nn.Module):
-    """This rank's part of `model`. `prepare` gives the context for a micro-batch's number."""
+    """This rank's part of `model`, in the form that PyTorch's schedule calls.
+
+    Each forward pass runs within `forward_context(number)`, given its micro-batch's number.
+    """
 
     def __init__(
-        self, model: RetroModel, prepare: Callable[[Tensor], AbstractContextManager[Any]]
+        self, model: RetroModel, forward_context: Callable[[Tensor], AbstractContextManager[Any]]
     ) -> None:
         super().__init__()
-        self.model, self._prepare = model, prepare
+        self.model, self._forward_context = model, forward_context
 
     def forward(self, *received: Tensor, numbers: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
-        with self._prepare(numbers[0]):
+        """Return what the next stage receives or, on the last stage, the sum of the losses."""
+        with self._forward_context(numbers[0]):
             outputs = self.model.run_stage(*received, **inputs)
         if self.model.placement.is_last:
             return outputs
@@ -33,30 +37,42 @@ class Stage(nn.Module):
 
 
 class Pipeline:
-    """For `count` micro-batches of `rows` sequences. `stage` may be wrapped in DDP."""
+    """The schedule of a step's passes through a `Stage`, which may be wrapped in DDP."""
 
-    def __init__(self, stage: nn.Module, model: RetroModel, rows: int, count: int) -> None:
+    def __init__(
+        self, stage: nn.Module, model: RetroModel, micro_batch_size: int, micro_batches: int
+    ) -> None:
         self._group, self._device, placement = model.groups.pipeline, model.device, model.placement
         # Given shapes spare a trial pass, which would feed the model unwritten memory.
         hidden, encoded = (
             torch.empty(shape, dtype=_dtype_of(model), device="meta", requires_grad=True)
-            for shape in boundary_shapes(model.config, model.groups, rows)
+            for shape in boundary_shapes(model.config, model.groups, micro_batch_size)
         )
         loss = torch.empty((), dtype=wide_dtype(hidden), device="meta", requires_grad=True)
-        received = (hidden, encoded)[: 1 + placement.receives_encoded] if placement.stage else ()
-        sent = (loss,) if placement.is_last else (hidden, encoded)[: 1 + placement.sends_encoded]
+        received = [hidden] if placement.stage > 0 else []
+        if placement.receives_encoded:
+            received.append(encoded)
+        sent = [loss] if placement.is_last else [hidden]
+        if placement.sends_encoded:
+            sent.append(encoded)
         scheduled = PipelineStage(
-            *(stage, placement.stage, placement.stages, model.device, received, sent),
+            stage,
+            placement.stage,
+            placement.stages,
+            model.device,
+            input_args=tuple(received),
+            output_args=tuple(sent),
             group=self._group.handle,
         )
         # With fewer micro-batches than stages 1F1B never alternates, and PyTorch refuses it.
-        schedule = Schedule1F1B if count >= placement.stages else ScheduleGPipe
-        self._schedule = schedule(scheduled, count, _scaled, scale_grads=False)
+        schedule = Schedule1F1B if micro_batches >= placement.stages else ScheduleGPipe
+        self._schedule = schedule(scheduled, micro_batches, _scaled_loss, scale_grads=False)
 
     def run(self, inputs: Inputs, number: int = 0, scale: float = 1.0) -> Tensor:
-        """The sum of the token losses times `scale`, on every stage. `number` is the first row's.
+        """Return the sum of the token losses times `scale`, on every stage.
 
-        If gradients are enabled, those of that sum are added to the parameters'.
+        `inputs` hold all of a step's micro-batches, and `number` is that of their first sequence.
+        If gradients are enabled, this also runs the backward passes.
         """
         tokens = inputs["input_ids"]
         zero = torch.zeros((), dtype=torch.float32, device=self._device)  # whatever the default
@@ -70,11 +86,12 @@ class Pipeline:
                 numbers=number + torch.arange(len(tokens)),
                 **inputs,
             )
-        own = sum((loss.detach().float() for loss in losses), zero)
-        return raw_all_reduce(own, self._group)
+        loss_sum = sum((loss.detach().float() for loss in losses), zero)  # 0 but on the last stage
+        return raw_all_reduce(loss_sum, self._group)
 
 
-def _scaled(outputs: tuple[Tensor], scales: Tensor) -> Tensor:
+def _scaled_loss(outputs: tuple[Tensor], scales: Tensor) -> Tensor:
+    """Scale the loss that the model has computed. The schedule passes `scales` as its "target"."""
     return outputs[0] * scales[0]
 
 

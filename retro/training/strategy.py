@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy
 from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from retro.config import ParallelConfig
 from retro.errors import require
 from retro.parallel.collectives import broadcast_object, raw_all_reduce
 from retro.parallel.groups import Group, Groups, initialize_groups
-from retro.training.optimizer import is_sharded
+from retro.training.optimizer import ShardedAdamW
 
 T = TypeVar("T")
 
@@ -26,8 +26,9 @@ T = TypeVar("T")
 class MegatronStrategy(DDPStrategy):
     """Splits the model as the keys `parallel.*` do, and the batch over the devices left over.
 
-    Other arguments are `DDPStrategy`'s. Its collectives span all ranks, which is silently wrong
-    once ranks hold different weights, so here they span the ranks that hold the same.
+    Other arguments are `DDPStrategy`'s. That class sums gradients over all ranks, which is silently
+    wrong once ranks hold different weights. This one sums over the replicas: the ranks that hold
+    the same weights, of which there are data times context.
     """
 
     def __init__(
@@ -48,9 +49,11 @@ class MegatronStrategy(DDPStrategy):
             "static_graph allows one backward pass a step, and a pipeline has many; leave it out",
         )
         self.groups = Groups()
-        self.host_group = Group()  # all ranks, over gloo, so that asking them never waits for a GPU
+        # All ranks, over gloo, so that asking them something never waits for a GPU.
+        self.host_group = Group()
 
     def check_layout(self) -> None:
+        """Refuse a layout that does not suit the number of devices or the precision."""
         self.layout.data_ranks(self.num_nodes * self.num_processes)
         self.layout.check_precision(getattr(self.precision_plugin, "scaler", None) is not None)
 
@@ -59,11 +62,14 @@ class MegatronStrategy(DDPStrategy):
         super()._configure_launcher()
 
     def setup_distributed(self) -> None:
+        """Join all ranks, and divide them into the layout's groups."""
         super().setup_distributed()
         self.groups = initialize_groups(self.layout)
         if self.host_group.size < self.world_size:
-            is_gloo = dist.get_backend() == "gloo"
-            self.host_group = Group.world() if is_gloo else Group.of(dist.new_group(backend="gloo"))
+            if dist.get_backend() == "gloo":
+                self.host_group = Group.world()
+            else:
+                self.host_group = Group.of(dist.new_group(backend="gloo"))
 
     def determine_ddp_device_ids(self) -> None:
         """Keep DDP from moving the batch. The model does that, after reading it on the host."""
@@ -88,12 +94,13 @@ class MegatronStrategy(DDPStrategy):
             raise SIGTERMException
 
     def configure_ddp(self) -> None:
-        if self.groups.pipeline.size == 1:  # a pipeline has its stage replicated instead
+        """Wrap the module in DDP. In a pipeline, the module wraps its stage instead."""
+        if self.groups.pipeline.size == 1:
             assert self.model is not None
             self.model = self.replicate(self.model)
 
     def replicate(self, module: nn.Module) -> nn.Module:
-        """`module`, with its gradients averaged over the replicas."""
+        """Wrap `module` in DDP, which averages its gradients over the replicas, if it has any."""
         if self.groups.replicas.size == 1 or not any(x.requires_grad for x in module.parameters()):
             return module
         self._ddp_kwargs["process_group"] = self.groups.replicas.handle
@@ -103,7 +110,7 @@ class MegatronStrategy(DDPStrategy):
         return replicated
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if is_sharded(optimizer):  # `RetroModule` gathers it, together with its other shards
+        if isinstance(optimizer, ShardedAdamW):  # `RetroModule` gathers it, with its other shards
             return optimizer.state_dict()
         return super().optimizer_state(optimizer)
 
@@ -112,12 +119,14 @@ class MegatronStrategy(DDPStrategy):
         return {"num_replicas": self.groups.data.size, "rank": self.groups.data.rank}
 
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        """Reduce a logged value over the data-parallel ranks, which saw different batches."""
         group = group or self.groups.data.handle
         return tensor if group is None else super().reduce(tensor, group, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         votes = raw_all_reduce(torch.tensor([int(decision)], device="cpu"), self.host_group)
-        return bool(votes == self.host_group.size if all else votes)
+        needed = self.host_group.size if all else 1
+        return int(votes) >= needed
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         if src or self.host_group.size == 1:
@@ -125,7 +134,14 @@ class MegatronStrategy(DDPStrategy):
         return broadcast_object(obj, self.host_group)
 
 
+def is_plain_ddp(trainer: pl.Trainer) -> bool:
+    """Return whether the strategy is Lightning's own DDP, which keeps the model whole."""
+    splits_model = isinstance(trainer.strategy, MegatronStrategy | DeepSpeedStrategy)
+    return isinstance(trainer.strategy, DDPStrategy) and not splits_model
+
+
 def groups_of(trainer: pl.Trainer) -> Groups:
+    """Return this rank's groups, and refuse several devices under any other strategy."""
     if isinstance(trainer.strategy, MegatronStrategy):
         return trainer.strategy.groups
     require(trainer.world_size == 1, "several devices need Trainer(strategy=MegatronStrategy())")
