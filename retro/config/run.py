@@ -24,15 +24,19 @@ _FREE_ON_INIT = {
 }
 # These may differ too, if training adds retrieval to that model.
 _FREE_ON_RETROFIT = {
-    *("cross_attention_layers", "cross_attention_gate", "align_continuation", "init_std"),
+    *("cross_attention", "cross_attention_layers", "cross_attention_gate"),
+    *("align_continuation", "init_std"),
     *("match_attention", "match_bias", "shifted_keys", "copy_init", "copy_head", "neighbor_ranks"),
     *(name for name in vars(RetroConfig()) if name.startswith("encoder_")),
 }
-# A plain model may have these from its preset, where they did nothing.
-_UNUSED_BY_A_BASE = (
-    *("match_attention", "match_bias", "shifted_keys"),
-    "cross_attention_bias_everywhere",
-)
+# A plain model's preset may have set these, to no effect. A retrofit starts from these values.
+_UNUSED_BY_A_BASE = {
+    "cross_attention": None,
+    "match_attention": False,
+    "match_bias": False,
+    "shifted_keys": False,
+    "cross_attention_bias_everywhere": False,
+}
 _RETROFIT_SEQUENCE_LENGTH = 512
 
 Compile = bool | Literal["auto"]
@@ -230,7 +234,7 @@ class RunConfig:
                 "would change its output; retrofit one with pre",
             )
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
-            stored |= dict.fromkeys(_UNUSED_BY_A_BASE, False)
+            stored |= _UNUSED_BY_A_BASE
         merged = _resolve_layers({**stored, **model})
         for name in sorted(model.keys() & stored.keys() - free):
             require(

@@ -89,7 +89,7 @@ def _as_the_kernel_takes(*tensors):
 
 
 def install(patch):
-    """For as long as `patch`, a `pytest.MonkeyPatch`, lasts."""
+    """Stand in for Apex for as long as `patch`, a `pytest.MonkeyPatch`, lasts."""
     calls.clear()
     for name in ("apex", "amp_C", "fused_layer_norm_cuda"):
         patch.setitem(sys.modules, name, ModuleType(name))

@@ -68,7 +68,7 @@ def test_only_a_long_run_on_flash_attention_compiles_by_default(
 
 @pytest.fixture
 def failing_compiler(monkeypatch):
-    """It compiles a forward pass, and fails on the backward one."""
+    """Install a compiler that takes a forward pass, and fails on the backward one."""
     backend = aot_autograd(
         fw_compiler=lambda graph, _: make_boxed_func(graph),
         bw_compiler=mock.Mock(side_effect=OSError("no C compiler")),

@@ -71,7 +71,7 @@ def test_validation_under_each_layout_equals_the_scores(trained, database):
 
 
 def fit_in_turns(path, folder, turns):
-    """Each turn is a layout and its devices, and takes one step on from the last's checkpoint."""
+    """Take one step under each turn's layout and devices, from the last turn's checkpoint."""
     data, checkpoint = RetroDataModule(path, replace(DATA, micro_batch_size=1)), None
     settings = OptimizerConfig(warmup_steps=1, decay="constant")
     for step, (devices, layout) in enumerate(turns, start=1):

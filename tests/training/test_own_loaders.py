@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`"
 
 
 def examples(count=8):
-    """Each has another number of targets."""
+    """Return batches that differ in their numbers of targets."""
     torch.manual_seed(1)
     tokens, neighbors = random_inputs(small_config(), batch=count, length=16)
     targets = tokens.roll(-1, 1)

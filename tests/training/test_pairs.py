@@ -44,7 +44,7 @@ def start(database, tmp_path_factory):
 
 
 def losses_in_engine(model, database, pair, monkeypatch):
-    """Of the completion and end-of-text, as the engine meets them one by one."""
+    """Score the completion and end-of-text, as the engine meets them one by one."""
     tokens, _, _ = encoded = PairDataset([pair], model.config, None, database).encoded[0]
     wanted, losses = tokens[encoded.prompt_length :].tolist(), []
     assert database.tokenizer.decode(wanted) == pair.completion

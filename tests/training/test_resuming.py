@@ -34,7 +34,7 @@ def killed_at(step):
 
 @pytest.fixture(scope="module")
 def stopped(database, tmp_path_factory):
-    """It has the checkpoints of steps 3 and 6."""
+    """Return a run that has the checkpoints of steps 3 and 6."""
     out = tmp_path_factory.mktemp("stopped") / "run"
     with killed_at(7):
         train(database.path, out)

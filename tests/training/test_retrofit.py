@@ -105,6 +105,12 @@ def test_no_gradient_is_taken_below_the_first_new_layer(
     assert tracked == {2}
 
 
+def test_a_retrofit_may_choose_its_cross_attention_by_name(llama, llama_database, tmp_path):
+    choice = "model.cross_attention=match", "model.match_bias=false", "model.shifted_keys=false"
+    run = retrofit(llama, llama_database.path, tmp_path, *choice)
+    assert RetroModel.from_pretrained(run).config.cross_attention_kind == "match"
+
+
 def test_unfreezing_trains_the_base_at_its_own_rate(llama, llama_database, tmp_path):
     words = "--unfreeze", "trainer.max_steps=1", "optimizer.weight_decay=0"
     old, new = weights(llama), weights(retrofit(llama, llama_database.path, tmp_path, *words))
