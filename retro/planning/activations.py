@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from retro.config import LayerSpec, RetroConfig
 from retro.model.flops import first_trained_layer, linears_with_rows
+from retro.model.loading import meta_model
 from retro.model.placement import boundary_shapes, may_use_table
 from retro.model.retro import RetroModel
 from retro.model.retrofit import freeze_base, has_frozen_base
@@ -36,6 +37,7 @@ _GRADIENT_SHARE = 0.5  # what a layer's backward pass holds at once, against wha
 _CANDIDATE_SAVED, _CANDIDATE_IN_LOSS = 11, 48
 _PROBE_CHUNKS = (2, 3, 4)  # the lengths at which the small copy runs
 _PROBE_MOST_HEADS = 4
+_PROBE_MOST_ELEMENTS = 2**27
 
 
 @dataclass(frozen=True)
@@ -212,6 +214,8 @@ def measured_savings(model: RetroModel, step: Step) -> Savings:
     config = model.config
     probe_layer_of = _probe_layers(model)
     probe_config, decoder_ratio, encoder_ratio = _narrowed(step, probe_layer_of)
+    if _is_too_large(probe_config):
+        return estimated_savings(model, step)
     passes = [
         _saved_by_layer(probe_config, step, chunks, has_frozen_base(model))
         for chunks in _PROBE_CHUNKS
@@ -303,6 +307,15 @@ def _narrowed(step: Step, probe_layer_of: dict[int, int]) -> tuple[RetroConfig, 
         bos_id=None,
     )
     return probe, ratio, encoder_ratio
+
+
+def _is_too_large(probe: RetroConfig) -> bool:
+    """Return whether even the probe would take much memory, as with enormous heads or chunks."""
+    model = meta_model(dataclasses.replace(probe, vocab_size=2), Groups())
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    rows = probe.sequence_length * (1 + 2 * probe.num_neighbors)
+    row = 16 * max(probe.hidden_size, probe.encoder_width) + probe.sequence_length  # roughly
+    return weights + rows * row > _PROBE_MOST_ELEMENTS
 
 
 def _probe_groups(step: Step) -> Groups:

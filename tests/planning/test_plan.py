@@ -91,6 +91,11 @@ def test_training_is_refused_for_scores_that_only_a_probe_sees(database, tmp_pat
     run_command(*words, "model.attention_dropout=0.1").assert_refused("cannot fit")
 
 
+@pytest.mark.parametrize("size", ["model.hidden_size=1048576", "model.encoder_hidden_size=1048576"])
+def test_a_model_that_cannot_be_narrowed_is_estimated(size):
+    assert run_command("plan", size, "--json").json()["memory"]["activations"] > 2**30
+
+
 def test_a_run_that_easily_fits_needs_no_probe(database, tmp_path):
     with mock.patch.object(activations, "_saved_by_layer") as probe:
         train(database.path, tmp_path, "trainer.max_steps=1")
