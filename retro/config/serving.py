@@ -23,6 +23,7 @@ class EngineConfig(Settings):
 
     @property
     def blocks(self) -> int:
+        """The number of blocks in the cache."""
         return self.cache_tokens // self.block_size
 
 

@@ -59,6 +59,7 @@ class RequestMiddleware:
                 await _while_connected(self.app, scope, receive, send)
 
     def _check_client(self, request: HttpRequest) -> None:
+        """Require the key if there is one, and otherwise a local name for this server."""
         if self.api_key is None:
             # Otherwise a web page could point its own name at this machine, and read the database.
             if self.is_local and not is_loopback(request.url.hostname or ""):

@@ -278,7 +278,7 @@ class CompletionBody(GenerationBody):
 
     @property
     def prompts(self) -> list[Any]:
-        """Each prompt, as text or as a list of ids."""
+        """The prompts, each as text or as a list of ids."""
         if isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int):
             return list(self.prompt)
         return [self.prompt]

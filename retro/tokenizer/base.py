@@ -142,6 +142,7 @@ class IdTokenizer(Tokenizer):
 
     @classmethod
     def of_size(cls, vocab_size: int) -> "IdTokenizer":
+        """Build one for `vocab_size` ids, none of which is special."""
         return cls(str(vocab_size).encode(), NO_EOS_ID, NO_PAD_ID)
 
     def encode_lazily(self, text: str) -> list[int]:
