@@ -249,8 +249,8 @@ class RunConfig:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the settings as nested dictionaries."""
-        items = vars(self).items()
-        return {k: value.to_dict() if isinstance(value, Settings) else value for k, value in items}
+        groups = {name: x.to_dict() for name, x in vars(self).items() if isinstance(x, Settings)}
+        return vars(self) | groups
 
     def identity(self) -> dict[str, Any]:
         """Return the settings that a run must keep when it resumes, by their dotted keys."""

@@ -48,7 +48,9 @@ class Settings:
 
     def _option(self, name: str) -> str:
         """Return what users call the field `name`: a dotted key, or else an argument."""
-        return self.prefix + name if self.prefix else f"`{name}`"
+        if self.prefix:
+            return self.prefix + name
+        return f"`{name}`"
 
     def _error(self, name: str, expected: str) -> RetroError:
         return RetroError(f"{self._option(name)} is {getattr(self, name)!r}; it must be {expected}")
@@ -91,6 +93,8 @@ def _describe(hint: Any) -> str:
         return " or ".join(map(_describe, arguments))
     if origin is Literal:
         return f"one of {', '.join(arguments)}"
+    if origin is tuple and arguments[0] is str:
+        return "a list of strings"
     if origin is tuple:
-        return f"a list of {'strings' if arguments[0] is str else 'whole numbers'}"
+        return "a list of whole numbers"
     return _KINDS[hint]

@@ -46,7 +46,9 @@ def flops_per_token(model: RetroModel) -> float:
 
 def first_trained_layer(model: RetroModel) -> int:
     """Return the index of the lowest layer that the backward pass reaches."""
-    return min(model.config.cross_attention_layers) if has_frozen_base(model) else 0
+    if has_frozen_base(model):
+        return min(model.config.cross_attention_layers)
+    return 0
 
 
 def linears_with_rows(
@@ -56,11 +58,13 @@ def linears_with_rows(
 
     `tokens` pass through the layer, and its cross-attention reads `cross_tokens`.
     """
-    names = layer.cross_attention.cross_state_linears if layer.cross_attention else ()
-    reading = {f"cross_attention.{name}" for name in names}
+    rows = {}
+    if layer.cross_attention:
+        for name in layer.cross_attention.cross_state_linears:
+            rows[f"cross_attention.{name}"] = cross_tokens
     for name, module in layer.named_modules():
         if isinstance(module, ColumnLinear | RowLinear):
-            yield module, cross_tokens if name in reading else tokens
+            yield module, rows.get(name, tokens)
 
 
 def _layer_multiply_adds(

@@ -120,7 +120,9 @@ def _loss_chunk(stage: RetroModel, step: Step) -> int:
 
 def _copy_candidates(stage: RetroModel) -> int:
     """Return the number of neighbour tokens that a position could copy."""
-    return 2 * stage.config.num_neighbors * stage.config.chunk_size if stage.copy_head else 0
+    if not stage.copy_head:
+        return 0
+    return 2 * stage.config.num_neighbors * stage.config.chunk_size
 
 
 def _ring_scores(step: Step) -> float:
@@ -234,10 +236,10 @@ def measured_savings(model: RetroModel, step: Step) -> Savings:
         index: scaled(probe_config.layer(probe_index), decoder_ratio)
         for index, probe_index in probe_layer_of.items()
     }
-    encoder = [
-        scaled(probe_config.encoder_layer(index), encoder_ratio)
-        for index in range(config.encoder_num_layers if model.encoder else 0)
-    ]
+    encoder = []
+    if model.encoder:
+        specs = map(probe_config.encoder_layer, range(config.encoder_num_layers))
+        encoder = [scaled(spec, encoder_ratio) for spec in specs]
     if step.groups.sequence.size > 1:
         # The probe cannot run the linears that gather positions. Those save what the rule says.
         least = estimated_savings(model, step)
@@ -280,7 +282,9 @@ def _narrowed(step: Step, probe_layer_of: dict[int, int]) -> tuple[RetroConfig, 
     heads, ffn_size, ratio = narrow(config.layer(0))
     encoder_spec = config.encoder_layer(0)
     encoder_heads, encoder_ffn_size, encoder_ratio = narrow(encoder_spec)
-    has_own_heads = config.encoder_width != config.hidden_size or config.encoder_num_heads
+    own_heads = own_width = None  # an encoder that has the decoder's heads is narrowed with it
+    if config.encoder_width != config.hidden_size or config.encoder_num_heads:
+        own_heads, own_width = encoder_heads, encoder_heads * encoder_spec.head_size
     crossing = {probe_layer_of[index] for index in config.cross_attention_layers}
     longest = max(_PROBE_CHUNKS) * config.chunk_size
     probe = dataclasses.replace(
@@ -293,8 +297,8 @@ def _narrowed(step: Step, probe_layer_of: dict[int, int]) -> tuple[RetroConfig, 
         head_size=config.head_width,
         ffn_hidden_size=ffn_size,
         ffn_norm_groups=1,
-        encoder_num_heads=encoder_heads if has_own_heads else None,
-        encoder_hidden_size=encoder_heads * encoder_spec.head_size if has_own_heads else None,
+        encoder_num_heads=own_heads,
+        encoder_hidden_size=own_width,
         encoder_ffn_hidden_size=encoder_ffn_size,
         sequence_length=longest,
         learned_positions=longest if config.learned_positions else 0,

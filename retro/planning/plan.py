@@ -66,8 +66,11 @@ def plan(config: RunConfig, measure: bool = True) -> dict[str, Any]:
 
     full_model = build(Groups())
     flops = flops_per_token(full_model)
-    find_savings = measured_savings if on_cpu and measure else estimated_savings
-    savings = find_savings(build(dataclasses.replace(groups, pipeline=Group())), step)
+    all_layers = build(dataclasses.replace(groups, pipeline=Group()))
+    if on_cpu and measure:
+        savings = measured_savings(all_layers, step)
+    else:
+        savings = estimated_savings(all_layers, step)
     stages: list[dict[str, Any]] = []
     for rank in range(layout.pipeline):
         pipeline = Group(size=layout.pipeline, rank=rank)

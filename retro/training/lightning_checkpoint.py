@@ -38,7 +38,9 @@ def shard_checkpoint(checkpoint: dict[str, Any], module: nn.Module, groups: Grou
         return groups.pipeline.size == 1 or name in local_names
 
     def shard(name: str, x: Tensor) -> Tensor:
-        return shardings[name].shard(x) if name in shardings and x.ndim else x
+        if name not in shardings or x.ndim == 0:  # such as Adam's count of steps
+            return x
+        return shardings[name].shard(x)
 
     weights = checkpoint["state_dict"].items()
     checkpoint["state_dict"] = {name: shard(name, x) for name, x in weights if is_held(name)}

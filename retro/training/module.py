@@ -142,7 +142,9 @@ class RetroModule(pl.LightningModule):
     @property
     def data_group(self) -> Group:
         """The ranks that share out a step's global batch."""
-        return Group.world() if is_plain_ddp(self.trainer) else self.groups.data
+        if is_plain_ddp(self.trainer):
+            return Group.world()
+        return self.groups.data
 
     def forward(self, *args: Any, **kwargs: Any) -> RetroOutput:
         """Call `RetroModel.forward`. Training does not come through here."""

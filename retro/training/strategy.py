@@ -121,7 +121,9 @@ class MegatronStrategy(DDPStrategy):
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         """Reduce a logged value over the data-parallel ranks, which saw different batches."""
         group = group or self.groups.data.handle
-        return tensor if group is None else super().reduce(tensor, group, reduce_op)
+        if group is None:
+            return tensor
+        return super().reduce(tensor, group, reduce_op)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         votes = raw_all_reduce(torch.tensor([int(decision)], device="cpu"), self.host_group)
@@ -150,9 +152,9 @@ def groups_of(trainer: pl.Trainer) -> Groups:
 
 def host_group_of(trainer: pl.Trainer) -> Group:
     """Return the group of all ranks, for what they tell each other on the host."""
-    return (
-        trainer.strategy.host_group if isinstance(trainer.strategy, MegatronStrategy) else Group()
-    )
+    if isinstance(trainer.strategy, MegatronStrategy):
+        return trainer.strategy.host_group
+    return Group()
 
 
 def settle_buckets(module: nn.Module | None, parameters: Iterable[Tensor]) -> None:

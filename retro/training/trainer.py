@@ -222,8 +222,10 @@ def trainer_arguments(config: RunConfig) -> dict[str, Any]:
         arguments |= {"max_steps": -1, "max_epochs": arguments.get("max_epochs", -1)}
     precision = str(arguments.get("precision", "auto"))
     if precision == "auto":
-        on_cpu = arguments.get("accelerator") == "cpu"
-        precision = automatic_precision(config, torch.device("cpu") if on_cpu else best_device())
+        if arguments.get("accelerator") == "cpu":
+            precision = automatic_precision(config, torch.device("cpu"))
+        else:
+            precision = automatic_precision(config, best_device())
     return arguments | {"precision": _LIGHTNING_PRECISIONS.get(precision, precision)}
 
 
