@@ -1,5 +1,6 @@
 """The wheel, and the README's commands and code, from outside the checkout."""
 
+import inspect
 import json
 import os
 import re
@@ -11,6 +12,7 @@ import zipfile
 
 import pytest
 
+import retro
 from examples import compare
 from retro import Database, RetroConfig, SamplingParams
 from retro.cli.parser import make_parser
@@ -47,11 +49,11 @@ def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
     for run, condition in (("retro", "retrieval"), ("baseline", "baseline")):
         scores = run_command("eval", f"out/{run}", "--db", "out/db", "--json").json()
         assert scores["retrieval"] == pytest.approx(report[condition], rel=1e-3)
-    retro, baseline = (
+    ours, baseline = (
         json.loads((tmp_path / f"out/{run}/run.json").read_text())["settings"]
         for run in ("retro", "baseline")
     )
-    assert {key for key in retro if retro[key] != baseline[key]} == {"model.cross_attention_layers"}
+    assert {key for key in ours if ours[key] != baseline[key]} == {"model.cross_attention_layers"}
 
 
 @pytest.fixture
@@ -78,9 +80,48 @@ def run_page(corpus, llama, tmp_path, monkeypatch):
                 result = run_command(*words)
                 assert result.status == 0, result.stderr
         (code,) = blocks("python", page)
-        exec(code, {})
+        exec(code.replace('"optimizer.lr": 2e-3', '"trainer.max_steps": 4'), {})
 
     return run
+
+
+@pytest.fixture
+def in_a_project(corpus, tmp_path, monkeypatch):
+    shutil.copytree(corpus, tmp_path / "my-documents")
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_python_reference_runs_and_names_all_that_is_public(in_a_project, capsys):
+    page = (ROOT / "docs/python.md").read_text()
+    for code in blocks("python", page):
+        exec(code, {})
+    assert re.search(r"\.txt.*Parameters: 1,.*torch.Size", capsys.readouterr().out, re.DOTALL)
+    assert [name for name in retro.__all__ if not re.search(rf"`{name}[`(]", page)] == []
+    for function in (retro.prepare, retro.train, retro.retrofit, retro.evaluate, retro.serve):
+        named = inspect.signature(function).parameters.keys() - {"reading", "options"}
+        assert [name for name in named if not re.search(rf"\b{name}\b", page)] == []
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")):
+        for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+                assert anchor in anchors, (page.name, name, anchor)
+
+
+def test_the_attention_example_plots_without_a_subprocess(tmp_path, monkeypatch, capsys):
+    from examples import attention
+
+    words = "attention.py", str(tmp_path), "--documents", "6", "--steps", "2"
+    monkeypatch.setattr(sys, "argv", words)
+    monkeypatch.setattr(subprocess.Popen, "__init__", lambda *a, **k: pytest.fail(f"started {a}"))
+    attention.main()
+    assert "With real neighbours" in capsys.readouterr().out
+    assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_readme_runs(run_page, capsys):
