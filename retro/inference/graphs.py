@@ -40,7 +40,7 @@ class GraphRunner:
         model, weight = self._model, self._model.embedding.weight
         backend = backend_for(weight)
         self._can_record = (
-            isinstance(backend, CpuBackend)
+            type(backend) is CpuBackend  # a subclass may call kernels that a recording would miss
             and backend.accepts("paged attention", weight)
             and model.groups.tensor.size == 1
             and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)

@@ -127,8 +127,12 @@ class Workers:
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
         }
-        for rank in range(count):
-            self._start(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        try:
+            for rank in range(count):
+                self._start(environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+        except BaseException:
+            self.close()
+            raise
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run `function` on every worker, and return the first rank's result.
@@ -169,7 +173,7 @@ class Workers:
             raise
         finally:
             for number, handler in earlier.items():
-                signal.signal(number, handler)
+                signal.signal(number, handler or signal.SIG_DFL)  # None if C code had set it
 
     def close(self) -> None:
         """Kill the workers."""
@@ -208,19 +212,23 @@ class Workers:
         self._pipes.append(ours)
 
     def _first_result(self) -> Any:
+        """Wait until every worker has replied, and log what they say meanwhile."""
         results: dict[Connection, Any] = {}
+        speakers: dict[object, Connection] = {}  # so that what all of them say is logged once
         while waiting := [pipe for pipe in self._pipes if pipe not in results]:
             # A dead worker's pipe stays open for as long as its data loaders live.
             if not wait(waiting, _POLL_SECONDS) and any(x.poll() for x in self.processes):
                 self._fail(None)
             for pipe in filter(Connection.poll, waiting):
                 try:
-                    kind, content = pipe.recv()
+                    message = pipe.recv_bytes()
                 except (EOFError, OSError):
                     self._fail(None)
+                kind, content = pickle.loads(message)
                 if kind == "log":
-                    name, level, message = content
-                    logging.getLogger(name).log(level, "%s", message)
+                    if speakers.setdefault(content, pipe) is pipe:
+                        name, level, text = content
+                        logging.getLogger(name).log(level, "%s", text)
                 elif kind == "error":
                     self._fail(content)
                 else:
@@ -265,9 +273,10 @@ class _Parent(logging.Handler):
         self._pipe, self._pid = pipe, os.getpid()
 
     def send(self, kind: str, content: object) -> None:
+        message = cloudpickle.dumps((kind, content))
         assert self.lock
-        with self.lock, suppress(OSError):
-            self._pipe.send_bytes(cloudpickle.dumps((kind, content)))
+        with self.lock, suppress(OSError):  # the parent has ended, and so will this process
+            self._pipe.send_bytes(message)
 
     def emit(self, record: logging.LogRecord) -> None:
         if os.getpid() == self._pid:  # a forked data loader would garble the messages
@@ -275,6 +284,8 @@ class _Parent(logging.Handler):
 
     def report(self, error: BaseException) -> None:
         trace = "".join(traceback.format_exception(error))
+        if isinstance(error, BrokenPipeError):  # which the caller would take for its own output's
+            error = RuntimeError(f"Broken pipe ({error})")
         try:
             error = pickle.loads(cloudpickle.dumps(error))
         except Exception:  # its constructor takes other arguments than it keeps
