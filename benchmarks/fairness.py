@@ -178,7 +178,7 @@ async def measure(port: int, kind: list[Load], seconds: float) -> tuple[list[lis
 
 def serve_skipping() -> None:
     """Run `retro`, but store zeros for the tokens of `deep_prompt` in place of computing."""
-    run = ModelRunner.run
+    run = ModelRunner.execute_model
 
     def skipping(runner: ModelRunner, batch: list[ScheduledRequest]) -> list[StepOutput]:
         if len(batch) != 1 or batch[0].tokens[0] != _SKIPPED_MARK:
@@ -187,11 +187,13 @@ def serve_skipping() -> None:
         if scheduled.random_state is not None or len(scheduled.tokens) > _SKIPPED_TOKENS:
             return run(runner, batch)
         size = cache.block_size
-        blocks = scheduled.blocks[scheduled.start // size : -(-len(scheduled.tokens) // size)]
+        blocks = scheduled.block_table[
+            scheduled.num_computed_tokens // size : -(-len(scheduled.tokens) // size)
+        ]
         cache.keys_and_values[:, :, blocks] = cache.states[blocks] = 0
         return [StepOutput()]
 
-    with mock.patch.object(ModelRunner, "run", skipping):
+    with mock.patch.object(ModelRunner, "execute_model", skipping):
         runpy.run_module("retro", run_name="__main__")
 
 

@@ -15,7 +15,7 @@ from results import Column, Samples, Table, add_round
 from rounds import in_new_process
 from torch import Tensor
 
-from retro.ops.backends import backend_on, choose
+from retro.ops.backends import backend_name, backend_on
 from retro.ops.rotary import rotary_angles, rotation_by
 from retro.process import keep_freed_memory
 
@@ -122,7 +122,7 @@ def table(samples: Samples, device: torch.device, tuned: bool) -> Table:
         Column("Fused, ms", "fused", ".2f" if device.type == "cpu" else ".3f"),
         Column("Ratio", "ratio", ".2f"),
     ]
-    fused = f"the {choose(device.type)} back end"
+    fused = f"the {backend_name(device.type)} back end"
     if device.type == "cuda":
         both = f"run on {torch.cuda.get_device_name(device)}, with PyTorch's caching allocator"
     else:

@@ -38,7 +38,7 @@ GIB_FOR_A_JOB = 26
 
 
 @dataclass(frozen=True)
-class ModelRunner:
+class Runner:
     """Starts each entrant in a process of its own. A rehearsal has tiny batches, on the CPU."""
 
     scratch: Path
@@ -109,7 +109,7 @@ def loss_note(ours: list[dict[str, float]], reference: list[dict[str, float]]) -
     )
 
 
-def measure(runner: ModelRunner, device: torch.device) -> list[Table]:
+def measure(runner: Runner, device: torch.device) -> list[Table]:
     workers = 2
     if device.type == "cuda":
         workers = max(1, torch.cuda.mem_get_info(device)[1] // (GIB_FOR_A_JOB * 2**30))
@@ -177,7 +177,7 @@ def main() -> None:
         )
     with tempfile.TemporaryDirectory() as scratch:
         db_path = arguments.db or Path(scratch, "db")
-        runner = ModelRunner(Path(scratch), db_path, arguments.micro_batch_size, arguments.rehearse)
+        runner = Runner(Path(scratch), db_path, arguments.micro_batch_size, arguments.rehearse)
         for table in measure(runner, device):
             print(table.markdown(), end="\n\n")
     print(f"PyTorch {torch.__version__}; {time.perf_counter() - start:.0f} seconds in all.")

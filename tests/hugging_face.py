@@ -26,7 +26,9 @@ def tiny_model(family="llama", **options):
 
     sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 48, "num_hidden_layers": 3}
     sizes |= {"max_position_embeddings": 128, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.AutoConfig.for_model(family, **sizes | _SIZES.get(family, _LLAMA) | options)
+    config = transformers.AutoConfig.for_model(
+        family, **sizes | _SIZES.get(family, _LLAMA) | options
+    )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

@@ -15,9 +15,9 @@ from torch import nn
 from retro.checkpoint.run_folder import RunFolder, read_metrics
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import ParallelConfig
+from retro.corpus.input_file import printable
 from retro.corpus.inputs import Documents, ReadingOptions, open_material, paths_in
 from retro.corpus.pairs import Pair
-from retro.corpus.source import printable
 from retro.datasets.pairs import PairDataset
 from retro.errors import RetroError, require
 from retro.evaluation import tables

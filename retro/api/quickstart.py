@@ -17,15 +17,15 @@ from retro.api.train import train
 from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.config import DatabaseConfig, RunConfig
 from retro.corpus.corpus import standard_library
+from retro.corpus.input_file import printable
 from retro.corpus.inputs import Documents, ReadingOptions
-from retro.corpus.source import printable
 from retro.errors import require
 from retro.evaluation import tables
 from retro.evaluation.report import render_report, require_room_for_report, write_report
 from retro.evaluation.scores import Scores, score
 from retro.evaluation.summary import summarize
 from retro.inference.engine import Engine
-from retro.inference.request import Completion, with_sources
+from retro.inference.request import Completion, format_with_sources
 from retro.inference.sampler import SamplingParams
 from retro.model.loading import load_for_inference
 from retro.model.retro import RetroModel
@@ -108,7 +108,7 @@ def quickstart(
     REPORT_FORMAT.write(out, report)
     write_report(out / "report.html", render_report(report, scores, metrics))
     comparison = Comparison._of(REPORT_FORMAT.header | report)
-    return dataclasses.replace(comparison, sample=with_sources(prompt + ">>>", completion))
+    return dataclasses.replace(comparison, sample=format_with_sources(prompt + ">>>", completion))
 
 
 def _require_room(out: Path) -> None:

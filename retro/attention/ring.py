@@ -16,7 +16,7 @@ from retro.ops.attention import AttentionParams
 from retro.ops.masks import PADDING
 from retro.ops.tensors import to_device
 from retro.parallel.groups import Group
-from retro.parallel.zigzag import from_previous_pieces, join_pieces, own_pieces
+from retro.parallel.zigzag import from_previous_pieces, zigzag_gather, zigzag_split
 
 
 class RingContext(Context):
@@ -26,14 +26,14 @@ class RingContext(Context):
         self, config: RetroConfig, group: Group, documents: Tensor, device: torch.device
     ) -> None:
         positions = positions_of(config, to_device(documents, device))
-        super().__init__(config, own_pieces(positions, group))
+        super().__init__(config, zigzag_split(positions, group))
         self._group, self._documents = group, documents.cpu()
 
     def shard(self, x: Tensor) -> Tensor:
-        return own_pieces(x, self._group)
+        return zigzag_split(x, self._group)
 
     def gather(self, x: Tensor) -> Tensor:
-        return join_pieces(x, self._group)
+        return zigzag_gather(x, self._group)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
@@ -58,18 +58,18 @@ class RingChunkLayout(ChunkLayout):
         super().__init__(size)
         self._group, self._rows, self._pad_id = group, len(tokens), config.pad_id
         self._piece_length = tokens.shape[1] // (2 * group.size)
-        local_documents = own_pieces(documents, group)
+        local_documents = zigzag_split(documents, group)
         self.chunk_is_token = chunks.to_chunks(local_documents, size) != PADDING
         self.text = WindowText(
             chunks=self._for_each_window(tokens.unflatten(1, (-1, size)), config.pad_id),
             owners=self._for_each_window(chunks.chunk_owners(documents, size), PADDING),
             documents=self.to_windows(local_documents, PADDING),
             offsets=torch.arange(size, device=tokens.device),
-            recent=self.to_windows(own_pieces(chunks.recent_tokens(tokens, documents), group)),
+            recent=self.to_windows(zigzag_split(chunks.recent_tokens(tokens, documents), group)),
         )
 
     def select_ids(self, neighbor_ids: Tensor) -> tuple[Tensor, Tensor]:
-        new_ids = own_pieces(neighbor_ids, self._group).flatten(0, 1)
+        new_ids = zigzag_split(neighbor_ids, self._group).flatten(0, 1)
         return self._for_each_window(neighbor_ids, self._pad_id), new_ids
 
     def to_windows(self, x: Tensor, fill: int = 0) -> Tensor:
@@ -91,6 +91,6 @@ class RingChunkLayout(ChunkLayout):
     def _for_each_window(self, x: Tensor, fill: int) -> Tensor:
         """Give each window its chunk's entry of `x` [b, n // m, ...]. Returns [w, ...]."""
         previous = chunks.pad_positions(x[:, :-1], 1, 0, fill)
-        leading = own_pieces(previous, self._group).unflatten(1, (2, -1))[:, :, :1]
-        local = own_pieces(x, self._group).unflatten(1, (2, -1))
+        leading = zigzag_split(previous, self._group).unflatten(1, (2, -1))[:, :, :1]
+        local = zigzag_split(x, self._group).unflatten(1, (2, -1))
         return torch.cat([leading, local], 2).flatten(0, 2)

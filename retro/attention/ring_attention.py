@@ -24,7 +24,7 @@ from retro.ops.attention import (
 from retro.ops.backends import backend_for
 from retro.ops.masks import PADDING
 from retro.ops.tensors import wide_dtype
-from retro.parallel.collectives import pass_on
+from retro.parallel.collectives import send_recv_next
 from retro.parallel.groups import Group
 from retro.parallel.zigzag import pieces_of
 
@@ -113,7 +113,7 @@ def _backward(
                     into += block_grad
             if receive:  # what the ranks before have found for the same keys
                 held_grad += receive()
-            receive = pass_on(held_grad, ring, _GRADIENTS_TAG)
+            receive = send_recv_next(held_grad, ring, _GRADIENTS_TAG)
     assert receive is not None
     return [query_grad.to(query.dtype), *(x.to(key.dtype, copy=True) for x in receive())]
 
@@ -137,7 +137,7 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 def _round_the_ring(held: Tensor, group: Group) -> Iterator[tuple[int, Tensor]]:
     """Yield each rank's number with its `held`, while the next one's is on its way."""
     for turn in range(group.size - 1):
-        receive = pass_on(held, group)
+        receive = send_recv_next(held, group)
         yield (group.rank - turn) % group.size, held
         held = receive()
     yield (group.rank + 1) % group.size, held

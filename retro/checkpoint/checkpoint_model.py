@@ -21,7 +21,7 @@ from retro.errors import RetroError, is_out_of_memory, one_line, require
 from retro.parallel.groups import Group
 from retro.storage import PARSE_ERRORS, file_digest, fingerprint, is_hub_name
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
-from retro.tokenizer.loading import tokenizer_from
+from retro.tokenizer.loading import tokenizer_from_files
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class CheckpointModel(StoredModel):
         base_tokenizer = base.tokenizer if base else None
         if tokenizer is None:
             return cls(str(path), config, base_tokenizer, checkpoint, base)
-        tokenizer = tokenizer.chatting_like(base_tokenizer)
+        tokenizer = tokenizer.with_chat_from(base_tokenizer)
         return cls(str(path), config, tokenizer, checkpoint, base)
 
     def fingerprint(self) -> str:
@@ -184,7 +184,7 @@ class LightningModel(StoredModel):
             )
             tokenizer = None
             if "tokenizer" in content:
-                tokenizer = tokenizer_from(content["tokenizer"])
+                tokenizer = tokenizer_from_files(content["tokenizer"])
             weights = {
                 key.removeprefix(WEIGHT_PREFIX): tensor
                 for key, tensor in content["state_dict"].items()

@@ -72,7 +72,7 @@ def write_checkpoint(
     shards, starts = dict(tensors), {}
     for key, tensor in tensors.items():
         if tensor.ndim and (sharding := shardings.get(key.partition("/")[0])):
-            shards[key] = tensor.narrow(sharding.dim, 0, sharding.real_size)
+            shards[key] = tensor.narrow(sharding.dim, 0, sharding.unpadded_size)
             starts[key] = [0] * tensor.ndim
             starts[key][sharding.dim] = sharding.start
     if world.rank == 0:
@@ -205,11 +205,11 @@ class Checkpoint:
             stored_start = starts[dim] if starts else 0
             offset = stored_start - sharding.start
             low = max(0, offset)
-            count = min(sharding.real_size, offset + stored.shape[dim]) - low
+            count = min(sharding.unpadded_size, offset + stored.shape[dim]) - low
             if count > 0:
                 shard.narrow(dim, low, count).copy_(stored.narrow(dim, low - offset, count))
                 copied += count
-        if copied != sharding.real_size:
+        if copied != sharding.unpadded_size:
             raise ValueError(f"it lacks a part of {key}")
         return shard
 

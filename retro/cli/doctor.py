@@ -8,7 +8,7 @@ import torch
 from retro.cli.output import show
 from retro.errors import require
 from retro.evaluation.tables import as_text
-from retro.ops.backends import BACKENDS, choose
+from retro.ops.backends import BACKENDS, backend_name
 from retro.ops.backends.checks import CHECKED, Check, check_operation
 from retro.ops.backends.cuda.selftest import run_selftest
 from retro.ops.hardware import best_device, best_precision, dtype_for
@@ -18,7 +18,7 @@ def run(arguments: Namespace) -> None:
     device = best_device()
     precision = arguments.precision or best_precision(device)
     dtype = dtype_for(precision, device)
-    backend = choose(device.type)
+    backend = backend_name(device.type)
     falls_back = backend == "cuda"  # only this one stops using a kernel that fails
     if falls_back:
         checks = run_selftest(device, dtype)  # which replaces the cached results

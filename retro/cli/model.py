@@ -14,7 +14,7 @@ from retro.cli.parser import PREPARE_OPTIONS, READING_OPTIONS
 from retro.config.serving import ServerConfig
 from retro.errors import RetroError
 from retro.inference.engine import Engine
-from retro.inference.request import with_sources
+from retro.inference.request import format_with_sources
 from retro.inference.sampler import SamplingParams
 from retro.model.sources import open_model
 from retro.parallel.groups import Group
@@ -102,7 +102,7 @@ def generate(arguments: Namespace) -> None:
     if not arguments.json:
         log.info("Precision: %s", precision)  # on stderr, as the text may be piped on
     fields = completion.to_dict() | {"precision": precision}
-    show(arguments.json, fields, with_sources(prompt, completion))
+    show(arguments.json, fields, format_with_sources(prompt, completion))
 
 
 def _read_prompt(path: Path) -> str:

@@ -22,7 +22,7 @@ class EngineConfig(Settings):
         self._check_at_least(self.block_size, "cache_tokens")
 
     @property
-    def blocks(self) -> int:
+    def num_blocks(self) -> int:
         """The number of blocks in the cache."""
         return self.cache_tokens // self.block_size
 

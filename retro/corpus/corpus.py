@@ -12,8 +12,8 @@ from pathlib import Path
 
 from retro.corpus.documents import Document, DocumentReader, LocatedDocument
 from retro.corpus.finding import find_files, require_exists
+from retro.corpus.input_file import STANDARD_INPUT, InputFile, printable
 from retro.corpus.read_log import ReadLog
-from retro.corpus.source import STANDARD_INPUT, InputFile, printable
 from retro.errors import RetroError, require
 from retro.storage import StrPath
 

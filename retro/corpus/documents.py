@@ -8,6 +8,7 @@ from pathlib import Path
 
 from retro.corpus import formats
 from retro.corpus.formats import ARROW, PARQUET, detect_format, read_records, require_supported
+from retro.corpus.input_file import InputFile
 from retro.corpus.read_log import ReadLog
 from retro.corpus.readers.json_records import JSON_LINES
 from retro.corpus.records import (
@@ -19,7 +20,6 @@ from retro.corpus.records import (
     clean_text,
     get_field,
 )
-from retro.corpus.source import InputFile
 from retro.errors import RetroError, require
 
 # Undecodable files of these kinds are errors. Others in a folder are taken to be binary.

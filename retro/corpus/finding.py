@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from retro.corpus.input_file import STANDARD_INPUT, InputFile, printable
 from retro.corpus.read_log import ReadLog
-from retro.corpus.source import STANDARD_INPUT, InputFile, printable
 from retro.errors import RetroError, require
 from retro.storage import is_our_output
 

@@ -5,11 +5,11 @@ import importlib
 from collections.abc import Sequence
 
 from retro.corpus import records
+from retro.corpus.input_file import InputFile
 from retro.corpus.read_log import ReadLog
 from retro.corpus.readers.json_records import JSON_LINES, json_records
 from retro.corpus.readers.tables import TABLES, table_records
 from retro.corpus.records import Extracted, Records
-from retro.corpus.source import InputFile
 from retro.errors import RetroError, import_extra, require
 
 JSON = (".json", *JSON_LINES)

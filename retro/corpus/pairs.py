@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from retro.corpus.corpus import Corpus
 from retro.corpus.formats import JSON, detect_format, read_records
+from retro.corpus.input_file import InputFile
 from retro.corpus.read_log import ReadLog
 from retro.corpus.readers.json_records import JSON_LINES, mentions
 from retro.corpus.readers.json_stream import try_parse
 from retro.corpus.records import Fields, NoRecordsError, Record, Records, clean_text, get_field
-from retro.corpus.source import InputFile
 from retro.errors import RetroError, require
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ PAIR_FIELDS = (*_FIELDS, *_CONTEXT_FIELDS)
 class Pair(NamedTuple):
     """A prompt and its completion."""
 
-    place: str  # its file and line
+    location: str  # its file and line
     prompt: str
     completion: str
     contexts: tuple[str, ...] | None  # the passages to read, in place of a search

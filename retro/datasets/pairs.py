@@ -11,7 +11,7 @@ from retro.corpus.pairs import Pair
 from retro.datasets.packed import Condition
 from retro.errors import RetroError, require
 from retro.retrieval.database import Database, Passage
-from retro.retrieval.prompts import aligned, begun, given_passages, neighbor_ids, searched_passages
+from retro.retrieval.prompts import aligned, given_passages, neighbor_ids, search_passages, with_bos
 from retro.store.arrays import Array
 from retro.tokenizer import Tokenizer
 
@@ -40,7 +40,7 @@ class PairDataset:
         database: Database | None,
     ) -> None:
         if database:
-            tokenizer = database.tokenizer.chatting_like(tokenizer)
+            tokenizer = database.tokenizer.with_chat_from(tokenizer)
         if tokenizer is None:
             raise RetroError("the model has no tokenizer; give `db`, which has one")
         self.pairs, self.config, self.tokenizer, self.database = pairs, config, tokenizer, database
@@ -53,13 +53,13 @@ class PairDataset:
         config, encode = self.config, self.tokenizer.encode_prompt
         require(
             pair.contexts is not None or self.database or not config.retrieves,
-            f"{pair.place} has no contexts, and there is no database to search; give `db`",
+            f"{pair.location} has no contexts, and there is no database to search; give `db`",
         )
         text, joined = encode(pair.prompt), encode(pair.prompt + pair.completion)
         # Alone, a completion may gain a leading space. Joined, it may merge with the prompt.
         completion = joined[len(text) :] if joined[: len(text)] == text else encode(pair.completion)
-        prompt = begun(config, text) or [config.eos_id]
-        require(prompt[0] >= 0, f"{pair.place} has an empty prompt; fill it in")
+        prompt = with_bos(config, text) or [config.eos_id]
+        require(prompt[0] >= 0, f"{pair.location} has an empty prompt; fill it in")
         contexts = None
         if pair.contexts is not None and config.retrieves:
             texts = [self.tokenizer.encode(context) for context in pair.contexts]
@@ -75,7 +75,7 @@ class PairDataset:
         for pair, encoded in zip(self.pairs, self.encoded, strict=True):
             require(
                 len(encoded.tokens) - 1 <= length,
-                f"{pair.place} takes {len(encoded.tokens) - 1} tokens, and {limit_name} is "
+                f"{pair.location} takes {len(encoded.tokens) - 1} tokens, and {limit_name} is "
                 f"{length}; {remedy}",
             )
 
@@ -122,7 +122,7 @@ class PairDataset:
             return [contexts] * count
         assert self.database is not None
         chunks = tokens[: count * size].reshape(count, size).tolist()
-        return searched_passages(self.config, self.database, chunks)
+        return search_passages(self.config, self.database, chunks)
 
     def unrelated_passages(self, number: int) -> list[Passage]:
         """Return the passages of the prompt half the file away. A lone pair has none."""

@@ -31,7 +31,7 @@ from retro.model.loading import load_for_inference
 from retro.model.sources import ModelSource, open_model
 from retro.progress import progress
 from retro.retrieval.database import Database, Passage
-from retro.retrieval.prompts import aligned, begun, begun_again
+from retro.retrieval.prompts import aligned, restart_with_bos, with_bos
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer, load_tokenizer
 
@@ -187,7 +187,7 @@ class RetroLM(TemplateLM):
         tokens: list[int] = self.tokenizer.encode_prompt(string)
         if add_special_tokens is False or tokens[:1] == [self.model.config.bos_id]:
             return tokens
-        return begun(self.model.config, tokens)
+        return with_bos(self.model.config, tokens)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         start, rest = super()._encode_pair(context, continuation)
@@ -264,7 +264,7 @@ class RetroLM(TemplateLM):
             f"{self.max_length}; lower the first, or raise the second",
         )
         kept, _ = maybe_truncate(tokens, answer, room + answer)
-        return begun_again(self.model.config, kept)
+        return restart_with_bos(self.model.config, kept)
 
     def _score(
         self, pairs: Sequence[tuple[list[int], list[int]]], is_quiet: bool
@@ -295,7 +295,7 @@ class RetroLM(TemplateLM):
         for start, scored, end in spans:
             window = tokens[start : end + 1]
             if start > 0:
-                window = begun_again(self.model.config, window)
+                window = restart_with_bos(self.model.config, window)
             windows.append(TokenWindow(window, scored - start))
         return windows
 

@@ -13,7 +13,7 @@ from retro.model.copy_head import Candidates
 from retro.model.inputs import Batch, check_inputs
 from retro.model.retro import RetroModel
 from retro.retrieval.database import Database, Passage
-from retro.retrieval.prompts import neighbor_ids, searched_passages
+from retro.retrieval.prompts import neighbor_ids, search_passages
 
 _POSITIONS_PER_PASS = 512  # through the head, as a long window's logits would fill the memory
 
@@ -49,7 +49,7 @@ def likelihoods(
     neighbors = None
     count = inputs.shape[1] // size  # complete chunks in a row
     if db and count:
-        found = searched_passages(config, db, inputs[:, : count * size].reshape(-1, size).tolist())
+        found = search_passages(config, db, inputs[:, : count * size].reshape(-1, size).tolist())
         passages = [found[start : start + count] for start in range(0, len(found), count)]
         neighbors = torch.from_numpy(np.stack([neighbor_ids(config, row) for row in passages]))
 

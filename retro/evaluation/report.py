@@ -34,7 +34,7 @@ class TokenSpan:
 class ShownChunk:
     """A chunk, beside the neighbours that it was predicted from."""
 
-    pieces: list[TokenSpan]  # valued by the nats that retrieval saved
+    spans: list[TokenSpan]  # valued by the nats that retrieval saved
     # Each neighbour's document and tokens. A token has the value 1 if it ends a pair of tokens
     # that the chunk has too.
     neighbors: list[tuple[str, list[TokenSpan]]]

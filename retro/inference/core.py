@@ -41,7 +41,7 @@ from retro.inference.scheduler import Scheduler, default_prefill_tokens
 from retro.model.retro import RetroModel
 from retro.model.sources import ModelSource, open_model
 from retro.retrieval.database import Database
-from retro.retrieval.prompts import searched_passages
+from retro.retrieval.prompts import search_passages
 from retro.storage import StrPath
 
 # One step searches for as many prompt tokens as this many steps can compute. A long prompt is
@@ -68,7 +68,7 @@ class EngineCore:
         self.model_config = executor.model.config
         prefill_tokens = config.prefill_tokens or default_prefill_tokens(executor.model)
         self.scheduler = Scheduler(self.model_config, config, prefill_tokens)
-        self.max_length = config.blocks * config.block_size  # of one request: the whole cache
+        self.max_length = config.num_blocks * config.block_size  # of one request: the whole cache
         self._is_stepping = False
         self._has_aborted = False
         self.set_database(db)
@@ -126,7 +126,7 @@ class EngineCore:
         tokenizer = self.executor.model.tokenizer
         if db:
             db.check_model(self.model_config, tokenizer)
-            tokenizer = db.tokenizer.chatting_like(tokenizer)
+            tokenizer = db.tokenizer.with_chat_from(tokenizer)
         self.input_processor = InputProcessor(self.model_config, tokenizer, db)
 
     def _drop_aborted(self) -> None:
@@ -180,7 +180,7 @@ class EngineCore:
         """Append each chunk's passages to its request. A failure ends only these requests."""
         chunks = list(dict.fromkeys(chunk for _, chunk in request_chunks))
         try:
-            passages = searched_passages(self.model_config, db, chunks, prefixes)
+            passages = search_passages(self.model_config, db, chunks, prefixes)
         except RetroError as error:
             for request, _ in request_chunks:
                 request.error = SearchError(*error.args)

@@ -101,7 +101,7 @@ class UniProcExecutor(Executor):
         self.model = runner.model
 
     def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        return self.runner.run(batch)
+        return self.runner.execute_model(batch)
 
 
 class SPMDExecutor(UniProcExecutor):
@@ -109,7 +109,7 @@ class SPMDExecutor(UniProcExecutor):
 
     def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
         # All keep the first rank's tokens, as unseeded draws would differ.
-        return broadcast_object(self.runner.run(batch), self.model.groups.tensor)
+        return broadcast_object(self.runner.execute_model(batch), self.model.groups.tensor)
 
 
 class DriverExecutor(UniProcExecutor):
@@ -120,12 +120,12 @@ class DriverExecutor(UniProcExecutor):
         self._cpu_group = Group.of(dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
 
     def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        return self.runner.run(broadcast_object(batch, self._cpu_group))
+        return self.runner.execute_model(broadcast_object(batch, self._cpu_group))
 
     def follow(self) -> None:
         """Run the steps that rank 0 sends, until it closes its executor."""
         while (batch := broadcast_object(None, self._cpu_group)) is not None:
-            self.runner.run(batch)
+            self.runner.execute_model(batch)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the other ranks may be gone already
@@ -186,4 +186,4 @@ def _load_in_worker(name: str, dtype: torch.dtype, device_type: str, config: Eng
 
 def _execute_in_worker(batch: list[ScheduledRequest]) -> list[StepOutput]:
     assert _worker_runner is not None
-    return _worker_runner.run(batch)
+    return _worker_runner.execute_model(batch)

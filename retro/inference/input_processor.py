@@ -9,7 +9,7 @@ from retro.config import RetroConfig
 from retro.errors import RetroError, require
 from retro.model.inputs import check_length
 from retro.retrieval.database import Database, Passage, Prefixes
-from retro.retrieval.prompts import aligned, begun, given_passages
+from retro.retrieval.prompts import aligned, given_passages, with_bos
 from retro.tokenizer import Tokenizer
 
 Text = str | Iterable[int]
@@ -48,7 +48,7 @@ class InputProcessor:
         config = self.model_config
         tokens = given_tokens = self.encode(prompt, "prompt")
         if isinstance(prompt, str):
-            tokens = begun(config, tokens)
+            tokens = with_bos(config, tokens)
         if not tokens:
             tokens = [config.eos_id]  # the model needs some token to start from
 

@@ -42,7 +42,7 @@ class Completion:
         return fields
 
 
-def with_sources(prompt: str, completion: Completion) -> str:
+def format_with_sources(prompt: str, completion: Completion) -> str:
     """Return the whole text, and then a list of the documents found for each of its chunks."""
     lines = []
     for number, passages in enumerate(completion.sources, start=1):
@@ -221,11 +221,11 @@ class SequenceState:
         samples = end == len(request.tokens) and end < request.max_length
         return ScheduledRequest(
             tokens=request.tokens[:end],
-            start=start,
-            blocks=self.block_table,
-            lane=self.batch_slot,
+            num_computed_tokens=start,
+            block_table=self.block_table,
+            batch_slot=self.batch_slot,
             neighbor_ids=self._neighbor_ids(chunks) if request.prompt.retrieves else None,
-            new_neighbors=needs_encoding,
+            needs_encoding=needs_encoding,
             targets=request.tokens[request.next_to_score + 1 : min(end + 1, prompt_length)],
             first_scored=request.next_to_score,
             params=request.params,

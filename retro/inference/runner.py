@@ -23,7 +23,7 @@ from retro.attention.paged_neighbors import (
 from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
 from retro.inference.graphs import GraphRunner
-from retro.inference.sampler import logprobs, penalised, sample
+from retro.inference.sampler import apply_penalties, compute_logprobs, sample
 from retro.inference.step_batch import ScheduledRequest, StepOutput
 from retro.model.copy_head import Candidates
 from retro.model.inputs import build_neighbors, documents_of
@@ -87,16 +87,18 @@ class ModelRunner:
         self._graphs = GraphRunner(model)
 
     @torch.inference_mode()
-    def run(self, requests: list[ScheduledRequest]) -> list[StepOutput]:
+    def execute_model(self, requests: list[ScheduledRequest]) -> list[StepOutput]:
         """Run one step, and return each request's output, in order."""
         if not requests:
             return []
-        if any(request.start < request.prompt_length for request in requests):
+        if any(request.num_computed_tokens < request.prompt_length for request in requests):
             self._graphs.check_model()  # only when a prompt is computed, as it visits every module
-        logits_at = self._execute_model(self._prepare_input(requests))
+        logits_at = self._forward(self._prepare_input(requests))
 
         # A request's tokens end where the next one's begin, and its last predicts its next token.
-        ends = np.cumsum([len(request.tokens) - request.start for request in requests]).tolist()
+        ends = np.cumsum(
+            [len(request.tokens) - request.num_computed_tokens for request in requests]
+        ).tolist()
         outputs = [StepOutput() for _ in requests]
         sampling = [n for n, request in enumerate(requests) if request.random_state is not None]
         if sampling:
@@ -110,20 +112,17 @@ class ModelRunner:
             _score_prompt(logits_at, request, end, output)
         return outputs
 
-    def close(self) -> None:
-        """Do nothing: unlike other executors, a runner has no processes to end."""
-
     def _prepare_input(self, requests: list[ScheduledRequest]) -> _ModelInput:
         """Pack the tokens that the step computes, and work out where they lie in the cache."""
         config, cache = self.config, self.cache
         seq_lens = [len(request.tokens) for request in requests]
         width = math.ceil(max(seq_lens) / _WIDTH_STEP) * _WIDTH_STEP
         tokens = _padded([request.tokens for request in requests], width, config.pad_id)
-        blocks = [request.blocks for request in requests]
+        blocks = [request.block_table for request in requests]
         batch = InputBatch(
             tokens=tokens,
             documents=documents_of(config, torch.from_numpy(tokens)).numpy(),
-            num_computed_tokens=np.array([request.start for request in requests]),
+            num_computed_tokens=np.array([request.num_computed_tokens for request in requests]),
             seq_lens=np.array(seq_lens),
             block_tables=_padded(blocks, math.ceil(width / cache.block_size), 0),
         )
@@ -144,20 +143,22 @@ class ModelRunner:
         ids, is_new = [], []
         for request in requests:
             if request.neighbor_ids is None:
-                windows = len(chunks_read(request.start, len(request.tokens), chunk_size))
+                windows = len(
+                    chunks_read(request.num_computed_tokens, len(request.tokens), chunk_size)
+                )
                 ids.append(neighbor_ids(self.config, [[]] * windows))
                 is_new += [False] * windows
             else:
                 ids.append(request.neighbor_ids)
-                is_new += request.new_neighbors
-        batch_slots = np.array([request.lane for request in requests])
+                is_new += request.needs_encoding
+        batch_slots = np.array([request.batch_slot for request in requests])
         return _NeighborInput(
             ids=on(cache.device, np.concatenate(ids)),
             windows=PackedWindows.of(batch, chunk_size, cache.device),
             slots=NeighborSlots.of(batch, chunk_size, np.array(is_new), batch_slots, cache),
         )
 
-    def _execute_model(self, model_input: _ModelInput) -> _LogitsAt:
+    def _forward(self, model_input: _ModelInput) -> _LogitsAt:
         """Run the layers, which fills the cache. The head runs on only the tokens asked for."""
         if model_input.is_replayable and self._graphs.is_enabled:
             return self._execute_graph(model_input)
@@ -214,7 +215,7 @@ def _allocate_cache(model: RetroModel, engine_config: EngineConfig) -> PagedCach
             model.config,
             model.groups.tensor,
             like=model.embedding.weight,
-            blocks=engine_config.blocks,
+            blocks=engine_config.num_blocks,
             block_size=engine_config.block_size,
             batch_slots=engine_config.max_batch_size,
             neighbor_shapes=shapes,
@@ -238,13 +239,13 @@ def _sample_token(logits: Tensor, request: ScheduledRequest) -> StepOutput:
             generator.manual_seed(request.random_state)
         else:
             generator.set_state(torch.from_numpy(request.random_state))
-    scores = penalised(logits, params, request.tokens, request.prompt_length)
+    scores = apply_penalties(logits, params, request.tokens, request.prompt_length)
     token = sample(scores, params, generator)
     output = StepOutput(token)
     if generator is not None:
         output.random_state = generator.get_state().numpy()
     if params.logprobs is not None:
-        (output.logprob,) = logprobs(logits[None], [token], params.logprobs)
+        (output.logprob,) = compute_logprobs(logits[None], [token], params.logprobs)
     return output
 
 
@@ -260,7 +261,9 @@ def _score_prompt(
         targets = request.targets[start : start + _SCORED_AT_ONCE]
         logits = logits_at(range(first + start, first + start + len(targets)))
         output.is_finite &= all(_are_finite(logits))
-        output.prompt_logprobs += logprobs(logits, targets, request.params.prompt_logprobs or 0)
+        output.prompt_logprobs += compute_logprobs(
+            logits, targets, request.params.prompt_logprobs or 0
+        )
 
 
 def _are_finite(logits: Tensor) -> list[bool]:

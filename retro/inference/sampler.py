@@ -60,7 +60,7 @@ class Logprob:
     top: dict[int, float]  # the likeliest tokens at its position, best first
 
 
-def penalised(
+def apply_penalties(
     logits: Tensor, params: SamplingParams, tokens: Sequence[int], prompt_length: int
 ) -> Tensor:
     """Return `logits` [vocabulary] with the penalties for `tokens`, the prompt and the output."""
@@ -111,7 +111,7 @@ def _top_p_threshold(probabilities: Tensor, top_p: float) -> Tensor:
         num_sorted *= 16
 
 
-def logprobs(logits: Tensor, tokens: Sequence[int], num_top: int) -> list[Logprob]:
+def compute_logprobs(logits: Tensor, tokens: Sequence[int], num_top: int) -> list[Logprob]:
     """Score `tokens` [n] under `logits` [n, vocabulary], each with the `num_top` likeliest."""
     log_p, vocab_size = logits.float().log_softmax(-1), logits.shape[1]
     # Padding may lie outside the vocabulary.

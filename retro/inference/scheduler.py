@@ -52,10 +52,12 @@ class Scheduler:
         self.prefill_tokens = prefill_tokens
         self.waiting: dict[float, deque[Request]] = {}  # by size class; no queue is empty
         self.running: list[SequenceState] = []
-        self.block_manager = BlockManager(config.blocks, _ALWAYS_CACHED_TOKENS // config.block_size)
+        self.block_manager = BlockManager(
+            config.num_blocks, _ALWAYS_CACHED_TOKENS // config.block_size
+        )
         # A heap, so that the slots in use stay together.
         self._free_slots = list(range(config.max_batch_size))
-        self._guaranteed_blocks = max(2, int(_GUARANTEED_CACHE_SHARE * config.blocks))
+        self._guaranteed_blocks = max(2, int(_GUARANTEED_CACHE_SHARE * config.num_blocks))
         self._arrivals = itertools.count()
         # The earliest request that was refused for lack of blocks. Later ones may not overtake it.
         self._blocked: Request | None = None

@@ -14,13 +14,13 @@ class ScheduledRequest:
     """One request's share of a step: the `tokens` after those that are computed already."""
 
     tokens: Sequence[int]  # from the start of the prompt to the last that this step computes
-    start: int  # the tokens before this step's, whose keys and values are in the cache
-    blocks: list[int]  # the cache's blocks for the request's tokens, in order
-    lane: int  # the cache's row for the keys and values of the request's latest neighbours
+    num_computed_tokens: int  # before this step; their keys and values are in the cache
+    block_table: list[int]  # the cache's blocks for the request's tokens, in order
+    batch_slot: int  # the cache's row for the keys and values of the request's latest neighbours
 
     # For each of the w chunks whose neighbours this step's tokens read. While decoding, w is 1.
     neighbor_ids: Array | None  # [w, r, 2m]; None with retrieval off
-    new_neighbors: list[bool]  # [w]: whether there are any, and they are yet to be encoded
+    needs_encoding: list[bool]  # [w]: whether there are any, and they are yet to be encoded
 
     # For the prompt's log-probabilities.
     targets: Sequence[int]  # the prompt tokens to score; empty if none are wanted

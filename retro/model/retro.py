@@ -31,7 +31,7 @@ from retro.ops.tensors import matmul_dtype, wide_dtype
 from retro.parallel.collectives import all_gather, all_reduce, barrier, local_shard
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
-from retro.parallel.layers import POSITIONS, ShardedEmbedding
+from retro.parallel.layers import SEQUENCE_DIM, ShardedEmbedding
 from retro.parallel.sharding import gather_tensors
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
@@ -257,7 +257,7 @@ class RetroModel(nn.Module):
         if neighbors is None or self.encoder is None:
             return None
         config, layout = self.config, neighbors.layout
-        chunk_states = layout.chunk_states(all_gather(states, self.groups.sequence, POSITIONS))
+        chunk_states = layout.chunk_states(all_gather(states, self.groups.sequence, SEQUENCE_DIM))
         if not len(chunk_states):
             return None
         ids = neighbors.new_ids
@@ -309,7 +309,7 @@ class RetroModel(nn.Module):
 
     def _final_states(self, hidden: Tensor) -> Tensor:
         """Apply the final norm, and gather any positions that sequence parallelism has split."""
-        return all_gather(self.norm(hidden), self.groups.sequence, POSITIONS)
+        return all_gather(self.norm(hidden), self.groups.sequence, SEQUENCE_DIM)
 
     def _loss_inputs(
         self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
@@ -390,7 +390,7 @@ class RetroModel(nn.Module):
             if layer.cross_attention is not None
         }
 
-    def compile_blocks(self, compiler: Compiler | None) -> None:
+    def compile_layers(self, compiler: Compiler | None) -> None:
         """Have `compiler` run each transformer layer in training, or with None stop doing so."""
         for module in self.modules():
             if isinstance(module, TransformerStack):

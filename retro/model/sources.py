@@ -24,7 +24,7 @@ from retro.pretrained.hugging_face import (
     HuggingFaceWeights,
     Readers,
     family_of,
-    holds_their_files,
+    holds_hf_model,
     native_config,
     open_tensors,
 )
@@ -67,7 +67,7 @@ def is_hugging_face(source: StrPath) -> bool:
     """Return whether `source` is a folder of Hugging Face's files, or a name on the Hub."""
     path = Path(source)
     if path.exists():
-        return holds_their_files(path)
+        return holds_hf_model(path)
     return is_hub_name(source)
 
 

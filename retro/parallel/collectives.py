@@ -177,7 +177,7 @@ def _start_send_recv(
     return wait
 
 
-def pass_on(x: Tensor, group: Group, tag: int = 0) -> Callable[[], Tensor]:
+def send_recv_next(x: Tensor, group: Group, tag: int = 0) -> Callable[[], Tensor]:
     """Start sending `x` to the next rank of the ring.
 
     Returns a function that waits for the previous rank's tensor, and returns it.

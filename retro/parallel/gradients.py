@@ -5,14 +5,14 @@ from torch import Tensor, nn
 
 from retro.parallel.collectives import all_reduce_among, raw_all_reduce
 from retro.parallel.groups import Groups
-from retro.parallel.sharding import own_names, shardings_of, tied_stages
+from retro.parallel.sharding import owned_parameter_names, shardings_of, tied_stages
 
 
 def _gradients(model: nn.Module) -> dict[str, Tensor]:
     return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
-def complete_gradients(model: nn.Module, groups: Groups) -> None:
+def finalize_model_grads(model: nn.Module, groups: Groups) -> None:
     """Sum the partial gradients that sequence parallelism and tied pipeline stages leave.
 
     Megatron's counterpart is `finalize_model_grads`, but without its data-parallel reduction.
@@ -49,7 +49,7 @@ def gradient_norm(model: nn.Module, groups: Groups) -> Tensor:
 
     Megatron's counterpart is `get_grad_norm_fp32`.
     """
-    names = own_names(model, groups)
+    names = owned_parameter_names(model, groups)
     grads = [grad for name, grad in _gradients(model).items() if name in names]
     device = next(model.parameters()).device
     square = torch.nn.utils.get_total_norm(grads).to(device, torch.float32).square()

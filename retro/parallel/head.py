@@ -34,10 +34,10 @@ class Head(nn.Module):
 
     def _without_padding(self, x: Tensor, fill: float) -> Tensor:
         """Fill the entries of `x` [..., local vocabulary] that only pad the shard."""
-        if self.vocabulary.real_size == x.shape[-1]:
+        if self.vocabulary.unpadded_size == x.shape[-1]:
             return x
         columns = torch.arange(x.shape[-1], device=x.device)
-        return x.masked_fill(columns >= self.vocabulary.real_size, fill)
+        return x.masked_fill(columns >= self.vocabulary.unpadded_size, fill)
 
     def logits(self, hidden: Tensor, table: Tensor) -> Tensor:
         """Return the logits [..., vocabulary], gathered on every rank."""

@@ -30,7 +30,7 @@ from retro.parallel.megatron import (
 )
 from retro.parallel.sharding import Sharding
 
-POSITIONS = -2  # the sequence dimension
+SEQUENCE_DIM = -2  # the sequence dimension
 
 
 class _SequenceParallelLinear(torch.autograd.Function):
@@ -44,15 +44,15 @@ class _SequenceParallelLinear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group) -> Tensor:
         ctx.group, ctx.has_bias = group, bias is not None
         ctx.save_for_backward(x, weight)
-        return backend_for(x).linear(raw_all_gather(x, group, POSITIONS), weight, bias)
+        return backend_for(x).linear(raw_all_gather(x, group, SEQUENCE_DIM), weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         rows, weight_grad = grad.flatten(0, -2), None
         if ctx.needs_input_grad[1]:
-            weight_grad = rows.T @ raw_all_gather(x, ctx.group, POSITIONS).flatten(0, -2)
-        x_grad = raw_reduce_scatter(grad @ weight, ctx.group, POSITIONS)
+            weight_grad = rows.T @ raw_all_gather(x, ctx.group, SEQUENCE_DIM).flatten(0, -2)
+        x_grad = raw_reduce_scatter(grad @ weight, ctx.group, SEQUENCE_DIM)
         bias_grad = rows.sum(0) if ctx.has_bias else None
         return x_grad, weight_grad, bias_grad, None
 
@@ -66,11 +66,11 @@ class _ReduceScatterToSequenceRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return raw_reduce_scatter(x, group, POSITIONS)
+        return raw_reduce_scatter(x, group, SEQUENCE_DIM)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return raw_all_gather(grad, ctx.group, POSITIONS), None
+        return raw_all_gather(grad, ctx.group, SEQUENCE_DIM), None
 
 
 class _FakeProcessGroup:

@@ -38,7 +38,7 @@ class Sharding:
         return self.group.rank * self.local_size
 
     @property
-    def real_size(self) -> int:
+    def unpadded_size(self) -> int:
         """The size of this rank's shard, without its padding."""
         return max(0, min(self.local_size, self.size - self.start))
 
@@ -54,7 +54,7 @@ class Sharding:
             return full
         shape = (*full.shape[: self.dim], self.local_size, *full.shape[self.dim + 1 :])
         shard = full.new_zeros(shape)
-        if count := self.real_size:
+        if count := self.unpadded_size:
             shard.narrow(self.dim, 0, count).copy_(full.narrow(self.dim, self.start, count))
         return shard
 
@@ -91,7 +91,7 @@ def _tied_duplicates(model: nn.Module, groups: Groups) -> set[str]:
     }
 
 
-def own_names(model: nn.Module, groups: Groups) -> set[str]:
+def owned_parameter_names(model: nn.Module, groups: Groups) -> set[str]:
     """Return the names of the parameters that this rank should count or save.
 
     Across the ranks of one replica, each value is then covered exactly once. Megatron's

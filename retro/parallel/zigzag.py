@@ -16,7 +16,7 @@ def pieces_of(rank: int, ranks: int) -> tuple[int, int]:
     return rank, 2 * ranks - 1 - rank
 
 
-def own_pieces(x: Tensor, group: Group) -> Tensor:
+def zigzag_split(x: Tensor, group: Group) -> Tensor:
     """Return this rank's two pieces [b, n / W, ...] of `x` [b, n, ...].
 
     Megatron's counterpart is `get_batch_on_this_cp_rank`.
@@ -25,8 +25,8 @@ def own_pieces(x: Tensor, group: Group) -> Tensor:
     return torch.cat([pieces[number] for number in pieces_of(group.rank, group.size)], 1)
 
 
-def join_pieces(x: Tensor, group: Group) -> Tensor:
-    """Undo `own_pieces`: gather all the pieces in order, on every rank."""
+def zigzag_gather(x: Tensor, group: Group) -> Tensor:
+    """Undo `zigzag_split`: gather all the pieces in order, on every rank."""
     pieces = all_gather(x, group, 1).chunk(2 * group.size, 1)
     return torch.cat([*pieces[::2], *pieces[::-2]], 1)
 

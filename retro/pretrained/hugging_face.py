@@ -253,7 +253,7 @@ class HuggingFaceFiles(Repository):
         raise RetroError(f"there is no {' or '.join(_WEIGHTS)}; fetch the model's weights")
 
 
-def holds_their_files(folder: Path) -> bool:
+def holds_hf_model(folder: Path) -> bool:
     """Return whether `folder` holds a Hugging Face model, even one with a damaged config."""
     with suppress(*PARSE_ERRORS):
         return "model_type" in json.loads((folder / CONFIG).read_bytes())

@@ -157,7 +157,7 @@ def _existing(layers: Iterable[int], depth: int) -> list[int]:
     return sorted({layer for layer in layers if 0 <= layer < depth})
 
 
-def first_crossing(config: RetroConfig) -> int:
+def first_cross_attention_layer(config: RetroConfig) -> int:
     """Return the decoder layer that NeMo cuts in two, to run the encoder in between."""
     require(
         config.retrieves,
@@ -238,7 +238,7 @@ def block_names(
     return first | second
 
 
-def below(theirs: str, ours: str, names: dict[str, str]) -> dict[str, str]:
+def prefixed(theirs: str, ours: str, names: dict[str, str]) -> dict[str, str]:
     """Put each side of `names` below a parent module."""
     return {f"{theirs}.{name}": f"{ours}.{our_name}" for name, our_name in names.items()}
 
@@ -249,7 +249,7 @@ def encoder_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
     for layer in range(config.encoder_num_layers):
         crosses = layer in (config.encoder_cross_attention_layers or ())
         block = block_names(config, "encoder" if crosses else None, joins_gate)
-        names |= below(f"model.layers.{layer}", f"layers.{layer}", block)
+        names |= prefixed(f"model.layers.{layer}", f"layers.{layer}", block)
     if config.encoder_final_norm and config.norm_placement != "post":
         names["model.final_layernorm"] = "norm"
     return names
@@ -260,11 +260,11 @@ def model_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
     names = {
         "encoder_embedding.word_embeddings": "embedding",
         "encoder_embedding.position_embeddings": "positions",
-        **below("encoder", "encoder", encoder_names(config, joins_gate)),
+        **prefixed("encoder", "encoder", encoder_names(config, joins_gate)),
         "post_decoder.model.final_layernorm": "norm",
         "tokens_head": "head",
     }
-    cut = first_crossing(config)
+    cut = first_cross_attention_layer(config)
     for layer in range(config.num_layers):
         cross: Literal["chunked"] | None = None
         if layer in config.cross_attention_layers:
@@ -273,10 +273,10 @@ def model_names(config: RetroConfig, joins_gate: bool) -> dict[str, str]:
         pre_decoder = f"pre_decoder.model.layers.{layer}"
         post_decoder = f"post_decoder.model.layers.{layer - cut}"
         if layer < cut:
-            names |= below(pre_decoder, ours, block_names(config, cross, joins_gate))
+            names |= prefixed(pre_decoder, ours, block_names(config, cross, joins_gate))
         elif layer == cut:
-            names |= below(pre_decoder, ours, block_names(config, cross, joins_gate, "first"))
-            names |= below(post_decoder, ours, block_names(config, cross, joins_gate, "second"))
+            names |= prefixed(pre_decoder, ours, block_names(config, cross, joins_gate, "first"))
+            names |= prefixed(post_decoder, ours, block_names(config, cross, joins_gate, "second"))
         else:
-            names |= below(post_decoder, ours, block_names(config, cross, joins_gate))
+            names |= prefixed(post_decoder, ours, block_names(config, cross, joins_gate))
     return names

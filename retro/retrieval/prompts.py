@@ -13,12 +13,12 @@ from retro.store.arrays import ABSENT, Array
 from retro.tokenizer import Tokenizer
 
 
-def begun(config: RetroConfig, tokens: list[int]) -> list[int]:
+def with_bos(config: RetroConfig, tokens: list[int]) -> list[int]:
     """Return `tokens` after the model's `bos_id`, if it has one."""
     return tokens if config.bos_id is None else [config.bos_id, *tokens]
 
 
-def begun_again(config: RetroConfig, tokens: list[int]) -> list[int]:
+def restart_with_bos(config: RetroConfig, tokens: list[int]) -> list[int]:
     """Replace the first of `tokens` with any `bos_id`, for a window that starts inside a text.
 
     Inserting the token instead would shift the chunks.
@@ -33,7 +33,7 @@ def aligned(config: RetroConfig, prompt: list[int]) -> list[int]:
     return [config.pad_id] * (-len(prompt) % config.chunk_size) + prompt
 
 
-def searched_passages(
+def search_passages(
     config: RetroConfig,
     database: Database,
     chunks: Sequence[Sequence[int]],

@@ -50,7 +50,7 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("running", "Choices in the batch", len(scheduler.running)),
             ("waiting", "Choices in the queue", scheduler.num_waiting),
-            ("blocks", "Blocks in the cache", self._core.config.blocks),
+            ("blocks", "Blocks in the cache", self._core.config.num_blocks),
             ("free_blocks", "Blocks not in use", scheduler.block_manager.num_free_blocks),
         ):
             yield GaugeMetricFamily(f"retro_{name}", meaning, value)

@@ -119,7 +119,9 @@ def tokenized(spool: Spool, tokenizer: Tokenizer, threads: int) -> Iterator[Enco
     def encode(bundle: list[tuple[int, str]]) -> list[tuple[int, Array]]:
         return [(n, np.fromiter(tokenizer.encode_lazily(text), dtype)) for n, text in bundle]
 
-    pieces = ((n, piece) for n, (_, text) in enumerate(spool) for piece in tokenizer.pieces(text))
+    pieces = (
+        (n, piece) for n, (_, text) in enumerate(spool) for piece in tokenizer.split_text(text)
+    )
     bundles = _bundles(pieces, _CHARACTERS_PER_CALL, lambda piece: len(piece[1]))
     encoded: list[list[Array]] = [[] for _ in range(len(spool))]
     for number, tokens in itertools.chain.from_iterable(in_threads(encode, bundles, threads)):

@@ -49,7 +49,7 @@ class Tokenizer(ABC):
         """Encode a raw prompt, which may spell special tokens if it is for a Hugging Face model."""
         return self.encode(text)
 
-    def pieces(self, text: str) -> Iterable[str]:
+    def split_text(self, text: str) -> Iterable[str]:
         """Split `text` into strings that can be encoded separately, with the same ids."""
         return [text]
 
@@ -74,7 +74,7 @@ class Tokenizer(ABC):
         """Return whether an id, or each id of an array, stands for any text."""
         return (ids >= 0) & (ids < self.vocab_size) & (ids != self.pad_id) & (ids != self.eos_id)
 
-    def chatting_like(self, other: "Tokenizer | None") -> Self:
+    def with_chat_from(self, other: "Tokenizer | None") -> Self:
         """Return this tokenizer with any chat template and prompt rules that `other` has."""
         if other is None:
             return self
@@ -101,7 +101,7 @@ class Tokenizer(ABC):
             pad_id = self.pad_id
         elif not 0 <= pad_id < self.vocab_size:
             pad_id = NO_PAD_ID
-        return self._rebuilt(eos_id, pad_id).chatting_like(self)
+        return self._rebuilt(eos_id, pad_id).with_chat_from(self)
 
     def _rebuilt(self, eos_id: int, pad_id: int) -> Self:
         build: Callable[..., Self] = type(self)

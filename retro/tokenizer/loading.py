@@ -73,7 +73,7 @@ def tokenizer_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 
 
-def tokenizer_from(files: dict[str, bytes]) -> Tokenizer:
+def tokenizer_from_files(files: dict[str, bytes]) -> Tokenizer:
     """Open a tokenizer from the `files` that `tokenizer_files` returned."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():

@@ -43,7 +43,7 @@ class SentencePieceTokenizer(Tokenizer):
         if not self._can_cut_text:
             return encode_in_windows(self._model.encode, text, _WINDOW)
         ids: list[int] = []
-        for block in self.pieces(text):
+        for block in self.split_text(text):
             if block == SPACE_MARK:  # it would come back as a space, so it is spelt in bytes
                 ids += self._mark_ids
             elif self._keeps_words_apart:
@@ -59,7 +59,7 @@ class SentencePieceTokenizer(Tokenizer):
         spellings = self._model.id_to_piece(list(range(self.vocab_size)))
         return not any(SPACE_MARK in spelling.lstrip(SPACE_MARK) for spelling in spellings)
 
-    def pieces(self, text: str) -> Iterable[str]:
+    def split_text(self, text: str) -> Iterable[str]:
         if not self._can_cut_text:
             return [text]
         parts = re.split(f"({SPACE_MARK})", text)

@@ -22,7 +22,7 @@ from retro.checkpoint.training_state import (
 from retro.config import CheckpointConfig
 from retro.errors import RetroError, require
 from retro.parallel.collectives import all_gather_object
-from retro.parallel.sharding import own_names, shardings_of
+from retro.parallel.sharding import owned_parameter_names, shardings_of
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.optimizer import holds_state, named_state, parameter_names
@@ -228,7 +228,9 @@ def _tensors_to_write(trainer: pl.Trainer, module: RetroModule) -> dict[str, tor
     resumed run loads it from where it came.
     """
     (optimizer,) = trainer.optimizers
-    names = own_names(module, groups_of(trainer)) & set(parameter_names(optimizer.state_dict()))
+    names = owned_parameter_names(module, groups_of(trainer)) & set(
+        parameter_names(optimizer.state_dict())
+    )
     weights = ((name, x) for name, x in module.named_parameters() if holds_state(optimizer, x))
     tensors = itertools.chain(weights, named_state(optimizer.state_dict()))
     return {key: tensor for key, tensor in tensors if key.partition("/")[0] in names}

@@ -57,11 +57,11 @@ from retro.model.weights import seeded_init
 from retro.ops.hardware import peak_flops, peak_memory, synchronize
 from retro.ops.tensors import matmul_dtype
 from retro.parallel.collectives import all_gather_object, raw_all_reduce
-from retro.parallel.gradients import complete_gradients, gradient_norm
+from retro.parallel.gradients import finalize_model_grads, gradient_norm
 from retro.parallel.groups import Group, Groups
 from retro.retrieval.database import Database
 from retro.tokenizer import Tokenizer
-from retro.tokenizer.loading import tokenizer_files, tokenizer_from
+from retro.tokenizer.loading import tokenizer_files, tokenizer_from_files
 from retro.training.apex import check_apex, fuse_norms
 from retro.training.batches import Inputs, MicroBatch, plain_inputs
 from retro.training.compiling import estimated_seconds, repays_compiling
@@ -164,7 +164,7 @@ class RetroModule(pl.LightningModule):
         """Take a data module's tokenizer, sequence length, and micro-batches' size and count."""
         if database:
             database.check_model(self.config, self.tokenizer)
-            self.tokenizer = database.tokenizer.chatting_like(self.tokenizer)
+            self.tokenizer = database.tokenizer.with_chat_from(self.tokenizer)
         self._micro_batches = micro_batches
         self.config = dataclasses.replace(self.config, sequence_length=sequence_length)
 
@@ -230,7 +230,7 @@ class RetroModule(pl.LightningModule):
         self._flops_per_token = self._count_flops()
         self._peak_flops = peak_flops(self.device, dtype) * self.trainer.world_size
         if self._should_compile(dtype):
-            self.model.compile_blocks(Compiler(falls_back=self.compiles == "auto"))
+            self.model.compile_layers(Compiler(falls_back=self.compiles == "auto"))
             self.meter.exclude_next_step()
             if self.trainer.is_global_zero:
                 log.info("Compiling the blocks, so the first step may take a minute or two")
@@ -334,7 +334,7 @@ class RetroModule(pl.LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Complete the gradients, find their norm, and set the step's learning rate."""
-        complete_gradients(self.model, self.model.groups)
+        finalize_model_grads(self.model, self.model.groups)
         self._grad_norm = gradient_norm(self.model, self.model.groups)
         settings = self.optimizer_config
         if self.minutes:
@@ -422,7 +422,7 @@ class RetroModule(pl.LightningModule):
         self._mean_losses("loss")
 
     def on_train_end(self) -> None:
-        self.model.compile_blocks(None)
+        self.model.compile_layers(None)
 
     def teardown(self, stage: str) -> None:
         self._pipeline, self._dictionary_targets = None, []
@@ -526,7 +526,7 @@ class RetroModule(pl.LightningModule):
         if self._trainer:  # which resumes; a module that is only loaded starts its own clock
             self.meter.seconds = checkpoint["seconds"]
         if self.tokenizer is None and "tokenizer" in checkpoint:
-            self.tokenizer = self.model.tokenizer = tokenizer_from(checkpoint["tokenizer"])
+            self.tokenizer = self.model.tokenizer = tokenizer_from_files(checkpoint["tokenizer"])
         shard_checkpoint(checkpoint, self, self.model.groups)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:

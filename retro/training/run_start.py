@@ -146,7 +146,7 @@ class RunStart:
         database = self.data.database
         tokenizer = self.initial.tokenizer if self.initial else None
         if database:
-            tokenizer = database.tokenizer.chatting_like(tokenizer)
+            tokenizer = database.tokenizer.with_chat_from(tokenizer)
         if tokenizer and not TOKENIZER_FORMAT.is_in(run.path):
             tokenizer.save(run.path)
         record.write(run.path)

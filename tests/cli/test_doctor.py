@@ -68,8 +68,8 @@ def test_every_kernel_that_a_model_uses_is_checked(precision, database, called, 
 
 @pytest.mark.parametrize("precision", ["32", "bf16", "16"])
 def test_plain_pytorch_passes_too(precision, monkeypatch):
-    monkeypatch.setattr("retro.ops.backends.choose", lambda device_type: "reference")
-    monkeypatch.setattr("retro.cli.doctor.choose", lambda device_type: "reference")
+    monkeypatch.setattr("retro.ops.backends.backend_name", lambda device_type: "reference")
+    monkeypatch.setattr("retro.cli.doctor.backend_name", lambda device_type: "reference")
     report = run_command("doctor", "--json", "--precision", precision).json()
     assert set(kernels_in(report).values()) == {"PyTorch"}
 
@@ -82,11 +82,11 @@ def select(monkeypatch):
     def register_and_select(backend):
         register_backend("mine", backend)
         monkeypatch.setenv("RETRO_KERNELS", "mine")
-        backends.choose.cache_clear()
+        backends.backend_name.cache_clear()
 
     with mock.patch.dict(backends.BACKENDS):
         yield register_and_select
-    backends.choose.cache_clear()
+    backends.backend_name.cache_clear()
 
 
 def failures_in(result):
@@ -102,7 +102,7 @@ def test_a_registered_back_end_is_used_and_named(base, kernel, select):
 
     select(mine := Mine())
     assert backend_for(torch.ones(1), training=False) is mine
-    assert backends.choose("cuda") == {Backend: "mine", CpuBackend: "cuda"}[base]
+    assert backends.backend_name("cuda") == {Backend: "mine", CpuBackend: "cuda"}[base]
     found = kernels_in(run_command("doctor", "--json").json())
     assert (found["activation", "training"], found["norm", "training"]) == ("Mine", kernel)
 

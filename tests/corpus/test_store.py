@@ -13,7 +13,7 @@ def numbers_tokenizer(vocab_size):
         vocab_size=vocab_size,
         eos_id=1,
         fingerprint="numbers",
-        pieces=lambda text: [text],
+        split_text=lambda text: [text],
         encode_lazily=lambda text: [int(word) for word in text.split()],
     )
 

@@ -138,7 +138,7 @@ def test_the_report_shows_users_text_as_text(model, database, tmp_path):
     shown = [passage for side in extreme_passages(scores) for passage in side]
     assert shown
     for passage in shown:
-        pieces = [piece for chunk in passage.chunks for piece in chunk.pieces]
+        pieces = [piece for chunk in passage.chunks for piece in chunk.spans]
         assert sum(piece.value for piece in pieces) == pytest.approx(passage.gain, abs=1e-4)
         assert text.endswith("".join(piece.text for piece in pieces).lstrip("\ufffd"))
 

@@ -24,5 +24,5 @@ def is_all_free(engine):
     scheduler = engine._core.scheduler
     return (
         not scheduler.has_unfinished_requests()
-        and scheduler.block_manager.num_free_blocks == engine._core.config.blocks
+        and scheduler.block_manager.num_free_blocks == engine._core.config.num_blocks
     )

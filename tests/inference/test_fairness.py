@@ -21,7 +21,9 @@ class Recorder:
         self.model, self.steps = model, []
 
     def execute_model(self, batch):
-        self.steps.append([(scheduled.start, len(scheduled.tokens)) for scheduled in batch])
+        self.steps.append(
+            [(scheduled.num_computed_tokens, len(scheduled.tokens)) for scheduled in batch]
+        )
         return [StepOutput(None if scheduled.random_state is None else 5) for scheduled in batch]
 
 

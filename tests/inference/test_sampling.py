@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from retro import Engine, RetroError, SamplingParams
 from retro.inference import runner
-from retro.inference.sampler import penalised, sample
+from retro.inference.sampler import apply_penalties, sample
 from tests.hugging_face import log_p, tiny_model
 from tests.inference.engines import model_for
 
@@ -35,13 +35,13 @@ def test_the_distribution_is_that_of_transformers(top_k, top_p, penalty, monkeyp
     drawn_from = []
     monkeypatch.setattr(torch, "multinomial", lambda p, *_, **__: drawn_from.append(p) or 0)
     params = SamplingParams(temperature=0.7, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
-    sample(penalised(logits, params, [-1, *seen[0].tolist()], 400), params, None)
+    sample(apply_penalties(logits, params, [-1, *seen[0].tolist()], 400), params, None)
     torch.testing.assert_close(drawn_from[0] / drawn_from[0].sum(), expected, atol=1e-12, rtol=1e-4)
 
 
 def test_presence_and_frequency_count_only_the_output():
     params = SamplingParams(presence_penalty=0.5, frequency_penalty=2)
-    assert penalised(torch.zeros(4), params, [0, 1, 2, 2], 1).tolist() == [0, -2.5, -4.5, 0]
+    assert apply_penalties(torch.zeros(4), params, [0, 1, 2, 2], 1).tolist() == [0, -2.5, -4.5, 0]
 
 
 def test_a_seed_gives_the_draws_of_one_generator(model):

@@ -57,7 +57,7 @@ def test_a_model_on_its_devices_kernels_equals_the_reference(
     if precision == "32":
         assert fused.max() < 1e-4
         return
-    monkeypatch.setattr(backends, "choose", lambda device_type: "reference")
+    monkeypatch.setattr(backends, "backend_name", lambda device_type: "reference")
     plain = errors(step(model, inputs, autocast), exact)
     rounding = torch.finfo(autocast or dtype).eps
     assert fused.mean() < 1.5 * plain.mean() + rounding

@@ -45,7 +45,7 @@ def test_bf16_is_as_close_to_fp64_as_on_the_reference_path(
     exact = step(model.double(), *inputs, autocast=False)
     model.to(torch.float32 if is_mixed else torch.bfloat16)
     fused = step(model, *inputs, is_mixed)
-    monkeypatch.setattr(backends, "choose", lambda device_type: "reference")
+    monkeypatch.setattr(backends, "backend_name", lambda device_type: "reference")
     plain = step(model, *inputs, is_mixed)
     assert fused.keys() == exact.keys()
     assert not torch.equal(fused["losses"], plain["losses"])

@@ -42,7 +42,7 @@ def warned(monkeypatch):
 
 
 def step_on(backend, monkeypatch):
-    monkeypatch.setattr(backends, "choose", lambda device_type: backend)
+    monkeypatch.setattr(backends, "backend_name", lambda device_type: backend)
     model = lively_model(**AIDS, num_heads=2).to(DTYPE).train()
     loss = model(*awkward_inputs(model.config), return_logits=False).loss
     return loss, gradients(loss, model)

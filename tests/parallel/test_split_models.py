@@ -11,7 +11,7 @@ from retro.config import ParallelConfig
 from retro.model.loading import meta_model
 from retro.ops.attention import AttentionParams
 from retro.parallel.collectives import all_gather, raw_all_reduce
-from retro.parallel.gradients import complete_gradients, gradient_norm
+from retro.parallel.gradients import finalize_model_grads, gradient_norm
 from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.parallel.layers import AttentionDropout
 from tests.helpers import (
@@ -89,7 +89,7 @@ def compare(config, groups, folder):
         (output.loss + sum(x.square().mean() for x in results if x is not None)).backward()
     for parameter in split.parameters():
         parameter.grad = raw_all_reduce(parameter.grad, groups.context)
-    complete_gradients(split, groups)
+    finalize_model_grads(split, groups)
     wanted, found = ({name: x.grad for name, x in m.named_parameters()} for m in (whole, split))
     # Compared as shards, so that replicas must agree on every rank and padding must get zeros.
     torch.testing.assert_close(found, shard_state(split, wanted.items()))

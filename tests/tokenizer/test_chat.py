@@ -42,4 +42,4 @@ def test_the_template_is_stored_and_does_not_part_a_model_from_its_database(llam
     without = HuggingFaceTokenizer(stored.serialized, stored.eos_id, stored.pad_id)
     assert stored.chat["chat_template"] == CHAT_TEMPLATE
     assert (without.chat, without.fingerprint) == (None, stored.fingerprint)
-    assert without.chatting_like(stored).chat == stored.chatting_like(without).chat == stored.chat
+    assert without.with_chat_from(stored).chat == stored.with_chat_from(without).chat == stored.chat

@@ -98,7 +98,7 @@ def take_steps(preset, base, long_chunks, tmp_path, monkeypatch):
         monkeypatch.setattr(pl.Trainer, "__init__", with_steps)
         if device == "meta":  # which has no autocast, and no fused optimizer
             overrides += ("trainer.precision=bf16-true",)
-            monkeypatch.setattr(backends, "choose", lambda device_type: backend)
+            monkeypatch.setattr(backends, "backend_name", lambda device_type: backend)
             adam = inspect.getmodule(torch.optim.Adam)
             monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *x: None)
             monkeypatch.setattr("retro.training.module.peak_flops", lambda *x: 1.0)

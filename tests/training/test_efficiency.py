@@ -56,14 +56,14 @@ class DecidedError(Exception):
 def test_only_a_long_run_on_flash_attention_compiles_by_default(
     backend, overrides, compiles, database, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(backends, "choose", lambda device_type: backend)
+    monkeypatch.setattr(backends, "backend_name", lambda device_type: backend)
     monkeypatch.setattr("retro.planning.plan.require_fit", mock.Mock())  # it may run that back end
-    monkeypatch.setattr(RetroModel, "compile_blocks", compile_blocks := mock.Mock())
+    monkeypatch.setattr(RetroModel, "compile_layers", compile_layers := mock.Mock())
     monkeypatch.setattr(RetroModel, "run_stage", mock.Mock(side_effect=DecidedError))
     suited = "trainer.precision=bf16", "model.head_size=8", "trainer.limit_val_batches=0"
     with pytest.raises(DecidedError):
         train(database.path, tmp_path, *suited, *overrides)
-    assert compile_blocks.called == compiles
+    assert compile_layers.called == compiles
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from retro.model.layers import final_norm
 from retro.model.transformer import TransformerLayer, TransformerStack
 from retro.ops.attention import AttentionMetadata
 from retro.ops.masks import document_mask, number_documents
-from retro.pretrained.nemo import below, block_names
+from retro.pretrained.nemo import block_names, prefixed
 
 Pair = tuple[Tensor, Tensor]  # the residual stream and the next sublayer's input, each [n, b, d]
 EodPositions = tuple[Tensor, ...]  # the rows and the positions of end-of-text tokens
@@ -65,7 +65,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
                 joins_gate,
                 _HALVES.get(kind),
             )
-            names |= below(f"model.layers.{layer}", f"layers.{layer}", layer_names)
+            names |= prefixed(f"model.layers.{layer}", f"layers.{layer}", layer_names)
         if not isinstance(norm, nn.Identity):
             names["model.final_layernorm"] = "norm"
         return nn.ModuleDict({"layers": layers, "norm": norm}), names

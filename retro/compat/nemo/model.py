@@ -26,7 +26,7 @@ from retro.model.weights import input_weight
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
 from retro.parallel.layers import ShardedEmbedding
-from retro.pretrained.nemo import NemoOptions, first_crossing
+from retro.pretrained.nemo import NemoOptions, first_cross_attention_layer
 
 _MODEL = (
     *("enc_num_layers", "dec_num_layers", "enc_cross_attention", "dec_cross_attention"),
@@ -233,7 +233,7 @@ def _encoder_layers(config: RetroConfig) -> list[LayerType]:
 
 def _decoder_layers(config: RetroConfig) -> tuple[list[LayerType], list[LayerType]]:
     """Return the layers before the encoder runs, and after. Each side has half of one layer."""
-    cut = first_crossing(config)
+    cut = first_cross_attention_layer(config)
     layers = [
         LayerType.retrieval_decoder if layer in config.cross_attention_layers else LayerType.encoder
         for layer in range(config.num_layers)

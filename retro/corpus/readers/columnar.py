@@ -10,6 +10,7 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from retro.corpus import records
+from retro.corpus.input_file import InputFile
 from retro.corpus.records import (
     NoRecordsError,
     Record,
@@ -20,7 +21,6 @@ from retro.corpus.records import (
     find_key,
     require_fits,
 )
-from retro.corpus.source import InputFile
 
 _BATCH_ROWS = 64
 _BUFFER_BYTES = 1 << 20  # without a buffer, a row group's whole column is read at once

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from retro.corpus.input_file import InputFile
 from retro.corpus.readers import html
 from retro.corpus.readers.docx_package import Package, Styles, attribute, is_on, linked, short_name
 from retro.corpus.records import Extracted, UnreadableError, clean_title, require_fits
-from retro.corpus.source import InputFile
 
 # ruff: noqa: RUF001
 

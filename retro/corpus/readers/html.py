@@ -17,6 +17,7 @@ import turbohtml.detect  # registers the decoders that browsers use, as the code
 from turbohtml import Element, Node, Text, TokenType
 from turbohtml.cssom import StyleDeclaration, StyleSheet
 
+from retro.corpus.input_file import InputFile
 from retro.corpus.records import (
     MAX_EXPANSION,
     Extracted,
@@ -24,7 +25,6 @@ from retro.corpus.records import (
     clean_title,
     without_nul,
 )
-from retro.corpus.source import InputFile
 
 _PLAIN_SELECTOR = re.compile(r"(\w*)([.#][\w-]+)?")
 _SHOWING = re.compile(r"display\s*+:\s*+(?!none)|@import", flags=re.IGNORECASE)

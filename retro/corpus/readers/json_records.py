@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from retro.corpus import records
+from retro.corpus.input_file import InputFile
 from retro.corpus.readers.json_stream import InvalidJSONError, JSONCursor, parse, try_parse
 from retro.corpus.records import (
     Fields,
@@ -22,7 +23,6 @@ from retro.corpus.records import (
     is_unicode,
     require_fits,
 )
-from retro.corpus.source import InputFile
 from retro.errors import RetroError, require
 
 JSON_LINES = (".jsonl", ".ndjson")

@@ -12,6 +12,7 @@ from typing import Any
 import pypdf
 from pypdf.generic import NameObject
 
+from retro.corpus.input_file import InputFile
 from retro.corpus.records import (
     ExpansionBudget,
     ExpansionError,
@@ -20,7 +21,6 @@ from retro.corpus.records import (
     clean_title,
     require_fits,
 )
-from retro.corpus.source import InputFile
 from retro.errors import one_line
 
 _ALLOWANCE = 1 << 23  # bytes of drawing instructions that any file may have, however small it is

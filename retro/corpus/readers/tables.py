@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from retro.corpus.input_file import STANDARD_INPUT, InputFile
 from retro.corpus.read_log import ReadLog
 from retro.corpus.records import (
     NoRecordsError,
@@ -20,7 +21,6 @@ from retro.corpus.records import (
     is_too_large,
     is_unicode,
 )
-from retro.corpus.source import STANDARD_INPUT, InputFile
 from retro.errors import RetroError, require
 
 TABLES = (".csv", ".tsv")

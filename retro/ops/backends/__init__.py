@@ -72,11 +72,11 @@ def backend_on(device_type: str) -> Backend:
 @torch.compiler.assume_constant_result
 def _choose_while_tracing(device_type: str) -> str:
     """Call `choose`, whose result `torch.compile` then takes as a constant."""
-    return choose(device_type)
+    return backend_name(device_type)
 
 
 @cache
-def choose(device_type: str) -> str:
+def backend_name(device_type: str) -> str:
     """Return the name of a device's back end. The first call for a CPU builds its kernels."""
     choice = os.environ.get("RETRO_KERNELS", "").strip().lower() or "auto"
     require(choice in _CHOICES, f"RETRO_KERNELS is {choice!r}; use one of {', '.join(_CHOICES)}")
