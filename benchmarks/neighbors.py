@@ -95,7 +95,7 @@ def retrievers(corpus: Corpus, out: Path) -> list[Table]:
             "seconds": time.perf_counter() - start,
             "size": megabytes_in(db.path / "indexes"),
         }
-        table = db.table("train")
+        table = db.tables.of_split("train")
         add_round(samples, retriever, figures | coverage(table.text, table.places))
     title = f"{db.info()['chunks']:,} chunks"
     return [Table(title, COLUMNS, samples), recalls(Snapshot.open(out / "dense"), out)]

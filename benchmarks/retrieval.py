@@ -28,7 +28,7 @@ PARAMS = SamplingParams(max_new_tokens=NEW_TOKENS, temperature=0.6, seed=0, igno
 
 
 def held_out(db: Database, rng: np.random.Generator) -> list[list[int]]:
-    store, length = db.table("validation").text, PROMPT + NEW_TOKENS
+    store, length = db.tables.of_split("validation").text, PROMPT + NEW_TOKENS
     documents = rng.choice(np.flatnonzero(store.lengths > 4 * length), TEXTS)
     starts = rng.integers(store.lengths[documents] - length)
     return store.read(np.stack([documents, starts], axis=1), length).tolist()

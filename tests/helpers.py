@@ -171,7 +171,7 @@ def edit_json(path, **changes):
 def packed_losses(model, database):
     """Each condition's mean loss on the validation split, cut up as training does."""
     sequences = PackedDataset(
-        database.table("validation"), model.config.sequence_length, model.config
+        database.tables.of_split("validation"), model.config.sequence_length, model.config
     )
     numbers = np.arange(len(sequences))
     batches = {name: sequences.read(numbers, name) for name in ("retrieval", "random", "off")}

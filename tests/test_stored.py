@@ -59,8 +59,8 @@ def test_a_database_keeps_what_it_excludes_and_knows_its_inputs(release):
 
 def test_a_converted_database_keeps_its_neighbors(release):
     database = Database.open("converted-db")
-    assert database.table("train").places.tolist() == RECORDED["converted_places"]
-    database.remove(database.table("train").source.document_id(0))
+    assert database.tables.of_split("train").places.tolist() == RECORDED["converted_places"]
+    database.remove(database.tables.of_split("train").source.document_id(0))
     assert database.compact()["erased"] == 1
     database.verify()
 

@@ -152,8 +152,8 @@ def evaluate(
         is_node_leader = not are_running or os.environ.get("LOCAL_RANK", "0") == "0"
         if job.database and not pairs and is_node_leader:
             if corpus is not None:
-                job.database.join(corpus, job.text_folder, job.num_neighbors())
-            require_text(job.table(job.text_folder))
+                job.database.tables.for_documents(corpus, job.text_folder, job.num_neighbors())
+            require_text(job.tables.of_split(job.text_folder))
         if count == 1 or are_running:
             summary, page = job.run(count)
         else:
@@ -230,9 +230,9 @@ class _Job:
         """Return the text to score with its neighbours, which only the first call has to find."""
         assert self.database
         if self.has_corpus:
-            return self.database.open_joined(folder)
+            return self.database.tables.open_documents(folder)
         count = self.num_neighbors()
-        return self.database.table_for("validation", count, folder, with_additions=True)
+        return self.database.tables.for_model("validation", count, folder, with_additions=True)
 
     def run(self, count: int) -> tuple[Summary, _Page]:
         """Do this rank's share. Return the summary, and on the first rank the report's page."""
@@ -263,7 +263,9 @@ class _Job:
         database = self.database
         assert database
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if world.size > 1 else 0
-        table = self.table(all_gather_object(self.text_folder, world)[world.rank - local_rank])
+        table = self.tables.of_split(
+            all_gather_object(self.text_folder, world)[world.rank - local_rank]
+        )
 
         def load(source: StoredModel | str) -> RetroModel:
             return load_for_inference(self._open(source), self.precision, groups, device)
@@ -290,12 +292,14 @@ class _Job:
 
     def _plan_sweeps(self, database: Database, table: NeighborTable, folder: Path) -> Sweeps:
         def search_fraction(fraction: float) -> NeighborTable:
-            return database.search_again(table.text, folder / str(fraction), fraction, table.width)
+            return database.tables.search_again(
+                table.text, folder / str(fraction), fraction, table.width
+            )
 
         config = self._open(self.model).config
         if not (self.sweeps and config.retrieves and table.has_neighbors):
             return {}
-        if database.why_no_search():
+        if database.tables.why_no_search():
             log.info("The database's size is not varied, as its neighbours cannot be found again")
             return plan_sweeps(config, table, None)
         return plan_sweeps(config, table, search_fraction)

@@ -106,7 +106,7 @@ def plan(
     if database and not material:
         RetroDataModule(database, config.data).check(config.model)
     elif database and not isinstance(material, list):
-        database.check_num_neighbors("validation", neighbors_read_by(config.model))
+        database.tables.check_num_neighbors("validation", neighbors_read_by(config.model))
     with quiet_lightning():
         figures = calculate(config)
     if reason := shortage(figures, config.trainer.get("num_nodes", 1)):

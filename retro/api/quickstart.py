@@ -93,7 +93,7 @@ def quickstart(
     with keeping_freed_memory(), scratch_folder() as folder:
         with _stage(seconds, "eval", "Scoring the held-out documents"):
             model, baseline = (load_for_inference(out / name) for name in _RUNS)
-            table = database.table_for("validation", neighbors_read_by(model.config), folder)
+            table = database.tables.for_model("validation", neighbors_read_by(model.config), folder)
             scores = score(model, table)
             report = summarize(scores, score(baseline, scores.table))
         with _stage(seconds, "generate", "Writing a sample"):

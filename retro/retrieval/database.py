@@ -1,9 +1,6 @@
 """The `Database`: a tokenizer, a token store in two splits, its index, and its neighbours."""
 
 import copy
-import dataclasses
-import logging
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,26 +14,20 @@ from retro.config.database import MAX_NEIGHBORS, RetrieverName
 from retro.corpus.corpus import Document
 from retro.corpus.inputs import Documents, open_corpus
 from retro.errors import RetroError, one_line, require
-from retro.retrieval.build.builder import Builder
 from retro.retrieval.build.edits import editing
 from retro.retrieval.dedup.duplicates import exclusions_for
-from retro.retrieval.dedup.minhash import signatures_of
-from retro.retrieval.index.builtin import as_retriever, stored_name
+from retro.retrieval.index.builtin import as_retriever
 from retro.retrieval.index.retriever import Chunks, Index, Retriever
-from retro.retrieval.neighbors import TABLE_FORMAT, NeighborTable, given_places, open_places
-from retro.retrieval.snapshot import DatabaseState, MissingRetriever, Snapshot, verify
-from retro.storage import Lease, StrPath, fingerprint, nearest_folder, scratch_folder
+from retro.retrieval.neighbors import given_places
+from retro.retrieval.snapshot import DatabaseState, Snapshot, verify
+from retro.retrieval.tables import GivenNeighbors, NeighborTables
+from retro.storage import Lease, StrPath, fingerprint, scratch_folder
 from retro.store.arrays import ABSENT, Array
-from retro.store.segments import Segment
-from retro.store.spool import spooled
-from retro.store.token_store import TokenStore
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-log = logging.getLogger(__name__)
 
 Prefixes = str | Iterable[str] | None
 
@@ -60,14 +51,6 @@ class ModelInputs:
     passages: list[list[Passage]]  # `passages[c][j]` is what `neighbor_ids[0, c, j]` holds
 
 
-@dataclass(frozen=True)
-class _GivenNeighbors:
-    """The arrays of `Database.with_neighbors`, as tables."""
-
-    places: dict[str, Array]  # for each split that has one
-    fingerprint: str
-
-
 class Database:
     """A folder made by `retro.prepare` or retro convert. Opening it maps its large files.
 
@@ -81,7 +64,7 @@ class Database:
         self.tokenizer, self.chunk_size = snapshot.tokenizer, snapshot.manifest.chunk_size
         self._hides_validation = False
         self._pin: Lease | None = None
-        self._given: _GivenNeighbors | None = None
+        self._given: GivenNeighbors | None = None
 
     @classmethod
     def open(cls, path: StrPath, retriever: Retriever | RetrieverName | None = None) -> "Database":
@@ -133,6 +116,11 @@ class Database:
     def fingerprint(self) -> str:
         """A digest that changes with every edit."""
         return self._latest().fingerprint
+
+    @property
+    def tables(self) -> NeighborTables:
+        """The neighbours that training and scoring read."""
+        return NeighborTables(self._latest(), self._given)
 
     def info(self) -> dict[str, Any]:
         """Return the settings, and the counts of documents, tokens and chunks."""
@@ -245,9 +233,10 @@ class Database:
         require(config.retrieves, "this model reads no neighbours; `retro.retrofit` adds that")
         self.check_model(config, None)
         size, count = self.chunk_size, config.num_neighbors
-        source = self._index_for_other_text()
+        tables = self.tables
+        source = tables.index_for_other_text()
         with scratch_folder() as folder:
-            store = self._tokenize([Document("", text)], folder)
+            store = tables.tokenize([Document("", text)], folder)
         exclusions = exclusions_for(store, source.store, source.store.find_same(store))
 
         tokens = self.tokenizer.encode(text)
@@ -255,7 +244,7 @@ class Database:
         passages = []
         if len(queries):
             excluded = exclusions.for_documents(np.zeros(len(queries), np.int64))
-            found = self._passages(source, queries, self._width(count), excluded=excluded)
+            found = self._passages(source, queries, tables.width_for(count), excluded=excluded)
             passages = [best[:count] for best in found]
         if config.bos_id is not None:
             tokens = [*[config.pad_id] * (size - 1), config.bos_id, *tokens]
@@ -324,16 +313,16 @@ class Database:
             exclusions = exclusions_for(text.stored, source.store, snapshot.same_documents(text))
             places[split] = given_places(array, split, text, source, exclusions)
         digests = {split: fingerprint(x.shape, x.tobytes()) for split, x in places.items()}
-        view._given = _GivenNeighbors(places, fingerprint(digests, view.state.to_dict()))
+        view._given = GivenNeighbors(places, fingerprint(digests, view.state.to_dict()))
         return view
 
     # Edits
 
     def add(self, documents: Documents, *, replace: bool = False, **reading: Any) -> dict[str, int]:
-        """Add a corpus's path, a list of paths, a dictionary from ids to texts, or such pairs.
+        """Add documents, in any form that `retro.prepare` takes.
 
         A known id replaces its document. If the id is a file's name, and the document came from
-        another file of that name, this needs `replace`. Paths take `text_field`, `id_field`,
+        another file of that name, this needs `replace`. It also takes `text_field`, `id_field`,
         `id_prefix`, `encoding` and `skip_bad_records`. Returns how many were `added`, `replaced`,
         `unchanged` and `excluded`.
         """
@@ -357,150 +346,13 @@ class Database:
         """Check every file against its checksum, and raise a `RetroError` for any damage."""
         return verify(self._snapshot.folder)
 
-    # Neighbour tables, for training and scoring
-
-    @property
-    def neighbors_id(self) -> str | None:
-        """What tells this view's neighbours from the stored ones, or None if they are those."""
-        if self._given:
-            return self._given.fingerprint
-        snapshot = self._latest()
-        return stored_name(snapshot.retriever) if snapshot.has_other_retriever else None
-
-    def table(self, split: str) -> NeighborTable:
-        """Return a split's chunks with their stored neighbours, or those of `with_neighbors`."""
-        snapshot = self._latest()
-        text = snapshot.stores[split]
-        if not (self._given and text.num_chunks):
-            return snapshot.table(split)
-        require(
-            split in self._given.places,
-            f"the {split} split has no neighbours; give Database.with_neighbors `{split}` too",
-        )
-        return NeighborTable(text, snapshot.source.store, [self._given.places[split]])
-
-    def why_no_search(self) -> str | None:
-        """Say why the splits' neighbours cannot be searched for again, or None if they can."""
-        snapshot = self._latest()
-        if self._given:
-            return "the neighbours were given as arrays; give Database.with_neighbors wider ones"
-        if isinstance(snapshot.retriever, MissingRetriever):
-            return snapshot.retriever.message
-        if snapshot.manifest.neighbor_maps and not snapshot.has_other_retriever:
-            return "the neighbours were imported; convert again with a wider map, or with none"
-        return None
-
-    def needs_search(self, split: str, num_neighbors: int) -> bool:
-        """Return whether a model that reads `num_neighbors` needs others than `table` has."""
-        table = self.table(split)
-        if not (num_neighbors and table.text.num_chunks):
-            return False
-        has_other_retriever = self._latest().has_other_retriever and not self._given
-        return has_other_retriever or num_neighbors > table.width
-
-    def check_num_neighbors(self, split: str, num_neighbors: int) -> None:
-        """Refuse a model that reads more neighbours than there are, if no more can be found."""
-        if self.needs_search(split, num_neighbors) and (reason := self.why_no_search()):
-            raise RetroError(
-                f"model.num_neighbors is {num_neighbors}, and each chunk has only "
-                f"{self.table(split).width}: {reason}"
-            )
-
-    def table_for(
-        self, split: str, num_neighbors: int, folder: Path, with_additions: bool = False
-    ) -> NeighborTable:
-        """Return a split's table for a model that reads `num_neighbors`, which may be 0.
-
-        If the stored one will not do, the split is searched again into `folder`, unless an earlier
-        call has done so. With `with_additions`, it will not do if it predates added documents.
-        """
-        snapshot, table = self._latest(), self.table(split)
-        if self.needs_search(split, num_neighbors):
-            if not TABLE_FORMAT.is_in(folder / "neighbors"):
-                self.check_num_neighbors(split, num_neighbors)
-                log.info("The stored neighbours do not suit, so the %s split is searched", split)
-            return self.search_again(table.text, folder, num_neighbors=num_neighbors)
-        is_stale = snapshot.manifest.has_additions and table.text.num_chunks and not self._given
-        if with_additions and is_stale:
-            if not self.why_no_search():
-                return self.search_again(table.text, folder, num_neighbors=num_neighbors)
-            if isinstance(snapshot.retriever, MissingRetriever):
-                log.warning("Older chunks do not read added documents: %s", self.why_no_search())
-        return table
-
-    def search_again(
-        self, text: TokenStore, folder: Path, fraction: float = 1, num_neighbors: int = 0
-    ) -> NeighborTable:
-        """Find the neighbours of `text` in a `fraction` of the documents that give stored ones.
-
-        Their digests choose them, so a smaller fraction is a subset of a larger one. A table that
-        `folder` holds already is kept.
-        """
-        snapshot, builder = self._latest(), self._builder(folder, num_neighbors)
-        source = snapshot.source
-        if fraction < 1:
-            store = source.store
-            order = store.present[np.argsort(store.digests[store.present], kind="stable")]
-            dropped = np.union1d(store.removed, order[math.ceil(fraction * len(order)) :])
-            source = builder.index(store.with_segments(store.segments, dropped), source.shards)
-        if not TABLE_FORMAT.is_in(folder / "neighbors"):
-            same, text_index = snapshot.same_documents(text), snapshot.index_of(text)
-            builder.write_neighbors("neighbors", text.stored, source, same, text_index)
-        places = open_places(folder / "neighbors", text.stored, source.store, may_grow=True)
-        return NeighborTable(text, source.store, [places])
-
-    def join(
-        self, documents: Iterable[Document], folder: Path, num_neighbors: int = 0
-    ) -> NeighborTable:
-        """Tokenize other `documents` into `folder`, and find neighbours as for the splits."""
-        source = self._index_for_other_text()
-        text = self._tokenize(documents, folder)
-        builder = self._builder(folder, num_neighbors)
-        builder.write_neighbors("neighbors", text, source, source.store.find_same(text))
-        return self.open_joined(folder)
-
-    def open_joined(self, folder: Path) -> NeighborTable:
-        """Open what `join` wrote."""
-        source = self._latest().source.store
-        text = source.with_segments(
-            [Segment(path) for path in sorted(folder.glob("segments/[0-9]*"))]
-        )
-        return NeighborTable(text, source, [open_places(folder / "neighbors", text, source)])
-
-    def _index_for_other_text(self) -> Index:
-        require(
-            not self._given,
-            "the arrays of Database.with_neighbors have no rows for other text; use the database "
-            "without them, or one with a retro.Retriever",
-        )
-        source = self._latest().source
-        if isinstance(source.retriever, MissingRetriever):
-            source.retriever.refuse()
-        return source
-
-    def _tokenize(self, documents: Iterable[Document], folder: Path) -> TokenStore:
-        builder = self._builder(folder)
-        with spooled(documents, nearest_folder(folder)) as spool:
-            texts = (text for _, text in spool)
-            signatures = signatures_of(texts) if builder.finds_near_duplicates else None
-            return builder.tokenize(spool, np.arange(len(spool)), signatures)
-
-    def _width(self, num_neighbors: int) -> int:
-        """Return the width of a new table: that of the stored ones, unless a model reads more."""
-        return max(self._latest().manifest.num_neighbors, num_neighbors)
-
-    def _builder(self, folder: Path, num_neighbors: int = 0) -> Builder:
-        snapshot = self._latest()
-        manifest = dataclasses.replace(snapshot.manifest, num_neighbors=self._width(num_neighbors))
-        return Builder(folder, manifest, self.tokenizer, snapshot.retriever, snapshot.embedder)
-
 
 def _reopened(
     path: Path,
     retriever: Retriever | None,
     state: DatabaseState | None,
     hides_validation: bool,
-    given: _GivenNeighbors | None,
+    given: GivenNeighbors | None,
 ) -> Database:
     latest = Database.open(path, retriever)
     database = latest.pinned_at(state) if state else latest

@@ -102,18 +102,18 @@ class RetroDataModule(BatchingDataModule):
         opened = database if isinstance(database, Database) else Database.open(database)
         self.database = opened.pinned()
         self.config.check_chunk_size(self.database.chunk_size)
-        self._neighbors_id = self.database.neighbors_id
+        self._neighbors_id = self.database.tables.neighbors_id
         self.joined_text: Path | None = None  # trained on in place of the training split
         self.neighbors_folder: Path | None = None  # for a new search; by default a temporary one
 
     def check(self, model: RetroConfig) -> None:
         database, count = self.database, neighbors_read_by(model)
         for split in self._splits():
-            database.check_num_neighbors(split, count)
+            database.tables.check_num_neighbors(split, count)
         if self.joined_text:
-            self._require_neighbors(database.open_joined(self.joined_text), model)
-        elif not database.needs_search("train", count):
-            self._require_neighbors(database.table("train"), model)
+            self._require_neighbors(database.tables.open_documents(self.joined_text), model)
+        elif not database.tables.needs_search("train", count):
+            self._require_neighbors(database.tables.of_split("train"), model)
 
     def _require_neighbors(self, table: NeighborTable, model: RetroConfig) -> None:
         require(
@@ -133,11 +133,13 @@ class RetroDataModule(BatchingDataModule):
 
     def _table(self, split: str, model: RetroConfig) -> NeighborTable:
         count = neighbors_read_by(model)
-        if not self.database.needs_search(split, count):
-            return self.database.table(split)
+        if not self.database.tables.needs_search(split, count):
+            return self.database.tables.of_split(split)
         if self.neighbors_folder is None:
             self.neighbors_folder = Path(self._scratch.name)
-        return self.database.table_for(split, count, self.neighbors_folder / f"{split}-{count}")
+        return self.database.tables.for_model(
+            split, count, self.neighbors_folder / f"{split}-{count}"
+        )
 
     @cached_property
     def _scratch(self) -> tempfile.TemporaryDirectory[str]:
@@ -146,7 +148,7 @@ class RetroDataModule(BatchingDataModule):
     def _share_neighbors(self, model: RetroConfig) -> None:
         """Let the first rank search for all. One that cannot see its disk searches for itself."""
         count = neighbors_read_by(model)
-        if not any(self.database.needs_search(split, count) for split in self._splits()):
+        if not any(self.database.tables.needs_search(split, count) for split in self._splits()):
             return
         if self.trainer.is_global_zero:
             self.find_neighbors(model)
@@ -156,7 +158,7 @@ class RetroDataModule(BatchingDataModule):
 
     def training_sequences(self, model: RetroConfig) -> PackedDataset:
         if self.joined_text:
-            table = self.database.open_joined(self.joined_text)
+            table = self.database.tables.open_documents(self.joined_text)
         else:
             table = self._table("train", model)
         self._require_neighbors(table, model)

@@ -117,8 +117,8 @@ class RunStart:
             "--init": weights,
             **self.config.identity(),
         }
-        if database and database.neighbors_id:
-            settings["--neighbors"] = database.neighbors_id
+        if database and database.tables.neighbors_id:
+            settings["--neighbors"] = database.tables.neighbors_id
         return RunRecord(
             settings=settings,
             database=database.state.to_dict() if database else None,
@@ -155,7 +155,7 @@ class RunStart:
         """Store the text of `data` with its neighbours in `folder`, and train on that."""
         assert isinstance(self.data, RetroDataModule)
         self.data.joined_text = folder
-        self.data.database.join(text, folder, neighbors_read_by(self.config.model))
+        self.data.database.tables.for_documents(text, folder, neighbors_read_by(self.config.model))
 
     def _resume(self, stored: RunRecord, record: RunRecord, text: Spool | None) -> None:
         """Refuse a `record` that differs from the `stored` one, or else bring that up to date."""

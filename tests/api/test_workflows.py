@@ -51,7 +51,7 @@ def no_subprocess(monkeypatch):
 def test_text_in_memory_makes_the_same_database_as_files(form, database, tmp_path):
     made = retro.prepare(form(), tmp_path / "db", database.tokenizer, 8, validation_fraction=0.15)
     for split in ("train", "validation"):
-        ours, theirs = made.table(split), database.table(split)
+        ours, theirs = made.tables.of_split(split), database.tables.of_split(split)
         assert list(ours.text.ids()) == list(theirs.text.ids())
         np.testing.assert_array_equal(ours.places, theirs.places)
 
@@ -82,7 +82,7 @@ def test_a_test_split_is_never_taken_in_silently(tmp_path):
     with pytest.raises(RetroError, match="choose one of the splits"):
         retro.prepare(splits, tmp_path / "db")
     db = retro.prepare(RECORDS, tmp_path / "db", exclude=splits["test"], **SMALL_DATABASE)
-    kept = {x for split in ("train", "validation") for x in db.table(split).text.ids()}
+    kept = {x for split in ("train", "validation") for x in db.tables.of_split(split).text.ids()}
     assert kept
     assert kept.isdisjoint(splits["test"]["id"])
 

@@ -46,7 +46,7 @@ def documents_in(store):
 
 
 def splits_of(database):
-    return [documents_in(database.table(split).text) for split in ("train", "validation")]
+    return [documents_in(database.tables.of_split(split).text) for split in ("train", "validation")]
 
 
 def write_retrieval_set(prefix, texts, size, stride, is_database, pad_id=PAD):
@@ -129,7 +129,7 @@ def model_inputs(database, count):
     config = small_config(**database.model_settings(), num_neighbors=count)
     found = []
     for split in ("train", "validation"):
-        sequences = PackedDataset(database.table(split), database.chunk_size, config)
+        sequences = PackedDataset(database.tables.of_split(split), database.chunk_size, config)
         if len(sequences):
             batch = sequences.read(np.arange(len(sequences)))
             found += zip(
@@ -190,7 +190,7 @@ def test_chunks_that_no_shard_covers_are_counted(tmp_path):
 def test_without_a_map_neighbors_are_searched_in_the_source_alone(tmp_path):
     database = convert(tmp_path, *pair(maps=()), "--validation-fraction", 0)
     source = recorded("retrieval_db")["written_with"]["documents"]
-    table, facts = database.table("train"), database.info()
+    table, facts = database.tables.of_split("train"), database.info()
     assert documents_in(table.source) == source
     assert (facts["documents"], facts["train"]["documents"]) == (4, 3)
     assert table.places[-1, 0].tolist() == [2, 8]  # the only chunk with its token 36
@@ -251,7 +251,7 @@ def test_megatrons_tokens_with_their_tokenizer_equal_the_prepared_text(database,
     query = documents()[3].text[:40]
     assert converted.search(query, 1)[0].score == database.search(query, 1)[0].score
     # Text is known for the database's own document, which it is then not given to copy from.
-    table = converted.join(documents()[3:4], tmp_path / "joined")
+    table = converted.tables.for_documents(documents()[3:4], tmp_path / "joined")
     assert 3 not in table.places[..., 0]
 
 

@@ -68,7 +68,9 @@ def text_of(db, tokens):
 @pytest.mark.parametrize(("family", "longest"), [("llama", 128), ("mistral", 128), ("gpt2", 121)])
 def test_a_document_that_fits_scores_as_in_transformers(db, tmp_path, family, longest):
     texts = [text_of(db, tokens) for tokens in (2, 8, 9, 10, 50, longest)]
-    table = db.join([Document(str(n), x) for n, x in enumerate(texts)], tmp_path / "text")
+    table = db.tables.for_documents(
+        [Document(str(n), x) for n, x in enumerate(texts)], tmp_path / "text"
+    )
     scores = score(RetroModel.from_pretrained(save_base(tmp_path / "base", family)), table)
     each = ([BOS, *table.text.document(n)[2].tolist()] for n in range(len(texts)))
     expected = [loss for tokens in each for loss in their_losses(tokens, family)]
@@ -79,7 +81,7 @@ def test_a_document_that_fits_scores_as_in_transformers(db, tmp_path, family, lo
 
 @pytest.mark.parametrize("stride", [16, 32])
 def test_every_window_of_a_long_document_begins_with_it(base, db, tmp_path, stride):
-    table = db.join([Document("long", text_of(db, 89))], tmp_path)
+    table = db.tables.for_documents([Document("long", text_of(db, 89))], tmp_path)
     model = RetroModel.from_pretrained(base)
     model.config = replace(model.config, sequence_length=32)
     scores, tokens = score(model, table, stride), table.text.document(0)[2].tolist()
@@ -90,7 +92,7 @@ def test_every_window_of_a_long_document_begins_with_it(base, db, tmp_path, stri
 
 
 def test_training_predicts_each_token_once_from_the_first_token_on(db, reader):
-    table, pad = db.table("validation"), reader.config.pad_id
+    table, pad = db.tables.of_split("validation"), reader.config.pad_id
     sequences = PackedDataset(table, 32, reader.config)
     numbers = np.arange(len(sequences) + 1)
     batch = sequences.read(numbers)
@@ -115,7 +117,9 @@ def test_training_predicts_each_token_once_from_the_first_token_on(db, reader):
 def test_scoring_reads_what_generation_reads_by_then(db, reader, tmp_path):
     words = " ".join(TEXTS[3].split()[2:30] + TEXTS[5].split()[2:30])
     tokens = db.tokenizer.encode(words)[:40]
-    scores = score(reader, db.join([Document("new", db.tokenizer.decode(tokens))], tmp_path))
+    scores = score(
+        reader, db.tables.for_documents([Document("new", db.tokenizer.decode(tokens))], tmp_path)
+    )
     engine = Engine(reader, db.without_validation())
     params = SamplingParams(max_new_tokens=0, prompt_logprobs=0)
     (completion,) = engine.generate([db.tokenizer.decode(tokens)], params, align=True)
@@ -142,7 +146,7 @@ def test_a_retrofit_starts_from_the_loss_of_transformers(base, db, tmp_path):
 def test_a_model_from_scratch_gets_none_and_is_compared_on_the_same_tokens(base, db, tmp_path):
     words = "train", "--db", db.path, "--out", tmp_path, *SMALL_RUN, "trainer.max_steps=1"
     assert run_command(*words).status == 0
-    own, table = RetroModel.from_pretrained(tmp_path), db.table("validation")
+    own, table = RetroModel.from_pretrained(tmp_path), db.tables.of_split("validation")
     assert BOS not in PackedDataset(table, 32, own.config).read(np.arange(4))["input_ids"]
     without, begun = score(own, table), score(RetroModel.from_pretrained(base), table)
     alone = summarize(without)

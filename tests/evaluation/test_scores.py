@@ -36,7 +36,7 @@ def model(trained):
 
 def test_scores_equal_a_direct_calculation(model, database, tmp_path):
     text = documents()[0].text + "é😀"
-    table = database.join([Document("one", text)], tmp_path)
+    table = database.tables.for_documents([Document("one", text)], tmp_path)
     windowed = summarize(score(model, table))
     model.config = dataclasses.replace(model.config, sequence_length=4096)
     summary = summarize(score(model, table))
@@ -79,7 +79,7 @@ def test_windows_score_every_position_once_with_context(first, count, unit, step
 
 @pytest.mark.parametrize("stride", [8, 16, 32])
 def test_each_token_has_the_loss_of_its_window(model, database, stride):
-    table = database.table("validation")
+    table = database.tables.of_split("validation")
     scores, store = score(model, table, stride), table.text
     for document in range(store.num_documents):
         first, last = store.first_chunk[document : document + 2]
@@ -97,14 +97,14 @@ def test_each_token_has_the_loss_of_its_window(model, database, stride):
 
 
 def test_scores_do_not_depend_on_the_batch_size(model, database, monkeypatch):
-    table = database.table("validation")
+    table = database.tables.of_split("validation")
     together = score(model, table).losses
     monkeypatch.setattr(scores_module, "_TOKENS_PER_BATCH", 1)
     torch.testing.assert_close(score(model, table).losses, together, atol=1e-4, rtol=0)
 
 
 def test_the_trained_model_uses_its_neighbors(model, database):
-    summary = summarize(score(model, database.table("validation")))
+    summary = summarize(score(model, database.tables.of_split("validation")))
     assert summary["retrieval"]["loss"] < min(summary[x]["loss"] for x in ("random", "off")) - 0.1
     fractions = [row["chunk_fraction"] for row in summary["by_overlap"]]
     assert fractions == sorted(fractions)
@@ -122,7 +122,7 @@ def test_the_longest_run_equals_a_string_search(seed):
 
 
 def test_the_passages_shown_are_those_helped_most(model, database):
-    scores = score(model, database.table("validation"))
+    scores = score(model, database.tables.of_split("validation"))
     gains, best = (scores.losses["off"] - scores.losses["retrieval"]).sum(axis=1), []
     for document in set(scores.documents):
         own = gains[scores.documents == document]
@@ -134,7 +134,7 @@ def test_the_passages_shown_are_those_helped_most(model, database):
 
 def test_the_report_shows_users_text_as_text(model, database, tmp_path):
     text = "<script>é😀</script>{{ 6 * 7 }}"
-    scores = score(model, database.join([Document("<img src=x>", text)], tmp_path))
+    scores = score(model, database.tables.for_documents([Document("<img src=x>", text)], tmp_path))
     shown = [passage for side in extreme_passages(scores) for passage in side]
     assert shown
     for passage in shown:
@@ -153,7 +153,7 @@ def test_the_report_shows_users_text_as_text(model, database, tmp_path):
 def test_the_report_escapes_passages_and_their_neighbours(model, database, tmp_path):
     pieces = [TokenSpan("<script>", 0), TokenSpan("<img>", 1)]
     shown = ShownPassage("<link>", 1.0, [ShownChunk(pieces, [("<link>", pieces)])])
-    scores = score(model, database.table("validation"))
+    scores = score(model, database.tables.of_split("validation"))
     with mock.patch("retro.evaluation.report.extreme_passages", return_value=([shown], [])):
         write_report(tmp_path / "page.html", render_report(summarize(scores), scores, {}))
     page = (tmp_path / "page.html").read_text()

@@ -39,7 +39,7 @@ def test_one_document_has_no_interval_and_none_no_figure():
 
 
 def test_each_threshold_counts_the_chunks_that_a_string_search_keeps(trained, database):
-    table = database.table("validation")
+    table = database.tables.of_split("validation")
     scores, overlaps = score(RetroModel.from_pretrained(trained), table), []
 
     def spelt(tokens):
@@ -63,8 +63,8 @@ def test_planted_documents_raise_the_gain_and_a_warning(trained, database, tmp_p
     corpus = [Document(f"{number}", prose(number)) for number in range(80)]
     ignoring = settings(near_duplicates="ignore", validation_fraction=0.25)
     db = prepare(corpus, tmp_path / "db", ignoring, database.tokenizer)
-    held_out = list(texts_in(db.table("validation").text).values())
-    others = db.join(
+    held_out = list(texts_in(db.tables.of_split("validation").text).values())
+    others = db.tables.for_documents(
         [Document(f"x{n}", x) for n, x in enumerate(held_out[10:])], tmp_path / "other"
     )
     rows = summarize(score(RetroModel.from_pretrained(trained), others))["by_overlap"]
@@ -81,17 +81,21 @@ def test_planted_documents_raise_the_gain_and_a_warning(trained, database, tmp_p
 
 
 def test_a_part_of_a_database_gives_what_one_built_from_it_would(database, tmp_path):
-    whole = database.table("validation")
-    again = database.search_again(whole.text, tmp_path / "all")
+    whole = database.tables.of_split("validation")
+    again = database.tables.search_again(whole.text, tmp_path / "all")
     assert np.array_equal(again.places, whole.places)
 
-    small, part = (database.search_again(whole.text, tmp_path / f"{x}", x) for x in (0.1, 0.5))
+    small, part = (
+        database.tables.search_again(whole.text, tmp_path / f"{x}", x) for x in (0.1, 0.5)
+    )
     kept = texts_in(part.source)
     assert set(texts_in(small.source)) < set(kept)
     assert len(kept) == whole.source.num_present // 2
     corpus, everything = starmap(Document, kept.items()), settings(validation_fraction=0)
     built = prepare(corpus, tmp_path / "db", everything, database.tokenizer)
-    joined = built.join(starmap(Document, texts_in(whole.text).items()), tmp_path / "text")
+    joined = built.tables.for_documents(
+        starmap(Document, texts_in(whole.text).items()), tmp_path / "text"
+    )
     chunks = np.arange(whole.text.num_chunks)
     assert np.array_equal(part.neighbors(chunks, 10), joined.neighbors(chunks, 10))
 
@@ -118,7 +122,7 @@ def test_sweeps_and_a_baseline_are_in_every_table(trained, database, tmp_path):
 
 @pytest.mark.parametrize("ending", ["", "\n# x\n"])
 def test_training_text_is_leakage_and_never_counts_as_new(trained, database, tmp_path, ending):
-    name = database.table("train").text.document_id(0)
+    name = database.tables.of_split("train").text.document_id(0)
     (tmp_path / "copy.txt").write_text(dict(documents())[name] + ending)
     command = "eval", trained, "--db", database.path, "--data", tmp_path / "copy.txt"
     assert "Possible leakage: 100%" in run_command(*command).stdout
@@ -127,7 +131,7 @@ def test_training_text_is_leakage_and_never_counts_as_new(trained, database, tmp
 
 
 def test_a_baseline_in_other_windows_is_named(trained, database):
-    model, table = RetroModel.from_pretrained(trained), database.table("validation")
+    model, table = RetroModel.from_pretrained(trained), database.tables.of_split("validation")
     scores = score(model, table)
     usual = summarize(scores, scores)["warnings"]
     *same, warning = summarize(scores, replace(scores, sequence_length=8))["warnings"]

@@ -28,7 +28,11 @@ def texts_in(store):
 
 
 def contents(database):
-    return {name: x for split in SPLITS for name, x in texts_in(database.table(split).text).items()}
+    return {
+        name: x
+        for split in SPLITS
+        for name, x in texts_in(database.tables.of_split(split).text).items()
+    }
 
 
 def neighbors_by_name(database):

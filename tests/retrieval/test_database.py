@@ -26,17 +26,19 @@ def test_the_store_holds_every_document_unchanged(database):
 def test_no_two_neighbors_of_a_chunk_are_copies(tmp_path, database):
     shared = documents()[0].text
     corpus = [Document(name, shared + text) for name, text in documents(12)]
-    table = prepare(corpus, tmp_path / "db", NO_VALIDATION, database.tokenizer).table("train")
+    table = prepare(corpus, tmp_path / "db", NO_VALIDATION, database.tokenizer).tables.of_split(
+        "train"
+    )
     for rows in table.neighbors(np.arange(table.text.num_chunks), 10).tolist():
         found = [tuple(row) for row in rows if row[0] >= 0]
         assert len(set(found)) == len(found) > 1
 
 
 def test_neighbors_come_from_other_training_documents(database):
-    held_out = set(ids_in(database.table("validation").text))
+    held_out = set(ids_in(database.tables.of_split("validation").text))
     assert len(held_out) == 6
     for split in ("train", "validation"):
-        table = database.table(split)
+        table = database.tables.of_split(split)
         owners = table.text.places(np.arange(table.text.num_chunks))[:, 0]
         assert table.places.shape == (table.text.num_chunks, 10, 2)
         for owner, places in zip(owners, table.places, strict=True):
@@ -50,7 +52,9 @@ def test_a_repetitive_document_still_gets_neighbors_from_another(tmp_path, datab
     line = documents()[0].text
     corpus = [Document("same", line * 200), Document("other", line)]
     unfiltered = settings(validation_fraction=0, near_duplicates="ignore")
-    table = prepare(corpus, tmp_path / "db", unfiltered, database.tokenizer).table("train")
+    table = prepare(corpus, tmp_path / "db", unfiltered, database.tokenizer).tables.of_split(
+        "train"
+    )
     own = table.places[: table.text.first_chunk[1], :, 0]
     assert (own[:, 0] == 1).all()
     assert (own != 0).all()
@@ -58,7 +62,7 @@ def test_a_repetitive_document_still_gets_neighbors_from_another(tmp_path, datab
 
 def test_missing_neighbors_are_padding(tmp_path):
     corpus = [Document("a", "xy"), Document("b", "xy!")]
-    table = prepare(corpus, tmp_path / "db", NO_VALIDATION).table("train")
+    table = prepare(corpus, tmp_path / "db", NO_VALIDATION).tables.of_split("train")
     neighbors = table.neighbors(np.array([0]), 3)[0]
     assert table.text.tokenizer.decode(neighbors[0]) == "xy!"
     assert (neighbors[1:] == -1).all()
@@ -71,9 +75,11 @@ def test_many_segments_give_the_neighbors_of_one(tmp_path, monkeypatch, budget):
     monkeypatch.setattr(postings, "TOKENS_PER_RUN", 500)
     monkeypatch.setattr(postings, "PAIRS_PER_MERGE", 2000)
     split = prepare(documents(), tmp_path / "split", SETTINGS, segment_bytes=1000)
-    assert len(split.table("train").text.segments) >= 12
+    assert len(split.tables.of_split("train").text.segments) >= 12
     for name in ("train", "validation"):
-        assert np.array_equal(split.table(name).places, whole.table(name).places)
+        assert np.array_equal(
+            split.tables.of_split(name).places, whole.tables.of_split(name).places
+        )
     assert split.search(documents()[3].text, k=9) == whole.search(documents()[3].text, k=9)
 
 
@@ -84,13 +90,13 @@ def test_live_search_covers_both_splits(tmp_path):
         (passage,) = database.search(name * 5, k=1)
         assert (passage.document, passage.text) == (name, text)
         assert passage.token_ids == [*database.tokenizer.encode(text), 1]
-    (held_out,) = ids_in(database.table("validation").text)
+    (held_out,) = ids_in(database.tables.of_split("validation").text)
     assert held_out not in [p.document for p in database.without_validation().search("the", k=99)]
     assert database.search("") == database.search("☃") == []
 
 
 def test_a_live_search_finds_what_training_was_given(database):
-    table, chunks = database.table("validation"), np.arange(20)
+    table, chunks = database.tables.of_split("validation"), np.arange(20)
     queries = table.text.read(table.text.places(chunks), 8)
     live = database.without_validation().search_chunks(queries, 2)
     stored = [[row[row >= 0].tolist() for row in rows] for rows in table.neighbors(chunks, 2)]
@@ -98,17 +104,19 @@ def test_a_live_search_finds_what_training_was_given(database):
 
 
 def test_other_text_never_reads_its_own_copy_in_the_database(database, tmp_path):
-    train = database.table("train")
+    train = database.tables.of_split("train")
     name = train.text.document_id(2)
     text = dict(documents())[name]
-    table = database.join([Document("renamed", text), Document(name, text + "edited")], tmp_path)
+    table = database.tables.for_documents(
+        [Document("renamed", text), Document(name, text + "edited")], tmp_path
+    )
     assert (table.places[..., 0] != 2).all()
     first, end = train.text.first_chunk[2:4]
     assert np.array_equal(table.places[: end - first], train.places[first:end])
 
 
 def test_sequences_hold_every_target_once(database):
-    table = database.table("train")
+    table = database.tables.of_split("train")
     sequences = PackedDataset(table, 24, small_config())
     numbers = np.arange(len(sequences) + 1)
     batch = sequences.read(numbers)
@@ -171,4 +179,4 @@ def test_parts_that_do_not_belong_are_refused(database, tmp_path, file, damage, 
     shutil.copytree(database.path, tmp_path / "db")
     damage(tmp_path / "db" / file)
     with pytest.raises(RetroError, match=message):
-        Database.open(tmp_path / "db").table("train")
+        Database.open(tmp_path / "db").tables.of_split("train")

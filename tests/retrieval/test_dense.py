@@ -71,7 +71,7 @@ def test_search_is_the_embedders_own(build, tmp_path, name, options, prefixes):
     shutil.rmtree(tmp_path / name)  # the database has a copy
 
     def similarities(queries):
-        texts = queries, chunk_texts(database.table("train").text)
+        texts = queries, chunk_texts(database.tables.of_split("train").text)
         vectors = (
             model.encode(x, prompt=prefix) for x, prefix in zip(texts, prefixes, strict=True)
         )
@@ -79,7 +79,7 @@ def test_search_is_the_embedders_own(build, tmp_path, name, options, prefixes):
 
     (found,) = Database.open(database.path).without_validation().search(QUERY, k=1)
     assert found.score == pytest.approx(similarities([QUERY]).max(), abs=2e-3)
-    table = database.table("validation")
+    table = database.tables.of_split("validation")
     exact = similarities(chunk_texts(table.text))
     stored = np.take_along_axis(exact, table.source.chunks_at(table.places[:, :1]), axis=1)
     assert stored[:, 0] == pytest.approx(exact.max(axis=1), abs=2e-3)
@@ -118,7 +118,7 @@ def test_too_few_chunks_to_quantise_get_an_index_that_works(corpus, tmp_path):
 @pytest.mark.parametrize("factory", ["Flat", "HNSW8"])
 def test_a_chunk_reads_other_documents_however_many_of_its_own_are_nearer(build, factory):
     corpus = [Document("long", " ".join(["ab cd ef"] * 2000)), Document("short", "gh ij")]
-    table = build(corpus, validation_fraction=0, faiss_index=factory).table("train")
+    table = build(corpus, validation_fraction=0, faiss_index=factory).tables.of_split("train")
     own = table.places[: table.text.first_chunk[1]]
     assert (own[:, 0] == [1, 0]).all()
     assert (own[:, 1:] == -1).all()
@@ -150,7 +150,7 @@ def test_edits_embed_only_what_is_new(build, monkeypatch, retriever):
     database.remove("one")
     for _ in range(2):
         assert "".join(embedded) == prose(1) + prose(2)
-        chunks = chunk_texts(database.table("train").text)
+        chunks = chunk_texts(database.tables.of_split("train").text)
         assert database.search(chunks[-2], 1)[0].document == "two"
         assert "one" not in {x.document for x in database.search(prose(1), 999)}
         assert {x.document for x in database.search(QUERY, document_prefixes="t")} == {"two"}

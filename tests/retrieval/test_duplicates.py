@@ -75,11 +75,13 @@ def test_near_duplicates_share_a_side_and_never_read_each_other(database, tmp_pa
     if how == "compacted":
         built.compact()
     for split in SPLITS:
-        names = set(texts_in(built.table(split).text))
+        names = set(texts_in(built.tables.of_split(split).text))
         assert {f"{name}-edited" for name in names & set(ORIGINALS)} == names - set(ORIGINALS)
         assert names
     assert not reads_its_variant(built)
-    joined = built.join([Document("new", ORIGINALS["3"] + " abc")], tmp_path / "joined")
+    joined = built.tables.for_documents(
+        [Document("new", ORIGINALS["3"] + " abc")], tmp_path / "joined"
+    )
     read = {joined.source.document_id(number) for number in np.unique(joined.places[..., 0])[1:]}
     assert read
     assert not read & {"3", "3-edited"}

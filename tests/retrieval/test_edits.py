@@ -83,13 +83,13 @@ def test_any_edits_give_what_a_new_build_would(database, tmp_path_factory, steps
 
 
 def test_a_known_id_replaces_its_document_on_its_side(copy):
-    held_out = next(iter(texts_in(copy.table("validation").text)))
-    kept, trained_on = list(texts_in(copy.table("train").text).items())[:2]
+    held_out = next(iter(texts_in(copy.tables.of_split("validation").text)))
+    kept, trained_on = list(texts_in(copy.tables.of_split("train").text).items())[:2]
     counts = copy.add([kept, (trained_on[0], SECRET), (held_out, prose(1)), ("new", prose(2))])
     assert counts == {"added": 1, "replaced": 2, "unchanged": 1, "excluded": 0}
     assert found_in(copy, SECRET, 1) == [trained_on[0]]
-    assert texts_in(copy.table("validation").text)[held_out] == prose(1)
-    assert texts_in(copy.table("train").text)["new"] == prose(2)
+    assert texts_in(copy.tables.of_split("validation").text)[held_out] == prose(1)
+    assert texts_in(copy.tables.of_split("train").text)["new"] == prose(2)
     read = documents_read_by(copy)
     assert read["new"]
     assert read[held_out]
@@ -97,7 +97,7 @@ def test_a_known_id_replaces_its_document_on_its_side(copy):
 
 
 def test_later_neighbors_take_the_place_of_a_removed_one(copy):
-    before, name = neighbors_by_name(copy), copy.table("train").text.document_id(3)
+    before, name = neighbors_by_name(copy), copy.tables.of_split("train").text.document_id(3)
     assert name in set().union(*documents_read_by(copy).values())
     copy.remove(name)
     assert neighbors_by_name(copy) == {
@@ -105,7 +105,7 @@ def test_later_neighbors_take_the_place_of_a_removed_one(copy):
         for chunk, places in before.items()
         if chunk[0] != name
     }
-    table = copy.table("train")
+    table = copy.tables.of_split("train")
     assert (table.neighbors(np.arange(table.text.num_chunks), 2)[:, :, 0] >= 0).all()
     assert (table.random_neighbors(np.arange(table.text.num_chunks), 2)[:, :, 0] >= 0).all()
     assert name not in found_in(copy, dict(documents())[name])
@@ -137,10 +137,10 @@ def test_compacting_lets_old_chunks_read_what_was_added(copy):
 
 def test_a_pinned_database_outlives_edits(copy):
     pinned, chunks, (name, text) = copy.pinned(), np.arange(50), documents()[0]
-    before = pinned.table("train").neighbors(chunks, 2)
+    before = pinned.tables.of_split("train").neighbors(chunks, 2)
     copy.remove([name for name, _ in documents(9)])
     copy.compact()
-    assert np.array_equal(pinned.table("train").neighbors(chunks, 2), before)
+    assert np.array_equal(pinned.tables.of_split("train").neighbors(chunks, 2), before)
     assert (name in found_in(pinned, text), name in found_in(copy, text)) == (True, False)
 
 
@@ -303,7 +303,7 @@ def test_a_late_addition_costs_what_an_early_one_does(copy, monkeypatch):
 @searching(max_examples=8)
 def test_an_earlier_state_is_found_again_after_any_edits(database, tmp_path_factory, script):
     def observed(view):
-        table = view.table("train")
+        table = view.tables.of_split("train")
         chunks = np.arange(table.text.num_chunks)
         random = table.random_neighbors(chunks, 2).tolist()
         return contents(view), neighbors_by_name(view), random, view.search(prose(3), 5)

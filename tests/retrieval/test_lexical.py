@@ -25,7 +25,7 @@ def terms_of(tokens):
 
 
 def test_scores_equal_a_brute_force_search(database):
-    store = database.table("train").text
+    store = database.tables.of_split("train").text
     places = store.places(np.arange(store.num_chunks))
     chunks = store.read(places, store.chunk_size)
     terms = [terms_of(chunk) for chunk in chunks.tolist()]

@@ -80,7 +80,7 @@ def test_a_run_searches_once_for_more_and_resumes_exactly(
     train(db, tmp_path / "run", 5, MORE, use_current_db=True)
     (tables,) = (tmp_path / "run/neighbors").iterdir()
     rows = np.load(tables / "train-12/neighbors/places.npy")
-    assert len(rows) == db.table("train").text.stored.num_chunks
+    assert len(rows) == db.tables.of_split("train").text.stored.num_chunks
 
 
 def test_several_ranks_read_more_as_one_does(database, wide_run, tmp_path):
@@ -107,12 +107,12 @@ def test_copies_do_not_read_themselves_in_a_new_search(database, tmp_path):
     corpus = {"a": prose(0), "b": prose(0), "c": prose(1)}
     options = {"validation_fraction": 0, "near_duplicates": "ignore"}
     db = retro.prepare(corpus, tmp_path / "db", database.tokenizer, 8, **options)
-    table = db.table_for("train", 12, tmp_path / "more")
-    assert np.array_equal(table.places[:, :10], db.table("train").places)
+    table = db.tables.for_model("train", 12, tmp_path / "more")
+    assert np.array_equal(table.places[:, :10], db.tables.of_split("train").places)
 
 
 def numbers_in(db):
-    tables = {split: db.table(split) for split in SPLITS}
+    tables = {split: db.tables.of_split(split) for split in SPLITS}
     return {split: table.source.chunks_at(table.places) for split, table in tables.items()}
 
 
@@ -123,16 +123,18 @@ def test_chunks_are_numbered_as_the_arrays_are(database, tmp_path):
         chunks, joined = db.chunks(split), {}
         for name, text in zip(chunks.documents, chunks.texts, strict=True):
             joined[name] = joined.get(name, "") + text
-        assert joined == texts_in(db.table(split).text)
+        assert joined == texts_in(db.tables.of_split(split).text)
     numbers = np.arange(len(db.chunks()))[::-1, None]
-    found = db.with_neighbors(numbers).table("train").neighbors(np.arange(99), 1)
+    found = db.with_neighbors(numbers).tables.of_split("train").neighbors(np.arange(99), 1)
     assert np.array_equal(found[:, 0, :8], db.chunks().token_ids[::-1][:99])
 
 
 def test_given_neighbors_lose_their_own_document_and_copies(database, logged):
     own = np.arange(len(database.chunks()))
     last = np.full_like(own, own[-1])
-    table = database.with_neighbors(np.stack([own, last, last, 0 * own - 1], 1)).table("train")
+    table = database.with_neighbors(np.stack([own, last, last, 0 * own - 1], 1)).tables.of_split(
+        "train"
+    )
     is_last = np.array(database.chunks().documents) == database.chunks().documents[-1]
     expected = [[-1 if x else own[-1], -1, -1, -1] for x in is_last]
     assert table.source.chunks_at(table.places).tolist() == expected
@@ -188,7 +190,7 @@ def test_wrong_arrays_are_refused(database, trained, tmp_path):
 @pytest.mark.parametrize("bos_id", [None, 2])
 @pytest.mark.parametrize("split", SPLITS)
 def test_a_texts_inputs_are_those_of_training(database, split, bos_id):
-    table = database.table(split)
+    table = database.tables.of_split(split)
     config = RetroConfig(**database.model_settings(), num_neighbors=3, bos_id=bos_id)
     name, text = next(iter(texts_in(table.text).items()))
     inputs = database.model_inputs(text, config)

@@ -89,7 +89,7 @@ def test_stored_neighbors_are_its_best_chunks_in_other_training_documents(custom
     train = custom.chunks("train")
     bags = [set(row) - {-1} for row in train.token_ids.tolist()]
     for split in ("train", "validation"):
-        chunks, table = custom.chunks(split), custom.table(split)
+        chunks, table = custom.chunks(split), custom.tables.of_split(split)
         passages = table.source.read(table.source.places(np.arange(len(train))), 16).tolist()
         for query in range(0, len(chunks), 23):
             tokens, own = set(chunks.token_ids[query].tolist()), chunks.documents[query]
@@ -105,7 +105,7 @@ def test_it_trains_scores_and_serves(custom, tmp_path):
     scores = retro.evaluate(run, custom, sweep=True)
     sweep = scores.to_dict()["by_database"]
     assert sweep[-1]["loss"] == scores.retrieval.loss != sweep[0]["loss"]
-    held_out = texts_in(custom.table("validation").text)
+    held_out = texts_in(custom.tables.of_split("validation").text)
     assert retro.evaluate(run, custom, held_out).retrieval.loss == pytest.approx(
         scores.retrieval.loss, abs=1e-6
     )
@@ -174,7 +174,10 @@ def test_edits_search_with_it(custom, build, tmp_path):
     db.compact()
     db.verify()
     anew = build(
-        tmp_path / "anew", SharedTokens(), texts_in(db.table("train").text), validation_fraction=0
+        tmp_path / "anew",
+        SharedTokens(),
+        texts_in(db.tables.of_split("train").text),
+        validation_fraction=0,
     )
     assert added.items() < neighbors_by_name(anew).items() < neighbors_by_name(db).items()
 
@@ -231,7 +234,7 @@ def test_hybrid_search_fuses_any_two(custom, database):
 def test_it_goes_to_workers_with_its_database(custom):
     sent = pickle.loads(cloudpickle.dumps(custom.without_validation().pinned()))
     assert sent.search(QUERY, 9) == custom.without_validation().search(QUERY, 9)
-    assert sent.neighbors_id is None
+    assert sent.tables.neighbors_id is None
 
 
 def test_a_name_in_the_files_is_never_imported(custom, tmp_path, monkeypatch):

@@ -108,7 +108,7 @@ def assert_follows_one_process(run, alone):
 
 def test_the_batches_are_awkward_and_clipping_is_active(folder, database):
     config = RetroConfig(**database.model_settings())
-    batch = PackedDataset(database.table("train"), 64, config).read(np.arange(8))
+    batch = PackedDataset(database.tables.of_split("train"), 64, config).read(np.arange(8))
     assert (batch["input_ids"] == config.pad_id).any()
     assert (batch["document_ids"][:, 0] != batch["document_ids"][:, -1]).any()
     assert [row["grad_norm"] > 0.05 for row in curve(folder / "alone")] == [True] * 5

@@ -21,7 +21,9 @@ from tests.training.runs import assert_same_outcome, curve, train, train_words
 
 
 def test_a_share_of_chunks_gets_random_neighbours_whatever_the_batch_size(database):
-    sequences = PackedDataset(database.table("train"), 64, RetroConfig(**database.model_settings()))
+    sequences = PackedDataset(
+        database.tables.of_split("train"), 64, RetroConfig(**database.model_settings())
+    )
 
     def neighbors(share, size):
         config = DataConfig(global_batch_size=32, micro_batch_size=size, neighbor_dropout=share)
