@@ -62,7 +62,7 @@ class Sketch(nn.Module):
 
     def encode(self, neighbors: Tensor, chunks: Tensor) -> Tensor:
         """Encode `neighbors` [b, n / m, r, l], given the decoder's `chunks` [c, 1, m, width]."""
-        x = self.tables.of_split(neighbors).flatten(0, 1)
+        x = self.table(neighbors).flatten(0, 1)
         for block in self.encoder:
             x = x + block.attention(x.flatten(0, 1)[:, None]).view(x.shape)
             if block.cross_attention:
@@ -72,7 +72,7 @@ class Sketch(nn.Module):
 
     def forward(self, ids: Tensor, neighbors: Tensor, targets: Tensor) -> Tensor:
         """Return the mean loss of `targets` [b, n]."""
-        x, encoded = self.tables.of_split(ids)[:, None], None
+        x, encoded = self.table(ids)[:, None], None
         as_chunks = (-1, 1, CHUNK, x.shape[-1])
         for block in self.decoder:
             x = x + block.attention(x, is_causal=True)

@@ -153,7 +153,7 @@ def evaluate(
         if job.database and not pairs and is_node_leader:
             if corpus is not None:
                 job.database.tables.for_documents(corpus, job.text_folder, job.num_neighbors())
-            require_text(job.tables.of_split(job.text_folder))
+            require_text(job.table(job.text_folder))
         if count == 1 or are_running:
             summary, page = job.run(count)
         else:
@@ -263,9 +263,7 @@ class _Job:
         database = self.database
         assert database
         local_rank = int(os.environ.get("LOCAL_RANK", 0)) if world.size > 1 else 0
-        table = self.tables.of_split(
-            all_gather_object(self.text_folder, world)[world.rank - local_rank]
-        )
+        table = self.table(all_gather_object(self.text_folder, world)[world.rank - local_rank])
 
         def load(source: StoredModel | str) -> RetroModel:
             return load_for_inference(self._open(source), self.precision, groups, device)

@@ -138,7 +138,7 @@ def _add_eval(commands: Any) -> None:
     parser.add_argument("--db", type=Path, help="the database to retrieve from")
     _add_data(parser, "text, or prompts with completions, in place of the validation split")
     parser.add_argument(
-        "--sequence-length", type=int, metavar="N", help="of the windows (default: the model's)"
+        "--sequence-length", type=int, metavar="N", help="tokens in a window (default: the model's)"
     )
     parser.add_argument(
         "--stride", type=int, metavar="N", help="how far windows advance (default: half of one)"
@@ -154,7 +154,7 @@ def _add_eval(commands: Any) -> None:
         "--devices",
         type=int,
         metavar="N",
-        help="in this node (default: torchrun's, or one model's)",
+        help="how many to use (default: torchrun's, or as many as one model needs)",
     )
     add_json(parser)
 
@@ -179,8 +179,15 @@ def _add_generate(commands: Any) -> None:
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 64")
     parser.add_argument("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    parser.add_argument("--top-p", type=float, metavar="P", help="or from those that make up P")
-    parser.add_argument("--repetition-penalty", type=float, metavar="F", help="default: 1, or none")
+    parser.add_argument(
+        "--top-p",
+        type=float,
+        metavar="P",
+        help="draw from the likeliest tokens whose probabilities sum to P",
+    )
+    parser.add_argument(
+        "--repetition-penalty", type=float, metavar="F", help="default: 1, which is no penalty"
+    )
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before it; repeatable")
     parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add_json(parser)
@@ -278,9 +285,9 @@ def _add_database_options(parser: Parser) -> None:
     tokenizer = parser.add_mutually_exclusive_group()
     _add_tokenizer(tokenizer)
     for group, name, metavar, meaning in (
-        (tokenizer, "vocab_size", "N", "of the tokenizer trained otherwise"),
+        (tokenizer, "vocab_size", "N", "tokens in the tokenizer that is trained if none is given"),
         (parser, "chunk_size", "M", "tokens between two searches"),
-        (parser, "num_neighbors", "N", "to store for each chunk"),
+        (parser, "num_neighbors", "N", "neighbours to store for each chunk"),
         (parser, "validation_fraction", "F", "share of the documents to hold out"),
     ):
         default = getattr(defaults, name)
@@ -298,12 +305,18 @@ def _add_database_options(parser: Parser) -> None:
         help="leave out the near-duplicates of these documents; repeatable",
     )
     parser.add_argument(
-        "--exclude-field", metavar="NAME", help="of those records (default: as --text-field)"
+        "--exclude-field",
+        metavar="NAME",
+        help="those records' field of text (default: as --text-field)",
     )
     parser.add_argument("--retriever", choices=get_args(RetrieverName), help="default: lexical")
     dense = parser.add_argument_group("For dense and hybrid search")
     for name, metavar, meaning in (
-        ("embedder", "NAME_OR_PATH", f"of sentence-transformers (default: {DEFAULT_EMBEDDER})"),
+        (
+            "embedder",
+            "NAME_OR_PATH",
+            f"a sentence-transformers model (default: {DEFAULT_EMBEDDER})",
+        ),
         ("query_prefix", "TEXT", "put before queries (default: the embedder's own)"),
         ("passage_prefix", "TEXT", "put before passages (default: the embedder's own)"),
         ("faiss_index", "FACTORY", "such as Flat, HNSW32 or IVF1024,SQ8 (default: by size)"),
@@ -314,11 +327,15 @@ def _add_database_options(parser: Parser) -> None:
 
 def _add_reading_options(parser: Parser) -> None:
     reading = parser.add_argument_group("Reading files")
-    reading.add_argument("--text-field", metavar="NAME", help="of records (default: text)")
     reading.add_argument(
-        "--id-field", metavar="NAME", help="of records (default: id); '' names them FILE:LINE"
+        "--text-field", metavar="NAME", help="the field with a record's text (default: text)"
     )
-    reading.add_argument("--encoding", metavar="NAME", help="of the files (default: utf-8)")
+    reading.add_argument(
+        "--id-field",
+        metavar="NAME",
+        help="the field with a record's id (default: id); '' names records FILE:LINE",
+    )
+    reading.add_argument("--encoding", metavar="NAME", help="the files' encoding (default: utf-8)")
     reading.add_argument(
         "--skip-bad-records", action="store_true", default=None, help="count them, and go on"
     )
@@ -349,13 +366,13 @@ def _add_serve(commands: Any) -> None:
     defaults = ServerConfig()
     for name, meaning in {
         "host": "the address to listen on; any but loopback needs a key or --public",
-        "port": "0 takes a free one",
-        "max_batch_size": "requests that run at once",
-        "max_queue": "requests that may wait beyond those; more get 429",
-        "cache_tokens": "of all running requests, and so the limit for one; more gets 400",
-        "block_size": "tokens in a block of the cache",
-        "prefill_tokens": "of prompts in one step, which others wait for (default: by the model)",
-        "max_body_bytes": "more gets 413",
+        "port": "the port to listen on; 0 takes a free one",
+        "max_batch_size": "how many requests run at once",
+        "max_queue": "how many more requests may wait; any further ones get status 429",
+        "cache_tokens": "tokens in the shared KV cache; a longer request gets status 400",
+        "block_size": "tokens in a block of the KV cache",
+        "prefill_tokens": "the most prompt tokens to run in one step (default: by the model)",
+        "max_body_bytes": "the size limit of a request; a larger one gets status 413",
     }.items():
         default = getattr(defaults, name)
         kind, metavar = (str, "H") if name == "host" else (int, "N")

@@ -28,7 +28,7 @@ class Compiler:
         if self._has_failed:
             return function(*inputs)
         try:
-            result: T = _compiled(function)(*inputs)
+            return _run_compiled(function, *inputs)
         except torch._dynamo.exc.TorchDynamoException as error:  # before any of the graph has run
             if not self._falls_back:
                 raise
@@ -38,7 +38,15 @@ class Compiler:
                 one_line(error),
             )
             return function(*inputs)
-        return result
+
+
+def _run_compiled(function: Callable[..., T], *inputs: Any) -> T:
+    try:
+        result: T = _compiled(function)(*inputs)
+    except torch._dynamo.exc.FailOnRecompileLimitHit:
+        torch.compiler.reset()  # the graphs of this process's earlier runs count towards the limit
+        result = _compiled(function)(*inputs)
+    return result
 
 
 @cache

@@ -35,8 +35,7 @@ from retro.parallel.sharding import Sharding
 class EncoderCrossAttention(nn.Module):
     """Each neighbour token reads the decoder's states for the chunk that retrieved it."""
 
-    # These and `flops_per_key` mean what they do in `CrossAttention`.
-    projections = ("key", "value")
+    # This and `flops_per_key` mean what they do in `CrossAttention`.
     cross_state_linears = ("key_value",)
 
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:

@@ -92,14 +92,14 @@ class RunCheckpoints(pl.Callback):
     def __init__(self, folder: Path, config: CheckpointConfig, saves: bool) -> None:
         self.folder, self.config, self.saves = folder, config, saves
         self._saved_step = 0
-        self._interrupts = _Interrupts(saves)
+        self.interrupts = _Interrupts(saves)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._interrupts.catch_ctrl_c(trainer)
+        self.interrupts.catch_ctrl_c(trainer)
 
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         """Resume from the newest sound checkpoint, if there is one."""
-        self._interrupts.listen(trainer)
+        self.interrupts.listen(trainer)
         # The folder exists, but a network file system may have cached that it did not.
         self.folder.mkdir(parents=True, exist_ok=True)
         record = RunRecord.read(self.folder.parent) if trainer.is_global_zero else None
@@ -119,7 +119,7 @@ class RunCheckpoints(pl.Callback):
         """Save and stop between steps. Doing it here lets validation reach the log first."""
         if batch_idx % trainer.accumulate_grad_batches:  # in the midst of a step
             return
-        received = self._interrupts.received
+        received = self.interrupts.received
         must_stop = trainer.strategy.reduce_boolean_decision(bool(received), all=False)
         if must_stop or trainer.global_step % self.config.every_n_steps == 0:
             self._save(trainer)
@@ -219,6 +219,14 @@ class RunCheckpoints(pl.Callback):
         if trainer.is_global_zero:
             for outdated in checkpoints_in(self.folder)[: -self.config.keep]:
                 delete_checkpoint(outdated)
+
+
+def signal_received(trainer: pl.Trainer) -> int | None:
+    """Return the signal that any rank has received while it trained. All ranks must call this."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    (checkpoints,) = (x for x in callbacks if isinstance(x, RunCheckpoints))
+    signals = all_gather_object(checkpoints.interrupts.received, host_group_of(trainer))
+    return next(filter(None, signals), None)
 
 
 def _tensors_to_write(trainer: pl.Trainer, module: RetroModule) -> dict[str, torch.Tensor]:

@@ -19,6 +19,7 @@ from retro.config import RunConfig
 from retro.corpus.inputs import Material
 from retro.datasets.pairs import PairDataset
 from retro.errors import require
+from retro.model.cross_attention import check_cross_attention
 from retro.model.loading import check_weights
 from retro.model.retrofit import Retrofitted
 from retro.model.sources import open_model
@@ -27,7 +28,7 @@ from retro.process import keeping_freed_memory, quiet_lightning
 from retro.retrieval.database import Database
 from retro.storage import write_text
 from retro.training.apex import check_apex
-from retro.training.checkpoints import AbortedByCtrlC, StoppedBySignal
+from retro.training.checkpoints import AbortedByCtrlC, StoppedBySignal, signal_received
 from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
@@ -88,6 +89,7 @@ def run_job(job: Job, origin: RunOrigin) -> None:
 def _checked_trainer(job: Job) -> pl.Trainer:
     """Build the trainer, and refuse settings that this machine cannot serve."""
     config = job.config
+    check_cross_attention(config.model)
     trainer = make_trainer(config, job.out, [MetricsFile(RunFolder(job.out).metrics), *job.loggers])
     check_apex(trainer, optimizer=config.optimizer.apex, norms=config.apex_norms)
     if config.compile is True and trainer.strategy.root_device.type == "cpu":
@@ -105,7 +107,7 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -
         log.info("Reading `data` as %s", "prompts with completions" if has_pairs else "text")
     if has_pairs and config.data.neighbor_dropout:
         log.warning("Some answers will lack their passages; set data.neighbor_dropout=0")
-    if has_pairs and config.model.match_attention:
+    if has_pairs and config.model.cross_attention_kind == "match":
         log.warning(_MATCHES_ANSWER_POORLY)
     if config.minutes:
         log.info("Training for %g minutes, in place of trainer.max_steps", config.minutes)
@@ -119,8 +121,11 @@ def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | Non
     sent = dataclasses.replace(job, database=data.database, material=material, initial=None)
     if isinstance(data, RetroDataModule):
         sent = dataclasses.replace(sent, neighbors_folder=data.neighbors_folder)
+    init, own_copy = None, RunFolder(job.out).init
+    if job.initial:
+        init = str(own_copy) if own_copy.exists() else job.initial.name
     with launch.Workers(count) as workers, workers.passing_signals():
-        return workers.call(_fit_in_worker, sent, job.initial.name if job.initial else None)
+        return workers.call(_fit_in_worker, sent, init)
 
 
 def _fit_in_worker(job: Job, init: str | None) -> int | None:
@@ -130,7 +135,7 @@ def _fit_in_worker(job: Job, init: str | None) -> int | None:
 
 
 def _fit(job: Job, trainer: pl.Trainer, data: BatchingDataModule) -> int | None:
-    """Train as one rank. Return the signal that stopped it, or None if it has finished."""
+    """Train as one rank. Return the signal that has asked it to stop, if any."""
     run, config, initial = RunFolder(job.out), job.config, job.initial
     module = RetroModule(
         _starting_weights(initial, config) if initial else config.model,
@@ -155,7 +160,8 @@ def _fit(job: Job, trainer: pl.Trainer, data: BatchingDataModule) -> int | None:
         return stop.signal_number
     module.model.config = final_config(config, initial)
     _save_model(run, trainer, module, config)
-    return None
+    # One that came in the last step has stopped nothing yet, and the caller may start more runs.
+    return signal_received(trainer)
 
 
 def _save_model(

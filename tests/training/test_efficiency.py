@@ -133,3 +133,13 @@ def test_the_plan_is_within_a_fifth_of_a_gpus_peak(preset, database, tmp_path):
     assert run_command("plan", "--json", *words).json()["memory"]["total"] == pytest.approx(
         used, rel=0.2
     )
+
+
+def test_a_process_may_compile_any_number_of_models(monkeypatch):
+    def double(x):
+        return 2 * x
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    with torch._dynamo.config.patch(accumulated_recompile_limit=2):
+        sums = [compiler.Compiler().run(double, torch.ones(n)).sum() for n in range(2, 7)]
+    assert sums == [4, 6, 8, 10, 12]

@@ -97,6 +97,16 @@ def test_a_signal_finishes_the_step_and_saves(count, size, sent, plain, database
     assert_same_outcome(tmp_path / "run", plain)
 
 
+@pytest.mark.parametrize(("count", "size"), [(1, 2), (2, 1)])
+def test_a_signal_in_the_last_step_stops_the_caller_once_the_model_is_saved(
+    count, size, database, tmp_path
+):
+    words = database.path, tmp_path, f"data.micro_batch_size={size}", "trainer.max_steps=4"
+    result = on_ranks(count, train_until_terminated, [signal.SIGTERM], *words)[0]
+    assert result.status == 143
+    assert "after 4 steps" in result.stderr
+
+
 def test_without_checkpoints_a_signal_promises_no_resuming(database, tmp_path):
     words = database.path, tmp_path, "data.micro_batch_size=2", "trainer.enable_checkpointing=false"
     (result,) = on_ranks(1, train_until_terminated, [signal.SIGINT], *words)
