@@ -16,7 +16,7 @@ from retro.checkpoint.run_folder import RunFolder, read_metrics
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import ParallelConfig
 from retro.corpus.input_file import printable
-from retro.corpus.inputs import Documents, ReadingOptions, open_material, paths_in
+from retro.corpus.inputs import Documents, Pairs, ReadingOptions, open_material, paths_in
 from retro.corpus.pairs import Pair
 from retro.datasets.pairs import PairDataset
 from retro.errors import RetroError, require
@@ -27,8 +27,8 @@ from retro.evaluation.scores import require_text, score
 from retro.evaluation.summary import summarize
 from retro.evaluation.sweeps import Sweeps, plan_sweeps, variants_of
 from retro.model.loading import load_for_inference
+from retro.model.opening import open_model
 from retro.model.retro import RetroModel
-from retro.model.sources import open_model
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel import launch
 from retro.parallel.collectives import all_gather_object
@@ -115,8 +115,8 @@ def evaluate(
         require_room_for_report(Path(report), "`report`")
     database = db if db is None or isinstance(db, Database) else Database.open(db)
     material = open_material(data, **reading)
-    pairs = material if isinstance(material, list) else None
-    corpus = None if isinstance(material, list) else material
+    pairs = material if isinstance(material, Pairs) else None
+    corpus = None if isinstance(material, Pairs) else material
     require(database or pairs, "`db` is missing; give a database made by `retro.prepare`")
     lengths = {"sequence_length": sequence_length, "stride": stride}
     for name, value in {"report": report, "baseline": baseline, "sweep": sweep, **lengths}.items():

@@ -10,7 +10,7 @@ from retro.api.configuration import Overrides, override_words, superseded
 from retro.api.train import database_of, run_config, training_composition
 from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.config import RetroConfig
-from retro.corpus.inputs import Documents, ReadingOptions, open_material
+from retro.corpus.inputs import Documents, Pairs, ReadingOptions, open_material
 from retro.evaluation.tables import as_text
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -105,7 +105,7 @@ def plan(
         RUN_FORMAT.require_room(Path(composed.out))
     if database and not material:
         RetroDataModule(database, config.data).check(config.model)
-    elif database and not isinstance(material, list):
+    elif database and not isinstance(material, Pairs):
         database.tables.check_num_neighbors("validation", neighbors_read_by(config.model))
     with quiet_lightning():
         figures = calculate(config)

@@ -20,7 +20,7 @@ from retro.api.configuration import (
 )
 from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord, read_metrics
 from retro.config import DatabaseConfig, RunConfig
-from retro.corpus.inputs import Documents, Material, ReadingOptions, open_material
+from retro.corpus.inputs import Documents, Material, Pairs, ReadingOptions, open_material
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -124,7 +124,7 @@ def training_composition(
             isinstance(path, str | os.PathLike | None),
             f"`{name}` is a {type(path).__name__}; give a path, after saving it if need be",
         )
-    preset = "pairs" if isinstance(material, list) else None
+    preset = "pairs" if isinstance(material, Pairs) else None
     return Composition(paths, overrides, preset, "initial", config_dir, config_name)
 
 
@@ -172,7 +172,7 @@ def run_config(
         )
         return RunConfig.from_dict(settings, database.model_settings() if database else {}), None
     with importing():
-        from retro.model.sources import open_model
+        from retro.model.opening import open_model
 
     initial = open_model(init)
     model = initial.config
@@ -197,7 +197,7 @@ def _train(
     material: Material | None,
     use_current_db: bool,
 ) -> Run:
-    has_pairs = isinstance(material, list)
+    has_pairs = isinstance(material, Pairs)
     require(
         composed.db or (has_pairs and composed.init),
         "`db` is missing; give a database made by `retro.prepare`",

@@ -1,8 +1,8 @@
 """What the layers ask of a forward pass: where its positions lie, and what they may read.
 
-A layer projects, and the pass's `Context` attends. So training, the ring of context parallelism and
-the paged cache are three contexts for one model. If the pass retrieves, its context also carries
-`Neighbors`, which are plain data, and a `ChunkLayout`, which says which positions read them.
+A layer projects, and the pass's `AttentionContext` attends. So training, the ring of context
+parallelism and the paged cache are three contexts for one model. If the pass retrieves, its context
+also carries `Neighbors`, which are plain data, and a `ChunkLayout`, which says who reads them.
 
 The letters in shapes, here and in the model:
 
@@ -29,7 +29,7 @@ from retro.ops.rotary import Rotation, rotation_for
 Projections = tuple[Tensor, ...]  # what a layer makes of neighbour tokens, such as keys and values
 
 
-class Context(ABC):
+class AttentionContext(ABC):
     """The positions of one forward pass through a stack, and the keys that they may see."""
 
     neighbors: "Neighbors | None" = None  # None with retrieval off
@@ -87,7 +87,7 @@ class ChunkLayout(ABC):
 
     text: WindowText
     chunk_is_token: Tensor  # [c, m], for the encoder: false where a new chunk has padding
-    is_cached = False  # whether `projections` keeps its results for later passes
+    is_cached = False  # whether `update_projections` keeps its results for later passes
 
     def __init__(self, chunk_size: int) -> None:
         self.chunk_size = chunk_size
@@ -104,14 +104,18 @@ class ChunkLayout(ABC):
     def from_windows(self, x: Tensor) -> Tensor:
         """Undo `to_windows`, with zeros at the positions that are in no window."""
 
-    def chunk_states(self, states: Tensor) -> Tensor:
-        """Return the decoder's states [c, m, d] for the new chunks, given this pass's [b, n, d]."""
+    def update_chunk_states(self, states: Tensor) -> Tensor:
+        """Return the decoder's states [c, m, d] for the new chunks, given this pass's [b, n, d].
+
+        A layout with a cache stores `states` first, so every pass must call this.
+        """
         return to_chunks(states, self.chunk_size)
 
-    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
+    def update_projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
         """Return a `layer`'s projections [w, k, ...] for every window.
 
         `project` computes those of the new chunks, [c, k, ...]. It is not called if there are none.
+        A layout with a cache stores them for later passes.
         """
         return project()
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from retro.attention.context import ChunkLayout, Context, WindowText, positions_of
+from retro.attention.context import AttentionContext, ChunkLayout, WindowText, positions_of
 from retro.config import RetroConfig
 from retro.ops import chunks
 from retro.ops.attention import AttentionMetadata, AttentionParams
@@ -11,7 +11,7 @@ from retro.ops.backends import backend_for
 from retro.ops.masks import PADDING
 
 
-class LocalContext(Context):
+class LocalContext(AttentionContext):
     """Whole sequences, in which a position sees its own document up to itself."""
 
     def __init__(
@@ -56,7 +56,7 @@ class LocalChunkLayout(ChunkLayout):
         return chunks.from_windows(x, self._length)
 
 
-class EncoderContext(Context):
+class EncoderContext(AttentionContext):
     """One neighbour in each row, whose tokens all see each other.
 
     `is_token` [c * r, l] is false at padding.

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from retro.attention.context import Context, positions_of
+from retro.attention.context import AttentionContext, positions_of
 from retro.config import RetroConfig
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
@@ -92,7 +92,7 @@ class InputBatch:
         return packed_positions(self.num_computed_tokens, self.seq_lens)
 
 
-class PagedContext(Context):
+class PagedContext(AttentionContext):
     """A step's t packed tokens, which have the shape of their `positions`, such as [1, t].
 
     Each layer stores their keys and values in the cache, and then attends to the cache.

@@ -91,10 +91,10 @@ class NeighborSlots(NamedTuple):
     """
 
     batch_slots: Tensor | range  # [w]: each window's. A range of them is read without a copy
-    new: Tensor  # [c]: the windows whose neighbours are to be encoded
+    new_windows: Tensor  # [c]: the windows whose neighbours are to be encoded
     chunk_slots: Tensor  # [c, m]: where the states of their chunks lie in the cache
-    kept: Tensor  # those of the c that are their sequence's last
-    kept_batch_slots: Tensor  # and where those are written
+    last_new: Tensor  # the indices in `new_windows` of each sequence's last
+    slots_to_overwrite: Tensor  # the batch slots of those sequences
 
     @classmethod
     def of(
@@ -118,8 +118,8 @@ class NeighborSlots(NamedTuple):
         chunk_slots = cache_slots(
             batch.block_tables, new_rows[:, None], positions, cache.block_size
         )
-        kept = np.flatnonzero(np.diff(new_rows, append=-1))
-        arrays = window_slots, new, chunk_slots, kept, batch_slots[new_rows[kept]]
+        last_new = np.flatnonzero(np.diff(new_rows, append=-1))  # the next is of another sequence
+        arrays = window_slots, new, chunk_slots, last_new, batch_slots[new_rows[last_new]]
         return cls(*(on(device, x) for x in arrays))
 
 
@@ -162,10 +162,10 @@ class PagedChunkLayout(ChunkLayout):
         self._windows, self._slots = windows, slots
         self._cache, self._slot_mapping = cache, slot_mapping
         self.text = window_text(windows, chunk_size)
-        self.chunk_is_token = windows.chunk_documents[slots.new, :chunk_size] != PADDING
+        self.chunk_is_token = windows.chunk_documents[slots.new_windows, :chunk_size] != PADDING
 
     def select_ids(self, neighbor_ids: Tensor) -> tuple[Tensor, Tensor]:
-        return neighbor_ids, neighbor_ids[self._slots.new]
+        return neighbor_ids, neighbor_ids[self._slots.new_windows]
 
     def to_windows(self, x: Tensor) -> Tensor:
         token_indexes = self._windows.token_indexes
@@ -178,19 +178,21 @@ class PagedChunkLayout(ChunkLayout):
             return x.reshape(1, -1, *x.shape[2:])
         return x.flatten(0, 1).index_select(0, self._windows.used)[None]
 
-    def chunk_states(self, states: Tensor) -> Tensor:
+    def update_chunk_states(self, states: Tensor) -> Tensor:
         # A chunk may have begun in an earlier step, so every step's states go through the cache.
         write_cache(self._cache.states, self._slot_mapping, states.flatten(0, 1))
         return read_cache(self._cache.states, self._slots.chunk_slots)
 
-    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
+    def update_projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
         stored, slots = self._cache.neighbors[layer], self._slots
-        if isinstance(slots.batch_slots, range):
+        if isinstance(slots.batch_slots, range):  # nothing is new, so the view is only read
             windows = stored[:, slots.batch_slots.start : slots.batch_slots.stop]
         else:
             windows = stored.index_select(1, slots.batch_slots)
-        if len(slots.new):
+        if len(slots.new_windows):
             projected = torch.stack(project()).to(stored.dtype)
-            windows.index_copy_(1, slots.new, projected)
-            stored.index_copy_(1, slots.kept_batch_slots, projected.index_select(1, slots.kept))
+            windows.index_copy_(1, slots.new_windows, projected)
+            stored.index_copy_(
+                1, slots.slots_to_overwrite, projected.index_select(1, slots.last_new)
+            )
         return windows.unbind()

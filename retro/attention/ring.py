@@ -8,7 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from retro.attention.context import ChunkLayout, Context, Projections, WindowText, positions_of
+from retro.attention.context import (
+    AttentionContext,
+    ChunkLayout,
+    Projections,
+    WindowText,
+    positions_of,
+)
 from retro.attention.ring_attention import ring_attention
 from retro.config import RetroConfig
 from retro.ops import chunks
@@ -19,7 +25,7 @@ from retro.parallel.groups import Group
 from retro.parallel.zigzag import from_previous_pieces, zigzag_gather, zigzag_split
 
 
-class RingContext(Context):
+class RingContext(AttentionContext):
     """This rank's two pieces of the sequences whose document ids are `documents` [b, n]."""
 
     def __init__(
@@ -82,7 +88,7 @@ class RingChunkLayout(ChunkLayout):
         padded = chunks.from_windows(x, self.chunk_size + self._piece_length)
         return padded[:, self.chunk_size :].reshape(self._rows, -1, *x.shape[2:])
 
-    def projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
+    def update_projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
         local = [x.unflatten(0, (self._rows, 2, -1)) for x in project()]  # [b, piece, chunk, ...]
         last_chunks = torch.stack([x[:, :, -1] for x in local], 2)
         leading = from_previous_pieces(last_chunks, self._group).split(1, 2)

@@ -43,7 +43,7 @@ def _convert_model(arguments: Namespace, vocabulary: Vocabulary) -> None:
     with importing():  # PyTorch, which converting token files does not need
         from retro.convert.hf_model import convert_hugging_face
         from retro.convert.nemo_model import convert_model
-        from retro.model.sources import is_hugging_face, is_ours
+        from retro.model.opening import is_hugging_face, is_ours
 
     name, out = arguments.source, arguments.out
     if is_hugging_face(name) or is_ours(Path(name)):

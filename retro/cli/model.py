@@ -16,7 +16,7 @@ from retro.errors import RetroError
 from retro.inference.engine import Engine
 from retro.inference.request import format_with_sources
 from retro.inference.sampler import SamplingParams
-from retro.model.sources import open_model
+from retro.model.opening import open_model
 from retro.parallel.groups import Group
 from retro.process import importing
 

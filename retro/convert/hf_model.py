@@ -7,7 +7,7 @@ from retro.checkpoint.model_folder import write_model_folder
 from retro.config import RetroConfig
 from retro.errors import require
 from retro.model.loading import check_weights
-from retro.model.sources import open_model, with_tokenizer
+from retro.model.opening import open_model, with_tokenizer
 from retro.storage import require_vacant
 from retro.tokenizer import Tokenizer
 

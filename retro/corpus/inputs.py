@@ -19,11 +19,17 @@ from retro.errors import RetroError, require, require_known
 from retro.storage import StrPath
 
 Documents = StrPath | Mapping[str, Any] | Iterable[Any]
-Material = Iterable[Document] | list[Pair]  # to train on or to score; only pairs come as a list
 
 _FORMS = "give paths, a dictionary from ids to texts, or records such as {'text': ...}"
 _BATCH_ROWS = 1024
 _SHOWN_CHARACTERS = 160
+
+
+class Pairs(list[Pair]):
+    """Prompts with completions, as opposed to documents."""
+
+
+Material = Iterable[Document] | Pairs  # to train on or to score
 
 
 class ReadingOptions(TypedDict, total=False):
@@ -68,9 +74,8 @@ def open_material(given: Documents | None, **options: Any) -> Material | None:
             )
         return None
     corpus = open_corpus(given, **options)
-    if isinstance(corpus, _InMemoryCorpus):
-        return corpus.pairs() or corpus
-    return read_pairs(corpus) or corpus
+    pairs = corpus.pairs() if isinstance(corpus, _InMemoryCorpus) else read_pairs(corpus)
+    return Pairs(pairs) if pairs else corpus
 
 
 def paths_in(given: object) -> tuple[StrPath, ...]:

@@ -24,7 +24,7 @@ class PackedDataset:
     For a model with a `bos_id`, a *lead* chunk stands before each document: padding and then that
     token, as in an aligned prompt. So the text's chunks still meet their stored neighbours, and
     the first token is a target too. A sequence that starts inside a document has `bos_id` in
-    place of its first token. *Slots* number the chunks and the leads together.
+    place of its first token. Chunks are numbered here as they are packed, leads included.
     """
 
     table: NeighborTable
@@ -40,44 +40,46 @@ class PackedDataset:
 
     @property
     def num_leads(self) -> int:
-        """The number of slots before a document's first chunk: 0 or 1."""
+        """The number of lead chunks before each document: 0 or 1."""
         return int(self.config.bos_id is not None)
 
     @cached_property
-    def first_slot(self) -> Array:
-        """Each document's first slot, and then the number of all slots."""
+    def first_packed_chunk(self) -> Array:
+        """Each document's first chunk, and then the number of all chunks."""
         store = self.table.text
         if not self.num_leads:
             return store.first_chunk
         return store.first_chunk + np.concatenate([[0], np.cumsum(store.lengths > 0)])
 
     def __len__(self) -> int:
-        return -(-int(self.first_slot[-1]) // self._slots_each)
+        return -(-int(self.first_packed_chunk[-1]) // self._chunks_each)
 
     @property
-    def _slots_each(self) -> int:
+    def _chunks_each(self) -> int:
         return self.length // self.table.text.chunk_size
 
-    def _slots(self, numbers: Array) -> Array:
-        return numbers[:, None] * self._slots_each + np.arange(self._slots_each)
+    def _chunks(self, numbers: Array) -> Array:
+        return numbers[:, None] * self._chunks_each + np.arange(self._chunks_each)
 
-    def places(self, slots: Array) -> Array:
-        """Return where `slots` [...] start, as [..., 2]. A lead starts a chunk before its text."""
-        documents = np.searchsorted(self.first_slot, slots, side="right") - 1
-        offsets = (slots - self.first_slot[documents] - self.num_leads) * self.table.text.chunk_size
-        exists = (slots >= 0) & (slots < self.first_slot[-1])
+    def places(self, chunks: Array) -> Array:
+        """Return where `chunks` [...] start, as [..., 2]. A lead starts a chunk before its text."""
+        documents = np.searchsorted(self.first_packed_chunk, chunks, side="right") - 1
+        offsets = (
+            chunks - self.first_packed_chunk[documents] - self.num_leads
+        ) * self.table.text.chunk_size
+        exists = (chunks >= 0) & (chunks < self.first_packed_chunk[-1])
         return np.where(exists[..., None], np.stack([documents, offsets], axis=-1), ABSENT)
 
     def count_targets(self, numbers: Array) -> int:
         """Count the targets in the sequences `numbers`, without reading them."""
-        store, places = self.table.text, self.places(self._slots(numbers))
+        store, places = self.table.text, self.places(self._chunks(numbers))
         documents, offsets = places[places[..., 0] != ABSENT].T
         targets = (store.lengths[documents] - offsets - 1).clip(max=store.chunk_size)
         return int(np.where(offsets < 0, 1, targets).sum())
 
     def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
         """Return the arguments of `RetroModel.forward` for the sequences `numbers` [b]."""
-        return self.read_places(self.places(self._slots(numbers)), condition)
+        return self.read_places(self.places(self._chunks(numbers)), condition)
 
     def read_places(self, places: Array, condition: Condition) -> dict[str, Array]:
         """Return `forward`'s arguments for sequences of `places` [b, k, 2]. `ABSENT` pads."""

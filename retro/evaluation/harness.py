@@ -28,7 +28,7 @@ from retro.evaluation.scores import require_finite, sliding_windows
 from retro.inference.engine import Engine
 from retro.inference.sampler import SamplingParams
 from retro.model.loading import load_for_inference
-from retro.model.sources import ModelSource, open_model
+from retro.model.opening import ModelSource, open_model
 from retro.progress import progress
 from retro.retrieval.database import Database, Passage
 from retro.retrieval.prompts import aligned, restart_with_bos, with_bos

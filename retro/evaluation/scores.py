@@ -143,7 +143,7 @@ def score(
     if not config.retrieves:  # so they all give the same losses
         different = different[:1]
 
-    offsets = text.places(np.arange(text.first_slot[-1]))[:, 1]
+    offsets = text.places(np.arange(text.first_packed_chunk[-1]))[:, 1]
     found = _token_losses(model, text, windows, different)[:, offsets >= 0]
     lacks_context = offsets == 0
     lacks_context[windows[windows[:, 0] == windows[:, 1], 0]] = True
@@ -175,7 +175,7 @@ def _windows_of(text: PackedDataset, stride: int) -> Array:
         for window in sliding_windows(0, slots, length, min(stride, length)):
             yield [first + edge for edge in window]
 
-    documents = zip(text.first_slot.tolist(), store.lengths.tolist(), strict=False)
+    documents = zip(text.first_packed_chunk.tolist(), store.lengths.tolist(), strict=False)
     each = (x for first, tokens in documents if tokens for x in windows_in(first, tokens))
     windows: Array = np.fromiter(each, np.dtype((np.int64, 3)))
     return windows[np.argsort(windows[:, 0] - windows[:, 2], kind="stable")]
@@ -200,7 +200,7 @@ def _token_losses(
         config = dataclasses.replace(model.config, num_neighbors=count)
         readers.append((PackedDataset(table, size, config), condition))
     local_batches = list(_batches(windows, size))[groups.data.rank :: groups.data.size]
-    losses = torch.zeros(len(variants), int(text.first_slot[-1]), size, device=model.device)
+    losses = torch.zeros(len(variants), int(text.first_packed_chunk[-1]), size, device=model.device)
     is_quiet = groups.data.rank or groups.tensor.rank
     shown = local_batches if is_quiet else progress("Scoring", local_batches, unit="batch")
     for batch in shown:

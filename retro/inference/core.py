@@ -38,8 +38,8 @@ from retro.inference.input_processor import InputProcessor, Prompt
 from retro.inference.request import Request, final_length
 from retro.inference.sampler import SamplingParams
 from retro.inference.scheduler import Scheduler, default_prefill_tokens
+from retro.model.opening import ModelSource, open_model
 from retro.model.retro import RetroModel
-from retro.model.sources import ModelSource, open_model
 from retro.retrieval.database import Database
 from retro.retrieval.prompts import search_passages
 from retro.storage import StrPath

@@ -12,8 +12,8 @@ from retro.inference.core import open_core
 from retro.inference.input_processor import Contexts, Text
 from retro.inference.request import Completion, Request
 from retro.inference.sampler import SamplingParams
+from retro.model.opening import ModelSource
 from retro.model.retro import RetroModel
-from retro.model.sources import ModelSource
 from retro.retrieval.database import Database, Prefixes
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer

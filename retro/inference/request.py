@@ -193,7 +193,7 @@ class SequenceState:
     block_size: int
     batch_slot: int = -1  # the cache's row for the keys and values of its latest neighbours
     block_table: list[int] = field(default_factory=list)
-    num_computed_tokens: int = 0  # including those of the step that is being scheduled
+    num_computed_tokens: int = 0  # as in vLLM, it advances as soon as a step is scheduled
     _chunk_in_slot: int | None = None  # the chunk whose neighbours the batch slot holds
     _latest_neighbor_ids: tuple[range, Array] | None = None
 
@@ -208,7 +208,10 @@ class SequenceState:
         return -(-len(self.request.tokens) // self.block_size) - len(self.block_table)
 
     def to_scheduled(self, start: int) -> ScheduledRequest:
-        """Describe the computing of the tokens from `start` up to `num_computed_tokens`."""
+        """Describe the computing of the tokens from `start` up to `num_computed_tokens`.
+
+        From then on, the batch slot is taken to hold the neighbours that the last of them reads.
+        """
         request, end = self.request, self.num_computed_tokens
         prompt_length = len(request.prompt.tokens)
         # The positions before the first chunk is complete read "chunk -1", which has no passages.

@@ -59,7 +59,7 @@ class _ModelInput(NamedTuple):
     @property
     def is_replayable(self) -> bool:
         """Whether the step has few requests, each with one token, and encodes no neighbours."""
-        if self.neighbors is not None and len(self.neighbors.slots.new):
+        if self.neighbors is not None and len(self.neighbors.slots.new_windows):
             return False
         return self.metadata.is_decoding and self.ids.shape[1] <= FEW_ROWS
 

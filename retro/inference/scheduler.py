@@ -6,7 +6,10 @@ prefill, which has nothing to do with RETRO's chunks). Its leading blocks may be
 already. When blocks run out, a request is preempted: it waits again, and later recomputes what is
 no longer cached.
 
-What differs from vLLM is fairness. A *call* is the requests that are added together, such as the
+Unlike in vLLM, decoding spends none of the token budget, prompts have a second budget of attention
+scores, and a prompt gets all its blocks on admission.
+
+The main difference is fairness. A *call* is the requests that are added together, such as the
 prompts of one `generate` or the choices of one HTTP request. Calls fall into *size classes*, each
 for twice the work of the last. The classes share the budget and the batch slots equally, so a small
 call joins the next step however many large ones there are. Within a class, the first to come is

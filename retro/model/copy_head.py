@@ -41,9 +41,10 @@ class Candidates(NamedTuple):
 class CopyHead(nn.Module):
     """A mixture of the model's own prediction p with copies of neighbour tokens.
 
-    Candidate j, whose match length is l, gets the mass exp(w[l] . h + b[l] + t[l] log p(j)). With
-    `neighbor_ranks`, the exponent also has u[r] . h, where r is the rank of j's neighbour. A
-    token's new probability is p plus the mass of its occurrences, over 1 plus all the mass.
+    Candidate j gets the mass exp(w . h + b + t log p(j)), whose w, b and t go by match length.
+    With `neighbor_ranks`, the exponent also has u . h, where its neighbour's place in the search
+    results chooses u. A token's new probability is p plus the mass of its occurrences, over 1 plus
+    all the mass.
     """
 
     sees_all_positions = True  # even under sequence parallelism

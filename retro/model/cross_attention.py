@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor, nn
 
-from retro.attention.context import Context, CrossStates, Neighbors, Projections
+from retro.attention.context import AttentionContext, CrossStates, Neighbors, Projections
 from retro.config import LayerSpec, RetroConfig
 from retro.errors import RetroError, require
 from retro.model.weights import encoder_projection, input_weight, output_weight
@@ -28,7 +28,7 @@ from retro.ops.rotary import Rotation
 from retro.ops.tensors import wide_dtype
 from retro.parallel.collectives import local_shard
 from retro.parallel.groups import Group, Groups
-from retro.parallel.layers import AttentionDropout, ColumnLinear, RowLinear
+from retro.parallel.layers import AttentionWithDropout, ColumnLinear, RowLinear
 from retro.parallel.sharding import Sharding
 
 
@@ -49,13 +49,13 @@ class EncoderCrossAttention(nn.Module):
         self.key_value = ColumnLinear(key_value, config.bias, whole_chunks, 2 * size)
         self.output = RowLinear(output, config.bias, groups, spec.queries_per_key * size)
         params = AttentionParams(spec.attention_scale, dropout=config.attention_dropout)
-        self.dropout = AttentionDropout(params, groups.tensor)
+        self.run_attention = AttentionWithDropout(params, groups.tensor)
 
-    def forward(self, x: Tensor, context: Context, chunks: CrossStates) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext, chunks: CrossStates) -> Tensor:
         """Return what each token of `x` [c * r, l, hidden] reads from its chunk, in that shape."""
         query = _rotated(self.query(x).unflatten(-1, (-1, self.head_size)), context.rotation)
         key, value = _split_key_value(self.key_value(chunks.states), self.head_size)
-        attended = self.dropout(
+        attended = self.run_attention(
             backend_for(query).masked_attention,
             rearrange(query, "(c r) l h e -> c (r l) h e", c=len(key)),
             _rotated(key, chunks.rotation),
@@ -120,7 +120,7 @@ class CrossAttention(nn.Module, ABC):
             "`output_attentions=True`"
         )
 
-    def forward(self, x: Tensor, context: Context, encoded: CrossStates | None) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext, encoded: CrossStates | None) -> Tensor:
         """Return what each position of `x` [b, n, hidden] reads, or zeros if it reads nothing.
 
         `encoded` is None if there are no neighbours, or if the cache holds them all.
@@ -142,7 +142,7 @@ class CrossAttention(nn.Module, ABC):
             assert encoded is not None, "new neighbours have been encoded"
             return self.project(encoded)
 
-        return neighbors.layout.projections(self.spec.index, project)
+        return neighbors.layout.update_projections(self.spec.index, project)
 
     def _unread(self, like: Tensor) -> Tensor:
         """Return the output at a position that reads nothing."""
@@ -209,7 +209,7 @@ class ChunkedCrossAttention(CrossAttention):
         self.key_value = ColumnLinear(key_value, config.bias, groups, 2 * size)
         self.output = RowLinear(output, config.bias, groups, spec.queries_per_key * size)
         params = AttentionParams(spec.attention_scale, dropout=config.attention_dropout)
-        self.dropout = AttentionDropout(params, groups.tensor)
+        self.run_attention = AttentionWithDropout(params, groups.tensor)
 
         self.shardings: dict[str, Sharding] = {}
         self.match_bias = self.key_gate = None
@@ -239,7 +239,7 @@ class ChunkedCrossAttention(CrossAttention):
         query = self._queries(x, neighbors)
         key, value = self.window_projections(neighbors, encoded)
         attention, bias = backend_for(query).masked_attention, self._match_bias(neighbors)
-        return self.dropout(attention, query, key, value, neighbors.is_token, bias).flatten(2)
+        return self.run_attention(attention, query, key, value, neighbors.is_token, bias).flatten(2)
 
     def attention_weights(self, x: Tensor, neighbors: Neighbors, encoded: CrossStates) -> Tensor:
         query = self._queries(x, neighbors)
@@ -299,7 +299,7 @@ class MatchAttention(CrossAttention):
         self.value = ColumnLinear(value, config.bias, groups, size)
         self.output = RowLinear(output, config.bias, groups, queries_per_key * size)
         params = AttentionParams(scale=1.0, dropout=config.attention_dropout)
-        self.dropout = AttentionDropout(params, groups.tensor)
+        self.run_attention = AttentionWithDropout(params, groups.tensor)
 
         # At first, one matching token in an unrelated neighbour scores less than reading nothing.
         heads = Sharding(groups.tensor, spec.num_heads, queries_per_key)
@@ -320,12 +320,12 @@ class MatchAttention(CrossAttention):
         if encoded is not None and encoded.rows is not None and not neighbors.layout.is_cached:
             # Given the table itself, a back end can visit only the tokens that match.
             table = self._values(encoded.states)
-            attended = self.dropout(
+            attended = self.run_attention(
                 backend.table_match_attention, *scoring, neighbors.tokens, table
             )
         else:
             (value,) = self.window_projections(neighbors, encoded)
-            attended = self.dropout(backend.match_attention, *scoring, value)
+            attended = self.run_attention(backend.match_attention, *scoring, value)
         return attended.flatten(2)
 
     def attention_weights(self, x: Tensor, neighbors: Neighbors, encoded: CrossStates) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from retro.attention.context import ChunkLayout, Context, Neighbors
+from retro.attention.context import AttentionContext, ChunkLayout, Neighbors
 from retro.attention.local import LocalChunkLayout, LocalContext
 from retro.attention.ring import RingChunkLayout, RingContext
 from retro.config import IGNORED, ParallelConfig, RetroConfig
@@ -25,7 +25,7 @@ class Batch:
     host never wait for a GPU.
     """
 
-    context: Context
+    context: AttentionContext
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ def build_neighbors(config: RetroConfig, layout: ChunkLayout, neighbor_ids: Tens
 
 def check_inputs(
     config: RetroConfig,
-    layout: ParallelConfig,
+    parallel: ParallelConfig,
     input_ids: Tensor,
     neighbor_ids: Tensor | None,
     targets: Tensor | None,
@@ -130,8 +130,8 @@ def check_inputs(
     for name, tensor in (("targets", targets), ("document_ids", document_ids)):
         if tensor is not None and list(tensor.shape) != shape:
             raise RetroError(f"{name} has shape {list(tensor.shape)}; give input_ids' {shape}")
-    if layout.size > 1:
-        layout.check_length(config, "the length of input_ids", shape[1])
+    if parallel.size > 1:
+        parallel.check_length(config, "the length of input_ids", shape[1])
     check_length(config, "input_ids", shape[1])
     _check_tokens(config, "input_ids", input_ids)
 
@@ -142,8 +142,8 @@ def check_inputs(
                 f"neighbor_ids has shape {list(neighbor_ids.shape)}; for input_ids {shape} and "
                 f"chunks of {config.chunk_size}, give [{rows}, {chunks}, neighbours, tokens]"
             )
-        if layout.size > 1:
-            layout.check_neighbor_length(neighbor_ids.shape[-1])
+        if parallel.size > 1:
+            parallel.check_neighbor_length(neighbor_ids.shape[-1])
         check_length(config, "neighbor_ids", neighbor_ids.shape[-1])
         _check_tokens(config, "neighbor_ids", neighbor_ids)
     if targets is not None:

@@ -5,13 +5,13 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from retro.attention.context import Context
+from retro.attention.context import AttentionContext
 from retro.config import LayerSpec, RetroConfig
 from retro.model.weights import input_weight, output_weight
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
 from retro.parallel.groups import Groups
-from retro.parallel.layers import AttentionDropout, ColumnLinear, RowLinear, ShardedNorm
+from retro.parallel.layers import AttentionWithDropout, ColumnLinear, RowLinear, ShardedNorm
 
 _UNGATED = {"geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "swiglu": "silu"}
 
@@ -96,9 +96,9 @@ class SelfAttention(nn.Module):
         weight = output_weight(config, spec, spec.num_heads * size)
         self.output = RowLinear(weight, output_bias, groups, queries * size)
         params = AttentionParams(spec.attention_scale, spec.window, config.attention_dropout)
-        self.dropout = AttentionDropout(params, groups.tensor)
+        self.run_attention = AttentionWithDropout(params, groups.tensor)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         """Return what each position of `x` [b, n, hidden] reads, in that shape."""
         queries, size = self.queries_per_key, self.head_size
         qkv = self.query_key_value(x)
@@ -108,7 +108,7 @@ class SelfAttention(nn.Module):
         if value.requires_grad:  # as a view, it would keep the other two for the backward pass
             value = value.contiguous()
         query, key = (backend_for(y).rotate(y, context.rotation) for y in (query, key))
-        attended = self.dropout(partial(context.attend, self.layer), query, key, value)
+        attended = self.run_attention(partial(context.attend, self.layer), query, key, value)
         return self.output(attended.flatten(2))
 
 

@@ -5,8 +5,8 @@ import torch
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig
 from retro.errors import require
+from retro.model.opening import ModelSource, open_model
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
-from retro.model.sources import ModelSource, open_model
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import shardings_of

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from retro.attention.context import Context, CrossStates, Neighbors
+from retro.attention.context import AttentionContext, CrossStates, Neighbors
 from retro.checkpoint.model_folder import write_model_folder
 from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
@@ -21,12 +21,12 @@ from retro.model.cross_attention import CrossAttention, check_cross_attention
 from retro.model.encoder import Encoder, neighbor_states
 from retro.model.inputs import Batch, check_inputs
 from retro.model.layers import Positions, final_norm
+from retro.model.opening import ModelSource, open_model
 from retro.model.placement import Placement, may_use_table
-from retro.model.sources import ModelSource, open_model
 from retro.model.transformer import TransformerStack
 from retro.model.weights import input_weight
 from retro.ops.hardware import precision_name
-from retro.ops.loss import map_chunks, sum_chunks
+from retro.ops.loss import map_slices, sum_slices
 from retro.ops.tensors import matmul_dtype, wide_dtype
 from retro.parallel.collectives import all_gather, all_reduce, barrier, local_shard
 from retro.parallel.groups import Groups
@@ -67,10 +67,10 @@ class RetroModel(nn.Module):
 
     1. `embed` the tokens.
     2. `run_layers`: the decoder up to its first cross-attention, then the encoder on the
-       neighbours, then the rest of the decoder. A `Context` does the attending.
+       neighbours, then the rest of the decoder. An `AttentionContext` does the attending.
     3. The head, which is one of `logits`, `token_losses` and `total_loss`.
 
-    `forward` composes them for users and `run_stage` for training. `ModelRunner` does so for
+    `forward` composes them for users and `forward_step` for training. `ModelRunner` does so for
     generation, with a context that holds its cache.
 
     The model shards itself over `groups`: by default megatron-core's, if those have been set up.
@@ -143,13 +143,13 @@ class RetroModel(nn.Module):
         if neighbor_ids is not None:
             shape = (*input_ids.shape, *neighbor_ids.shape[2:])
         cross_attentions = tuple(
-            self._cross_attention_weights(layer, y, context, encoded, shape)
-            for layer, y in cross_inputs.items()
+            self._cross_attention_weights(layer, cross_input, context, encoded, shape)
+            for layer, cross_input in cross_inputs.items()
         )
         copy_shares = self._copy_shares(hidden, context, candidates, shape)
         return RetroOutput(logits, loss, token_losses, cross_attentions, copy_shares)
 
-    def run_stage(
+    def forward_step(
         self,
         *received: Tensor,
         input_ids: Tensor,
@@ -198,11 +198,14 @@ class RetroModel(nn.Module):
         batch = self._prepare_batch(input_ids, None, targets, document_ids)
         context = batch.context
         targets = context.shard(batch.counted(targets))
-        x, y = self.layers.run_to_encoder(self.embed(batch.ids, context.positions), context)
+        x, cross_input = self.layers.run_to_encoder(
+            self.embed(batch.ids, context.positions), context
+        )
         for neighbor_ids in alternatives:
             check_inputs(self.config, self._parallel_config, input_ids, neighbor_ids, None, None)
             batch.set_neighbors(neighbor_ids)
-            hidden = self.layers.run_from_encoder(x, y, context, self.encode(context.neighbors, y))
+            encoded = self.encode(context.neighbors, cross_input)
+            hidden = self.layers.run_from_encoder(x, cross_input, context, encoded)
             candidates = self.candidates(context.neighbors)
             yield context.gather(self.token_losses(hidden, targets, candidates))
 
@@ -234,7 +237,7 @@ class RetroModel(nn.Module):
     def run_layers(
         self,
         x: Tensor,
-        context: Context,
+        context: AttentionContext,
         encoded: CrossStates | None = None,
         cross_inputs: dict[int, Tensor] | None = None,
     ) -> tuple[Tensor, CrossStates | None]:
@@ -245,19 +248,21 @@ class RetroModel(nn.Module):
         """
         if self.encoder is None:
             return self.layers(x, context, encoded), encoded
-        x, y = self.layers.run_to_encoder(x, context)
-        encoded = self.encode(context.neighbors, y)
-        return self.layers.run_from_encoder(x, y, context, encoded, cross_inputs), encoded
+        x, cross_input = self.layers.run_to_encoder(x, context)
+        encoded = self.encode(context.neighbors, cross_input)
+        return self.layers.run_from_encoder(x, cross_input, context, encoded, cross_inputs), encoded
 
     def encode(self, neighbors: Neighbors | None, states: Tensor) -> CrossStates | None:
         """Encode the new neighbours, given the first cross-attention's input [b, n, hidden].
 
-        Returns None if there are none, as in a decoding step that completes no chunk.
+        Returns None if there are none, as in a decoding step whose input token ends no chunk.
         """
         if neighbors is None or self.encoder is None:
             return None
         config, layout = self.config, neighbors.layout
-        chunk_states = layout.chunk_states(all_gather(states, self.groups.sequence, SEQUENCE_DIM))
+        chunk_states = layout.update_chunk_states(
+            all_gather(states, self.groups.sequence, SEQUENCE_DIM)
+        )
         if not len(chunk_states):
             return None
         ids = neighbors.new_ids
@@ -295,7 +300,7 @@ class RetroModel(nn.Module):
         The logits are computed for some rows at a time, and never all exist.
         """
         rows = self._loss_inputs(hidden, targets, candidates)
-        return map_chunks(self._losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
+        return map_slices(self._losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
 
     def total_loss(self, hidden: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
         """Return the sum of `token_losses`. Its gradient takes less work than theirs."""
@@ -305,7 +310,7 @@ class RetroModel(nn.Module):
         if candidates is not None and self.copy_head is not None:
             weights += self.copy_head.parameters()
         rows = self._loss_inputs(hidden, targets, candidates)
-        return sum_chunks(self._losses, rows, weights, self.head.loss_rows(hidden))
+        return sum_slices(self._losses, rows, weights, self.head.loss_rows(hidden))
 
     def _final_states(self, hidden: Tensor) -> Tensor:
         """Apply the final norm, and gather any positions that sequence parallelism has split."""
@@ -340,16 +345,18 @@ class RetroModel(nn.Module):
     def _cross_attention_weights(
         self,
         layer: int,
-        y: Tensor,
-        context: Context,
+        cross_input: Tensor,
+        context: AttentionContext,
         encoded: CrossStates | None,
         shape: tuple[int, ...],
     ) -> Tensor:
-        """Return a layer's weights [b, heads, n, r, l] for its input `y`, whole on every rank."""
+        """Return a layer's weights [b, heads, n, r, l] for `cross_input`, whole on every rank."""
         neighbors, heads = context.neighbors, self.config.num_heads
         if neighbors is None or encoded is None:
-            return y.new_zeros(shape[0], heads, *shape[1:], dtype=wide_dtype(y))
-        weights = self.cross_attention_layers()[layer].attention_weights(y, neighbors, encoded)
+            return cross_input.new_zeros(shape[0], heads, *shape[1:], dtype=wide_dtype(cross_input))
+        weights = self.cross_attention_layers()[layer].attention_weights(
+            cross_input, neighbors, encoded
+        )
         weights = neighbors.layout.from_windows(weights * neighbors.reads[..., None, None])
         # Any heads past the model's own only even out the shards.
         weights = all_gather(weights, self.groups.tensor, 2)[:, :, :heads]
@@ -358,7 +365,7 @@ class RetroModel(nn.Module):
     def _copy_shares(
         self,
         hidden: Tensor,
-        context: Context,
+        context: AttentionContext,
         candidates: Candidates | None,
         shape: tuple[int, ...],
     ) -> Tensor | None:

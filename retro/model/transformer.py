@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from retro.attention.context import Context, CrossStates
+from retro.attention.context import AttentionContext, CrossStates
 from retro.config import LayerSpec, RetroConfig
 from retro.model.compiler import Compiler
 from retro.model.cross_attention import CrossAttention, EncoderCrossAttention, cross_attention_class
@@ -53,12 +53,14 @@ class TransformerLayer(nn.Module):
         self.feed_forward = FeedForward(config, spec, groups)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, context: Context, cross_states: CrossStates | None) -> Tensor:
+    def forward(
+        self, x: Tensor, context: AttentionContext, cross_states: CrossStates | None
+    ) -> Tensor:
         """Run `x` [b, n, hidden] through the layer, whose cross-attention reads `cross_states`."""
         x, y = self.run_self_attention(x, context)
         return self.run_after_self_attention(x, y, context, cross_states)
 
-    def run_self_attention(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def run_self_attention(self, x: Tensor, context: AttentionContext) -> tuple[Tensor, Tensor]:
         """Run the first half. Returns the residual stream x, and the next sublayer's input y."""
         attended = self.attention(self._pre_norm(self.attention_norm, x), context)
         if self.is_parallel:
@@ -71,7 +73,7 @@ class TransformerLayer(nn.Module):
         return x, self._pre_norm(self.cross_norm, x)
 
     def run_after_self_attention(
-        self, x: Tensor, y: Tensor, context: Context, cross_states: CrossStates | None
+        self, x: Tensor, y: Tensor, context: AttentionContext, cross_states: CrossStates | None
     ) -> Tensor:
         """Run the second half, cross-attention and feed-forward, on what the first returned."""
         if self.cross_attention is not None:
@@ -139,14 +141,16 @@ class TransformerStack(nn.ModuleList):
     def __iter__(self) -> Iterator[TransformerLayer]:
         return cast(Iterator[TransformerLayer], super().__iter__())
 
-    def forward(self, x: Tensor, context: Context, cross_states: CrossStates | None) -> Tensor:
+    def forward(
+        self, x: Tensor, context: AttentionContext, cross_states: CrossStates | None
+    ) -> Tensor:
         """Run `x` [b, n, hidden] through every layer."""
         for layer in self:
             x = self.run(_call, layer, x, context, cross_states)
         return x
 
-    def run_to_encoder(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        """Run up to the first cross-attention. Returns what `run_self_attention` does there."""
+    def run_to_encoder(self, x: Tensor, context: AttentionContext) -> tuple[Tensor, Tensor]:
+        """Run up to the first cross-attention. Returns the residual stream, and its input."""
         *below, first = list(self)[: self._first_cross_layer() + 1]
         for layer in below:
             x = self.run(_call, layer, x, context, None)
@@ -155,8 +159,8 @@ class TransformerStack(nn.ModuleList):
     def run_from_encoder(
         self,
         x: Tensor,
-        y: Tensor,
-        context: Context,
+        cross_input: Tensor,
+        context: AttentionContext,
         encoded: CrossStates | None,
         cross_inputs: dict[int, Tensor] | None = None,
     ) -> Tensor:
@@ -166,16 +170,23 @@ class TransformerStack(nn.ModuleList):
         """
         first, *above = list(self)[self._first_cross_layer() :]
         if cross_inputs is not None:
-            cross_inputs[first.spec.index] = y
-        x = self.run(TransformerLayer.run_after_self_attention, first, x, y, context, encoded)
+            cross_inputs[first.spec.index] = cross_input
+        x = self.run(
+            TransformerLayer.run_after_self_attention, first, x, cross_input, context, encoded
+        )
         for layer in above:
             if cross_inputs is None or layer.cross_attention is None:
                 x = self.run(_call, layer, x, context, encoded)
             else:
-                x, y = self.run(TransformerLayer.run_self_attention, layer, x, context)
-                cross_inputs[layer.spec.index] = y
+                x, cross_input = self.run(TransformerLayer.run_self_attention, layer, x, context)
+                cross_inputs[layer.spec.index] = cross_input
                 x = self.run(
-                    TransformerLayer.run_after_self_attention, layer, x, y, context, encoded
+                    TransformerLayer.run_after_self_attention,
+                    layer,
+                    x,
+                    cross_input,
+                    context,
+                    encoded,
                 )
         return x
 

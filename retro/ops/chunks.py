@@ -26,7 +26,10 @@ def to_chunks(x: Tensor, chunk_size: int) -> Tensor:
 
 
 def to_windows(x: Tensor, chunk_size: int, fill: int = 0) -> Tensor:
-    """Cut `x` [b, n, ...] into windows [b * (n // m), m, ...], with `fill` past the end."""
+    """Cut `x` [b, n, ...] into windows [b * (n // m), m, ...], with `fill` past the end.
+
+    This is the paper's causal shift: the first window starts at position m - 1.
+    """
     return to_chunks(pad_positions(x[:, chunk_size - 1 :], 0, chunk_size - 1, fill), chunk_size)
 
 

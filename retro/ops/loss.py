@@ -1,4 +1,4 @@
-"""A chunked loss, whose logits exist for only some of the tokens at a time."""
+"""A loss whose logits exist for only a slice of the tokens at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,25 +13,25 @@ from retro.ops.tensors import is_eager, matmul_dtype
 Scorer = Callable[..., Tensor]  # takes some rows of each input, and returns a result for each row
 
 
-def map_chunks(score: Scorer, inputs: Sequence[Tensor], rows: int) -> Tensor:
+def map_slices(score: Scorer, inputs: Sequence[Tensor], rows: int) -> Tensor:
     """Return `score(*inputs)`, computed `rows` at a time.
 
-    If there are several chunks, the backward pass computes each one again.
+    If there are several slices, the backward pass computes each one again.
     """
     if len(inputs[0]) <= rows:
         return score(*inputs)
-    chunks = zip(*(x.split(rows) for x in inputs), strict=True)
+    slices = zip(*(x.split(rows) for x in inputs), strict=True)
     if not torch.is_grad_enabled():
-        return torch.cat([score(*chunk) for chunk in chunks])
-    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
+        return torch.cat([score(*part) for part in slices])
+    return torch.cat([checkpoint(score, *part, use_reentrant=False) for part in slices])
 
 
-def sum_chunks(
+def sum_slices(
     score: Scorer, inputs: Sequence[Tensor], weights: Sequence[Tensor], rows: int
 ) -> Tensor:
-    """Return `map_chunks(score, inputs, rows).sum()`, without recomputing in the backward pass.
+    """Return `map_slices(score, inputs, rows).sum()`, without recomputing in the backward pass.
 
-    The gradient of a sum is known up to a scalar factor, so each chunk's gradient is computed
+    The gradient of a sum is known up to a scalar factor, so each slice's gradient is computed
     straight after its loss. Only `inputs[0]` gets a gradient, and `weights` must list every other
     tensor in `score` that needs one.
     """
@@ -39,16 +39,16 @@ def sum_chunks(
     # The loss scale is applied later, and without it an fp16 gradient may underflow.
     is_possible = is_eager(hidden) and matmul_dtype(hidden) != torch.float16
     if len(hidden) <= rows or not (is_possible and hidden.requires_grad):
-        return map_chunks(score, inputs, rows).sum()
+        return map_slices(score, inputs, rows).sum()
 
     weights = [x for x in weights if x.requires_grad]
     losses, hidden_grads = [], []
     weight_grads = [torch.zeros_like(x) for x in weights]
-    for chunk, *rest in zip(*(x.split(rows) for x in (hidden.detach(), *others)), strict=True):
-        chunk = chunk.detach().requires_grad_()
-        loss = score(chunk, *rest).sum()
+    for part, *rest in zip(*(x.split(rows) for x in (hidden.detach(), *others)), strict=True):
+        part = part.detach().requires_grad_()
+        loss = score(part, *rest).sum()
         with torch._C._DisableAutocast():  # a backward pass must not be autocast
-            hidden_grad, *grads = torch.autograd.grad(loss, [chunk, *weights])
+            hidden_grad, *grads = torch.autograd.grad(loss, [part, *weights])
         losses.append(loss.detach())
         hidden_grads.append(hidden_grad)
         for into, grad in zip(weight_grads, grads, strict=True):

@@ -15,7 +15,7 @@ def _gradients(model: nn.Module) -> dict[str, Tensor]:
 def finalize_model_grads(model: nn.Module, groups: Groups) -> None:
     """Sum the partial gradients that sequence parallelism and tied pipeline stages leave.
 
-    Megatron's counterpart is `finalize_model_grads`, but without its data-parallel reduction.
+    Unlike Megatron's function of this name, it leaves the data-parallel reduction to DDP.
     """
     if groups.sequence.size > 1:
         _all_reduce_sequence_parallel_grads(model, groups)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from retro.ops.backends import backend_for
 from retro.ops.backends.base import LOWEST_LOGIT
-from retro.ops.loss import map_chunks
+from retro.ops.loss import map_slices
 from retro.parallel.collectives import all_gather, all_reduce, copy_to_tp_region
 from retro.parallel.sharding import Sharding
 
@@ -54,7 +54,7 @@ class Head(nn.Module):
         """
         rows = hidden.flatten(0, -2), ids.flatten(0, -2)
         score = partial(self._log_probabilities, table)
-        return map_chunks(score, rows, self.loss_rows(hidden)).view(ids.shape)
+        return map_slices(score, rows, self.loss_rows(hidden)).view(ids.shape)
 
     def _log_probabilities(self, table: Tensor, hidden: Tensor, ids: Tensor) -> Tensor:
         backend, group = backend_for(hidden), self.group

@@ -234,7 +234,7 @@ class ShardedNorm(nn.Module):
         return (sums * (self.num_groups / self.channels.size)) @ members.T
 
 
-class AttentionDropout(nn.Module):
+class AttentionWithDropout(nn.Module):
     """Calls an attention function with a layer's `params`, and applies dropout only in training.
 
     Each tensor-parallel rank draws different dropout for its heads, as under Megatron's

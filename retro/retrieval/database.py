@@ -186,8 +186,9 @@ class Database:
     def search_chunks(
         self, chunks: Array, k: int, document_prefixes: Prefixes = None
     ) -> list[list[Passage]]:
-        """Return the passages to read after each of `chunks` [count, m], found as in training.
+        """Return the passages to read after each of `chunks` [count, m].
 
+        They are ranked as stored neighbours are, but this search is live, and covers both splits.
         A filter may match nothing, as its documents can be removed in the middle of a generation.
         """
         return self._passages(self._live_index(), chunks, k, prefixes=_listed(document_prefixes))

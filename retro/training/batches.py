@@ -31,7 +31,7 @@ class MicroBatch(NamedTuple):
     """The inputs of one forward pass, and what its dropout and its loss's scale follow from."""
 
     inputs: Inputs
-    number: int  # its first sequence's, counted from the start of training
+    number: int  # its first sequence's position in the stream, from the start of training
     step_targets: int  # how many targets count in the whole global batch
 
 
@@ -50,14 +50,14 @@ class _Batches:
     def steps_per_epoch(self) -> int:
         return -(-len(self.sequences) // self.config.global_batch_size)
 
-    def _counters(self, step: int) -> Array:
+    def _stream_positions(self, step: int) -> Array:
         """Return a step's positions in the stream of sequences, as [ranks, micro-batches, size]."""
         size, count = self.config.micro_batches(self.group.size)
         batch_size = self.config.global_batch_size
         return np.arange(step * batch_size, (step + 1) * batch_size).reshape(-1, count, size)
 
-    def _read(self, numbers: Array, condition: Condition) -> Inputs:
-        arrays = self.sequences.read(numbers, condition)
+    def _read(self, indices: Array, condition: Condition) -> Inputs:
+        arrays = self.sequences.read(indices, condition)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
@@ -84,39 +84,38 @@ class TrainingBatches(_Batches):
         """Yield a function that makes each micro-batch, so that a thread can call it."""
         first = self.next_step()
         for step in range(first, (first // self.steps_per_epoch + 1) * self.steps_per_epoch):
-            counters = self._counters(step)
-            numbers = self._shuffled(counters)
-            targets = self.sequences.count_targets(numbers.ravel())
-            for local, counter in zip(
-                numbers[self.group.rank], counters[self.group.rank], strict=True
-            ):
-                yield partial(self._make, local, counter, targets)
+            positions = self._stream_positions(step)
+            indices = self._shuffled(positions)
+            step_targets = self.sequences.count_targets(indices.ravel())
+            rank = self.group.rank
+            for own_indices, own_positions in zip(indices[rank], positions[rank], strict=True):
+                yield partial(self._make, own_indices, own_positions, step_targets)
 
-    def _make(self, numbers: Array, counters: Array, targets: int) -> MicroBatch:
-        inputs = self._with_dropout(numbers, counters)
+    def _make(self, indices: Array, positions: Array, step_targets: int) -> MicroBatch:
+        inputs = self._with_random_neighbors(indices, positions)
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):  # or a worker would start CUDA on the first GPU
                 inputs = {name: x.pin_memory() for name, x in inputs.items()}
-        return MicroBatch(inputs, int(counters[0]), targets)
+        return MicroBatch(inputs, int(positions[0]), step_targets)
 
-    def _with_dropout(self, numbers: Array, counters: Array) -> Inputs:
-        """Read the sequences `numbers`, and give some of their chunks random neighbours."""
-        inputs = self._read(numbers, "retrieval")
+    def _with_random_neighbors(self, indices: Array, positions: Array) -> Inputs:
+        """Read the sequences `indices`, and give some of their chunks random neighbours."""
+        inputs = self._read(indices, "retrieval")
         if self.config.neighbor_dropout and "neighbor_ids" in inputs:
             neighbors = inputs["neighbor_ids"].numpy()
-            generators = (np.random.default_rng([self.seed, x, 1]) for x in counters.tolist())
+            generators = (np.random.default_rng([self.seed, x, 1]) for x in positions.tolist())
             draws = np.stack([generator.random(neighbors.shape[1]) for generator in generators])
             dropped = draws < self.config.neighbor_dropout
-            neighbors[dropped] = self.sequences.read(numbers, "random")["neighbor_ids"][dropped]
+            neighbors[dropped] = self.sequences.read(indices, "random")["neighbor_ids"][dropped]
         return inputs
 
-    def _shuffled(self, counters: Array) -> Array:
-        """Return the sequences at `counters`, in an order that is new for each epoch."""
-        epochs, numbers = np.divmod(counters, len(self.sequences))
+    def _shuffled(self, positions: Array) -> Array:
+        """Return the indices of the sequences at `positions`. Each epoch has its own order."""
+        epochs, indices = np.divmod(positions, len(self.sequences))
         for epoch in np.unique(epochs).tolist():
             order = _permutation(len(self.sequences), self.seed, epoch)
-            numbers[epochs == epoch] = order[numbers[epochs == epoch]]
-        return numbers
+            indices[epochs == epoch] = order[indices[epochs == epoch]]
+        return indices
 
 
 def _prefetched(jobs: Iterator[Callable[[], MicroBatch]], workers: int) -> Iterator[MicroBatch]:
@@ -153,9 +152,9 @@ class ValidationBatches(_Batches):
         if self.sequences.config.retrieves:
             conditions.append("random")
         for step in range(len(self)):
-            local = order.take(self._counters(step)[self.group.rank], mode="clip")
+            local = order.take(self._stream_positions(step)[self.group.rank], mode="clip")
             yield {
-                condition: [self._read(numbers, condition) for numbers in local]
+                condition: [self._read(indices, condition) for indices in local]
                 for condition in conditions
             }
 

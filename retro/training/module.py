@@ -7,8 +7,8 @@ which is one update of the weights, goes like this:
    and counts the targets in this global batch. Each data-parallel rank takes an equal share.
 2. Micro-batches. A rank's share is cut into micro-batches, and `data.py` sets Lightning's
    `accumulate_grad_batches` to their number. Points 3 to 5 run once for each.
-3. Forward. `training_step` seeds dropout and calls `RetroModel.run_stage`, which returns the sum of
-   the token losses. Lightning has switched autocast on around it.
+3. Forward. `training_step` seeds dropout and calls `RetroModel.forward_step`, which returns the
+   sum of the token losses. Lightning has switched autocast on around it.
 4. Loss scaling. The step's loss is the mean over all targets of the global batch, so that sum is
    divided by their count. Lightning and DDP will average what ought to be added up, so it is also
    multiplied by the number that they divide by. In fp16, Lightning's loss scaler comes on top.
@@ -50,9 +50,9 @@ from retro.model.compiler import Compiler
 from retro.model.flops import flops_per_token
 from retro.model.inputs import count_targets
 from retro.model.loading import meta_model, resharded
+from retro.model.opening import open_model
 from retro.model.retro import RetroModel, RetroOutput
 from retro.model.retrofit import freeze_base
-from retro.model.sources import open_model
 from retro.model.weights import seeded_init
 from retro.ops.hardware import peak_flops, peak_memory, synchronize
 from retro.ops.tensors import matmul_dtype
@@ -266,15 +266,15 @@ class RetroModule(pl.LightningModule):
         if not isinstance(batch, MicroBatch):
             batch = self._as_micro_batch(plain_inputs(batch))
         step_targets = max(1, batch.step_targets)
-        # Lightning divides by the number of accumulated batches, and DDP by that of replicas.
+        # Lightning divides by the accumulated batches, and DDP by data ranks * context ranks.
         undo_averaging = self._batches_per_step * self.model.groups.context.size
-        if self._pipeline:
+        if self._pipeline:  # which runs the backward passes too, so the result is only logged
             self._clear_gradients(self.trainer.optimizers[0])
             scale = undo_averaging / step_targets
             loss_share = self._pipeline.run(batch.inputs, batch.number, scale) / undo_averaging
         else:
             self._seed_dropout(batch.number)
-            (loss_sum,) = self.model.run_stage(**batch.inputs)
+            (loss_sum,) = self.model.forward_step(**batch.inputs)
             loss_share = loss_sum / step_targets
         self.meter.add_loss(loss_share)  # the shares of a step add up to its mean loss
         return loss_share * undo_averaging
@@ -455,7 +455,7 @@ class RetroModule(pl.LightningModule):
                 if self._pipeline:
                     loss_sum = self._pipeline.run(inputs)
                 else:
-                    (loss_sum,) = self.model.run_stage(**inputs)
+                    (loss_sum,) = self.model.forward_step(**inputs)
                 count = loss_sum.new_full((), self._count_targets(inputs), dtype=torch.double)
                 sums = torch.stack([loss_sum.double(), count])
                 self._loss_sums[suffix] = self._loss_sums.get(suffix, 0) + sums

@@ -30,7 +30,7 @@ class Stage(nn.Module):
     def forward(self, *received: Tensor, numbers: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
         """Return what the next stage receives or, on the last stage, the sum of the losses."""
         with self._forward_context(numbers[0]):
-            outputs = self.model.run_stage(*received, **inputs)
+            outputs = self.model.forward_step(*received, **inputs)
         if self.model.placement.is_last:
             return outputs
         return tuple(x.to(_dtype_of(self.model)).contiguous() for x in outputs)

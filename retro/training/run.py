@@ -16,13 +16,13 @@ from pytorch_lightning.loggers import Logger
 from retro.checkpoint.run_folder import RunFolder, RunRecord
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RunConfig
-from retro.corpus.inputs import Material
+from retro.corpus.inputs import Material, Pairs
 from retro.datasets.pairs import PairDataset
 from retro.errors import require
 from retro.model.cross_attention import check_cross_attention
 from retro.model.loading import check_weights
+from retro.model.opening import open_model
 from retro.model.retrofit import Retrofitted
-from retro.model.sources import open_model
 from retro.parallel import launch
 from retro.process import keeping_freed_memory, quiet_lightning
 from retro.retrieval.database import Database
@@ -70,7 +70,7 @@ def run_job(job: Job, origin: RunOrigin) -> None:
             check_weights(job.initial)
         # The other ranks write to the folder only after the first has joined their process group.
         if starts_workers or trainer.is_global_zero:
-            corpus = None if isinstance(job.material, list) else job.material
+            corpus = None if isinstance(job.material, Pairs) else job.material
             stack.enter_context(RunStart(run, config, origin, data, corpus, job.initial).opened())
             _announce(config, origin, job.material)
             db = str(job.database.path) if job.database else None
@@ -102,7 +102,7 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -
     """Log how the data and the settings were understood, and warn of poor choices."""
     if origin.superseded:
         log.info("Later overrides replace %s", " ".join(origin.superseded))
-    has_pairs = isinstance(material, list)
+    has_pairs = isinstance(material, Pairs)
     if material:
         log.info("Reading `data` as %s", "prompts with completions" if has_pairs else "text")
     if has_pairs and config.data.neighbor_dropout:
@@ -116,7 +116,7 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -
 def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | None:
     """Train on `count` workers. Return the signal that stopped them, if any."""
     material = job.material
-    if material is not None and not isinstance(material, list):
+    if material is not None and not isinstance(material, Pairs):
         material = ()  # the text is in the run's folder by now
     sent = dataclasses.replace(job, database=data.database, material=material, initial=None)
     if isinstance(data, RetroDataModule):
@@ -180,7 +180,7 @@ def _save_model(
 
 def _data_module(job: Job) -> BatchingDataModule:
     config, database, material, initial = job.config, job.database, job.material, job.initial
-    if isinstance(material, list):
+    if isinstance(material, Pairs):
         tokenizer = initial.tokenizer if initial else None
         pairs = PairDataset(material, config.model, tokenizer, database)
         return PairsDataModule(pairs, config.data, config.seed)

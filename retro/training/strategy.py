@@ -26,9 +26,9 @@ T = TypeVar("T")
 class MegatronStrategy(DDPStrategy):
     """Splits the model as the keys `parallel.*` do, and the batch over the devices left over.
 
-    Other arguments are `DDPStrategy`'s. That class sums gradients over all ranks, which is silently
-    wrong once ranks hold different weights. This one sums over the replicas: the ranks that hold
-    the same weights, of which there are data times context.
+    Other arguments are `DDPStrategy`'s. That class averages gradients over all ranks, which is
+    silently wrong once ranks hold different weights. This one averages over the replicas: the ranks
+    that hold the same weights, of which there are data times context.
     """
 
     def __init__(

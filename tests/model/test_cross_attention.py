@@ -44,7 +44,7 @@ def registered(monkeypatch):
 def test_a_new_kind_trains(encoder_layers):
     model = lively_model(cross_attention="narrow", encoder_num_layers=encoder_layers).train()
     tokens, neighbors, targets = awkward_inputs(model.config)
-    (loss,) = model.run_stage(input_ids=tokens, neighbor_ids=neighbors, targets=targets)
+    (loss,) = model.forward_step(input_ids=tokens, neighbor_ids=neighbors, targets=targets)
     torch.testing.assert_close(loss, model(tokens, neighbors, targets).token_losses.sum())
     assert gradients(loss, model)["layers.2.cross_attention.key_value.weight"].any()
 

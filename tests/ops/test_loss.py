@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from retro.ops.loss import map_chunks, sum_chunks
+from retro.ops.loss import map_slices, sum_slices
 
 
 def setting(tokens):
@@ -31,8 +31,8 @@ def test_chunks_give_the_whole_losses_and_gradients(tokens, rows, is_frozen):
 
     torch.testing.assert_close(
         (
-            with_gradients(map_chunks(score, inputs, rows)),
-            with_gradients(sum_chunks(score, inputs, [table], rows)),
+            with_gradients(map_slices(score, inputs, rows)),
+            with_gradients(sum_slices(score, inputs, [table], rows)),
         ),
         (with_gradients(score(*inputs)), with_gradients(score(*inputs).sum())),
         atol=1e-4,
@@ -44,7 +44,7 @@ def test_a_sum_multiplies_no_more_than_a_plain_loss():
     score, inputs, table = setting(20)
     with FlopCounterMode(display=False) as counter:
         counter.mode.sees_kernels = True
-        sum_chunks(score, inputs, [table], 3).backward()
+        sum_slices(score, inputs, [table], 3).backward()
     assert counter.get_total_flops() == 3 * 2 * 20 * table.numel()
 
 
@@ -56,7 +56,7 @@ def test_no_logits_are_kept_for_the_backward_pass(is_sum):
         lambda x: x, lambda x: widths.append(x.shape[-1:]) or x
     ):
         total = (
-            sum_chunks(score, inputs, [table], 3) if is_sum else map_chunks(score, inputs, 3).sum()
+            sum_slices(score, inputs, [table], 3) if is_sum else map_slices(score, inputs, 3).sum()
         )
         widths.clear()
     total.backward()

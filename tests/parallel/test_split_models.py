@@ -13,7 +13,7 @@ from retro.ops.attention import AttentionParams
 from retro.parallel.collectives import all_gather, raw_all_reduce
 from retro.parallel.gradients import finalize_model_grads, gradient_norm
 from retro.parallel.groups import Group, Groups, initialize_groups
-from retro.parallel.layers import AttentionDropout
+from retro.parallel.layers import AttentionWithDropout
 from tests.helpers import (
     AIDS,
     MATCHES,
@@ -154,7 +154,7 @@ def compare_stages(folder):
 def check_attention_dropout(group):
     """Ranks drop different weights, and afterwards draw the same numbers."""
     torch.manual_seed(0)
-    dropout = AttentionDropout(AttentionParams(scale=1.0, dropout=0.5), group)
+    dropout = AttentionWithDropout(AttentionParams(scale=1.0, dropout=0.5), group)
     draws = dropout(lambda x, params: F.dropout(x, params.dropout), torch.ones(64))
     inside, after = (all_gather(x[None], group, 0) for x in (draws, torch.rand(64)))
     assert not torch.equal(*inside)

@@ -59,7 +59,7 @@ def test_only_a_long_run_on_flash_attention_compiles_by_default(
     monkeypatch.setattr(backends, "backend_name", lambda device_type: backend)
     monkeypatch.setattr("retro.planning.plan.require_fit", mock.Mock())  # it may run that back end
     monkeypatch.setattr(RetroModel, "compile_layers", compile_layers := mock.Mock())
-    monkeypatch.setattr(RetroModel, "run_stage", mock.Mock(side_effect=DecidedError))
+    monkeypatch.setattr(RetroModel, "forward_step", mock.Mock(side_effect=DecidedError))
     suited = "trainer.precision=bf16", "model.head_size=8", "trainer.limit_val_batches=0"
     with pytest.raises(DecidedError):
         train(database.path, tmp_path, *suited, *overrides)

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader, default_collate
 
 from retro import RetroError, RetroModel
 from retro.config import OptimizerConfig
+from retro.model.opening import open_model
 from retro.model.retrofit import Retrofitted, serves_retrieval
-from retro.model.sources import open_model
 from retro.training import DataConfig, MegatronStrategy, RetroDataModule, RetroModule
 from tests.helpers import PAD, lively_model, random_inputs, small_config
 from tests.ranks import on_ranks

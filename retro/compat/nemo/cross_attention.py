@@ -109,7 +109,7 @@ class ParallelChunkedCrossAttention(View):
         query = backend.rotate(query, rotation_by(query_angles[size - 1 :, 0][offsets]))
         key, value = native.project(CrossStates(encoded, is_token, rotation_by(key_angles[:, 0])))
         mask = allowed.unflatten(0, (rows, chunks))[:, first:, 0, offsets].flatten(0, 1)
-        attended = native.dropout(backend.masked_attention, query, key, value, mask, None)
+        attended = native.run_attention(backend.masked_attention, query, key, value, mask, None)
         read = native.output.without_bias(attended.flatten(2))
         if call is Call.STEP:
             return read

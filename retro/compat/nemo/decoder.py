@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from retro.attention.context import Context
+from retro.attention.context import AttentionContext
 from retro.attention.local import LocalChunkLayout, LocalContext
 from retro.attention.paged import PagedCache
 from retro.compat.nemo.basics import LayerType
@@ -154,14 +154,16 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
             x = y = given
         return require_shape("dec_input", x, "b", "n", self.config.hidden_size), y
 
-    def _context(self, call: Call, is_token: Tensor, ends: Tensor, ids: Tensor | None) -> Context:
+    def _context(
+        self, call: Call, is_token: Tensor, ends: Tensor, ids: Tensor | None
+    ) -> AttentionContext:
         """Build the call's context. Only masks are known, so the id 1 stands for any token."""
         config, tokens = self.config, is_token.long()
         documents = number_documents(ends, is_token)
         if call is Call.STEP:
             return step_context(config, self._cache, tokens, documents, ids)
         metadata = AttentionMetadata.of(documents, is_token.device)
-        context: Context
+        context: AttentionContext
         if call is Call.PREFILL:
             context = PrefillContext(config, metadata, self._cache)
         else:
@@ -172,7 +174,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         return context
 
     def _decode(
-        self, x: Tensor, y: Tensor, context: Context, encoded: Tensor | None
+        self, x: Tensor, y: Tensor, context: AttentionContext, encoded: Tensor | None
     ) -> Tensor | Pair:
         """Run the layers. Returns their output sequence first."""
         layers, norm = self.native.values()

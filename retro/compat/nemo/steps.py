@@ -8,7 +8,7 @@ import enum
 import numpy as np
 from torch import Tensor
 
-from retro.attention.context import ChunkLayout, Context
+from retro.attention.context import AttentionContext, ChunkLayout
 from retro.attention.local import LocalContext
 from retro.attention.paged import InputBatch, PagedCache, PagedContext
 from retro.attention.paged_neighbors import PackedWindows, window_text
@@ -91,7 +91,7 @@ def step_context(
     tokens: Tensor,
     documents: Tensor,
     neighbor_ids: Tensor | None,
-) -> Context:
+) -> AttentionContext:
     """Build the context that computes the last position of each row of `tokens` [b, n]."""
     rows, length = tokens.shape
     batch = InputBatch(
