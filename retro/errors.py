@@ -49,12 +49,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
 
 
-def require_known(names: Iterable[str], known: Iterable[str], prefix: str = "") -> None:
-    """Refuse the first of `names` that is not a `known` option, and suggest the nearest."""
+def require_known(
+    names: Iterable[str], known: Iterable[str], prefix: str = "", otherwise: str | None = None
+) -> None:
+    """Refuse the first of `names` that is not a `known` option, and suggest the nearest.
+
+    If none is near, the remedy is `otherwise`, or else a list of them all.
+    """
     options = sorted(known)
     for name in names:
         if name not in options:
-            hint = f"use {', '.join(options)}"
+            hint = otherwise or f"use {', '.join(options)}"
             if nearest := difflib.get_close_matches(str(name), options, n=1):
                 hint = f"did you mean {prefix}{nearest[0]}?"
             raise RetroError(f"unknown option {prefix}{name}; {hint}")

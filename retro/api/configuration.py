@@ -3,7 +3,7 @@
 import numbers
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -131,8 +131,18 @@ def override_words(overrides: Overrides, preset: str | None = None) -> list[str]
             isinstance(word, str) and is_override(word),
             f"{word} is not an override; write KEY=VALUE, as in model=small",
         )
+    for key, value in keyed(words).items():
+        require(
+            key not in _GROUPS or value.lower() not in ("null", "true", "false"),
+            f"{key}={value} names no preset; name one, or leave {key} out",
+        )
     if preset is None:
         return words
+    require(
+        isinstance(preset, str),
+        f"`preset` is a {type(preset).__name__}; give a name such as 'small', and settings as "
+        "`overrides`",
+    )
     require("model" not in keyed(words), "`preset` and model= both choose a preset; give just one")
     return [f"model={_quoted(preset)}", *words]
 
@@ -213,7 +223,7 @@ def _literal(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
     require(
-        isinstance(value, list | tuple | range),
+        isinstance(value, Sequence) and not isinstance(value, bytes),
         f"an override cannot be a {type(value).__name__}; give a number, a string or a list",
     )
     return "[" + ",".join(map(_literal, value)) + "]"

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import logging
+import numbers
 import os
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +13,8 @@ from typing import Any, Self, Unpack
 import torch
 from torch import nn
 
+from retro.api.arguments import check_keywords
+from retro.api.train import Run
 from retro.checkpoint.run_folder import RunFolder, read_metrics
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import ParallelConfig
@@ -36,7 +39,7 @@ from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.process import keeping_freed_memory
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import NeighborTable, neighbors_read_by
-from retro.storage import StrPath, scratch_folder
+from retro.storage import StrPath, require_path, scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +114,12 @@ def evaluate(
     One device works in this process. For more `devices`, this starts workers, unless this process
     is already one of torchrun's ranks. Each `tensor_parallel` of them share one copy of the model.
     """
+    check_keywords(evaluate, reading)
+    sequence_length = _whole(sequence_length, "sequence_length")
+    stride, devices = _whole(stride, "stride"), _whole(devices, "devices")
+    tensor_parallel = _whole(tensor_parallel, "tensor_parallel") or 0
     if report:
+        require_path(report, "report")
         require_room_for_report(Path(report), "`report`")
     database = db if db is None or isinstance(db, Database) else Database.open(db)
     material = open_material(data, **reading)
@@ -126,15 +134,15 @@ def evaluate(
     for name, tokens in lengths.items():
         size = database.chunk_size if database else 1
         require(
-            tokens is None or (isinstance(tokens, int) and tokens > 0 and tokens % size == 0),
+            tokens is None or (tokens > 0 and tokens % size == 0),
             f"`{name}` is {tokens}; it must be a positive multiple of the chunk size, {size}",
         )
     dtype_for(precision, best_device(), None)  # refuses an unknown one before any work
 
     with scratch_folder() as folder:
         job = _Job(
-            model=_stored(model, folder / "model"),
-            baseline=None if baseline is None else _stored(baseline, folder / "baseline"),
+            model=_stored(model, "model", folder),
+            baseline=None if baseline is None else _stored(baseline, "baseline", folder),
             database=database and database.pinned(),
             pairs=pairs,
             has_corpus=corpus is not None,
@@ -204,14 +212,14 @@ class _Job:
             stored, name = self._open(source), self._name(role)
             config, tensor = stored.config, self.tensor_parallel
             if self.database:
-                self.database.check_model(config, stored.tokenizer, name)
+                self.database.check_model(config, stored.tokenizer, self.names.get(role, "MODEL"))
             require(
                 (self.stride or 0) <= config.sequence_length,
                 f"`stride` is {self.stride}; it must be at most the length of {name}'s windows, "
                 f"{config.sequence_length}",
             )
             require(
-                isinstance(tensor, int) and 1 <= tensor <= config.num_heads,
+                1 <= tensor <= config.num_heads,
                 f"`tensor_parallel` is {tensor}; it must be from 1 to the model's "
                 f"{config.num_heads} heads",
             )
@@ -312,14 +320,23 @@ class _Job:
         return self.names.get(role, f"the {role}")
 
 
-def _stored(model: StrPath | nn.Module, folder: Path) -> StoredModel:
-    """Open `model`. An object is saved into `folder`, so that scoring leaves it as it is."""
+def _whole(value: Any, argument: str) -> int | None:
+    """Return an integer, which may be NumPy's, as Python's."""
+    if value is None:
+        return None
+    require(isinstance(value, numbers.Integral), f"`{argument}` is {value!r}; give a whole number")
+    return int(value)
+
+
+def _stored(model: StrPath | nn.Module, argument: str, scratch: Path) -> StoredModel:
+    """Open `model`. An object is saved into `scratch`, so that scoring leaves it as it is."""
     if not isinstance(model, nn.Module):
+        require_path(model, argument)
         return open_model(model)
     ours = model if isinstance(model, RetroModel) else RetroModel.from_pretrained(model)
     require(ours.groups.layout.size == 1, "this model is split; save it, and give its folder")
-    ours.save_pretrained(folder)
-    return open_model(folder)
+    ours.save_pretrained(scratch / argument)
+    return open_model(scratch / argument)
 
 
 def _names(
@@ -328,6 +345,9 @@ def _names(
     """Return the paths as they were given, so that a report shows no more of the machine."""
     given = {"model": model, "baseline": baseline, "database": database and database.path}
     names = {key: os.fspath(x) for key, x in given.items() if isinstance(x, str | os.PathLike)}
+    for key, run in given.items():
+        if isinstance(run, Run) and run.path.is_relative_to(Path.cwd()):
+            names[key] = str(run.path.relative_to(Path.cwd()))
     if paths := paths_in(data):
         names["data"] = ", ".join(os.fspath(path) for path in paths)
     return {key: printable(name) for key, name in names.items()}
@@ -335,10 +355,7 @@ def _names(
 
 def _ranks(devices: int | None, tensor_parallel: int) -> tuple[int, bool]:
     """Return how many ranks evaluate, and whether they are running already, as torchrun's are."""
-    require(
-        devices is None or (isinstance(devices, int) and devices >= 1),
-        f"`devices` is {devices}; it must be at least 1",
-    )
+    require(devices is None or devices >= 1, f"`devices` is {devices}; it must be at least 1")
     # A rank's child, such as the command in a wrapper script, joins the others if it asks for more.
     asks_for_more = max(devices or 1, tensor_parallel) > 1 and "TORCHELASTIC_RUN_ID" in os.environ
     are_running = devices != 1 and (launch.is_torchrun_rank() or asks_for_more)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
+from retro.api.arguments import check_keywords
 from retro.api.configuration import Overrides, override_words, superseded
-from retro.api.train import database_of, run_config, training_composition
+from retro.api.train import database_of, logger_class, run_config, training_composition
 from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.config import RetroConfig
 from retro.corpus.inputs import Documents, Pairs, ReadingOptions, open_material
+from retro.datasets.pairs import PairDataset
 from retro.evaluation.tables import as_text
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -90,22 +92,31 @@ def plan(
 
     Nothing is allocated or written, and the devices need not exist.
     """
+    check_keywords(plan, reading)
     material = open_material(data, **reading)
     words = override_words(overrides, preset)
     composition = training_composition(db, out, init, words, material, config_dir, config_name)
     composed = composition.compose()
     database = database_of(composed, db)
-    config, _ = run_config(composed, database)
+    config, initial = run_config(composed, database)
     with importing():  # which is slow, so only once the settings are good
         from retro.planning.hardware import shortage
         from retro.planning.plan import plan as calculate
-        from retro.training.data import RetroDataModule
+        from retro.training.data import PairsDataModule, RetroDataModule
 
     if composed.out:
         RUN_FORMAT.require_room(Path(composed.out))
-    if database and not material:
+    if composed.logger:
+        logger_class(composed.logger)
+    tokenizer = initial.tokenizer if initial else None
+    if isinstance(material, Pairs):
+        if database or tokenizer:  # without which their lengths are unknown
+            pairs = PairDataset(material, config.model, tokenizer, database)
+            PairsDataModule(pairs, config.data, config.seed)  # refuses any that is too long
+    elif database and not material:
         RetroDataModule(database, config.data).check(config.model)
-    elif database and not isinstance(material, Pairs):
+    elif database:
+        database.tables.index_for_other_text()
         database.tables.check_num_neighbors("validation", neighbors_read_by(config.model))
     with quiet_lightning():
         figures = calculate(config)

@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Unpack
 
+from retro.api.arguments import check_keywords
 from retro.config import DatabaseConfig
 from retro.config.database import NearDuplicates, RetrieverName
 from retro.corpus.corpus import Corpus, Document
@@ -20,7 +21,7 @@ from retro.retrieval.database import Database
 from retro.retrieval.index.builtin import as_retriever
 from retro.retrieval.index.retriever import Retriever
 from retro.retrieval.index.shard import DENSE
-from retro.storage import StrPath
+from retro.storage import StrPath, require_path
 from retro.store.build_group import BuildGroup, count_cores
 from retro.tokenizer import Tokenizer, load_tokenizer
 
@@ -56,6 +57,8 @@ def prepare(
     The same call resumes a build that was interrupted, or opens the one that is finished. Under
     torchrun, the ranks share the work.
     """
+    check_keywords(prepare, reading)
+    require_path(out, "out")
     require(
         tokenizer is None or vocab_size is None,
         "`vocab_size` is for a tokenizer that is trained here; leave it or `tokenizer` out",
@@ -96,6 +99,9 @@ def _excluded(exclude: Documents, field: str | None, reading: ReadingOptions) ->
             for path in paths:
                 yield from Corpus((path,), **options, shares_options=True)
         else:
+            if field and isinstance(exclude, Mapping):
+                has_texts = any(isinstance(value, str) for value in exclude.values())
+                require(not has_texts, "`exclude_field` is for files and records; leave it out")
             yield from open_corpus(exclude, may_be_empty=True, shares_options=True, **options)
     except RetroError as error:
         raise RetroError(str(error).replace("`text_field`", "`exclude_field`")) from error

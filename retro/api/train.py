@@ -4,12 +4,15 @@ import dataclasses
 import inspect
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import hydra
 
+from retro.api.arguments import check_keywords
 from retro.api.configuration import (
     Composed,
     Composition,
@@ -73,6 +76,7 @@ def train(
     One device trains in this process. For more, this starts workers, unless this process is already
     one of torchrun's ranks. Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`.
     """
+    check_keywords(train, reading)
     material = open_material(data, **reading)
     words = override_words(overrides, preset)
     composition = training_composition(db, out, init, words, material, config_dir, config_name)
@@ -96,6 +100,7 @@ def retrofit(
 
     With `unfreeze`, its own weights are trained too, at a low rate. The rest is as in `train`.
     """
+    check_keywords(retrofit, reading)
     material = open_material(data, **reading)
     words = override_words(overrides)
     composition = retrofit_composition(base, db, out, words, unfreeze, config_dir, config_name)
@@ -218,7 +223,7 @@ def _train(
         require_fit(config, has_full_batches=not has_pairs)
         loggers = _loggers(composed.logger, out)
     run_job(Job(config, out, database, material, initial, loggers), origin)
-    return Run(out, read_metrics(RunFolder(out).metrics))
+    return Run(out.absolute(), read_metrics(RunFolder(out).metrics))
 
 
 def _starting_model(composed: Composed) -> str | None:
@@ -237,26 +242,38 @@ def _starting_model(composed: Composed) -> str | None:
     return composed.init
 
 
-def _loggers(settings: Any, out: Path) -> list["Logger"]:
-    """Make the Lightning logger to use beside `metrics.csv`, if `settings` name one."""
+def logger_class(settings: Any) -> "type[Logger]":
+    """Return the class of the Lightning logger that `settings` name."""
     from pytorch_lightning.loggers import Logger
 
-    if not settings:
-        return []
     require(
         isinstance(settings, dict) and "_target_" in settings,
         "logger has no _target_; use logger=tensorboard, or name a Lightning logger's class",
     )
-    options = dict(settings)
-    target = options.pop("_target_")
+    target = settings["_target_"]
     if str(target).endswith(".TensorBoardLogger"):
         import_extra("tensorboard", "tensorboard")
-    try:
+    with _reporting_logger_errors(target):
         kind = hydra.utils.get_object(target)
         if not (isinstance(kind, type) and issubclass(kind, Logger)):
             raise TypeError("it is not a Lightning logger")
-        if "save_dir" in inspect.signature(kind).parameters:
-            options.setdefault("save_dir", str(out))
+    return kind
+
+
+def _loggers(settings: Any, out: Path) -> list["Logger"]:
+    """Make the Lightning logger to use beside `metrics.csv`, if `settings` name one."""
+    if not settings:
+        return []
+    kind, options = logger_class(settings), dict(settings)
+    if "save_dir" in inspect.signature(kind).parameters:
+        options.setdefault("save_dir", str(out))
+    with _reporting_logger_errors(options.pop("_target_")):
         return [kind(**options)]
+
+
+@contextmanager
+def _reporting_logger_errors(target: object) -> Iterator[None]:
+    try:
+        yield
     except (ImportError, TypeError, ValueError) as error:
         raise RetroError(f"cannot use logger._target_ {target}: {one_line(error)}") from error

@@ -6,7 +6,7 @@ pandas, NumPy, Arrow and `datasets` are recognised by their attributes, so none 
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from retro.corpus.corpus import Corpus
@@ -15,7 +15,7 @@ from retro.corpus.finding import require_exists
 from retro.corpus.pairs import PAIR_FIELDS, Pair, is_pair, pairs_of_records, read_pairs
 from retro.corpus.read_log import ReadLog
 from retro.corpus.records import Fields, Record, Records, clean_text, decode_id, find_key
-from retro.errors import RetroError, require, require_known
+from retro.errors import RetroError, require
 from retro.storage import StrPath
 
 Documents = StrPath | Mapping[str, Any] | Iterable[Any]
@@ -46,7 +46,6 @@ def open_corpus(given: Documents, may_be_empty: bool = False, **options: Any) ->
 
     `options` are the fields of `Corpus`.
     """
-    require_known(options, [*ReadingOptions.__optional_keys__, "id_prefix", "shares_options"])
     if isinstance(given, Corpus):
         return given
     options = {name: value for name, value in options.items() if value is not None}
@@ -67,13 +66,14 @@ def open_corpus(given: Documents, may_be_empty: bool = False, **options: Any) ->
 def open_material(given: Documents | None, **options: Any) -> Material | None:
     """Return the prompts with completions that `given` holds, or else its documents."""
     if given is None:
-        require_known(options, ReadingOptions.__optional_keys__)
         for name, value in options.items():
             require(
                 value is None, f"`{name}` is one of the options that describe a corpus; give one"
             )
         return None
-    corpus = open_corpus(given, **options)
+    # Records and pipes have no names. Theirs must not be those of a database's documents, or each
+    # would be taken for the document with its number, and be kept from reading it.
+    corpus = replace(open_corpus(given, **options), pipe_suffix="-data")
     pairs = corpus.pairs() if isinstance(corpus, _InMemoryCorpus) else read_pairs(corpus)
     return Pairs(pairs) if pairs else corpus
 

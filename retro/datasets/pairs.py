@@ -46,6 +46,8 @@ class PairDataset:
         self.pairs, self.config, self.tokenizer, self.database = pairs, config, tokenizer, database
         if not config.retrieves and any(pair.contexts for pair in pairs):
             log.warning("This model cannot read the pairs' contexts; `retro.retrofit` adds that")
+        if database and config.retrieves and any(pair.contexts is None for pair in pairs):
+            database.tables.index_for_other_text()  # refuses one that cannot be searched for them
         self.encoded = [self._encode(pair) for pair in pairs]
         self.length: int | None = None  # of every batch; by default that of its longest pair
 

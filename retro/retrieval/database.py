@@ -1,6 +1,7 @@
 """The `Database`: a tokenizer, a token store in two splits, its index, and its neighbours."""
 
 import copy
+import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,8 @@ from numpy.typing import ArrayLike
 from retro.config import RetroConfig
 from retro.config.database import MAX_NEIGHBORS, RetrieverName
 from retro.corpus.corpus import Document
-from retro.corpus.inputs import Documents, open_corpus
-from retro.errors import RetroError, one_line, require
+from retro.corpus.inputs import Documents, ReadingOptions, open_corpus
+from retro.errors import RetroError, one_line, require, require_known
 from retro.retrieval.build.edits import editing
 from retro.retrieval.dedup.duplicates import exclusions_for
 from retro.retrieval.index.builtin import as_retriever
@@ -21,7 +22,7 @@ from retro.retrieval.index.retriever import Chunks, Index, Retriever
 from retro.retrieval.neighbors import given_places
 from retro.retrieval.snapshot import DatabaseState, Snapshot, verify
 from retro.retrieval.tables import GivenNeighbors, NeighborTables
-from retro.storage import Lease, StrPath, fingerprint, scratch_folder
+from retro.storage import Lease, StrPath, fingerprint, require_path, scratch_folder
 from retro.store.arrays import ABSENT, Array
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_EOS_ID
@@ -58,6 +59,7 @@ class Database:
     """
 
     def __init__(self, path: StrPath, retriever: Retriever | RetrieverName | None = None) -> None:
+        require_path(path, "db")
         self.path = Path(path)
         given = None if retriever is None else as_retriever(retriever)
         self._snapshot = snapshot = Snapshot.open(self.path, given)
@@ -174,6 +176,7 @@ class Database:
 
         With `document_prefixes`, only the documents whose ids start with one of them are searched.
         """
+        require(isinstance(text, str), f"the query is a {type(text).__name__}; give one string")
         index, prefixes = self._live_index(), self.checked_prefixes(document_prefixes)
         text = text.encode(errors="replace").decode()  # a command line can hold stray bytes
         # A word is tokenized differently after a space, and the query does not say which it means.
@@ -206,6 +209,7 @@ class Database:
     def _passages(
         self, index: Index, queries: Array, k: int, **options: Any
     ) -> list[list[Passage]]:
+        require(isinstance(k, numbers.Integral), f"k is {k!r}; give a whole number")
         require(k >= 1, f"k is {k}; ask for at least one passage")
         store = index.store
         places, scores = index.search(queries, min(k, MAX_NEIGHBORS), **options)
@@ -327,14 +331,16 @@ class Database:
         `id_prefix`, `encoding` and `skip_bad_records`. Returns how many were `added`, `replaced`,
         `unchanged` and `excluded`.
         """
+        require_known(reading, [*ReadingOptions.__optional_keys__, "id_prefix"])
         added = open_corpus(documents, may_be_empty=True, **reading)
         with editing(self._latest()) as edit:
             return edit.add(added, replace)
 
-    def remove(self, ids: str | Iterable[str]) -> dict[str, int]:
+    def remove(self, ids: str | int | Iterable[str | int]) -> dict[str, int]:
         """Remove documents by their ids. If one is unknown, none is removed."""
+        listed = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
         with editing(self._latest()) as edit:
-            return edit.remove([ids] if isinstance(ids, str) else list(ids))
+            return edit.remove([str(name) for name in listed])
 
     def compact(self) -> dict[str, int]:
         """Erase removed documents from disk, and let stored neighbours include the added ones."""

@@ -27,6 +27,7 @@ from retro.storage.paths import (
     is_vacant,
     nearest_folder,
     partial_name,
+    require_path,
 )
 from retro.storage.writing import (
     delete,
@@ -65,6 +66,7 @@ __all__ = [
     "nearest_folder",
     "partial_name",
     "replacing",
+    "require_path",
     "require_replaceable",
     "require_vacant",
     "scratch_folder",

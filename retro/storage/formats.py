@@ -52,6 +52,7 @@ class Format:
 
     def require_room(self, folder: Path) -> None:
         """Refuse a folder that holds anything but a thing of this kind."""
+        _require_folders_above(folder, "`out`")
         require(
             is_vacant(folder) or self.is_in(folder),
             f"{folder} already holds something else; choose another `out`",
@@ -109,6 +110,12 @@ def is_our_output(folder: Path) -> bool:
     return False
 
 
+def _require_folders_above(path: Path, option: str) -> None:
+    for above in path.parents:
+        is_sound = above.is_dir() or not above.exists()
+        require(is_sound, f"{path} is inside the file {above}; give {option} another name")
+
+
 def require_vacant(folder: Path) -> None:
     """Refuse an output folder that holds anything."""
     require(is_vacant(folder), f"{folder} exists already; choose another `out`")
@@ -120,9 +127,7 @@ def require_replaceable(path: Path, signature: str, option: str) -> None:
     Files of that kind have `signature` near their start. `option` is how the user chose `path`.
     """
     require(not path.is_dir(), f"{path} is a folder; give {option} another name")
-    for above in path.parents:
-        is_sound = above.is_dir() or not above.exists()
-        require(is_sound, f"{path} is inside the file {above}; give {option} another name")
+    _require_folders_above(path, option)
     if _is_stream(path):
         return
     resolved = path.resolve()

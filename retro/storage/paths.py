@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from retro.errors import require
+
 StrPath = str | os.PathLike[str]
 
 INNER_STAGING = ".partial"
@@ -13,6 +15,14 @@ COMMITTING = ".committing"
 TRASH = ".deleted-"
 # NFS and FUSE keep a deleted file under such a name for as long as it is open.
 DELETED_WHILE_OPEN = (".nfs", ".fuse_hidden")
+
+
+def require_path(value: object, argument: str) -> None:
+    """Refuse an `argument` whose `value` is no path."""
+    require(
+        isinstance(value, str | os.PathLike),
+        f"`{argument}` is a {type(value).__name__}; give a path",
+    )
 
 
 def partial_name(path: Path) -> Path:

@@ -240,10 +240,15 @@ def _may_be_replaced(initial: StoredModel) -> bool:
 
 
 def _differs_only_by_extraction(text: Spool, run: RunFolder) -> bool:
-    """Return whether `text` is the run's but for HTML, DOCX and PDF, which 0.1.0 read otherwise."""
+    """Return whether `text` is the run's but for what 0.1.0 read otherwise.
+
+    That is the text of HTML, DOCX and PDF files, and the ids of what came through a pipe.
+    """
     segments = map(Segment, run.text.glob("segments/[0-9]*"))
     old = {pair for x in segments for pair in zip(x.ids, x.digests.tolist(), strict=True)}
     new = set(zip(text.ids(), text.digests.tolist(), strict=True))
+    if {digest for _, digest in old} == {digest for _, digest in new}:
+        return True
     suffixes = (Path(name.lower()).suffixes for name, _ in old ^ new)
     return bool(old) and all(READERS.keys() & found for found in suffixes)
 

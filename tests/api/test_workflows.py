@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 import retro
 from retro import RetroError
@@ -25,6 +26,7 @@ SHORT = [*SMALL_RUN, "trainer.max_steps=4"]
 SMALL_DATABASE = {"vocab_size": 401, "chunk_size": 8, "validation_fraction": 0.15}
 RECORDS = [{"id": name, "text": text} for name, text in documents()]
 PAIRS = [{"prompt": "abc def", "completion": " ghi", "contexts": ["abc def ghi"]}] * 4
+UNREAD_PAIRS = [{"prompt": "abc def", "completion": " ghi"}]
 
 
 @pytest.fixture
@@ -67,6 +69,8 @@ def test_text_in_memory_makes_the_same_database_as_files(form, database, tmp_pat
         ([], {}, "no text"),
         (RECORDS, {"encoding": "utf-16"}, "`encoding` is for files"),
         (RECORDS, {"text_feld": "a"}, "did you mean text_field"),
+        (RECORDS, {"chunksize": 2}, "did you mean chunk_size"),
+        (RECORDS, {"exclude": {"a": "b"}, "exclude_field": "c"}, "`exclude_field` is for files"),
         (RECORDS, {"chunk_size": 1}, "`chunk_size` is 1"),
         (RECORDS, {"tokenizer": "a", "vocab_size": 500}, "`vocab_size` is for"),
     ],
@@ -119,6 +123,58 @@ def test_data_may_be_records(database, trained, corpus, tmp_path):
     steps = {"trainer.max_steps": 2, "data.global_batch_size": 4}
     tuned = retro.train(out=tmp_path / "pairs", overrides=steps, init=trained, data=pairs)
     assert retro.evaluate(tuned, data=pairs).retrieval.f1 is not None
+
+
+def test_records_without_ids_are_not_taken_for_the_databases_rows(database, trained, tmp_path):
+    rows = [{"text": x["text"]} for x in RECORDS]
+    db = retro.prepare(rows, tmp_path / "db", database.tokenizer, 8, validation_fraction=0)
+    quotations = [{"text": x["text"][:120]} for x in rows]
+    named = [{"id": f"quotation {number}", **x} for number, x in enumerate(quotations)]
+    scores = [retro.evaluate(trained, db, data).retrieval for data in (quotations, named)]
+    assert scores[0] == scores[1]
+
+
+def test_a_run_outlives_a_change_of_folder(database, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = OmegaConf.create({"trainer.max_steps": 1, "model.cross_attention_layers": [0]})
+    run = retro.train(database, "run", overrides=settings)
+    here = retro.evaluate(run, database, sequence_length=np.int64(64), devices=np.int64(1))
+    assert here.to_dict()["names"]["model"] == "run"
+    monkeypatch.chdir(database.path)
+    assert retro.evaluate(run, database, sequence_length=64).retrieval == here.retrieval
+
+
+def arrays_for(db):
+    splits = ("train", "validation")
+    return db.with_neighbors(*(np.zeros((len(db.chunks(x)), 2), int) for x in splits))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda db, run: retro.train(db, "a", max_steps=3), "settings go in `overrides`"),
+        (lambda db, run: retro.train(db, "a", {"seed": 1}), "`preset` is a dict"),
+        (lambda db, run: retro.train(db, run / "run.json/a"), "is inside the file"),
+        (lambda db, run: retro.prepare(RECORDS, run / "run.json/a"), "is inside the file"),
+        (lambda db, run: retro.prepare(RECORDS, None), "`out` is a NoneType"),
+        (lambda db, run: retro.plan(db, overrides={"logger": None}), "leave logger out"),
+        (lambda db, run: retro.plan(db, overrides={"logger._target_": "a.b"}), "cannot use logger"),
+        (lambda db, run: retro.plan(db, data=[{"prompt": "a " * 999, "completion": "b"}]), "takes"),
+        (lambda db, run: retro.plan(arrays_for(db), data=RECORDS), "no rows for other text"),
+        (lambda db, run: retro.evaluate(run, arrays_for(db), UNREAD_PAIRS), "no rows for other"),
+        (lambda db, run: retro.evaluate(None, db), "`model` is a NoneType"),
+        (lambda db, run: retro.evaluate(run, {"a": "b"}), "`db` is a dict"),
+        (lambda db, run: retro.evaluate(run, db, report=True), "`report` is a bool"),
+        (lambda db, run: retro.evaluate(run, db, stride=8.0), "give a whole number"),
+        (lambda db, run: db.search(["a"]), "give one string"),
+        (lambda db, run: db.search("a", k=2.0), "give a whole number"),
+        (lambda db, run: db.remove(3), "'3'"),
+    ],
+)
+def test_a_mistaken_call_is_told_why(call, words, database, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RetroError, match=re.escape(words)):
+        call(database, trained)
 
 
 def test_a_retrofit_adds_retrieval(llama, llama_database, tmp_path):

@@ -195,6 +195,27 @@ def test_another_retriever_is_not_taken_for_the_same(custom, database, build):
         build(custom.path, SharedTokens(object()))
 
 
+def test_a_changed_attribute_makes_another_retriever(custom, trained):
+    changed = SharedTokens()
+    wrapper = retro.HybridRetriever(changed, retro.LexicalRetriever())
+    name, changed.sign = wrapper.name, -1
+    assert wrapper.name != name
+    first, second, fresh = (
+        retro.evaluate(trained, Database.open(custom.path, retriever)).retrieval
+        for retriever in (SharedTokens(), changed, SharedTokens(-1))
+    )
+    assert first != second == fresh
+
+
+def test_an_index_that_is_kept_in_the_retriever_is_refused(database):
+    class Keeping(SharedTokens):
+        def index(self, chunks):
+            self.kept = super().index(chunks)
+
+    with pytest.raises(RetroError, match="keep it out of self"):
+        Database.open(database.path, Keeping()).search(QUERY)
+
+
 def test_a_built_in_object_makes_what_its_name_does(build, tmp_path):
     named, given = build(tmp_path / "a", "lexical"), build(tmp_path / "b", retro.LexicalRetriever())
     assert files_in(named.path) == files_in(given.path)

@@ -13,6 +13,7 @@ from retro.retrieval.index.retriever import (
     IndexedChunks,
     Queries,
     Retriever,
+    build_index,
     rank,
 )
 from retro.retrieval.index.shard import DENSE, LEXICAL
@@ -71,7 +72,7 @@ class HybridRetriever(BuiltinRetriever):
         return super().is_thread_safe and self.first.is_thread_safe and self.second.is_thread_safe
 
     def index(self, chunks: Chunks) -> tuple[Any, Any]:
-        return self.first.index(chunks), self.second.index(chunks)
+        return build_index(self.first, chunks), build_index(self.second, chunks)
 
     def rank(self, index: tuple[Any, Any], queries: Queries, k: int) -> Ranking:
         depth = max(k, _FUSED_DEPTH)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -29,6 +29,7 @@ _FEWEST_CANDIDATES = 32  # so that asking for fewer passages gives the first of 
 _RETRY_FACTOR = 8  # times as many candidates, where too many were excluded or copies
 _CANDIDATES_PER_CALL = 1 << 22
 _REMEMBERED_FILTERS = 64
+_Scalar = str | int | float | np.number | None
 
 
 class Chunks:
@@ -142,15 +143,19 @@ class Retriever(ABC):
     """
 
     _arguments: str | None  # a fingerprint of the constructor's, or None if they are not plain
+    _scalars: dict[str, object]  # those of them that are numbers or strings, by name
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         retriever = super().__new__(cls)
-        vars(retriever)["_arguments"] = None
+        vars(retriever).update(_arguments=None, _scalars={})
         with suppress(TypeError, RetroError):  # which `__init__` or `name` reports, if it matters
             call = inspect.signature(cls.__init__).bind(retriever, *args, **kwargs)
             call.apply_defaults()
             values = [x for x in call.arguments.values() if x is not retriever]
-            vars(retriever)["_arguments"] = fingerprint(_as_json(values))[:8]
+            vars(retriever).update(
+                _arguments=fingerprint(_as_json(values))[:8],
+                _scalars={key: x for key, x in call.arguments.items() if isinstance(x, _Scalar)},
+            )
         return retriever
 
     @abstractmethod
@@ -169,19 +174,37 @@ class Retriever(ABC):
         fewer match, return fewer columns or fill up with the number -1.
         """
 
-    @cached_property
+    @property
     def name(self) -> str:
         """What a database knows this retriever by: its class and its constructor's arguments.
 
         Set it yourself if those are not plain values, and change it when the results change.
         """
+        if "name" in vars(self):
+            return cast(str, vars(self)["name"])
         kind = type(self).__name__
         require(
             self._arguments,
             f"a {kind} cannot be told from another, as its arguments are not all plain values; "
             "give it an attribute name, which says what sets it apart",
         )
+        if changes := self._changed_arguments():
+            return f"{kind}-{self._arguments}-{fingerprint(_as_json(changes))[:8]}"
         return f"{kind}-{self._arguments}"
+
+    @name.setter
+    def name(self, name: str) -> None:
+        vars(self)["name"] = name
+
+    def _changed_arguments(self) -> dict[str, object]:
+        """Return the attributes that have other values than the arguments of the same names."""
+        changes: dict[str, object] = {}
+        for key, value in vars(self).items():
+            if isinstance(value, Retriever) and (inner := value._changed_arguments()):
+                changes[key] = inner
+            elif isinstance(value, _Scalar) and self._scalars.get(key, value) != value:
+                changes[key] = value
+        return changes
 
     @property
     def is_thread_safe(self) -> bool:
@@ -231,6 +254,17 @@ class BuiltinRetriever(Retriever):
     def search(self, index: Any, queries: Queries, k: int) -> tuple[Array, Array]:
         ranking, store = self.rank(index, queries, k), queries.searched.store
         return store.chunks_at(store.stored.places(ranking.chunks)), ranking.scores
+
+
+def build_index(retriever: Retriever, chunks: Chunks) -> Any:
+    """Return `retriever.index(chunks)`, and refuse a retriever that keeps the index to itself."""
+    index = retriever.index(chunks)
+    require(
+        index is not None and index is not retriever,
+        f"{type(retriever).__name__}.index returned no index; return it, and keep it out of self, "
+        "as one retriever indexes several sets of chunks",
+    )
+    return index
 
 
 def rank(retriever: Retriever, index: Any, queries: Queries, k: int) -> Ranking:
@@ -317,7 +351,7 @@ class Index:
 
     @cached_property
     def _built(self) -> Any:
-        return self.retriever.index(self.chunks)
+        return build_index(self.retriever, self.chunks)
 
     def count_chunks(self, prefixes: tuple[str, ...] | None) -> int:
         """Count the chunks of the documents whose ids start with one of `prefixes`."""
