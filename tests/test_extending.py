@@ -63,9 +63,9 @@ def test_a_retriever_trains_scores_and_serves(corpus, tmp_path, monkeypatch, cap
 
     retro.serve(made["run"], made["db"], port=0, on_ready=ask)
     served = replies[0].json()["sources"][0]
+    plain = retro.prepare("my-documents", "lexical-db", made["db"].tokenizer)
     (ours,), (lexical,) = (
-        retro.Engine(made["run"], retro.Database.open("tfidf-db", kind)).generate([prompt])
-        for kind in (module.TfIdf(), "lexical")
+        retro.Engine(made["run"], db).generate([prompt]) for db in (made["db"], plain)
     )
     assert [x["score"] for x in served] == pytest.approx([x.score for x in ours.sources[0]])
     assert ours.sources[0] != lexical.sources[0]

@@ -116,7 +116,7 @@ def test_every_link_leads_somewhere():
 def test_the_attention_example_plots_without_a_subprocess(tmp_path, monkeypatch, capsys):
     from examples import attention
 
-    words = "attention.py", str(tmp_path), "--documents", "6", "--steps", "2"
+    words = ["attention.py", str(tmp_path), "--documents", "6", "--steps", "2"]
     monkeypatch.setattr(sys, "argv", words)
     monkeypatch.setattr(subprocess.Popen, "__init__", lambda *a, **k: pytest.fail(f"started {a}"))
     attention.main()

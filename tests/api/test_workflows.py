@@ -237,7 +237,7 @@ def test_a_callers_own_hydra_is_left_alone(tmp_path):
 
 def test_only_the_commands_spell_flags():
     theirs = {"--model_args", "--apply_chat_template", "--no-build-isolation"}  # lm-eval's, pip's
-    stored = {"--data", "--init"}  # keys of run.json
+    stored = {"--data", "--init", "--neighbors"}  # keys of run.json
     for path in (ROOT / "retro").rglob("*.py"):
         tree = ast.parse(path.read_text())
         docstrings = {x.value for x in ast.walk(tree) if isinstance(x, ast.Expr)}

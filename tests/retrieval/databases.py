@@ -38,7 +38,7 @@ def contents(database):
 def neighbors_by_name(database):
     """For each document and chunk, its stored neighbours' documents and offsets."""
     found = {}
-    for table in map(database.table, SPLITS):
+    for table in map(database.tables.of_split, SPLITS):
         chunks = table.text.places(np.arange(table.text.num_chunks)).tolist()
         for (owner, offset), places in zip(chunks, table.places.tolist(), strict=True):
             names = [(table.source.document_id(number), at) for number, at in places if number >= 0]

@@ -145,13 +145,13 @@ def test_given_neighbors_train_and_score_and_must_not_change(database, wide, wid
     arrays = numbers_in(wide)
     db = database.with_neighbors(**arrays)
     train(db, tmp_path / "run", 2, MORE)
-    reversed_db = database.with_neighbors(arrays["train"][:, ::-1], arrays["validation"][:, ::-1])
-    for other in (reversed_db, database):
+    misplaced = database.with_neighbors(arrays["train"][::-1], arrays["validation"][::-1])
+    for other in (misplaced, database):
         with pytest.raises(RetroError, match="began with other neighbours"):
             train(other, tmp_path / "run", 4, MORE)
     run = train(database.with_neighbors(**arrays), tmp_path / "run", 4, MORE)
     assert losses(run) == losses(wide_run)
-    scores = [retro.evaluate(run, x, sweep=True).retrieval for x in (db, wide, reversed_db)]
+    scores = [retro.evaluate(run, x, sweep=True).retrieval for x in (db, wide, misplaced)]
     assert scores[0] == scores[1] != scores[2]
     sent_to_a_worker = pickle.loads(pickle.dumps(reversed_db))
     assert retro.evaluate(run, sent_to_a_worker).retrieval == scores[2]
