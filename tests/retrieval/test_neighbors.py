@@ -153,7 +153,7 @@ def test_given_neighbors_train_and_score_and_must_not_change(database, wide, wid
     assert losses(run) == losses(wide_run)
     scores = [retro.evaluate(run, x, sweep=True).retrieval for x in (db, wide, misplaced)]
     assert scores[0] == scores[1] != scores[2]
-    sent_to_a_worker = pickle.loads(pickle.dumps(reversed_db))
+    sent_to_a_worker = pickle.loads(pickle.dumps(misplaced))
     assert retro.evaluate(run, sent_to_a_worker).retrieval == scores[2]
 
 
