@@ -240,12 +240,15 @@ def test_a_folder_deeper_than_pythons_stack_is_refused(tmp_path):
     folders = [os.path.join(tmp_path, *"a" * depth) for depth in range(1, 1101)]
     for folder in folders:
         os.mkdir(folder)
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)  # Python's default, which torch.compile raises
     try:
         for path in (tmp_path, tmp_path / "**/*.txt"):
             with pytest.raises(RetroError, match="past the limit of 200 nested folders"):
                 list(Corpus((path,)))
-    finally:  # shutil.rmtree cannot go this deep
-        for folder in reversed(folders):
+    finally:
+        sys.setrecursionlimit(limit)
+        for folder in reversed(folders):  # shutil.rmtree cannot go this deep
             os.rmdir(folder)
 
 
