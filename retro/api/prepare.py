@@ -80,10 +80,7 @@ def prepare(
     documents = open_corpus(corpus, **reading)
     excluded = None if exclude is None else _excluded(exclude, exclude_field, reading)
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-        require(
-            isinstance(tokenizer, str | os.PathLike),
-            f"`tokenizer` is a {type(tokenizer).__name__}; give its name or its folder",
-        )
+        require_path(tokenizer, "tokenizer", "give its name or its folder")
         tokenizer = load_tokenizer(os.fspath(tokenizer))
     with _build_group() as group:
         build(documents, Path(out), settings, tokenizer, excluded, group, retriever=retriever)

@@ -27,7 +27,7 @@ from retro.corpus.inputs import Documents, Material, Pairs, ReadingOptions, open
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
-from retro.storage import StrPath
+from retro.storage import StrPath, require_path
 
 if TYPE_CHECKING:
     from pytorch_lightning.loggers import Logger
@@ -125,10 +125,8 @@ def training_composition(
     """Return what `train` composes its configuration from."""
     paths = {"db": db.path if isinstance(db, Database) else db, "out": out, "init": init}
     for name, path in paths.items():
-        require(
-            isinstance(path, str | os.PathLike | None),
-            f"`{name}` is a {type(path).__name__}; give a path, after saving it if need be",
-        )
+        if path is not None:
+            require_path(path, name, "give a path, after saving it if need be")
     preset = "pairs" if isinstance(material, Pairs) else None
     return Composition(paths, overrides, preset, "initial", config_dir, config_name)
 

@@ -17,11 +17,10 @@ TRASH = ".deleted-"
 DELETED_WHILE_OPEN = (".nfs", ".fuse_hidden")
 
 
-def require_path(value: object, argument: str) -> None:
+def require_path(value: object, argument: str, remedy: str = "give a path") -> None:
     """Refuse an `argument` whose `value` is no path."""
     require(
-        isinstance(value, str | os.PathLike),
-        f"`{argument}` is a {type(value).__name__}; give a path",
+        isinstance(value, str | os.PathLike), f"`{argument}` is a {type(value).__name__}; {remedy}"
     )
 
 
