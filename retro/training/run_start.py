@@ -242,7 +242,8 @@ def _may_be_replaced(initial: StoredModel) -> bool:
 def _differs_only_by_extraction(text: Spool, run: RunFolder) -> bool:
     """Return whether `text` is the run's but for what 0.1.0 read otherwise.
 
-    That is the text of HTML, DOCX and PDF files, and the ids of what came through a pipe.
+    That is the text of HTML, DOCX and PDF files, and the ids of what came through a pipe. Ids are
+    not compared at all if the texts are the same.
     """
     segments = map(Segment, run.text.glob("segments/[0-9]*"))
     old = {pair for x in segments for pair in zip(x.ids, x.digests.tolist(), strict=True)}
