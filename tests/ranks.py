@@ -1,5 +1,6 @@
 """Real processes that start at once, as they are forked from one that has PyTorch loaded."""
 
+import faulthandler
 import multiprocessing
 import os
 import socket
@@ -19,6 +20,7 @@ def free_port():
 
 
 def _be_rank(environment, function, arguments, pipe):
+    faulthandler.enable()  # or a crash would leave no trace
     os.environ.update(environment)
     pipe.send(function(*arguments))
     if dist.is_initialized():

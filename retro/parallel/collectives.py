@@ -34,7 +34,13 @@ def raw_all_reduce(x: Tensor, group: Group) -> Tensor:
 def raw_all_gather(x: Tensor, group: Group, dim: int) -> Tensor:
     """Concatenate every rank's `x` along `dim`, like Megatron's `_gather_along_first_dim`."""
     assert group.handle is not None
-    stacked = _all_gather(x[None].contiguous(), 0, group.handle)
+    if x.is_cpu:
+        # PyTorch's functional all-gather corrupts the heap if two end at once: gloo's threads note
+        # its name in one string, without a lock. Shorter names than that one need no heap.
+        copies = x.expand(group.size, *x.shape).contiguous()
+        stacked = functional.all_to_all_single(copies, None, None, group.handle)
+    else:
+        stacked = _all_gather(x[None].contiguous(), 0, group.handle)
     dim %= x.ndim
     return functional.wait_tensor(stacked).movedim(0, dim).flatten(dim, dim + 1)
 
