@@ -9,6 +9,7 @@ import torch.distributed as dist
 from retro.parallel import collectives
 from retro.parallel.groups import Group
 from tests.ranks import on_ranks
+from tests.training.runs import wait_until
 
 
 def compare_gathers():
@@ -40,8 +41,7 @@ def hold_a_gloo_thread(until):
     while not is_held.is_set():
         done = dist.all_gather([torch.empty(1 << 20)], torch.zeros(1 << 20), async_op=True)
         called_back = done.get_future().then(hold)
-        while not (called_back.done() or is_held.wait(0.001)):
-            pass
+        wait_until(lambda future=called_back: future.done() or is_held.is_set())
 
 
 def gather_in_a_rush():
