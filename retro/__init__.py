@@ -14,16 +14,19 @@ if TYPE_CHECKING:
     from retro.api.quickstart import quickstart
     from retro.api.serve import serve
     from retro.api.train import Run, retrofit, train
+    from retro.inference.answers import Answer
     from retro.inference.engine import Engine
     from retro.inference.request import Completion
     from retro.inference.sampler import SamplingParams
     from retro.model.retro import RetroModel
-    from retro.retrieval.database import Database, ModelInputs, Passage
+    from retro.retrieval.database import Database, ModelInputs
     from retro.retrieval.index.builtin import DenseRetriever, HybridRetriever, LexicalRetriever
     from retro.retrieval.index.retriever import Chunks, Queries, Retriever
+    from retro.retrieval.passages.passage import Passage
 
 __version__ = VERSION
 __all__ = [
+    "Answer",
     "Chunks",
     "Completion",
     "Database",
@@ -60,11 +63,13 @@ _MODULES = {
     "retro.api.quickstart": ("quickstart",),
     "retro.api.serve": ("serve",),
     "retro.api.train": ("Run", "retrofit", "train"),
+    "retro.inference.answers": ("Answer",),
     "retro.inference.engine": ("Engine",),
     "retro.inference.request": ("Completion",),
     "retro.inference.sampler": ("SamplingParams",),
     "retro.model.retro": ("RetroModel",),
-    "retro.retrieval.database": ("Database", "ModelInputs", "Passage"),
+    "retro.retrieval.database": ("Database", "ModelInputs"),
+    "retro.retrieval.passages.passage": ("Passage",),
     "retro.retrieval.index.builtin": ("DenseRetriever", "HybridRetriever", "LexicalRetriever"),
     "retro.retrieval.index.retriever": ("Chunks", "Queries", "Retriever"),
 }

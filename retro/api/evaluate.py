@@ -18,13 +18,16 @@ from retro.api.train import Run
 from retro.checkpoint.run_folder import RunFolder, read_metrics
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import ParallelConfig
+from retro.config.database import DataKind
 from retro.corpus.input_file import printable
-from retro.corpus.inputs import Documents, Pairs, ReadingOptions, open_material, paths_in
-from retro.corpus.pairs import Pair
+from retro.corpus.inputs import Documents, Examples, ReadingOptions, open_material, paths_in
+from retro.corpus.pairs import Pairs
+from retro.corpus.questions import Questions
 from retro.datasets.pairs import PairDataset
 from retro.errors import RetroError, require
 from retro.evaluation import tables
 from retro.evaluation.answers import score_answers
+from retro.evaluation.questions import score_questions
 from retro.evaluation.report import render_report, require_room_for_report, write_report
 from retro.evaluation.scores import require_text, score
 from retro.evaluation.summary import summarize
@@ -83,6 +86,40 @@ class Evaluation:
         return tables.describe(self._summary)
 
 
+@dataclass(frozen=True)
+class AnswerScore:
+    """How well a model answers under one condition, as shares of the questions."""
+
+    exact_match: float
+    f1: float
+    contained: float  # the reply has a right answer's words, whatever else it says
+    intervals: dict[str, list[float]]  # 95%, for each of the above
+
+
+@dataclass(frozen=True)
+class QuestionEvaluation:
+    """A model's scores on questions. Printing it gives the table of `retro eval`."""
+
+    ask: AnswerScore  # as `Engine.ask` answers
+    off: AnswerScore  # with no documents
+    neighbors: AnswerScore | None  # a RETRO's, with no passage in its prompt
+    recall: float  # the share of questions whose passages hold an answer
+    _summary: Summary = field(repr=False)
+
+    @classmethod
+    def _of(cls, summary: Summary) -> Self:
+        ask, off = AnswerScore(**summary["ask"]), AnswerScore(**summary["off"])
+        neighbors = AnswerScore(**summary["neighbors"]) if "neighbors" in summary else None
+        return cls(ask, off, neighbors, summary["recall"], summary)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return all the figures as JSON values."""
+        return copy.deepcopy(self._summary)
+
+    def __str__(self) -> str:
+        return tables.describe(self._summary)
+
+
 class ReportError(RetroError):
     """The report could not be written. The scores are not lost: they are in `evaluation`."""
 
@@ -96,6 +133,9 @@ def evaluate(
     baseline: StrPath | nn.Module | None = None,
     report: StrPath | None = None,
     *,
+    data_kind: DataKind | None = None,
+    k: int | None = None,
+    rerank: bool | str = False,
     sequence_length: int | None = None,
     stride: int | None = None,
     sweep: bool | None = None,
@@ -103,13 +143,17 @@ def evaluate(
     devices: int | None = None,
     tensor_parallel: int = 1,
     **reading: Unpack[ReadingOptions],
-) -> Evaluation:
+) -> Evaluation | QuestionEvaluation:
     """Score `model` with its real neighbours, with random ones, and with none.
 
     It is scored on the validation split of `db`, or on `data`: text, or prompts with completions.
     `baseline` is a second model to compare with, and `report` an HTML file to write. Text is scored
     in windows of `sequence_length` tokens that advance by `stride`. `sweep` also varies the number
     of neighbours and the size of the database, as a report does by default.
+
+    If `data` holds questions with answers, they are asked as `Engine.ask` does with `k` and
+    `rerank`, and the result is a `QuestionEvaluation`. `data_kind` says what `data` holds, for
+    records that could be of several kinds.
 
     One device works in this process. For more `devices`, this starts workers, unless this process
     is already one of torchrun's ranks. Each `tensor_parallel` of them share one copy of the model.
@@ -122,14 +166,22 @@ def evaluate(
         require_path(report, "report")
         require_room_for_report(Path(report), "`report`")
     database = db if db is None or isinstance(db, Database) else Database.open(db)
-    material = open_material(data, **reading)
-    pairs = material if isinstance(material, Pairs) else None
-    corpus = None if isinstance(material, Pairs) else material
-    require(database or pairs, "`db` is missing; give a database made by `retro.prepare`")
+    material = open_material(data, data_kind, **reading)
+    examples = material if isinstance(material, Examples) else None
+    corpus = None if isinstance(material, Examples) else material
+    kind = "questions" if isinstance(material, Questions) else "pairs"
+    require(
+        database or isinstance(material, Pairs),
+        "`db` is missing; give a database made by `retro.prepare`",
+    )
+    require(
+        isinstance(material, Questions) or (k is None and not rerank),
+        "k and `rerank` are for questions, and `data` holds none; leave them out",
+    )
     lengths = {"sequence_length": sequence_length, "stride": stride}
     for name, value in {"report": report, "baseline": baseline, "sweep": sweep, **lengths}.items():
         require(
-            value is None or not pairs, f"`{name}` is for text, and `data` holds pairs; drop it"
+            value is None or not examples, f"`{name}` is for text, and `data` holds {kind}; drop it"
         )
     for name, tokens in lengths.items():
         size = database.chunk_size if database else 1
@@ -144,7 +196,9 @@ def evaluate(
             model=_stored(model, "model", folder),
             baseline=None if baseline is None else _stored(baseline, "baseline", folder),
             database=database and database.pinned(),
-            pairs=pairs,
+            examples=examples,
+            k=_whole(k, "k"),
+            rerank=rerank,
             has_corpus=corpus is not None,
             text_folder=folder / "text",
             names=_names(model, baseline, database, data),
@@ -158,7 +212,7 @@ def evaluate(
         job.check(asks_for_sweep=bool(sweep))
         count, are_running = _ranks(devices, tensor_parallel)
         is_node_leader = not are_running or os.environ.get("LOCAL_RANK", "0") == "0"
-        if job.database and not pairs and is_node_leader:
+        if job.database and not examples and is_node_leader:
             if corpus is not None:
                 job.database.tables.for_documents(corpus, job.text_folder, job.num_neighbors())
             require_text(job.table(job.text_folder))
@@ -168,6 +222,8 @@ def evaluate(
             with launch.Workers(count) as workers:
                 summary, page = workers.call(job.for_workers().run, count)
 
+    if isinstance(material, Questions):
+        return QuestionEvaluation._of(summary)
     evaluation = Evaluation._of(summary)
     if report and page:
         try:
@@ -188,7 +244,9 @@ class _Job:
     model: StoredModel | str
     baseline: StoredModel | str | None
     database: Database | None
-    pairs: list[Pair] | None
+    examples: Examples | None
+    k: int | None
+    rerank: bool | str
     has_corpus: bool  # whether `data` is text
     text_folder: Path  # where the node's first rank puts that, and any neighbours that it finds
     names: dict[str, str]
@@ -211,7 +269,8 @@ class _Job:
                 continue
             stored, name = self._open(source), self._name(role)
             config, tensor = stored.config, self.tensor_parallel
-            if self.database:
+            reads_only_text = isinstance(self.examples, Questions) and stored.tokenizer
+            if self.database and not reads_only_text:
                 self.database.check_model(config, stored.tokenizer, self.names.get(role, "MODEL"))
             require(
                 (self.stride or 0) <= config.sequence_length,
@@ -250,16 +309,25 @@ class _Job:
             groups = initialize_groups(ParallelConfig(tensor=self.tensor_parallel))
             world = Group.world()
         with keeping_freed_memory(), scratch_folder() as folder:
-            if self.pairs:
-                return self._score_answers(groups, device), None
+            if isinstance(self.examples, Questions):
+                return self._score_questions(self.examples, groups, device), None
+            if self.examples:
+                return self._score_pairs(self.examples, groups, device), None
             summary, page = self._score_text(groups, device, world, folder)
             # The wait for it also keeps the joined text until every rank has finished.
             return all_gather_object(summary, world)[0], page
 
-    def _score_answers(self, groups: Groups, device: torch.device) -> Summary:
-        assert self.pairs
+    def _score_questions(
+        self, questions: Questions, groups: Groups, device: torch.device
+    ) -> Summary:
+        assert self.database
+        model = load_for_inference(self._open(self.model), self.precision, groups, device)
+        summary = score_questions(model, self.database, questions, self.k, self.rerank)
+        return summary | {"names": self.names}
+
+    def _score_pairs(self, given: Pairs, groups: Groups, device: torch.device) -> Summary:
         stored = self._open(self.model)
-        pairs = PairDataset(self.pairs, stored.config, stored.tokenizer, self.database)
+        pairs = PairDataset(given, stored.config, stored.tokenizer, self.database)
         if limit := stored.config.max_length:
             pairs.require_fit(limit, "the model's limit", "shorten it")
         model = load_for_inference(stored, self.precision, groups, device)

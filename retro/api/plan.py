@@ -11,8 +11,8 @@ from retro.api.configuration import Overrides, override_words, superseded
 from retro.api.train import database_of, logger_class, run_config, training_composition
 from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.config import RetroConfig
-from retro.corpus.inputs import Documents, Pairs, ReadingOptions, open_material
-from retro.datasets.pairs import PairDataset
+from retro.config.database import DataKind
+from retro.corpus.inputs import Documents, Examples, ReadingOptions, open_material
 from retro.evaluation.tables import as_text
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -84,6 +84,7 @@ def plan(
     *,
     init: StrPath | None = None,
     data: Documents | None = None,
+    data_kind: DataKind | None = None,
     config_dir: StrPath | None = None,
     config_name: str | None = None,
     **reading: Unpack[ReadingOptions],
@@ -93,26 +94,25 @@ def plan(
     Nothing is allocated or written, and the devices need not exist.
     """
     check_keywords(plan, reading)
-    material = open_material(data, **reading)
+    material = open_material(data, data_kind, **reading)
     words = override_words(overrides, preset)
     composition = training_composition(db, out, init, words, material, config_dir, config_name)
     composed = composition.compose()
     database = database_of(composed, db)
-    config, initial = run_config(composed, database)
+    config, initial = run_config(composed, database, material)
     with importing():  # which is slow, so only once the settings are good
         from retro.planning.hardware import shortage
         from retro.planning.plan import plan as calculate
-        from retro.training.data import PairsDataModule, RetroDataModule
+        from retro.training.data import ExamplesDataModule, RetroDataModule
 
     if composed.out:
         RUN_FORMAT.require_room(Path(composed.out))
     if composed.logger:
         logger_class(composed.logger)
     tokenizer = initial.tokenizer if initial else None
-    if isinstance(material, Pairs):
+    if isinstance(material, Examples):
         if database or tokenizer:  # without which their lengths are unknown
-            pairs = PairDataset(material, config.model, tokenizer, database)
-            PairsDataModule(pairs, config.data, config.seed)  # refuses any that is too long
+            ExamplesDataModule.of(material, config, tokenizer, database)  # refuses any too long
     elif database and not material:
         RetroDataModule(database, config.data).check(config.model)
     elif database:

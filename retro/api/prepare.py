@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -35,6 +35,8 @@ def prepare(
     chunk_size: int = DatabaseConfig.chunk_size,
     *,
     vocab_size: int | None = None,
+    passage_words: int = DatabaseConfig.passage_words,
+    metadata_fields: str | Sequence[str] | None = None,
     validation_fraction: float = DatabaseConfig.validation_fraction,
     num_neighbors: int = DatabaseConfig.num_neighbors,
     near_duplicates: NearDuplicates = DatabaseConfig.near_duplicates,
@@ -52,7 +54,8 @@ def prepare(
     `corpus` is a path or a list of them, a dictionary from ids to texts, records, or a `datasets`
     object. Without a `tokenizer`, one of `vocab_size` ids is trained on it. Near-duplicates of the
     documents in `exclude` are left out. `retriever`, a built-in one's name or a `Retriever`, finds
-    `num_neighbors` for each chunk, which are stored.
+    `num_neighbors` for each chunk, which are stored. `Database.search` returns passages of at
+    most `passage_words`, with their records' title, URL and `metadata_fields`.
 
     The same call resumes a build that was interrupted, or opens the one that is finished. Under
     torchrun, the ranks share the work.
@@ -68,6 +71,7 @@ def prepare(
     settings = DatabaseConfig(
         vocab_size=DatabaseConfig.vocab_size if vocab_size is None else vocab_size,
         chunk_size=chunk_size,
+        passage_words=passage_words,
         validation_fraction=validation_fraction,
         near_duplicates=near_duplicates,
         num_neighbors=num_neighbors,
@@ -77,7 +81,7 @@ def prepare(
         passage_prefix=passage_prefix,
         faiss_index=faiss_index,
     )
-    documents = open_corpus(corpus, **reading)
+    documents = open_corpus(corpus, metadata_fields=metadata_fields, **reading)
     excluded = None if exclude is None else _excluded(exclude, exclude_field, reading)
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         require_path(tokenizer, "tokenizer", "give its name or its folder")

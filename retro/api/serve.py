@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch import nn
 
 from retro.config.serving import ServerConfig
@@ -74,7 +75,10 @@ def serve(
         core = open_server_core()
         with closing(core.executor):
             if database := core.input_processor.db:
-                database.search("0")  # so that no request waits for kernels or an embedder to load
+                # So that no request waits for an upgrade, or for kernels or an embedder to load.
+                database.search("0")
+                if core.input_processor.can_search:
+                    database.search_chunks(np.zeros((1, database.chunk_size), np.int64), 1)
             server = Server(core, config, listener, _public_name(name), api_key)
             with _draining_on_signals(server):
                 if config.public:

@@ -23,7 +23,9 @@ from retro.api.configuration import (
 )
 from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord, read_metrics
 from retro.config import DatabaseConfig, RunConfig
-from retro.corpus.inputs import Documents, Material, Pairs, ReadingOptions, open_material
+from retro.config.database import DataKind
+from retro.corpus.inputs import Documents, Examples, Material, ReadingOptions, open_material
+from retro.corpus.questions import Questions
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -62,6 +64,7 @@ def train(
     *,
     init: StrPath | None = None,
     data: Documents | None = None,
+    data_kind: DataKind | None = None,
     use_current_db: bool = False,
     config_dir: StrPath | None = None,
     config_name: str | None = None,
@@ -70,14 +73,15 @@ def train(
     """Train a model on `db` into the folder `out`, or resume the run that is there.
 
     `preset` names a file of `conf/model`, and `overrides` change its keys. `init` is a model to
-    start from. `data` is text, or prompts with completions, to learn in place of the training
-    split. A resumed run reads the database as it was at the start, unless `use_current_db`.
+    start from. `data` is text, questions with answers, or prompts with completions, to learn in
+    place of the training split. `data_kind` says which, for records that could be either. A resumed
+    run reads the database as it was at the start, unless `use_current_db`.
 
     One device trains in this process. For more, this starts workers, unless this process is already
     one of torchrun's ranks. Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`.
     """
     check_keywords(train, reading)
-    material = open_material(data, **reading)
+    material = open_material(data, data_kind, **reading)
     words = override_words(overrides, preset)
     composition = training_composition(db, out, init, words, material, config_dir, config_name)
     return _train(composition.compose(), words, db, material, use_current_db)
@@ -91,6 +95,7 @@ def retrofit(
     *,
     unfreeze: bool = False,
     data: Documents | None = None,
+    data_kind: DataKind | None = None,
     use_current_db: bool = False,
     config_dir: StrPath | None = None,
     config_name: str | None = None,
@@ -101,7 +106,7 @@ def retrofit(
     With `unfreeze`, its own weights are trained too, at a low rate. The rest is as in `train`.
     """
     check_keywords(retrofit, reading)
-    material = open_material(data, **reading)
+    material = open_material(data, data_kind, **reading)
     words = override_words(overrides)
     composition = retrofit_composition(base, db, out, words, unfreeze, config_dir, config_name)
     composed = composition.compose()
@@ -127,8 +132,9 @@ def training_composition(
     for name, path in paths.items():
         if path is not None:
             require_path(path, name, "give a path, after saving it if need be")
-    preset = "pairs" if isinstance(material, Pairs) else None
-    return Composition(paths, overrides, preset, "initial", config_dir, config_name)
+    preset = "pairs" if isinstance(material, Examples) else None
+    init_preset = "questions" if isinstance(material, Questions) else "initial"
+    return Composition(paths, overrides, preset, init_preset, config_dir, config_name)
 
 
 def retrofit_composition(
@@ -164,13 +170,13 @@ def database_of(composed: Composed, db: Database | StrPath | None) -> Database |
 
 
 def run_config(
-    composed: Composed, database: Database | None
+    composed: Composed, database: Database | None, material: Material | None
 ) -> tuple[RunConfig, "StoredModel | None"]:
     """Check the settings. Return them, and the model that training starts from, if any."""
     settings, preset = composed.settings, composed.preset
     if not (init := _starting_model(composed)):
         require(
-            preset not in ("initial", "retrofit"),
+            preset not in ("initial", "questions", "retrofit"),
             f"model={preset} has no architecture of its own; give `init`, a model to start from",
         )
         return RunConfig.from_dict(settings, database.model_settings() if database else {}), None
@@ -183,7 +189,7 @@ def run_config(
         preset != "retrofit" or not model.retrieves,
         f"{init} retrieves already; to train it further, use `retro.train(init={init!r})`",
     )
-    if database:
+    if database and not (isinstance(material, Questions) and initial.tokenizer):
         database.check_model(model, initial.tokenizer, init)
         if initial.tokenizer is None:
             log.warning("%s has no tokenizer, so that of %s is taken on trust", init, database.path)
@@ -200,15 +206,15 @@ def _train(
     material: Material | None,
     use_current_db: bool,
 ) -> Run:
-    has_pairs = isinstance(material, Pairs)
+    has_examples = isinstance(material, Examples)
     require(
-        composed.db or (has_pairs and composed.init),
+        composed.db or (has_examples and composed.init),
         "`db` is missing; give a database made by `retro.prepare`",
     )
     if not composed.out:
         raise RetroError("`out` is missing; give a folder for the run")
     out, database = Path(composed.out), database_of(composed, db)
-    config, initial = run_config(composed, database)
+    config, initial = run_config(composed, database, material)
     with importing():  # which is slow, so only once the settings are good
         from retro.planning.plan import require_fit
         from retro.training.run import Job, run_job
@@ -218,7 +224,7 @@ def _train(
         composed.presets, composed.init, composed.logger, use_current_db, superseded(overrides)
     )
     with quiet_lightning():
-        require_fit(config, has_full_batches=not has_pairs)
+        require_fit(config, has_full_batches=not has_examples)
         loggers = _loggers(composed.logger, out)
     run_job(Job(config, out, database, material, initial, loggers), origin)
     return Run(out.absolute(), read_metrics(RunFolder(out).metrics))

@@ -1,6 +1,5 @@
 """`retro prepare` and `retro db`."""
 
-import dataclasses
 import textwrap
 from argparse import Namespace
 
@@ -14,6 +13,8 @@ from retro.retrieval.database import Database
 from retro.retrieval.manifest import RETRIEVAL, SPLITS
 from retro.terminal import escaped_line
 
+_ADDING_OPTIONS = (*READING_OPTIONS, "metadata_fields", "id_prefix", "replace")
+
 
 def prepare(arguments: Namespace) -> None:
     database = retro.prepare(arguments.words, arguments.out, **given(arguments, *PREPARE_OPTIONS))
@@ -25,23 +26,47 @@ def info(arguments: Namespace) -> None:
     describe(Database.open(arguments.db), arguments.json)
 
 
+def list_ids(arguments: Namespace) -> None:
+    ids = Database.open(arguments.db).ids()
+    show(arguments.json, ids, "\n".join(map(escaped_line, ids)))
+
+
+def show_text(arguments: Namespace) -> None:
+    text = Database.open(arguments.db).text(arguments.document)
+    show(arguments.json, {"document": arguments.document, "text": text}, text.removesuffix("\n"))
+
+
 def search(arguments: Namespace) -> None:
     passages = Database.open(arguments.db).search(
-        arguments.text, arguments.k, document_prefixes=arguments.document_prefix
+        arguments.text,
+        arguments.k,
+        rerank=arguments.reranker or arguments.rerank,
+        document_prefixes=arguments.document_prefix,
     )
     texts = [
-        f"{escaped_line(x.document)} ({x.score:.1f})\n{textwrap.indent(x.text, '    ')}"
+        f"{escaped_line(x.place)} ({x.score:.1f})\n{textwrap.indent(x.text, '    ')}"
         for x in passages
     ]
-    value = [dataclasses.asdict(passage) for passage in passages]
+    value = [passage.to_dict() for passage in passages]
     show(arguments.json, value, "\n\n".join(texts) or "No passage is like that text.")
 
 
 def add(arguments: Namespace) -> None:
     database = Database.open(arguments.db)
-    options = given(arguments, *READING_OPTIONS, "id_prefix", "replace")
-    counts = database.add(arguments.words, **options)
+    counts = database.add(arguments.words, **given(arguments, *_ADDING_OPTIONS))
     describe(database, arguments.json, counts)
+
+
+def sync(arguments: Namespace) -> None:
+    database = Database.open(arguments.db)
+    counts = database.sync(arguments.words, **given(arguments, *_ADDING_OPTIONS))
+    describe(database, arguments.json, counts)
+
+
+def upgrade(arguments: Namespace) -> None:
+    database = Database.open(arguments.db)
+    database.upgrade()
+    describe(database, arguments.json)
 
 
 def remove(arguments: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""The commands that use a model: `quickstart`, `eval`, `generate` and `serve`."""
+"""The commands that use a model: `quickstart`, `eval`, `ask`, `generate` and `serve`."""
 
 import dataclasses
 import logging
@@ -9,23 +9,26 @@ from pathlib import Path
 import retro
 from retro.api.evaluate import ReportError
 from retro.cli.arguments import given
-from retro.cli.output import show
+from retro.cli.output import show, write
 from retro.cli.parser import PREPARE_OPTIONS, READING_OPTIONS
 from retro.config.serving import ServerConfig
-from retro.errors import RetroError
+from retro.errors import RetroError, require
+from retro.inference.answers import GREEDY
 from retro.inference.engine import Engine
 from retro.inference.request import format_with_sources
 from retro.inference.sampler import SamplingParams
 from retro.model.opening import open_model
 from retro.parallel.groups import Group
 from retro.process import importing
+from retro.retrieval.database import Database
 
 log = logging.getLogger(__name__)
 
 _MAX_PROMPT_CHARACTERS = 1 << 22
 _MAX_CACHE_TOKENS = 1 << 16
+_MAX_ASKING_TOKENS, _ROOM_FOR_A_PASSAGE = 1 << 13, 256
 _EVALUATION_OPTIONS = (
-    *("data", "baseline", "report", "sequence_length", "stride", "sweep"),
+    *("data", "data_kind", "k", "baseline", "report", "sequence_length", "stride", "sweep"),
     *("precision", "devices", "tensor_parallel"),
 )
 _SAMPLING_OPTIONS = (
@@ -55,6 +58,7 @@ def quickstart(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Run `retro eval`. The scores are printed even if the report cannot be written."""
     options = given(arguments, *_EVALUATION_OPTIONS, *READING_OPTIONS)
+    options["rerank"] = arguments.reranker or arguments.rerank
     try:
         result = retro.evaluate(arguments.model, arguments.db, **options)
     except ReportError as error:
@@ -69,6 +73,37 @@ def serve(arguments: Namespace) -> None:
     names = (field.name for field in dataclasses.fields(ServerConfig))
     options = given(arguments, "precision", "tensor_parallel", *names)
     retro.serve(arguments.model, arguments.db, **options)
+
+
+def ask(arguments: Namespace) -> None:
+    """Run `retro ask`: print the answer as it is written, and then its citations."""
+    params = dataclasses.replace(GREEDY, **given(arguments, *_SAMPLING_OPTIONS))
+    is_drawn = arguments.top_k or arguments.top_p is not None
+    if is_drawn and arguments.temperature is None:  # as these would do nothing to a greedy answer
+        params = dataclasses.replace(params, temperature=1.0)
+    question = " ".join(arguments.words)
+    require(question.strip(), "QUESTION is missing; give one after the model")
+    database, stored = Database.open(arguments.db), open_model(arguments.model)
+    room = min(stored.config.trained_length, _MAX_ASKING_TOKENS) + 4 * len(question)
+    with Engine(
+        stored,
+        database,
+        max_batch_size=1,
+        cache_tokens=min(room + params.max_new_tokens + _ROOM_FOR_A_PASSAGE, _MAX_CACHE_TOKENS),
+        precision=arguments.precision,
+        tensor_parallel=arguments.tensor_parallel,
+    ) as engine:
+        search = {
+            "rerank": arguments.reranker or arguments.rerank,
+            "document_prefixes": arguments.document_prefix,
+        }
+        is_shown, text = Group.world().rank == 0, ""
+        for part in engine.stream_answer(question, arguments.k, params, **search):
+            text += part.text
+            if is_shown and not arguments.json:
+                write(part.text)
+    if is_shown:
+        show(arguments.json, dataclasses.replace(part, text=text).to_dict(), f"\n\n{part.footnote}")
 
 
 def generate(arguments: Namespace) -> None:

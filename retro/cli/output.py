@@ -22,6 +22,8 @@ _COMMANDS = {
     "retro.plan": "retro plan",
     "retro.evaluate": "retro eval",
     "Database.add": "retro db add",
+    "Database.sync": "retro db sync",
+    "Database.ids": "retro db list",
     "Database.remove": "retro db remove",
     "Database.search": "retro db search",
     "Database.compact": "retro db compact",
@@ -31,9 +33,14 @@ _BACKTICKED = re.compile(r"`([\w.]+(?:[=(][^`]{1,4096})?)`")
 
 def show(as_json: bool, value: object, text: str) -> None:
     """Print `value` as JSON, or else `text`."""
-    shown = json.dumps(value) if as_json else escaped(text)
+    write(f"{json.dumps(value) if as_json else text}\n")
+
+
+def write(text: str) -> None:
+    """Print `text` at once, with no line end added."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(shown.encode(encoding, errors="backslashreplace").decode(encoding))
+    shown = escaped(text).encode(encoding, errors="backslashreplace").decode(encoding)
+    print(shown, end="", flush=True)
 
 
 def in_command_words(message: str) -> str:
@@ -53,6 +60,8 @@ def in_command_words(message: str) -> str:
 
 def _command_words(node: ast.AST, flags: set[str]) -> str:
     match node:
+        case ast.Expr(ast.Name("metadata_fields")):
+            return "--metadata-field"
         case ast.Expr(ast.Name(name)) if flag_of(name) in flags:
             return flag_of(name)
         case ast.Assign([ast.Name(name)], value) if flag_of(name) in flags:

@@ -14,14 +14,21 @@ from retro.cli.arguments import (
     add_precision,
     flag_of,
 )
-from retro.config.database import DEFAULT_EMBEDDER, DatabaseConfig, NearDuplicates, RetrieverName
+from retro.config.database import (
+    DEFAULT_EMBEDDER,
+    DEFAULT_RERANKER,
+    DatabaseConfig,
+    DataKind,
+    NearDuplicates,
+    RetrieverName,
+)
 from retro.config.serving import ServerConfig
 from retro.version import VERSION
 
 READING_OPTIONS = ("text_field", "id_field", "encoding", "skip_bad_records")
 PREPARE_OPTIONS = (
     *(field.name for field in dataclasses.fields(DatabaseConfig)),
-    *("tokenizer", "exclude", "exclude_field", *READING_OPTIONS),
+    *("tokenizer", "exclude", "exclude_field", "metadata_fields", *READING_OPTIONS),
 )
 _CORPUS_HELP = "files, folders or patterns, of text or records; - is standard input"
 
@@ -32,8 +39,9 @@ def make_parser() -> Parser:
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     adders = (
-        _add_quickstart,
         _add_prepare,
+        _add_ask,
+        _add_quickstart,
         _add_train,
         _add_retrofit,
         _add_plan,
@@ -88,7 +96,7 @@ def _add_init(parser: Parser) -> None:
 def _add_training(parser: Parser) -> None:
     parser.add_argument("--db", help="the database to retrieve from")
     parser.add_argument("--out", metavar="RUN", help="the folder for checkpoints and the model")
-    _add_data(parser, "text, or prompts with completions, in place of the training split")
+    _add_data(parser, "text, questions or pairs, in place of the training split")
     parser.add_argument(
         "--use-current-db",
         action="store_true",
@@ -132,11 +140,12 @@ def _add_run_settings(parser: Parser) -> Any:
 
 
 def _add_eval(commands: Any) -> None:
-    summary = "score held-out text or answers with real, random and no neighbours"
+    summary = "score answers to questions, or held-out text, with and without retrieval"
     parser = add_command(commands, "eval", "model:evaluate", summary)
     add_model(parser)
     parser.add_argument("--db", type=Path, help="the database to retrieve from")
-    _add_data(parser, "text, or prompts with completions, in place of the validation split")
+    _add_data(parser, "text, questions or pairs, in place of the validation split")
+    _add_passage_options(parser)
     parser.add_argument(
         "--sequence-length", type=int, metavar="N", help="tokens in a window (default: the model's)"
     )
@@ -176,8 +185,41 @@ def _add_generate(commands: Any) -> None:
         help="read this, and search nothing; repeatable",
     )
     _add_document_prefix(parser)
-    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 64")
-    parser.add_argument("--temperature", type=float, metavar="T", help="default: 1; 0 is greedy")
+    _add_sampling(parser, max_new_tokens="64", temperature="1; 0 is greedy")
+
+
+def _add_ask(commands: Any) -> None:
+    summary = "answer a question from a database, with citations"
+    parser = add_command(commands, "ask", "model:ask", summary)
+    add_model(parser)
+    parser.add_argument("words", nargs="*", metavar="QUESTION")
+    parser.add_argument("--db", type=Path, required=True, help="the database to search")
+    _add_passage_options(parser)
+    _add_document_prefix(parser)
+    _add_sampling(parser, max_new_tokens="256", temperature="0, which is greedy")
+
+
+def _add_passage_options(parser: Parser) -> None:
+    parser.add_argument(
+        "-k", type=int, metavar="N", help="passages for a question (default: by the model's size)"
+    )
+    _add_reranking(parser)
+
+
+def _add_reranking(parser: Parser) -> None:
+    parser.add_argument(
+        "--rerank", action="store_true", help="order the best passages by a cross-encoder"
+    )
+    parser.add_argument(
+        "--reranker", metavar="NAME_OR_PATH", help=f"rerank by this one, not {DEFAULT_RERANKER}"
+    )
+
+
+def _add_sampling(parser: Parser, max_new_tokens: str, temperature: str) -> None:
+    parser.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help=f"default: {max_new_tokens}"
+    )
+    parser.add_argument("--temperature", type=float, metavar="T", help=f"default: {temperature}")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     parser.add_argument(
         "--top-p",
@@ -195,6 +237,9 @@ def _add_generate(commands: Any) -> None:
 
 def _add_data(parser: Parser, meaning: str) -> None:
     parser.add_argument("--data", action="append", metavar="CORPUS", help=f"{meaning}; repeatable")
+    parser.add_argument(
+        "--data-kind", choices=get_args(DataKind), help="for records that could be of several kinds"
+    )
     _add_reading_options(parser)
 
 
@@ -258,25 +303,33 @@ def _add_db(commands: Any) -> None:
     actions = {}
     for name, summary in {
         "info": "count what a database holds",
-        "search": "find passages like a text",
+        "list": "print the documents' ids",
+        "show": "print a document's text",
+        "search": "find the passages that match a text",
+        "sync": "add, replace and remove, so that the documents from these paths match them",
         "add": "add documents; a known id replaces its document",
         "remove": "never return these documents again",
         "compact": "erase removed documents from disk, and find all neighbours anew",
         "verify": "check every file against its checksum",
+        "upgrade": "give a database of release 0.1.0 its passage index now",
     }.items():
-        actions[name] = action = add_command(subparsers, name, f"database:{name}", summary)
+        handler = {"list": "list_ids", "show": "show_text"}.get(name, name)
+        actions[name] = action = add_command(subparsers, name, f"database:{handler}", summary)
         action.add_argument("db", type=Path, metavar="DB")
         add_json(action)
     search = actions["search"]
     search.add_argument("text", metavar="TEXT")
     search.add_argument("-k", type=int, default=5, metavar="N", help="passages (default: 5)")
     _add_document_prefix(search)
-    actions["add"].add_argument("words", nargs="+", metavar="CORPUS", help=_CORPUS_HELP)
-    _add_reading_options(actions["add"])
-    actions["add"].add_argument("--id-prefix", metavar="TEXT", help="put this before every id")
-    actions["add"].add_argument(
-        "--replace", action="store_true", help="even what came from another file of the same name"
-    )
+    _add_reranking(search)
+    actions["show"].add_argument("document", metavar="DOCUMENT", help="its id")
+    for action in (actions["add"], actions["sync"]):
+        action.add_argument("words", nargs="+", metavar="CORPUS", help=_CORPUS_HELP)
+        _add_reading_options(action, keeps_fields=True)
+        action.add_argument("--id-prefix", metavar="TEXT", help="put this before every id")
+        action.add_argument(
+            "--replace", action="store_true", help="even what came from another file of its name"
+        )
     actions["remove"].add_argument("words", nargs="+", metavar="DOCUMENT", help="their ids")
 
 
@@ -287,6 +340,7 @@ def _add_database_options(parser: Parser) -> None:
     for group, name, metavar, meaning in (
         (tokenizer, "vocab_size", "N", "tokens in the tokenizer that is trained if none is given"),
         (parser, "chunk_size", "M", "tokens between two searches"),
+        (parser, "passage_words", "N", "the most words in a passage that a search returns"),
         (parser, "num_neighbors", "N", "neighbours to store for each chunk"),
         (parser, "validation_fraction", "F", "share of the documents to hold out"),
     ):
@@ -322,11 +376,19 @@ def _add_database_options(parser: Parser) -> None:
         ("faiss_index", "FACTORY", "such as Flat, HNSW32 or IVF1024,SQ8 (default: by size)"),
     ):
         dense.add_argument(flag_of(name), metavar=metavar, help=meaning)
-    _add_reading_options(parser)
+    _add_reading_options(parser, keeps_fields=True)
 
 
-def _add_reading_options(parser: Parser) -> None:
+def _add_reading_options(parser: Parser, keeps_fields: bool = False) -> None:
     reading = parser.add_argument_group("Reading files")
+    if keeps_fields:
+        reading.add_argument(
+            "--metadata-field",
+            dest="metadata_fields",
+            action="append",
+            metavar="NAME",
+            help="a field to show with a record's passages, beside title and url; repeatable",
+        )
     reading.add_argument(
         "--text-field", metavar="NAME", help="the field with a record's text (default: text)"
     )

@@ -37,7 +37,7 @@ _HYDRA_SETTINGS = (
     "hydra.run.dir=.",
     "hydra.sweep.dir=${out}",
 )
-_OPTIONS = ("data", "config_dir", "config_name", *READING_OPTIONS)
+_OPTIONS = ("data", "data_kind", "config_dir", "config_name", *READING_OPTIONS)
 
 
 class _PastHydra(BaseException):
@@ -83,7 +83,7 @@ def _training_composition(arguments: Namespace) -> Composition:
         arguments.out,
         arguments.init,
         override_words(arguments.words),
-        open_material(arguments.data, **given(arguments, *READING_OPTIONS)),
+        open_material(arguments.data, arguments.data_kind, **given(arguments, *READING_OPTIONS)),
         arguments.config_dir,
         arguments.config_name,
     )

@@ -2,15 +2,16 @@
 
 import io
 import itertools
+import json
 import os
 import sqlite3
 import sysconfig
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from retro.corpus.documents import Document, DocumentReader, LocatedDocument
+from retro.corpus.documents import Document, DocumentReader, LocatedDocument, Source
 from retro.corpus.finding import find_files, require_exists
 from retro.corpus.input_file import STANDARD_INPUT, InputFile, printable
 from retro.corpus.read_log import ReadLog
@@ -19,6 +20,8 @@ from retro.storage import StrPath
 
 __all__ = ["Corpus", "Document", "standard_library"]
 
+# The fields of `Corpus` that a database remembers for each file.
+REMEMBERED = ("text_field", "encoding", "id_field", "metadata_fields", "id_prefix")
 _NOT_STANDARD_LIBRARY = {
     *("test", "tests", "idle_test", "encodings", "pydoc_data", "site-packages", "dist-packages")
 }
@@ -32,10 +35,12 @@ class Corpus:
     text_field: str | None = None  # of records; None means "text"
     encoding: str = "utf-8"
     id_field: str | None = None  # None means "id" where there is one, and "" means FILE:LINE
+    metadata_fields: Sequence[str] = ()  # of records, to keep beside their title and URL
     skip_bad_records: bool = False
     id_prefix: str = ""
     pipe_suffix: str = ""  # appended to a pipe's name, so that two pipes give different ids
     shares_options: bool = False  # the options were given for another corpus, and may not apply
+    name_prefixes: Mapping[str, str] = field(default_factory=dict)  # for the files of some paths
 
     def __post_init__(self) -> None:
         for path in self._paths:
@@ -50,8 +55,12 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Document]:
         read_log = ReadLog(self.skip_bad_records)
-        reader = DocumentReader(self.text_field, self.id_field, self.skip_bad_records, read_log)
-        documents_by_file = map(reader.documents, self.files(read_log))
+        options = {
+            x: getattr(self, x) for x in REMEMBERED if getattr(self, x) != getattr(Corpus, x)
+        }
+        fields = self.text_field, self.id_field, self.metadata_fields
+        reader = DocumentReader(*fields, self.skip_bad_records, read_log, json.dumps(options))
+        documents_by_file = (self._read(file, reader, read_log) for file in self.files(read_log))
         count = yield from self._usable(documents_by_file, read_log)
         if self.text_field and reader.first_miss and not reader.found_records:
             raise reader.first_miss
@@ -65,9 +74,16 @@ class Corpus:
             )
         read_log.log()
 
+    def _read(
+        self, file: InputFile, reader: DocumentReader, read_log: ReadLog
+    ) -> Iterator[LocatedDocument]:
+        return reader.documents(file)
+
     def files(self, read_log: ReadLog) -> Iterator[InputFile]:
         """Yield the files at the paths, without opening them."""
-        return find_files(self._paths, self.encoding, self.pipe_suffix, read_log)
+        return find_files(
+            self._paths, self.encoding, self.pipe_suffix, read_log, self.name_prefixes
+        )
 
     @property
     def _paths(self) -> list[str]:
@@ -77,7 +93,7 @@ class Corpus:
         self, documents_by_file: Iterable[Iterable[LocatedDocument]], read_log: ReadLog
     ) -> Generator[Document, None, int]:
         """Yield the documents that have text and a new id, and return how many there were."""
-        count, prefix = 0, printable(self.id_prefix)
+        count, prefix, unseen_fields = 0, printable(self.id_prefix), set(self.metadata_fields)
         with closing(_SeenIds()) as seen:
             for file_number, documents in enumerate(documents_by_file):
                 for location, document in documents:
@@ -87,6 +103,7 @@ class Corpus:
                     earlier_file = seen.add(document.id, file_number)
                     if earlier_file is None:
                         count += 1
+                        unseen_fields.difference_update(document.metadata)
                         if prefix:
                             document = replace(document, id=prefix + document.id)
                         yield document
@@ -94,6 +111,11 @@ class Corpus:
                         read_log.left_out("repeating an id", location)
                     else:
                         raise self._repeated_id_error(document.id, earlier_file, location)
+        if unseen_fields and count and not self.shares_options:
+            raise RetroError(
+                f"no record has a value in the field {min(unseen_fields)!r}; correct "
+                "`metadata_fields`, or leave it out"
+            )
         return count
 
     def _repeated_id_error(self, document_id: str, earlier_file: int, location: str) -> RetroError:
@@ -138,4 +160,4 @@ def standard_library() -> Iterator[Document]:
             text = path.read_text(encoding="utf-8", errors="replace")
             if text.strip() and not path.name.startswith("_sysconfigdata"):
                 name = path.relative_to(root).as_posix()
-                yield Document(name, text, path.resolve(), has_own_id=False)
+                yield Document(name, text, Source(str(path.resolve()), name), has_own_id=False)

@@ -1,10 +1,11 @@
 """Turning one file into documents, and deciding what to do with a file that cannot be read."""
 
 import itertools
+import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from retro.corpus import formats
 from retro.corpus.formats import ARROW, PARQUET, detect_format, read_records, require_supported
@@ -25,6 +26,26 @@ from retro.errors import RetroError, require
 # Undecodable files of these kinds are errors. Others in a folder are taken to be binary.
 _TEXT = (".txt", ".text", ".md", ".markdown", ".rst", *JSON_LINES)
 _ONLY_RECORDS = (*JSON_LINES, PARQUET, *ARROW)
+CITED_FIELDS = ("title", "url")  # of a record. Others may be private, and are kept only on request
+
+
+class Source(NamedTuple):
+    """The file that a document came from, with what is needed to read it again."""
+
+    path: str  # real and absolute
+    name: str  # in the corpus, from which ids are made
+    options: str = "{}"  # those of `Corpus` that were not at their defaults, as JSON
+
+    @classmethod
+    def of(cls, file: InputFile, options: str) -> "Source | None":
+        """Return the source of `file`'s documents. A pipe is none."""
+        return cls(str(file.real_path), file.name, options) if file.real_path else None
+
+    @classmethod
+    def from_json(cls, text: str) -> "Source | None":
+        """Read what `json.dumps` gives for a source or for None."""
+        fields = json.loads(text)
+        return cls(*fields) if fields else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +54,27 @@ class Document:
 
     id: str
     text: str
-    path: Path | None = None  # real and absolute; None for a pipe, or text given in Python
+    source: Source | None = None  # None for a pipe, or text given in Python
     has_own_id: bool = True  # False if the id was made from the file's name: NAME or NAME:LINE
-    title: str | None = None
-    page_breaks: tuple[int, ...] = ()  # the offset in `text` of each page after the first
+    metadata: dict[str, Any] = field(default_factory=dict)  # JSON values, such as "title"
+    page_breaks: Sequence[int] = ()  # the offset in `text` of each page after the first
+    cites_pages: bool = False  # only a PDF's pages are the same for every reader
 
     def __iter__(self) -> Iterator[str]:
         return iter((self.id, self.text))
+
+    @property
+    def page_starts(self) -> list[int]:
+        """The offset of each page that a citation may name."""
+        return [0, *self.page_breaks] if self.cites_pages else []
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """What its passages are cited with, as JSON values that are keywords of this class."""
+        details: dict[str, Any] = {"metadata": self.metadata} if self.metadata else {}
+        if self.cites_pages:
+            details |= {"page_breaks": list(self.page_breaks), "cites_pages": True}
+        return details
 
 
 LocatedDocument = tuple[str, Document]  # with its location, such as FILE:LINE, for messages
@@ -56,9 +91,13 @@ class DocumentReader:
         self,
         text_field: str | None,
         id_field: str | None,
+        metadata_fields: Sequence[str],
         skip_bad_records: bool,
         read_log: ReadLog,
+        options: str,
     ) -> None:
+        self._kept_fields = (*CITED_FIELDS, *metadata_fields)
+        self._options = options  # for `Source`
         self._text_field = text_field or "text"
         self._chose_text_field = bool(text_field)
         self._id_field = id_field
@@ -100,14 +139,17 @@ class DocumentReader:
             return self._without_records(file, kind, miss)
         file.stop_recording()
         self.found_records = True
+        source, fields = Source.of(file, self._options), (self._text_field, self._id_field)
         return documents_of_records(
-            records, file.name, file.real_path, self._text_field, self._id_field, self._read_log
+            records, file.name, source, *fields, self._kept_fields, self._read_log
         )
 
     def _open_records(self, file: InputFile, kind: str) -> Records:
         """Return the records, or raise `NoRecordsError` if the file seems to be one document."""
         id_field = self._id_field or "id"
-        records = read_records(file, kind, [self._text_field], self._read_log, id_field)
+        records = read_records(
+            file, kind, [self._text_field], self._read_log, id_field, self._kept_fields
+        )
         first = next(records, None)
         if first is None:
             self._read_log.left_out("empty", file.name)
@@ -153,7 +195,13 @@ class DocumentReader:
             return
         text, title, page_breaks = formats.extract(file)
         document = Document(
-            file.name, text, file.real_path, has_own_id=False, title=title, page_breaks=page_breaks
+            file.name,
+            text,
+            Source.of(file, self._options),
+            has_own_id=False,
+            metadata={"title": title} if title else {},
+            page_breaks=page_breaks,
+            cites_pages=file.suffix == ".pdf",
         )
         yield str(file), document
 
@@ -161,9 +209,10 @@ class DocumentReader:
 def documents_of_records(
     records: Records,
     name: str,
-    path: Path | None,
+    source: Source | None,
     text_field: str,
     id_field: str | None,
+    kept_fields: Sequence[str],
     read_log: ReadLog,
 ) -> Iterator[LocatedDocument]:
     """Yield a document for each good record. One without an id gets the id `name`:NUMBER."""
@@ -176,10 +225,19 @@ def documents_of_records(
         except RetroError as error:
             read_log.bad_record(error)
             continue
-        if record_id:
-            yield record.location, Document(record_id, text, path)
-        else:
-            yield record.location, Document(f"{name}:{record.number}", text, path, has_own_id=False)
+        document_id, metadata = record_id or f"{name}:{record.number}", _kept(record, kept_fields)
+        yield record.location, Document(document_id, text, source, bool(record_id), metadata)
+
+
+def _kept(record: Record, names: Sequence[str]) -> dict[str, Any]:
+    """Return those of the fields `names` that have a value, as JSON values."""
+    values = ((name, get_field(record.fields, name)) for name in names)
+    kept = {name: x for name, x in values if x is not None and not (isinstance(x, str) and not x)}
+    if not kept:
+        return kept
+    # Dates become text, and what no JSON reader takes is replaced: NaN, and halves of characters.
+    encoded = json.dumps(kept, ensure_ascii=False, default=str).encode(errors="replace")
+    return json.loads(encoded, parse_constant=lambda _: None)
 
 
 def _text_of(record: Record, text_field: str) -> str:

@@ -5,7 +5,8 @@ import glob
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -28,20 +29,27 @@ def require_exists(path: str) -> None:
 
 
 def find_files(
-    paths: Sequence[str], encoding: str, pipe_suffix: str, read_log: ReadLog
+    paths: Sequence[str],
+    encoding: str,
+    pipe_suffix: str,
+    read_log: ReadLog,
+    name_prefixes: Mapping[str, str],
 ) -> Iterator[InputFile]:
-    """Yield the files of each path in turn, and those of a folder or pattern in name order."""
+    """Yield the files of each path in turn, and those of a folder or pattern in name order.
+
+    A path in `name_prefixes` gives its files names that start with that text.
+    """
     folders = {path: folder for path in paths if (folder := _folder_of(path))}
     are_several = len({folder.resolve() for folder in folders.values()}) > 1
     for path in paths:
         if path not in folders:
-            yield _named_file(path, encoding, pipe_suffix)
+            file = _named_file(path, encoding, pipe_suffix)
+            file.name = name_prefixes.get(path, "") + file.name
+            yield file
             continue
         folder = folders[path]
         # Several folders may hold the same names, so then the folder is part of the id.
-        prefix = Path()
-        if are_several:
-            prefix = Path(folder.resolve().name)
+        prefix = Path(name_prefixes.get(path, folder.resolve().name if are_several else ""))
         matches = _matches(path, folder) if _is_pattern(path) else [folder]
         for match in matches:
             below = match.relative_to(folder)
@@ -50,6 +58,29 @@ def find_files(
                 str(match), (prefix / below).as_posix(), read_log, ancestors
             ):
                 yield InputFile(file_path, printable(name), encoding, is_named=False)
+
+
+def lies_within(real_path: str, path: str) -> bool:
+    """Return whether a file, which need not exist, is or was among those that `path` stands for."""
+    if not _is_pattern(path):
+        return Path(real_path).is_relative_to(os.path.realpath(path))
+    folder = _folder_of(path)
+    assert folder is not None
+    top = os.path.realpath(folder)
+    return Path(real_path).is_relative_to(top) and _starts_with_match(
+        Path(real_path).relative_to(top).parts, Path(path).relative_to(folder).parts
+    )
+
+
+def _starts_with_match(parts: Sequence[str], patterns: Sequence[str]) -> bool:
+    """Return whether the first of a path's `parts` match `patterns`, as `glob` would have it."""
+    if not patterns or not parts:
+        return not patterns
+    if patterns[0] == "**" and _starts_with_match(parts[1:], patterns):
+        return True
+    if patterns[0] == "**":
+        return _starts_with_match(parts, patterns[1:])
+    return fnmatchcase(parts[0], patterns[0]) and _starts_with_match(parts[1:], patterns[1:])
 
 
 def _named_file(path: str, encoding: str, pipe_suffix: str) -> InputFile:

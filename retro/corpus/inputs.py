@@ -7,12 +7,15 @@ import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
+from retro.config.database import DataKind
 from retro.corpus.corpus import Corpus
-from retro.corpus.documents import Document, LocatedDocument, documents_of_records
+from retro.corpus.documents import CITED_FIELDS, Document, LocatedDocument, documents_of_records
+from retro.corpus.examples import KindFinder, read_examples
 from retro.corpus.finding import require_exists
-from retro.corpus.pairs import PAIR_FIELDS, Pair, is_pair, pairs_of_records, read_pairs
+from retro.corpus.pairs import PAIRS, Pairs
+from retro.corpus.questions import QUESTIONS, Questions
 from retro.corpus.read_log import ReadLog
 from retro.corpus.records import Fields, Record, Records, clean_text, decode_id, find_key
 from retro.errors import RetroError, require
@@ -25,11 +28,9 @@ _BATCH_ROWS = 1024
 _SHOWN_CHARACTERS = 160
 
 
-class Pairs(list[Pair]):
-    """Prompts with completions, as opposed to documents."""
-
-
-Material = Iterable[Document] | Pairs  # to train on or to score
+Examples = Pairs | Questions
+Material = Iterable[Document] | Examples  # to train on or to score
+_KINDS = {kind.name: kind for kind in (PAIRS, QUESTIONS)}
 
 
 class ReadingOptions(TypedDict, total=False):
@@ -49,6 +50,8 @@ def open_corpus(given: Documents, may_be_empty: bool = False, **options: Any) ->
     if isinstance(given, Corpus):
         return given
     options = {name: value for name, value in options.items() if value is not None}
+    if fields := options.pop("metadata_fields", None):
+        options["metadata_fields"] = _field_names(fields)
     if paths := paths_in(given):
         for path in paths:
             _require_path(path)
@@ -63,10 +66,26 @@ def open_corpus(given: Documents, may_be_empty: bool = False, **options: Any) ->
     return _InMemoryCorpus((), head=head, items=items, **options)
 
 
-def open_material(given: Documents | None, **options: Any) -> Material | None:
-    """Return the prompts with completions that `given` holds, or else its documents."""
+def _field_names(given: Any) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+    is_valid = all(isinstance(name, str) and name for name in names)
+    require(is_valid, f"`metadata_fields` is {given!r}; give a list of the fields' names")
+    return tuple(sorted(set(names)))
+
+
+def open_material(
+    given: Documents | None, data_kind: str | None = None, **options: Any
+) -> Material | None:
+    """Return the pairs or the questions that `given` holds, or else its documents.
+
+    `data_kind` says which, for records that could be of several kinds.
+    """
+    require(
+        data_kind in (None, *get_args(DataKind)),
+        f"`data_kind` is {data_kind!r}; it must be one of {', '.join(get_args(DataKind))}",
+    )
     if given is None:
-        for name, value in options.items():
+        for name, value in {"data_kind": data_kind, **options}.items():
             require(
                 value is None, f"`{name}` is one of the options that describe a corpus; give one"
             )
@@ -74,8 +93,21 @@ def open_material(given: Documents | None, **options: Any) -> Material | None:
     # Records and pipes have no names. Theirs must not be those of a database's documents, or each
     # would be taken for the document with its number, and be kept from reading it.
     corpus = replace(open_corpus(given, **options), pipe_suffix="-data")
-    pairs = corpus.pairs() if isinstance(corpus, _InMemoryCorpus) else read_pairs(corpus)
-    return Pairs(pairs) if pairs else corpus
+    if corpus.text_field or data_kind == "text":
+        require(data_kind in (None, "text"), "`text_field` is for documents; leave it out")
+        return corpus
+    kinds = [_KINDS[data_kind]] if data_kind else list(_KINDS.values())
+    finder = KindFinder(kinds, bool(data_kind), ReadLog(corpus.skip_bad_records))
+    if isinstance(corpus, _InMemoryCorpus):
+        examples = corpus.examples(finder)
+    else:
+        examples = read_examples(corpus, finder)
+    if examples:
+        return examples
+    wanted = " or ".join(" and ".join(layout) for layout in kinds[0].layouts)
+    require(not data_kind, f"`data` holds no {data_kind}; give files of records with {wanted}")
+    finder.read_log.log(only="Read")  # what was left out is logged when the text is read
+    return corpus
 
 
 def paths_in(given: object) -> tuple[StrPath, ...]:
@@ -129,8 +161,9 @@ class _InMemoryCorpus(Corpus):
         read_log = ReadLog(self.skip_bad_records)
         if self._has_records:
             name, text_field = f"records{self.pipe_suffix}", self.text_field or "text"
+            kept = (*CITED_FIELDS, *self.metadata_fields)
             documents = documents_of_records(
-                self._records(), name, None, text_field, self.id_field, read_log
+                self._records(), name, None, text_field, self.id_field, kept, read_log
             )
         else:
             documents = self._documents_of_tuples(read_log)
@@ -139,16 +172,13 @@ class _InMemoryCorpus(Corpus):
         require(count or not self.head, f"there is no text in the records; {advice}")
         read_log.log()
 
-    def pairs(self) -> list[Pair] | None:
-        """Return the prompts with completions, or None if the first record is not one."""
-        if self.text_field or not self._has_records or not is_pair(self._fields(self.head[0])):
+    def examples(self, finder: KindFinder) -> Examples | None:
+        """Return the pairs or the questions, or None if the first record is neither."""
+        kind = self._has_records and finder.of_record(self._fields(self.head[0]), "record 0")
+        if not kind:
             return None
-        require(self.id_field is None, "`id_field` is for documents, and pairs have no ids")
-        read_log = ReadLog(self.skip_bad_records)
-        pairs = pairs_of_records(self._records(), read_log)
-        require(pairs, f"there are no usable pairs; {'. '.join(read_log.lines())}")
-        read_log.log()
-        return pairs
+        require(self.id_field is None, f"`id_field` is for documents, and {kind.name} have no ids")
+        return kind.of_records(self._records(), finder.read_log, "there are")
 
     @property
     def _has_records(self) -> bool:
@@ -165,7 +195,8 @@ class _InMemoryCorpus(Corpus):
     def _fields(self, record: Mapping[Any, Any]) -> Fields:
         """Return a record with plain Python values in the fields that may be read."""
         id_field = self.id_field or "id"
-        wanted = (self.text_field or "text", id_field, *PAIR_FIELDS)
+        wanted = (self.text_field or "text", id_field, *PAIRS.fields, *QUESTIONS.fields)
+        wanted += (*CITED_FIELDS, *self.metadata_fields)
         fields = {str(key): value for key, value in record.items()}
         for key, value in fields.items():
             if isinstance(value, bytes) and find_key([key], id_field):
@@ -212,6 +243,8 @@ def _to_python(value: Any) -> Any:
         value = value.as_py()
     if isinstance(value, list | tuple):
         return [_to_python(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _to_python(item) for key, item in value.items()}
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values
         return None
     return value
@@ -255,7 +288,7 @@ def _mapping_items(given: Mapping[Any, Any], text_field: str) -> Iterator[Any]:
         lengths = set(map(len, given.values()))
         require(len(lengths) == 1, f"the columns differ in length; {_FORMS}")
         return (dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True))
-    field = find_key(map(str, given), text_field, "id", "completion")
+    field = find_key(map(str, given), text_field, "id", "completion", "question")
     require(
         field is None,
         f"the dictionary has the key {field!r}, so it looks like one record; put it in a list, or "
@@ -325,6 +358,6 @@ def _column_items(column: Any, text_field: str) -> Iterator[Any]:
 
 def _named_tuple_as_record(item: Any, text_field: str) -> Any:
     """Turn a row from `itertuples` into a record, as its text may come before its id."""
-    if find_key(getattr(item, "_fields", ()), text_field, "completion"):
+    if find_key(getattr(item, "_fields", ()), text_field, "completion", "question"):
         return item._asdict()
     return item

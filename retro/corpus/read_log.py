@@ -15,6 +15,7 @@ class ReadLog:
         self._skip_bad_records = skip_bad_records
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
+        self.num_unread = 0  # the files and records that were left out, and may hold text
 
     def note(self, line: str, example: object) -> None:
         """Count one more case of the warning `line`, in which # stands for the count."""
@@ -22,6 +23,7 @@ class ReadLog:
         self._examples.setdefault(line, str(example))
 
     def left_out(self, reason: str, example: object) -> None:
+        self.num_unread += reason != "empty"
         self.note(f"Left out # as {reason}", example)
 
     def bad_record(self, error: RetroError) -> None:
@@ -36,6 +38,8 @@ class ReadLog:
             for line, count in self._counts.items()
         ]
 
-    def log(self) -> None:
+    def log(self, only: str = "") -> None:
+        """Log the warnings that start with `only`."""
         for line in self.lines():
-            log.warning("%s", line)
+            if line.startswith(only):
+                log.warning("%s", line)

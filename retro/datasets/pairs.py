@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retro.config import IGNORED, RetroConfig
+from retro.config import RetroConfig
 from retro.corpus.pairs import Pair
+from retro.datasets.examples import Example, ExampleDataset
 from retro.datasets.packed import Condition
 from retro.errors import RetroError, require
-from retro.retrieval.database import Database, Passage
-from retro.retrieval.prompts import aligned, given_passages, neighbor_ids, search_passages, with_bos
+from retro.retrieval.database import Database
+from retro.retrieval.passages.passage import Passage
+from retro.retrieval.prompts import aligned, as_context, given_passages, search_passages, with_bos
+from retro.storage import fingerprint
 from retro.store.arrays import Array
 from retro.tokenizer import Tokenizer
 
@@ -26,7 +29,7 @@ class EncodedPair(NamedTuple):
     contexts: list[Passage] | None
 
 
-class PairDataset:
+class PairDataset(ExampleDataset):
     """Sequences of one pair each, with the neighbours that `Engine` gives it under `align`.
 
     Only the completion and its end-of-text token are targets.
@@ -49,7 +52,6 @@ class PairDataset:
         if database and config.retrieves and any(pair.contexts is None for pair in pairs):
             database.tables.index_for_other_text()  # refuses one that cannot be searched for them
         self.encoded = [self._encode(pair) for pair in pairs]
-        self.length: int | None = None  # of every batch; by default that of its longest pair
 
     def _encode(self, pair: Pair) -> EncodedPair:
         config, encode = self.config, self.tokenizer.encode_prompt
@@ -64,7 +66,7 @@ class PairDataset:
         require(prompt[0] >= 0, f"{pair.location} has an empty prompt; fill it in")
         contexts = None
         if pair.contexts is not None and config.retrieves:
-            texts = [self.tokenizer.encode(context) for context in pair.contexts]
+            texts = [as_context(n, x, self.tokenizer) for n, x in enumerate(pair.contexts, start=1)]
             contexts = given_passages(config, self.tokenizer, texts, prompt)
         prompt = aligned(config, prompt)
         tokens = prompt + completion
@@ -73,7 +75,6 @@ class PairDataset:
         return EncodedPair(np.array(tokens, np.int32), len(prompt), contexts)
 
     def require_fit(self, length: int, limit_name: str, remedy: str) -> None:
-        """Refuse any pair that has more than `length` input tokens."""
         for pair, encoded in zip(self.pairs, self.encoded, strict=True):
             require(
                 len(encoded.tokens) - 1 <= length,
@@ -87,34 +88,18 @@ class PairDataset:
     @property
     def has_passages(self) -> bool:
         """Whether the model is given a passage to read for any pair."""
-        rows = (self._passages(number, "retrieval") for number in range(len(self)))
+        rows = (self.neighbors(number, "retrieval") for number in range(len(self)))
         return self.config.retrieves and any(map(any, rows))
 
-    def count_targets(self, numbers: Array) -> int:
-        """Count the targets in the pairs `numbers`."""
-        return sum(len(self.encoded[n].tokens) - self.encoded[n].prompt_length for n in numbers)
+    def example(self, number: int) -> Example:
+        tokens, prompt_length, contexts = self.encoded[number]
+        return Example(tokens, np.arange(len(tokens)) >= prompt_length, contexts)
 
-    def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
-        """Return the arguments of `RetroModel.forward` for the pairs `numbers` [b]."""
-        config, pairs = self.config, [self.encoded[number] for number in numbers]
-        longest = max(1, *(len(pair.tokens) - 1 for pair in pairs))
-        if config.retrieves:
-            longest = max(longest, config.chunk_size)
-        inputs = np.full((len(pairs), self.length or longest), config.pad_id, dtype=np.int64)
-        targets = np.full_like(inputs, IGNORED)
-        for row, (tokens, start, _) in enumerate(pairs):
-            inputs[row, : len(tokens) - 1] = tokens[:-1]
-            targets[row, start - 1 : len(tokens) - 1] = tokens[start:]
-        batch = {"input_ids": inputs, "targets": targets, "document_ids": np.zeros_like(inputs)}
-        if config.retrieves and condition != "off":
-            chunks = inputs.shape[1] // config.chunk_size
-            rows = (self._passages(number, condition) for number in numbers)
-            padded = [row + [[]] * (chunks - len(row)) for row in rows]
-            batch["neighbor_ids"] = np.stack([neighbor_ids(config, row) for row in padded])
-        return batch
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(*((x.prompt, x.completion, x.contexts) for x in self.pairs))
 
-    def _passages(self, number: int, condition: Condition) -> list[list[Passage]]:
-        """Return the neighbours of each complete chunk of a pair's input."""
+    def neighbors(self, number: int, condition: Condition) -> list[list[Passage]]:
         tokens, _, contexts = self.encoded[number]
         size = self.config.chunk_size
         count = (len(tokens) - 1) // size
@@ -132,4 +117,4 @@ class PairDataset:
         if other == number:
             return []
         last_chunk = self.encoded[other].prompt_length // self.config.chunk_size - 1
-        return self._passages(other, "retrieval")[last_chunk]
+        return self.neighbors(other, "retrieval")[last_chunk]

@@ -1,8 +1,6 @@
 """Scoring a model's answers to prompts, against their completions."""
 
 import math
-import string
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from retro.answering.matching import normalized_words
 from retro.datasets.packed import Condition
 from retro.datasets.pairs import PairDataset
 from retro.evaluation.scores import CONDITIONS, losses_under, require_finite
@@ -20,20 +19,8 @@ from retro.parallel.collectives import raw_all_reduce
 from retro.progress import progress
 from retro.store.arrays import Array
 
-_ARTICLES = {"a", "an", "the"}
 _BATCH_SIZE = 16
 _SPARE_TOKENS = 8  # beyond the longest completion, so that an answer that rambles on is wrong
-
-
-def _normalize_answer(text: str) -> list[str]:
-    """Return the words that SQuAD compares: no letter case, punctuation or English articles."""
-    plain = "".join(x for x in text.casefold() if not _is_punctuation(x))
-    words = [word for word in plain.split() if word not in _ARTICLES]
-    return words or plain.split() or text.split()  # the answers "A" and "-" must keep a word
-
-
-def _is_punctuation(character: str) -> bool:
-    return character in string.punctuation or unicodedata.category(character).startswith("P")
 
 
 def match_and_f1(answer: str, reference: str) -> tuple[float, float]:
@@ -43,7 +30,7 @@ def match_and_f1(answer: str, reference: str) -> tuple[float, float]:
     """
     if "\n" not in reference.strip():
         answer = answer.strip().partition("\n")[0]
-    found, wanted = _normalize_answer(answer), _normalize_answer(reference)
+    found, wanted = normalized_words(answer), normalized_words(reference)
     if found == wanted:
         return 1.0, 1.0
     shared = (Counter(found) & Counter(wanted)).total()

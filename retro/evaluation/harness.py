@@ -30,7 +30,8 @@ from retro.inference.sampler import SamplingParams
 from retro.model.loading import load_for_inference
 from retro.model.opening import ModelSource, open_model
 from retro.progress import progress
-from retro.retrieval.database import Database, Passage
+from retro.retrieval.database import Database
+from retro.retrieval.passages.passage import Passage
 from retro.retrieval.prompts import aligned, restart_with_bos, with_bos
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer, load_tokenizer

@@ -12,7 +12,8 @@ from retro.config import IGNORED
 from retro.model.copy_head import Candidates
 from retro.model.inputs import Batch, check_inputs
 from retro.model.retro import RetroModel
-from retro.retrieval.database import Database, Passage
+from retro.retrieval.database import Database
+from retro.retrieval.passages.passage import Passage
 from retro.retrieval.prompts import neighbor_ids, search_passages
 
 _POSITIONS_PER_PASS = 512  # through the head, as a long window's logits would fill the memory

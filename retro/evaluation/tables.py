@@ -15,6 +15,12 @@ _LABELS = {
 }
 # Where nothing was retrieved, the three conditions are one.
 _PLAIN_LABELS = {"off": "Without retrieval", "baseline": "Baseline"}
+_QUESTION_LABELS = {
+    "ask": "With passages",
+    "neighbors": "With neighbours alone",
+    "off": "With no documents",
+}
+_QUESTION_COLUMNS = {"exact_match": "Exact match", "f1": "F1", "contained": "Contained"}
 _FIGURES = ("Loss", "Perplexity", "Bits per byte")
 _OVERLAP_COLUMNS = {
     "retrieval": "Real",
@@ -34,6 +40,11 @@ _SWEEPS = (
 def describe(summary: dict[str, Any]) -> str:
     """Return all of `summary` as text for a terminal."""
     sections = ["\n".join(f"{label}: {text}" for label, text in subjects(summary))]
+    if "questions" in summary:
+        recall = _share(summary, "recall")
+        title = f"Answers to {summary['questions']:,} questions, with 95% intervals:"
+        sections += [title, as_text(_question_rows(summary))]
+        return "\n\n".join([*sections, f"The passages held an answer for {recall}."])
     if "pairs" in summary:
         sections.append(as_text(_answer_rows(summary)))
         if not summary["retrieved"]:
@@ -108,6 +119,19 @@ def _answer_rows(summary: dict[str, Any]) -> Table:
         x = summary[name]
         rows.append([label, f"{x['exact_match']:.1%}", f"{x['f1']:.1%}", f"{x['loss']:.3f}"])
     return rows
+
+
+def _question_rows(summary: dict[str, Any]) -> Table:
+    rows = [["", *_QUESTION_COLUMNS.values()]]
+    for name, label in _QUESTION_LABELS.items():
+        if name in summary:
+            rows.append([label, *(_share(summary[name], x) for x in _QUESTION_COLUMNS)])
+    return rows
+
+
+def _share(figures: dict[str, Any], name: str) -> str:
+    low, high = figures["intervals"][name]
+    return f"{figures[name]:.1%} ({low:.0%} to {high:.0%})"
 
 
 def overlap_rows(summary: dict[str, Any], with_intervals: bool = False) -> Table:

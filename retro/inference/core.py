@@ -30,9 +30,12 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from retro.answering.form import QuestionForm
 from retro.checkpoint.stored_model import StoredModel
+from retro.config import RetroConfig
 from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
+from retro.inference.answers import Asker
 from retro.inference.executors import Executor, make_executor
 from retro.inference.input_processor import InputProcessor, Prompt
 from retro.inference.request import Request, final_length
@@ -43,6 +46,7 @@ from retro.model.retro import RetroModel
 from retro.retrieval.database import Database
 from retro.retrieval.prompts import search_passages
 from retro.storage import StrPath
+from retro.tokenizer import Tokenizer
 
 # One step searches for as many prompt tokens as this many steps can compute. A long prompt is
 # searched over several steps, so that it does not stall the running requests.
@@ -71,6 +75,7 @@ class EngineCore:
         self.max_length = config.num_blocks * config.block_size  # of one request: the whole cache
         self._is_stepping = False
         self._has_aborted = False
+        self._form: QuestionForm | None = None
         self.set_database(db)
 
     def step(self) -> list[Request]:
@@ -123,11 +128,21 @@ class EngineCore:
 
     def set_database(self, db: Database | None) -> None:
         """Search `db` from now on. The prefix cache stays valid, as its hashes cover neighbours."""
-        tokenizer = self.executor.model.tokenizer
-        if db:
-            db.check_model(self.model_config, tokenizer)
+        config, tokenizer = self.model_config, self.executor.model.tokenizer
+        reads_tokens = db is not None and _reads_tokens_of(db, config, tokenizer)
+        if db and reads_tokens:
             tokenizer = db.tokenizer.with_chat_from(tokenizer)
-        self.input_processor = InputProcessor(self.model_config, tokenizer, db)
+        self.input_processor = InputProcessor(config, tokenizer, db, reads_tokens)
+
+    def asker(self, processor: InputProcessor | None = None) -> Asker:
+        """Return what makes prompts of questions, with `processor` in place of this core's own."""
+        processor = processor or self.input_processor
+        tokenizer = processor.tokenizer
+        if tokenizer is None:
+            raise RetroError("the model has no tokenizer; give a database, which has one")
+        if self._form is None or self._form.tokenizer is not tokenizer:
+            self._form = QuestionForm(self.model_config, tokenizer)
+        return Asker(processor, self._form, self.max_length)
 
     def _drop_aborted(self) -> None:
         if self._has_aborted:
@@ -202,8 +217,17 @@ def open_core(
         db = Database.open(db)
     opened = _open_model(model, precision)
     if db and isinstance(opened, StoredModel):  # refuse a mismatch before the weights are read
-        db.check_model(opened.config, opened.tokenizer, opened.name)
+        _reads_tokens_of(db, opened.config, opened.tokenizer, opened.name)
     return EngineCore(make_executor(opened, config, precision, tensor_parallel), db, config)
+
+
+def _reads_tokens_of(
+    db: Database, config: RetroConfig, tokenizer: Tokenizer | None, name: str = "MODEL"
+) -> bool:
+    """Return whether a model can read `db`'s tokens. Refuse one that has no use for its text."""
+    if tokenizer is None or (config.retrieves and not tokenizer.chat):
+        db.check_model(config, tokenizer, name)
+    return db.suits(config, tokenizer)
 
 
 def _open_model(model: ModelSource, precision: str | None) -> RetroModel | StoredModel:

@@ -1,13 +1,15 @@
-"""`Engine`, the public face of `EngineCore`: prompts in, completions with their sources out."""
+"""`Engine`, the public face of `EngineCore`: prompts or questions in, cited text out."""
 
 import dataclasses
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Self
+from typing import Any, Self, TypedDict, Unpack, overload
 
 from torch import nn
 
+from retro.answering.form import Message
 from retro.config.serving import EngineConfig
-from retro.errors import require
+from retro.errors import require, require_known
+from retro.inference.answers import Answer, Reading, checked_messages, conversation_of
 from retro.inference.core import open_core
 from retro.inference.input_processor import Contexts, Text
 from retro.inference.request import Completion, Request
@@ -18,9 +20,16 @@ from retro.retrieval.database import Database, Prefixes
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 
+_Params = SamplingParams | Iterable[SamplingParams] | None
+
+
+class _Search(TypedDict, total=False):
+    rerank: bool | str
+    document_prefixes: Prefixes
+
 
 class Engine:
-    """Generates text in batches, and searches `db` whenever a sequence completes a chunk.
+    """Answers questions from `db`, and continues text with the neighbours that it finds there.
 
     A model given by its folder or name is loaded onto the best device, in `precision` ("32",
     "bf16" or "16"; by default the fastest there). A model object, ours or transformers', keeps its
@@ -60,7 +69,7 @@ class Engine:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """The database's tokenizer, or without a database the model's."""
+        """The model's tokenizer, which is the database's where they agree."""
         return self._core.input_processor.tokenizer
 
     @tokenizer.setter
@@ -92,7 +101,7 @@ class Engine:
         Args:
             params: One `SamplingParams` for all prompts, or one for each.
             align: Pad a prompt on the left to end with a chunk, so that the first new token already
-                reads neighbours. By default, only the prompts that have contexts are aligned.
+                reads neighbours. The default for one with contexts, or shorter than a chunk.
             contexts: For each prompt, a list of passages to read in place of a search, or None.
             document_prefixes: Search only the documents whose ids start with one of these.
         """
@@ -105,14 +114,7 @@ class Engine:
             self._make_request(prompt, all_params[n], align, all_contexts[n], document_prefixes)
             for n, prompt in enumerate(prompts)
         ]
-        try:
-            self._add_requests(requests)
-            for request in requests:
-                while not request.is_finished:
-                    self._core.step()
-        finally:
-            self._core.abort_requests(requests)
-        return [request.take_output() for request in requests]
+        return self._complete(requests)
 
     def stream(
         self,
@@ -130,6 +132,77 @@ class Engine:
         # Not a generator itself, so that a bad prompt is refused before the first `next`.
         return self._stream(self._make_request(prompt, params, align, contexts, document_prefixes))
 
+    @overload
+    def ask(  # type: ignore[overload-overlap]
+        self, question: str, k: int | None = None, params: _Params = None, **search: Unpack[_Search]
+    ) -> Answer: ...
+
+    @overload
+    def ask(
+        self,
+        question: Iterable[str],
+        k: int | None = None,
+        params: _Params = None,
+        **search: Unpack[_Search],
+    ) -> list[Answer]: ...
+
+    def ask(
+        self,
+        question: str | Iterable[str],
+        k: int | None = None,
+        params: _Params = None,
+        **search: Unpack[_Search],
+    ) -> Answer | list[Answer]:
+        """Answer a question from the database's best `k` passages, or each of a list of questions.
+
+        By default `k` suits the model's size, and the answer is greedy and up to 256 tokens long.
+        It also takes `rerank` and `document_prefixes`, as `Database.search` does.
+        """
+        is_one = isinstance(question, str) or not isinstance(question, Iterable)
+        questions: list[Any] = [question] if is_one else list(question)
+        answers = self.chat_batch(list(map(conversation_of, questions)), k, params, **search)
+        return answers[0] if is_one else answers
+
+    def chat(
+        self,
+        messages: Iterable[Message],
+        k: int | None = None,
+        params: SamplingParams | None = None,
+        **search: Unpack[_Search],
+    ) -> Answer:
+        """Answer the last of `messages` as `ask` would. The earlier ones guide the search too."""
+        return self.chat_batch([messages], k, params, **search)[0]
+
+    def chat_batch(
+        self,
+        conversations: Iterable[Iterable[Message]],
+        k: int | None = None,
+        params: _Params = None,
+        **search: Unpack[_Search],
+    ) -> list[Answer]:
+        """Answer several conversations at once, each as `chat` would."""
+        readings = self._read(conversations, k, search)
+        asker, all_params = self._core.asker(), _params_for_each(params, len(readings))
+        requests = [
+            self._core.make_request(reading.prompt, asker.params(own))
+            for reading, own in zip(readings, all_params, strict=True)
+        ]
+        completed = zip(readings, self._complete(requests), strict=True)
+        return [reading.answer(x.text, x.finish_reason) for reading, x in completed]
+
+    def stream_answer(
+        self,
+        question: str | Iterable[Message],
+        k: int | None = None,
+        params: SamplingParams | None = None,
+        **search: Unpack[_Search],
+    ) -> Generator[Answer, None, None]:
+        """Yield the parts of the answer to a question or messages. The last has the citations."""
+        messages = conversation_of(question) if isinstance(question, str) else question
+        (reading,) = self._read([messages], k, search)
+        request = self._core.make_request(reading.prompt, self._core.asker().params(params))
+        return reading.answer_in_parts(self._stream(request))
+
     def close(self) -> None:
         """Stop any workers. They also stop when the engine is collected, or this process ends."""
         self._core.executor.close()
@@ -139,6 +212,29 @@ class Engine:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _read(
+        self, conversations: Iterable[Iterable[Message]], k: int | None, search: _Search
+    ) -> list[Reading]:
+        require_known(search, _Search.__optional_keys__)
+        asker, prefixes = self._core.asker(), search.get("document_prefixes")
+        if self.db:  # once for all conversations, as it may be an iterator
+            prefixes = self.db.checked_prefixes(prefixes)
+        readings = []
+        for messages in map(checked_messages, conversations):
+            passages = asker.search(messages, k, search.get("rerank", False), prefixes)
+            readings.append(asker.read(messages, passages, searches=True, prefixes=prefixes))
+        return readings
+
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        try:
+            self._add_requests(requests)
+            for request in requests:
+                while not request.is_finished:
+                    self._core.step()
+        finally:
+            self._core.abort_requests(requests)
+        return [request.take_output() for request in requests]
 
     def _make_request(
         self,

@@ -8,8 +8,9 @@ from typing import Literal
 from retro.config import RetroConfig
 from retro.errors import RetroError, require
 from retro.model.inputs import check_length
-from retro.retrieval.database import Database, Passage, Prefixes
-from retro.retrieval.prompts import aligned, given_passages, with_bos
+from retro.retrieval.database import Database, Prefixes
+from retro.retrieval.passages.passage import Passage
+from retro.retrieval.prompts import aligned, as_context, given_passages, with_bos
 from retro.tokenizer import Tokenizer
 
 Text = str | Iterable[int]
@@ -40,6 +41,12 @@ class InputProcessor:
     model_config: RetroConfig
     tokenizer: Tokenizer | None
     db: Database | None
+    reads_db_tokens: bool = True  # or else the model can be given only the database's text
+
+    @property
+    def can_search(self) -> bool:
+        """Whether the model can read the neighbours that the database finds for its chunks."""
+        return self.db is not None and self.model_config.retrieves and self.reads_db_tokens
 
     def process(
         self, prompt: Text, align: bool | None, contexts: Contexts, prefixes: Prefixes
@@ -54,6 +61,11 @@ class InputProcessor:
 
         passages = None if contexts is None else self._passages(contexts, tokens)
         searches = passages is None and self.db is not None and config.retrieves
+        require(
+            self.can_search or not searches,
+            "the database has another tokenizer or chunk size than the model, which can be asked "
+            "about it but cannot continue text with it; prepare it with the model's `tokenizer`",
+        )
         if prefixes is not None:
             require(
                 searches,
@@ -61,7 +73,8 @@ class InputProcessor:
                 "retrieves, and no contexts",
             )
         if align is None:
-            align = bool(passages)
+            is_short = bool(given_tokens) and len(tokens) < config.chunk_size
+            align = bool(passages) or (searches and is_short)
         if align:
             tokens = aligned(config, tokens)
         check_length(config, "a prompt", len(tokens))
@@ -83,19 +96,24 @@ class InputProcessor:
         )
         return tokens
 
+    def context(self, number: int, given: Text | Passage) -> Passage:
+        """Return a context as a passage with this model's ids, which are checked."""
+        if isinstance(given, str):
+            return Passage(f"context {number}", given, self.encode(given, "context"), 0.0)
+        ids_or_passage = given if isinstance(given, Passage) else self.encode(given, "context")
+        passage = as_context(number, ids_or_passage, self.tokenizer)
+        self.encode(passage.token_ids, "context")
+        return passage
+
     def _passages(self, contexts: Iterable[Text | Passage], prompt: list[int]) -> list[Passage]:
         """Cut `contexts` into the neighbours that every chunk of `prompt` will read."""
-        contexts = [contexts] if isinstance(contexts, str) else list(contexts)
+        contexts = [contexts] if isinstance(contexts, str | Passage) else list(contexts)
         require(
             self.model_config.retrieves or not contexts,
             "this model cannot read contexts; `retro.retrofit` adds that",
         )
-        encoded = []
-        for context in contexts:
-            if isinstance(context, Passage):
-                context = context.token_ids
-            encoded.append(self.encode(context, "context"))
-        return given_passages(self.model_config, self.tokenizer, encoded, prompt)
+        passages = [self.context(number, x) for number, x in enumerate(contexts, start=1)]
+        return given_passages(self.model_config, self.tokenizer, passages, prompt)
 
     def _tokenize(self, text: str, kind: _Kind) -> list[int]:
         if self.tokenizer is None:

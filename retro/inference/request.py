@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from retro.errors import RetroError
 from retro.inference.input_processor import Prompt
 from retro.inference.sampler import Logprob, SamplingParams
 from retro.inference.step_batch import RandomState, ScheduledRequest, StepOutput
-from retro.retrieval.database import Passage
+from retro.retrieval.passages.passage import Passage
 from retro.retrieval.prompts import neighbor_ids
 from retro.store.arrays import Array
 from retro.terminal import escaped_line
@@ -35,7 +35,8 @@ class Completion:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON values, with log-probabilities only if there are any."""
-        fields = asdict(self)
+        sources = [[passage.to_dict() for passage in passages] for passages in self.sources]
+        fields = asdict(replace(self, sources=[])) | {"sources": sources}
         for name in ("logprobs", "prompt_logprobs"):
             if not fields[name]:
                 del fields[name]

@@ -27,7 +27,7 @@ from retro.model.transformer import TransformerStack
 from retro.model.weights import input_weight
 from retro.ops.hardware import precision_name
 from retro.ops.loss import map_slices, sum_slices
-from retro.ops.tensors import matmul_dtype, wide_dtype
+from retro.ops.tensors import is_eager, matmul_dtype, wide_dtype
 from retro.parallel.collectives import all_gather, all_reduce, barrier, local_shard
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
@@ -310,6 +310,11 @@ class RetroModel(nn.Module):
         if candidates is not None and self.copy_head is not None:
             weights += self.copy_head.parameters()
         rows = self._loss_inputs(hidden, targets, candidates)
+        # In fine-tuning most rows are a prompt's. A GPU would have to wait to learn which.
+        if hidden.device.type == "cpu" and is_eager(hidden):
+            is_counted = rows[1] != IGNORED
+            if 0 < is_counted.sum() < len(is_counted) // 2:
+                rows = [x[is_counted] for x in rows]
         return sum_slices(self._losses, rows, weights, self.head.loss_rows(hidden))
 
     def _final_states(self, hidden: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The `Database`: a tokenizer, a token store in two splits, its index, and its neighbours."""
 
 import copy
+import dataclasses
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,15 +12,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from retro.config import RetroConfig
-from retro.config.database import MAX_NEIGHBORS, RetrieverName
+from retro.config.database import DEFAULT_RERANKER, MAX_NEIGHBORS, RetrieverName
 from retro.corpus.corpus import Document
 from retro.corpus.inputs import Documents, ReadingOptions, open_corpus
 from retro.errors import RetroError, one_line, require, require_known
 from retro.retrieval.build.edits import editing
+from retro.retrieval.build.upgrading import add_passages
 from retro.retrieval.dedup.duplicates import exclusions_for
 from retro.retrieval.index.builtin import as_retriever
 from retro.retrieval.index.retriever import Chunks, Index, Retriever
 from retro.retrieval.neighbors import given_places
+from retro.retrieval.passages.passage import Passage
+from retro.retrieval.passages.reranker import RERANKED, reranked
+from retro.retrieval.passages.search import PassageIndex
 from retro.retrieval.snapshot import DatabaseState, Snapshot, verify
 from retro.retrieval.tables import GivenNeighbors, NeighborTables
 from retro.storage import Lease, StrPath, fingerprint, require_path, scratch_folder
@@ -31,16 +36,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Prefixes = str | Iterable[str] | None
-
-
-@dataclass(frozen=True)
-class Passage:
-    """A chunk of a document with its continuation: two chunks, or fewer at the document's end."""
-
-    document: str
-    text: str
-    token_ids: list[int]
-    score: float
+_ADDING_OPTIONS = (*ReadingOptions.__optional_keys__, "id_prefix", "metadata_fields")
 
 
 @dataclass(frozen=True)
@@ -169,22 +165,71 @@ class Database:
                 f"give both the same one, where the database now has {ours}",
             )
 
+    def suits(self, config: RetroConfig, tokenizer: Tokenizer | None) -> bool:
+        """Return whether a model reads this database's tokens aright. Any can read its text."""
+        try:
+            self.check_model(config, tokenizer)
+        except RetroError:
+            return False
+        return True
+
+    # Documents
+
+    def ids(self) -> list[str]:
+        """Return the ids of the documents that are searched, sorted."""
+        store = self._live_index().store
+        ids = list(store.ids())
+        return sorted(ids[number] for number in store.present)
+
+    def text(self, document: str | int, start: int = 0, end: int | None = None) -> str:
+        """Return a document's text, or only its characters `start:end`."""
+        index = self.passage_index()
+        name = str(document)
+        require(name in index.numbers, f"there is no document {name!r}; `Database.ids` lists them")
+        shard, number = index.locate(index.numbers[name])
+        start, end, _ = slice(start, end).indices(shard.texts.length(number))
+        return shard.texts.read(number, start, max(start, end))
+
     # Live search
 
-    def search(self, text: str, k: int = 2, *, document_prefixes: Prefixes = None) -> list[Passage]:
+    def search(
+        self,
+        text: str,
+        k: int = 5,
+        *,
+        rerank: bool | str = False,
+        document_prefixes: Prefixes = None,
+        conversation: str = "",
+    ) -> list[Passage]:
         """Return up to `k` different passages that are like `text`, best first.
 
-        With `document_prefixes`, only the documents whose ids start with one of them are searched.
+        Args:
+            rerank: Order the best by a cross-encoder: the default one, or the one that is named.
+            document_prefixes: Search only the documents whose ids start with one of these.
+            conversation: What was said before `text`. Its words count too, but less.
         """
         require(isinstance(text, str), f"the query is a {type(text).__name__}; give one string")
-        index, prefixes = self._live_index(), self.checked_prefixes(document_prefixes)
-        text = text.encode(errors="replace").decode()  # a command line can hold stray bytes
-        # A word is tokenized differently after a space, and the query does not say which it means.
-        plain, spaced = self.tokenizer.encode(text), self.tokenizer.encode(" " + text)
-        query = [*plain, ABSENT]
-        if plain and spaced[1:] != plain:
-            query += spaced
-        return self._passages(index, np.array([query]), k, prefixes=prefixes, typed_text=text)[0]
+        require(isinstance(rerank, bool | str), f"`rerank` is {rerank!r}; give True or a name")
+        k, prefixes = _checked_count(k), self.checked_prefixes(document_prefixes)
+        # A command line can hold stray bytes.
+        text, conversation = (x.encode(errors="replace").decode() for x in (text, conversation))
+        count = max(k, RERANKED) if rerank else k
+        passages = self.passage_index().search(text, count, prefixes, conversation)
+        if rerank and passages:
+            model = DEFAULT_RERANKER if rerank is True else rerank
+            passages = reranked(model, f"{conversation} {text}".strip(), passages)
+        return [
+            dataclasses.replace(x, token_ids=self.tokenizer.encode(x.text)) for x in passages[:k]
+        ]
+
+    def passage_index(self) -> PassageIndex:
+        """Return what `search` ranks. A database of version 2 gains it at the first call."""
+        snapshot = self._latest()
+        if not snapshot.has_passages:
+            add_passages(snapshot)
+        return snapshot.passage_index(
+            snapshot.source if self._hides_validation else snapshot.searched
+        )
 
     def search_chunks(
         self, chunks: Array, k: int, document_prefixes: Prefixes = None
@@ -209,10 +254,8 @@ class Database:
     def _passages(
         self, index: Index, queries: Array, k: int, **options: Any
     ) -> list[list[Passage]]:
-        require(isinstance(k, numbers.Integral), f"k is {k!r}; give a whole number")
-        require(k >= 1, f"k is {k}; ask for at least one passage")
         store = index.store
-        places, scores = index.search(queries, min(k, MAX_NEIGHBORS), **options)
+        places, scores = index.search(queries, _checked_count(k), **options)
         tokens = store.read(places, 2 * self.chunk_size)
 
         def passage(document: int, row: Array, score: float) -> Passage:
@@ -328,13 +371,31 @@ class Database:
 
         A known id replaces its document. If the id is a file's name, and the document came from
         another file of that name, this needs `replace`. It also takes `text_field`, `id_field`,
-        `id_prefix`, `encoding` and `skip_bad_records`. Returns how many were `added`, `replaced`,
-        `unchanged` and `excluded`.
+        `id_prefix`, `metadata_fields`, `encoding` and `skip_bad_records`. Returns how many were
+        `added`, `replaced`, `unchanged` and `excluded`.
         """
-        require_known(reading, [*ReadingOptions.__optional_keys__, "id_prefix"])
+        require_known(reading, _ADDING_OPTIONS)
         added = open_corpus(documents, may_be_empty=True, **reading)
         with editing(self._latest()) as edit:
             return edit.add(added, replace)
+
+    def sync(
+        self, paths: StrPath | Iterable[StrPath], *, replace: bool = False, **reading: Any
+    ) -> dict[str, int]:
+        """Add, replace and remove documents, so that those from `paths` match the files there.
+
+        Files are read with the options that they were read with before, unless `add`'s are given.
+        The documents of a file that cannot be read are kept. Returns `add`'s counts, and `removed`.
+        """
+        require_known(reading, _ADDING_OPTIONS)
+        corpus = open_corpus(paths, **reading)
+        with editing(self._latest()) as edit:
+            return edit.sync(corpus, replace)
+
+    def upgrade(self) -> None:
+        """Give a database of version 2 its passage index now, and not at its first search."""
+        with editing(self._latest()):
+            pass
 
     def remove(self, ids: str | int | Iterable[str | int]) -> dict[str, int]:
         """Remove documents by their ids. If one is unknown, none is removed."""
@@ -367,6 +428,12 @@ def _reopened(
         raise RetroError(f"{path} changed as the ranks started; start again")
     database._hides_validation, database._given = hides_validation, given
     return database
+
+
+def _checked_count(k: int) -> int:
+    require(isinstance(k, numbers.Integral), f"k is {k!r}; give a whole number")
+    require(k >= 1, f"k is {k}; ask for at least one passage")
+    return min(int(k), MAX_NEIGHBORS)
 
 
 def _listed(prefixes: Prefixes) -> tuple[str, ...] | None:

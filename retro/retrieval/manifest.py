@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from retro.config.database import NearDuplicates
+from retro.config.database import DatabaseConfig, NearDuplicates
 from retro.errors import RetroError, require
 from retro.progress import progress
 from retro.retrieval.index.builtin import BUILTIN
@@ -29,7 +29,7 @@ from retro.tokenizer import TOKENIZER_FORMAT
 DATABASE_FORMAT = Format(
     "database",
     "database.json",
-    2,
+    3,
     made_by="`retro.prepare`",
     oldest=2,
     upgrade="make it again with `retro.prepare` or retro convert",
@@ -39,9 +39,9 @@ SPLITS = ("train", "validation")
 RETRIEVAL = "retrieval"
 EMBEDDER, EXCLUDED = "embedder", "excluded.npy"
 ADDED = "added-to-"  # starts the name of an index that is not of a whole set
-EDITED_FOLDERS = ("segments", "indexes", "neighbors")
+EDITED_FOLDERS = ("segments", "indexes", "neighbors", "passages")
 # These are stored only if they are not at their defaults, so that earlier checksums still hold.
-_OPTIONAL_KEYS = ("custom_indexes", "num_neighbors")
+_OPTIONAL_KEYS = ("custom_indexes", "num_neighbors", "passage_words", "passages", "migrated_from")
 
 
 @dataclass(frozen=True)
@@ -85,12 +85,16 @@ class Manifest:
     retriever: str = "lexical"  # the `stored_name` of the one that found the stored neighbours
     custom_indexes: list[str] | None = None  # the `stored_indexes` of one that is not built in
     num_neighbors: int = 10  # stored for each chunk
+    passage_words: int = DatabaseConfig.passage_words
     faiss_index: str | None = None
     near_duplicates: NearDuplicates = "ignore"
     revision: int = 0  # the number of edits
     inputs: str | None = None  # a fingerprint of what `prepare` was given, until the first edit
     neighbor_maps: list[str] = field(default_factory=list)
     sets: dict[str, DocumentSet] = field(default_factory=dict)
+    # The folder of passages of each searched segment. Version 2 has none.
+    passages: dict[str, str] | None = None
+    migrated_from: str | None = None  # the checksum that this revision had in version 2
     files: dict[str, str] = field(default_factory=dict)  # with their SHA-256
     checksum: str | None = None  # of all the above
 
@@ -122,6 +126,12 @@ class Manifest:
     def content_checksum(self) -> str:
         """What `checksum` is if the manifest has not been changed."""
         return fingerprint(dataclasses.replace(self, checksum=None)._to_dict())
+
+    @property
+    def folders(self) -> set[str]:
+        """The folders that edits write and delete."""
+        of_sets = {name for found in self.sets.values() for name in found.folders}
+        return of_sets | set((self.passages or {}).values())
 
     @property
     def has_additions(self) -> bool:
@@ -181,7 +191,7 @@ class Manifest:
 
     def _file_names(self, folder: Path) -> Iterator[str]:
         """Yield the path within `folder` of each file of this revision."""
-        roots = {name for found in self.sets.values() for name in found.folders}
+        roots = self.folders
         roots |= {TOKENIZER_FORMAT.manifest, TOKENIZER_FORMAT.read(folder)["file"]}
         roots |= {EMBEDDER, EXCLUDED}
         # One that has gone missing stays listed, for `verify` to find.
@@ -193,7 +203,7 @@ class Manifest:
 
     def unused(self, folder: Path) -> set[Path]:
         """Return what earlier revisions have left, and what unfinished edits have written."""
-        used = {folder / name for found in self.sets.values() for name in found.folders}
+        used = {folder / name for name in self.folders}
         found = (path for name in EDITED_FOLDERS for path in folder.glob(f"{name}/*"))
         return {path for path in found if not is_deleted(path.name)} - used
 

@@ -1,5 +1,6 @@
 """Aligning a prompt and finding its neighbours, in the same way for fine-tuning and generation."""
 
+import dataclasses
 import itertools
 import math
 from collections import Counter
@@ -8,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from retro.config import RetroConfig
-from retro.retrieval.database import Database, Passage, Prefixes
+from retro.retrieval.database import Database, Prefixes
+from retro.retrieval.passages.passage import Passage
 from retro.store.arrays import ABSENT, Array
 from retro.tokenizer import Tokenizer
 
@@ -50,40 +52,78 @@ def search_passages(
     return database.search_chunks(queries, config.num_neighbors, document_prefixes)
 
 
+def as_context(
+    number: int, context: str | list[int] | Passage, tokenizer: Tokenizer | None
+) -> Passage:
+    """Return the context `number` as a passage with `tokenizer`'s ids, and with any place."""
+    if isinstance(context, list):
+        text = tokenizer.decode_excerpt(context) if tokenizer else ""
+        return Passage(f"context {number}", text, context, 0.0)
+    if isinstance(context, str):
+        context = Passage(f"context {number}", context, [], 0.0)
+    # A neighbour may start inside a word, so its own ids are kept if they are this tokenizer's.
+    if tokenizer is None or tokenizer.decode_excerpt(context.token_ids) == context.text:
+        return context
+    return dataclasses.replace(context, token_ids=tokenizer.encode(context.text))
+
+
 def given_passages(
     config: RetroConfig,
     tokenizer: Tokenizer | None,
-    contexts: Sequence[list[int]],
+    contexts: Sequence[Passage],
     prompt: list[int],
 ) -> list[Passage]:
-    """Cut `contexts` into neighbours of two chunks, in their order.
+    """Cut `contexts`, which `as_context` gave, into neighbours of two chunks, in their order.
 
     If those are more than the model reads, they overlap by a chunk as a database's do, and the
     ones most like the prompt are kept, best first.
     """
     size, count = config.chunk_size, config.num_neighbors
-
-    def cut(stride: int) -> list[tuple[int, list[int]]]:
-        return [
-            (number, tokens[start : start + 2 * size])
-            for number, tokens in enumerate(contexts, start=1)
-            for start in range(0, len(tokens), stride)
-            if not start or start + 2 * size - stride < len(tokens)
-        ]
-
-    candidates = cut(2 * size)
+    candidates = _cuts(contexts, size, stride=2 * size)
     are_too_many = len(candidates) > count
     if are_too_many:
-        candidates = cut(size)
-    scores = _likeness([tokens for _, tokens in candidates], prompt)
+        candidates = _cuts(contexts, size, stride=size)
+    scores = _likeness([context.token_ids[span] for context, span in candidates], prompt)
     scored = list(zip(candidates, scores, strict=True))
     if are_too_many:
         scored.sort(key=lambda entry: -entry[1])
-    passages = []
-    for (number, ids), score in scored[:count]:
-        text = tokenizer.decode_excerpt(ids) if tokenizer else ""
-        passages.append(Passage(f"context {number}", text, ids, score))
-    return passages
+    return [
+        dataclasses.replace(_neighbor(context, span, tokenizer), score=score)
+        for (context, span), score in scored[:count]
+    ]
+
+
+def leading_neighbors(
+    config: RetroConfig, tokenizer: Tokenizer, passages: Sequence[Passage]
+) -> list[Passage]:
+    """Cut `passages` into neighbours, and return as many of the first as the model reads."""
+    if not config.retrieves:
+        return []
+    contexts = [as_context(0, passage, tokenizer) for passage in passages]
+    cuts = _cuts(contexts, config.chunk_size, stride=2 * config.chunk_size)
+    return [_neighbor(context, span, tokenizer) for context, span in cuts[: config.num_neighbors]]
+
+
+def _cuts(contexts: Sequence[Passage], size: int, stride: int) -> list[tuple[Passage, slice]]:
+    return [
+        (context, slice(start, start + 2 * size))
+        for context in contexts
+        for start in range(0, len(context.token_ids), stride)
+        if not start or start + 2 * size - stride < len(context.token_ids)
+    ]
+
+
+def _neighbor(context: Passage, span: slice, tokenizer: Tokenizer | None) -> Passage:
+    """Return the part of `context` that holds its tokens `span`."""
+    ids = context.token_ids[span]
+    text = tokenizer.decode_excerpt(ids) if tokenizer else ""
+    if tokenizer is None or context.start is None:
+        return dataclasses.replace(context, text=text, token_ids=ids)
+    # The text is cut from the context's own, as decoding may not give that back exactly.
+    before = len(tokenizer.decode_excerpt(context.token_ids[: span.start]))
+    start = context.text.find(text, before, before + len(text) + 2)
+    start = min(before, len(context.text)) if start < 0 else start
+    return context.part(start, min(start + len(text), len(context.text)), ids)
 
 
 def _likeness(candidates: list[list[int]], prompt: list[int]) -> list[float]:

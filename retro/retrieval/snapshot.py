@@ -19,6 +19,8 @@ from retro.retrieval.index.retriever import Index, Retriever
 from retro.retrieval.index.shard import DENSE, IndexShard
 from retro.retrieval.manifest import DATABASE_FORMAT, EMBEDDER, SPLITS, Manifest, searched_sets
 from retro.retrieval.neighbors import NeighborTable, open_places
+from retro.retrieval.passages.search import PassageIndex
+from retro.retrieval.passages.shard import ARRAYS, PassageShard
 from retro.storage import fingerprint
 from retro.store.arrays import Array
 from retro.store.segments import SEGMENT_FORMAT, Segment
@@ -100,6 +102,8 @@ class Snapshot:
                 self.embedder = Embedder(folder / EMBEDDER)
             self.stores = {name: self._open_store(name, earlier) for name in manifest.sets}
             self._shards = {name: self._open_shards(name) for name in searched_sets(manifest.sets)}
+            # By their segments' folders. A database of version 2 has none until it is upgraded.
+            self.passage_shards = self._open_passages(earlier)
         self._places: dict[str, list[Array]] = {}
         self._join_indexes()
         for split in SPLITS:
@@ -113,6 +117,19 @@ class Snapshot:
         }
         self.source = next(iter(self.indexes.values()))  # where stored neighbours come from
         self.searched: Index = reduce(operator.add, self.indexes.values())  # by live search
+        self._passage_indexes: dict[Index, PassageIndex] = {}
+
+    @property
+    def has_passages(self) -> bool:
+        """Whether every searched segment has its passages."""
+        return len(self.passage_shards) == len(self.searched.store.segments)
+
+    def passage_index(self, index: Index) -> PassageIndex:
+        """Return the passages of the documents that `index` searches."""
+        if index not in self._passage_indexes:
+            shards = [self.passage_shards[segment.folder] for segment in index.store.segments]
+            self._passage_indexes[index] = PassageIndex(index, shards)
+        return self._passage_indexes[index]
 
     @classmethod
     def open(
@@ -148,6 +165,7 @@ class Snapshot:
         """Return a stand-in that maps no file, and is good only for `latest`."""
         view = copy.copy(self)
         view.stamp, view.stores, view.indexes, view._shards, view._places = object(), {}, {}, {}, {}
+        view.passage_shards, view._passage_indexes = {}, {}
         vars(view).pop("source", None)
         vars(view).pop("searched", None)
         return view
@@ -192,6 +210,19 @@ class Snapshot:
             for shard, run in runs
         ]
 
+    def _open_passages(self, earlier: "Snapshot | None") -> dict[Path, PassageShard]:
+        segments = {x.folder: x for store in self.stores.values() for x in store.segments}
+        shards = {}
+        for name, folder in (self.manifest.passages or {}).items():
+            segment, content = segments[self.folder / name], f"{folder}/{ARRAYS}"
+            shard = None
+            if earlier and earlier.manifest.files.get(content) == self.manifest.files[content]:
+                shard = earlier.passage_shards.get(segment.folder)
+            if shard is None or shard.segment is not segment:
+                shard = PassageShard(self.folder / folder, segment)
+            shards[segment.folder] = shard
+        return shards
+
     def table(self, split: str) -> NeighborTable:
         """Return a split's chunks with their stored neighbours."""
         text, source = self.stores[split], self.source.store
@@ -212,7 +243,8 @@ class Snapshot:
     def fingerprint(self) -> str:
         """A digest of this very revision. Runs of version 1 store it, so it must not change."""
         manifest, contents = self.manifest, [x.fingerprints for x in self.stores.values()]
-        return fingerprint(contents, manifest.chunk_size, manifest.retriever, manifest.checksum)
+        checksum = manifest.migrated_from or manifest.checksum
+        return fingerprint(contents, manifest.chunk_size, manifest.retriever, checksum)
 
     def info(self, searched: Index) -> dict[str, Any]:
         """Return the settings and the sizes. The totals are those of the index `searched`."""
@@ -231,6 +263,7 @@ class Snapshot:
         return {
             **counts(searched.store),
             "chunk_size": self.manifest.chunk_size,
+            "passage_words": self.manifest.passage_words,
             "vocab_size": self.tokenizer.vocab_size,
             "retriever": self.manifest.retriever,
             **dense,

@@ -52,8 +52,9 @@ def _api_router(engine: AsyncEngine, model_name: str) -> APIRouter:
         "owned_by": "retro",
         "max_model_len": min(model_config.trained_length, engine.core.max_length),
         "sequence_length": model_config.sequence_length,
-        "chat": handler.chat_encoder is not None,
-        "retrieves": model_config.retrieves and engine.core.input_processor.db is not None,
+        "chat": handler.can_chat,
+        "searches": engine.core.input_processor.db is not None,
+        "retrieves": engine.core.input_processor.can_search,
     }
 
     async def open_call() -> AsyncIterator[Call]:
@@ -92,6 +93,10 @@ def _api_router(engine: AsyncEngine, model_name: str) -> APIRouter:
     @router.post("/search")
     async def search(request: HttpRequest, call: Annotated[Call, Depends(open_call)]) -> Response:
         return json_response(await handle(handler.search, call, request))
+
+    @router.post("/document")
+    async def document(request: HttpRequest, call: Annotated[Call, Depends(open_call)]) -> Response:
+        return json_response(await handle(handler.document, call, request))
 
     return router
 

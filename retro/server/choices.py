@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 
+from retro.inference.answers import Reading
 from retro.inference.request import Completion, Request
 from retro.inference.sampler import Logprob
-from retro.retrieval.database import Passage
+from retro.retrieval.passages.passage import Passage
 from retro.server.protocol import Json
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.streaming import Detokenizer, token_name
@@ -13,7 +14,7 @@ _MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def passage_json(passage: Passage) -> Json:
-    return {"document": passage.document, "text": passage.text, "score": passage.score}
+    return {name: value for name, value in passage.to_dict().items() if name != "token_ids"}
 
 
 class Choice(ABC):
@@ -102,16 +103,31 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    """A choice of /v1/chat/completions."""
+    """A choice of /v1/chat/completions. Its first part has the passages, and its last citations."""
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer | None, echoed: str, reading: Reading
+    ) -> None:
+        super().__init__(request, tokenizer, echoed, echo=True)
+        self._reading = reading
+        self._reply: list[str] = []
 
     def _route_fields(self, text: str, delta: Completion, streams: bool) -> Json:
+        self._reply.append(delta.text)
+        passages = self._reading.passages if self._is_first else []
+        citations = self._reading.citations("".join(self._reply)) if delta.finish_reason else []
         message = {"content": text}
         if self._is_first:
             message = {"role": "assistant", **message}
         logprobs = None
         if self.request.params.logprobs is not None:
             logprobs = {"content": [self._format_logprob(entry) for entry in delta.logprobs]}
-        return {"delta" if streams else "message": message, "logprobs": logprobs}
+        return {
+            "delta" if streams else "message": message,
+            "logprobs": logprobs,
+            "passages": [passage_json(passage) for passage in passages],
+            "citations": [passage_json(citation) for citation in citations],
+        }
 
     def _format_logprob(self, entry: Logprob) -> Json:
         top = [self._format_token(token, logprob) for token, logprob in entry.top.items()]

@@ -1,31 +1,44 @@
 """From a call's body to the engine's requests or a search's result, within a call's limits."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
+from retro.answering.form import Message
 from retro.errors import RetroError, require
-from retro.inference.input_processor import Prompt, Text
-from retro.inference.request import final_length
+from retro.inference.answers import Reading
+from retro.inference.input_processor import InputProcessor, Prompt, Text
+from retro.inference.request import Request, final_length
 from retro.inference.scheduler import size_class_of
+from retro.retrieval.database import Database
+from retro.retrieval.passages.passage import Passage
+from retro.retrieval.passages.reranker import RERANKED
 from retro.server.async_engine import AsyncEngine, Call
 from retro.server.choices import ChatChoice, Choice, TextChoice, passage_json
 from retro.server.protocol import (
     ApiError,
     ChatCompletionBody,
     CompletionBody,
+    DocumentBody,
     GenerationBody,
     Json,
+    PassageBody,
     SearchBody,
 )
 from retro.server.quota import Reservation
 from retro.server.replies import Reply
 from retro.server.tasks import Resumable
-from retro.tokenizer.chat import ChatEncoder
 
 _MAX_TEXT_BYTES = 1 << 19  # unless the cache is larger; nothing else runs while a text is tokenized
 _BYTES_PER_TOKEN = 8  # about twice that of real text
 _TOP_LOGPROBS_PER_TOKEN = 8  # this many take as much memory as a token with its share of passages
 _CHOICE_COST, _PASSAGE_COST, _PREFIX_COST = 256, 64, 512  # in the unit of `Task.cost`
+_RERANKING_COST = 1 << 14  # of each passage
+_MAX_DOCUMENT_CHARACTERS = 1 << 16  # in one response
+
+
+def _rerank_cost(reranks: bool, k: int) -> int:
+    return _RERANKING_COST * max(k, RERANKED) if reranks else 0
 
 
 class CallHandler:
@@ -36,28 +49,57 @@ class CallHandler:
         self._core = engine.core
         self._model_name = model_name
         self._tokenizer = tokenizer = engine.core.input_processor.tokenizer
-        self.chat_encoder = ChatEncoder(tokenizer) if tokenizer and tokenizer.chat else None
+        self.can_chat = bool(tokenizer and tokenizer.chat)
+        if self.can_chat:
+            self._core.asker()  # so that no request waits for transformers to load
         self._max_text_bytes = max(_MAX_TEXT_BYTES, _BYTES_PER_TOKEN * self._core.max_length)
 
     def search(self, call: Call, content: bytes) -> Resumable[Json]:
         """Search the database, and return the response."""
         body = SearchBody.parse(content)
-        if self._core.input_processor.db is None:
-            raise ApiError(400, "this server has no database; start it with one")
         cost = 2 * len(body.query.encode()) + _PASSAGE_COST * body.k  # it is tokenized twice
-        cost += _PREFIX_COST * len(body.document_prefixes or [])
+        cost += _PREFIX_COST * len(body.document_prefixes or []) + _rerank_cost(body.rerank, body.k)
         self._engine.reserve(call, Reservation(("search", cost.bit_length()), requests=1, amount=0))
         yield cost
-        db = self._engine.database()
-        assert db is not None
+        db = self._database()
         # What the client can get wrong fails first, as any later error may name the server's files.
         prefixes = db.checked_prefixes(body.document_prefixes)
         db.tokenizer.encode(body.query)
+        with self._hiding_errors():
+            passages = db.search(body.query, body.k, rerank=body.rerank, document_prefixes=prefixes)
+        return {"object": "list", "data": [passage_json(passage) for passage in passages]}
+
+    def document(self, call: Call, content: bytes) -> Resumable[Json]:
+        """Return a part of a document's text, so that a passage can be shown in its place."""
+        body = DocumentBody.parse(content)
+        self._engine.reserve(call, Reservation(("search", 0), requests=1, amount=0))
+        yield len(content)
+        db, prefixes = self._database(), body.document_prefixes
+        with self._hiding_errors():
+            index = db.passage_index()
+        is_allowed = prefixes is None or body.document.startswith(tuple(prefixes))
+        if not (is_allowed and body.document in index.numbers):
+            raise ApiError(404, "there is no such document; it may have been removed", "document")
+        shard, number = index.locate(index.numbers[body.document])
+        length = shard.texts.length(number)
+        start = min(body.start, length)
+        end = min(length if body.end is None else body.end, start + _MAX_DOCUMENT_CHARACTERS)
+        with self._hiding_errors():
+            text = db.text(body.document, start, end)
+        place = {"start": start, "end": start + len(text), "length": length}
+        return {"document": body.document, "text": text, **place}
+
+    def _database(self) -> Database:
+        if (db := self._engine.database()) is None:
+            raise ApiError(400, "this server has no database; start it with one")
+        return db
+
+    @contextmanager
+    def _hiding_errors(self) -> Iterator[None]:
         try:
-            passages = db.search(body.query, body.k, document_prefixes=prefixes)
+            yield
         except RetroError as error:
             raise self._engine.report_outage(error) from None
-        return {"object": "list", "data": [passage_json(passage) for passage in passages]}
 
     def completions(self, call: Call, content: bytes) -> Resumable[Reply]:
         """Start generating for a call's prompts, and return the reply that will follow them."""
@@ -67,66 +109,114 @@ class CallHandler:
         for prompt in body.prompts:
             self._check_bytes("a prompt", "prompt", [prompt])
         yield len(content) + _CHOICE_COST * num_choices
-        return (yield from self._add_requests(call, body, body.prompts, TextChoice))
+        processor = self._processor()
+        contexts, call_tokens = yield from self._contexts(body, processor, len(body.prompts))
+        prompts = []
+        for text in body.prompts:
+            if not body.add_special_tokens:
+                text = processor.encode(text, "prompt")  # as ids get no beginning-of-text token
+            prompts.append(processor.process(text, body.align, contexts, body.document_prefixes))
+            call_tokens = self._count(body, prompts[-1], call_tokens)
+            yield None
+
+        def choice(number: int, request: Request) -> Choice:
+            prompt = self._as_string(body.prompts[number])
+            return TextChoice(request, self._tokenizer, prompt, body.echo)
+
+        return (yield from self._add_requests(call, body, prompts, call_tokens, choice))
 
     def chat(self, call: Call, content: bytes) -> Resumable[Reply]:
-        """Start generating for a call's messages, and return the reply that will follow them."""
+        """Start answering a call's messages, and return the reply that will follow them."""
         body = ChatCompletionBody.parse(content)
-        if self.chat_encoder is None:
+        if not self.can_chat:
             raise ApiError(400, "this model's tokenizer has no chat template; use /v1/completions")
         self._check_choices(body.n)
         messages = [message.for_template() for message in body.messages]
         self._check_bytes("the chat", "messages", (text for x in messages for text in x.values()))
-        yield len(content) + _CHOICE_COST * body.n
-        prompt = self.chat_encoder.encode(messages)
-        return (yield from self._add_requests(call, body, [prompt], ChatChoice))
+        yield len(content) + _CHOICE_COST * body.n + _rerank_cost(body.rerank, body.k or 0)
+        processor = self._processor()
+        contexts, call_tokens = yield from self._contexts(body, processor, 1)
+        reading = self._read(body, messages, processor, contexts)
+        call_tokens = self._count(body, reading.prompt, call_tokens)
+
+        def choice(_: int, request: Request) -> Choice:
+            prompt = self._as_string(reading.prompt.tokens) if body.echo else ""
+            return ChatChoice(request, self._tokenizer, prompt, reading)
+
+        return (yield from self._add_requests(call, body, [reading.prompt], call_tokens, choice))
+
+    def _read(
+        self,
+        body: ChatCompletionBody,
+        messages: Sequence[Message],
+        processor: InputProcessor,
+        contexts: list[Passage] | None,
+    ) -> Reading:
+        """Return a chat's prompt, with the passages that it gives or else those that are found."""
+        asker, db, prefixes = self._core.asker(processor), processor.db, body.document_prefixes
+        require(
+            not body.rerank or (db and contexts is None and body.k != 0),
+            "rerank orders a search, which needs a database, k above 0, and no contexts",
+        )
+        if contexts is None:
+            checked = db.checked_prefixes(prefixes) if db else prefixes
+            with self._hiding_errors():
+                passages = asker.search(messages, body.k, body.rerank, checked)
+            return asker.read(messages, passages, True, checked, body.align)
+        require(prefixes is None, "document prefixes filter a search, which contexts replace")
+        if body.k != 0:
+            return asker.read(messages, contexts[: body.k], False, align=body.align)
+        reading = asker.read(messages, [], False)  # the contexts are read only as neighbours
+        tokens = asker.form.prompt(messages, [])
+        prompt = processor.process(tokens, body.align is not False, contexts, None)
+        return dataclasses.replace(reading, prompt=prompt)
+
+    def _processor(self) -> InputProcessor:
+        """Return one with a pinned database. As that cannot vanish, errors are the call's own."""
+        return dataclasses.replace(self._core.input_processor, db=self._engine.database())
+
+    def _contexts(
+        self, body: GenerationBody, processor: InputProcessor, num_prompts: int
+    ) -> Resumable[tuple[list[Passage] | None, int]]:
+        """Return any contexts, and the tokens that they count as. Stop once they have too many."""
+        call_tokens, contexts = 0, []
+        for number, given in enumerate(body.contexts or [], start=1):
+            context = given.context() if isinstance(given, PassageBody) else given
+            self._check_bytes("a context", "contexts", [getattr(given, "text", given)])
+            contexts.append(processor.context(number, context))
+            call_tokens += num_prompts * len(contexts[-1].token_ids)
+            self._check_tokens(call_tokens)
+            yield None
+        return None if body.contexts is None else contexts, call_tokens
+
+    def _count(self, body: GenerationBody, prompt: Prompt, call_tokens: int) -> int:
+        """Return `call_tokens` with those of `prompt`'s choices, or refuse too many."""
+        self._core.check_fits(len(prompt.tokens), self._new_tokens(body, prompt))
+        call_tokens += body.n * self._choice_tokens(body, prompt)
+        self._check_tokens(call_tokens)
+        return call_tokens
 
     def _add_requests(
-        self, call: Call, body: GenerationBody, texts: list[Text], choice_class: type[Choice]
+        self,
+        call: Call,
+        body: GenerationBody,
+        prompts: list[Prompt],
+        call_tokens: int,
+        make_choice: Callable[[int, Request], Choice],
     ) -> Resumable[Reply]:
-        """Tokenize a call, reserve its quota, and add a request for each choice."""
-        prompts, call_tokens = yield from self._tokenize(body, texts)
+        """Reserve a call's quota, and add a request for each choice of each numbered prompt."""
         prompt_tokens = body.n * sum(len(prompt.tokens) for prompt in prompts)
         new_tokens = body.n * sum(self._new_tokens(body, prompt) for prompt in prompts)
         size_class = size_class_of(prompt_tokens, new_tokens)
         self._engine.reserve(call, Reservation(size_class, len(prompts) * body.n, call_tokens))
         choices = []
-        for text, prompt in zip(texts, prompts, strict=True):
-            prompt_text = self._as_string(text)
+        for number, prompt in enumerate(prompts):
             for index in range(body.n):
                 params = body.params(index, self._new_tokens(body, prompt))
-                request = self._core.make_request(prompt, params)
-                choices.append(choice_class(request, self._tokenizer, prompt_text, body.echo))
+                choices.append(make_choice(number, self._core.make_request(prompt, params)))
                 yield None
         self._engine.add_requests(call, [choice.request for choice in choices], body.stream)
         return Reply(self._engine, call, self._model_name, body, choices)
-
-    def _tokenize(
-        self, body: GenerationBody, texts: list[Text]
-    ) -> Resumable[tuple[list[Prompt], int]]:
-        """Return the prompts, and the tokens that the call counts as. Stop once it has too many."""
-        call_tokens, encoded_contexts = 0, []
-        for context in body.contexts or []:
-            self._check_bytes("a context", "contexts", [context])
-            encoded_contexts.append(self._core.input_processor.encode(context, "context"))
-            call_tokens += len(texts) * len(encoded_contexts[-1])
-            self._check_tokens(call_tokens)
-            yield None
-        contexts = None if body.contexts is None else encoded_contexts
-
-        # A pinned database cannot vanish, so any error from here on is about the call alone.
-        processor = dataclasses.replace(self._core.input_processor, db=self._engine.database())
-        prompts = []
-        for text in texts:
-            if not body.add_special_tokens:
-                text = processor.encode(text, "prompt")  # as ids get no beginning-of-text token
-            prompt = processor.process(text, body.align, contexts, body.document_prefixes)
-            self._core.check_fits(len(prompt.tokens), self._new_tokens(body, prompt))
-            call_tokens += body.n * self._choice_tokens(body, prompt)
-            self._check_tokens(call_tokens)
-            prompts.append(prompt)
-            yield None
-        return prompts, call_tokens
 
     def _as_string(self, text: Text) -> str:
         if isinstance(text, str):

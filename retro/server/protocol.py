@@ -23,6 +23,7 @@ from pydantic import (
 from starlette.responses import JSONResponse
 
 from retro.inference.sampler import SamplingParams
+from retro.retrieval.passages.passage import Passage
 
 Json = dict[str, Any]
 
@@ -109,6 +110,7 @@ _MEANINGFUL_WHEN_EMPTY = {
     "align",
     "content",
     "contexts",
+    "document",
     "document_prefixes",
     "messages",
     "prompt",
@@ -126,7 +128,7 @@ _PLAIN_ROLES = {"developer": "system", "tool": "user", "function": "user"}
 
 _EXPECTED = {
     "prompt": "text, a list of token ids, or a list of either",
-    "contexts": "a list of passages, each text or a list of token ids",
+    "contexts": "a list of passages, each text, a list of token ids, or an object with text",
     "content": "text, or a list of parts of type text",
 }
 
@@ -212,7 +214,40 @@ class SearchBody(Body):
         validation_alias=AliasChoices("query", "text"), max_length=_MAX_QUERY_CHARACTERS
     )
     k: int = Field(5, ge=1, le=_MAX_PASSAGES)
+    rerank: bool = False
     document_prefixes: _Prefixes | None = None
+
+
+class DocumentBody(Body):
+    """The body for /v1/document."""
+
+    document: str
+    start: _Count = 0
+    end: _Count | None = None
+    document_prefixes: _Prefixes | None = None
+
+
+class PassageBody(BaseModel):
+    """A passage of an earlier response, given back as a context. Its tokens are made anew."""
+
+    text: str
+    document: str | None = None
+    score: float = 0.0
+    start: _Count | None = None
+    line: _Count | None = None
+    page: _Count | None = None
+    metadata: Json = {}
+
+    def context(self) -> str | Passage:
+        """Return it as `Engine` takes it."""
+        if self.document is None:
+            return self.text
+        end = None if self.start is None else self.start + len(self.text)
+        place = self.start, end, self.line, self.page
+        return Passage(self.document, self.text, [], self.score, *place, self.metadata)
+
+
+_Contexts = Annotated[list[str | _Ids | PassageBody], _fail_fast]
 
 
 class StreamOptions(Body):
@@ -237,7 +272,7 @@ class GenerationBody(Body):
     seed: int | None = None
     add_special_tokens: bool = True  # to a prompt that is text; a chat's are in its template
     align: bool | None = None
-    contexts: Annotated[_Texts, Field(max_length=_MAX_TEXTS), _one_or_more] | None = None
+    contexts: Annotated[_Contexts, Field(max_length=_MAX_TEXTS), _one_or_more] | None = None
     document_prefixes: _Prefixes | None = None
 
     @property
@@ -343,7 +378,8 @@ class ChatCompletionBody(GenerationBody):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _NumTop = 0
-    align: bool | None = True  # so that a short question retrieves
+    k: int | None = Field(None, ge=0, le=_MAX_PASSAGES)  # passages to put in the prompt
+    rerank: bool = False
 
     @property
     def num_top_logprobs(self) -> int | None:

@@ -47,6 +47,9 @@ class Reply:
             id_prefix, kind = "chatcmpl", "chat.completion.chunk"
         else:
             id_prefix, kind = "chatcmpl", "chat.completion"
+        self._repeated = (
+            ["sources"] if id_prefix == "cmpl" else ["sources", "passages", "citations"]
+        )
         self._common_fields = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
@@ -117,11 +120,10 @@ class Reply:
             yield from self._short_events(half)
 
     def _wrap(self, choices: list[Json]) -> Json:
-        """Return the object that holds `choices`. Its own `sources` are those of choice 0."""
-        sources = []
-        if choices and choices[0]["index"] == 0:
-            sources = choices[0]["sources"]
-        return {**self._common_fields, "choices": choices, "sources": sources}
+        """Return the object that holds `choices`. It repeats the lists of passages of choice 0."""
+        is_first = choices and choices[0]["index"] == 0
+        repeated: Json = {name: choices[0][name] if is_first else [] for name in self._repeated}
+        return {**self._common_fields, "choices": choices, **repeated}
 
     def _usage(self) -> Json:
         prompts = [choice.request.prompt for choice in self._choices[:: self._choices_per_prompt]]

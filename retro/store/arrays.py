@@ -5,10 +5,10 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,6 +18,7 @@ ABSENT = -1  # in arrays of tokens, documents or chunks: nothing is here
 # Linux caches a file in pieces as large as the writes, up to 2 MB, and maps a piece whole. A search
 # reads only the start of a long list of postings, and should not hold the rest in memory.
 _BYTES_PER_WRITE = 1 << 16
+_ALIGNMENT = 64  # of arrays that share a file, which is also that of NumPy's headers
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -47,10 +48,23 @@ def map_bytes(path: Path) -> Array:
 def map_array(path: Path) -> Array:
     """Map a `.npy` file, read-only."""
     with path.open("rb") as file:
-        np.lib.format.read_magic(file)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-        data = np.asarray(_Mapping(file.fileno()))[file.tell() :]
-    return data[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+        return _next_array(file, np.asarray(_Mapping(file.fileno())))
+
+
+def map_arrays(path: Path, names: Iterable[str]) -> dict[str, Array]:
+    """Map the arrays that `save_arrays` wrote, and give them `names`. They share one mapping."""
+    with path.open("rb") as file:
+        content = np.asarray(_Mapping(file.fileno()))
+        return {name: _next_array(file, content) for name in names}
+
+
+def _next_array(file: IO[bytes], content: Array) -> Array:
+    """Return the array at `file`'s position as a view of `content`, and move on past it."""
+    np.lib.format.read_magic(file)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    start, size = file.tell(), math.prod(shape) * dtype.itemsize
+    file.seek(start + size + -size % _ALIGNMENT)
+    return content[start : start + size].view(dtype).reshape(shape)
 
 
 def release(*arrays: Array) -> None:
@@ -89,6 +103,15 @@ def save_array(path: Path, array: Array) -> None:
     """Write a `.npy` file. `np.save` would change the name, and not say that a disk is full."""
     with appending(path, array.dtype, array.shape[1:]) as append:
         append(array)
+
+
+def save_arrays(path: Path, arrays: Iterable[Array]) -> None:
+    """Write `arrays` into one file, each as a `.npy` file would hold it."""
+    with path.open("wb") as file:
+        for array in arrays:
+            header = np.lib.format.header_data_from_array_1_0(array)
+            np.lib.format.write_array_header_1_0(file, header)
+            file.write(array.tobytes() + bytes(-array.nbytes % _ALIGNMENT))
 
 
 def batches(count: int, size: int) -> list[slice]:

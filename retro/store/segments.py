@@ -34,7 +34,6 @@ class Segment:
         with SEGMENT_FORMAT.reading(folder):
             # A merged segment keeps the fingerprints of its inputs, which runs have stored.
             self.fingerprints: list[str] = manifest.get("merged") or [manifest["fingerprint"]]
-            self._has_paths: bool = manifest.get("paths", False)
             self.tokenizer: str = manifest["tokenizer"]
             self.tokens = map_array(folder / "tokens.npy")
             self.offsets = map_array(folder / "offsets.npy")
@@ -51,21 +50,12 @@ class Segment:
 
     ids = cached_property(read_ids)
 
-    def paths(self) -> list[str | None]:
-        """Return the path of the file that each document came from, where that is known."""
-        if not self._has_paths:
-            return [None] * len(self.digests)
-        with SEGMENT_FORMAT.reading(self.folder):
-            runs = json.loads((self.folder / "paths.json").read_bytes())
-            return [path for path, count in runs for _ in range(count)]
-
     @staticmethod
     def write(
         folder: Path,
         documents: Iterable[EncodedDocument],
         tokenizer: Tokenizer,
         signatures: Array | None = None,
-        paths: Iterable[str | None] = (),
         merged: Sequence[str] = (),
     ) -> None:
         """Write `documents`. `merged` has the fingerprints of the segments that they come from."""
@@ -82,15 +72,10 @@ class Segment:
         content = _content_fingerprint(ids, arrays.values())
         if signatures is not None:
             save_array(folder / "signatures.npy", signatures)
-        runs = [(path, len(list(same))) for path, same in itertools.groupby(paths)]
-        has_paths = any(path for path, _ in runs)
-        if has_paths:
-            write_json(folder / "paths.json", runs)
         manifest = {
             "tokenizer": tokenizer.fingerprint,
             "fingerprint": content,
             "signatures": signatures is not None,
-            "paths": has_paths,
             "merged": merged,
         }
         SEGMENT_FORMAT.write(folder, manifest)

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from retro.corpus.corpus import Document
+from retro.corpus.documents import Document, Source
 from retro.progress import progress
 from retro.store.arrays import Array
 
@@ -36,24 +36,25 @@ class Spool:
     """Documents in a file, which can be read in any order and by several threads at once."""
 
     file: IO[bytes]
-    # [documents, 7]. The columns are: where the id starts, the id's bytes, the bytes of the text
-    # that follows it, the text's digest, where the path starts, its bytes, and `has_own_id`.
+    # [documents, 8]. The columns are: where the id starts; the bytes of the id, of the text and of
+    # the details, which follow each other; the text's digest; where the source starts, and its
+    # bytes; and `has_own_id`.
     entries: Array
 
     @classmethod
     def write(cls, documents: Iterable[Document], file: IO[bytes]) -> "Spool":
         """Copy `documents` into `file`."""
-        entries, path, path_span = array.array("q"), None, (0, 0)
+        entries, source, source_span = array.array("q"), None, (0, 0)
         for document in progress("Reading", documents, unit=" documents"):
-            if document.path != path:
-                path = document.path
-                path_span = file.tell(), file.write(os.fsencode(path or ""))
-            start = file.tell()
-            sizes = file.write(document.id.encode()), file.write(document.text.encode())
+            if document.source != source:
+                source = document.source
+                source_span = file.tell(), file.write(json.dumps(source).encode())
+            start, details = file.tell(), json.dumps(document.details) if document.details else ""
+            sizes = [file.write(x.encode()) for x in (document.id, document.text, details)]
             digest = text_digest(document.text)
-            entries.extend((start, *sizes, digest, *path_span, document.has_own_id))
+            entries.extend((start, *sizes, digest, *source_span, document.has_own_id))
         file.flush()
-        return cls(file, np.array(entries, dtype=np.int64).reshape(-1, 7))
+        return cls(file, np.array(entries, dtype=np.int64).reshape(-1, 8))
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -62,17 +63,24 @@ class Spool:
         return Spool(self.file, self.entries[chosen])
 
     def __iter__(self) -> Iterator[Document]:
-        for name, (start, id_size, size, *_) in zip(self.ids(), self.entries, strict=True):
-            yield Document(name, self._read(start + id_size, size))
+        rows = zip(self.ids(), self.sources(), self.details(), self.entries, strict=True)
+        for name, source, details, (start, id_size, size, *_, has_own_id) in rows:
+            text = self._read(start + id_size, size)
+            yield Document(name, text, source, bool(has_own_id), **details)
 
     def ids(self) -> Iterator[str]:
         return (self._read(start, size) for start, size, *_ in self.entries)
 
-    def paths(self) -> Iterator[str | None]:
-        """Yield the path of each document's file, or None if it had none."""
-        for (start, size), same in itertools.groupby(self.entries[:, 4:6].tolist()):
-            path = os.fsdecode(os.pread(self.file.fileno(), size, start)) or None
-            yield from (path for _ in same)
+    def sources(self) -> Iterator[Source | None]:
+        """Yield the file that each document came from, or None if it had none."""
+        for (start, size), same in itertools.groupby(map(tuple, self.entries[:, 5:7])):
+            source = Source.from_json(self._read(start, size)) if size else None
+            yield from (source for _ in same)
+
+    def details(self) -> Iterator[dict[str, Any]]:
+        """Yield each document's `Document.details`."""
+        for start, id_size, text_size, size in self.entries[:, :4]:
+            yield json.loads(self._read(start + id_size + text_size, size)) if size else {}
 
     def _read(self, start: int, size: int) -> str:
         return os.pread(self.file.fileno(), size, start).decode()
@@ -84,12 +92,12 @@ class Spool:
 
     @property
     def digests(self) -> Array:
-        return self.entries[:, 3]
+        return self.entries[:, 4]
 
     @property
     def has_own_ids(self) -> Array:
         """Whether each id came with its document, and was not made from a file's name."""
-        return self.entries[:, 6].astype(bool)
+        return self.entries[:, 7].astype(bool)
 
     @property
     def fingerprint(self) -> str:
@@ -101,6 +109,16 @@ class Spool:
             listed.update(json.dumps(entry).encode())
         listed.update(b"]")
         return hashlib.sha256(listed.digest()).hexdigest()[:16]
+
+    @property
+    def details_fingerprint(self) -> str | None:
+        """A digest of the documents' details, or None if they have none."""
+        if not self.entries[:, 3].any():
+            return None
+        digest = hashlib.sha256()
+        for details in self.details():
+            digest.update(json.dumps(details).encode())
+        return digest.hexdigest()[:16]
 
     def sample(self, size: int, span: int = 4096) -> Iterator[str]:
         """Yield about `size` bytes of text, in spans that are spread evenly over the corpus."""

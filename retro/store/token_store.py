@@ -86,10 +86,6 @@ class TokenStore:
         """Yield the id of every document, the removed ones too."""
         return (name for segment in self.segments for name in segment.read_ids())
 
-    def paths(self) -> list[str | None]:
-        """Return the path of the file that each document came from, where that is known."""
-        return [path for segment in self.segments for path in segment.paths()]
-
     def document_id(self, document: int) -> str:
         segment, local = self._locate(document)
         return segment.ids[local]

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from retro.config import DataConfig
+from retro.datasets.examples import ExampleDataset
 from retro.datasets.packed import Condition, PackedDataset
-from retro.datasets.pairs import PairDataset
 from retro.errors import RetroError, require
 from retro.parallel.groups import Group
 from retro.store.arrays import Array
@@ -42,7 +42,7 @@ def _permutation(size: int, seed: int, epoch: int) -> Array:
 
 @dataclass(frozen=True)
 class _Batches:
-    sequences: PackedDataset | PairDataset
+    sequences: PackedDataset | ExampleDataset
     config: DataConfig
     group: Group
 

@@ -4,17 +4,22 @@ import dataclasses
 import tempfile
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pytorch_lightning as pl
 
-from retro.config import DataConfig, RetroConfig
+from retro.config import DataConfig, RetroConfig, RunConfig
+from retro.corpus.inputs import Examples
+from retro.corpus.pairs import Pairs
+from retro.datasets.examples import ExampleDataset
 from retro.datasets.packed import PackedDataset
 from retro.datasets.pairs import PairDataset
+from retro.datasets.questions import QuestionDataset
 from retro.errors import require
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import NeighborTable, neighbors_read_by
 from retro.storage import StrPath
+from retro.tokenizer import Tokenizer
 from retro.training.batches import TrainingBatches, ValidationBatches
 from retro.training.module import RetroModule
 
@@ -34,9 +39,14 @@ class BatchingDataModule(pl.LightningDataModule):
         super().__init__()
         self.config, self.seed = config or DataConfig(), seed
 
-    def training_sequences(self, model: RetroConfig) -> PackedDataset | PairDataset:
+    def training_sequences(self, model: RetroConfig) -> PackedDataset | ExampleDataset:
         """Return the sequences to train on, as `model` reads them."""
         raise NotImplementedError
+
+    @property
+    def token_database(self) -> Database | None:
+        """The database, if the model reads its tokens and so must share its tokenizer."""
+        return self.database
 
     def check(self, model: RetroConfig) -> None:
         """Refuse data that `model` cannot be trained on, without searching or writing."""
@@ -68,7 +78,7 @@ class BatchingDataModule(pl.LightningDataModule):
             "accumulate_grad_batches follows from the batch sizes; set global_batch_size instead",
         )
         trainer.accumulate_grad_batches = count
-        module.bind(self.database, self.config.sequence_length, micro_batches)
+        module.bind(self.token_database, self.config.sequence_length, micro_batches)
         self._module = module
 
     def train_dataloader(self) -> TrainingBatches:
@@ -187,21 +197,42 @@ class RetroDataModule(BatchingDataModule):
         return ValidationBatches(self._validation, self._batching, self._group)
 
 
-class PairsDataModule(BatchingDataModule):
-    """A data module that feeds a `RetroModule` prompts with completions. Nothing is held out."""
+class ExamplesDataModule(BatchingDataModule):
+    """A data module that feeds a `RetroModule` pairs or questions. Nothing is held out."""
 
-    def __init__(self, pairs: PairDataset, config: DataConfig, seed: int) -> None:
+    def __init__(self, examples: ExampleDataset, config: DataConfig, seed: int) -> None:
         super().__init__(config, seed)
-        self.pairs, self.database = pairs, pairs.database
-        pairs.require_fit(
+        self.examples, self.database = examples, examples.database
+        examples.require_fit(
             config.sequence_length, "data.sequence_length", "shorten it, or raise that"
         )
 
-    def use_database(self, database: Database) -> None:
-        self.database = self.pairs.database = database
+    @classmethod
+    def of(
+        cls,
+        examples: Examples,
+        config: RunConfig,
+        tokenizer: Tokenizer | None,
+        database: Database | None,
+    ) -> Self:
+        """Return the data module of a run that starts from a model with `tokenizer`."""
+        dataset: ExampleDataset
+        if isinstance(examples, Pairs):
+            dataset = PairDataset(examples, config.model, tokenizer, database)
+        else:
+            dataset = QuestionDataset(examples, config.model, tokenizer, database)
+        return cls(dataset, config.data, config.seed)
 
-    def training_sequences(self, model: RetroConfig) -> PairDataset:
-        return self.pairs
+    @property
+    def token_database(self) -> Database | None:
+        return self.database if self.examples.reads_db_tokens else None
+
+    def use_database(self, database: Database) -> None:
+        self.database = database
+        self.examples.use_database(database)
+
+    def training_sequences(self, model: RetroConfig) -> ExampleDataset:
+        return self.examples
 
     def val_dataloader(self) -> list[object]:
         return []
@@ -211,7 +242,7 @@ class PairsDataModule(BatchingDataModule):
         self.trainer.limit_val_batches = 0
         groups = self._module.groups
         splits_lengths = groups.pipeline.size * groups.context.size * groups.sequence.size > 1
-        if self._module.compiles == "auto":  # padding short pairs would cost more than it saves
+        if self._module.compiles == "auto":  # padding short examples would cost more than it saves
             self._module.compiles = False
         if splits_lengths or self._module.compiles:  # which need one shape
-            self.pairs.length = self.config.sequence_length
+            self.examples.length = self.config.sequence_length

@@ -16,8 +16,9 @@ from pytorch_lightning.loggers import Logger
 from retro.checkpoint.run_folder import RunFolder, RunRecord
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RunConfig
-from retro.corpus.inputs import Material, Pairs
-from retro.datasets.pairs import PairDataset
+from retro.corpus.inputs import Examples, Material
+from retro.corpus.pairs import Pairs
+from retro.corpus.questions import Questions
 from retro.errors import require
 from retro.model.cross_attention import check_cross_attention
 from retro.model.loading import check_weights
@@ -29,7 +30,7 @@ from retro.retrieval.database import Database
 from retro.storage import write_text
 from retro.training.apex import check_apex
 from retro.training.checkpoints import AbortedByCtrlC, StoppedBySignal, signal_received
-from retro.training.data import BatchingDataModule, PairsDataModule, RetroDataModule
+from retro.training.data import BatchingDataModule, ExamplesDataModule, RetroDataModule
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.run_start import RunOrigin, RunStart, final_config
@@ -70,7 +71,7 @@ def run_job(job: Job, origin: RunOrigin) -> None:
             check_weights(job.initial)
         # The other ranks write to the folder only after the first has joined their process group.
         if starts_workers or trainer.is_global_zero:
-            corpus = None if isinstance(job.material, Pairs) else job.material
+            corpus = None if isinstance(job.material, Examples) else job.material
             stack.enter_context(RunStart(run, config, origin, data, corpus, job.initial).opened())
             _announce(config, origin, job.material)
             db = str(job.database.path) if job.database else None
@@ -103,7 +104,9 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -
     if origin.superseded:
         log.info("Later overrides replace %s", " ".join(origin.superseded))
     has_pairs = isinstance(material, Pairs)
-    if material:
+    if isinstance(material, Questions):
+        log.info("Reading `data` as %s questions with answers", f"{len(material):,}")
+    elif material:
         log.info("Reading `data` as %s", "prompts with completions" if has_pairs else "text")
     if has_pairs and config.data.neighbor_dropout:
         log.warning("Some answers will lack their passages; set data.neighbor_dropout=0")
@@ -116,7 +119,7 @@ def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -
 def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | None:
     """Train on `count` workers. Return the signal that stopped them, if any."""
     material = job.material
-    if material is not None and not isinstance(material, Pairs):
+    if material is not None and not isinstance(material, Examples):
         material = ()  # the text is in the run's folder by now
     sent = dataclasses.replace(job, database=data.database, material=material, initial=None)
     if isinstance(data, RetroDataModule):
@@ -180,11 +183,10 @@ def _save_model(
 
 def _data_module(job: Job) -> BatchingDataModule:
     config, database, material, initial = job.config, job.database, job.material, job.initial
-    if isinstance(material, Pairs):
+    if isinstance(material, Examples):
         tokenizer = initial.tokenizer if initial else None
-        pairs = PairDataset(material, config.model, tokenizer, database)
-        return PairsDataModule(pairs, config.data, config.seed)
-    assert database is not None, "only pairs do without one"
+        return ExamplesDataModule.of(material, config, tokenizer, database)
+    assert database is not None, "only examples do without one"
     data = RetroDataModule(database, config.data, config.seed)
     data.neighbors_folder = job.neighbors_folder
     return data

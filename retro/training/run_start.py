@@ -35,7 +35,7 @@ from retro.tokenizer import TOKENIZER_FORMAT, open_tokenizer
 from retro.training.data import (
     OTHER_NEIGHBORS,
     BatchingDataModule,
-    PairsDataModule,
+    ExamplesDataModule,
     RetroDataModule,
 )
 
@@ -113,7 +113,7 @@ class RunStart:
             name = os.path.abspath(initial.name) if os.path.exists(initial.name) else initial.name
             frozen_base = {"name": name, "fingerprint": weights}
         settings = {
-            "--data": text.fingerprint if text else _pairs_fingerprint(self.data),
+            "--data": text.fingerprint if text else _examples_fingerprint(self.data),
             "--init": weights,
             **self.config.identity(),
         }
@@ -143,7 +143,7 @@ class RunStart:
 
     def _describe(self, run: RunFolder, record: RunRecord) -> None:
         """Write the tokenizer, unless it is there, and then `record`."""
-        database = self.data.database
+        database = self.data.token_database
         tokenizer = self.initial.tokenizer if self.initial else None
         if database:
             tokenizer = database.tokenizer.with_chat_from(tokenizer)
@@ -196,7 +196,8 @@ class RunStart:
             return state
         if self.origin.uses_current_db:
             for folder in filter(TOKENIZER_FORMAT.is_in, (out, self.run.model)):
-                database.check_model(self.config.model, open_tokenizer(folder), str(out))
+                if self.data.token_database:
+                    database.check_model(self.config.model, open_tokenizer(folder), str(out))
             if text:
                 with replacing(self.run.text) as staging:
                     self._join(text, staging)
@@ -254,10 +255,8 @@ def _differs_only_by_extraction(text: Spool, run: RunFolder) -> bool:
     return bool(old) and all(READERS.keys() & found for found in suffixes)
 
 
-def _pairs_fingerprint(data: BatchingDataModule) -> str | None:
-    if not isinstance(data, PairsDataModule):
-        return None
-    return fingerprint(*((x.prompt, x.completion, x.contexts) for x in data.pairs.pairs))
+def _examples_fingerprint(data: BatchingDataModule) -> str | None:
+    return data.examples.fingerprint if isinstance(data, ExamplesDataModule) else None
 
 
 def _first_change(stored: dict[str, Any], wanted: dict[str, Any]) -> str | None:

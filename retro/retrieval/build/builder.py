@@ -1,17 +1,22 @@
 """The steps that `prepare`, `convert` and edits share: segments, indexes and neighbour tables."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from retro.corpus.documents import Document
 from retro.retrieval.dedup.duplicates import exclusions_for, joined, same_documents
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.retriever import Index, Retriever
 from retro.retrieval.index.shard import IndexShard, build_shard
 from retro.retrieval.manifest import SPLITS, DocumentSet, Manifest, searched_sets
 from retro.retrieval.neighbors import IMPORTED, find_neighbors, write_table
+from retro.retrieval.passages.shard import PassageShard
 from retro.store.arrays import ABSENT, Array
 from retro.store.build_group import BuildGroup
 from retro.store.segments import (
@@ -30,6 +35,8 @@ Origins = tuple[Index, Array]
 # A table's width, and the places [c, width, 2] for a run of chunks.
 GivenNeighbors = tuple[int, Callable[[slice], Array]]
 
+Documents = Callable[[], Iterable[Document]]
+
 
 @dataclass
 class Builder:
@@ -47,6 +54,8 @@ class Builder:
     segment_bytes: int = SEGMENT_BYTES
     tag: str = ""  # tells an edit's names from those of another edit of the same revision
     _segments_named: int = 0
+    # The documents of each new segment, by its folder, from which `write_passages` cuts passages.
+    documents: dict[Path, Documents] = field(default_factory=dict)
 
     @property
     def finds_near_duplicates(self) -> bool:
@@ -71,11 +80,11 @@ class Builder:
         def encode(rows: slice) -> Iterable[EncodedDocument]:
             return tokenized(spool[documents[rows]], self.tokenizer, self.group.threads)
 
-        def paths(rows: slice) -> Iterable[str | None]:
-            return spool[documents[rows]].paths()
+        def texts(rows: slice) -> Iterable[Document]:
+            return spool[documents[rows]]
 
         sizes = spool.sizes[documents]
-        return self.write_store("Tokenizing", sizes, encode, signatures, documents, paths)
+        return self.write_store("Tokenizing", sizes, encode, signatures, documents, texts)
 
     def write_store(
         self,
@@ -84,34 +93,40 @@ class Builder:
         encoded: Callable[[slice], Iterable[EncodedDocument]],
         signatures: Array | None = None,
         signature_rows: Array | None = None,
-        paths: Callable[[slice], Iterable[str | None]] = lambda _: (),
+        texts: Callable[[slice], Iterable[Document]] | None = None,
     ) -> TokenStore:
         """Write documents of about `sizes` bytes into segments.
 
-        `encoded` and `paths` are given a slice of the documents. `signature_rows` has each
-        document's row in `signatures`.
+        `encoded` and `texts` are given a slice of the documents. Without `texts`, those are decoded
+        from the tokens. `signature_rows` has each document's row in `signatures`.
         """
 
         def write(rows: slice, folder: Path) -> None:
             kept = None
             if signatures is not None and signature_rows is not None:
                 kept = signatures[signature_rows[rows]]
-            Segment.write(folder, encoded(rows), self.tokenizer, kept, paths(rows))
+            Segment.write(folder, encoded(rows), self.tokenizer, kept)
 
         runs = cut_into_segments(sizes, self.segment_bytes)
         steps = {self._next_segment(): partial(write, rows) for rows in runs}
         self.group.share(title, steps)
+        if texts:
+            self.documents |= {x: partial(texts, rows) for x, rows in zip(steps, runs, strict=True)}
         return TokenStore([*map(Segment, steps)], self.manifest.chunk_size, self.tokenizer)
 
-    def merge(self, store: TokenStore) -> TokenStore:
-        """Copy the segments of `store` into one, whose documents keep their numbers."""
+    def merge(self, store: TokenStore, stored: Mapping[Path, PassageShard]) -> TokenStore:
+        """Copy the segments of `store` into one, whose documents keep their numbers.
+
+        `stored` has the passages of those that this builder did not write.
+        """
         folder = self._next_segment()
+        parts = [self.documents.get(x.folder) or stored[x.folder].documents for x in store.segments]
+        self.documents[folder] = lambda: (document for part in parts for document in part())
         write = partial(
             Segment.write,
             documents=map(store.document, range(store.num_documents)),
             tokenizer=self.tokenizer,
             signatures=joined(store.signatures) if self.finds_near_duplicates else None,
-            paths=store.paths(),
             merged=store.fingerprints,
         )
         self.group.once(folder, write)
@@ -146,6 +161,32 @@ class Builder:
         folder, kinds = self.folder / name, self.manifest.stored_indexes
         build_shard(folder, store, kinds, self.group, build_vectors)
         return IndexShard(folder, store, kinds)
+
+    def write_passages(
+        self, stores: Mapping[str, TokenStore], stored: Mapping[Path, PassageShard]
+    ) -> dict[str, str]:
+        """Give each searched segment its passages, and return the folders for the manifest.
+
+        One that is in `stored` keeps them, unless it has new `documents`. Their embeddings are
+        reused in either case.
+        """
+
+        def write(segment: Segment, folder: Path) -> None:
+            read = self.documents.get(segment.folder) or partial(_decoded, segment, self.tokenizer)
+            embed = partial(_embedded, self.embedder, stored.values()) if self.embedder else None
+            PassageShard.write(folder, segment, read(), self.manifest.passage_words, embed)
+
+        names, steps = {}, {}
+        segments = (x for name in searched_sets(stores) for x in stores[name].segments)
+        for number, segment in enumerate(segments):
+            if segment.folder in stored and segment.folder not in self.documents:
+                name = f"passages/{stored[segment.folder].folder.name}"
+            else:
+                name = self.name("passages", f"{number:06d}")
+                steps[self.folder / name] = partial(write, segment)
+            names[f"segments/{segment.folder.name}"] = name
+        self.group.share("Indexing passages", dict(steps))
+        return names
 
     def index(self, store: TokenStore, shards: list[IndexShard]) -> Index:
         """Return the search over `store`, whose segments `shards` cover."""
@@ -202,3 +243,30 @@ class Builder:
                 same = same_documents(text, source.store, is_searched=split in indexes)
                 self.write_neighbors(folder, text, source, same, indexes.get(split))
         return dataclasses.replace(self.manifest, sets=sets)
+
+    def with_passages(self, manifest: Manifest, stores: Mapping[str, TokenStore]) -> Manifest:
+        """Write the passages of a new database, and return its `manifest` with them."""
+        return dataclasses.replace(manifest, passages=self.write_passages(stores, {}))
+
+
+def _decoded(segment: Segment, tokenizer: Tokenizer) -> Iterator[Document]:
+    """Yield the documents of a segment whose text is known only as tokens."""
+    bounds = itertools.pairwise(segment.offsets.tolist())
+    for name, (start, end) in zip(segment.read_ids(), bounds, strict=True):
+        yield Document(name, tokenizer.decode(segment.tokens[start:end]))
+
+
+def _embedded(
+    embedder: Embedder, stored: Iterable[PassageShard], texts: Sequence[str], digests: Array
+) -> Array:
+    """Return the vectors [texts, width] of passages, embedding only those that `stored` lack."""
+    vectors, is_new = np.zeros((len(texts), embedder.width), np.float16), np.ones(len(texts), bool)
+    distinct, rows = np.unique(digests, return_inverse=True)
+    for shard in stored:
+        _, ours, theirs = np.intersect1d(distinct, shard.digests, return_indices=True)
+        if len(ours) and shard.vectors is not None:
+            vectors[ours], is_new[ours] = shard.vectors[theirs], False
+    text_of = dict(zip(rows.tolist(), texts, strict=True))
+    if new := np.flatnonzero(is_new[: len(distinct)]).tolist():
+        vectors[new] = embedder.embed([text_of[row] for row in new], "passage")
+    return vectors[rows]

@@ -2,22 +2,22 @@
 
 import dataclasses
 import logging
-import os
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import PurePath
 
 import numpy as np
 
 from retro.corpus.corpus import Corpus, Document
+from retro.corpus.syncing import SyncedCorpus
 from retro.errors import RetroError, require
 from retro.retrieval.build.builder import Builder
+from retro.retrieval.build.matching import lost_rows, refuse_name_clashes
 from retro.retrieval.dedup import duplicates, minhash
 from retro.retrieval.index.shard import IndexShard
 from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
+from retro.retrieval.passages.search import StoredDocuments
+from retro.retrieval.passages.shard import PassageShard
 from retro.retrieval.snapshot import MissingRetriever, Snapshot
 from retro.storage import delete, is_leased_elsewhere, lock_domain, locked
 from retro.store.arrays import ABSENT, Array, map_array, numbers_in, release
@@ -25,34 +25,47 @@ from retro.store.segments import EncodedDocument
 from retro.store.spool import Spool, spooled
 from retro.store.token_store import TokenStore
 
-_ROW_ID = re.compile(r"(.*):\d+", flags=re.DOTALL)
-
 log = logging.getLogger(__name__)
+
+# From what is added, and the stored document with each one's id, to the stored ones to remove.
+_FindLost = Callable[[Spool, Array], Array]
 
 # An addition is merged with the one before if that is tiny or no larger, up to a limit. So shards
 # stay few, and a token is copied only a few times.
 TOKENS_TO_ABSORB = 1 << 14
 _MOST_TOKENS_TO_MERGE = 1 << 20
-MOST_ADDITIONS = 4096  # segments. Each is five mappings, of which Linux allows a process 65,530
+MOST_ADDITIONS = 4096  # segments. Each is six mappings, of which Linux allows a process 65,530
 
 
 @contextmanager
 def editing(snapshot: Snapshot) -> Iterator["Edit"]:
-    """Lock the database, and yield an `Edit` of the state that earlier edits have left."""
+    """Lock the database, and yield an `Edit` of the state that earlier edits have left.
+
+    One of version 2 is first upgraded.
+    """
     folder = snapshot.folder
     with locked(folder, waits=True):
         snapshot = snapshot.latest()
         snapshot.manifest.require_checksum(folder)  # which the edit would sign anew
         snapshot.manifest.sweep(folder)
-        edit = Edit(snapshot)
-        try:
+        if snapshot.manifest.passages is None:
+            with _tidied(Edit(snapshot)) as upgrade:
+                upgrade.add_passages()
+            snapshot = snapshot.latest()
+        with _tidied(Edit(snapshot)) as edit:
             yield edit
-        except (RetroError, OSError):
-            if not edit.is_committed:  # another edit may have swept its files away
-                snapshot.manifest.require_current(folder)
-            raise
-        finally:
-            edit.tidy()
+
+
+@contextmanager
+def _tidied(edit: "Edit") -> Iterator["Edit"]:
+    try:
+        yield edit
+    except (RetroError, OSError):
+        if not edit.is_committed:  # another edit may have swept its files away
+            edit.old.manifest.require_current(edit.old.folder)
+        raise
+    finally:
+        edit.tidy()
 
 
 class Edit:
@@ -61,7 +74,7 @@ class Edit:
     def __init__(self, old: Snapshot) -> None:
         self.old, self.stores, self.sets = old, dict(old.stores), dict(old.manifest.sets)
         manifest = dataclasses.replace(
-            old.manifest, revision=old.manifest.revision + 1, inputs=None
+            old.manifest, revision=old.manifest.revision + 1, inputs=None, migrated_from=None
         )
         self.builder = Builder(
             old.folder, manifest, old.tokenizer, old.storing_retriever, old.embedder
@@ -86,9 +99,23 @@ class Edit:
         if suffix:
             delete(*(path for path in manifest.unused(folder) if suffix in path.name))
 
-    def _commit(self) -> None:
-        dataclasses.replace(self.builder.manifest, sets=self.sets).commit(self.old.folder)
+    def _commit(self, manifest: Manifest | None = None) -> None:
+        passages = self.builder.write_passages(self.stores, self.old.passage_shards)
+        manifest = manifest or self.builder.manifest
+        dataclasses.replace(manifest, sets=self.sets, passages=passages).commit(self.old.folder)
         self.is_committed = True
+
+    def add_passages(self) -> None:
+        """Upgrade a database of version 2. It stays the same revision, so that runs resume."""
+        log.info("Adding a passage index to %s, which is done once", self.old.folder)
+        self._begin("upgrade")
+        self._commit(
+            dataclasses.replace(self.old.manifest, migrated_from=self.old.manifest.checksum)
+        )
+
+    @property
+    def _stored(self) -> StoredDocuments:
+        return self.old.passage_index(self.old.searched)
 
     def _mark_removed(self, name: str, documents: Array) -> None:
         store = self.stores[name]
@@ -103,7 +130,7 @@ class Edit:
         if len(unknown):
             raise RetroError(
                 f"{self.old.folder} has no document {ids[unknown[0]]!r}, so nothing was removed; "
-                "`Database.search` shows the ids of what it finds"
+                "`Database.ids` lists those that it has"
             )
         for name, documents in found.items():
             self._mark_removed(name, documents)
@@ -113,26 +140,53 @@ class Edit:
 
     def add(self, documents: Iterable[Document], replace: bool = False) -> dict[str, int]:
         """Add `documents`, and return how many were added, replaced, unchanged and excluded."""
+        if isinstance(documents, Corpus):  # or its lines would replace those piped in before
+            suffix = f"-{self.builder.manifest.revision}"
+            documents = dataclasses.replace(documents, pipe_suffix=suffix)
+
+        def lost(spool: Spool, known: Array) -> Array:
+            if isinstance(documents, Corpus) and documents.skip_bad_records:
+                return known[:0]
+            return lost_rows(spool, self._stored, known)
+
+        counts = self._add(documents, replace, lost)
+        del counts["removed"]
+        return counts
+
+    def sync(self, corpus: Corpus, replace: bool = False) -> dict[str, int]:
+        """Add `corpus`, and remove the documents that came from its paths and are there no more."""
+        store, sources = self._stored.store, self._stored.sources()
+        files = {source for number in store.present if (source := sources[number])}
+        synced = SyncedCorpus.of(corpus, files)
+
+        def lost(_: Spool, known: Array) -> Array:
+            unseen = np.setdiff1d(store.present, known).tolist()
+            if count := sum(sources[number] is None for number in unseen):
+                log.info("Kept %d documents that came from no known file", count)
+            accounted_for = set(filter(synced.accounts_for, files))
+            return np.array([x for x in unseen if sources[x] in accounted_for], np.int64)
+
+        return self._add(synced, replace, lost)
+
+    def _add(
+        self, documents: Iterable[Document], replace: bool, find_lost: _FindLost
+    ) -> dict[str, int]:
         self._require_retriever()
         require(
             sum(found.added_segments for found in self.sets.values()) < MOST_ADDITIONS,
             f"{self.old.folder} has had {MOST_ADDITIONS:,} large additions since it was written "
             "whole; run `Database.compact` first",
         )
-        if isinstance(documents, Corpus):  # or its lines would replace those piped in before
-            suffix = f"-{self.builder.manifest.revision}"
-            documents = dataclasses.replace(documents, pipe_suffix=suffix)
         with spooled(documents, self.old.folder) as spool:
-            may_lack_rows = isinstance(documents, Corpus) and documents.skip_bad_records
-            return self._add(spool, replace, may_lack_rows)
+            return self._add_spool(spool, replace, find_lost)
 
-    def _add(self, spool: Spool, replace: bool, may_lack_rows: bool) -> dict[str, int]:
+    def _add_spool(self, spool: Spool, replace: bool, find_lost: _FindLost) -> dict[str, int]:
         searched = self.old.searched.store
         known = searched.find_ids(list(spool.ids()))
         is_known, is_unchanged = known != ABSENT, np.zeros(len(spool), bool)
         is_unchanged[is_known] = searched.digests[known[is_known]] == spool.digests[is_known]
         if not replace:
-            _refuse_name_clashes(spool, searched, known, is_unchanged)
+            refuse_name_clashes(spool, self._stored, known, is_unchanged)
 
         signatures, is_excluded = None, np.zeros_like(is_known)
         has_exclusions = EXCLUDED in self.old.manifest.files
@@ -143,29 +197,45 @@ class Edit:
                 is_excluded = duplicates.resemble(signatures, excluded) & ~is_unchanged
         is_new = ~is_unchanged & ~is_excluded
 
-        lost = known[:0] if may_lack_rows else _lost_rows(spool, searched, known)
-        if len(lost):
-            self._remove_searched(lost)
-        if is_new.any():
+        lost = find_lost(spool, known)
+        self._remove_searched(lost)
+        is_revised = self._revise(spool[is_unchanged], known[is_unchanged])
+        if is_new.any() or is_revised:
             self._begin(spool.fingerprint[:8])
+        if is_new.any():
             new_signatures = None
             if signatures is not None and self.builder.finds_near_duplicates:
                 new_signatures = signatures[is_new]
             self._insert(spool[is_new], new_signatures, known[is_new])
-        if is_new.any() or len(lost):
+        if is_new.any() or len(lost) or is_revised:
             self._commit()
 
-        if len(lost):
-            message = "Removed %d rows that their files no longer have, such as %r"
-            log.info(message, len(lost), searched.document_id(lost[0]))
+        _log_documents("Removed what its files no longer have:", searched, lost)
         _log_documents("Replaced", searched, known[is_new & is_known])
         _log_documents("Kept the earlier text of", searched, known[is_excluded & is_known])
         return {
             "added": int((is_new & ~is_known).sum()),
             "replaced": int((is_new & is_known).sum()),
+            "removed": len(lost),
             "unchanged": int(is_unchanged.sum()),
             "excluded": int(is_excluded.sum()),
         }
+
+    def _revise(self, spool: Spool, documents: Array) -> bool:
+        """Give `documents`, whose tokens stay, the details and files that they have in `spool`.
+
+        Return whether any differs. Text is compared too, as an upgrade has only decoded it.
+        """
+        rows: dict[PassageShard, dict[int, int]] = {}
+        sources = self._stored.sources() if len(documents) else []
+        for row, (new, document) in enumerate(zip(spool, documents.tolist(), strict=True)):
+            shard, number = self._stored.locate(document)
+            old = sources[document], shard.details(number), shard.texts[number]
+            if old != (new.source, new.details, new.text):
+                rows.setdefault(shard, {})[number] = row
+        for shard, changed in rows.items():
+            self.builder.documents[shard.segment.folder] = partial(_revised, shard, spool, changed)
+        return bool(rows)
 
     def _remove_searched(self, documents: Array) -> None:
         """Remove documents by their numbers in the searched store, which spans several sets."""
@@ -227,7 +297,7 @@ class Edit:
             text = shards.pop().store + text
         earlier = store.segments[: len(store.segments) + len(new.segments) - len(text.segments)]
         if text is not new:
-            text = self.builder.merge(text)
+            text = self.builder.merge(text, self.old.passage_shards)
         origins = np.arange(-text.num_documents, 0) + store.num_documents + new.num_documents
         origins[origins >= store.num_documents] = ABSENT
         folder = self.builder.name("indexes", ADDED + name)
@@ -270,14 +340,15 @@ class Edit:
                 documents = documents[np.argsort(labels, kind="stable")]
             kept[name], sizes = documents, 2 * store.lengths[documents]
             copy = partial(_copied, store, documents)
-            all_paths = store.paths()
-            paths = [all_paths[number] for number in documents].__getitem__  # by a slice of rows
-            stores[name] = builder.write_store("Copying", sizes, copy, signatures, documents, paths)
+            texts = None
+            if name in old.indexes:
+                texts = partial(_texts, old.passage_index(old.indexes[name]), documents)
+            stores[name] = builder.write_store("Copying", sizes, copy, signatures, documents, texts)
         origins = {name: (index, kept[name]) for name, index in old.indexes.items()}
         given = None
         if old.manifest.neighbor_maps:  # imported neighbours are kept, not searched for
             given = {x: (old.table(x).width, partial(_renumbered, old, x)) for x in SPLITS}
-        self.sets = builder.finish(stores, origins, given).sets
+        self.stores, self.sets = stores, builder.finish(stores, origins, given).sets
         self._commit()
         return counts
 
@@ -286,65 +357,6 @@ class Edit:
         store = self.stores[name]
         first = store.first_document[len(store.segments) - self.sets[name].added_segments]
         return int((store.present >= first).sum())
-
-
-def _refuse_name_clashes(
-    spool: Spool, store: TokenStore, known: Array, is_unchanged: Array
-) -> None:
-    """Refuse a document whose id was made from its file's name, if that id is another file's.
-
-    `known` has, for each document of `spool`, the one of `store` with its id, or `ABSENT`.
-    """
-    has_known_name = (known != ABSENT) & ~spool.has_own_ids
-    if is_unchanged[has_known_name].all():
-        return
-    old_paths, named = store.paths(), spool[has_known_name]
-    documents = zip(
-        named.ids(), named.paths(), known[has_known_name], is_unchanged[has_known_name], strict=True
-    )
-    # A folder or file counts as moved if more of its documents are unchanged than changed.
-    votes: Counter[object] = Counter()
-    suspects: dict[tuple[str, str | None], tuple[str, object]] = {}
-    for name, path, number, is_same in documents:
-        old, is_row = old_paths[number], _ROW_ID.fullmatch(name)
-        if path is None or old == path or (old is None and not is_row):  # 0.1.0 kept no paths
-            continue
-        move: object = path if is_row or old is None else _differing_folders(old, path)
-        if is_same:
-            votes[move] += 1
-        else:
-            votes[move] -= 1
-            suspects.setdefault((path, old), (name, move))
-    for (path, old), (name, move) in suspects.items():
-        if old is not None and os.path.exists(old):
-            is_same_file = os.path.samefile(old, path)
-        else:
-            is_same_file = votes[move] > 0
-        require(
-            is_same_file,
-            f"{path} would replace {name!r}, which came from {old or 'another file'}, so "
-            "nothing was added; give `id_prefix` to keep both, or `replace=True`",
-        )
-
-
-def _lost_rows(spool: Spool, store: TokenStore, known: Array) -> Array:
-    """Return the stored rows `FILE:N` that came from the files of `spool`, which lack them now."""
-    named = spool[(known != ABSENT) & ~spool.has_own_ids]
-    rows = zip(map(_ROW_ID.fullmatch, named.ids()), named.paths(), strict=True)
-    files = {(row[1], path) for row, path in rows if row and path}
-    if not files:
-        return np.zeros(0, np.int64)
-    stored = enumerate(zip(map(_ROW_ID.fullmatch, store.ids()), store.paths(), strict=True))
-    of_those_files = [number for number, (row, path) in stored if row and (row[1], path) in files]
-    return np.setdiff1d(np.array(of_those_files, np.int64), np.union1d(known, store.removed))
-
-
-def _differing_folders(old: str, new: str) -> tuple[tuple[str, ...], ...]:
-    """Return both paths without the end that they share."""
-    first, second = PurePath(old).parts, PurePath(new).parts
-    while first and first[-1:] == second[-1:]:
-        first, second = first[:-1], second[:-1]
-    return first, second
 
 
 def _log_documents(action: str, store: TokenStore, documents: Array) -> None:
@@ -366,6 +378,16 @@ def _first(folders: dict[str, int], count: int) -> dict[str, int]:
 def _copied(store: TokenStore, documents: Array, rows: slice) -> Iterator[EncodedDocument]:
     release(*(segment.tokens for segment in store.segments))
     return map(store.document, documents[rows].tolist())
+
+
+def _texts(stored: StoredDocuments, documents: Array, rows: slice) -> Iterator[Document]:
+    return stored.documents(documents[rows].tolist())
+
+
+def _revised(shard: PassageShard, spool: Spool, rows: dict[int, int]) -> Iterator[Document]:
+    """Yield the documents of `shard`, taking those that `rows` has a row for from `spool`."""
+    for number, document in enumerate(shard.documents()):
+        yield from spool[rows[number] : rows[number] + 1] if number in rows else [document]
 
 
 def _renumbered(old: Snapshot, split: str, chunks: slice) -> Array:

@@ -1,7 +1,7 @@
 """Building a database from documents."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -144,13 +144,18 @@ class _Recipe:
     retriever: Retriever
     segment_bytes: int
 
-    def fingerprint(self, spool: Spool, excluded: Array | None) -> str:
-        """Return a digest of all the inputs, by which a repeated call is recognised."""
+    def fingerprint(self, spool: Spool, excluded: Array | None, with_details: bool = True) -> str:
+        """Return a digest of all the inputs, by which a repeated call is recognised.
+
+        Version 2 of a database has it without the documents' details.
+        """
         defaults = DatabaseConfig().to_dict()
         settings = self.settings.to_dict() | {"retriever": stored_name(self.retriever)}
         chosen = {k: v for k, v in settings.items() if k in _FIRST_SETTINGS or v != defaults[k]}
         tokenizer = self.tokenizer.fingerprint if self.tokenizer else None
-        further = [] if excluded is None else [excluded.tobytes()]
+        further: list[object] = [] if excluded is None else [excluded.tobytes()]
+        if with_details and (details := spool.details_fingerprint):
+            further.append(details)
         return fingerprint(spool.fingerprint, tokenizer, chosen, *further)
 
 
@@ -200,7 +205,7 @@ def build(
             excluded = None if exclude is None else minhash.signatures_of(x for _, x in exclude)
             if is_built:
                 spool = stack.enter_context(spooled(documents, nearest_folder(out.parent)))
-                _require_same(staging, recipe.fingerprint(spool, excluded))
+                _require_same(staging, partial(recipe.fingerprint, spool, excluded))
             else:
                 inputs = _begin(staging, documents, recipe, excluded)
         group.barrier()
@@ -216,12 +221,13 @@ def build(
     group.barrier()
 
 
-def _require_same(staging: StagingDir, inputs: str) -> None:
-    """Refuse a finished database unless it was built from `inputs`."""
+def _require_same(staging: StagingDir, inputs: Callable[[bool], str]) -> None:
+    """Refuse a finished database unless it was built from the `_Recipe.fingerprint` `inputs`."""
+    manifest = Manifest.read(staging.out)
     require(
-        Manifest.read(staging.out).inputs == inputs,
+        manifest.inputs == inputs(manifest.passages is not None and not manifest.migrated_from),
         f"{staging.out} was built from other text or settings, `retriever` among them, or edited "
-        "since; choose another `out`, or use `Database.add`",
+        "since; choose another `out`, or use `Database.sync` or `Database.add`",
     )
     staging.tidy()
     log.info("%s is up to date", staging.out)
@@ -272,6 +278,7 @@ def _build(
         retriever=name,
         custom_indexes=None if name in BUILTIN else sorted(retriever.stored_indexes),
         num_neighbors=settings.num_neighbors,
+        passage_words=settings.passage_words,
         faiss_index=settings.faiss_index,
         near_duplicates=settings.near_duplicates,
         inputs=inputs,
@@ -279,8 +286,10 @@ def _build(
     tokenizer = open_tokenizer(folder)
     builder = Builder(folder, manifest, tokenizer, retriever, embedder, group, recipe.segment_bytes)
     kept = signatures if builder.finds_near_duplicates else None
-    stores = [builder.tokenize(spool, documents, kept) for documents in splits]
-    return builder.finish(dict(zip(SPLITS, stores, strict=True)))
+    stores = {
+        x: builder.tokenize(spool, rows, kept) for x, rows in zip(SPLITS, splits, strict=True)
+    }
+    return builder.with_passages(builder.finish(stores), stores)
 
 
 def _embedder(folder: Path, settings: DatabaseConfig, group: BuildGroup) -> Embedder:

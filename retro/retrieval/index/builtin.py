@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from retro.errors import RetroError, require
-from retro.retrieval.index.kernels import Ranking, offer
+from retro.retrieval.index.kernels import ExcludedRanges, Ranking, offer
 from retro.retrieval.index.lexical import search_terms
 from retro.retrieval.index.retriever import (
     BuiltinRetriever,
@@ -18,7 +18,7 @@ from retro.retrieval.index.retriever import (
 )
 from retro.retrieval.index.shard import DENSE, LEXICAL
 
-_FUSED_DEPTH = 16  # at least, so that asking for fewer passages gives the first of the same ones
+FUSED_DEPTH = 16  # at least, so that asking for fewer passages gives the first of the same ones
 _RANK_OFFSET = 10
 
 
@@ -75,15 +75,20 @@ class HybridRetriever(BuiltinRetriever):
         return build_index(self.first, chunks), build_index(self.second, chunks)
 
     def rank(self, index: tuple[Any, Any], queries: Queries, k: int) -> Ranking:
-        depth = max(k, _FUSED_DEPTH)
+        depth = max(k, FUSED_DEPTH)
         first = rank(self.first, index[0], queries, depth)
         second = rank(self.second, index[1], queries, depth)
-        by_rank = 1 / (_RANK_OFFSET + np.arange(1, depth + 1))
-        bonus = (first.passages[:, :, None] == second.passages[:, None, :]) @ by_rank
-        fused = Ranking.empty(len(queries), k)
-        offer(fused, first._replace(scores=by_rank + bonus), queries.excluded)
-        offer(fused, second._replace(scores=by_rank + np.zeros_like(bonus)), queries.excluded)
-        return fused
+        return fused(first, second, k, queries.excluded)
+
+
+def fused(first: Ranking, second: Ranking, k: int, excluded: ExcludedRanges) -> Ranking:
+    """Return the best `k` of two rankings [queries, depth], by reciprocal rank."""
+    by_rank = 1 / (_RANK_OFFSET + np.arange(1, first.chunks.shape[1] + 1))
+    bonus = (first.passages[:, :, None] == second.passages[:, None, :]) @ by_rank
+    both = Ranking.empty(len(first.chunks), k)
+    offer(both, first._replace(scores=by_rank + bonus), excluded)
+    offer(both, second._replace(scores=by_rank + np.zeros_like(bonus)), excluded)
+    return both
 
 
 def _with_stored_index(chunks: Chunks, kind: str) -> IndexedChunks:

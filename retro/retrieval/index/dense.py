@@ -111,7 +111,7 @@ class DenseSearch:
         _, proposed = faiss_index.search(queries.astype(np.float32), width)
         for rows in batches(len(queries), _VECTORS_AT_ONCE // width):
             local = proposed[rows]  # where faiss has too few, it says -1
-            scores = self._scores(queries[rows, None], self.rows[local])[:, 0]
+            scores = similarities(queries[rows, None], self.rows[local], self.similarity)[:, 0]
             chunks = np.where(local < 0, ABSENT, local + self.first)
             candidates = Ranking(chunks, scores, self.passages[local].astype(np.int64))
             offer(Ranking(*(x[rows] for x in ranking)), candidates, excluded.rows(rows))
@@ -123,17 +123,18 @@ class DenseSearch:
             before, through = excluded.for_all.searchsorted(chunks[[0, -1]], side="right")
             if before == through and before % 2:  # all of them are excluded
                 continue
-            scores = self._scores(queries, self.rows[rows])
+            scores = similarities(queries, self.rows[rows], self.similarity)
             passages = self.passages[rows].astype(np.int64)
             chunks, passages = (np.broadcast_to(x, scores.shape) for x in (chunks, passages))
             offer(ranking, Ranking(chunks, scores, passages), excluded)
 
-    def _scores(self, queries: Array, vectors: Array) -> Array:
-        """Return the similarities [..., q, v] of [..., q, width] and [..., v, width]."""
-        left, right = (torch.from_numpy(x.copy()).float() for x in (queries, vectors))
-        if power := _DISTANCE_POWERS.get(self.similarity):
-            return (-torch.cdist(left, right, power)).numpy()
-        return (left @ right.mT).numpy()
+
+def similarities(queries: Array, vectors: Array, similarity: str) -> Array:
+    """Return the similarities [..., q, v] of [..., q, width] and [..., v, width]."""
+    left, right = (torch.from_numpy(x.copy()).float() for x in (queries, vectors))
+    if power := _DISTANCE_POWERS.get(similarity):
+        return (-torch.cdist(left, right, power)).numpy()
+    return (left @ right.mT).numpy()
 
 
 def index_by_size(chunks: int, width: int) -> str:

@@ -38,10 +38,6 @@ class Embedder:
     def write(folder: Path, settings: DatabaseConfig) -> None:
         """Copy the model that `settings` name into `folder`, with the prefixes to use."""
         name = settings.embedder or DEFAULT_EMBEDDER
-        require(
-            Path(name).is_dir() or is_hub_name(name),
-            f"the embedder {name} does not exist; check the path",
-        )
         model = _load(name)
         prefixes = _prefixes_for(model, name, settings)
         # A model may also have other weights or lengths for queries.
@@ -96,7 +92,12 @@ def _embed(model: Any, texts: Sequence[str], kind: str, prefix: str) -> Array:
     return vectors.astype(np.float16)
 
 
-def _load(name: str) -> Any:
+def load_model(kind: str, name: str, role: str) -> Any:
+    """Load the model `name` as sentence-transformers' class `kind`. Errors call it the `role`."""
+    require(
+        Path(name).is_dir() or is_hub_name(name),
+        f"the {role} {name} does not exist; check the path",
+    )
     library = import_extra("sentence_transformers", "dense")
     import_extra("transformers", "dense").logging.disable_progress_bar()
     import torch
@@ -104,9 +105,13 @@ def _load(name: str) -> Any:
     # It would otherwise take the GPU that has this rank's number, which may not exist.
     device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
     try:
-        return library.SentenceTransformer(name, device=device, trust_remote_code=False)
+        return getattr(library, kind)(name, device=device, trust_remote_code=False)
     except Exception as error:  # the hub client and the parsers share no base class
         raise RetroError(
-            f"cannot load the embedder {name} ({one_line(error)}); give a sentence-transformers "
+            f"cannot load the {role} {name} ({one_line(error)}); give a sentence-transformers "
             "model's name or folder"
         ) from error
+
+
+def _load(name: str) -> Any:
+    return load_model("SentenceTransformer", name, "embedder")

@@ -28,7 +28,7 @@ from retro.store.token_store import TokenStore
 _FEWEST_CANDIDATES = 32  # so that asking for fewer passages gives the first of the same ones
 _RETRY_FACTOR = 8  # times as many candidates, where too many were excluded or copies
 _CANDIDATES_PER_CALL = 1 << 22
-_REMEMBERED_FILTERS = 64
+REMEMBERED_FILTERS = 64
 _Scalar = str | int | float | np.number | None
 
 
@@ -342,7 +342,8 @@ class Index:
         self.store, self.shards = store, list(shards)
         self.retriever, self.embedder = retriever, embedder
         self.chunks = IndexedChunks(store, shards, embedder)
-        self._filtered_edges = lru_cache(_REMEMBERED_FILTERS)(partial(_filtered_edges, store))
+        edges = partial(filtered_edges, store, store.stored.first_chunk)
+        self._filtered_edges = lru_cache(REMEMBERED_FILTERS)(edges)
         self._lock = threading.Lock()
 
     def __add__(self, other: "Index") -> "Index":
@@ -392,11 +393,14 @@ class Index:
             return rank(self.retriever, self._built, queries, k)
 
 
-def _filtered_edges(store: TokenStore, prefixes: tuple[str, ...] | None) -> Array:
-    """Return the edges of the stored chunks that are removed, or that `prefixes` reject."""
+def filtered_edges(store: TokenStore, firsts: Array, prefixes: tuple[str, ...] | None) -> Array:
+    """Return the edges of the chunks or passages that are removed, or that `prefixes` reject.
+
+    `firsts` has the number of each document's first one, and then the total.
+    """
     is_rejected = np.zeros(store.num_documents, dtype=bool)
     if prefixes is not None:
         is_rejected[:] = [not name.startswith(prefixes) for name in store.ids()]
     is_rejected[store.removed] = True
     changes = np.flatnonzero(np.diff(is_rejected, prepend=False, append=False))
-    return store.stored.first_chunk[changes]
+    return firsts[changes]
