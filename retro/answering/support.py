@@ -32,7 +32,72 @@ def rarity_in(db: Database | None) -> Rarity:
 def citations_for(
     question: str, reply: str, passages: Sequence[Passage], rarity: Rarity
 ) -> list[Passage]:
-    raise NotImplementedError
+    """Return the passages that support `reply`, best first, each with its `support`."""
+    if not passages or declines(reply):
+        return []
+    asked = _stems(question) - QUESTION_TERMS
+    claims = [_stems(reply[start:end]) for start, end, _ in sentences(reply)[:_MOST_CLAIMS]]
+    stems = sorted(asked.union(*claims))
+    weights = dict(zip(stems, rarity(stems), strict=True))
+
+    def weight(chosen: set[str]) -> float:
+        return math.fsum(weights[stem] for stem in chosen)
+
+    cited = []
+    for passage in passages:
+        heading = heading_of(passage.document, passage.metadata)
+        held = set(terms_of(f"{heading} {passage.text}"))
+        if weight(asked & held) < _OF_THE_QUESTION * weight(asked):
+            continue
+        located = _sentences_of(passage)
+        spans, strength = set(), 0.0
+        for claim in claims:
+            added = claim - asked - _FRAMING
+            if not weight(added & held) > _OF_A_CLAIM * weight(added):
+                continue
+            # The sentence with most of the claim. Of several, the one most like the question.
+            words, found = max(
+                located, key=lambda x: 2 * weight(x[1] & added) + weight(x[1] & asked)
+            )
+            spans.update(_runs(words, claim, added))
+            strength = max(strength, weight(found & (added | asked)))
+        if spans:
+            cited.append((strength, dataclasses.replace(passage, support=_merged(spans))))
+    cited.sort(key=lambda entry: -entry[0])
+    return [citation for _, citation in cited[:_MOST_CITATIONS]]
+
+
+def _stems(text: str) -> set[str]:
+    return {word.stem for word in located_words(text)}
+
+
+def _sentences_of(passage: Passage) -> list[tuple[list[Word], set[str]]]:
+    """Return each sentence's words, with their offsets in the document, and the set of its stems."""
+    found = []
+    for start, end, _ in sentences(passage.text):
+        shift = (passage.start or 0) + start
+        words = [
+            Word(x, a + shift, b + shift) for x, a, b in located_words(passage.text[start:end])
+        ]
+        found.append((words, {word.stem for word in words}))
+    return found
+
+
+def _runs(words: Sequence[Word], claim: set[str], added: set[str]) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each run of a claim's `words` in which one is `added`."""
+    for is_claimed, run in itertools.groupby(words, lambda word: word.stem in claim):
+        claimed = list(run)
+        if is_claimed and any(word.stem in added for word in claimed):
+            yield claimed[0].start, claimed[-1].end
+
+
+def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            start, end = merged[-1][0], max(end, merged.pop()[1])
+        merged.append((start, end))
+    return merged
 
 
 def quoted(citation: Passage) -> str:
