@@ -5,17 +5,30 @@ it. Words weigh by their rarity. Meaning is not compared, so a false sentence th
 passage's words passes too.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from retro.answering.matching import declines
 from retro.retrieval.database import Database
 from retro.retrieval.passages.cutting import sentences
 from retro.retrieval.passages.passage import Passage
+from retro.retrieval.passages.shard import heading_of
+from retro.retrieval.passages.words import QUESTION_TERMS, Word, located_words, terms_of
 
 Rarity = Callable[[Sequence[str]], Iterable[float]]  # from stems to their weights
 
 # The least shares of weight that a passage must have. They were chosen on SQuAD's training set.
 _OF_THE_QUESTION = 0.4
 _OF_A_CLAIM = 0.4
+# English words with which a model frames an answer, and which support none.
+_FRAMING = frozenset(
+    terms_of(
+        "a an the of in on at to for by with from as and or is are was were be been it its this "
+        "that based according context text passage provided given mentioned question answer"
+    )
+)
 _MOST_CITATIONS = 3
 _MOST_CLAIMS = 64
 _QUOTED_CHARACTERS = 300
