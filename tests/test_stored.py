@@ -1,5 +1,6 @@
 """What a release stored must open whole. `stored/make.py` wrote the folders, once and for all."""
 
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -11,9 +12,11 @@ import torch
 from retro import Database, RetroModel
 from retro.api import configuration
 from retro.checkpoint.run_folder import read_metrics
+from retro.retrieval.build import edits
+from retro.retrieval.manifest import Manifest
 from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
 from tests.helpers import edit_json, packed_losses, run_command
-from tests.retrieval.databases import contents, documents_read_by, prose
+from tests.retrieval.databases import chunks_like, contents, documents_read_by, prose
 
 RELEASE = Path(__file__).parent / "stored/0.1.0"
 RECORDED = json.loads((RELEASE / "recorded.json").read_text())
@@ -39,8 +42,16 @@ def assert_losses(model, name):
 def test_a_database_is_whole_and_can_be_edited(release, name):
     expected, database = RECORDED["databases"][name], Database.open(name)
     database.verify()
-    passages = database.search(expected["query"], k=3)
-    assert [[passage.document, passage.text] for passage in passages] == expected["passages"]
+    chunks = chunks_like(database, expected["query"], k=3)
+    assert [[document, text] for document, text, _ in chunks] == expected["passages"]
+    fingerprint = database.fingerprint
+    assert database.search(expected["query"])  # which upgrades it
+    assert {name: database.text(name) for name in database.ids()}.items() >= expected[
+        "texts"
+    ].items()
+    assert json.loads(Path(name, "database.json").read_text())["version"] == 3
+    assert Database.open(name).fingerprint == fingerprint
+    database.verify()
     assert {name: sorted(x) for name, x in documents_read_by(database).items()} == expected["read"]
     database.add({"another": prose(7)})
     assert contents(database) == expected["texts"] | {"another": prose(7)}
@@ -55,6 +66,52 @@ def test_a_database_keeps_what_it_excludes_and_knows_its_inputs(release):
         "prepare corpus.jsonl --out db --vocab-size 300 --chunk-size 8 --validation-fraction 0.2"
     )
     assert "is up to date" in run_command(*words.split()).stderr
+    assert run_command("db", "upgrade", "db").status == 0
+    assert "is up to date" in run_command(*words.split()).stderr
+
+
+def test_a_run_resumes_after_its_database_is_upgraded(release):
+    Database.open("db").search("anything")
+    assert "Resuming from" in resume("run").stderr
+    assert_losses("run", "run")
+
+
+def test_a_read_only_database_is_searched_and_says_how_to_gain_the_index(release, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    before = sorted(Path("db").rglob("*"))
+    with monkeypatch.context() as patch:
+        patch.setattr(edits, "locked", refuse)  # as root may write whatever the permissions say
+        result = run_command("db", "search", "db", RECORDED["databases"]["db"]["query"], "--json")
+    assert "retro db upgrade" in result.stderr
+    assert sorted(Path("db").rglob("*")) == before
+    upgraded = Database.open("db").search(RECORDED["databases"]["db"]["query"])
+    assert result.json() == [passage.to_dict() for passage in upgraded] != []
+
+
+def test_an_upgrade_that_fails_leaves_the_database_as_it_was(release, monkeypatch):
+    def fill_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    manifest = Path("db/database.json").read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr(Manifest, "commit", fill_disk)
+        run_command("db", "upgrade", "db").assert_refused("No space left")
+    assert (Path("db/database.json").read_text(), list(Path("db").glob("passages/*"))) == (
+        manifest,
+        [],
+    )
+
+
+def test_syncing_gives_upgraded_documents_their_details_and_keeps_their_neighbors(release):
+    database = Database.open("db")
+    state, records = database.state, map(json.loads, Path("corpus.jsonl").read_text().splitlines())
+    Path("corpus.jsonl").write_text("".join(json.dumps(x | {"url": "u"}) + "\n" for x in records))
+    counts = database.sync("corpus.jsonl")
+    assert (counts["unchanged"], database.state) == (len(database.ids()), state)
+    assert database.search(RECORDED["databases"]["db"]["query"])[0].metadata == {"url": "u"}
+    database.verify()
 
 
 def test_a_converted_database_keeps_its_neighbors(release):

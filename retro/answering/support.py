@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from retro.answering.matching import declines
-from retro.retrieval.database import Database
+from retro.retrieval.database import Database, Prefixes
 from retro.retrieval.passages.cutting import sentences
 from retro.retrieval.passages.passage import Passage
 from retro.retrieval.passages.shard import heading_of
@@ -34,11 +34,11 @@ _MOST_CLAIMS = 64
 _QUOTED_CHARACTERS = 300
 
 
-def rarity_in(db: Database | None) -> Rarity:
+def rarity_in(db: Database | None, prefixes: Prefixes) -> Rarity:
     """Return the weights of words in `db`. Without one, a longer word is taken to be rarer."""
     if db is None:
         return lambda stems: [min(len(stem), 6) for stem in stems]
-    bm25 = db.passage_index().bm25
+    bm25 = db.passage_index().bm25(db.checked_prefixes(prefixes))
     return lambda stems: bm25.idf(bm25.frequencies(stems)).tolist()
 
 
@@ -85,7 +85,7 @@ def _stems(text: str) -> set[str]:
 
 
 def _sentences_of(passage: Passage) -> list[tuple[list[Word], set[str]]]:
-    """Return each sentence's words, with their offsets in the document, and the set of its stems."""
+    """Return each sentence's words, placed in the document, and the set of its stems."""
     found = []
     for start, end, _ in sentences(passage.text):
         shift = (passage.start or 0) + start

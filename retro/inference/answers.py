@@ -140,7 +140,7 @@ class Asker:
             prompt = processor.process(tokens, bool(align), [], None)
             neighbors = leading_neighbors(config, self.form.tokenizer, fitting)
             prompt = dataclasses.replace(prompt, contexts=neighbors)
-        return Reading(prompt, fitting, Query.of(messages), rarity_in(processor.db))
+        return Reading(prompt, fitting, Query.of(messages), rarity_in(processor.db, prefixes))
 
     def params(self, params: SamplingParams | None) -> SamplingParams:
         """Return how to sample an answer, which by default is greedily."""

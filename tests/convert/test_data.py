@@ -249,7 +249,7 @@ def test_megatrons_tokens_with_their_tokenizer_equal_the_prepared_text(database,
     converted = convert(tmp_path, write_megatron(tmp_path / "text", encoded), *options)
     assert converted.info()["tokens"] == database.info()["tokens"]
     query = documents()[3].text[:40]
-    assert converted.search(query, 1)[0].score == database.search(query, 1)[0].score
+    assert converted.search(query, 1)[0].text == database.search(query, 1)[0].text
     # Text is known for the database's own document, which it is then not given to copy from.
     table = converted.tables.for_documents(documents()[3:4], tmp_path / "joined")
     assert 3 not in table.places[..., 0]

@@ -238,7 +238,7 @@ def test_the_title_and_page_breaks_come_with_the_text(tmp_path):
     edges = itertools.pairwise([0, *document.page_breaks, None])
     pages = [" ".join(document.text[start:end].split()) for start, end in edges]
     assert pages == ["one", "two", "three", "four", "", "six more", "seven", "eight too"]
-    assert document.title == "The title"
+    assert document.metadata.get("title") == "The title"
 
 
 LAYOUTS = {

@@ -6,7 +6,8 @@ import pytest
 
 from retro import RetroError
 from retro.corpus.corpus import Corpus
-from retro.corpus.pairs import read_pairs
+from retro.corpus.inputs import open_material
+from retro.corpus.pairs import Pairs
 from tests.corpus.corpora import parquet
 
 RECORDS = [
@@ -18,6 +19,11 @@ EXPECTED = [("Naïve\nquestion", " 7", None), ("", "b", ("c", "d"))]
 
 def lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def read_pairs(corpus):
+    material = open_material(corpus)
+    return material if isinstance(material, Pairs) else None
 
 
 def read(tmp_path, content, name="pairs.jsonl", **options):

@@ -33,8 +33,8 @@ def test_the_title_and_page_breaks_come_with_the_text(tmp_path):
     content = gzip.compress(pdf("One", "", "Three", title="Die Fähre"))
     document = document_of(tmp_path, "a.pdf.gz", content)
     assert (document.text, document.page_breaks) == ("One\n\nThree", (4, 5))
-    assert document.title == "Die Fähre"
-    assert document_of(tmp_path, "a.pdf", pdf("One")).title is None
+    assert document.metadata.get("title") == "Die Fähre"
+    assert document_of(tmp_path, "a.pdf", pdf("One")).metadata == {}
 
 
 def test_ligatures_are_spelt_out_and_other_characters_kept(tmp_path):

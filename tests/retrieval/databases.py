@@ -20,6 +20,15 @@ def prose(seed, words=60):
     return " ".join("".join(rng.choices("abcdefghij", k=rng.randint(2, 4))) for _ in range(words))
 
 
+def chunks_like(database, text, k, prefixes=None):
+    """The document, text and score of each chunk, with its continuation, that the index finds."""
+    index = database._live_index()
+    places, scores = index.search_text(text, k, prefixes)
+    store, found = index.store, places[:, 0] >= 0
+    texts = map(store.tokenizer.decode_excerpt, store.read(places[found], 2 * store.chunk_size))
+    return list(zip(map(store.document_id, places[found, 0]), texts, scores[found], strict=True))
+
+
 def texts_in(store):
     return {
         store.document_id(number): store.tokenizer.decode(store.read(np.array([number, 0]), 9999))

@@ -89,7 +89,7 @@ def test_live_search_covers_both_splits(tmp_path):
     for name, text in corpus:
         (passage,) = database.search(name * 5, k=1)
         assert (passage.document, passage.text) == (name, text)
-        assert passage.token_ids == [*database.tokenizer.encode(text), 1]
+        assert passage.token_ids == database.tokenizer.encode(text)
     (held_out,) = ids_in(database.tables.of_split("validation").text)
     assert held_out not in [p.document for p in database.without_validation().search("the", k=99)]
     assert database.search("") == database.search("☃") == []
@@ -147,7 +147,8 @@ def test_awkward_text_survives(tmp_path):
     database = prepare(corpus, tmp_path / "db", DatabaseConfig(chunk_size=64))
     for text in texts:
         (found,) = database.search(text, k=1)
-        assert (found.document, found.text, found.token_ids.count(1)) == (text, text, 1)
+        assert (found.document, found.text, found.token_ids.count(1)) == (text, text.strip(), 0)
+        assert database.text(text) == contents(database)[text] == text
 
 
 def append_to(path):
@@ -157,8 +158,10 @@ def append_to(path):
 @pytest.mark.parametrize(
     ("file", "damage", "message"),
     [
-        ("database.json", lambda path: edit_json(path, version=3), "database format 3"),
+        ("database.json", lambda path: edit_json(path, version=4), "database format 4"),
         ("database.json", lambda path: edit_json(path, chunk_size=16), "chunk size 8, not 16"),
+        ("passages/000000/passages.json", lambda p: edit_json(p, segment=[]), "other text"),
+        ("passages/000000/arrays.bin", lambda p: p.write_bytes(p.read_bytes()[:999]), "damaged"),
         ("tokenizer.model", append_to, "tokenizer .* changed"),
         (
             "segments/000000/segment.json",

@@ -17,7 +17,13 @@ from retro.retrieval.index import dense
 from retro.retrieval.index.embedder import Embedder
 from retro.store.build_group import BuildGroup
 from tests.helpers import documents, files_in, run_command
-from tests.retrieval.databases import documents_read_by, neighbors_by_name, prose, settings
+from tests.retrieval.databases import (
+    chunks_like,
+    documents_read_by,
+    neighbors_by_name,
+    prose,
+    settings,
+)
 
 QUERY = documents()[5].text[:25]
 
@@ -77,8 +83,13 @@ def test_search_is_the_embedders_own(build, tmp_path, name, options, prefixes):
         )
         return model.similarity(*vectors).numpy()
 
-    (found,) = Database.open(database.path).without_validation().search(QUERY, k=1)
-    assert found.score == pytest.approx(similarities([QUERY]).max(), abs=2e-3)
+    ((*_, score),) = chunks_like(Database.open(database.path).without_validation(), QUERY, 1)
+    assert score == pytest.approx(similarities([QUERY]).max(), abs=2e-3)
+    passages = database.search(QUERY, k=999)
+    vectors = model.encode([QUERY], prompt=prefixes[0])
+    expected = model.similarity(vectors, model.encode([x.text for x in passages], prompt=prefixes[1]))
+    assert [x.score for x in passages] == pytest.approx(expected[0].tolist(), abs=2e-3)
+    assert {x.text for x in passages} == {text.strip() for _, text in documents()}
     table = database.tables.of_split("validation")
     exact = similarities(chunk_texts(table.text))
     stored = np.take_along_axis(exact, table.source.chunks_at(table.places[:, :1]), axis=1)
@@ -149,7 +160,7 @@ def test_edits_embed_only_what_is_new(build, monkeypatch, retriever):
     database.add({"two": prose(2)})
     database.remove("one")
     for _ in range(2):
-        assert "".join(embedded) == prose(1) + prose(2)
+        assert "".join(embedded) == 2 * prose(1) + 2 * prose(2)  # as chunks, and as a passage
         chunks = chunk_texts(database.tables.of_split("train").text)
         assert database.search(chunks[-2], 1)[0].document == "two"
         assert "one" not in {x.document for x in database.search(prose(1), 999)}

@@ -196,10 +196,10 @@ def test_edits_wait_for_each_other_and_readers_see_them_whole(copy):
 
 def test_a_running_server_follows_edits(trained, copy):
     def answers(client):
-        found = client.post("/v1/search", json={"query": SECRET, "k": 1}).json()["data"]
+        passages = client.post("/v1/search", json={"query": SECRET, "k": 1}).json()["data"]
         body = {"model": "any", "prompt": SECRET, "max_tokens": 1}
         sources = client.post("/v1/completions", json=body).json()["choices"][0]["sources"]
-        return [passages[0]["document"] == "new" for passages in (found, sources[0])]
+        return [[x["document"] for x in found[:1]] == ["new"] for found in (passages, sources[0])]
 
     with serving(trained, str(copy.path)) as url, client_of(url) as client:
         assert answers(client) == [False, False]

@@ -12,6 +12,7 @@ from retro.retrieval.index import lexical
 from retro.retrieval.index.postings import hash_terms
 from retro.retrieval.snapshot import Snapshot
 from tests.helpers import documents
+from tests.retrieval.databases import chunks_like
 
 
 def terms_of(tokens):
@@ -51,7 +52,7 @@ def test_scores_equal_a_brute_force_search(database):
 
 def test_a_word_commoner_than_the_budget_is_still_found(database, monkeypatch):
     monkeypatch.setattr(lexical, "MOST_POSTINGS", 3)
-    assert [".\n" in passage.text for passage in database.search(".\n", k=3)] == [True] * 3
+    assert [".\n" in text for _, text, _ in chunks_like(database, ".\n", 3)] == [True] * 3
 
 
 def test_the_hash_is_part_of_the_stored_format():
@@ -80,3 +81,5 @@ def test_prefixes_search_as_if_there_were_no_other_documents(
         found = database.search(text[:30], 999, document_prefixes=prefixes)
         assert {x.document[:2] for x in found} <= {"00", "25", "39", *map(str, range(10, 20))}
         assert [x.score for x in found] == [x.score for x in few.search(text[:30], 999)] != []
+        chunks = chunks_like(database, text[:30], 999, prefixes), chunks_like(few, text[:30], 999)
+        assert [x[2] for x in chunks[0]] == [x[2] for x in chunks[1]] != []

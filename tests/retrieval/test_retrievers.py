@@ -10,7 +10,13 @@ import pytest
 import retro
 from retro import Database, Engine, RetroError, SamplingParams
 from tests.helpers import SMALL_RUN, documents, edit_json, files_in, run_command
-from tests.retrieval.databases import documents_read_by, neighbors_by_name, prose, texts_in
+from tests.retrieval.databases import (
+    chunks_like,
+    documents_read_by,
+    neighbors_by_name,
+    prose,
+    texts_in,
+)
 from tests.server.servers import client_of, serving
 
 QUERY = documents()[5].text[:60]
@@ -238,7 +244,10 @@ def test_a_reranker_wraps_a_built_in_one(build, database, tmp_path):
     assert neighbors_by_name(db) == expected
     db.remove("00.txt")
     plain = Database.open(db.path, "lexical")
-    assert [x.text for x in db.search(QUERY, 5)] == [x.text for x in plain.search(QUERY, 5)][::-1]
+    chunks = chunks_like(db, QUERY, 5)
+    assert [x[:2] for x in chunks] == [x[:2] for x in chunks_like(plain, QUERY, 5)][::-1]
+    best = db.search(QUERY, 1)[0]  # the passage that holds the best chunk
+    assert (best.document, chunks[0][1].strip() in best.text) == (chunks[0][0], True)
 
 
 def test_hybrid_search_fuses_any_two(custom, database):

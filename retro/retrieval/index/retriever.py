@@ -384,6 +384,16 @@ class Index:
         ranking.chunks[(token_ids == ABSENT).all(axis=1)] = ABSENT
         return self.store.stored.places(ranking.chunks), ranking.scores
 
+    def search_text(
+        self, text: str, k: int, prefixes: tuple[str, ...] | None = None
+    ) -> tuple[Array, Array]:
+        """Return the places [k, 2] and scores [k] of the chunks that are most like `text`."""
+        # A word is tokenized differently after a space, and the query does not say which it means.
+        plain, spaced = (self.store.tokenizer.encode(x) for x in (text, " " + text))
+        tokens = [*plain, ABSENT, *(spaced if plain and spaced[1:] != plain else [])]
+        places, scores = self.search(np.array([tokens]), k, prefixes=prefixes, typed_text=text)
+        return places[0], scores[0]
+
     def _rank(self, queries: Queries, k: int) -> Ranking:
         if not queries.num_visible:
             return Ranking.empty(len(queries), k)

@@ -63,48 +63,39 @@ class PassageIndex(StoredDocuments):
     def __init__(self, chunk_index: Index, shards: Sequence[PassageShard]) -> None:
         super().__init__(chunk_index.store, shards)
         self._chunk_index = chunk_index
+        self._chunk_indexes = {id(chunk_index.retriever): chunk_index}
         self._shard_starts = np.cumsum([0, *map(len, shards)]).tolist()
         counts = [np.diff(shard.first_passage) for shard in shards]
         self._first_passage = np.concatenate([[0], *counts]).cumsum()  # of each document
-        edges = partial(filtered_edges, self.store, self._first_passage)
-        self._filtered_edges = lru_cache(REMEMBERED_FILTERS)(edges)
+        filtered = partial(_filtered, self.store, shards, self._first_passage)
+        self._filtered = lru_cache(REMEMBERED_FILTERS)(filtered)
 
-    @cached_property
-    def bm25(self) -> BM25:
-        is_present = np.ones(self.store.num_documents, bool)
-        is_present[self.store.removed] = False
-        by_shard = np.split(is_present, self.store.first_document[1:])
-        masks = [
-            None if present.all() else np.repeat(present, np.diff(shard.first_passage))
-            for shard, present in zip(self.shards, by_shard, strict=False)
-        ]
-        return BM25(self.shards, masks)
+    def bm25(self, prefixes: tuple[str, ...] | None) -> BM25:
+        """Return the scorer for a filter. Other documents move no score, and so cannot leak."""
+        return self._filtered(prefixes)[1]
 
     def search(
         self, query: str, k: int, prefixes: tuple[str, ...] | None, conversation: str = ""
     ) -> list[Passage]:
         """Return up to `k` different passages, best first and without their tokens."""
-        edges = self._filtered_edges(prefixes)
+        edges, bm25 = self._filtered(prefixes)
         excluded = ExcludedRanges(edges, edges[:0], np.zeros((1, 2), np.int64))
         whole = f"{conversation} {query}" if conversation else query
 
         def rank(retriever: Retriever, count: int) -> Ranking:
             if type(retriever) is LexicalRetriever:
-                return self._best(self.bm25.scores(query, conversation), 0, count, excluded)
+                return self._best(bm25.scores(query, conversation), 0, count, excluded)
             if type(retriever) is DenseRetriever:
                 return self._best(self._similarities(whole), -np.inf, count, excluded)
-            assert isinstance(retriever, HybridRetriever)
-            depth = max(count, FUSED_DEPTH)
-            return fused(
-                rank(retriever.first, depth), rank(retriever.second, depth), count, excluded
-            )
+            if type(retriever) is HybridRetriever:
+                depth = max(count, FUSED_DEPTH)
+                both = rank(retriever.first, depth), rank(retriever.second, depth)
+                return fused(*both, count, excluded)
+            ranking = Ranking.empty(1, count)
+            offer(ranking, self._holding_chunks(retriever, whole, count, prefixes), excluded)
+            return ranking
 
-        retriever = self._chunk_index.retriever
-        if _is_builtin(retriever):
-            ranking = rank(retriever, k)
-        else:
-            ranking = Ranking.empty(1, k)
-            offer(ranking, self._holding_chunks(whole, k, prefixes), excluded)
+        ranking = rank(self._chunk_index.retriever, k)
         found = zip(ranking.chunks[0].tolist(), ranking.scores[0].tolist(), strict=True)
         return [self._passage(number, score) for number, score in found if number != ABSENT]
 
@@ -134,15 +125,17 @@ class PassageIndex(StoredDocuments):
                 scores[rows] = similarities(vector, shard.vectors[rows], embedder.similarity)[0]
             yield scores
 
-    def _holding_chunks(self, query: str, k: int, prefixes: tuple[str, ...] | None) -> Ranking:
+    def _holding_chunks(
+        self, retriever: Retriever, query: str, k: int, prefixes: tuple[str, ...] | None
+    ) -> Ranking:
         """Return the passages that hold the chunks which a custom retriever finds for `query`."""
-        store, tokenizer = self.store, self.store.tokenizer
-        # A word is tokenized differently after a space, and the query does not say which it means.
-        plain, spaced = tokenizer.encode(query), tokenizer.encode(" " + query)
-        tokens = [*plain, ABSENT, *(spaced if plain and spaced[1:] != plain else [])]
-        (places,), (scores,) = self._chunk_index.search(
-            np.array([tokens]), _CHUNKS_PER_PASSAGE * k, prefixes=prefixes, typed_text=query
-        )
+        store, tokenizer, whole = self.store, self.store.tokenizer, self._chunk_index
+        if id(retriever) not in self._chunk_indexes:  # it is a part of the database's retriever
+            self._chunk_indexes[id(retriever)] = Index(
+                store, whole.shards, retriever, whole.embedder
+            )
+        index = self._chunk_indexes[id(retriever)]
+        places, scores = index.search_text(query, _CHUNKS_PER_PASSAGE * k, prefixes)
         found = Ranking.empty(1, len(places))._replace(scores=scores[None])
         for rank, (document, offset) in enumerate(places[places[:, 0] != ABSENT].tolist()):
             shard, number = self.locate(document)
@@ -165,8 +158,15 @@ class PassageIndex(StoredDocuments):
         return Passage(name, text, [], score, start, end, line, page or None, metadata)
 
 
-def _is_builtin(retriever: Retriever) -> bool:
-    """Return whether `retriever` is made only of those that rank passages themselves."""
-    if type(retriever) is HybridRetriever:
-        return _is_builtin(retriever.first) and _is_builtin(retriever.second)
-    return type(retriever) in (LexicalRetriever, DenseRetriever)
+def _filtered(
+    store: TokenStore,
+    shards: Sequence[PassageShard],
+    first_passage: Array,
+    prefixes: tuple[str, ...] | None,
+) -> tuple[Array, BM25]:
+    """Return the edges of the passages that a search skips, and the scorer of the others."""
+    edges = filtered_edges(store, first_passage, prefixes)
+    runs = np.diff([0, *edges, first_passage[-1]])
+    is_present = np.repeat(np.arange(len(runs)) % 2 == 0, runs)
+    masks = np.split(is_present, first_passage[store.first_document[1:]])[: len(shards)]
+    return edges, BM25(shards, [None if mask.all() else mask for mask in masks])
