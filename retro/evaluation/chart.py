@@ -3,10 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
-HEIGHT, FULL_WIDTH, HALF_WIDTH = 220, 800, 360
+HEIGHT = 220
+_PHONE_WIDTH, _CHARACTER_WIDTH = 280, 7.5  # in pixels, of a plot and in its labels
 Rows = Sequence[Mapping[str, Any]]
 Points = list[tuple[float, float]]
 
@@ -49,14 +50,24 @@ class Curve:
 
 @dataclass(frozen=True)
 class Chart:
-    """A chart whose coordinates are pixels in a box of `width` by `HEIGHT`."""
+    """A chart whose x is a percentage of its width, and whose y is in pixels up to `HEIGHT`.
 
-    width: int
+    So it fills any width without scaling its text.
+    """
+
     title: str
     x_label: str
     curves: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the labels of its x axis would run into each other on a phone."""
+        return any(
+            (right - left) / 100 * _PHONE_WIDTH < len(first + second) / 2 * _CHARACTER_WIDTH
+            for (left, first), (right, second) in pairwise(self.x_ticks)
+        )
 
 
 def loss_chart(metrics: Mapping[str, Rows], retrieved: bool) -> Chart | None:
@@ -68,7 +79,7 @@ def loss_chart(metrics: Mapping[str, Rows], retrieved: bool) -> Chart | None:
         curves.append(Curve(label, style, points))
     last = max((step for curve in curves for step, _ in curve.points), default=1)
     steps = [(step, f"{step:,.0f}") for step in _ticks(0, last, smallest=1)]
-    return _laid_out(FULL_WIDTH, "Loss", "step", curves, steps, last)
+    return _laid_out("Loss", "step", curves, steps, last)
 
 
 def overlap_charts(summary: Mapping[str, Any]) -> list[Chart]:
@@ -81,8 +92,8 @@ def overlap_charts(summary: Mapping[str, Any]) -> list[Chart]:
     percentages = [_gain_curve(rows, name, label, style) for name, label, style in gains]
     ticks = [(row["alpha"], f"{row['alpha']:.3g}") for row in rows]
     charts = (
-        _laid_out(HALF_WIDTH, "Bits per byte", "overlap at most", bits, ticks, 1),
-        _laid_out(HALF_WIDTH, "Gain, %", "overlap at most", percentages, ticks, 1),
+        _laid_out("Bits per byte", "overlap at most", bits, ticks, 1),
+        _laid_out("Gain, %", "overlap at most", percentages, ticks, 1),
     )
     return [chart for chart in charts if chart]
 
@@ -120,18 +131,17 @@ def _sweep_chart(summary: Mapping[str, Any], key: str, x_label: str, tick: str) 
             scores = rows if name == "retrieval" else [summary[name]] * len(rows)
             curves.append(Curve(label, name, [(n, x["perplexity"]) for n, x in enumerate(scores)]))
     ticks = [(float(n), tick.format(**row)) for n, row in enumerate(rows)]
-    return _laid_out(HALF_WIDTH, "Perplexity", x_label, curves, ticks, max(1, len(rows) - 1))
+    return _laid_out("Perplexity", x_label, curves, ticks, max(1, len(rows) - 1))
 
 
 def _laid_out(
-    width: int,
     title: str,
     x_label: str,
     curves: list[Curve],
     x_ticks: list[tuple[float, str]],
     x_max: float,
 ) -> Chart | None:
-    """Scale the curves and ticks to pixels. Return None if there is nothing finite to draw."""
+    """Place the curves and ticks. Return None if there is nothing finite to draw."""
     values = [value for curve in curves for _, value in curve.points + curve.band]
     if not values or not all(map(math.isfinite, values)):
         return None
@@ -139,7 +149,7 @@ def _laid_out(
     low, high = min(values) - margin, max(values) + margin
 
     def x(value: float) -> float:
-        return round(value / x_max * width, 1)
+        return round(value / x_max * 100, 2)
 
     def y(value: float) -> float:
         return round((high - value) / (high - low) * HEIGHT, 1)
@@ -148,7 +158,6 @@ def _laid_out(
         return [(x(across), y(up)) for across, up in points]
 
     return Chart(
-        width,
         title,
         x_label,
         [Curve(c.label, c.style, placed(c.points), placed(c.band)) for c in curves if c.points],
