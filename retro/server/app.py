@@ -22,7 +22,10 @@ from retro.server.tasks import Resumable, T
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{
+        f"/{name}": (name, "text/javascript")
+        for name in ("page.js", "api.js", "ask.js", "complete.js", "dom.js", "passage.js")
+    },
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
