@@ -1,24 +1,27 @@
 """The form in which a model is asked about passages, the same for answering and fine-tuning."""
 
+import itertools
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from retro.config import RetroConfig
 from retro.config.database import MIN_PASSAGE_WORDS
-from retro.errors import RetroError
-from retro.retrieval.passages.cutting import cut_passages
+from retro.retrieval.passages.cutting import cut_passages, sentences
 from retro.retrieval.passages.passage import Passage
-from retro.retrieval.passages.words import terms_of
+from retro.retrieval.passages.words import QUESTION_TERMS, terms_of, weight_of
 from retro.retrieval.prompts import with_bos
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.chat import ChatEncoder
 
 Message = Mapping[str, str]  # with "role" and "content"
 
-_INSTRUCTION = "Answer from this text."
-_PLAIN_LABELS = {"user": "Question: ", "assistant": "Answer: "}
+_CONTEXT, _SENTENCE = "Context: ", "Most relevant sentence: "
+_QUESTION, _ANSWER = "Question: ", "Answer: "
+MOST_POINTED_TURNS = 8  # the last questions of a conversation, which each get such a sentence
+_MOST_SENTENCE_CHARACTERS = 600
 _MOST_ANSWER_TOKENS = 256  # that the passages leave room for, and at most a quarter of the length
-_TOKENS_BETWEEN_PASSAGES = 4
 # From this many weights in its layers, a model is given that many passages. A small one is
 # distracted by all but the best.
 _PASSAGES_BY_SIZE = {4e9: 5, 7e8: 3, 0: 1}
@@ -31,31 +34,28 @@ class QuestionForm:
         self.config, self.tokenizer = config, tokenizer
         self._chat = ChatEncoder(tokenizer) if tokenizer.chat else None
         # A model without a template may go on to invent the next question.
-        self.stop = () if self._chat else (f"\n{_PLAIN_LABELS['user']}".rstrip(),)
+        self.stop = () if self._chat else (f"\n{_QUESTION}".rstrip(),)
         weights = 12 * config.num_layers * config.hidden_size**2
         self.default_k = next(k for size, k in _PASSAGES_BY_SIZE.items() if weights >= size)
 
     def prompt(self, messages: Sequence[Message], passages: Sequence[Passage]) -> list[int]:
         """Return the tokens after which the model answers the last of `messages`.
 
-        The passages come first, so that questions about the same ones share a prefix.
+        The passages start the user's first turn, so questions about the same ones share a prefix.
         """
-        if passages:
-            text = "\n\n".join([_INSTRUCTION, *(passage.text for passage in passages)])
-            messages = self._with_preamble(text, messages)
+        messages = _with_passages(messages, passages)
         if self._chat:
             return self._chat.encode(messages)
-        lines = (_PLAIN_LABELS.get(x["role"], "") + x["content"] for x in messages)
-        text = "\n".join([*lines, _PLAIN_LABELS["assistant"].rstrip()])
+        lines = [_ANSWER * (x["role"] == "assistant") + x["content"] for x in messages]
+        text = "\n".join([*lines, _ANSWER.rstrip()])
         return with_bos(self.config, self.tokenizer.encode(text))
 
     def reply(self, text: str) -> list[int]:
         """Return the tokens that the model writes to answer with `text`, and to end its turn."""
         if self._chat:
             return [*self.tokenizer.encode(text), *self._end_of_turn]
-        label = _PLAIN_LABELS["assistant"]
-        before = self.tokenizer.encode(label.rstrip())  # alone, a text may gain or lose a space
-        return [*self.tokenizer.encode(label + text)[len(before) :], *self._end_of_turn]
+        before = self.tokenizer.encode(_ANSWER.rstrip())  # alone, a text may gain or lose a space
+        return [*self.tokenizer.encode(_ANSWER + text)[len(before) :], *self._end_of_turn]
 
     def fitting(
         self,
@@ -68,17 +68,19 @@ class QuestionForm:
 
         If not even one does, it is narrowed to the part that is most like the question.
         """
-        if not passages:
+        if not passages or not any(message["role"] == "user" for message in messages):
             return []
         room = length - max(answer_tokens, min(_MOST_ANSWER_TOKENS, length // 4))
-        room -= len(self.prompt(messages, [passages[0].part(0, 0, [])]))
-        kept = [self._narrowed(passages[0], messages[-1]["content"], room)]
-        room -= self._count_tokens(passages[0])
-        for passage in passages[1:]:
-            room -= self._count_tokens(passage)
-            if room < 0:
-                break
-            kept.append(passage)
+        sizes = itertools.accumulate(len(self.tokenizer.encode(x.text)) for x in passages)
+        spare = room - len(self.prompt(messages, []))
+        kept = list(passages[: max(1, sum(size <= spare for size in sizes))])
+        words = len(passages[0].text) // 4
+        while len(self.prompt(messages, kept)) > room and words > MIN_PASSAGE_WORDS:
+            if len(kept) > 1:
+                kept.pop()
+                continue
+            words = max(MIN_PASSAGE_WORDS, words * 2 // 3)
+            kept = [self._narrowed(kept[0], messages[-1]["content"], words)]
         return kept
 
     @cached_property
@@ -94,33 +96,47 @@ class QuestionForm:
         later = self.prompt([user("a"), assistant("b"), user("c")], [])[len(asked) - 1 :]
         return [token for token in later if token in stops][:1] or stops[:1]
 
-    @cached_property
-    def _takes_system_messages(self) -> bool:
-        """Whether the template shows them. Some refuse them, and some drop them."""
-        try:
-            short, long = (self.prompt([_system(x), user("a")], []) for x in ("b", "b c d"))
-        except RetroError:
-            return False
-        return short != long
+    def _narrowed(self, passage: Passage, question: str, words: int) -> Passage:
+        spans = cut_passages(passage.text, words)
+        texts = [passage.text[start:end] for start, end, _ in spans]
+        if len(texts) < 2:
+            return passage
+        best = _most_relevant(question, [set(terms_of(text)) for text in texts]) or 0
+        return passage.part(spans[best].start, spans[best].end, self.tokenizer.encode(texts[best]))
 
-    def _with_preamble(self, text: str, messages: Sequence[Message]) -> list[Message]:
-        first, *others = messages
-        if first["role"] == "system":
-            return [{**first, "content": f"{first['content']}\n\n{text}"}, *others]
-        if self._takes_system_messages:
-            return [_system(text), *messages]
-        return [{**first, "content": f"{text}\n\n{first['content']}"}, *others]
 
-    def _count_tokens(self, passage: Passage) -> int:
-        return len(self.tokenizer.encode(passage.text)) + _TOKENS_BETWEEN_PASSAGES
+def _with_passages(messages: Sequence[Message], passages: Sequence[Passage]) -> list[Message]:
+    """Put the passages before the first question, and its most relevant sentence before each.
 
-    def _narrowed(self, passage: Passage, question: str, room: int) -> Passage:
-        wanted, words = set(terms_of(question.casefold())), len(passage.text) // 4
-        while self._count_tokens(passage) > room and words > MIN_PASSAGE_WORDS:
-            words = max(MIN_PASSAGE_WORDS, words * 2 // 3)
-            parts = [passage.part(x.start, x.end, []) for x in cut_passages(passage.text, words)]
-            passage = max(parts or [passage], key=lambda x: len(wanted & set(terms_of(x.text))))
-        return passage
+    That sentence is where a small model then looks, which makes it right much more often.
+    """
+    messages = list(messages)
+    texts = [x.text[start:end] for x in passages for start, end, _ in sentences(x.text)]
+    terms = [set(terms_of(text)) for text in texts]
+    asked = [n for n, message in enumerate(messages) if message["role"] == "user" and passages]
+    for number in asked:
+        question, parts = messages[number]["content"], []
+        if number == asked[0]:
+            parts.append(_CONTEXT + "\n\n".join(passage.text for passage in passages))
+        if number in asked[-MOST_POINTED_TURNS:] and len(texts) > 1:
+            best = _most_relevant(question, terms)
+            if best is not None and len(texts[best]) <= _MOST_SENTENCE_CHARACTERS:
+                parts.append(_SENTENCE + texts[best])
+        messages[number] = {
+            **messages[number],
+            "content": "\n\n".join([*parts, _QUESTION + question]),
+        }
+    return messages
+
+
+def _most_relevant(question: str, candidates: Sequence[set[str]]) -> int | None:
+    """Return which set of terms has most of `question`'s, by their rarity among the sets."""
+    wanted = set(terms_of(question.casefold())) - QUESTION_TERMS
+    shared = [terms & wanted for terms in candidates]
+    counts = Counter(term for terms in shared for term in terms)
+    weights = {x: weight_of(x) * math.log1p(len(shared) / count) for x, count in counts.items()}
+    scores = [math.fsum(weights[term] for term in terms) for terms in shared]
+    return scores.index(max(scores)) if counts else None
 
 
 def user(content: str) -> Message:
@@ -129,7 +145,3 @@ def user(content: str) -> Message:
 
 def assistant(content: str) -> Message:
     return {"role": "assistant", "content": content}
-
-
-def _system(content: str) -> Message:
-    return {"role": "system", "content": content}

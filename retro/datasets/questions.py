@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retro.answering.form import Message, QuestionForm, assistant
+from retro.answering.form import MOST_POINTED_TURNS, Message, QuestionForm, assistant
 from retro.answering.matching import DO_NOT_KNOW, holds_answer
 from retro.answering.query import Query
 from retro.config import DatabaseConfig, RetroConfig
@@ -26,8 +26,8 @@ from retro.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _SEARCHED = 5  # passages, among which a question without a context looks for its answer
-_MOST_TURNS = 8
 _CHARACTERS_PER_TOKEN = 3  # or more, in most text
+_CHARACTERS_PER_TURN = 256  # of a template's tokens and a relevant sentence
 _EXTRA_PASSAGE_EVERY = 8  # examples. So even a model that is given one passage meets distractors
 _REMEMBERED_EXAMPLES = 1 << 12
 
@@ -132,11 +132,13 @@ class QuestionDataset(ExampleDataset):
         return conversations
 
     def _has_room(self, conversation: _Conversation, question: Question) -> bool:
-        """Return whether one more turn is likely to fit in a third of the sequence."""
+        """Return whether one more turn is likely to fit in half of the sequence."""
         turns = [*conversation.questions, question]
-        characters = sum(len(x.messages[0]["content"] + _reply_to(x)) + 32 for x in turns)
-        room = _CHARACTERS_PER_TOKEN * self.config.sequence_length // 3
-        return len(turns) <= _MOST_TURNS and characters <= room
+        characters = sum(
+            len(x.messages[0]["content"] + _reply_to(x)) + _CHARACTERS_PER_TURN for x in turns
+        )
+        room = _CHARACTERS_PER_TOKEN * self.config.sequence_length // 2
+        return len(turns) <= MOST_POINTED_TURNS and characters <= room
 
     def _search(self, question: Question, k: int) -> list[str]:
         if self.database is None:

@@ -219,7 +219,10 @@ def test_a_document_says_where_it_came_from(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"d")))
     real = tmp_path.resolve() / "real"
-    assert [(x.id, x.source and Path(x.source.path), x.has_own_id) for x in Corpus(("link", "-"), id_prefix="x/")] == [
+    assert [
+        (x.id, x.source and Path(x.source.path), x.has_own_id)
+        for x in Corpus(("link", "-"), id_prefix="x/")
+    ] == [
         ("x/7", real / "a.jsonl", True),
         ("x/a.jsonl:2", real / "a.jsonl", False),
         ("x/b.txt", real / "b.txt", False),

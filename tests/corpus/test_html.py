@@ -171,7 +171,11 @@ def test_xhtml_may_close_any_tag_and_hold_cdata(tmp_path):
 def test_the_title_comes_with_the_text(tmp_path):
     markup = b"<svg><title>Icon</title></svg><title> The\n ferry &amp; bus</title>a"
     document = document_of(tmp_path, "a.HTM.gz", gzip.compress(markup))
-    assert (document.text, document.metadata.get("title"), document.page_breaks) == ("a", "The ferry & bus", ())
+    assert (document.text, document.metadata.get("title"), document.page_breaks) == (
+        "a",
+        "The ferry & bus",
+        (),
+    )
     assert document_of(tmp_path, "a.html", "a").metadata == {}
 
 

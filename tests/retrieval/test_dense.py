@@ -87,7 +87,9 @@ def test_search_is_the_embedders_own(build, tmp_path, name, options, prefixes):
     assert score == pytest.approx(similarities([QUERY]).max(), abs=2e-3)
     passages = database.search(QUERY, k=999)
     vectors = model.encode([QUERY], prompt=prefixes[0])
-    expected = model.similarity(vectors, model.encode([x.text for x in passages], prompt=prefixes[1]))
+    expected = model.similarity(
+        vectors, model.encode([x.text for x in passages], prompt=prefixes[1])
+    )
     assert [x.score for x in passages] == pytest.approx(expected[0].tolist(), abs=2e-3)
     assert {x.text for x in passages} == {text.strip() for _, text in documents()}
     table = database.tables.of_split("validation")

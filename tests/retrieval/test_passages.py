@@ -13,7 +13,7 @@ import retro
 from retro import Database, RetroError
 from retro.retrieval.passages import bm25
 from retro.retrieval.passages.cutting import cut_passages, sentences
-from retro.retrieval.passages.words import is_prefix, terms_of
+from retro.retrieval.passages.words import terms_of
 from retro.store.packed_texts import PackedTexts
 from tests.corpus.corpora import parquet
 from tests.corpus.test_pdf import pdf
@@ -152,7 +152,7 @@ def test_scores_are_bm25_s_whatever_edits_made_the_database(database, tmp_path):
         holders = sum(term in x for x in counts.values())
         idf = math.log(1 + (len(counts) - holders + 0.5) / (holders + 0.5))
         norm = bm25.K1 * (1 - bm25.B + bm25.B * own.total() / mean)
-        return idf * own[term] * (bm25.K1 + 1) / (own[term] + norm) / (1 + is_prefix(term))
+        return idf * own[term] * (bm25.K1 + 1) / (own[term] + norm) / (1 + term.endswith("*"))
 
     for _ in range(2):
         for query in (" ".join(rng.sample(words, 3)) for _ in range(10)):

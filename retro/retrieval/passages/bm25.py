@@ -6,13 +6,11 @@ import numpy as np
 
 from retro.retrieval.index.kernels import compiled
 from retro.retrieval.passages.shard import PassageShard, hashes_of
-from retro.retrieval.passages.words import QUESTION_TERMS, is_prefix, terms_of
+from retro.retrieval.passages.words import terms_of, weight_of
 from retro.store.arrays import Array
 
 # These were chosen on SQuAD's training set.
 K1, B = 0.8, 0.7
-_PREFIX_WEIGHT = 0.5
-_QUESTION_WEIGHT = 0.1
 # All the terms of a conversation weigh as much as this many of the rarest. That tells a follow-up's
 # subject, and is too little to hold a new question to the old one.
 _CONVERSATION_TERMS = 1.2
@@ -47,7 +45,7 @@ class BM25:
         own = dict.fromkeys(terms_of(query.casefold()))
         terms = list(own | dict.fromkeys(terms_of(conversation.casefold())))
         spans, frequencies = self._look_up(terms)
-        weights = self.idf(frequencies) * [*map(_weight, terms)] * (frequencies > 0)
+        weights = self.idf(frequencies) * [*map(weight_of, terms)] * (frequencies > 0)
         if total := weights[len(own) :].sum():
             allowed = _CONVERSATION_TERMS * self.idf(np.array(1))
             weights[len(own) :] *= min(0.7, allowed / total)
@@ -70,12 +68,6 @@ class BM25:
             else:
                 _count_present(frequencies, found, shard.postings, mask)
         return spans, frequencies
-
-
-def _weight(term: str) -> float:
-    if term in QUESTION_TERMS:
-        return _QUESTION_WEIGHT
-    return _PREFIX_WEIGHT if is_prefix(term) else 1.0
 
 
 @compiled(error_model="numpy")

@@ -42,6 +42,7 @@ _STEMMERS = {
 # A word's first letters are a term too. They stand in for the stemmers of the other languages
 # that share a script, which could not be told apart in a query of three words.
 _PREFIX_LETTERS = 5
+_PREFIX_WEIGHT, _QUESTION_WEIGHT = 0.5, 0.1
 
 
 class Word(NamedTuple):
@@ -57,9 +58,11 @@ def terms_of(text: str) -> list[str]:
     return [term for word in _WORD.findall(text) for term in _terms_of_word(word)]
 
 
-def is_prefix(term: str) -> bool:
-    """Return whether a term is a word's first letters, and not its stem."""
-    return term.endswith("*")
+def weight_of(term: str) -> float:
+    """Return how much a term of a query counts, beside its rarity."""
+    if term in QUESTION_TERMS:
+        return _QUESTION_WEIGHT
+    return _PREFIX_WEIGHT if term.endswith("*") else 1.0
 
 
 def located_words(text: str) -> Iterator[Word]:
