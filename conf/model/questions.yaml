@@ -13,7 +13,7 @@ optimizer:
   warmup_steps: 10
 
 checkpoint:
-  every_n_steps: 100
+  every_n_steps: 50
 
 trainer:
-  max_steps: 200
+  max_steps: 100
