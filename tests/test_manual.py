@@ -61,6 +61,7 @@ def run_page(corpus, llama, tmp_path, monkeypatch):
     """Runs a page's commands briefly and then its code, with a tiny model for the published one."""
     shutil.copytree(corpus, tmp_path / "my-documents")
     shutil.copytree(llama, tmp_path / "HuggingFaceTB/SmolLM2-135M")
+    shutil.copytree(llama, tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")
     (tmp_path / "new-documents").mkdir()
     (tmp_path / "new-documents/new.txt").write_text("Something that the corpus lacks.")
     monkeypatch.chdir(tmp_path)
@@ -74,6 +75,8 @@ def run_page(corpus, llama, tmp_path, monkeypatch):
                 words.append("trainer.max_steps=2")
             elif words[0] == "train":
                 words += SHORT
+            elif words[0] == "ask":
+                words += ["--max-new-tokens", "4"]
             if words[0] == "serve":  # run below
                 assert make_parser().parse_args(words).handler
             elif words[0] != "quickstart":  # run above
@@ -134,6 +137,14 @@ def test_the_pretrained_page_runs(run_page, tmp_path, capsys):
     (tmp_path / "pairs.jsonl").write_text(*blocks("json", page))
     run_page(page)
     assert "['context 1'" in capsys.readouterr().out
+
+
+def test_the_answers_page_runs(run_page, tmp_path, capsys):
+    page = (ROOT / "docs/answers.md").read_text()
+    (tmp_path / "my-documents/library.txt").write_text("The library opens at nine.")
+    (tmp_path / "questions.jsonl").write_text(*blocks("json", page))
+    run_page(page)
+    assert "['library.txt']" in capsys.readouterr().out
 
 
 def test_the_databases_page_runs(run_page, corpus, tmp_path, capsys):

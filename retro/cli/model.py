@@ -124,7 +124,7 @@ def generate(arguments: Namespace) -> None:
         (completion,) = engine.generate(
             [prompt],
             params,
-            align=arguments.align or None,
+            align=arguments.align,
             contexts=[arguments.context],
             document_prefixes=arguments.document_prefix,
         )

@@ -176,7 +176,9 @@ def _add_generate(commands: Any) -> None:
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument("--prompt-file", type=Path, metavar="FILE", help="UTF-8 text")
     parser.add_argument(
-        "--align", action="store_true", help="pad the prompt, so that the first new token retrieves"
+        "--align",
+        action=argparse.BooleanOptionalAction,
+        help="pad the prompt, so that the first new token retrieves (default: a short prompt)",
     )
     parser.add_argument(
         "--context",

@@ -136,9 +136,15 @@ def test_an_empty_folder_is_filled_in_place(corpus, database, tmp_path):
 
 
 def test_bad_input_leaves_nothing(tmp_path):
-    with pytest.raises(RetroError, match="too small"):
-        prepare(documents(1), tmp_path / "new" / "db", SETTINGS)
+    with pytest.raises(RetroError, match="leaves no document"):
+        prepare(documents(1), tmp_path / "new" / "db", SETTINGS, exclude=documents(1))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_single_document_can_be_searched(tmp_path, logged):
+    database = prepare([Document("manual", "Press the red button.")], tmp_path / "db")
+    assert database.search("buttons")[0].document == "manual"
+    assert any("not trained or scored on" in line for line in logged)
 
 
 def test_awkward_text_survives(tmp_path):

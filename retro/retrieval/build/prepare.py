@@ -322,12 +322,11 @@ def _split(
             log.info("%d documents are near-duplicates, in %d groups", groups.sum(), len(groups))
     fraction = settings.validation_fraction
     is_held_out = duplicates.hold_out(labels[documents], spool.digests[documents], fraction)
-    require(
-        is_held_out.any() or not fraction,
-        "the corpus is too small: it has one distinct document, near-duplicates aside, and both "
-        "neighbours and validation need others; split it into several, or use "
-        "`retro.prepare(validation_fraction=0)` to search it only",
-    )
+    if fraction and not is_held_out.any():
+        log.warning(
+            "The corpus has one distinct document, so it can be searched and asked about, but "
+            "not trained or scored on; for that, split it into several"
+        )
     return documents[~is_held_out], documents[is_held_out]
 
 
