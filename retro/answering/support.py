@@ -20,8 +20,8 @@ from retro.retrieval.passages.words import QUESTION_TERMS, Word, located_words, 
 Rarity = Callable[[Sequence[str]], Iterable[float]]  # from stems to their weights
 
 # The least shares of weight that a passage must have. They were chosen on SQuAD's training set.
-_OF_THE_QUESTION = 0.4
-_OF_A_CLAIM = 0.4
+_OF_THE_QUESTION = 0.48
+_OF_A_CLAIM = 0.5
 # English words with which a model frames an answer, and which support none.
 _FRAMING = frozenset(
     terms_of(

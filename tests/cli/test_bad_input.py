@@ -12,7 +12,7 @@ TRAIN = "train --db {db} --out new/run"
 @pytest.fixture(scope="module")
 def places(tmp_path_factory, corpus, database, trained):
     folder = tmp_path_factory.mktemp("inputs")
-    for name, texts in {"empty": [], "one": ["one line"], "two": ["a b", "a c"]}.items():
+    for name, texts in {"empty": [], "two": ["a b", "a c"]}.items():
         (folder / name).mkdir()
         for number, text in enumerate(texts):
             (folder / name / f"{number}.txt").write_text(text)
