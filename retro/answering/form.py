@@ -74,11 +74,12 @@ class QuestionForm:
         sizes = itertools.accumulate(len(self.tokenizer.encode(x.text)) for x in passages)
         spare = room - len(self.prompt(messages, []))
         kept = list(passages[: max(1, sum(size <= spare for size in sizes))])
-        words = len(passages[0].text) // 4
-        while len(self.prompt(messages, kept)) > room and words > MIN_PASSAGE_WORDS:
-            if len(kept) > 1:
-                kept.pop()
-                continue
+        if spare <= 0:  # no cut would help, and a long conversation is slow to encode
+            return kept
+        while len(kept) > 1 and len(self.prompt(messages, kept)) > room:
+            kept.pop()
+        words = min(len(passages[0].text) // 4, spare + MIN_PASSAGE_WORDS)
+        while words > MIN_PASSAGE_WORDS and len(self.prompt(messages, kept)) > room:
             words = max(MIN_PASSAGE_WORDS, words * 2 // 3)
             kept = [self._narrowed(kept[0], messages[-1]["content"], words)]
         return kept

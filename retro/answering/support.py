@@ -29,6 +29,13 @@ _FRAMING = frozenset(
         "that based according context text passage provided given mentioned question answer"
     )
 )
+# And those with which people frame a question.
+_ASKING = frozenset(
+    terms_of(
+        "i me my we us our you your s t can could would should will may must has have had get got "
+        "tell know say please about there any many much kind type"
+    )
+)
 _MOST_CITATIONS = 3
 _MOST_CLAIMS = 64
 _QUOTED_CHARACTERS = 300
@@ -39,7 +46,8 @@ def rarity_in(db: Database | None, prefixes: Prefixes) -> Rarity:
     if db is None:
         return lambda stems: [min(len(stem), 6) for stem in stems]
     bm25 = db.passage_index().bm25(db.checked_prefixes(prefixes))
-    return lambda stems: bm25.idf(bm25.frequencies(stems)).tolist()
+    # In a few documents even everyday words are missing, so those count as if they occurred once.
+    return lambda stems: bm25.idf(bm25.frequencies(stems).clip(min=1)).tolist()
 
 
 def citations_for(
@@ -48,7 +56,7 @@ def citations_for(
     """Return the passages that support `reply`, best first, each with its `support`."""
     if not passages or declines(reply):
         return []
-    asked = _stems(question) - QUESTION_TERMS
+    asked = _stems(question) - QUESTION_TERMS - _FRAMING - _ASKING
     claims = [_stems(reply[start:end]) for start, end, _ in sentences(reply)[:_MOST_CLAIMS]]
     stems = sorted(asked.union(*claims))
     weights = dict(zip(stems, rarity(stems), strict=True))
@@ -62,7 +70,8 @@ def citations_for(
         held = set(terms_of(f"{heading} {passage.text}"))
         if weight(asked & held) < _OF_THE_QUESTION * weight(asked):
             continue
-        located = _sentences_of(passage)
+        if not (located := _sentences_of(passage)):
+            continue
         spans, strength = set(), 0.0
         for claim in claims:
             added = claim - asked - _FRAMING

@@ -8,7 +8,14 @@ from typing import Any, NoReturn
 from retro.errors import RetroError, require, require_known
 
 MODEL_HELP = "a model folder, a run, a checkpoint, or a Hugging Face name or folder"
-_MAY_BE_EMPTY = ("--prompt", "--id-field", "--query-prefix", "--passage-prefix")
+_MAY_BE_EMPTY = (
+    "--prompt",
+    "--id-field",
+    "--id-prefix",
+    "--metadata-field",
+    "--query-prefix",
+    "--passage-prefix",
+)
 
 
 class _StoreOnce(argparse.Action):

@@ -6,9 +6,9 @@ import json
 import os
 import sqlite3
 import sysconfig
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from retro.corpus.documents import Document, DocumentReader, LocatedDocument, Source
@@ -40,7 +40,6 @@ class Corpus:
     id_prefix: str = ""
     pipe_suffix: str = ""  # appended to a pipe's name, so that two pipes give different ids
     shares_options: bool = False  # the options were given for another corpus, and may not apply
-    name_prefixes: Mapping[str, str] = field(default_factory=dict)  # for the files of some paths
 
     def __post_init__(self) -> None:
         for path in self._paths:
@@ -55,11 +54,7 @@ class Corpus:
 
     def __iter__(self) -> Iterator[Document]:
         read_log = ReadLog(self.skip_bad_records)
-        options = {
-            x: getattr(self, x) for x in REMEMBERED if getattr(self, x) != getattr(Corpus, x)
-        }
-        fields = self.text_field, self.id_field, self.metadata_fields
-        reader = DocumentReader(*fields, self.skip_bad_records, read_log, json.dumps(options))
+        reader = self.reader(read_log)
         documents_by_file = (self._read(file, reader, read_log) for file in self.files(read_log))
         count = yield from self._usable(documents_by_file, read_log)
         if self.text_field and reader.first_miss and not reader.found_records:
@@ -74,6 +69,13 @@ class Corpus:
             )
         read_log.log()
 
+    def reader(self, read_log: ReadLog) -> DocumentReader:
+        """Return what reads a file with this corpus's options."""
+        values = {name: getattr(self, name) for name in REMEMBERED}
+        options = json.dumps({name: x for name, x in values.items() if x != getattr(Corpus, name)})
+        fields = self.text_field, self.id_field, self.metadata_fields
+        return DocumentReader(*fields, self.skip_bad_records, read_log, options)
+
     def _read(
         self, file: InputFile, reader: DocumentReader, read_log: ReadLog
     ) -> Iterator[LocatedDocument]:
@@ -81,9 +83,7 @@ class Corpus:
 
     def files(self, read_log: ReadLog) -> Iterator[InputFile]:
         """Yield the files at the paths, without opening them."""
-        return find_files(
-            self._paths, self.encoding, self.pipe_suffix, read_log, self.name_prefixes
-        )
+        return find_files(self._paths, self.encoding, self.pipe_suffix, read_log)
 
     @property
     def _paths(self) -> list[str]:
@@ -160,4 +160,6 @@ def standard_library() -> Iterator[Document]:
             text = path.read_text(encoding="utf-8", errors="replace")
             if text.strip() and not path.name.startswith("_sysconfigdata"):
                 name = path.relative_to(root).as_posix()
-                yield Document(name, text, Source(str(path.resolve()), name), has_own_id=False)
+                yield Document(
+                    name, text, Source(str(path.resolve()), str(path), name), has_own_id=False
+                )

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,13 +34,36 @@ class Source(NamedTuple):
     """The file that a document came from, with what is needed to read it again."""
 
     path: str  # real and absolute
+    location: str  # absolute, by the route that it was found, with any links
     name: str  # in the corpus, from which ids are made
+    is_named: bool = False  # by the user, not found in a folder or by a pattern
+    has_records: bool = False
     options: str = "{}"  # those of `Corpus` that were not at their defaults, as JSON
 
     @classmethod
-    def of(cls, file: InputFile, options: str) -> "Source | None":
+    def of(cls, file: InputFile, has_records: bool, options: str) -> "Source | None":
         """Return the source of `file`'s documents. A pipe is none."""
-        return cls(str(file.real_path), file.name, options) if file.real_path else None
+        if file.real_path is None:
+            return None
+        places = str(file.real_path), os.path.abspath(file.path)
+        return cls(*places, file.name, file.is_named, has_records, options)
+
+    @property
+    def root(self) -> str | None:
+        """The folder that `name` is relative to, with a slash at its end."""
+        return self.location[: -len(self.name)] if self.location.endswith(self.name) else None
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether the file is known not to exist. One that cannot be reached may still be there."""
+        try:
+            os.lstat(self.location)
+        except OSError as error:
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
+        return False
+
+    def is_same_file(self, other: "Source") -> bool:
+        return self.path == other.path or self.location == other.location
 
     @classmethod
     def from_json(cls, text: str) -> "Source | None":
@@ -139,7 +163,7 @@ class DocumentReader:
             return self._without_records(file, kind, miss)
         file.stop_recording()
         self.found_records = True
-        source, fields = Source.of(file, self._options), (self._text_field, self._id_field)
+        source, fields = Source.of(file, True, self._options), (self._text_field, self._id_field)
         return documents_of_records(
             records, file.name, source, *fields, self._kept_fields, self._read_log
         )
@@ -197,7 +221,7 @@ class DocumentReader:
         document = Document(
             file.name,
             text,
-            Source.of(file, self._options),
+            Source.of(file, False, self._options),
             has_own_id=False,
             metadata={"title": title} if title else {},
             page_breaks=page_breaks,

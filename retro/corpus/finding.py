@@ -5,7 +5,8 @@ import glob
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -29,27 +30,20 @@ def require_exists(path: str) -> None:
 
 
 def find_files(
-    paths: Sequence[str],
-    encoding: str,
-    pipe_suffix: str,
-    read_log: ReadLog,
-    name_prefixes: Mapping[str, str],
+    paths: Sequence[str], encoding: str, pipe_suffix: str, read_log: ReadLog
 ) -> Iterator[InputFile]:
-    """Yield the files of each path in turn, and those of a folder or pattern in name order.
-
-    A path in `name_prefixes` gives its files names that start with that text.
-    """
+    """Yield the files of each path in turn, and those of a folder or pattern in name order."""
     folders = {path: folder for path in paths if (folder := _folder_of(path))}
     are_several = len({folder.resolve() for folder in folders.values()}) > 1
     for path in paths:
         if path not in folders:
-            file = _named_file(path, encoding, pipe_suffix)
-            file.name = name_prefixes.get(path, "") + file.name
-            yield file
+            yield _named_file(path, encoding, pipe_suffix)
             continue
         folder = folders[path]
         # Several folders may hold the same names, so then the folder is part of the id.
-        prefix = Path(name_prefixes.get(path, folder.resolve().name if are_several else ""))
+        prefix = Path()
+        if are_several:
+            prefix = Path(folder.resolve().name)
         matches = _matches(path, folder) if _is_pattern(path) else [folder]
         for match in matches:
             below = match.relative_to(folder)
@@ -60,15 +54,33 @@ def find_files(
                 yield InputFile(file_path, printable(name), encoding, is_named=False)
 
 
-def lies_within(real_path: str, path: str) -> bool:
-    """Return whether a file, which need not exist, is or was among those that `path` stands for."""
-    if not _is_pattern(path):
-        return Path(real_path).is_relative_to(os.path.realpath(path))
-    folder = _folder_of(path)
-    assert folder is not None
-    top = os.path.realpath(folder)
-    return Path(real_path).is_relative_to(top) and _starts_with_match(
-        Path(real_path).relative_to(top).parts, Path(path).relative_to(folder).parts
+class Scope:
+    """The places that some paths and patterns stand for, whether or not a file is there now."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        # What must follow each folder or file, as it was spelt and with its links resolved.
+        self._spelt: dict[Path, list[tuple[str, ...]]] = defaultdict(list)
+        self._resolved: dict[Path, list[tuple[str, ...]]] = defaultdict(list)
+        for path in paths:
+            top = (_folder_of(path) if _is_pattern(path) else None) or Path(path)
+            patterns = Path(path).relative_to(top).parts
+            self._spelt[Path(os.path.abspath(top))].append(patterns)
+            self._resolved[Path(os.path.realpath(top))].append(patterns)
+
+    def holds(self, file: str) -> bool:
+        """Return whether the absolute path `file` is within the scope."""
+        return self.spells(file) or _is_below(Path(file), self._resolved)
+
+    def spells(self, file: str) -> bool:
+        """Return whether it is, without resolving any link."""
+        return _is_below(Path(file), self._spelt)
+
+
+def _is_below(file: Path, tops: dict[Path, list[tuple[str, ...]]]) -> bool:
+    return any(
+        _starts_with_match(file.relative_to(top).parts, patterns)
+        for top in (file, *file.parents)
+        for patterns in tops.get(top, ())
     )
 
 
@@ -76,10 +88,8 @@ def _starts_with_match(parts: Sequence[str], patterns: Sequence[str]) -> bool:
     """Return whether the first of a path's `parts` match `patterns`, as `glob` would have it."""
     if not patterns or not parts:
         return not patterns
-    if patterns[0] == "**" and _starts_with_match(parts[1:], patterns):
-        return True
     if patterns[0] == "**":
-        return _starts_with_match(parts, patterns[1:])
+        return _starts_with_match(parts[1:], patterns) or _starts_with_match(parts, patterns[1:])
     return fnmatchcase(parts[0], patterns[0]) and _starts_with_match(parts[1:], patterns[1:])
 
 

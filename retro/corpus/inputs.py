@@ -68,9 +68,9 @@ def open_corpus(given: Documents, may_be_empty: bool = False, **options: Any) ->
 
 def _field_names(given: Any) -> tuple[str, ...]:
     names = tuple(given) if isinstance(given, list | tuple | set) else (given,)
-    is_valid = all(isinstance(name, str) and name for name in names)
+    is_valid = all(isinstance(name, str) for name in names)
     require(is_valid, f"`metadata_fields` is {given!r}; give a list of the fields' names")
-    return tuple(sorted(set(names)))
+    return tuple(sorted(set(names) - {""}))
 
 
 def open_material(

@@ -28,7 +28,7 @@ class ExampleDataset(ABC):
     config: RetroConfig
     tokenizer: Tokenizer
     database: Database | None
-    reads_db_tokens = True  # or else only its text, which the model's own tokenizer encodes
+    takes_db_tokenizer = True  # or else the model's own encodes the database's text
     length: int | None = None  # of every batch; by default that of its longest example
 
     @abstractmethod

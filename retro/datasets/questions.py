@@ -53,7 +53,7 @@ class QuestionDataset(ExampleDataset):
         tokenizer: Tokenizer | None,
         database: Database | None,
     ) -> None:
-        self.reads_db_tokens = tokenizer is None
+        self.takes_db_tokenizer = tokenizer is None
         if database and tokenizer is None:
             tokenizer = database.tokenizer
         if tokenizer is None:

@@ -51,7 +51,7 @@ class Answer:
             self.finish_reason == "length"
         )
         if not self.passages:
-            lines.append("Unsupported: nothing was found in the documents.")
+            lines.append("Unsupported: nothing was found in the documents, or none were searched.")
         elif not self.citations:
             places = "; ".join(passage.place for passage in self.passages)
             lines.append(f"Unsupported: no passage supports this answer. It read {places}.")
@@ -104,12 +104,12 @@ class Asker:
     max_length: int
 
     def search(
-        self, messages: Sequence[Message], k: int | None, rerank: bool | str, prefixes: Prefixes
+        self, query: Query, k: int | None, rerank: bool | str, prefixes: Prefixes
     ) -> list[Passage]:
-        """Return the best `k` passages for the last question. None is the model's own number."""
+        """Return the best `k` passages for a question. None is the model's own number."""
         is_count = isinstance(k, numbers.Integral) and k >= 0
         require(k is None or is_count, f"k is {k!r}; give a number of passages, or 0 for none")
-        db, query = self.processor.db, Query.of(messages)
+        db = self.processor.db
         if db is None or k == 0:
             require(not rerank, "`rerank` orders a search, which needs a database and k above 0")
             return []
@@ -121,6 +121,7 @@ class Asker:
     def read(
         self,
         messages: Sequence[Message],
+        query: Query,
         passages: Sequence[Passage],
         searches: bool,
         prefixes: Prefixes = None,
@@ -140,7 +141,9 @@ class Asker:
             prompt = processor.process(tokens, bool(align), [], None)
             neighbors = leading_neighbors(config, self.form.tokenizer, fitting)
             prompt = dataclasses.replace(prompt, contexts=neighbors)
-        return Reading(prompt, fitting, Query.of(messages), rarity_in(processor.db, prefixes))
+        return Reading(
+            prompt, fitting, query, rarity_in(processor.db if fitting else None, prefixes)
+        )
 
     def params(self, params: SamplingParams | None) -> SamplingParams:
         """Return how to sample an answer, which by default is greedily."""
@@ -169,4 +172,7 @@ def checked_messages(messages: Iterable[Mapping[str, Any]]) -> list[Message]:
         require(
             is_unicode(message["content"]), "a message is not valid Unicode; convert it to UTF-8"
         )
-    return [{key: x for key, x in message.items() if isinstance(x, str)} for message in listed]
+    texts = ({key: x for key, x in message.items() if isinstance(x, str)} for message in listed)
+    checked: list[Message] = [x | {"role": x["role"].strip().lower()} for x in texts]
+    require(any(x["role"] == "user" for x in checked), f"no message has the role user; {remedy}")
+    return checked

@@ -7,6 +7,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 from torch import nn
 
 from retro.answering.form import Message
+from retro.answering.query import Query
 from retro.config.serving import EngineConfig
 from retro.errors import require, require_known
 from retro.inference.answers import Answer, Reading, checked_messages, conversation_of
@@ -222,8 +223,9 @@ class Engine:
             prefixes = self.db.checked_prefixes(prefixes)
         readings = []
         for messages in map(checked_messages, conversations):
-            passages = asker.search(messages, k, search.get("rerank", False), prefixes)
-            readings.append(asker.read(messages, passages, searches=True, prefixes=prefixes))
+            query = Query.of(messages)
+            passages = asker.search(query, k, search.get("rerank", False), prefixes)
+            readings.append(asker.read(messages, query, passages, searches=True, prefixes=prefixes))
         return readings
 
     def _complete(self, requests: list[Request]) -> list[Completion]:

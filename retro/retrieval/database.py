@@ -389,8 +389,9 @@ class Database:
         """
         require_known(reading, _ADDING_OPTIONS)
         corpus = open_corpus(paths, **reading)
+        given = [name for name, value in reading.items() if value is not None]
         with editing(self._latest()) as edit:
-            return edit.sync(corpus, replace)
+            return edit.sync(corpus, given, replace)
 
     def upgrade(self) -> None:
         """Give a database of version 2 its passage index now, and not at its first search."""

@@ -1,10 +1,13 @@
 """From a call's body to the engine's requests or a search's result, within a call's limits."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from retro.answering.form import Message
+from retro.answering.query import Query
+from retro.answering.support import rarity_in
 from retro.errors import RetroError, require
 from retro.inference.answers import Reading
 from retro.inference.input_processor import InputProcessor, Prompt, Text
@@ -12,7 +15,7 @@ from retro.inference.request import Request, final_length
 from retro.inference.scheduler import size_class_of
 from retro.retrieval.database import Database
 from retro.retrieval.passages.passage import Passage
-from retro.retrieval.passages.reranker import RERANKED
+from retro.retrieval.passages.reranker import RERANKED, RerankerError
 from retro.server.async_engine import AsyncEngine, Call
 from retro.server.choices import ChatChoice, Choice, TextChoice, passage_json
 from retro.server.protocol import (
@@ -29,6 +32,9 @@ from retro.server.quota import Reservation
 from retro.server.replies import Reply
 from retro.server.tasks import Resumable
 
+log = logging.getLogger(__name__)
+
+_NO_RERANKER = "this server cannot load a reranker, and its log says why; leave rerank out"
 _MAX_TEXT_BYTES = 1 << 19  # unless the cache is larger; nothing else runs while a text is tokenized
 _BYTES_PER_TOKEN = 8  # about twice that of real text
 _TOP_LOGPROBS_PER_TOKEN = 8  # this many take as much memory as a token with its share of passages
@@ -48,6 +54,7 @@ class CallHandler:
         self._engine = engine
         self._core = engine.core
         self._model_name = model_name
+        self._lacks_reranker = False
         self._tokenizer = tokenizer = engine.core.input_processor.tokenizer
         self.can_chat = bool(tokenizer and tokenizer.chat)
         if self.can_chat:
@@ -65,7 +72,7 @@ class CallHandler:
         # What the client can get wrong fails first, as any later error may name the server's files.
         prefixes = db.checked_prefixes(body.document_prefixes)
         db.tokenizer.encode(body.query)
-        with self._hiding_errors():
+        with self._hiding_errors(body.rerank):
             passages = db.search(body.query, body.k, rerank=body.rerank, document_prefixes=prefixes)
         return {"object": "list", "data": [passage_json(passage) for passage in passages]}
 
@@ -80,8 +87,7 @@ class CallHandler:
         is_allowed = prefixes is None or body.document.startswith(tuple(prefixes))
         if not (is_allowed and body.document in index.numbers):
             raise ApiError(404, "there is no such document; it may have been removed", "document")
-        shard, number = index.locate(index.numbers[body.document])
-        length = shard.texts.length(number)
+        length = index.length(body.document)
         start = min(body.start, length)
         end = min(length if body.end is None else body.end, start + _MAX_DOCUMENT_CHARACTERS)
         with self._hiding_errors():
@@ -95,9 +101,16 @@ class CallHandler:
         return db
 
     @contextmanager
-    def _hiding_errors(self) -> Iterator[None]:
+    def _hiding_errors(self, reranks: bool = False) -> Iterator[None]:
+        """Keep from the client what a search's errors say of the server's files."""
+        if reranks and self._lacks_reranker:  # as each attempt to load it stalls all other calls
+            raise ApiError(400, _NO_RERANKER, "rerank")
         try:
             yield
+        except RerankerError as error:
+            log.warning("Refusing to rerank until the server is restarted: %s", error)
+            self._lacks_reranker = True
+            raise ApiError(400, _NO_RERANKER, "rerank") from None
         except RetroError as error:
             raise self._engine.report_outage(error) from None
 
@@ -158,18 +171,20 @@ class CallHandler:
             not body.rerank or (db and contexts is None and body.k != 0),
             "rerank orders a search, which needs a database, k above 0, and no contexts",
         )
+        # A tool's result is given to the model as the user's, but is not what the user asked.
+        roles = (message.role for message in body.messages)
+        query = Query.of([{**x, "role": role} for x, role in zip(messages, roles, strict=True)])
         if contexts is None:
             checked = db.checked_prefixes(prefixes) if db else prefixes
-            with self._hiding_errors():
-                passages = asker.search(messages, body.k, body.rerank, checked)
-            return asker.read(messages, passages, True, checked, body.align)
+            with self._hiding_errors(body.rerank):
+                passages = asker.search(query, body.k, body.rerank, checked)
+            return asker.read(messages, query, passages, True, checked, body.align)
         require(prefixes is None, "document prefixes filter a search, which contexts replace")
         if body.k != 0:
-            return asker.read(messages, contexts[: body.k], False, align=body.align)
-        reading = asker.read(messages, [], False)  # the contexts are read only as neighbours
-        tokens = asker.form.prompt(messages, [])
+            return asker.read(messages, query, contexts[: body.k], False, align=body.align)
+        tokens = asker.form.prompt(messages, [])  # the contexts are read only as neighbours
         prompt = processor.process(tokens, body.align is not False, contexts, None)
-        return dataclasses.replace(reading, prompt=prompt)
+        return Reading(prompt, [], query, rarity_in(None, None))
 
     def _processor(self) -> InputProcessor:
         """Return one with a pinned database. As that cannot vanish, errors are the call's own."""

@@ -47,9 +47,9 @@ class Reply:
             id_prefix, kind = "chatcmpl", "chat.completion.chunk"
         else:
             id_prefix, kind = "chatcmpl", "chat.completion"
-        self._repeated = (
-            ["sources"] if id_prefix == "cmpl" else ["sources", "passages", "citations"]
-        )
+        self._repeated = ["sources"]
+        if isinstance(body, ChatCompletionBody):
+            self._repeated += ["passages", "citations"]
         self._common_fields = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,

@@ -225,7 +225,7 @@ class ExamplesDataModule(BatchingDataModule):
 
     @property
     def token_database(self) -> Database | None:
-        return self.database if self.examples.reads_db_tokens else None
+        return self.database if self.examples.takes_db_tokenizer else None
 
     def use_database(self, database: Database) -> None:
         self.database = database

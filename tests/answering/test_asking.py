@@ -11,6 +11,7 @@ from retro import Engine, RetroError, SamplingParams
 from retro.answering.form import QuestionForm, assistant, user
 from retro.answering.support import citations_for
 from retro.inference import answers
+from retro.retrieval.passages import reranker
 from retro.tokenizer import load_tokenizer
 from tests.helpers import documents, run_command, small_config
 from tests.hugging_face import save_with_tokenizer
@@ -71,7 +72,7 @@ def test_every_way_of_asking_gives_the_same_answer(engine, model, url, cites_eve
     answer = engine.ask(QUESTION, params=PARAMS)
     assert (len(answer.passages), len(answer.citations)) == (1, 1)
     assert engine.ask(["abc?", QUESTION], params=PARAMS)[1] == answer
-    assert engine.chat([user(QUESTION)], params=PARAMS) == answer
+    assert engine.chat([{"role": "User", "content": QUESTION}], params=PARAMS) == answer
     parts = list(engine.stream_answer(QUESTION, params=PARAMS))
     assert dataclasses.replace(parts[-1], text="".join(x.text for x in parts)) == answer
     assert (len(parts) > 1, parts[0].citations) == (True, [])
@@ -113,6 +114,27 @@ def test_the_filter_holds_for_questions_and_documents(engine, url):
         given = {"messages": [user(QUESTION)], "max_tokens": 1, "contexts": [served[1], "text"]}
         passages = client.post("/v1/chat/completions", json=given).json()["passages"]
         assert (passages[0], passages[1]["document"]) == (served[1], "context 2")
+
+
+def test_a_tool_s_result_is_not_searched_for(engine, url):
+    messages = [user(QUESTION), {"role": "tool", "content": documents()[9].text}]
+    with client_of(url) as client:
+        served = client.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
+    assert served.json()["passages"][0]["text"] == engine.db.search(QUESTION)[0].text
+
+
+def test_a_server_without_a_reranker_says_so_and_tries_only_once(engine, monkeypatch):
+    def load_model(*_):
+        attempts.append(1)
+        raise RetroError("/a/private/path is missing")
+
+    attempts = []
+    monkeypatch.setattr(reranker, "load_model", load_model)
+    with serving(engine.model, engine.db) as url, client_of(url) as client:
+        for _ in range(2):
+            response = client.post("/v1/search", json={"query": QUESTION, "rerank": True})
+            assert (response.status_code, response.json()["error"]["param"]) == (400, "rerank")
+    assert (attempts, "private" in response.text) == ([1], False)
 
 
 def test_a_passage_cannot_spell_the_template_s_special_tokens(model, database, tmp_path):
@@ -189,6 +211,7 @@ def test_reranking_takes_the_cross_encoder_s_order(model, engine, tmp_path):
         (lambda x: x.ask("a", prefix="b"), "unknown option prefix"),
         (lambda x: x.ask("a", document_prefixes="none"), "check the prefix"),
         (lambda x: x.ask("a", k=0, rerank=True), "k above 0"),
+        (lambda x: x.chat([assistant("a")]), "the role user"),
         (lambda x: x.chat([]), "no messages"),
         (lambda x: x.chat("a"), "lacks its role"),
     ],

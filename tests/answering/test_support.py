@@ -23,6 +23,16 @@ def db(database, tmp_path_factory):
     return retro.prepare(TEXTS, out, database.path, passage_words=70)
 
 
+@pytest.fixture(scope="module")
+def few(database, tmp_path_factory):
+    texts = {
+        "a": "The library opens at nine, and closes at five.",
+        "b": "Ada Quill keeps the keys.",
+        "c": "Lunch is served at noon.",
+    }
+    return retro.prepare(texts, tmp_path_factory.mktemp("few") / "db", database.path)
+
+
 def cite(db, question, reply):
     return citations_for(question, reply, db.search(question), rarity_in(db, None))
 
@@ -60,6 +70,24 @@ def test_a_citation_locates_the_supporting_words(db, question, reply, document, 
 def test_an_unsupported_reply_has_no_citation(db, question, reply):
     assert db.search(question) != []
     assert cite(db, question, reply) == []
+
+
+@pytest.mark.parametrize(
+    ("question", "reply"),
+    [
+        ("Who has the keys?", "Ada Quill keeps the keys."),
+        ("Can you tell me when the library opens?", "The library opens at nine."),
+        ("When can I get lunch?", "Lunch is served at noon."),
+        ("What's the library's closing time?", "It closes at five."),
+    ],
+)
+def test_everyday_questions_about_a_few_documents_are_supported(few, question, reply):
+    assert len(cite(few, question, reply)) == 1
+
+
+def test_a_blank_context_supports_nothing():
+    passage = retro.Passage("a", " ", [], 0, metadata={"title": "library nine"})
+    assert citations_for("library?", "nine", [passage], rarity_in(None, None)) == []
 
 
 def test_an_answer_prints_its_citations_or_why_it_has_none(db):

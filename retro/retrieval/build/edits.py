@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,7 +12,7 @@ from retro.corpus.corpus import Corpus, Document
 from retro.corpus.syncing import SyncedCorpus
 from retro.errors import RetroError, require
 from retro.retrieval.build.builder import Builder
-from retro.retrieval.build.matching import lost_rows, refuse_name_clashes
+from retro.retrieval.build.matching import Matches
 from retro.retrieval.dedup import duplicates, minhash
 from retro.retrieval.index.shard import IndexShard
 from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manifest
@@ -26,9 +26,6 @@ from retro.store.spool import Spool, spooled
 from retro.store.token_store import TokenStore
 
 log = logging.getLogger(__name__)
-
-# From what is added, and the stored document with each one's id, to the stored ones to remove.
-_FindLost = Callable[[Spool, Array], Array]
 
 # An addition is merged with the one before if that is tiny or no larger, up to a limit. So shards
 # stay few, and a token is copied only a few times.
@@ -143,34 +140,20 @@ class Edit:
         if isinstance(documents, Corpus):  # or its lines would replace those piped in before
             suffix = f"-{self.builder.manifest.revision}"
             documents = dataclasses.replace(documents, pipe_suffix=suffix)
-
-        def lost(spool: Spool, known: Array) -> Array:
-            if isinstance(documents, Corpus) and documents.skip_bad_records:
-                return known[:0]
-            return lost_rows(spool, self._stored, known)
-
-        counts = self._add(documents, replace, lost)
+        counts = self._add(documents, replace)
         del counts["removed"]
         return counts
 
-    def sync(self, corpus: Corpus, replace: bool = False) -> dict[str, int]:
-        """Add `corpus`, and remove the documents that came from its paths and are there no more."""
-        store, sources = self._stored.store, self._stored.sources()
-        files = {source for number in store.present if (source := sources[number])}
-        synced = SyncedCorpus.of(corpus, files)
+    def sync(self, corpus: Corpus, given: Collection[str], replace: bool) -> dict[str, int]:
+        """Add `corpus`, and remove the documents that came from its paths and are there no more.
 
-        def lost(_: Spool, known: Array) -> Array:
-            unseen = np.setdiff1d(store.present, known).tolist()
-            if count := sum(sources[number] is None for number in unseen):
-                log.info("Kept %d documents that came from no known file", count)
-            accounted_for = set(filter(synced.accounts_for, files))
-            return np.array([x for x in unseen if sources[x] in accounted_for], np.int64)
+        `given` names the options of `corpus` that the user has chosen.
+        """
+        sources = self._stored.sources()
+        known = {source for number in self._stored.store.present if (source := sources[number])}
+        return self._add(SyncedCorpus.of(corpus, given, known), replace)
 
-        return self._add(synced, replace, lost)
-
-    def _add(
-        self, documents: Iterable[Document], replace: bool, find_lost: _FindLost
-    ) -> dict[str, int]:
+    def _add(self, documents: Iterable[Document], replace: bool) -> dict[str, int]:
         self._require_retriever()
         require(
             sum(found.added_segments for found in self.sets.values()) < MOST_ADDITIONS,
@@ -178,16 +161,11 @@ class Edit:
             "whole; run `Database.compact` first",
         )
         with spooled(documents, self.old.folder) as spool:
-            return self._add_spool(spool, replace, find_lost)
+            return self._add_spool(spool, Matches(spool, self._stored, documents, replace))
 
-    def _add_spool(self, spool: Spool, replace: bool, find_lost: _FindLost) -> dict[str, int]:
-        searched = self.old.searched.store
-        known = searched.find_ids(list(spool.ids()))
-        is_known, is_unchanged = known != ABSENT, np.zeros(len(spool), bool)
-        is_unchanged[is_known] = searched.digests[known[is_known]] == spool.digests[is_known]
-        if not replace:
-            refuse_name_clashes(spool, self._stored, known, is_unchanged)
-
+    def _add_spool(self, spool: Spool, matches: Matches) -> dict[str, int]:
+        searched, known, is_unchanged = self.old.searched.store, matches.known, matches.is_unchanged
+        is_known = known != ABSENT
         signatures, is_excluded = None, np.zeros_like(is_known)
         has_exclusions = EXCLUDED in self.old.manifest.files
         if self.builder.finds_near_duplicates or has_exclusions:
@@ -197,9 +175,10 @@ class Edit:
                 is_excluded = duplicates.resemble(signatures, excluded) & ~is_unchanged
         is_new = ~is_unchanged & ~is_excluded
 
-        lost = find_lost(spool, known)
+        lost = matches.lost()
         self._remove_searched(lost)
-        is_revised = self._revise(spool[is_unchanged], known[is_unchanged])
+        is_ours = is_unchanged & ~matches.is_held_elsewhere
+        is_revised = self._revise(spool[is_ours], known[is_ours])
         if is_new.any() or is_revised:
             self._begin(spool.fingerprint[:8])
         if is_new.any():
@@ -231,7 +210,8 @@ class Edit:
         for row, (new, document) in enumerate(zip(spool, documents.tolist(), strict=True)):
             shard, number = self._stored.locate(document)
             old = sources[document], shard.details(number), shard.texts[number]
-            if old != (new.source, new.details, new.text):
+            is_bare = not (new.source or new.details)  # as text given in Python may be
+            if not is_bare and old != (new.source, new.details, new.text):
                 rows.setdefault(shard, {})[number] = row
         for shard, changed in rows.items():
             self.builder.documents[shard.segment.folder] = partial(_revised, shard, spool, changed)

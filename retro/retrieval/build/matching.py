@@ -1,82 +1,123 @@
 """Matching the documents that are added with those that a database has, by their files."""
 
+import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import PurePath
 
 import numpy as np
 
-from retro.corpus.documents import Source
+from retro.corpus.corpus import Corpus
+from retro.corpus.documents import Document, Source
+from retro.corpus.syncing import SyncedCorpus
 from retro.errors import require
 from retro.retrieval.passages.search import StoredDocuments
 from retro.store.arrays import ABSENT, Array
 from retro.store.spool import Spool
 
+log = logging.getLogger(__name__)
+
 _ROW_ID = re.compile(r"(.*):\d+", flags=re.DOTALL)
 
 
-def refuse_name_clashes(
-    spool: Spool, stored: StoredDocuments, known: Array, is_unchanged: Array
-) -> None:
-    """Refuse a document whose id was made from its file's name, if that id is another file's.
+class Matches:
+    """The stored document with the id of each document of `spool`, which was read from `corpus`.
 
-    `known` has, for each document of `spool`, the one of `stored` with its id, or `ABSENT`.
+    Unless it may `replace` them, it refuses documents that would displace another file's.
     """
-    has_known_name = (known != ABSENT) & ~spool.has_own_ids
-    if is_unchanged[has_known_name].all():
-        return
-    old_paths, named = _paths(stored.sources()), spool[has_known_name]
-    documents = zip(
-        named.ids(),
-        _paths(named.sources()),
-        known[has_known_name],
-        is_unchanged[has_known_name],
-        strict=True,
-    )
-    # A folder or file counts as moved if more of its documents are unchanged than changed.
-    votes: Counter[object] = Counter()
-    suspects: dict[tuple[str, str | None], tuple[str, object]] = {}
-    for name, path, number, is_same in documents:
-        old, is_row = old_paths[number], _ROW_ID.fullmatch(name)
-        if path is None or old == path or (old is None and not is_row):  # 0.1.0 kept no paths
-            continue
-        move: object = path if is_row or old is None else _differing_folders(old, path)
-        if is_same:
-            votes[move] += 1
-        else:
-            votes[move] -= 1
-            suspects.setdefault((path, old), (name, move))
-    for (path, old), (name, move) in suspects.items():
-        if old is not None and os.path.exists(old):
-            is_same_file = os.path.samefile(old, path)
-        else:
-            is_same_file = votes[move] > 0
-        require(
-            is_same_file,
-            f"{path} would replace {name!r}, which came from {old or 'another file'}, so "
-            "nothing was added; give `id_prefix` to keep both, or `replace=True`",
-        )
 
+    def __init__(
+        self, spool: Spool, stored: StoredDocuments, corpus: Iterable[Document], replace: bool
+    ) -> None:
+        self._spool, self._store, self._corpus = spool, stored.store, corpus
+        self.known = known = stored.store.find_ids(list(spool.ids()))  # or `ABSENT`
+        self._rows = np.flatnonzero(known != ABSENT)
+        self.is_unchanged = np.zeros(len(spool), bool)
+        digests = stored.store.digests[known[self._rows]]
+        self.is_unchanged[self._rows] = digests == spool.digests[self._rows]
+        is_synced = isinstance(corpus, SyncedCorpus)
+        self._sources = stored.sources() if len(self._rows) or is_synced else []
+        # Whether the stored one's own file is still there, and has not been read along with it.
+        self.is_held_elsewhere = np.zeros(len(spool), bool)
+        if not replace:
+            is_elsewhere = cache(self._is_elsewhere)
+            self.is_held_elsewhere[self._rows] = [
+                is_elsewhere(x, y) for _, _, x, y in self._pairs()
+            ]
+            self._refuse_clashes(is_synced)
 
-def lost_rows(spool: Spool, stored: StoredDocuments, known: Array) -> Array:
-    """Return the stored rows `FILE:N` that came from the files of `spool`, which lack them now."""
-    named = spool[(known != ABSENT) & ~spool.has_own_ids]
-    rows = zip(map(_ROW_ID.fullmatch, named.ids()), _paths(named.sources()), strict=True)
-    files = {(row[1], path) for row, path in rows if row and path}
-    if not files:
-        return np.zeros(0, np.int64)
-    store = stored.store
-    old = zip(map(_ROW_ID.fullmatch, store.ids()), _paths(stored.sources()), strict=True)
-    of_those_files = [
-        number for number, (row, path) in enumerate(old) if row and (row[1], path) in files
-    ]
-    return np.setdiff1d(np.array(of_those_files, np.int64), np.union1d(known, store.removed))
+    def lost(self) -> Array:
+        """Return the stored documents that their files no longer have."""
+        if isinstance(self._corpus, SyncedCorpus):
+            return self._lost_to_sync(self._corpus)
+        may_lack_rows = isinstance(self._corpus, Corpus) and self._corpus.skip_bad_records
+        return self.known[:0] if may_lack_rows else self._lost_rows()
 
+    def _pairs(self) -> Iterator[tuple[int, str, Source | None, Source | None]]:
+        """Yield the row and the id of each known document, with its old and its new source."""
+        known = self._spool[self._rows]
+        for row, name, new in zip(self._rows.tolist(), known.ids(), known.sources(), strict=True):
+            yield row, name, self._sources[self.known[row]], new
 
-def _paths(sources: Iterable[Source | None]) -> list[str | None]:
-    return [source.path if source else None for source in sources]
+    def _is_elsewhere(self, old: Source | None, new: Source | None) -> bool:
+        if old is None or new is None or old.is_same_file(new) or old.is_gone:
+            return False
+        return not (isinstance(self._corpus, SyncedCorpus) and self._corpus.covers(old))
+
+    def _refuse_clashes(self, is_synced: bool) -> None:
+        """Refuse a changed document whose id is another file's. `add` lets a record's own id by."""
+        # A folder or file counts as moved if more of its documents are unchanged than changed.
+        votes: Counter[object] = Counter()
+        suspects: dict[tuple[str, str | None], tuple[str, object]] = {}
+        has_own_ids = self._spool.has_own_ids
+        for row, name, old, new in self._pairs():
+            is_row = _ROW_ID.fullmatch(name)
+            if has_own_ids[row] and not (is_synced and self.is_held_elsewhere[row]):
+                continue
+            if new is None or (old.is_same_file(new) if old else not is_row):  # 0.1.0 kept none
+                continue
+            move = new.path if is_row or old is None else _differing_folders(old.path, new.path)
+            if self.is_unchanged[row]:
+                votes[move] += 1
+            else:
+                votes[move] -= 1
+                suspects.setdefault((new.path, old.path if old else None), (name, move))
+        for (path, earlier), (name, moved) in suspects.items():
+            if earlier is not None and os.path.exists(earlier):
+                is_same_file = os.path.samefile(earlier, path)
+            else:
+                is_same_file = votes[moved] > 0
+            require(
+                is_same_file,
+                f"{path} would replace {name!r}, which came from {earlier or 'another file'}, so "
+                "nothing was added; give `id_prefix` to keep both, or `replace=True`",
+            )
+
+    def _lost_rows(self) -> Array:
+        """Return the stored rows `FILE:N` that came from the files read, which lack them now."""
+        has_own_ids, store = self._spool.has_own_ids, self._store
+        rows = ((_ROW_ID.fullmatch(x), new) for n, x, _, new in self._pairs() if not has_own_ids[n])
+        files = {(row[1], source.path) for row, source in rows if row and source}
+        if not files:
+            return np.zeros(0, np.int64)
+        stored = enumerate(zip(map(_ROW_ID.fullmatch, store.ids()), self._sources, strict=True))
+        theirs = [n for n, (row, old) in stored if row and old and (row[1], old.path) in files]
+        return np.setdiff1d(np.array(theirs, np.int64), np.union1d(self.known, store.removed))
+
+    def _lost_to_sync(self, corpus: SyncedCorpus) -> Array:
+        moves = {
+            old: new for n, _, old, new in self._pairs() if old and new and self.is_unchanged[n]
+        }
+        accounted_for = corpus.accounted_for(moves)
+        unseen = np.setdiff1d(self._store.present, self.known).tolist()
+        kept = Counter(self._sources[n] for n in unseen if self._sources[n] not in accounted_for)
+        if count := sum(n for source, n in kept.items() if source is None or source.is_gone):
+            message = "Kept %d documents that came from other paths, and have no known file now"
+            log.info(message, count)
+        return np.array([n for n in unseen if self._sources[n] in accounted_for], np.int64)
 
 
 def _differing_folders(old: str, new: str) -> tuple[tuple[str, ...], ...]:

@@ -38,7 +38,7 @@ class BM25:
 
     def idf(self, frequencies: Array) -> Array:
         """Return the weights of terms that so many passages hold."""
-        return np.log1p((self.num_passages - frequencies + 0.5) / (frequencies + 0.5))
+        return np.log((self.num_passages + 1) / (frequencies + 0.5))
 
     def scores(self, query: str, conversation: str = "") -> Iterator[Array]:
         """Yield each shard's scores [passages]. One with none of the terms has 0."""

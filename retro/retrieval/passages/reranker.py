@@ -6,12 +6,17 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from retro.errors import RetroError
 from retro.retrieval.index.embedder import load_model
 from retro.retrieval.passages.passage import Passage
 
 RERANKED = 10  # passages, or as many as are asked for if that is more
 _BATCH_SIZE = 2  # as passages differ in length, and padding is computed too
 _lock = threading.Lock()
+
+
+class RerankerError(RetroError):
+    """The cross-encoder could not be loaded."""
 
 
 def reranked(model: str, query: str, passages: Sequence[Passage]) -> list[Passage]:
@@ -28,4 +33,7 @@ def reranked(model: str, query: str, passages: Sequence[Passage]) -> list[Passag
 
 @functools.lru_cache(maxsize=2)
 def _cross_encoder(name: str) -> Any:
-    return load_model("CrossEncoder", name, "reranker")
+    try:
+        return load_model("CrossEncoder", name, "reranker")
+    except RetroError as error:
+        raise RerankerError(*error.args) from error

@@ -44,6 +44,11 @@ class StoredDocuments:
         ids = list(self.store.ids())
         return {ids[number]: number for number in self.store.present.tolist()}
 
+    def length(self, name: str) -> int:
+        """Count the characters of the document with the id `name`."""
+        shard, number = self.locate(self.numbers[name])
+        return shard.texts.length(number)
+
     def sources(self) -> list[Source | None]:
         """Return the file that each document came from, the removed ones too."""
         return [source for shard in self.shards for source in shard.sources()]
