@@ -72,7 +72,7 @@ def citations_for(
             continue
         if not (located := _sentences_of(passage)):
             continue
-        spans, strength = set(), 0.0
+        spans, strength = set[tuple[int, int]](), 0.0
         for claim in claims:
             added = claim - asked - _FRAMING
             if not weight(added & held) > _OF_A_CLAIM * weight(added):

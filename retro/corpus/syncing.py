@@ -73,7 +73,7 @@ class SyncedCorpus(Corpus):
         require(not file.is_pipe, _NEEDS_FILES)
         earlier = self._earlier(file)
         file.name, options = self._as_known(file, earlier)
-        corpus = Corpus((), **options | self.given, skip_bad_records=self.skip_bad_records)
+        corpus = Corpus((), **{**options, **self.given}, skip_bad_records=self.skip_bad_records)
         file.encoding, unread_before = corpus.encoding, read_log.num_unread
         try:
             for location, document in corpus.reader(read_log).documents(file):
@@ -81,7 +81,9 @@ class SyncedCorpus(Corpus):
                 had_records = bool(earlier and earlier.has_records)
                 if had_records and not document.source.has_records and document.text.strip():
                     raise RetroError(f"{file}, which no longer has the field with the text")
-                yield location, replace(document, id=printable(corpus.id_prefix) + document.id)
+                name = printable(corpus.id_prefix) + document.id
+                source = document.source._replace(is_named=(earlier or file).is_named)
+                yield location, replace(document, id=name, source=source)
         except RetroError as error:
             read_log.left_out("unreadable, keeping what was stored of it", error)
         if read_log.num_unread == unread_before:
