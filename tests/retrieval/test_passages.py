@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -11,9 +12,9 @@ from hypothesis import strategies as st
 
 import retro
 from retro import Database, RetroError
-from retro.retrieval.passages import bm25
+from retro.retrieval.passages import bm25, words
 from retro.retrieval.passages.cutting import cut_passages, sentences
-from retro.retrieval.passages.words import terms_of
+from retro.retrieval.passages.words import rough_words, terms_of, terms_of_rough
 from retro.store.packed_texts import PackedTexts
 from tests.corpus.corpora import parquet
 from tests.corpus.test_pdf import pdf
@@ -82,6 +83,14 @@ def test_letter_case_changes_nothing(languages, query):
     )
 
 
+@given(st.lists(st.sampled_from([*"aB_9 .-é—\xa0\u0301漢\xad", "HTTP", "ing" * 30])).map("".join))
+def test_the_index_s_quick_analysis_gives_the_terms_of_the_plain_one(text):
+    assert [x for word in rough_words(text) for x in terms_of_rough(word)] == terms_of(text)
+    assert words._ASCII_PART.findall(plain := "".join(re.findall(r"\w", text, re.ASCII))) == (
+        words._PART.findall(plain)
+    )
+
+
 PIECES = [
     "word ",
     "Two words. ",
@@ -138,8 +147,8 @@ def test_any_part_of_a_packed_text_can_be_read(texts, repeats, data):
 
 def test_scores_are_bm25_s_whatever_edits_made_the_database(database, tmp_path):
     rng = random.Random(0)
-    words = [*prose(0, 30).split(), "lighthouse", "lighting"]
-    texts = {str(n): " ".join(rng.choices(words, k=rng.randint(3, 40))) for n in range(30)}
+    stock = [*prose(0, 30).split(), "lighthouse", "lighting"]
+    texts = {str(n): " ".join(rng.choices(stock, k=rng.randint(3, 40))) for n in range(30)}
     db = prepare({name: texts[name] for name in map(str, range(20))}, tmp_path, database)
     for name in map(str, range(18, 30)):
         texts[name] += " more"
@@ -155,7 +164,7 @@ def test_scores_are_bm25_s_whatever_edits_made_the_database(database, tmp_path):
         return idf * own[term] * (bm25.K1 + 1) / (own[term] + norm) / (1 + term.endswith("*"))
 
     for _ in range(2):
-        for query in (" ".join(rng.sample(words, 3)) for _ in range(10)):
+        for query in (" ".join(rng.sample(stock, 3)) for _ in range(10)):
             expected = {
                 x: sum(score(y, t) for t in set(terms_of(query))) for x, y in counts.items()
             }

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,21 +11,19 @@ import regex
 # Text with long words or without spaces, such as code or Chinese, is measured by its bytes.
 _BYTES_PER_WORD = 8
 _HAS_WORD = regex.compile(r"[\p{L}\p{N}]").search
-_LINE_END = r"(?>\r\n|[\r\n\u2028])"
 # An empty line ends a paragraph. So does the end of a line that is too long to have been wrapped.
-_PARAGRAPH_END = regex.compile(
-    rf"{_LINE_END}(?:(?:[^\S\r\n]*+{_LINE_END})++|(?<=[^\r\n]{{200}}{_LINE_END}))|[\f\u2029]"
-)
+_PARAGRAPH_END = re.compile(r"\n(?:(?:[^\S\n]*+\n)++|(?<=[^\n]{200}\n))")
 _CLOSERS = r"[\p{Pe}\p{Pf}\"']{0,3}+"
 # A full stop after an initial or a title, or before a small letter, is an abbreviation's.
 _SENTENCE_END = regex.compile(
     rf"(?:[!?]|\.(?<!\b(?:\p{{L}}|Mrs?|Ms|Dr|St|No|vs)\.)){_CLOSERS}\s++(?!\p{{Ll}})"
-    rf"|[.!?]{_CLOSERS}{_LINE_END}"
+    rf"|[.!?]{_CLOSERS}\r?\n"
     rf"|[\p{{Sentence_Terminal}}--[.!?]]++{_CLOSERS}",
     regex.V1,
 )
 # Where text that is too long is cut, best first.
-_CUTS = _SENTENCE_END, *map(regex.compile, (_LINE_END, r"\s+", r".{32}\p{M}{0,4}"))
+_CUTS = _SENTENCE_END, re.compile(r"\n"), re.compile(r"\s+"), regex.compile(r".{32}\p{M}{0,4}")
+_Pattern = re.Pattern[str] | regex.Pattern[str]
 
 
 class Span(NamedTuple):
@@ -57,7 +56,7 @@ def sentences(text: str) -> list[Span]:
     ]
 
 
-def _split(text: str, start: int, end: int, cut: regex.Pattern[str]) -> Iterator[Span]:
+def _split(text: str, start: int, end: int, cut: _Pattern) -> Iterator[Span]:
     """Cut `text[start:end]` after each match of `cut`, and trim the parts' white space."""
     for stop in itertools.chain((match.end() for match in cut.finditer(text, start, end)), [end]):
         part = text[start:stop].rstrip()
@@ -67,7 +66,7 @@ def _split(text: str, start: int, end: int, cut: regex.Pattern[str]) -> Iterator
         start = stop
 
 
-def _fitted(text: str, span: Span, size: int, cuts: Sequence[regex.Pattern[str]]) -> list[Span]:
+def _fitted(text: str, span: Span, size: int, cuts: Sequence[_Pattern]) -> list[Span]:
     """Cut `span` into parts of at most `size` words and of about one length, by the best `cuts`."""
     if span.size <= size or not cuts:
         return [span]
@@ -81,9 +80,10 @@ def _joined(spans: Iterator[Span], enough: float, most: int) -> list[Span]:
     """Join neighbouring `spans` until each has `enough` words, but never past `most`."""
     joined: list[Span] = []
     for span in spans:
-        if joined and joined[-1].size < enough and _both(joined[-1], span).size <= most:
-            span = _both(joined.pop(), span)
-        joined.append(span)
+        if joined and joined[-1].size < enough and (both := _both(joined[-1], span)).size <= most:
+            joined[-1] = both
+        else:
+            joined.append(span)
     if len(joined) > 1 and joined[-1].size < enough and _both(*joined[-2:]).size <= most:
         joined[-2:] = [_both(*joined[-2:])]
     return joined

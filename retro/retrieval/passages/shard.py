@@ -1,22 +1,22 @@
 """The passages of one segment's documents, with their texts, and the indexes that find them."""
 
 import array
-import functools
 import hashlib
 import itertools
 import json
 import re
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from retro.corpus.documents import Document, Source
 from retro.errors import require
 from retro.retrieval.passages.cutting import cut_passages
-from retro.retrieval.passages.words import terms_of
+from retro.retrieval.passages.words import rough_words, terms_of_rough
 from retro.storage import Format
 from retro.store.arrays import Array, map_arrays, save_arrays
 from retro.store.packed_texts import PackedTexts
@@ -27,6 +27,7 @@ ARRAYS = "arrays.bin"
 _FILE_NAME = re.compile(r"([^/]+?)(\.[a-zA-Z]\w{0,4})+$")
 _MOST_HEADING_CHARACTERS = 200
 
+T = TypeVar("T")
 # From texts and their digests to their vectors [texts, width].
 Embed = Callable[[Sequence[str], Array], Array]
 
@@ -142,21 +143,16 @@ def _places(document: Document, passage_words: int) -> Iterator[tuple[int, int, 
 
 def _postings(passages: Sequence[tuple[str, str]]) -> dict[str, Array]:
     """Return the arrays of BM25's index, for passages that are a heading and a text."""
-    vocabulary: dict[str, int] = {}
-
-    @functools.cache  # as most words repeat, and the analysis is what takes time
-    def numbers_of(word: str) -> list[int]:
-        return [vocabulary.setdefault(term, len(vocabulary)) for term in terms_of(word)]
-
-    numbers, ends = array.array("i"), [0]
-    for heading, text in passages:
-        words = f"{heading} {text}".split()
-        numbers.extend(itertools.chain.from_iterable(map(numbers_of, words)))
-        ends.append(len(numbers))
-    lengths = np.diff(ends)
+    # Most words repeat, so each distinct one is analysed once, and NumPy then spells them all out.
+    words, word_counts, distinct_words = _numbered(rough_words(" ".join(x)) for x in passages)
+    spellings, term_counts, vocabulary = _numbered(map(terms_of_rough, distinct_words))
     terms, ranks = np.unique(hashes_of(vocabulary), return_inverse=True)
-    holders = np.repeat(np.arange(len(passages)), lengths)
-    pairs, counts = np.unique(ranks[np.asarray(numbers)] << 32 | holders, return_counts=True)
+    sizes = term_counts[words]
+    shifts = term_counts.cumsum()[words] - sizes.cumsum()
+    found = ranks[spellings][np.repeat(shifts, sizes) + np.arange(sizes.sum())]
+    holders = np.repeat(np.repeat(np.arange(len(passages)), word_counts), sizes)
+    lengths = np.bincount(holders, minlength=len(passages))
+    pairs, counts = np.unique(found << 32 | holders, return_counts=True)
     return {
         "lengths": lengths.astype(np.float32),
         "terms": terms,
@@ -164,3 +160,13 @@ def _postings(passages: Sequence[tuple[str, str]]) -> dict[str, Array]:
         "postings": pairs.astype(np.uint16 if len(passages) <= 1 << 16 else np.uint32),
         "counts": np.minimum(counts, 255).astype(np.uint8),
     }
+
+
+def _numbered(lists: Iterable[Sequence[T]]) -> tuple[Array, Array, list[T]]:
+    """Number the distinct items. Return every item's number, each list's length, and the items."""
+    numbers: dict[T, int] = defaultdict(itertools.count().__next__)
+    found, lengths = array.array("i"), array.array("q")
+    for items in lists:
+        found.fromlist([*map(numbers.__getitem__, items)])
+        lengths.append(len(items))
+    return np.asarray(found), np.asarray(lengths), list(numbers)
