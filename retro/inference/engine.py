@@ -102,7 +102,7 @@ class Engine:
         Args:
             params: One `SamplingParams` for all prompts, or one for each.
             align: Pad a prompt on the left to end with a chunk, so that the first new token already
-                reads neighbours. The default for one with contexts, or shorter than a chunk.
+                reads neighbours. The default with contexts, or for a text shorter than a chunk.
             contexts: For each prompt, a list of passages to read in place of a search, or None.
             document_prefixes: Search only the documents whose ids start with one of these.
         """

@@ -73,7 +73,7 @@ class InputProcessor:
                 "retrieves, and no contexts",
             )
         if align is None:
-            is_short = bool(given_tokens) and len(tokens) < config.chunk_size
+            is_short = isinstance(prompt, str) and bool(prompt) and len(tokens) < config.chunk_size
             align = bool(passages) or (searches and is_short)
         if align:
             tokens = aligned(config, tokens)

@@ -215,7 +215,7 @@ class Database:
         text, conversation = (x.encode(errors="replace").decode() for x in (text, conversation))
         count = max(k, RERANKED) if rerank else k
         passages = self.passage_index().search(text, count, prefixes, conversation)
-        if rerank and passages:
+        if rerank:
             model = DEFAULT_RERANKER if rerank is True else rerank
             passages = reranked(model, f"{conversation} {text}".strip(), passages)
         return [

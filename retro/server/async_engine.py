@@ -118,7 +118,9 @@ class AsyncEngine:
         self.core.add_requests(*requests)
         for index, request in enumerate(requests):
             self._choices[request] = call, index
-            self.metrics.prompt_tokens.inc(len(request.prompt.tokens))
+            self.metrics.prompt_tokens.inc(
+                len(request.prompt.tokens) - request.prompt.num_added_tokens
+            )
             self._send_output(request)  # one that asks for no token may be finished already
 
     def _process_input_queue(self) -> None:

@@ -178,6 +178,15 @@ def test_a_passage_given_as_a_context_keeps_its_place_under_another_tokenizer(
     assert neighbors[-1].line == 1 + text.count("\n", 0, neighbors[-1].start)
 
 
+def test_a_retro_of_another_tokenizer_answers_but_does_not_continue(llama_database, database):
+    model = model_for(llama_database, sequence_length=1024)
+    model.tokenizer = llama_database.tokenizer
+    engine = Engine(model, database)
+    assert engine.ask(QUESTION, params=PARAMS).passages == database.search(QUESTION, k=1)
+    with pytest.raises(RetroError, match="another tokenizer"):
+        engine.generate([QUESTION], PARAMS)
+
+
 def test_a_prompt_shorter_than_a_chunk_retrieves(database):
     engine = Engine(model_for(database), database)
     one = dataclasses.replace(PARAMS, max_new_tokens=1)

@@ -95,7 +95,8 @@ def preset(name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({p.stem for p in ROOT.glob("conf/model/*")} - {"initial", "retrofit"})
+    "name",
+    sorted({p.stem for p in ROOT.glob("conf/model/*")} - {"initial", "questions", "retrofit"}),
 )
 def test_every_preset_builds_with_the_size_that_is_documented(name):
     with torch.device("meta"):

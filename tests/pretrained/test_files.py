@@ -102,8 +102,9 @@ def test_a_tokenizer_that_was_used_and_saved_again_still_fits(folder, llama_data
     )
     used.add_tokens(["abc def"])
     used.save_pretrained(folder)
+    model = RetroModel.from_pretrained(folder)
     with pytest.raises(RetroError, match="different tokenizers"):
-        Engine(folder, llama_database)
+        llama_database.check_model(model.config, model.tokenizer)
 
 
 def test_each_of_the_models_end_tokens_stops_it(folder):

@@ -164,7 +164,8 @@ def test_edits_embed_only_what_is_new(build, monkeypatch, retriever):
     for _ in range(2):
         assert "".join(embedded) == 2 * prose(1) + 2 * prose(2)  # as chunks, and as a passage
         chunks = chunk_texts(database.tables.of_split("train").text)
-        assert database.search(chunks[-2], 1)[0].document == "two"
+        assert chunks_like(database, chunks[-2], 1)[0][0] == "two"
+        assert database.search(prose(2), 1)[0].document == "two"
         assert "one" not in {x.document for x in database.search(prose(1), 999)}
         assert {x.document for x in database.search(QUERY, document_prefixes="t")} == {"two"}
         assert set() < documents_read_by(database)["two"] <= dict(documents()).keys()

@@ -162,10 +162,11 @@ def test_contexts_and_document_prefixes_choose_the_sources(http, route, given):
 
 
 def test_search_gives_the_databases_passages(http, engine):
+    query = engine.db.text("10.txt")[:40]
     found = http.post(
-        "/v1/search", json={"query": "abc", "k": 3, "document_prefixes": ["1"]}
+        "/v1/search", json={"query": query, "k": 3, "document_prefixes": ["1"]}
     ).json()["data"]
-    expected = engine.db.search("abc", 3, document_prefixes="1")
+    expected = engine.db.search(query, 3, document_prefixes="1")
     assert (
         [(x["document"], x["text"]) for x in found]
         == [(x.document, x.text) for x in expected]

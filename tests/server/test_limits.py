@@ -85,7 +85,7 @@ def test_heavy_calls_leave_room_for_small_ones(url, http, heavy, admitted):
         wait_for(url, prompt_tokens_total=before + choices)
         assert http.post("/v1/completions", json=ENDLESS | heavy).status_code == 429
         assert http.post("/v1/completions", json=SMALL).json()["usage"]["completion_tokens"] == 1
-        assert http.post("/v1/search", json={"query": "abc"}).json()["data"]
+        assert http.post("/v1/search", json={"query": "03"}).json()["data"]
         now = load.metrics(url)
         assert now["retro_running"] + now["retro_waiting"] == choices
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from retro import Engine, RetroError, RetroModel, SamplingParams
+from retro import Engine, RetroModel, SamplingParams
 from retro.inference.input_processor import InputProcessor
 from retro.tokenizer import load_tokenizer
 from retro.tokenizer.chat import ChatEncoder
@@ -78,11 +78,10 @@ def swap_last_ids(vocabulary):
 def test_a_database_fits_a_rewritten_tokenizer_and_no_other(folder, llama_database, change, fits):
     path = folder / "tokenizer.json"
     edit_json(path, **change(json.loads(path.read_text())))
-    if fits:
-        assert Engine(folder, llama_database).generate(["abc"], ONE_TOKEN)[0].token_ids
-    else:
-        with pytest.raises(RetroError, match="different tokenizers"):
-            Engine(folder, llama_database)
+    engine = Engine(folder, llama_database)
+    assert llama_database.suits(engine.model.config, engine.model.tokenizer) is fits
+    assert (engine.tokenizer.serialized == llama_database.tokenizer.serialized) is fits
+    assert engine.generate(["abc"], ONE_TOKEN)[0].token_ids
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])

@@ -70,7 +70,7 @@ def test_the_defaults_learn_to_read_and_leave_the_base_alone(llama, llama_databa
     shorter = run_command("eval", llama, "--db", db, "--sequence-length", 8, "--json").json()
     assert shorter["tokens"] == base["tokens"]
     assert shorter["off"] != pytest.approx(base["off"], rel=1e-6)
-    prompt = llama_database.search("abc", 1)[0].text
+    prompt = llama_database.text("03.txt")[:80]
     (completion,) = Engine(tmp_path, db).generate([prompt], SamplingParams(max_new_tokens=1))
     assert completion.sources[0][0].document.endswith(".txt")
 

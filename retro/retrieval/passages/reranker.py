@@ -25,7 +25,7 @@ def reranked(model: str, query: str, passages: Sequence[Passage]) -> list[Passag
     with _lock:
         encoder = _cross_encoder(model)
         batch_size = _BATCH_SIZE if encoder.device.type == "cpu" else RERANKED
-        scores = encoder.predict(pairs, batch_size=batch_size, show_progress_bar=False)
+        scores = pairs and encoder.predict(pairs, batch_size=batch_size, show_progress_bar=False)
     scored = zip(passages, scores, strict=True)
     passages = [dataclasses.replace(passage, score=float(score)) for passage, score in scored]
     return sorted(passages, key=lambda passage: -passage.score)
