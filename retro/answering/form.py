@@ -35,6 +35,7 @@ class QuestionForm:
         self._chat = ChatEncoder(tokenizer) if tokenizer.chat else None
         # A model without a template may go on to invent the next question.
         self.stop = () if self._chat else (f"\n{_QUESTION}".rstrip(),)
+        self.opening = "" if self._chat else " "  # which follows its label
         weights = 12 * config.num_layers * config.hidden_size**2
         self.default_k = next(k for size, k in _PASSAGES_BY_SIZE.items() if weights >= size)
 

@@ -73,6 +73,7 @@ class Reading:
     passages: list[Passage]
     query: Query
     rarity: Rarity
+    opening: str = ""  # with which the reply starts, and which is no part of the answer
 
     def citations(self, reply: str) -> list[Passage]:
         """Return the passages that support `reply`."""
@@ -80,19 +81,20 @@ class Reading:
 
     def answer(self, reply: str, finish_reason: str | None) -> Answer:
         """Return the whole answer."""
-        return Answer(reply.strip(), self.passages, self.citations(reply), finish_reason)
+        text = reply.removeprefix(self.opening)
+        return Answer(text, self.passages, self.citations(reply), finish_reason)
 
     def answer_in_parts(
         self, parts: Generator[Completion, None, None]
     ) -> Generator[Answer, None, None]:
         """Yield an answer for each of a reply's `parts`, whose texts add up to `answer`'s."""
-        reply, num_sent = "", 0
+        reply = ""
         with closing(parts):
             for part in parts:
-                reply = (reply + part.text).lstrip()
-                new, num_sent = reply.rstrip()[num_sent:], len(reply.rstrip())
+                text = part.text if reply else part.text.removeprefix(self.opening)
+                reply += part.text
                 citations = self.citations(reply) if part.finish_reason else []
-                yield Answer(new, self.passages, citations, part.finish_reason)
+                yield Answer(text, self.passages, citations, part.finish_reason)
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,8 @@ class Asker:
             prompt = processor.process(tokens, bool(align), [], None)
             neighbors = leading_neighbors(config, self.form.tokenizer, fitting)
             prompt = dataclasses.replace(prompt, contexts=neighbors)
-        return Reading(
-            prompt, fitting, query, rarity_in(processor.db if fitting else None, prefixes)
-        )
+        rarity = rarity_in(processor.db if fitting else None, prefixes)
+        return Reading(prompt, fitting, query, rarity, self.form.opening)
 
     def params(self, params: SamplingParams | None) -> SamplingParams:
         """Return how to sample an answer, which by default is greedily."""

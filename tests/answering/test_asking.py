@@ -65,7 +65,7 @@ def test_the_reply_is_that_of_transformers_with_the_passages_pasted_in(engine, m
     theirs = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     ids = theirs.generate(**inputs, max_new_tokens=12, do_sample=False)
     reply = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert answer.text == reply.strip() != ""
+    assert answer.text == reply != ""
 
 
 def test_every_way_of_asking_gives_the_same_answer(engine, model, url, cites_everything):
@@ -86,7 +86,7 @@ def test_every_way_of_asking_gives_the_same_answer(engine, model, url, cites_eve
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
     body = {"model": "any", "messages": [user(QUESTION)], "temperature": 0, "max_tokens": 12}
     response = client.chat.completions.create(**body)
-    assert (response.choices[0].message.content.strip(), response.citations) == (answer.text, cited)
+    assert (response.choices[0].message.content, response.citations) == (answer.text, cited)
     events = list(client.chat.completions.create(**body, stream=True))
     assert (events[0].passages, events[-1].citations) == (response.passages, cited)
 
@@ -160,7 +160,7 @@ def test_a_model_without_a_template_is_asked_in_plain_text(database):
     engine = Engine(model_for(database, cross_attention_layers=(), sequence_length=1024), database)
     answer = engine.ask(QUESTION, params=PARAMS)
     prompt = f"Context: {answer.passages[0].text}\n\n{POINTED}\nAnswer:"
-    assert answer.text == engine.generate([prompt], PARAMS)[0].text.strip()
+    assert answer.text == engine.generate([prompt], PARAMS)[0].text.removeprefix(" ")
 
 
 def test_a_passage_given_as_a_context_keeps_its_place_under_another_tokenizer(
