@@ -24,8 +24,10 @@ def reranked(model: str, query: str, passages: Sequence[Passage]) -> list[Passag
     pairs = [(query, passage.text) for passage in passages]
     with _lock:
         encoder = _cross_encoder(model)
+        if not pairs:  # only now, so that a wrong name is refused whatever was found
+            return []
         batch_size = _BATCH_SIZE if encoder.device.type == "cpu" else RERANKED
-        scores = pairs and encoder.predict(pairs, batch_size=batch_size, show_progress_bar=False)
+        scores = encoder.predict(pairs, batch_size=batch_size, show_progress_bar=False)
     scored = zip(passages, scores, strict=True)
     passages = [dataclasses.replace(passage, score=float(score)) for passage, score in scored]
     return sorted(passages, key=lambda passage: -passage.score)
