@@ -117,8 +117,9 @@ def test_each_figure_is_counted_from_the_replies(base, db, monkeypatch):
     scores = retro.evaluate(base, db, records)
     assert (scores.ask.exact_match, scores.ask.f1, scores.ask.contained) == (0.5, 0.625, 0.75)
     assert (scores.off.f1, scores.recall) == (0, pytest.approx(2 / 3))
-    assert scores.ask.intervals["contained"] == [0.25, 1]
-    assert "75.0% (25% to 100%)" in str(scores)
+    assert scores.ask.intervals["contained"] == pytest.approx([0.3006, 0.9544], abs=1e-4)
+    assert scores.off.intervals["contained"] == pytest.approx([0, 0.4899], abs=1e-4)
+    assert "75.0% (30% to 95%)" in str(scores)
 
 
 def test_skipping_the_rows_of_a_prompt_changes_neither_loss_nor_gradients():
