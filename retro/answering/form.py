@@ -1,8 +1,6 @@
 """The form in which a model is asked about passages, the same for answering and fine-tuning."""
 
 import itertools
-import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -11,7 +9,7 @@ from retro.config.database import MIN_PASSAGE_WORDS
 from retro.retrieval.passages.cutting import cut_passages, sentences
 from retro.retrieval.passages.passage import Passage
 from retro.retrieval.passages.words import QUESTION_TERMS, terms_of, weight_of
-from retro.retrieval.prompts import with_bos
+from retro.retrieval.prompts import overlap_scores, with_bos
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.chat import ChatEncoder
 
@@ -135,10 +133,8 @@ def _most_relevant(question: str, candidates: Sequence[set[str]]) -> int | None:
     """Return which set of terms has most of `question`'s, by their rarity among the sets."""
     wanted = set(terms_of(question.casefold())) - QUESTION_TERMS
     shared = [terms & wanted for terms in candidates]
-    counts = Counter(term for terms in shared for term in terms)
-    weights = {x: weight_of(x) * math.log1p(len(shared) / count) for x, count in counts.items()}
-    scores = [math.fsum(weights[term] for term in terms) for terms in shared]
-    return scores.index(max(scores)) if counts else None
+    scores = overlap_scores(shared, weight_of)
+    return scores.index(max(scores)) if any(shared) else None
 
 
 def user(content: str) -> Message:

@@ -47,9 +47,9 @@ class Answer:
     @property
     def footnote(self) -> str:
         """The citations with their supporting words, or else why there are none."""
-        lines = ["The answer was cut off at its limit of tokens."] * (
-            self.finish_reason == "length"
-        )
+        lines = []
+        if self.finish_reason == "length":
+            lines.append("The answer was cut off at its limit of tokens.")
         if not self.passages:
             lines.append("Unsupported: nothing was found in the documents, or none were searched.")
         elif not self.citations:
@@ -115,9 +115,12 @@ class Asker:
         if db is None or k == 0:
             require(not rerank, "`rerank` orders a search, which needs a database and k above 0")
             return []
-        options: dict[str, Any] = {"document_prefixes": prefixes, "rerank": rerank}
         return db.search(
-            query.text, k or self.form.default_k, conversation=query.conversation, **options
+            query.text,
+            k or self.form.default_k,
+            rerank=rerank,
+            document_prefixes=prefixes,
+            conversation=query.conversation,
         )
 
     def read(

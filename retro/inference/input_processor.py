@@ -29,6 +29,11 @@ class Prompt:
     contexts: list[Passage] | None  # what every chunk reads, in place of a search
 
     @property
+    def num_given_tokens(self) -> int:
+        """The caller's own tokens, which usage and metrics count."""
+        return len(self.tokens) - self.num_added_tokens
+
+    @property
     def retrieves(self) -> bool:
         """Whether the model reads any neighbours, searched for or given."""
         return self.searches or bool(self.contexts)

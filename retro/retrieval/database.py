@@ -107,7 +107,9 @@ class Database:
         self._latest()
 
     def _live_index(self) -> Index:
-        snapshot = self._latest()
+        return self._index_in(self._latest())
+
+    def _index_in(self, snapshot: Snapshot) -> Index:
         return snapshot.source if self._hides_validation else snapshot.searched
 
     @property
@@ -177,16 +179,14 @@ class Database:
 
     def ids(self) -> list[str]:
         """Return the ids of the documents that are searched, sorted."""
-        store = self._live_index().store
-        ids = list(store.ids())
-        return sorted(ids[number] for number in store.present)
+        return sorted(self._live_index().store.numbers)
 
     def text(self, document: str | int, start: int = 0, end: int | None = None) -> str:
         """Return a document's text, or only its characters `start:end`."""
         index = self.passage_index()
-        name = str(document)
-        require(name in index.numbers, f"there is no document {name!r}; `Database.ids` lists them")
-        shard, number = index.locate(index.numbers[name])
+        name, known = str(document), index.store.numbers
+        require(name in known, f"there is no document {name!r}; `Database.ids` lists them")
+        shard, number = index.locate(known[name])
         start, end, _ = slice(start, end).indices(shard.texts.length(number))
         return shard.texts.read(number, start, max(start, end))
 
@@ -227,9 +227,7 @@ class Database:
         snapshot = self._latest()
         if not snapshot.has_passages:
             add_passages(snapshot)
-        return snapshot.passage_index(
-            snapshot.source if self._hides_validation else snapshot.searched
-        )
+        return snapshot.passage_index(self._index_in(snapshot))
 
     def search_chunks(
         self, chunks: Array, k: int, document_prefixes: Prefixes = None

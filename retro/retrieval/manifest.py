@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from retro.config.database import DatabaseConfig, NearDuplicates
+from retro.config.database import NearDuplicates
 from retro.errors import RetroError, require
 from retro.progress import progress
 from retro.retrieval.index.builtin import BUILTIN
@@ -85,7 +85,7 @@ class Manifest:
     retriever: str = "lexical"  # the `stored_name` of the one that found the stored neighbours
     custom_indexes: list[str] | None = None  # the `stored_indexes` of one that is not built in
     num_neighbors: int = 10  # stored for each chunk
-    passage_words: int = DatabaseConfig.passage_words
+    passage_words: int = 250  # what a manifest without it means, whatever `prepare`'s default
     faiss_index: str | None = None
     near_duplicates: NearDuplicates = "ignore"
     revision: int = 0  # the number of edits

@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from retro.retrieval.database import Database, Prefixes
 from retro.retrieval.passages.passage import Passage
 from retro.store.arrays import ABSENT, Array
 from retro.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
 def with_bos(config: RetroConfig, tokens: list[int]) -> list[int]:
@@ -133,9 +136,16 @@ def _likeness(candidates: list[list[int]], prompt: list[int]) -> list[float]:
         return {*tokens, *itertools.pairwise(tokens)}
 
     wanted = terms(prompt)
-    shared = [terms(candidate) & wanted for candidate in candidates]
-    counts = Counter(term for found in shared for term in found)
-    return [math.fsum(math.log1p(len(candidates) / counts[x]) for x in found) for found in shared]
+    return overlap_scores([terms(candidate) & wanted for candidate in candidates])
+
+
+def overlap_scores(
+    shared: Sequence[set[T]], weight: Callable[[T], float] = lambda _: 1.0
+) -> list[float]:
+    """Score candidates by the terms that each has `shared` with a query, and few others have."""
+    counts = Counter(term for terms in shared for term in terms)
+    worth = {x: weight(x) * math.log1p(len(shared) / count) for x, count in counts.items()}
+    return [math.fsum(worth[term] for term in terms) for terms in shared]
 
 
 def neighbor_ids(config: RetroConfig, chunks: Sequence[Sequence[Passage]]) -> Array:

@@ -118,9 +118,7 @@ class AsyncEngine:
         self.core.add_requests(*requests)
         for index, request in enumerate(requests):
             self._choices[request] = call, index
-            self.metrics.prompt_tokens.inc(
-                len(request.prompt.tokens) - request.prompt.num_added_tokens
-            )
+            self.metrics.prompt_tokens.inc(request.prompt.num_given_tokens)
             self._send_output(request)  # one that asks for no token may be finished already
 
     def _process_input_queue(self) -> None:

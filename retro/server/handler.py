@@ -85,7 +85,7 @@ class CallHandler:
         with self._hiding_errors():
             index = db.passage_index()
         is_allowed = prefixes is None or body.document.startswith(tuple(prefixes))
-        if not (is_allowed and body.document in index.numbers):
+        if not (is_allowed and body.document in index.store.numbers):
             raise ApiError(404, "there is no such document; it may have been removed", "document")
         length = index.length(body.document)
         start = min(body.start, length)

@@ -127,7 +127,7 @@ class Reply:
 
     def _usage(self) -> Json:
         prompts = [choice.request.prompt for choice in self._choices[:: self._choices_per_prompt]]
-        prompt_tokens = sum(len(prompt.tokens) - prompt.num_added_tokens for prompt in prompts)
+        prompt_tokens = sum(prompt.num_given_tokens for prompt in prompts)
         completion_tokens = sum(choice.num_new_tokens for choice in self._choices)
         return {
             "prompt_tokens": prompt_tokens,

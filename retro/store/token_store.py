@@ -86,20 +86,27 @@ class TokenStore:
         """Yield the id of every document, the removed ones too."""
         return (name for segment in self.segments for name in segment.read_ids())
 
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        """The number of each document that is present, by its id."""
+        ids = list(self.ids())
+        return {ids[number]: number for number in self.present.tolist()}
+
     def document_id(self, document: int) -> str:
-        segment, local = self._locate(document)
-        return segment.ids[local]
+        number, local = self.locate(document)
+        return self.segments[number].ids[local]
 
     def document(self, document: int) -> EncodedDocument:
         """Return a document's id, digest and tokens, even if it is removed."""
-        segment, local = self._locate(document)
+        number, local = self.locate(document)
+        segment = self.segments[number]
         start, end = segment.offsets[local : local + 2]
         return segment.ids[local], int(segment.digests[local]), segment.tokens[start:end]
 
-    def _locate(self, document: int) -> tuple[Segment, int]:
-        """Return a document's segment, and its number there."""
+    def locate(self, document: int) -> tuple[int, int]:
+        """Return the number of a document's segment, and its own number there."""
         number = int(np.searchsorted(self.first_document, document, side="right")) - 1
-        return self.segments[number], document - int(self.first_document[number])
+        return number, document - int(self.first_document[number])
 
     def chunk_batches(self, tokens: int) -> Iterator[Array]:
         """Yield the numbers of all chunks, in runs that hold about `tokens` tokens."""

@@ -149,7 +149,7 @@ class Edit:
 
         `given` names the options of `corpus` that the user has chosen.
         """
-        sources = self._stored.sources()
+        sources = self._stored.sources
         known = {source for number in self._stored.store.present if (source := sources[number])}
         return self._add(SyncedCorpus.of(corpus, given, known), replace)
 
@@ -206,12 +206,12 @@ class Edit:
         Return whether any differs. Text is compared too, as an upgrade has only decoded it.
         """
         rows: dict[PassageShard, dict[int, int]] = {}
-        sources = self._stored.sources() if len(documents) else []
         for row, (new, document) in enumerate(zip(spool, documents.tolist(), strict=True)):
+            if not (new.source or new.details):  # as with text that is given in Python
+                continue
             shard, number = self._stored.locate(document)
-            old = sources[document], shard.details(number), shard.texts[number]
-            is_bare = not (new.source or new.details)  # as text given in Python may be
-            if not is_bare and old != (new.source, new.details, new.text):
+            old = self._stored.sources[document], shard.details(number), shard.texts[number]
+            if old != (new.source, new.details, new.text):
                 rows.setdefault(shard, {})[number] = row
         for shard, changed in rows.items():
             self.builder.documents[shard.segment.folder] = partial(_revised, shard, spool, changed)

@@ -39,7 +39,7 @@ class Matches:
         digests = stored.store.digests[known[self._rows]]
         self.is_unchanged[self._rows] = digests == spool.digests[self._rows]
         is_synced = isinstance(corpus, SyncedCorpus)
-        self._sources = stored.sources() if len(self._rows) or is_synced else []
+        self._sources = stored.sources if len(self._rows) or is_synced else []
         # Whether the stored one's own file is still there, and has not been read along with it.
         self.is_held_elsewhere = np.zeros(len(spool), bool)
         if not replace:

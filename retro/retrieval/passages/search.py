@@ -35,22 +35,17 @@ class StoredDocuments:
 
     def locate(self, document: int) -> tuple[PassageShard, int]:
         """Return a document's shard, and its number there."""
-        number = int(np.searchsorted(self.store.first_document, document, side="right")) - 1
-        return self.shards[number], document - int(self.store.first_document[number])
-
-    @cached_property
-    def numbers(self) -> dict[str, int]:
-        """The number of each document that is present, by its id."""
-        ids = list(self.store.ids())
-        return {ids[number]: number for number in self.store.present.tolist()}
+        number, local = self.store.locate(document)
+        return self.shards[number], local
 
     def length(self, name: str) -> int:
         """Count the characters of the document with the id `name`."""
-        shard, number = self.locate(self.numbers[name])
+        shard, number = self.locate(self.store.numbers[name])
         return shard.texts.length(number)
 
+    @cached_property
     def sources(self) -> list[Source | None]:
-        """Return the file that each document came from, the removed ones too."""
+        """The file that each document came from, the removed ones too."""
         return [source for shard in self.shards for source in shard.sources()]
 
     def documents(self, numbers: Iterable[int]) -> Iterator[Document]:
