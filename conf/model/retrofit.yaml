@@ -1,6 +1,7 @@
 # @package _global_
 # What `retro retrofit` chooses: these layers are added to the model, and only they learn.
 model:
+  suffix_head: auto  # wherever there is cross-attention
   cross_attention_layers: [-1]  # the last
   cross_attention_gate: true
   num_neighbors: 10

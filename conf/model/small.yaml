@@ -8,6 +8,7 @@ model:
   norm: rmsnorm
   activation: swiglu
   bias: false
+  suffix_head: auto  # wherever there is cross-attention
   cross_attention_layers: [2, 5]
   num_neighbors: 4
   encoder_num_layers: 1

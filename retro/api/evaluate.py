@@ -29,6 +29,7 @@ from retro.evaluation import tables
 from retro.evaluation.answers import score_answers
 from retro.evaluation.questions import score_questions
 from retro.evaluation.report import render_report, require_room_for_report, write_report
+from retro.evaluation.rivals import with_best_passage
 from retro.evaluation.scores import require_text, score
 from retro.evaluation.summary import summarize
 from retro.evaluation.sweeps import Sweeps, plan_sweeps, variants_of
@@ -41,7 +42,8 @@ from retro.parallel.collectives import all_gather_object
 from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.process import keeping_freed_memory
 from retro.retrieval.database import Database
-from retro.retrieval.neighbors import NeighborTable, neighbors_read_by
+from retro.retrieval.neighbors import neighbors_read_by
+from retro.retrieval.tables import RetrievalTable
 from retro.storage import StrPath, require_path, scratch_folder
 
 log = logging.getLogger(__name__)
@@ -69,14 +71,29 @@ class Evaluation:
     random: Score  # with unrelated ones
     off: Score  # with none
     baseline: Score | None
+    baseline_with_suffixes: Score | None  # mixed with counts of what followed its longest suffix
+    baseline_with_passage: Score | None  # a pretrained one, with the best passage in its prompt
     warnings: list[str]
     _summary: Summary = field(repr=False)
 
     @classmethod
     def _of(cls, summary: Summary) -> Self:
         retrieval, random, off = (Score(**summary[x]) for x in ("retrieval", "random", "off"))
-        baseline = Score(**summary["baseline"]) if "baseline" in summary else None
-        return cls(retrieval, random, off, baseline, summary.get("warnings", []), summary)
+
+        def rival(name: str) -> Score | None:
+            found = summary.get(name)
+            return found and Score(found["loss"], found["perplexity"], found["bits_per_byte"])
+
+        return cls(
+            retrieval,
+            random,
+            off,
+            rival("baseline"),
+            rival("baseline_with_suffixes"),
+            rival("baseline_with_passage"),
+            summary.get("warnings", []),
+            summary,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Return all the figures as JSON values, with those by overlap and of any sweeps."""
@@ -215,7 +232,9 @@ def evaluate(
         if job.database and not examples and is_node_leader:
             if corpus is not None:
                 job.database.tables.for_documents(corpus, job.text_folder, job.num_neighbors())
-            require_text(job.table(job.text_folder))
+            table = job.table(job.text_folder)
+            require_text(table)
+            table.suffixes.open()  # before the other ranks, as that may upgrade the database
         if count == 1 or are_running:
             summary, page = job.run(count)
         else:
@@ -293,7 +312,7 @@ class _Job:
         models = (self._open(x) for x in (self.model, self.baseline) if x is not None)
         return max(neighbors_read_by(model.config) for model in models)
 
-    def table(self, folder: Path) -> NeighborTable:
+    def table(self, folder: Path) -> RetrievalTable:
         """Return the text to score with its neighbours, which only the first call has to find."""
         assert self.database
         if self.has_corpus:
@@ -347,13 +366,16 @@ class _Job:
         sweeps = self._plan_sweeps(database, table, folder)
         score_text = partial(score, table=table, stride=self.stride)
         scores = score_text(load(self.model), further=variants_of(sweeps), name=self._name("model"))
-        baseline = None
+        baseline = with_passage = None
         if self.baseline:
-            name = self._name("baseline")
-            baseline = score_text(load(self.baseline), conditions=["retrieval"], name=name)
+            model = load(self.baseline)
+            baseline = score_text(model, conditions=["retrieval"], name=self._name("baseline"))
+            if model.config.is_imported and not model.config.retrieves:
+                passages = database.without_validation().passage_index()
+                with_passage = with_best_passage(model, baseline, passages)
         if world.rank:
             return {}, None
-        summary = summarize(scores, baseline, sweeps) | {"names": self.names}
+        summary = summarize(scores, baseline, sweeps, with_passage) | {"names": self.names}
         if not self.has_report:
             return summary, None
         runs = {"retro": self.names.get("model"), "baseline": self.names.get("baseline")}
@@ -364,8 +386,8 @@ class _Job:
             return summary, error
         return summary, render_report(summary, scores, metrics)
 
-    def _plan_sweeps(self, database: Database, table: NeighborTable, folder: Path) -> Sweeps:
-        def search_fraction(fraction: float) -> NeighborTable:
+    def _plan_sweeps(self, database: Database, table: RetrievalTable, folder: Path) -> Sweeps:
+        def search_fraction(fraction: float) -> RetrievalTable:
             return database.tables.search_again(
                 table.text, folder / str(fraction), fraction, table.width
             )

@@ -111,7 +111,8 @@ def retrofit(
     composition = retrofit_composition(base, db, out, words, unfreeze, config_dir, config_name)
     composed = composition.compose()
     require(
-        composed.model_setting("cross_attention_layers"),
+        composed.model_setting("cross_attention_layers")
+        or composed.model_setting("suffix_head") is True,
         "these settings add no retrieval; leave out any model= preset, or set "
         "model.cross_attention_layers, as in [-1]",
     )
@@ -193,7 +194,7 @@ def run_config(
         database.check_model(model, initial.tokenizer, init)
         if initial.tokenizer is None:
             log.warning("%s has no tokenizer, so that of %s is taken on trust", init, database.path)
-    if not model.retrieves:  # and so is bound to no chunk size
+    if not model.reads_neighbors:  # and so is bound to no chunk size
         chosen = composed.model_setting("chunk_size") or DatabaseConfig.chunk_size
         model = dataclasses.replace(model, chunk_size=database.chunk_size if database else chosen)
     return RunConfig.continuing(settings, model), initial

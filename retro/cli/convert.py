@@ -52,7 +52,7 @@ def _convert_model(arguments: Namespace, vocabulary: Vocabulary) -> None:
         config, parameters = convert_hugging_face(name, out, vocabulary.tokenizer)
     else:
         config, parameters = convert_model(Path(name), out, vocabulary)
-    chunks = f"chunks of {config.chunk_size} tokens" if config.retrieves else "no retrieval"
+    chunks = f"chunks of {config.chunk_size} tokens" if config.reads_neighbors else "no retrieval"
     text = (
         f"{out}: {parameters:,} parameters, {config.num_layers} layers of width "
         f"{config.hidden_size}, {chunks}, vocabulary of {config.vocab_size:,}"

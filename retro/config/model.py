@@ -94,7 +94,8 @@ class RetroConfig(Settings):
     positions_restart: bool = False
     attention_window: int | None = None
 
-    # Retrieval. Without cross-attention layers the model is a plain GPT.
+    # Retrieval. Without cross-attention layers and a suffix head, the model is a plain GPT.
+    suffix_head: bool = False
     cross_attention_layers: tuple[int, ...] = (2, 5)
     cross_attention: str | None = None  # a name in model/cross_attention.py
     cross_attention_gate: bool = False
@@ -129,8 +130,18 @@ class RetroConfig(Settings):
 
     @property
     def retrieves(self) -> bool:
-        """Whether the model reads neighbours. If not, it is a plain GPT."""
+        """Whether the model reads a database in either way. If not, it is a plain GPT."""
+        return self.reads_neighbors or self.suffix_head
+
+    @property
+    def reads_neighbors(self) -> bool:
+        """Whether the model has cross-attention."""
         return bool(self.cross_attention_layers)
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether the model was pretrained elsewhere."""
+        return self.context_length is not None or self.original_dtype is not None
 
     @property
     def cross_attention_kind(self) -> str:
@@ -276,7 +287,7 @@ class RetroConfig(Settings):
         groups, has_norm = self.ffn_norm_groups, self.norm_placement == "normformer"
         self._check("ffn_norm_groups", has_norm or groups == 1, "1 without normformer")
         widths = [self.ffn_width]
-        if self.retrieves and self.encoder_num_layers:
+        if self.reads_neighbors and self.encoder_num_layers:
             widths.append(self.encoder_layer(0).ffn_size)
         for width in widths:
             expected = f"a divisor of the feed-forward's width ({width})"
@@ -325,7 +336,7 @@ class RetroConfig(Settings):
                 f"the sequence length is {self.sequence_length}; it must be at most the "
                 f"model's {limit} {name}",
             )
-            fits = not self.retrieves or 2 * self.chunk_size <= limit
+            fits = not self.reads_neighbors or 2 * self.chunk_size <= limit
             self._check("chunk_size", fits, f"at most half of model.{name} ({limit})")
 
     def _check_divides(self, name: str, width: int, heads_name: str, heads: int) -> None:

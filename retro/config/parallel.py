@@ -52,7 +52,7 @@ class ParallelConfig(Settings):
         expected = f"at most model.num_layers ({model.num_layers})"
         self._check("pipeline", self.pipeline <= model.num_layers, expected)
         self.check_length(model, "data.sequence_length", model.sequence_length)
-        if model.retrieves:
+        if model.reads_neighbors:
             self.check_neighbor_length(2 * model.chunk_size)
 
     def check_length(self, model: RetroConfig, name: str, length: int) -> None:
@@ -62,7 +62,7 @@ class ParallelConfig(Settings):
         """
         if self.context > 1:
             unit, reason = 2 * self.context, "twice parallel.context"
-            if model.retrieves:
+            if model.reads_neighbors:
                 unit, reason = unit * model.chunk_size, f"{reason} times the chunk size"
             require(
                 length % unit == 0,

@@ -25,7 +25,7 @@ _FREE_ON_INIT = {
 # These may differ too, if training adds retrieval to that model.
 _FREE_ON_RETROFIT = {
     *("cross_attention", "cross_attention_layers", "cross_attention_gate"),
-    *("align_continuation", "init_std"),
+    *("suffix_head", "align_continuation", "init_std"),
     *("match_attention", "match_bias", "shifted_keys", "copy_init", "copy_head", "neighbor_ranks"),
     *(name for name in vars(RetroConfig()) if name.startswith("encoder_")),
 }
@@ -53,7 +53,7 @@ class DataConfig(Settings):
     micro_batch_size: int | None = None
     global_batch_size: int = 8
     neighbor_dropout: float = 0.0  # the share of chunks that are given random neighbours
-    num_workers: int | None = None  # threads that make batches ahead. None: 2 on a GPU, else 0
+    num_workers: int | None = None  # threads that make batches ahead. None: some on a GPU, else 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -204,7 +204,7 @@ class RunConfig:
                 "change it there",
             )
         return cls(
-            model=RetroConfig.from_dict(_resolve_layers({**values["model"], **decided})),
+            model=RetroConfig.from_dict(_resolved({**values["model"], **decided})),
             data=data,
             optimizer=OptimizerConfig.from_dict(values["optimizer"]),
             parallel=ParallelConfig.from_dict(values["parallel"]),
@@ -220,14 +220,14 @@ class RunConfig:
     def continuing(cls, values: Mapping[str, Any], initial: RetroConfig) -> "RunConfig":
         """Build the settings of a run that starts from a model with the config `initial`.
 
-        If it has no cross-attention and `values` ask for some, the run adds retrieval to it.
+        If it does not retrieve and `values` ask for that, the run adds retrieval to it.
         """
         model, data = (values.get(name) for name in ("model", "data"))
         if not (isinstance(model, Mapping) and isinstance(data, Mapping)):
             return cls.from_dict(values, {})  # which says what is wrong
         stored, free = initial.to_dict(), _FREE_ON_INIT
         length = stored.pop("sequence_length")
-        if not initial.retrieves and model.get("cross_attention_layers"):
+        if not initial.retrieves and asks_for_retrieval(model):
             require(
                 initial.norm_placement == "pre",
                 f"the model's norm_placement is {initial.norm_placement}, under which new layers "
@@ -235,7 +235,7 @@ class RunConfig:
             )
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
             stored |= _UNUSED_BY_A_BASE
-        merged = _resolve_layers({**stored, **model})
+        merged = _resolved({**stored, **model})
         for name in sorted(model.keys() & stored.keys() - free):
             require(
                 merged[name] == stored[name],
@@ -265,6 +265,20 @@ def default_identity() -> dict[str, Any]:
 def _kept_on_resume(*groups: Settings) -> dict[str, Any]:
     keyed = {x.prefix + name: value for x in groups for name, value in x.to_dict().items()}
     return {key: value for key, value in keyed.items() if key not in _FREE_ON_RESUME}
+
+
+def asks_for_retrieval(model: Mapping[str, Any]) -> bool:
+    """Return whether the keys `model.*` give a model cross-attention or a suffix head."""
+    return bool(model.get("cross_attention_layers")) or model.get("suffix_head") is True
+
+
+def _resolved(model: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys `model.*` as a `RetroConfig` takes them."""
+    # So that `model.cross_attention_layers=[]` alone turns any preset into its plain decoder.
+    if model.get("suffix_head") == "auto":
+        layers = model.get("cross_attention_layers", RetroConfig.cross_attention_layers)
+        model = model | {"suffix_head": bool(layers)}
+    return _resolve_layers(model)
 
 
 def _resolve_layers(model: dict[str, Any]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def convert_data(
                 width = max(maps.width, manifest.num_neighbors)
                 find = partial(_mapped_places, maps, width, text, members, sets[RETRIEVAL])
                 given[name] = width, find
-        builder.with_passages(builder.finish(stores, given=given), stores).commit(folder)
+        builder.complete(builder.finish(stores, given=given), stores).commit(folder)
     if maps:
         log.info(
             "Kept the map's %d neighbours for each chunk; any further ones are empty", maps.width

@@ -9,7 +9,8 @@ from retro.config import IGNORED, RetroConfig
 from retro.datasets.packed import Condition
 from retro.retrieval.database import Database
 from retro.retrieval.passages.passage import Passage
-from retro.retrieval.prompts import neighbor_ids
+from retro.retrieval.prompts import neighbor_ids, suffixes_for
+from retro.retrieval.suffixes.index import SuffixIndex
 from retro.store.arrays import Array
 from retro.tokenizer import Tokenizer
 
@@ -42,6 +43,10 @@ class ExampleDataset(ABC):
         """Return the neighbours of each complete chunk of an example's input."""
 
     @abstractmethod
+    def suffix_index(self, number: int, condition: Condition) -> SuffixIndex:
+        """Return where an example's suffixes are looked up."""
+
+    @abstractmethod
     def require_fit(self, length: int, limit_name: str, remedy: str) -> None:
         """Refuse any example that has more than `length` input tokens."""
 
@@ -58,11 +63,16 @@ class ExampleDataset(ABC):
         """Count the targets in the examples `numbers`."""
         return sum(int(self.example(number).is_target.sum()) for number in numbers.tolist())
 
-    def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
-        """Return the arguments of `RetroModel.forward` for the examples `numbers` [b]."""
+    def read(
+        self, numbers: Array, condition: Condition = "retrieval", is_random: Array | bool = False
+    ) -> dict[str, Array]:
+        """Return the arguments of `RetroModel.forward` for the examples `numbers` [b].
+
+        The chunks that `is_random` [b, any] marks are read as under the condition "random".
+        """
         config, examples = self.config, [self.example(number) for number in numbers.tolist()]
         longest = max(1, *(len(example.tokens) - 1 for example in examples))
-        if config.retrieves:
+        if config.reads_neighbors:
             longest = max(longest, config.chunk_size)
         inputs = np.full((len(examples), self.length or longest), config.pad_id, dtype=np.int64)
         targets = np.full_like(inputs, IGNORED)
@@ -70,9 +80,29 @@ class ExampleDataset(ABC):
             inputs[row, : len(tokens) - 1] = tokens[:-1]
             targets[row, : len(tokens) - 1] = np.where(is_target, tokens, IGNORED)[1:]
         batch = {"input_ids": inputs, "targets": targets, "document_ids": np.zeros_like(inputs)}
-        if config.retrieves and condition != "off":
+        if condition == "off":
+            return batch
+        retrieved = self._retrieved(numbers, inputs, condition)
+        if np.any(is_random):
+            by_chunk = np.pad(np.asarray(is_random), [(0, 0), (0, 1)])
+            marks = {
+                "neighbor_ids": by_chunk,
+                "suffix_matches": by_chunk.repeat(config.chunk_size, 1),
+            }
+            for name, unrelated in self._retrieved(numbers, inputs, "random").items():
+                is_marked = marks[name][:, : unrelated.shape[1]]
+                retrieved[name][is_marked] = unrelated[is_marked]
+        return batch | retrieved
+
+    def _retrieved(self, numbers: Array, inputs: Array, condition: Condition) -> dict[str, Array]:
+        config, retrieved = self.config, {}
+        if config.reads_neighbors:
             chunks = inputs.shape[1] // config.chunk_size
             rows = (self.neighbors(number, condition) for number in numbers.tolist())
             padded = [row + [[]] * (chunks - len(row)) for row in rows]
-            batch["neighbor_ids"] = np.stack([neighbor_ids(config, row) for row in padded])
-        return batch
+            retrieved["neighbor_ids"] = np.stack([neighbor_ids(config, row) for row in padded])
+        if config.suffix_head:
+            indexes = (self.suffix_index(number, condition) for number in numbers.tolist())
+            found = map(SuffixIndex.look_up, indexes, suffixes_for(config, inputs))
+            retrieved["suffix_matches"] = np.stack([x.matches for x in found])
+        return retrieved

@@ -8,7 +8,10 @@ import numpy as np
 
 from retro.config import IGNORED, RetroConfig
 from retro.errors import require
-from retro.retrieval.neighbors import NeighborTable, neighbors_read_by
+from retro.retrieval.neighbors import neighbors_read_by
+from retro.retrieval.prompts import suffixes_for
+from retro.retrieval.suffixes.index import MATCH_SHAPE, SuffixIndex
+from retro.retrieval.tables import RetrievalTable
 from retro.store.arrays import ABSENT, Array
 
 Condition = Literal["retrieval", "random", "off"]
@@ -27,7 +30,7 @@ class PackedDataset:
     place of its first token. Chunks are numbered here as they are packed, leads included.
     """
 
-    table: NeighborTable
+    table: RetrievalTable
     length: int
     config: RetroConfig
 
@@ -37,6 +40,8 @@ class PackedDataset:
             f"model.num_neighbors is {self.config.num_neighbors}, and each chunk has only "
             f"{self.table.width}; use `retro.prepare(num_neighbors={self.config.num_neighbors})`",
         )
+        if self.config.suffix_head:
+            self.table.suffixes.open()
 
     @property
     def num_leads(self) -> int:
@@ -77,11 +82,18 @@ class PackedDataset:
         targets = (store.lengths[documents] - offsets - 1).clip(max=store.chunk_size)
         return int(np.where(offsets < 0, 1, targets).sum())
 
-    def read(self, numbers: Array, condition: Condition = "retrieval") -> dict[str, Array]:
-        """Return the arguments of `RetroModel.forward` for the sequences `numbers` [b]."""
-        return self.read_places(self.places(self._chunks(numbers)), condition)
+    def read(
+        self, numbers: Array, condition: Condition = "retrieval", is_random: Array | bool = False
+    ) -> dict[str, Array]:
+        """Return the arguments of `RetroModel.forward` for the sequences `numbers` [b].
 
-    def read_places(self, places: Array, condition: Condition) -> dict[str, Array]:
+        The chunks that `is_random` [b, k] marks are read as under the condition "random".
+        """
+        return self.read_places(self.places(self._chunks(numbers)), condition, is_random)
+
+    def read_places(
+        self, places: Array, condition: Condition, is_random: Array | bool = False
+    ) -> dict[str, Array]:
         """Return `forward`'s arguments for sequences of `places` [b, k, 2]. `ABSENT` pads."""
         store, documents = self.table.text, places[..., 0]
         is_lead = (documents != ABSENT) & (places[..., 1] < 0)
@@ -97,10 +109,34 @@ class PackedDataset:
             "document_ids": documents.repeat(store.chunk_size, axis=1),
         }
         if self.config.retrieves and condition != "off":
-            read = self.table.random_neighbors if condition == "random" else self.table.neighbors
+            is_random = np.full(documents.shape, condition == "random") | is_random
             chunks = np.where(is_lead, ABSENT, store.chunks_at(places))
-            batch["neighbor_ids"] = self._padded(read(chunks, self.config.num_neighbors))
+            batch |= self._retrieved(inputs, documents, chunks, is_random)
         return batch
+
+    def _retrieved(
+        self, inputs: Array, documents: Array, chunks: Array, is_random: Array
+    ) -> dict[str, Array]:
+        """Return what the tokens `inputs` [b, k, m] read, of `chunks` [b, k] in `documents`."""
+        config, table, size = self.config, self.table, inputs.shape[-1]
+        unrelated, retrieved = table.random_neighbors(chunks[is_random], config.num_neighbors), {}
+        if config.reads_neighbors:
+            neighbors = table.neighbors(chunks, config.num_neighbors)
+            neighbors[is_random] = unrelated
+            retrieved["neighbor_ids"] = self._padded(neighbors)
+        if config.suffix_head:
+            tokens, documents = inputs.reshape(len(inputs), -1), documents.repeat(size, axis=1)
+            suffixes = suffixes_for(config, tokens, documents)
+            is_real = ~is_random.repeat(size, axis=1)
+            matches = np.zeros((*tokens.shape, *MATCH_SHAPE), np.int32)
+            matches[is_real] = table.suffixes.matches(suffixes[is_real], documents[is_real])
+            # A chunk's random neighbours stand in for the database, while it is being written.
+            for (row, chunk), passages in zip(np.argwhere(is_random), unrelated, strict=True):
+                positions = row, slice(chunk * size, (chunk + 1) * size)
+                index = SuffixIndex.of_texts(passages, config.vocab_size)
+                matches[positions] = index.look_up(suffixes[positions]).matches
+            retrieved["suffix_matches"] = matches
+        return retrieved
 
     def _padded(self, tokens: Array) -> Array:
         return np.where(tokens == ABSENT, self.config.pad_id, tokens)

@@ -13,7 +13,15 @@ from retro.datasets.packed import Condition
 from retro.errors import RetroError, require
 from retro.retrieval.database import Database
 from retro.retrieval.passages.passage import Passage
-from retro.retrieval.prompts import aligned, as_context, given_passages, search_passages, with_bos
+from retro.retrieval.prompts import (
+    aligned,
+    as_context,
+    given_passages,
+    index_contexts,
+    search_passages,
+    with_bos,
+)
+from retro.retrieval.suffixes.index import SuffixIndex
 from retro.storage import fingerprint
 from retro.store.arrays import Array
 from retro.tokenizer import Tokenizer
@@ -26,7 +34,8 @@ class EncodedPair(NamedTuple):
 
     tokens: Array  # the aligned prompt, the completion, and end-of-text
     prompt_length: int
-    contexts: list[Passage] | None
+    contexts: list[Passage] | None  # cut into neighbours
+    whole_contexts: list[Passage] | None  # for a suffix head
 
 
 class PairDataset(ExampleDataset):
@@ -64,7 +73,7 @@ class PairDataset(ExampleDataset):
         completion = joined[len(text) :] if joined[: len(text)] == text else encode(pair.completion)
         prompt = with_bos(config, text) or [config.eos_id]
         require(prompt[0] >= 0, f"{pair.location} has an empty prompt; fill it in")
-        contexts = None
+        contexts = texts = None
         if pair.contexts is not None and config.retrieves:
             texts = [as_context(n, x, self.tokenizer) for n, x in enumerate(pair.contexts, start=1)]
             contexts = given_passages(config, self.tokenizer, texts, prompt)
@@ -72,7 +81,7 @@ class PairDataset(ExampleDataset):
         tokens = prompt + completion
         if config.eos_id >= 0:
             tokens.append(config.eos_id)
-        return EncodedPair(np.array(tokens, np.int32), len(prompt), contexts)
+        return EncodedPair(np.array(tokens, np.int32), len(prompt), contexts, texts)
 
     def require_fit(self, length: int, limit_name: str, remedy: str) -> None:
         for pair, encoded in zip(self.pairs, self.encoded, strict=True):
@@ -88,11 +97,13 @@ class PairDataset(ExampleDataset):
     @property
     def has_passages(self) -> bool:
         """Whether the model is given a passage to read for any pair."""
+        if self.config.suffix_head and any(x.contexts is None for x in self.encoded):
+            return True
         rows = (self.neighbors(number, "retrieval") for number in range(len(self)))
         return self.config.retrieves and any(map(any, rows))
 
     def example(self, number: int) -> Example:
-        tokens, prompt_length, contexts = self.encoded[number]
+        tokens, prompt_length, contexts, _ = self.encoded[number]
         return Example(tokens, np.arange(len(tokens)) >= prompt_length, contexts)
 
     @property
@@ -100,7 +111,7 @@ class PairDataset(ExampleDataset):
         return fingerprint(*((x.prompt, x.completion, x.contexts) for x in self.pairs))
 
     def neighbors(self, number: int, condition: Condition) -> list[list[Passage]]:
-        tokens, _, contexts = self.encoded[number]
+        tokens, _, contexts, _ = self.encoded[number]
         size = self.config.chunk_size
         count = (len(tokens) - 1) // size
         if condition == "random":
@@ -111,10 +122,21 @@ class PairDataset(ExampleDataset):
         chunks = tokens[: count * size].reshape(count, size).tolist()
         return search_passages(self.config, self.database, chunks)
 
+    def suffix_index(self, number: int, condition: Condition) -> SuffixIndex:
+        contexts = self.encoded[number].whole_contexts
+        if condition == "random":
+            contexts = self.unrelated_passages(number)
+        if contexts is not None:
+            return index_contexts(self.config, contexts)
+        assert self.database is not None
+        return self.database.suffix_index()
+
     def unrelated_passages(self, number: int) -> list[Passage]:
         """Return the passages of the prompt half the file away. A lone pair has none."""
         other = (number + len(self) // 2) % len(self)
         if other == number:
             return []
+        if not self.config.reads_neighbors:
+            return self.encoded[other].contexts or []
         last_chunk = self.encoded[other].prompt_length // self.config.chunk_size - 1
         return self.neighbors(other, "retrieval")[last_chunk]

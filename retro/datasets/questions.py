@@ -19,7 +19,8 @@ from retro.progress import progress
 from retro.retrieval.database import Database
 from retro.retrieval.passages.cutting import cut_passages
 from retro.retrieval.passages.passage import Passage
-from retro.retrieval.prompts import leading_neighbors
+from retro.retrieval.prompts import as_context, index_contexts, leading_neighbors
+from retro.retrieval.suffixes.index import SuffixIndex
 from retro.storage import fingerprint
 from retro.tokenizer import Tokenizer
 
@@ -75,9 +76,16 @@ class QuestionDataset(ExampleDataset):
         return self._example(number)
 
     def neighbors(self, number: int, condition: Condition) -> list[list[Passage]]:
-        other = (number + len(self) // 2) % len(self) if condition == "random" else number
         count = (len(self.example(number).tokens) - 1) // self.config.chunk_size
-        return [self.example(other).contexts or []] * count
+        passages = self._read_by(number, condition)
+        return [leading_neighbors(self.config, self.tokenizer, passages)] * count
+
+    def suffix_index(self, number: int, condition: Condition) -> SuffixIndex:
+        return index_contexts(self.config, self._read_by(number, condition))
+
+    def _read_by(self, number: int, condition: Condition) -> list[Passage]:
+        other = (number + len(self) // 2) % len(self) if condition == "random" else number
+        return self.example(other).contexts or []
 
     def require_fit(self, length: int, limit_name: str, remedy: str) -> None:
         # Passages are cut to fit. A token holds a byte or more, so short questions need no count.
@@ -184,8 +192,8 @@ class QuestionDataset(ExampleDataset):
             is_target += [False] * (len(prompt) - len(tokens)) + [True] * len(reply)
             tokens = prompt + reply
             messages.append(assistant(_reply_to(question)))
-        neighbors = leading_neighbors(self.config, self.tokenizer, passages)
-        return Example(np.array(tokens, np.int32), np.array(is_target, bool), neighbors)
+        contexts = [as_context(0, x, self.tokenizer) for x in passages if self.config.retrieves]
+        return Example(np.array(tokens, np.int32), np.array(is_target, bool), contexts)
 
 
 def _reply_to(question: Question) -> str:

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from retro.retrieval.dedup.duplicates import joined, relate
-from retro.retrieval.neighbors import NeighborTable
+from retro.retrieval.suffixes.index import suffixes_of
+from retro.retrieval.suffixes.sorting import MAX_SUFFIX
+from retro.retrieval.tables import RetrievalTable
 from retro.store.arrays import ABSENT, Array
 
 _TOKENS_PER_PASS = 1 << 15
@@ -28,8 +30,21 @@ def longest_shared_runs(chunks: Array, neighbors: Array) -> Array:
     return longest
 
 
-def chunk_overlaps(table: NeighborTable) -> Array:
-    """Return the share of each chunk that its longest run in common with a neighbour covers.
+def longest_suffix_matches(table: RetrievalTable, chunks: Array, documents: Array) -> Array:
+    """Return the longest run [c] of each of `chunks` [c, m] that the suffix index holds.
+
+    Where the longest matches that it knows overlap at every token, they count as one run.
+    """
+    documents = np.broadcast_to(documents[:, None], chunks.shape)
+    lengths = table.suffixes.count_longest(suffixes_of(chunks), chunks, documents, 1)[..., 0]
+    for position in range(MAX_SUFFIX, chunks.shape[1]):
+        goes_on = lengths[:, position] == MAX_SUFFIX
+        lengths[goes_on, position] = (lengths[goes_on, position - 1] + 1).clip(MAX_SUFFIX)
+    return lengths.max(axis=1)
+
+
+def chunk_overlaps(table: RetrievalTable) -> Array:
+    """Return the share of each chunk that its longest run in a neighbour or a suffix match covers.
 
     The share is of the chunk's own length, or a document's short last chunk would pass for new
     text. If the training text holds a document, all its chunks get 1, since the search for
@@ -41,12 +56,13 @@ def chunk_overlaps(table: NeighborTable) -> Array:
         places = store.places(chunks)
         tokens = store.read(places, store.chunk_size)
         runs = longest_shared_runs(tokens, table.neighbors(chunks, table.width))
+        runs = np.maximum(runs, longest_suffix_matches(table, tokens, places[:, 0]))
         lengths = (tokens != ABSENT).sum(axis=1)
         overlaps.append(np.where(is_known[places[:, 0]], 1, runs / lengths))
     return np.concatenate(overlaps)
 
 
-def _known_documents(table: NeighborTable) -> Array:
+def _known_documents(table: RetrievalTable) -> Array:
     """Return whether the training text holds each document, or a near-duplicate of it."""
     text, source = table.text, table.source
     is_known = np.isin(text.digests, source.digests[source.present])
@@ -58,7 +74,7 @@ def _known_documents(table: NeighborTable) -> Array:
     return is_known
 
 
-def leakage(table: NeighborTable, overlaps: Array) -> dict[str, Any]:
+def leakage(table: RetrievalTable, overlaps: Array) -> dict[str, Any]:
     """Count the documents that the training text holds for the most part, and name the longest."""
     text = table.text
     documents, offsets = text.places(np.flatnonzero(overlaps == 1)).T

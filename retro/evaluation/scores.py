@@ -15,7 +15,7 @@ from retro.errors import require
 from retro.model.retro import RetroModel
 from retro.parallel.collectives import raw_all_reduce
 from retro.progress import progress
-from retro.retrieval.neighbors import NeighborTable
+from retro.retrieval.tables import RetrievalTable
 from retro.store.arrays import ABSENT, Array
 
 CONDITIONS: tuple[Condition, ...] = get_args(Condition)
@@ -48,7 +48,7 @@ def sliding_windows(
 class Variant(NamedTuple):
     """A choice of the neighbours with which a text is scored."""
 
-    table: NeighborTable
+    table: RetrievalTable
     condition: Condition
     num_neighbors: int
 
@@ -61,13 +61,14 @@ class Scores:
     has no context, and its bytes are not counted either.
     """
 
-    table: NeighborTable
+    table: RetrievalTable
     config: RetroConfig
     precision: str
     sequence_length: int
     stride: int
     losses: dict[str, Array]  # in nats, under each condition and any further reading
     lacks_context: Array  # [chunks]: those scored at the very start of a window or document
+    context_starts: Array  # [chunks]: the offset at which the window that scored it begins
     has_first_tokens: bool
 
     @cached_property
@@ -110,7 +111,7 @@ def require_finite(loss: float, model: RetroModel, name: str) -> None:
     )
 
 
-def require_text(table: NeighborTable) -> None:
+def require_text(table: RetrievalTable) -> None:
     """Refuse a table that has no token to score."""
     require(
         (table.text.lengths > 1).any(),
@@ -120,7 +121,7 @@ def require_text(table: NeighborTable) -> None:
 
 def score(
     model: RetroModel,
-    table: NeighborTable,
+    table: RetrievalTable,
     stride: int | None = None,
     further: Mapping[str, Variant] | None = None,
     conditions: Sequence[Condition] = CONDITIONS,
@@ -147,6 +148,9 @@ def score(
     found = _token_losses(model, text, windows, different)[:, offsets >= 0]
     lacks_context = offsets == 0
     lacks_context[windows[windows[:, 0] == windows[:, 1], 0]] = True
+    context_starts = np.zeros_like(offsets)
+    for start, scored, end in windows.tolist():
+        context_starts[scored:end] = max(0, offsets[start])
     scores = Scores(
         table,
         config,
@@ -155,6 +159,7 @@ def score(
         stride=step * size,
         losses={key: found[number % len(found)] for number, key in enumerate(variants)},
         lacks_context=lacks_context[offsets >= 0],
+        context_starts=context_starts[offsets >= 0],
         has_first_tokens=bool(text.num_leads),
     )
     worst = found.sum(axis=(1, 2), dtype=np.float64).max()
@@ -217,7 +222,7 @@ def _token_losses(
 
 
 def losses_under(model: RetroModel, batches: list[dict[str, Array]]) -> torch.Tensor:
-    """Return the token losses [batches, b, n] of `batches` that differ only in neighbours."""
+    """Return the token losses [batches, b, n] of `batches` that differ only in what they read."""
     inputs = [{name: torch.from_numpy(x) for name, x in batch.items()} for batch in batches]
-    alternatives = [batch.pop("neighbor_ids", None) for batch in inputs]
+    alternatives = [(x.pop("neighbor_ids", None), x.pop("suffix_matches", None)) for x in inputs]
     return torch.stack(list(model.token_losses_under(alternatives, **inputs[0])))

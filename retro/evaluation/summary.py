@@ -7,21 +7,28 @@ from typing import Any
 import numpy as np
 
 from retro.evaluation.overlap import chunk_overlaps, leakage, leakage_warnings
+from retro.evaluation.rivals import with_suffix_counts
 from retro.evaluation.scores import CONDITIONS, Scores
 from retro.evaluation.sweeps import Sweeps
 from retro.store.arrays import Array
 
 _ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)  # the thresholds on a chunk's overlap
 _RESAMPLES = 1000
-_GAINS = {"gain": "random", "gain_over_baseline": "baseline"}  # what each is measured against
+_BASELINES = ("baseline", "baseline_with_suffixes")
+# What each gain is measured against.
+_GAINS = {"gain": "random", **{f"gain_over_{name}": name for name in _BASELINES}}
 
 
 def summarize(
-    scores: Scores, baseline: Scores | None = None, sweeps: Sweeps | None = None
+    scores: Scores,
+    baseline: Scores | None = None,
+    sweeps: Sweeps | None = None,
+    with_passage: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Return the figures of `scores`, which must include a reading for each point of `sweeps`.
 
-    A `baseline` that retrieves is compared with its real neighbours.
+    A `baseline` that retrieves is compared with its real neighbours. `with_passage` is what
+    `rivals.with_best_passage` has measured for it.
     """
     if baseline and baseline.has_first_tokens != scores.has_first_tokens:
         scores, baseline = scores.without_first_tokens(), baseline.without_first_tokens()
@@ -34,14 +41,15 @@ def summarize(
     nats = {name: x.sum(axis=1, dtype=np.float64) for name, x in scores.losses.items()}
     if baseline:
         nats["baseline"] = baseline.losses["retrieval"].sum(axis=1, dtype=np.float64)
+        nats["baseline_with_suffixes"] = with_suffix_counts(baseline).sum(axis=1)
     overlaps = chunk_overlaps(scores.table)
     _, documents = np.unique(scores.documents, return_inverse=True)
 
-    compared = {name: nats[name] for name in (*CONDITIONS, "baseline") if name in nats}
+    compared = {name: nats[name] for name in (*CONDITIONS, *_BASELINES) if name in nats}
     num_tokens, num_bytes = int(chunk_tokens.sum()), int(chunk_bytes.sum())
 
-    def overall(name: str) -> dict[str, float | None]:
-        nll = float(nats[name].sum())
+    def overall(name: str, change: float = 0.0) -> dict[str, float | None]:
+        nll = float(nats[name].sum()) + change * num_tokens
         return {
             "loss": nll / num_tokens,
             "perplexity": math.exp(nll / num_tokens),
@@ -55,6 +63,11 @@ def summarize(
         return {"alpha": alpha, "chunk_fraction": float(kept.mean()), **estimates(by_document)}
 
     summary: dict[str, Any] = {name: overall(name) for name in compared}
+    if with_passage:
+        change, margin = with_passage["change"], with_passage["margin"]
+        ends = [overall("baseline", change + x)["perplexity"] for x in (-margin, margin)]
+        sample = {"perplexity_interval": ends, "sampled_tokens": with_passage["tokens"]}
+        summary["baseline_with_passage"] = overall("baseline", change) | sample
     summary["by_overlap"] = [with_overlap_at_most(alpha) for alpha in _ALPHAS]
     for key, points in (sweeps or {}).items():
         summary[key] = [{**point.setting, **overall(point.name)} for point in points]
@@ -67,12 +80,19 @@ def summarize(
         "bytes": num_bytes,
         "sequence_length": scores.sequence_length,
         "stride": scores.stride,
-        "retrieved": scores.config.retrieves and scores.table.has_neighbors,
+        "retrieved": _has_retrieved(scores),
         "precision": scores.precision,
     }
     if baseline:
         summary["baseline_precision"] = baseline.precision
     return summary
+
+
+def _has_retrieved(scores: Scores) -> bool:
+    config, table = scores.config, scores.table
+    if config.suffix_head and (scores.losses["retrieval"] != scores.losses["off"]).any():
+        return True
+    return config.reads_neighbors and table.has_neighbors
 
 
 def _window_warnings(scores: Scores, baseline: Scores | None) -> list[str]:

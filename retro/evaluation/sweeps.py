@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from retro.config import RetroConfig
 from retro.evaluation.scores import Variant
-from retro.retrieval.neighbors import NeighborTable
+from retro.retrieval.tables import RetrievalTable
 
 _NEIGHBOR_COUNTS = (1, 2, 4, 8, 10)
 _FRACTIONS = (1 / 64, 1 / 16, 1 / 4, 1 / 2)
@@ -24,8 +24,8 @@ Sweeps = dict[str, list[Point]]
 
 def plan_sweeps(
     config: RetroConfig,
-    table: NeighborTable,
-    search_fraction: Callable[[float], NeighborTable] | None,
+    table: RetrievalTable,
+    search_fraction: Callable[[float], RetrievalTable] | None,
 ) -> Sweeps:
     """Return the points of the sweeps over the number of neighbours and the database's size.
 
@@ -34,12 +34,14 @@ def plan_sweeps(
     """
     usual_count = config.num_neighbors
 
-    def point(found: NeighborTable, count: int, **setting: float) -> Point:
+    def point(found: RetrievalTable, count: int, **setting: float) -> Point:
         name = "retrieval" if found is table and count == usual_count else str(setting)
         return Point(name, setting, Variant(found, "retrieval", count))
 
     counts = sorted({usual_count, *(count for count in _NEIGHBOR_COUNTS if count <= table.width)})
-    sweeps = {"by_neighbors": [point(table, count, num_neighbors=count) for count in counts]}
+    sweeps = {}
+    if config.reads_neighbors:
+        sweeps["by_neighbors"] = [point(table, count, num_neighbors=count) for count in counts]
     if search_fraction:
         # In a small database, several fractions are the same documents.
         by_size = {x.source.num_tokens: x for x in (*map(search_fraction, _FRACTIONS), table)}

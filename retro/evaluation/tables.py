@@ -7,14 +7,19 @@ Table = list[list[str]]  # a header, and then the rows
 _NOTHING_RETRIEVED = (
     "Nothing was retrieved: the model does not retrieve, or had no passage to read."
 )
+_BASELINE_LABELS = {
+    "baseline": "Baseline",
+    "baseline_with_suffixes": "Baseline with suffix counts",
+    "baseline_with_passage": "Baseline with the best passage",
+}
 _LABELS = {
     "retrieval": "With real neighbours",
     "random": "With random neighbours",
     "off": "With retrieval off",
-    "baseline": "Baseline",
+    **_BASELINE_LABELS,
 }
 # Where nothing was retrieved, the three conditions are one.
-_PLAIN_LABELS = {"off": "Without retrieval", "baseline": "Baseline"}
+_PLAIN_LABELS = {"off": "Without retrieval", **_BASELINE_LABELS}
 _QUESTION_LABELS = {
     "ask": "With passages",
     "neighbors": "With neighbours alone",
@@ -29,6 +34,7 @@ _OVERLAP_COLUMNS = {
     "baseline": "Baseline",
     "gain": "Gain over random",
     "gain_over_baseline": "Over the baseline",
+    "gain_over_baseline_with_suffixes": "Over it with counts",
 }
 _PLAIN_COLUMNS = {"off": "Model", "baseline": "Baseline", "gain_over_baseline": "Over the baseline"}
 _SWEEPS = (
@@ -92,9 +98,17 @@ def verdict(summary: dict[str, Any]) -> str:
             return _NOTHING_RETRIEVED
         return f"{_NOTHING_RETRIEVED} Its perplexity is {against('baseline')} than the baseline's."
     text = f"With real neighbours, perplexity is {against('random')} than with random ones"
-    if "baseline" in summary:
-        text += f", and {against('baseline')} than the baseline's"
-    return f"{text}."
+    if "baseline" not in summary:
+        return f"{text}."
+    rival = min(_BASELINE_LABELS.keys() & summary.keys(), key=lambda x: (summary[x]["loss"], x))
+    text += f", and {against('baseline')} than the baseline's. In windows of "
+    text += f"{summary['sequence_length']:,} tokens, it is {against(rival)} than that of the "
+    text += f"strongest rival, the {_BASELINE_LABELS[rival].lower()}."
+    if sampled := summary.get("baseline_with_passage"):
+        low, high = sampled["perplexity_interval"]
+        text += f" The best passage was tried on {sampled['sampled_tokens']:,} tokens, which puts "
+        text += f"that perplexity between {low:.2f} and {high:.2f}."
+    return text
 
 
 def score_rows(summary: dict[str, Any]) -> Table:
@@ -107,7 +121,7 @@ def score_rows(summary: dict[str, Any]) -> Table:
     for name, label in _labels(summary).items():
         row = [label, *_figures(summary[name])]
         if seconds:
-            run = "baseline" if name == "baseline" else "retro"
+            run = "baseline" if name in _BASELINE_LABELS else "retro"
             row.append(f"{seconds[run]:.0f} s")
         rows.append(row)
     return rows
@@ -162,15 +176,15 @@ def _overlap_cell(figures: dict[str, Any], name: str, with_interval: bool) -> st
 
 
 def sweep_tables(summary: dict[str, Any]) -> list[Table]:
-    """Return a table for each sweep of the real neighbours. Any baseline is its last row."""
+    """Return a table for each sweep of the real neighbours. Any baseline comes last."""
     tables = []
     for key, title, label in _SWEEPS:
         if key not in summary:
             continue
         rows = [[title, *_FIGURES]]
         rows += [[label.format(**point), *_figures(point)] for point in summary[key]]
-        if "baseline" in summary:
-            rows.append(["Baseline", *_figures(summary["baseline"])])
+        labels = _BASELINE_LABELS.items()
+        rows += [[label, *_figures(summary[name])] for name, label in labels if name in summary]
         tables.append(rows)
     return tables
 

@@ -145,7 +145,9 @@ class Asker:
             require(prefixes is None or processor.db, "document prefixes need a database")
             prompt = processor.process(tokens, bool(align), [], None)
             neighbors = leading_neighbors(config, self.form.tokenizer, fitting)
-            prompt = dataclasses.replace(prompt, contexts=neighbors)
+            whole = [processor.context(0, x) for x in fitting if config.suffix_head]
+            index = processor.index_of(whole)
+            prompt = dataclasses.replace(prompt, contexts=neighbors, context_index=index)
         rarity = rarity_in(processor.db if fitting else None, prefixes)
         return Reading(prompt, fitting, query, rarity, self.form.opening)
 

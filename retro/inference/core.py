@@ -10,7 +10,8 @@ of the rest: part of a prompt, or the one token that the last step sampled.
 1. Retrieve for the prompts that are next in the queue. A request is admitted only once each of its
    complete chunks has its passages, as the prefix cache's hashes cover those too.
 2. `Scheduler.schedule` allocates blocks, and chooses how many tokens of which requests to compute.
-   Each choice is a `ScheduledRequest`, with its block table and its neighbours' ids.
+   Each choice is a `ScheduledRequest`, with its block table and its neighbours' ids. For a suffix
+   head, the positions whose logits are needed are then looked up.
 3. `Executor.execute_model` hands them to the `ModelRunner`, which packs their tokens into one
    forward pass. It writes keys and values into the blocks. Neighbours that a request reads for the
    first time are encoded, and their keys and values stay in its batch slot. The runner samples a
@@ -38,7 +39,8 @@ from retro.errors import RetroError, require
 from retro.inference.answers import Asker
 from retro.inference.executors import Executor, make_executor
 from retro.inference.input_processor import InputProcessor, Prompt
-from retro.inference.request import Request, final_length
+from retro.inference.look_ups import add_suffix_matches
+from retro.inference.request import Request, SearchError, final_length
 from retro.inference.sampler import SamplingParams
 from retro.inference.scheduler import Scheduler, default_prefill_tokens
 from retro.model.opening import ModelSource, open_model
@@ -54,10 +56,6 @@ _SEARCH_AHEAD_STEPS = 4
 
 _Chunk = tuple[int, ...]
 _Filter = tuple[str, ...] | None  # a request's document prefixes
-
-
-class SearchError(RetroError):
-    """The database could not be searched for a request."""
 
 
 class EngineCore:
@@ -85,6 +83,8 @@ class EngineCore:
         try:
             finished_early = self._retrieve_for_waiting()
             scheduled = scheduler.schedule()
+            if self.model_config.suffix_head:
+                add_suffix_matches(scheduled, self.model_config, self.input_processor.db)
             outputs = self.executor.execute_model(list(scheduled.values()))
             scheduler.update_from_output(scheduled, outputs)
             self._retrieve(scheduled)

@@ -1,7 +1,7 @@
 """Checking what a caller asks for, and turning it into a `Prompt`."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +10,8 @@ from retro.errors import RetroError, require
 from retro.model.inputs import check_length
 from retro.retrieval.database import Database, Prefixes
 from retro.retrieval.passages.passage import Passage
-from retro.retrieval.prompts import aligned, as_context, given_passages, with_bos
+from retro.retrieval.prompts import aligned, as_context, given_passages, index_contexts, with_bos
+from retro.retrieval.suffixes.index import SuffixIndex
 from retro.tokenizer import Tokenizer
 
 Text = str | Iterable[int]
@@ -27,6 +28,7 @@ class Prompt:
     searches: bool  # whether each complete chunk is searched for in the database
     document_prefixes: tuple[str, ...] | None  # limits that search
     contexts: list[Passage] | None  # what every chunk reads, in place of a search
+    context_index: SuffixIndex | None  # the whole contexts, for a suffix head
 
     @property
     def num_given_tokens(self) -> int:
@@ -35,7 +37,7 @@ class Prompt:
 
     @property
     def retrieves(self) -> bool:
-        """Whether the model reads any neighbours, searched for or given."""
+        """Whether the model is given any passages, searched for or given."""
         return self.searches or bool(self.contexts)
 
 
@@ -64,7 +66,10 @@ class InputProcessor:
         if not tokens:
             tokens = [config.eos_id]  # the model needs some token to start from
 
-        passages = None if contexts is None else self._passages(contexts, tokens)
+        passages, whole = None, []
+        if contexts is not None:
+            whole = self._contexts(contexts)
+            passages = given_passages(config, self.tokenizer, whole, tokens)
         searches = passages is None and self.db is not None and config.retrieves
         require(
             self.can_search or not searches,
@@ -89,7 +94,14 @@ class InputProcessor:
             searches=searches,
             document_prefixes=self.db.checked_prefixes(prefixes) if self.db else None,
             contexts=passages,
+            context_index=self.index_of(whole),
         )
+
+    def index_of(self, contexts: Sequence[Passage]) -> SuffixIndex | None:
+        """Return what a suffix head reads of `contexts`, which have this model's ids."""
+        if not (contexts and self.model_config.suffix_head):
+            return None
+        return index_contexts(self.model_config, contexts)
 
     def encode(self, text: Text, kind: _Kind) -> list[int]:
         """Return the checked ids of a prompt or a context, with no token added."""
@@ -110,15 +122,13 @@ class InputProcessor:
         self.encode(passage.token_ids, "context")
         return passage
 
-    def _passages(self, contexts: Iterable[Text | Passage], prompt: list[int]) -> list[Passage]:
-        """Cut `contexts` into the neighbours that every chunk of `prompt` will read."""
+    def _contexts(self, contexts: Iterable[Text | Passage]) -> list[Passage]:
         contexts = [contexts] if isinstance(contexts, str | Passage) else list(contexts)
         require(
             self.model_config.retrieves or not contexts,
             "this model cannot read contexts; `retro.retrofit` adds that",
         )
-        passages = [self.context(number, x) for number, x in enumerate(contexts, start=1)]
-        return given_passages(self.model_config, self.tokenizer, passages, prompt)
+        return [self.context(number, x) for number, x in enumerate(contexts, start=1)]
 
     def _tokenize(self, text: str, kind: _Kind) -> list[int]:
         if self.tokenizer is None:

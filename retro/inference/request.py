@@ -16,10 +16,15 @@ from retro.inference.sampler import Logprob, SamplingParams
 from retro.inference.step_batch import RandomState, ScheduledRequest, StepOutput
 from retro.retrieval.passages.passage import Passage
 from retro.retrieval.prompts import neighbor_ids
+from retro.retrieval.suffixes.index import SuffixIndex
 from retro.store.arrays import Array
 from retro.terminal import escaped_line
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.streaming import Detokenizer, StopStrings
+
+
+class SearchError(RetroError):
+    """The database could not be searched for a request."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,9 @@ class Request:
         self._prompt_logprobs: list[Logprob] = []
         self._num_taken_tokens = len(self.tokens)
         self._num_taken_sources = 0
+        self._tokenizer = tokenizer
+        # By the chunk among whose sources it goes: the longest match's index, position and length.
+        self._longest_matches: dict[int, tuple[SuffixIndex, int, int]] = {}
         self._detokenizer = Detokenizer(tokenizer, self.tokens) if tokenizer else None
         self._stop_strings = StopStrings(params.stop)
 
@@ -108,6 +116,10 @@ class Request:
             self.next_to_score = 0
             self._prompt_logprobs.append(Logprob(self.tokens[0], None, {}))
         self._check_length()
+
+    @property
+    def reads_neighbors(self) -> bool:
+        return self.prompt.retrieves and self.model_config.reads_neighbors
 
     @property
     def has_sources(self) -> bool:
@@ -153,6 +165,12 @@ class Request:
         self._check_length()
         self._detokenize_and_check_stop(output.token)
 
+    def note_match(self, index: SuffixIndex, position: int, length: int) -> None:
+        """Note a long match that the next token reads, beside the latest chunk's neighbours."""
+        chunk = max(0, len(self.tokens) // self.model_config.chunk_size - 1)
+        if chunk not in self._longest_matches or length >= self._longest_matches[chunk][2]:
+            self._longest_matches[chunk] = index, position, length
+
     def take_output(self) -> Completion:
         """Return what is new since the last call, or raise the request's error."""
         if self.error:
@@ -161,14 +179,31 @@ class Request:
             "".join(self._text),
             self.tokens[self._num_taken_tokens :].tolist(),
             self.finish_reason,
-            self.sources[self._num_taken_sources :],
+            self._take_sources(),
             self._logprobs,
             self._prompt_logprobs,
         )
         self._text, self._logprobs, self._prompt_logprobs = [], [], []
         self._num_taken_tokens = len(self.tokens)
-        self._num_taken_sources = len(self.sources)
         return completion
+
+    def _take_sources(self) -> list[list[Passage]]:
+        """Return the new sources. The latest chunk's wait while a suffix head may add to them."""
+        may_grow = self.model_config.suffix_head and self.prompt.retrieves and not self.is_finished
+        chunks = range(self._num_taken_sources, len(self.sources) - may_grow)
+        self._num_taken_sources += len(chunks)
+        return [self._with_longest_match(chunk) for chunk in chunks]
+
+    def _with_longest_match(self, chunk: int) -> list[Passage]:
+        """Return a chunk's passages, and any long match in a document that they do not name."""
+        passages = self.sources[chunk]
+        if chunk not in self._longest_matches:
+            return passages
+        index, position, length = self._longest_matches.pop(chunk)
+        match = index.passage_at(position, length, self._tokenizer)
+        if any(passage.document == match.document for passage in passages):
+            return passages
+        return [*passages, match]
 
     def _check_length(self) -> None:
         if len(self.tokens) >= self.max_length and not self.is_scoring_prompt:
@@ -228,7 +263,7 @@ class SequenceState:
             num_computed_tokens=start,
             block_table=self.block_table,
             batch_slot=self.batch_slot,
-            neighbor_ids=self._neighbor_ids(chunks) if request.prompt.retrieves else None,
+            neighbor_ids=self._neighbor_ids(chunks) if request.reads_neighbors else None,
             needs_encoding=needs_encoding,
             targets=request.tokens[request.next_to_score + 1 : min(end + 1, prompt_length)],
             first_scored=request.next_to_score,
@@ -253,10 +288,10 @@ class SequenceState:
         while len(hashes) <= index:
             start = len(hashes) * self.block_size
             end = start + self.block_size
-            parent_hash = hashes[-1] if hashes else bytes([request.prompt.retrieves])
+            parent_hash = hashes[-1] if hashes else bytes([request.reads_neighbors])
             digest = hashlib.sha256(parent_hash)
             digest.update(request.tokens[start:end])
-            if request.prompt.retrieves:
+            if request.reads_neighbors:
                 completed_chunks = range(start // chunk_size, end // chunk_size)
                 digest.update(self._neighbor_ids(completed_chunks).tobytes())
             hashes.append(digest.digest())

@@ -4,6 +4,7 @@ The scheduler has chosen the requests, allocated their blocks and searched for t
 runner packs their new tokens into one row, runs the model on it over the paged cache, and samples.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,9 +26,10 @@ from retro.errors import RetroError, require
 from retro.inference.graphs import GraphRunner
 from retro.inference.sampler import apply_penalties, compute_logprobs, sample
 from retro.inference.step_batch import ScheduledRequest, StepOutput
-from retro.model.copy_head import Candidates
 from retro.model.inputs import build_neighbors, documents_of
+from retro.model.mixture import Mixture
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
+from retro.model.suffix_head import Continuations
 from retro.ops.backends.cpu.backend import FEW_ROWS
 from retro.ops.paged import Indexes, PagedMetadata, on
 from retro.ops.tensors import wide_dtype
@@ -54,7 +56,8 @@ class _ModelInput(NamedTuple):
     ids: Tensor  # [1, t]
     positions: Tensor  # [1, t]
     metadata: PagedMetadata
-    neighbors: _NeighborInput | None  # None if no request retrieves
+    neighbors: _NeighborInput | None  # None if no request reads any
+    suffix_matches: Tensor | None  # [1, t, k, 6], with zeros where nothing was looked up
 
     @property
     def is_replayable(self) -> bool:
@@ -74,6 +77,8 @@ class _ModelInput(NamedTuple):
         ]
         if neighbors is not None:
             inputs += (*neighbors.windows, neighbors.ids, neighbors.slots.batch_slots)
+        if self.suffix_matches is not None:
+            inputs.append(self.suffix_matches)
         return inputs
 
 
@@ -95,10 +100,7 @@ class ModelRunner:
             self._graphs.check_model()  # only when a prompt is computed, as it visits every module
         logits_at = self._forward(self._prepare_input(requests))
 
-        # A request's tokens end where the next one's begin, and its last predicts its next token.
-        ends = np.cumsum(
-            [len(request.tokens) - request.num_computed_tokens for request in requests]
-        ).tolist()
+        ends = _packed_ends(requests)  # a request's last token predicts its next one
         outputs = [StepOutput() for _ in requests]
         sampling = [n for n, request in enumerate(requests) if request.random_state is not None]
         if sampling:
@@ -131,7 +133,21 @@ class ModelRunner:
             positions=on(cache.device, batch.positions(config)[None]),
             metadata=batch.metadata(cache),
             neighbors=self._prepare_neighbors(requests, batch),
+            suffix_matches=self._prepare_suffix_matches(requests),
         )
+
+    def _prepare_suffix_matches(self, requests: list[ScheduledRequest]) -> Tensor | None:
+        """Put each request's matches at the last of its packed tokens."""
+        ends = _packed_ends(requests)
+        packed = None
+        for request, end in zip(requests, ends, strict=True):
+            matches = request.suffix_matches
+            if matches is None:
+                continue
+            if packed is None:
+                packed = np.zeros((1, ends[-1], *matches.shape[1:]), matches.dtype)
+            packed[0, end - len(matches) : end] = matches
+        return None if packed is None else on(self.cache.device, packed)
 
     def _prepare_neighbors(
         self, requests: list[ScheduledRequest], batch: InputBatch
@@ -162,13 +178,12 @@ class ModelRunner:
         """Run the layers, which fills the cache. The head runs on only the tokens asked for."""
         if model_input.is_replayable and self._graphs.is_enabled:
             return self._execute_graph(model_input)
-        hidden, candidates = self._run_layers(model_input)
+        hidden, mixture = self._run_layers(model_input)
 
         def logits_at(indexes: Sequence[int]) -> Tensor:
             wanted = torch.tensor(indexes, device=hidden.device)
-            if candidates is None:
-                return self._logits(hidden[:, wanted], None)
-            return self._logits(hidden[:, wanted], Candidates(*(x[:, wanted] for x in candidates)))
+            chosen = mixture and mixture.with_tensors(x[:, wanted] for x in mixture.tensors)
+            return self._logits(hidden[:, wanted], chosen)
 
         return logits_at
 
@@ -185,10 +200,10 @@ class ModelRunner:
 
         return logits_at
 
-    def _run_layers(self, model_input: _ModelInput) -> tuple[Tensor, Candidates | None]:
-        """Return the last layer's states [1, t, hidden], and the tokens that could be copied."""
+    def _run_layers(self, model_input: _ModelInput) -> tuple[Tensor, Mixture | None]:
+        """Return the last layer's states [1, t, hidden], and what the heads propose."""
         config, model = self.config, self.model
-        ids, positions, metadata, neighbors = model_input
+        ids, positions, metadata, neighbors, matches = model_input
         context = PagedContext(config, self.cache, metadata, positions)
         if neighbors is not None:
             layout = PagedChunkLayout(
@@ -201,11 +216,17 @@ class ModelRunner:
             context.neighbors = build_neighbors(config, layout, neighbors.ids)
         with _evaluating(model):
             hidden, _ = model.run_layers(model.embed(ids, positions), context)
-        return hidden, model.candidates(context.neighbors)
+        continuations = None if matches is None else Continuations(*matches.unbind(-1))
+        return hidden, model.mixture(context.neighbors, continuations)
 
-    def _logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
-        logits = self.model.logits(hidden, candidates)[0]
+    def _logits(self, hidden: Tensor, mixture: Mixture | None) -> Tensor:
+        logits = self.model.logits(hidden, mixture)[0]
         return logits.to(wide_dtype(logits))
+
+
+def _packed_ends(requests: list[ScheduledRequest]) -> list[int]:
+    """Return where each request's tokens end among those that the step computes."""
+    return list(itertools.accumulate(len(x.tokens) - x.num_computed_tokens for x in requests))
 
 
 def _allocate_cache(model: RetroModel, engine_config: EngineConfig) -> PagedCache:

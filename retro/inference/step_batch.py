@@ -31,6 +31,17 @@ class ScheduledRequest:
     prompt_length: int
     random_state: RandomState | None  # None if no token is to be sampled, as in mid-prompt
 
+    # [p, k, 6], for the p positions of `needs_logits`. None if the suffix head is off.
+    suffix_matches: Array | None = None
+
+    @property
+    def needs_logits(self) -> range:
+        """The last few positions, which include all that score a target or sample a token."""
+        end = len(self.tokens)
+        if self.targets:
+            return range(self.first_scored, end)
+        return range(end - (self.random_state is not None), end)
+
 
 @dataclass
 class StepOutput:

@@ -47,7 +47,7 @@ def flops_per_token(model: RetroModel) -> float:
 def first_trained_layer(model: RetroModel) -> int:
     """Return the index of the lowest layer that the backward pass reaches."""
     if has_frozen_base(model):
-        return min(model.config.cross_attention_layers)
+        return min(model.config.cross_attention_layers, default=model.config.num_layers)
     return 0
 
 

@@ -9,6 +9,7 @@ from retro.attention.ring import RingChunkLayout, RingContext
 from retro.config import IGNORED, ParallelConfig, RetroConfig
 from retro.errors import RetroError
 from retro.model.cross_attention import cross_attention_class
+from retro.model.suffix_head import Continuations
 from retro.ops import masks
 from retro.ops.attention import AttentionMetadata
 from retro.ops.chunks import match_lengths, shared_pairs
@@ -26,6 +27,7 @@ class Batch:
     """
 
     context: AttentionContext
+    continuations: Continuations | None = None  # of the positions in `ids`
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class Batch:
         """Give the context the neighbours [b, n // m, r, l] to read, or none."""
         config = self._config
         self.context.neighbors = None
-        if neighbor_ids is None or not config.retrieves or not neighbor_ids.numel():
+        if neighbor_ids is None or not config.reads_neighbors or not neighbor_ids.numel():
             return
         layout: ChunkLayout
         if self._ring.size > 1:
@@ -61,6 +63,22 @@ class Batch:
             layout = LocalChunkLayout(config.chunk_size, self._tokens, self._documents)
         neighbor_ids = to_device(neighbor_ids, self._device).long()
         self.context.neighbors = build_neighbors(config, layout, neighbor_ids)
+
+    def set_suffix_matches(self, suffix_matches: Tensor | None) -> None:
+        """Give the suffix head the look-ups [b, n, k, 6] to read, or none."""
+        self.continuations = None
+        if suffix_matches is None or not self._config.suffix_head:
+            return
+        shape = [*self._tokens.shape, len(Continuations._fields)]
+        given = list(suffix_matches.shape)
+        if given[:2] + given[3:] != shape or not given[2] or suffix_matches.is_floating_point():
+            raise RetroError(
+                f"suffix_matches has shape {given} and dtype {suffix_matches.dtype}; give integers "
+                f"[{shape[0]}, {shape[1]}, any, {shape[2]}], as `Database.model_inputs` does"
+            )
+        check_ids("suffix_matches", suffix_matches[..., 0], self._config.vocab_size)
+        matches = self.context.shard(to_device(suffix_matches, self._device))
+        self.continuations = Continuations(*matches.unbind(-1))
 
     def counted(self, targets: Tensor) -> Tensor:
         """Return `targets` [b, n], with `IGNORED` for padding and for what follows padding."""

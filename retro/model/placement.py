@@ -29,7 +29,7 @@ class Placement:
         """Return the placement of this rank's stage."""
         layout, stage = groups.layout, groups.pipeline.rank
         reading = range(0)
-        if config.retrieves:
+        if config.reads_neighbors:
             stages = [layout.stage_of(layer, config) for layer in config.cross_attention_layers]
             reading = range(min(stages), max(stages) + 1)
         return cls(stage, layout.pipeline, layout.layers_of(stage, config), reading)
@@ -56,6 +56,7 @@ class Placement:
             "norm": last,
             "head": last,
             "copy_head": last,
+            "suffix_head": last,
         }
         if tied_head:
             holders["embedding"] |= last

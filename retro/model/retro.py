@@ -5,6 +5,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -21,8 +22,10 @@ from retro.model.cross_attention import CrossAttention, check_cross_attention
 from retro.model.encoder import Encoder, neighbor_states
 from retro.model.inputs import Batch, check_inputs
 from retro.model.layers import Positions, final_norm
+from retro.model.mixture import Mixture
 from retro.model.opening import ModelSource, open_model
 from retro.model.placement import Placement, may_use_table
+from retro.model.suffix_head import Continuations, SuffixHead
 from retro.model.transformer import TransformerStack
 from retro.model.weights import input_weight
 from retro.ops.hardware import precision_name
@@ -61,14 +64,15 @@ class RetroOutput(NamedTuple):
 
 
 class RetroModel(nn.Module):
-    """A RETRO, or a plain GPT if `config` has no cross-attention layers.
+    """A RETRO, or a plain GPT if `config` has no cross-attention layers and no suffix head.
 
     Every pass has three steps:
 
     1. `embed` the tokens.
     2. `run_layers`: the decoder up to its first cross-attention, then the encoder on the
        neighbours, then the rest of the decoder. An `AttentionContext` does the attending.
-    3. The head, which is one of `logits`, `token_losses` and `total_loss`.
+    3. The head, which is one of `logits`, `token_losses` and `total_loss`. It takes a `mixture` of
+       what the copy head and the suffix head propose.
 
     `forward` composes them for users and `forward_step` for training. `ModelRunner` does so for
     generation, with a context that holds its cache.
@@ -94,8 +98,9 @@ class RetroModel(nn.Module):
         self.norm = final_norm(config, config.hidden_size)
         head_table = None if config.tied_head else input_weight(config, *table_shape)
         self.head = Head(self.embedding.vocabulary, config.output_bias, head_table)
-        self.encoder = Encoder(config, groups) if config.retrieves else None
-        self.copy_head = CopyHead(config) if config.retrieves and config.copy_head else None
+        self.encoder = Encoder(config, groups) if config.reads_neighbors else None
+        self.copy_head = CopyHead(config) if config.reads_neighbors and config.copy_head else None
+        self.suffix_head = SuffixHead(config) if config.suffix_head else None
         self.placement.drop_other_stages(self, config.tied_head)
 
     # Whole passes
@@ -107,22 +112,26 @@ class RetroModel(nn.Module):
         targets: Tensor | None = None,
         document_ids: Tensor | None = None,
         *,
+        suffix_matches: Tensor | None = None,
         return_logits: bool = True,
         output_attentions: bool = False,
     ) -> RetroOutput:
         """Predict the token after each position of `input_ids` [b, n].
 
         `neighbor_ids` [b, n // m, r, 2m] are the passages for each complete chunk; without them
-        retrieval is off. `targets` [b, n] are the true next tokens, and count unless they are -100
-        or padding, or follow padding. `document_ids` [b, n] replace the boundaries that end-of-text
-        tokens give. Training is faster and smaller with `return_logits=False`. With
-        `output_attentions=True`, the output also says what each position read.
+        cross-attention is off. `suffix_matches` [b, n, k, 6] are each position's look-ups; without
+        them the suffix head is off. `Database.model_inputs` gives both.
+
+        `targets` [b, n] are the true next tokens, and count unless they are -100 or padding, or
+        follow padding. `document_ids` [b, n] replace the boundaries that end-of-text tokens give.
+        Training is faster and smaller with `return_logits=False`. With `output_attentions=True`,
+        the output also says what each position read.
 
         The inputs may stay on the CPU. A model on a GPU then copies them without waiting for it.
         """
         self._require_all_stages()
-        batch = self._prepare_batch(input_ids, neighbor_ids, targets, document_ids)
-        context, candidates = batch.context, self.candidates(batch.context.neighbors)
+        batch = self.prepare_batch(input_ids, neighbor_ids, targets, document_ids, suffix_matches)
+        context, mixture = batch.context, self.mixture(batch.context.neighbors, batch.continuations)
         cross_inputs: dict[int, Tensor] | None = {} if output_attentions else None
         hidden, encoded = self.run_layers(
             self.embed(batch.ids, context.positions), context, cross_inputs=cross_inputs
@@ -130,10 +139,10 @@ class RetroModel(nn.Module):
 
         logits = loss = token_losses = None
         if return_logits:
-            logits = context.gather(self.logits(hidden, candidates))
+            logits = context.gather(self.logits(hidden, mixture))
         if targets is not None:
             targets = batch.counted(targets)
-            token_losses = self.token_losses(hidden, context.shard(targets), candidates)
+            token_losses = self.token_losses(hidden, context.shard(targets), mixture)
             token_losses = context.gather(token_losses)
             loss = token_losses.sum() / (targets != IGNORED).sum().clamp(min=1)
         if cross_inputs is None:
@@ -146,7 +155,7 @@ class RetroModel(nn.Module):
             self._cross_attention_weights(layer, cross_input, context, encoded, shape)
             for layer, cross_input in cross_inputs.items()
         )
-        copy_shares = self._copy_shares(hidden, context, candidates, shape)
+        copy_shares = self._copy_shares(hidden, context, mixture, shape)
         return RetroOutput(logits, loss, token_losses, cross_attentions, copy_shares)
 
     def forward_step(
@@ -156,6 +165,7 @@ class RetroModel(nn.Module):
         targets: Tensor,
         neighbor_ids: Tensor | None = None,
         document_ids: Tensor | None = None,
+        suffix_matches: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Run the forward pass of training, or this pipeline stage's share of it.
 
@@ -163,7 +173,7 @@ class RetroModel(nn.Module):
         other stage returns what the next will have `received`: the hidden states and, if later
         layers read them, the encoded neighbours.
         """
-        batch = self._prepare_batch(input_ids, neighbor_ids, targets, document_ids)
+        batch = self.prepare_batch(input_ids, neighbor_ids, targets, document_ids, suffix_matches)
         context, neighbors, encoded = batch.context, batch.context.neighbors, None
         x = received[0] if received else self.embed(batch.ids, context.positions)
         if self.placement.receives_encoded:
@@ -172,7 +182,7 @@ class RetroModel(nn.Module):
         x, encoded = self.run_layers(x, context, encoded)
         if self.placement.is_last:
             targets = context.shard(batch.counted(targets))
-            loss_sum = self.total_loss(x, targets, self.candidates(neighbors))
+            loss_sum = self.total_loss(x, targets, self.mixture(neighbors, batch.continuations))
             return (all_reduce(loss_sum, self.groups.context),)
         if self.placement.sends_encoded:
             assert encoded is not None, "a pipeline is always given neighbours"
@@ -181,49 +191,51 @@ class RetroModel(nn.Module):
 
     def token_losses_under(
         self,
-        alternatives: Iterable[Tensor | None],
+        alternatives: Iterable[tuple[Tensor | None, Tensor | None]],
         input_ids: Tensor,
         targets: Tensor,
         document_ids: Tensor | None = None,
     ) -> Iterator[Tensor]:
-        """Yield `forward`'s token losses [b, n] for each of several values of `neighbor_ids`.
+        """Yield `forward`'s token losses [b, n] for each pair of `neighbor_ids`, `suffix_matches`.
 
         The layers below the first cross-attention run once, which is most of a retrofitted model.
         """
         self._require_all_stages()
-        if self.encoder is None:
-            losses = self(input_ids, None, targets, document_ids, return_logits=False).token_losses
-            yield from (losses for _ in alternatives)
-            return
-        batch = self._prepare_batch(input_ids, None, targets, document_ids)
+        batch = self.prepare_batch(input_ids, None, targets, document_ids)
         context = batch.context
-        targets = context.shard(batch.counted(targets))
-        x, cross_input = self.layers.run_to_encoder(
-            self.embed(batch.ids, context.positions), context
-        )
-        for neighbor_ids in alternatives:
+        targets, x = context.shard(batch.counted(targets)), self.embed(batch.ids, context.positions)
+        if self.encoder is None:
+            hidden, _ = self.run_layers(x, context)
+        else:
+            x, cross_input = self.layers.run_to_encoder(x, context)
+        for neighbor_ids, suffix_matches in alternatives:
             check_inputs(self.config, self._parallel_config, input_ids, neighbor_ids, None, None)
             batch.set_neighbors(neighbor_ids)
-            encoded = self.encode(context.neighbors, cross_input)
-            hidden = self.layers.run_from_encoder(x, cross_input, context, encoded)
-            candidates = self.candidates(context.neighbors)
-            yield context.gather(self.token_losses(hidden, targets, candidates))
+            batch.set_suffix_matches(suffix_matches)
+            if self.encoder is not None:
+                encoded = self.encode(context.neighbors, cross_input)
+                hidden = self.layers.run_from_encoder(x, cross_input, context, encoded)
+            mixture = self.mixture(context.neighbors, batch.continuations)
+            yield context.gather(self.token_losses(hidden, targets, mixture))
 
     def _require_all_stages(self) -> None:
         if self.groups.pipeline.size > 1:
             raise RetroError(NEEDS_WHOLE_MODEL)
 
-    def _prepare_batch(
+    def prepare_batch(
         self,
         input_ids: Tensor,
         neighbor_ids: Tensor | None,
         targets: Tensor | None,
         document_ids: Tensor | None,
+        suffix_matches: Tensor | None = None,
     ) -> Batch:
+        """Check `forward`'s inputs, and put them on the model's device."""
         config, ring = self.config, self.groups.context
         check_inputs(config, self._parallel_config, input_ids, neighbor_ids, targets, document_ids)
         batch = Batch(config, ring, self.device, input_ids, document_ids, self.training)
         batch.set_neighbors(neighbor_ids)
+        batch.set_suffix_matches(suffix_matches)
         return batch
 
     # Steps 1 and 2: the embedding and the layers
@@ -278,68 +290,74 @@ class RetroModel(nn.Module):
 
     # Step 3: the head
 
-    def candidates(self, neighbors: Neighbors | None) -> Candidates | None:
-        """Return the tokens that the copy head could copy, or None if it has nothing to do."""
-        if neighbors is None or self.copy_head is None:
-            return None
-        return Candidates.of(neighbors)
+    def mixture(
+        self, neighbors: Neighbors | None, continuations: Continuations | None
+    ) -> Mixture | None:
+        """Return what the copy head and the suffix head propose, or None if both are off."""
+        mixture = Mixture([], [])
+        if self.copy_head is not None and neighbors is not None:
+            mixture.heads.append(self.copy_head)
+            mixture.proposals.append(Candidates.of(neighbors))
+        if self.suffix_head is not None and continuations is not None:
+            mixture.heads.append(self.suffix_head)
+            mixture.proposals.append(continuations)
+        return mixture if mixture.heads else None
 
-    def logits(self, hidden: Tensor, candidates: Candidates | None) -> Tensor:
+    def logits(self, hidden: Tensor, mixture: Mixture | None) -> Tensor:
         """Turn the last layer's `hidden` [b, n, hidden] into logits [b, n, vocabulary]."""
         hidden = self._final_states(hidden)
         logits = self.head.logits(hidden, self._output_table)
-        if candidates is None or self.copy_head is None:
-            return logits
-        return self.copy_head.logits(hidden, logits, candidates)
+        return logits if mixture is None else mixture.logits(hidden, logits)
 
-    def token_losses(
-        self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
-    ) -> Tensor:
+    def token_losses(self, hidden: Tensor, targets: Tensor, mixture: Mixture | None) -> Tensor:
         """Return the cross-entropy [b, n] of those logits, or 0 where `targets` are `IGNORED`.
 
         The logits are computed for some rows at a time, and never all exist.
         """
-        rows = self._loss_inputs(hidden, targets, candidates)
-        return map_slices(self._losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
+        rows, losses = self._loss_inputs(hidden, targets, mixture), partial(self._losses, mixture)
+        return map_slices(losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
 
-    def total_loss(self, hidden: Tensor, targets: Tensor, candidates: Candidates | None) -> Tensor:
+    def total_loss(self, hidden: Tensor, targets: Tensor, mixture: Mixture | None) -> Tensor:
         """Return the sum of `token_losses`. Its gradient takes less work than theirs."""
         weights = [self._output_table]
         if self.head.bias is not None:
             weights.append(self.head.bias)
-        if candidates is not None and self.copy_head is not None:
-            weights += self.copy_head.parameters()
-        rows = self._loss_inputs(hidden, targets, candidates)
+        if mixture is not None:
+            weights += (x for head in mixture.heads for x in head.parameters())
+        rows = self._loss_inputs(hidden, targets, mixture)
         # In fine-tuning most rows are a prompt's. A GPU would have to wait to learn which.
         if hidden.device.type == "cpu" and is_eager(hidden):
             is_counted = rows[1] != IGNORED
             if 0 < is_counted.sum() < len(is_counted) // 2:
                 rows = [x[is_counted] for x in rows]
-        return sum_slices(self._losses, rows, weights, self.head.loss_rows(hidden))
+        losses = partial(self._losses, mixture)
+        return sum_slices(losses, rows, weights, self.head.loss_rows(hidden))
 
     def _final_states(self, hidden: Tensor) -> Tensor:
         """Apply the final norm, and gather any positions that sequence parallelism has split."""
         return all_gather(self.norm(hidden), self.groups.sequence, SEQUENCE_DIM)
 
     def _loss_inputs(
-        self, hidden: Tensor, targets: Tensor, candidates: Candidates | None
+        self, hidden: Tensor, targets: Tensor, mixture: Mixture | None
     ) -> list[Tensor]:
-        """Return the arguments of `_losses`, with one row for each position."""
+        """Return the tensors that `_losses` takes, with one row for each position."""
         tensors = [self._final_states(hidden), targets]
-        if candidates is not None:
-            tensors += candidates
+        if mixture is not None:
+            tensors += mixture.tensors
         return [x.flatten(0, 1) for x in tensors]
 
-    def _losses(self, hidden: Tensor, targets: Tensor, *candidate_fields: Tensor) -> Tensor:
+    def _losses(
+        self, mixture: Mixture | None, hidden: Tensor, targets: Tensor, *proposals: Tensor
+    ) -> Tensor:
         """Return the losses [t] of t rows of `_loss_inputs`."""
         is_counted = targets != IGNORED
         targets, table = targets.where(is_counted, 0), self._output_table
-        if not candidate_fields or self.copy_head is None:
+        if mixture is None:
             return -self.head.log_probabilities(hidden, table, targets[:, None])[:, 0] * is_counted
-        candidates = Candidates(*candidate_fields)
-        wanted = torch.cat([targets[:, None], candidates.tokens], dim=-1)
+        mixture = mixture.with_tensors(proposals)
+        wanted = torch.cat([targets[:, None], mixture.tokens], dim=-1)
         log_p = self.head.log_probabilities(hidden, table, wanted)
-        return -self.copy_head.log_likelihood(hidden, log_p, targets, candidates) * is_counted
+        return -mixture.log_likelihood(hidden, log_p, targets) * is_counted
 
     @property
     def _output_table(self) -> Tensor:
@@ -371,17 +389,20 @@ class RetroModel(nn.Module):
         self,
         hidden: Tensor,
         context: AttentionContext,
-        candidates: Candidates | None,
+        mixture: Mixture | None,
         shape: tuple[int, ...],
     ) -> Tensor | None:
         """Return the copy head's shares in the `shape` [b, n, r, l], or None if there is none."""
         if self.copy_head is None:
             return None
-        if candidates is None:
+        if mixture is None or context.neighbors is None:
             return hidden.new_zeros(shape, dtype=wide_dtype(hidden))
         hidden = self._final_states(hidden)
-        log_p = self.head.log_probabilities(hidden, self._output_table, candidates.tokens)
-        return context.gather(self.copy_head.shares(hidden, log_p, candidates)).reshape(shape)
+        log_p = self.head.log_probabilities(hidden, self._output_table, mixture.tokens)
+        shares = mixture.shares(hidden, log_p)[
+            ..., : shape[2] * shape[3]
+        ]  # its proposals are first
+        return context.gather(shares).reshape(shape)
 
     # Inspecting, compiling, saving and loading
 

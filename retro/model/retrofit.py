@@ -9,15 +9,18 @@ from torch import Tensor, nn
 from retro.checkpoint.stored_model import StoredModel
 from retro.model.copy_head import CopyHead
 from retro.model.encoder import Encoder
+from retro.model.suffix_head import SuffixHead
 from retro.model.transformer import TransformerLayer
 from retro.model.weights import seeded_init
 from retro.parallel.groups import Groups
+
+_RETRIEVAL_MODULES = ("encoder", "copy_head", "suffix_head")
 
 
 def serves_retrieval(parameter_name: str) -> bool:
     """Return whether the same model without retrieval would lack this parameter."""
     parts = parameter_name.split(".")
-    return any(part in ("encoder", "copy_head") or part.startswith("cross_") for part in parts)
+    return any(part in _RETRIEVAL_MODULES or part.startswith("cross_") for part in parts)
 
 
 def freeze_base(model: nn.Module) -> None:
@@ -67,7 +70,10 @@ class Retrofitted(StoredModel):
         with seeded_init(self.seed):
             for layer in config.cross_attention_layers:
                 keep(f"layers.{layer}", TransformerLayer(config, config.layer(layer), unsharded))
-            keep("encoder", Encoder(config, unsharded))
-            if config.copy_head:
+            if config.reads_neighbors:
+                keep("encoder", Encoder(config, unsharded))
+            if config.reads_neighbors and config.copy_head:
                 keep("copy_head", CopyHead(config))
+            if config.suffix_head:
+                keep("suffix_head", SuffixHead(config))
         return weights

@@ -160,7 +160,7 @@ def _existing(layers: Iterable[int], depth: int) -> list[int]:
 def first_cross_attention_layer(config: RetroConfig) -> int:
     """Return the decoder layer that NeMo cuts in two, to run the encoder in between."""
     require(
-        config.retrieves,
+        config.reads_neighbors,
         f"dec_cross_attention names none of the {config.num_layers} layers; give one, from 0",
     )
     return min(config.cross_attention_layers)

@@ -17,7 +17,7 @@ from retro.corpus.corpus import Document
 from retro.corpus.inputs import Documents, ReadingOptions, open_corpus
 from retro.errors import RetroError, one_line, require, require_known
 from retro.retrieval.build.edits import editing
-from retro.retrieval.build.upgrading import add_passages
+from retro.retrieval.build.upgrading import add_passages, suffix_index
 from retro.retrieval.dedup.duplicates import exclusions_for
 from retro.retrieval.index.builtin import as_retriever
 from retro.retrieval.index.retriever import Chunks, Index, Retriever
@@ -26,6 +26,7 @@ from retro.retrieval.passages.passage import Passage
 from retro.retrieval.passages.reranker import RERANKED, reranked
 from retro.retrieval.passages.search import PassageIndex
 from retro.retrieval.snapshot import DatabaseState, Snapshot, verify
+from retro.retrieval.suffixes.index import MATCH_SHAPE, SuffixIndex, suffixes_of
 from retro.retrieval.tables import GivenNeighbors, NeighborTables
 from retro.storage import Lease, StrPath, fingerprint, require_path, scratch_folder
 from retro.store.arrays import ABSENT, Array
@@ -41,11 +42,12 @@ _ADDING_OPTIONS = (*ReadingOptions.__optional_keys__, "id_prefix", "metadata_fie
 
 @dataclass(frozen=True)
 class ModelInputs:
-    """A text with its neighbours, as a batch of one for `RetroModel.forward`."""
+    """A text with its neighbours and look-ups, as a batch of one for `RetroModel.forward`."""
 
     input_ids: "Tensor"  # [1, n]
     neighbor_ids: "Tensor"  # [1, n // m, r, 2m]
     passages: list[list[Passage]]  # `passages[c][j]` is what `neighbor_ids[0, c, j]` holds
+    suffix_matches: "Tensor | None"  # [1, n, k, 6], for a model with a suffix head
 
 
 class Database:
@@ -140,7 +142,7 @@ class Database:
         self, config: RetroConfig, tokenizer: Tokenizer | None, name: str = "MODEL"
     ) -> None:
         """Refuse a model that would misread this database's tokens. A message calls it `name`."""
-        chunk_size = config.chunk_size if config.retrieves else self.chunk_size
+        chunk_size = config.chunk_size if config.reads_neighbors else self.chunk_size
         remedy = (
             f"make one that fits: `retro.prepare(CORPUS, out=NEW_DB, tokenizer={name!r}, "
             f"chunk_size={chunk_size})`"
@@ -150,7 +152,7 @@ class Database:
             f"the model and {self.path} have different tokenizers; {remedy}",
         )
         require(
-            not config.retrieves or config.chunk_size == self.chunk_size,
+            not config.reads_neighbors or config.chunk_size == self.chunk_size,
             f"the model has chunk size {config.chunk_size}, and {self.path} has {self.chunk_size}; "
             f"{remedy}",
         )
@@ -239,6 +241,11 @@ class Database:
         """
         return self._passages(self._live_index(), chunks, k, prefixes=_listed(document_prefixes))
 
+    def suffix_index(self, document_prefixes: Prefixes = None) -> SuffixIndex:
+        """Return where generation looks suffixes up: in all that `search_chunks` covers."""
+        snapshot = self._latest()
+        return suffix_index(snapshot, self._index_in(snapshot).store, _listed(document_prefixes))
+
     def checked_prefixes(self, prefixes: Prefixes) -> tuple[str, ...] | None:
         """Return a filter as a tuple. One that no document passes is refused as misspelt."""
         listed, index = _listed(prefixes), self._live_index()
@@ -267,9 +274,9 @@ class Database:
         ]
 
     def model_inputs(self, text: str, config: RetroConfig) -> ModelInputs:
-        """Return `text` and its neighbours as a model with `config` was trained to read them.
+        """Return `text` with its neighbours and look-ups, as training gives them to `config`.
 
-        So neighbours come from the training split, and never from a document that has this text or
+        So both come from the training split, and never from a document that has this text or
         is its near-duplicate. A model with a `bos_id` first gets padding and that token.
         """
         import torch
@@ -290,8 +297,15 @@ class Database:
         passages = []
         if len(queries):
             excluded = exclusions.for_documents(np.zeros(len(queries), np.int64))
-            found = self._passages(source, queries, tables.width_for(count), excluded=excluded)
-            passages = [best[:count] for best in found]
+            ranked = self._passages(source, queries, tables.width_for(count), excluded=excluded)
+            passages = [best[:count] for best in ranked]
+        matches = None
+        if config.suffix_head:
+            index = suffix_index(tables.snapshot, source.store)
+            excluded = exclusions.counted_by(index.starts).for_documents(np.zeros(len(tokens), int))
+            found = index.look_up(suffixes_of(np.array(tokens)), excluded).matches
+            lead = np.zeros((size * (config.bos_id is not None), *MATCH_SHAPE), found.dtype)
+            matches = torch.from_numpy(np.concatenate([lead, found]))[None]
         if config.bos_id is not None:
             tokens = [*[config.pad_id] * (size - 1), config.bos_id, *tokens]
             passages.insert(0, [])
@@ -300,7 +314,7 @@ class Database:
             for rank, passage in enumerate(best):
                 ids = passage.token_ids
                 neighbor_ids[0, chunk, rank, : len(ids)] = torch.tensor(ids)
-        return ModelInputs(torch.tensor([tokens]), neighbor_ids, passages)
+        return ModelInputs(torch.tensor([tokens]), neighbor_ids, passages, matches)
 
     # Views, which share this database's files
 
@@ -392,7 +406,7 @@ class Database:
             return edit.sync(corpus, given, replace)
 
     def upgrade(self) -> None:
-        """Give a database of version 2 its passage index now, and not at its first search."""
+        """Give a database of version 2 its passage and suffix indexes now, and not on first use."""
         with editing(self._latest()):
             pass
 

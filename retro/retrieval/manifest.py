@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from retro.storage import (
     sync,
 )
 from retro.store.build_group import count_cores, in_threads
+from retro.store.token_store import TokenStore
 from retro.tokenizer import TOKENIZER_FORMAT
 
 DATABASE_FORMAT = Format(
@@ -39,9 +40,12 @@ SPLITS = ("train", "validation")
 RETRIEVAL = "retrieval"
 EMBEDDER, EXCLUDED = "embedder", "excluded.npy"
 ADDED = "added-to-"  # starts the name of an index that is not of a whole set
-EDITED_FOLDERS = ("segments", "indexes", "neighbors", "passages")
+EDITED_FOLDERS = ("segments", "indexes", "neighbors", "passages", "suffixes")
 # These are stored only if they are not at their defaults, so that earlier checksums still hold.
-_OPTIONAL_KEYS = ("custom_indexes", "num_neighbors", "passage_words", "passages", "migrated_from")
+_OPTIONAL_KEYS = (
+    *("custom_indexes", "num_neighbors", "passage_words"),
+    *("passages", "suffixes", "migrated_from"),
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,16 @@ class DocumentSet:
         return sum(x for name, x in self.indexes.items() if name.startswith(f"indexes/{ADDED}"))
 
 
+def covered_segments(
+    store: TokenStore, counts: Mapping[str, int]
+) -> Iterator[tuple[str, TokenStore]]:
+    """Yield the name of each of a set's indexes or tables, with the segments that it covers."""
+    start = 0
+    for name, count in counts.items():
+        yield name, store.with_segments(store.segments[start : start + count])
+        start += count
+
+
 def searched_sets(names: Container[str]) -> tuple[str, ...]:
     """Return which of the sets `names` are searched. Stored neighbours come from the first."""
     return (RETRIEVAL,) if RETRIEVAL in names else SPLITS
@@ -94,6 +108,8 @@ class Manifest:
     sets: dict[str, DocumentSet] = field(default_factory=dict)
     # The folder of passages of each searched segment. Version 2 has none.
     passages: dict[str, str] | None = None
+    # The segments of each folder of the suffix index, in order. Version 2 has none.
+    suffixes: dict[str, list[str]] | None = None
     migrated_from: str | None = None  # the checksum that this revision had in version 2
     files: dict[str, str] = field(default_factory=dict)  # with their SHA-256
     checksum: str | None = None  # of all the above
@@ -131,7 +147,7 @@ class Manifest:
     def folders(self) -> set[str]:
         """The folders that edits write and delete."""
         of_sets = {name for found in self.sets.values() for name in found.folders}
-        return of_sets | set((self.passages or {}).values())
+        return of_sets | set((self.passages or {}).values()) | set(self.suffixes or {})
 
     @property
     def has_additions(self) -> bool:

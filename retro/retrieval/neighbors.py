@@ -31,7 +31,7 @@ _TOKENS_PER_SEARCH = 1 << 13
 
 def neighbors_read_by(config: RetroConfig) -> int:
     """Return how many neighbours a model reads for each chunk, which is 0 without retrieval."""
-    return config.num_neighbors if config.retrieves else 0
+    return config.num_neighbors if config.reads_neighbors else 0
 
 
 def find_neighbors(

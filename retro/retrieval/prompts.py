@@ -12,6 +12,7 @@ import numpy as np
 from retro.config import RetroConfig
 from retro.retrieval.database import Database, Prefixes
 from retro.retrieval.passages.passage import Passage
+from retro.retrieval.suffixes.index import SuffixIndex, suffixes_of
 from retro.store.arrays import ABSENT, Array
 from retro.tokenizer import Tokenizer
 
@@ -33,7 +34,7 @@ def restart_with_bos(config: RetroConfig, tokens: list[int]) -> list[int]:
 
 def aligned(config: RetroConfig, prompt: list[int]) -> list[int]:
     """Pad `prompt` on the left to end with a chunk, whose neighbours the next token then reads."""
-    if not config.retrieves:
+    if not config.reads_neighbors:
         return list(prompt)
     return [config.pad_id] * (-len(prompt) % config.chunk_size) + prompt
 
@@ -45,14 +46,33 @@ def search_passages(
     document_prefixes: Prefixes = None,
 ) -> list[list[Passage]]:
     """Return the neighbours of each of `chunks`, found in one search."""
-    if not chunks:
-        return []
+    if not (chunks and config.reads_neighbors):
+        return [[] for _ in chunks]
     queries = np.array(chunks)
     if config.eos_separates_documents:  # a chunk that spans documents has no neighbours
         queries[(queries[:, :-1] == config.eos_id).any(axis=1)] = ABSENT
     # Stored neighbours were found without padding or `bos_id`, so these are left out here too.
     queries[(queries == config.pad_id) | (queries == config.bos_id)] = ABSENT
     return database.search_chunks(queries, config.num_neighbors, document_prefixes)
+
+
+def as_text_tokens(config: RetroConfig, tokens: Array) -> Array:
+    """Return a model's input `tokens` with `ABSENT` for those that no suffix reaches past."""
+    is_break = (tokens == config.pad_id) | (tokens == config.bos_id)
+    if config.eos_separates_documents:
+        is_break |= tokens == config.eos_id
+    return np.where(is_break, ABSENT, tokens)
+
+
+def suffixes_for(config: RetroConfig, tokens: Array, documents: Array | None = None) -> Array:
+    """Return the suffix to look up at each of a model's input `tokens` [..., n] in `documents`."""
+    return suffixes_of(as_text_tokens(config, tokens), documents)
+
+
+def index_contexts(config: RetroConfig, contexts: Sequence[Passage]) -> SuffixIndex:
+    """Return what the suffix head reads in place of a database, given the model's `contexts`."""
+    texts, ids = [x.token_ids for x in contexts], [x.document for x in contexts]
+    return SuffixIndex.of_texts(texts, config.vocab_size, ids)
 
 
 def as_context(
@@ -100,7 +120,7 @@ def leading_neighbors(
     config: RetroConfig, tokenizer: Tokenizer, passages: Sequence[Passage]
 ) -> list[Passage]:
     """Cut `passages` into neighbours, and return as many of the first as the model reads."""
-    if not config.retrieves:
+    if not config.reads_neighbors:
         return []
     contexts = [as_context(0, passage, tokenizer) for passage in passages]
     cuts = _cuts(contexts, config.chunk_size, stride=2 * config.chunk_size)

@@ -4,10 +4,10 @@ import copy
 import dataclasses
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -17,10 +17,19 @@ from retro.retrieval.index.builtin import BUILTIN, stored_name
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.retriever import Index, Retriever
 from retro.retrieval.index.shard import DENSE, IndexShard
-from retro.retrieval.manifest import DATABASE_FORMAT, EMBEDDER, SPLITS, Manifest, searched_sets
+from retro.retrieval.manifest import (
+    DATABASE_FORMAT,
+    EMBEDDER,
+    SPLITS,
+    Manifest,
+    covered_segments,
+    searched_sets,
+)
 from retro.retrieval.neighbors import NeighborTable, open_places
 from retro.retrieval.passages.search import PassageIndex
 from retro.retrieval.passages.shard import ARRAYS, PassageShard
+from retro.retrieval.suffixes.index import SuffixIndex, filtered_indexes
+from retro.retrieval.suffixes.shard import SUFFIX_FORMAT, SuffixShard
 from retro.storage import fingerprint
 from retro.store.arrays import Array
 from retro.store.segments import SEGMENT_FORMAT, Segment
@@ -51,14 +60,10 @@ def _between_edits(folder: Path, read: Callable[[], T]) -> T:
                 raise
 
 
-def _covered_segments(
-    store: TokenStore, counts: Mapping[str, int]
-) -> Iterator[tuple[str, TokenStore]]:
-    """Yield the name of each of a set's indexes or tables, with the segments that it covers."""
-    start = 0
-    for name, count in counts.items():
-        yield name, store.with_segments(store.segments[start : start + count])
-        start += count
+def _suffix_indexes(
+    shards: Mapping[Path, SuffixShard], store: TokenStore
+) -> Callable[[tuple[str, ...] | None], SuffixIndex]:
+    return filtered_indexes(store, [shards[x.folder] for x in store.segments if x.folder in shards])
 
 
 class MissingRetriever(Retriever):
@@ -104,6 +109,8 @@ class Snapshot:
             self._shards = {name: self._open_shards(name) for name in searched_sets(manifest.sets)}
             # By their segments' folders. A database of version 2 has none until it is upgraded.
             self.passage_shards = self._open_passages(earlier)
+            # By their first segments' folders. The same holds for these.
+            self.suffix_shards = self._open_suffixes(earlier)
         self._places: dict[str, list[Array]] = {}
         self._join_indexes()
         for split in SPLITS:
@@ -118,6 +125,7 @@ class Snapshot:
         self.source = next(iter(self.indexes.values()))  # where stored neighbours come from
         self.searched: Index = reduce(operator.add, self.indexes.values())  # by live search
         self._passage_indexes: dict[Index, PassageIndex] = {}
+        self._suffix_indexes = lru_cache(4)(partial(_suffix_indexes, self.suffix_shards))
 
     @property
     def has_passages(self) -> bool:
@@ -130,6 +138,15 @@ class Snapshot:
             shards = [self.passage_shards[segment.folder] for segment in index.store.segments]
             self._passage_indexes[index] = PassageIndex(index, shards)
         return self._passage_indexes[index]
+
+    @property
+    def has_suffixes(self) -> bool:
+        """Whether the searched segments have their suffix index."""
+        return bool(self.suffix_shards) or not self.searched.store.segments
+
+    def suffix_index(self, store: TokenStore, prefixes: tuple[str, ...] | None) -> SuffixIndex:
+        """Return the suffix index of those of the searched documents that `store` has."""
+        return self._suffix_indexes(store)(prefixes)
 
     @classmethod
     def open(
@@ -165,7 +182,8 @@ class Snapshot:
         """Return a stand-in that maps no file, and is good only for `latest`."""
         view = copy.copy(self)
         view.stamp, view.stores, view.indexes, view._shards, view._places = object(), {}, {}, {}, {}
-        view.passage_shards, view._passage_indexes = {}, {}
+        view.passage_shards, view._passage_indexes, view.suffix_shards = {}, {}, {}
+        vars(view).pop("_suffix_indexes", None)
         vars(view).pop("source", None)
         vars(view).pop("searched", None)
         return view
@@ -204,7 +222,7 @@ class Snapshot:
         return [(x, files[f"{x}/{SEGMENT_FORMAT.manifest}"]) for x in segments]
 
     def _open_shards(self, name: str) -> list[IndexShard]:
-        runs = _covered_segments(self.stores[name], self.manifest.sets[name].indexes)
+        runs = covered_segments(self.stores[name], self.manifest.sets[name].indexes)
         return [
             IndexShard(self.folder / shard, run, self.manifest.stored_indexes)
             for shard, run in runs
@@ -223,11 +241,27 @@ class Snapshot:
             shards[segment.folder] = shard
         return shards
 
+    def _open_suffixes(self, earlier: "Snapshot | None") -> dict[Path, SuffixShard]:
+        segments = {x.folder: x for store in self.stores.values() for x in store.segments}
+        shards = {}
+        for name, members in (self.manifest.suffixes or {}).items():
+            first, content = self.folder / members[0], f"{name}/{SUFFIX_FORMAT.manifest}"
+            shard = None
+            if earlier and earlier.manifest.files.get(content) == self.manifest.files[content]:
+                shard = earlier.suffix_shards.get(first)
+            if shard is None:
+                run = self.stores["train"].with_segments(
+                    [segments[self.folder / x] for x in members]
+                )
+                shard = SuffixShard.open(self.folder / name, run)
+            shards[first] = shard
+        return shards
+
     def table(self, split: str) -> NeighborTable:
         """Return a split's chunks with their stored neighbours."""
         text, source = self.stores[split], self.source.store
         if split not in self._places:
-            runs = _covered_segments(text, self.manifest.sets[split].neighbors)
+            runs = covered_segments(text, self.manifest.sets[split].neighbors)
             self._places[split] = [open_places(self.folder / name, x, source) for name, x in runs]
         return NeighborTable(text, source, self._places[split])
 

@@ -1,10 +1,11 @@
-"""The neighbours that training and scoring read: stored, given, or searched for anew."""
+"""What training and scoring read: suffixes, and neighbours that are stored, given or found."""
 
 import dataclasses
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +13,14 @@ import numpy as np
 from retro.corpus.corpus import Document
 from retro.errors import RetroError, require
 from retro.retrieval.build.builder import Builder
+from retro.retrieval.build.upgrading import suffix_index
+from retro.retrieval.dedup.duplicates import exclusions_for
 from retro.retrieval.dedup.minhash import signatures_of
 from retro.retrieval.index.builtin import stored_name
 from retro.retrieval.index.retriever import Index
 from retro.retrieval.neighbors import TABLE_FORMAT, NeighborTable, open_places
 from retro.retrieval.snapshot import MissingRetriever, Snapshot
+from retro.retrieval.suffixes.table import SuffixTable
 from retro.storage import nearest_folder
 from retro.store.arrays import Array
 from retro.store.segments import Segment
@@ -35,8 +39,15 @@ class GivenNeighbors:
 
 
 @dataclass(frozen=True)
+class RetrievalTable(NeighborTable):
+    """A text with its neighbours, and with the look-ups of its suffixes in the same documents."""
+
+    suffixes: SuffixTable
+
+
+@dataclass(frozen=True)
 class NeighborTables:
-    """The source of a `NeighborTable` for either split of a database, or for other text."""
+    """The source of a `RetrievalTable` for either split of a database, or for other text."""
 
     snapshot: Snapshot
     given: GivenNeighbors | None
@@ -49,17 +60,27 @@ class NeighborTables:
         snapshot = self.snapshot
         return stored_name(snapshot.retriever) if snapshot.has_other_retriever else None
 
-    def of_split(self, split: str) -> NeighborTable:
+    def of_split(self, split: str) -> RetrievalTable:
         """Return a split's chunks with their stored neighbours, or those that were given."""
         snapshot = self.snapshot
         text = snapshot.stores[split]
         if not (self.given and text.num_chunks):
-            return snapshot.table(split)
+            return self._table(text, snapshot.source.store, snapshot.table(split).arrays)
         require(
             split in self.given.places,
             f"the {split} split has no neighbours; give Database.with_neighbors `{split}` too",
         )
-        return NeighborTable(text, snapshot.source.store, [self.given.places[split]])
+        return self._table(text, snapshot.source.store, [self.given.places[split]])
+
+    def _table(
+        self, text: TokenStore, source: TokenStore, arrays: Sequence[Array]
+    ) -> RetrievalTable:
+        snapshot = self.snapshot
+        suffixes = SuffixTable(
+            partial(suffix_index, snapshot, source),
+            lambda: exclusions_for(text, source, snapshot.same_documents(text)),
+        )
+        return RetrievalTable(text, source, arrays, suffixes)
 
     def why_no_search(self) -> str | None:
         """Say why the splits' neighbours cannot be searched for again, or None if they can."""
@@ -90,7 +111,7 @@ class NeighborTables:
 
     def for_model(
         self, split: str, num_neighbors: int, folder: Path, with_additions: bool = False
-    ) -> NeighborTable:
+    ) -> RetrievalTable:
         """Return a split's table for a model that reads `num_neighbors`, which may be 0.
 
         If the stored one will not do, the split is searched again into `folder`, unless an earlier
@@ -112,7 +133,7 @@ class NeighborTables:
 
     def search_again(
         self, text: TokenStore, folder: Path, fraction: float = 1, num_neighbors: int = 0
-    ) -> NeighborTable:
+    ) -> RetrievalTable:
         """Find the neighbours of `text` in a `fraction` of the documents that give stored ones.
 
         Their digests choose them, so a smaller fraction is a subset of a larger one. A table that
@@ -129,11 +150,11 @@ class NeighborTables:
             same, text_index = snapshot.same_documents(text), snapshot.index_of(text)
             builder.write_neighbors("neighbors", text.stored, source, same, text_index)
         places = open_places(folder / "neighbors", text.stored, source.store, may_grow=True)
-        return NeighborTable(text, source.store, [places])
+        return self._table(text, source.store, [places])
 
     def for_documents(
         self, documents: Iterable[Document], folder: Path, num_neighbors: int = 0
-    ) -> NeighborTable:
+    ) -> RetrievalTable:
         """Tokenize other `documents` into `folder`, and find neighbours as for the splits."""
         source = self.index_for_other_text()
         text = self.tokenize(documents, folder)
@@ -141,13 +162,13 @@ class NeighborTables:
         builder.write_neighbors("neighbors", text, source, source.store.find_same(text))
         return self.open_documents(folder)
 
-    def open_documents(self, folder: Path) -> NeighborTable:
+    def open_documents(self, folder: Path) -> RetrievalTable:
         """Open what `for_documents` wrote."""
         source = self.snapshot.source.store
         text = source.with_segments(
             [Segment(path) for path in sorted(folder.glob("segments/[0-9]*"))]
         )
-        return NeighborTable(text, source, [open_places(folder / "neighbors", text, source)])
+        return self._table(text, source, [open_places(folder / "neighbors", text, source)])
 
     def index_for_other_text(self) -> Index:
         """Return the index that gives neighbours to text from outside the database."""

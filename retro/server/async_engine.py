@@ -9,8 +9,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from retro.errors import RetroError
-from retro.inference.core import EngineCore, SearchError
-from retro.inference.request import Completion, Request
+from retro.inference.core import EngineCore
+from retro.inference.request import Completion, Request, SearchError
 from retro.retrieval.database import Database
 from retro.server.metrics import Metrics
 from retro.server.protocol import ApiError

@@ -20,11 +20,15 @@ from retro.datasets.packed import Condition, PackedDataset
 from retro.errors import RetroError, require
 from retro.parallel.groups import Group
 from retro.store.arrays import Array
+from retro.store.build_group import count_cores
 
 Inputs = dict[str, Tensor]  # the arguments of `RetroModel.forward`
 
-_ARGUMENTS = ("input_ids", "targets", "neighbor_ids", "document_ids")
-_EXPECTED = "a dict of tensors: input_ids, targets, and any neighbor_ids and document_ids"
+_MOST_WORKERS = 6
+_ARGUMENTS = ("input_ids", "targets", "neighbor_ids", "suffix_matches", "document_ids")
+_EXPECTED = (
+    "a dict of tensors: input_ids, targets, and any neighbor_ids, suffix_matches and document_ids"
+)
 
 
 class MicroBatch(NamedTuple):
@@ -56,8 +60,10 @@ class _Batches:
         batch_size = self.config.global_batch_size
         return np.arange(step * batch_size, (step + 1) * batch_size).reshape(-1, count, size)
 
-    def _read(self, indices: Array, condition: Condition) -> Inputs:
-        arrays = self.sequences.read(indices, condition)
+    def _read(
+        self, indices: Array, condition: Condition, is_random: Array | bool = False
+    ) -> Inputs:
+        arrays = self.sequences.read(indices, condition, is_random)
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
@@ -75,10 +81,16 @@ class TrainingBatches(_Batches):
     def __iter__(self) -> Iterator[MicroBatch]:
         workers = self.config.num_workers
         if workers is None:  # a CPU has no core to spare
-            workers = 0 if self.device.type == "cpu" else 2
+            workers = 0 if self.device.type == "cpu" else self._gpu_workers()
         if workers:
             return _prefetched(self._jobs(), workers)
         return (job() for job in self._jobs())
+
+    def _gpu_workers(self) -> int:
+        """Return as many threads as keep a GPU fed. Look-ups take most of a batch's time."""
+        if not self.sequences.config.suffix_head:
+            return 2
+        return min(_MOST_WORKERS, max(2, count_cores() // max(1, torch.cuda.device_count()) - 1))
 
     def _jobs(self) -> Iterator[Callable[[], MicroBatch]]:
         """Yield a function that makes each micro-batch, so that a thread can call it."""
@@ -92,22 +104,20 @@ class TrainingBatches(_Batches):
                 yield partial(self._make, own_indices, own_positions, step_targets)
 
     def _make(self, indices: Array, positions: Array, step_targets: int) -> MicroBatch:
-        inputs = self._with_random_neighbors(indices, positions)
+        inputs = self._read(indices, "retrieval", self._dropped_chunks(positions))
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):  # or a worker would start CUDA on the first GPU
                 inputs = {name: x.pin_memory() for name, x in inputs.items()}
         return MicroBatch(inputs, int(positions[0]), step_targets)
 
-    def _with_random_neighbors(self, indices: Array, positions: Array) -> Inputs:
-        """Read the sequences `indices`, and give some of their chunks random neighbours."""
-        inputs = self._read(indices, "retrieval")
-        if self.config.neighbor_dropout and "neighbor_ids" in inputs:
-            neighbors = inputs["neighbor_ids"].numpy()
-            generators = (np.random.default_rng([self.seed, x, 1]) for x in positions.tolist())
-            draws = np.stack([generator.random(neighbors.shape[1]) for generator in generators])
-            dropped = draws < self.config.neighbor_dropout
-            neighbors[dropped] = self.sequences.read(indices, "random")["neighbor_ids"][dropped]
-        return inputs
+    def _dropped_chunks(self, positions: Array) -> Array | bool:
+        """Choose the chunks [b, k] that get random neighbours, in the sequences at `positions`."""
+        model = self.sequences.config
+        if not (self.config.neighbor_dropout and model.retrieves):
+            return False
+        chunks = self.config.sequence_length // model.chunk_size
+        generators = (np.random.default_rng([self.seed, x, 1]) for x in positions.tolist())
+        return np.stack([x.random(chunks) for x in generators]) < self.config.neighbor_dropout
 
     def _shuffled(self, positions: Array) -> Array:
         """Return the indices of the sequences at `positions`. Each epoch has its own order."""

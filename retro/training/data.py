@@ -17,7 +17,8 @@ from retro.datasets.pairs import PairDataset
 from retro.datasets.questions import QuestionDataset
 from retro.errors import require
 from retro.retrieval.database import Database
-from retro.retrieval.neighbors import NeighborTable, neighbors_read_by
+from retro.retrieval.neighbors import neighbors_read_by
+from retro.retrieval.tables import RetrievalTable
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 from retro.training.batches import TrainingBatches, ValidationBatches
@@ -125,7 +126,7 @@ class RetroDataModule(BatchingDataModule):
         elif not database.tables.needs_search("train", count):
             self._require_neighbors(database.tables.of_split("train"), model)
 
-    def _require_neighbors(self, table: NeighborTable, model: RetroConfig) -> None:
+    def _require_neighbors(self, table: RetrievalTable, model: RetroConfig) -> None:
         require(
             not model.retrieves or table.has_neighbors,
             f"{self.database.path} is too small to train on: no chunk has a neighbour, as those "
@@ -139,9 +140,11 @@ class RetroDataModule(BatchingDataModule):
     def find_neighbors(self, model: RetroConfig) -> None:
         """Search the splits again if `model` needs that, unless `neighbors_folder` has them."""
         for split in self._splits():
-            self._table(split, model)
+            table = self._table(split, model)
+        if model.suffix_head:  # here, so that only the first rank has to upgrade the database
+            table.suffixes.open()
 
-    def _table(self, split: str, model: RetroConfig) -> NeighborTable:
+    def _table(self, split: str, model: RetroConfig) -> RetrievalTable:
         count = neighbors_read_by(model)
         if not self.database.tables.needs_search(split, count):
             return self.database.tables.of_split(split)

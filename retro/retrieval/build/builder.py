@@ -14,9 +14,10 @@ from retro.retrieval.dedup.duplicates import exclusions_for, joined, same_docume
 from retro.retrieval.index.embedder import Embedder
 from retro.retrieval.index.retriever import Index, Retriever
 from retro.retrieval.index.shard import IndexShard, build_shard
-from retro.retrieval.manifest import SPLITS, DocumentSet, Manifest, searched_sets
+from retro.retrieval.manifest import SPLITS, DocumentSet, Manifest, covered_segments, searched_sets
 from retro.retrieval.neighbors import IMPORTED, find_neighbors, write_table
 from retro.retrieval.passages.shard import PassageShard
+from retro.retrieval.suffixes.shard import TOKENS_PER_SHARD, write_suffixes
 from retro.store.arrays import ABSENT, Array
 from retro.store.build_group import BuildGroup
 from retro.store.segments import (
@@ -188,6 +189,28 @@ class Builder:
         self.group.share("Indexing passages", dict(steps))
         return names
 
+    def write_suffixes(
+        self,
+        stores: Mapping[str, TokenStore],
+        sets: Mapping[str, DocumentSet],
+        stored: Mapping[str, list[str]],
+    ) -> dict[str, list[str]]:
+        """Give the searched segments their suffix index, and return its folders for the manifest.
+
+        Its shards follow those of the sets' other index. One that is in `stored` is kept.
+        """
+        folders, known = {}, {tuple(segments): name for name, segments in stored.items()}
+        shards = (x for name in searched_sets(stores) for x in _shards_of(stores[name], sets[name]))
+        runs = (run for shard in shards for run in _cut(shard, TOKENS_PER_SHARD))
+        for number, run in enumerate(runs):
+            segments = self.names_of(run)
+            name = known.get(tuple(segments))
+            if name is None:
+                name = self.name("suffixes", f"{number:06d}")
+                write_suffixes(self.folder / name, run, self.group)
+            folders[name] = segments
+        return folders
+
     def index(self, store: TokenStore, shards: list[IndexShard]) -> Index:
         """Return the search over `store`, whose segments `shards` cover."""
         return Index(store, shards, self.retriever, self.embedder)
@@ -244,9 +267,21 @@ class Builder:
                 self.write_neighbors(folder, text, source, same, indexes.get(split))
         return dataclasses.replace(self.manifest, sets=sets)
 
-    def with_passages(self, manifest: Manifest, stores: Mapping[str, TokenStore]) -> Manifest:
-        """Write the passages of a new database, and return its `manifest` with them."""
-        return dataclasses.replace(manifest, passages=self.write_passages(stores, {}))
+    def complete(self, manifest: Manifest, stores: Mapping[str, TokenStore]) -> Manifest:
+        """Write a new database's passages and suffix index, and return its `manifest` with them."""
+        passages = self.write_passages(stores, {})
+        suffixes = self.write_suffixes(stores, manifest.sets, {})
+        return dataclasses.replace(manifest, passages=passages, suffixes=suffixes)
+
+
+def _shards_of(store: TokenStore, found: DocumentSet) -> Iterator[TokenStore]:
+    return (run for _, run in covered_segments(store, found.indexes))
+
+
+def _cut(store: TokenStore, tokens: int) -> Iterator[TokenStore]:
+    """Cut `store` into runs of segments that have about so many `tokens`."""
+    sizes = np.array([len(segment.tokens) for segment in store.segments])
+    return (store.with_segments(store.segments[run]) for run in cut_into_segments(sizes, tokens))
 
 
 def _decoded(segment: Segment, tokenizer: Tokenizer) -> Iterator[Document]:

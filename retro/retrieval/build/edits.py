@@ -31,23 +31,25 @@ log = logging.getLogger(__name__)
 # stay few, and a token is copied only a few times.
 TOKENS_TO_ABSORB = 1 << 14
 _MOST_TOKENS_TO_MERGE = 1 << 20
-MOST_ADDITIONS = 4096  # segments. Each is six mappings, of which Linux allows a process 65,530
+MOST_ADDITIONS = 4096  # segments. Each is nine mappings, of which Linux allows a process 65,530
 
 
 @contextmanager
-def editing(snapshot: Snapshot) -> Iterator["Edit"]:
+def editing(snapshot: Snapshot, needs_passages: bool = True) -> Iterator["Edit"]:
     """Lock the database, and yield an `Edit` of the state that earlier edits have left.
 
-    One of version 2 is first upgraded.
+    One of version 2 is first upgraded. Passages may take long to embed, so a caller that wants only
+    the suffix index can do without them.
     """
     folder = snapshot.folder
     with locked(folder, waits=True):
         snapshot = snapshot.latest()
         snapshot.manifest.require_checksum(folder)  # which the edit would sign anew
         snapshot.manifest.sweep(folder)
-        if snapshot.manifest.passages is None:
+        manifest = snapshot.manifest
+        if manifest.suffixes is None or (needs_passages and manifest.passages is None):
             with _tidied(Edit(snapshot)) as upgrade:
-                upgrade.add_passages()
+                upgrade.add_indexes(needs_passages)
             snapshot = snapshot.latest()
         with _tidied(Edit(snapshot)) as edit:
             yield edit
@@ -96,19 +98,23 @@ class Edit:
         if suffix:
             delete(*(path for path in manifest.unused(folder) if suffix in path.name))
 
-    def _commit(self, manifest: Manifest | None = None) -> None:
-        passages = self.builder.write_passages(self.stores, self.old.passage_shards)
-        manifest = manifest or self.builder.manifest
-        dataclasses.replace(manifest, sets=self.sets, passages=passages).commit(self.old.folder)
+    def _commit(self, manifest: Manifest | None = None, with_passages: bool = True) -> None:
+        old, builder = self.old, self.builder
+        manifest = manifest or builder.manifest
+        if with_passages:
+            passages = builder.write_passages(self.stores, old.passage_shards)
+            manifest = dataclasses.replace(manifest, passages=passages)
+        suffixes = builder.write_suffixes(self.stores, self.sets, old.manifest.suffixes or {})
+        dataclasses.replace(manifest, sets=self.sets, suffixes=suffixes).commit(old.folder)
         self.is_committed = True
 
-    def add_passages(self) -> None:
+    def add_indexes(self, with_passages: bool) -> None:
         """Upgrade a database of version 2. It stays the same revision, so that runs resume."""
-        log.info("Adding a passage index to %s, which is done once", self.old.folder)
+        kind, manifest = "passage" if with_passages else "suffix", self.old.manifest
+        log.info("Adding a %s index to %s, which is done once", kind, self.old.folder)
         self._begin("upgrade")
-        self._commit(
-            dataclasses.replace(self.old.manifest, migrated_from=self.old.manifest.checksum)
-        )
+        origin = manifest.migrated_from or manifest.checksum
+        self._commit(dataclasses.replace(manifest, migrated_from=origin), with_passages)
 
     @property
     def _stored(self) -> StoredDocuments:

@@ -289,7 +289,7 @@ def _build(
     stores = {
         x: builder.tokenize(spool, rows, kept) for x, rows in zip(SPLITS, splits, strict=True)
     }
-    return builder.with_passages(builder.finish(stores), stores)
+    return builder.complete(builder.finish(stores), stores)
 
 
 def _embedder(folder: Path, settings: DatabaseConfig, group: BuildGroup) -> Embedder:

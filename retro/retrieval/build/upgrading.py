@@ -1,39 +1,76 @@
-"""Giving passages to a snapshot of a database of version 2, which stored none."""
+"""Giving a snapshot of a database of version 2 the passages and the suffix index that it lacks."""
 
 import logging
+from pathlib import Path
 
 from retro.retrieval.build.builder import Builder
 from retro.retrieval.build.edits import editing
 from retro.retrieval.passages.shard import PassageShard
 from retro.retrieval.snapshot import Snapshot
+from retro.retrieval.suffixes.index import SuffixIndex
+from retro.retrieval.suffixes.shard import SuffixShard
 from retro.storage import scratch_folder
+from retro.store.token_store import TokenStore
 
 log = logging.getLogger(__name__)
 
 
 def add_passages(snapshot: Snapshot) -> None:
     """Fill `snapshot.passage_shards`, by upgrading its database or else in a temporary folder."""
-    shards = snapshot.passage_shards
-    try:
-        with editing(snapshot) as edit:
-            upgraded = edit.old.passage_shards
-    except OSError as error:
-        log.warning(
-            "%s has no passage index and cannot be written (%s), so this process builds one for "
-            "itself; to keep one, run retro db upgrade as its owner, or on a copy",
-            snapshot.folder,
-            error.strerror,
-        )
-        upgraded = {}
+    shards, upgraded = snapshot.passage_shards, _upgraded(snapshot, "passage")
     for segment in snapshot.searched.store.segments:
-        shard = upgraded.get(segment.folder)
+        shard = upgraded.passage_shards.get(segment.folder) if upgraded else None
         if shard is not None and shard.segment.fingerprints == segment.fingerprints:
             shards[segment.folder] = shard
     if snapshot.has_passages:
         return
     with scratch_folder() as folder:  # whose files stay mapped after it is deleted
-        manifest, embedder = snapshot.manifest, snapshot.embedder
-        builder = Builder(folder, manifest, snapshot.tokenizer, snapshot.retriever, embedder)
-        names = builder.write_passages(snapshot.stores, {})
+        names = _builder(snapshot, folder).write_passages(snapshot.stores, {})
         for segment, name in zip(snapshot.searched.store.segments, names.values(), strict=True):
             shards[segment.folder] = PassageShard(folder / name, segment)
+
+
+def suffix_index(
+    snapshot: Snapshot, store: TokenStore, prefixes: tuple[str, ...] | None = None
+) -> SuffixIndex:
+    """Return `snapshot.suffix_index`, after adding that in the same way if need be."""
+    if not snapshot.has_suffixes:
+        snapshot.suffix_shards.update(_added_suffixes(snapshot))
+    return snapshot.suffix_index(store, prefixes)
+
+
+def _added_suffixes(snapshot: Snapshot) -> dict[Path, SuffixShard]:
+    upgraded, searched = _upgraded(snapshot, "suffix"), snapshot.searched.store
+    if upgraded and upgraded.fingerprint == snapshot.fingerprint:
+        return upgraded.suffix_shards
+    shards, segments = {}, {x.folder: x for x in searched.segments}
+    with scratch_folder() as folder:
+        names = _builder(snapshot, folder).write_suffixes(
+            snapshot.stores, snapshot.manifest.sets, {}
+        )
+        for name, members in names.items():
+            run = searched.with_segments([segments[snapshot.folder / x] for x in members])
+            shards[run.segments[0].folder] = SuffixShard.open(folder / name, run)
+    return shards
+
+
+def _upgraded(snapshot: Snapshot, index: str) -> Snapshot | None:
+    """Return the latest revision with the `index` added, or None if that cannot be written."""
+    try:
+        with editing(snapshot, needs_passages=index == "passage") as edit:
+            return edit.old
+    except OSError as error:
+        log.warning(
+            "%s has no %s index and cannot be written (%s), so this process builds one for "
+            "itself; to keep one, run retro db upgrade as its owner, or on a copy",
+            snapshot.folder,
+            index,
+            error.strerror,
+        )
+        return None
+
+
+def _builder(snapshot: Snapshot, folder: Path) -> Builder:
+    return Builder(
+        folder, snapshot.manifest, snapshot.tokenizer, snapshot.retriever, snapshot.embedder
+    )

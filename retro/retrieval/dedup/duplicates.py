@@ -3,6 +3,7 @@
 Documents with the same label are related: the same, or joined by near-duplicates.
 """
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -106,9 +107,16 @@ class Exclusions:
         labels = source_labels[documents]
         follows = (np.diff(documents, prepend=-2) == 1) & (labels == np.roll(labels, 1))
         firsts, lasts = documents[~follows], documents[~np.roll(follows, -1)]
-        self._edges = source.stored.first_chunk[np.stack([firsts, lasts + 1], axis=1)].flatten()
+        self._document_edges = np.stack([firsts, lasts + 1], axis=1).flatten()
+        self._edges = source.stored.first_chunk[self._document_edges]
         ends = [labels[~follows].searchsorted(text_labels, side) for side in ("left", "right")]
         self._spans = 2 * np.stack(ends, axis=1)
+
+    def counted_by(self, starts: Array) -> "Exclusions":
+        """Return these in another unit than chunks, in which the documents have these `starts`."""
+        other = copy.copy(self)
+        other._edges = starts[self._document_edges]
+        return other
 
     def for_documents(self, documents: Array) -> ExcludedRanges:
         """Return the ranges to skip, for queries from the text's `documents` [q]."""
@@ -131,11 +139,17 @@ def exclusions_for(text: TokenStore, source: TokenStore, same: Array) -> Exclusi
     """Return the chunks of `source` that each document of `text` must not read.
 
     Those are in the document that `same` gives for it, if any, and in its near-duplicates. Stores
-    have no signatures if their database ignores near-duplicates.
+    have no signatures if their database ignores near-duplicates. A removed document joins no two
+    others, so that a run which hides later additions excludes what it did before them.
     """
     if not (text.signatures and source.signatures):
         return Exclusions(source, np.arange(source.num_documents), same)
+    present, signatures = text.present, joined(text.signatures)
+    labels = np.arange(text.num_documents)
     if text is source:
-        labels = group_labels(joined(text.signatures))
+        labels[present] = present[group_labels(signatures[present])]
         return Exclusions(source, labels, labels)
-    return Exclusions(source, *relate(source.signatures, joined(text.signatures), same))
+    same = np.where(np.isin(same, source.removed), ABSENT, same)[present]
+    labels[text.removed] = ABSENT
+    theirs, labels[present] = relate(source.signatures, signatures[present], same, source.removed)
+    return Exclusions(source, theirs, labels)

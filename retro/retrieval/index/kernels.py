@@ -1,7 +1,7 @@
 """The inner loops of search, compiled by Numba on first use and cached.
 
 They call each other, and Numba's cache notices changes only in a function's own file. So they
-must stay in one file.
+must stay in one file. After changing `prefetch` or `excludes`, touch `suffixes/kernels.py` too.
 """
 
 from collections.abc import Callable
@@ -39,7 +39,7 @@ _inlined = numba.njit(inline="always")
 
 
 class ExcludedRanges(NamedTuple):
-    """Ranges of chunks that a search skips, as ascending edges: start, end, start, and so on."""
+    """Ranges of chunks or positions to skip, as ascending edges: start, end, start, and so on."""
 
     for_all: Array
     per_query: Array
@@ -87,12 +87,14 @@ class Scratch(NamedTuple):
 
 
 @intrinsic
-def _prefetch(_: Any, values: Any, position: Any) -> Any:
-    """Start to read `values[place]`, which need not exist, into the processor's cache."""
+def prefetch(_: Any, values: Any, position: Any) -> Any:
+    """Start to read `values[position]`, which need not exist, into the processor's cache."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        array = context.make_array(values)(context, builder, arguments[0])
-        address = builder.bitcast(builder.gep(array.data, [arguments[1]]), cgutils.voidptr_t)
+        data = arguments[0]
+        if isinstance(values, numba.types.Array):  # and not a pointer
+            data = context.make_array(values)(context, builder, data).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
         flags = [cgutils.int32_t(x) for x in (0, 3, 1)]  # to read, to keep, and data
         kind = ir.FunctionType(ir.VoidType(), [x.type for x in (address, *flags)])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
@@ -122,7 +124,7 @@ def _stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int
 
 
 @_inlined
-def _excludes(excluded: ExcludedRanges, query: int, chunk: int) -> tuple[bool, int]:
+def excludes(excluded: ExcludedRanges, query: int, chunk: int) -> tuple[bool, int]:
     """Return whether `chunk` is excluded for `query`, and a chunk up to which the same holds."""
     from_all, end = _stretch(excluded.for_all, 0, len(excluded.for_all), chunk)
     if from_all:
@@ -147,7 +149,7 @@ def _visible_run(
     The postings count their chunks from `first`.
     """
     while start < stop:
-        is_excluded, end = _excludes(excluded, query, first + np.int64(postings[start]))
+        is_excluded, end = excludes(excluded, query, first + np.int64(postings[start]))
         if not is_excluded:
             return start, _first_from(postings, start, min(stop, start + most), end - first)
         start = _first_from(postings, start, stop, end - first)
@@ -185,7 +187,7 @@ def offer(ranking: Ranking, candidates: Ranking, excluded: ExcludedRanges) -> No
         for column in range(candidates.chunks.shape[1]):
             chunk, score = candidates.chunks[query, column], candidates.scores[query, column]
             is_better = chunk != ABSENT and _beats(ranking, query, last, chunk, score)
-            if is_better and not _excludes(excluded, query, chunk)[0]:
+            if is_better and not excludes(excluded, query, chunk)[0]:
                 _insert(ranking, query, chunk, score, candidates.passages[query, column])
 
 
@@ -215,8 +217,8 @@ def count_visible(
     for query in range(spans.shape[0]):
         for column in range(spans.shape[1]):
             start, stop = spans[query, column, 0], spans[query, column, 1]
-            _prefetch(postings, start)
-            _prefetch(postings, min(stop, start + most) - 1)
+            prefetch(postings, start)
+            prefetch(postings, min(stop, start + most) - 1)
         for column in range(spans.shape[1]):
             start, stop = spans[query, column, 0], spans[query, column, 1]
             while start < stop and counts[query, column] < most:
@@ -325,7 +327,7 @@ def rank_postings(
         runs = 0
         for column in range(spans.shape[1]):
             for offset in range(0, limits[query, column], 16):
-                _prefetch(postings, spans[query, column, 0] + offset)
+                prefetch(postings, spans[query, column, 0] + offset)
         for column in range(spans.shape[1]):
             start, stop = spans[query, column, 0], spans[query, column, 1]
             while limits[query, column] and start < stop:

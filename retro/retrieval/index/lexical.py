@@ -2,7 +2,7 @@
 
 A term's weight comes from its count among the chunks that the query may see, and scores are
 integers. So results do not depend on how the index is sharded, and an excluded document counts as
-if it were not there.
+if it were not there. The exception is what a large shard leaves out, as `postings.py` says.
 """
 
 from collections.abc import Sequence
@@ -42,15 +42,16 @@ def search_terms(
     `continuing`, a query's last tokens count most, as suits a search for the text that follows it.
     """
     budget = min(MOST_POSTINGS, max(FEWEST_POSTINGS, num_chunks // _CHUNKS_PER_POSTING))
-    terms = hash_terms(np.ascontiguousarray(queries, dtype=np.int64), ORDERS)
+    orders = min((shard.postings.orders for _, shard in shards), key=len, default=ORDERS)
+    terms = hash_terms(np.ascontiguousarray(queries, dtype=np.int64), orders)
     counts, found = np.zeros_like(terms), np.empty((len(shards), *terms.shape, 2), np.int64)
     for (first, shard), spans in zip(shards, found, strict=True):
         index = shard.postings
         find_terms(terms, index.bucket_shift, index.buckets, index.keys, index.starts, spans)
         count_visible(spans, index.postings, first, excluded, budget + 1, counts)
 
-    emphasis = _emphasis(queries.shape[1]) if continuing else np.ones(terms.shape[1])
-    limits = _reading_limits(counts, emphasis, budget)
+    emphasis = _emphasis(queries.shape[1], orders) if continuing else np.ones(terms.shape[1])
+    limits = _reading_limits(counts, orders, emphasis, budget)
     rarity = np.log1p(num_chunks / np.maximum(counts, 1))
     weights = np.ceil(rarity * emphasis * _SCORE_UNIT).astype(np.int64)
 
@@ -61,15 +62,15 @@ def search_terms(
     return ranking._replace(scores=ranking.scores / _SCORE_UNIT)
 
 
-def _emphasis(length: int) -> Array:
+def _emphasis(length: int, orders: Array) -> Array:
     """Return a factor for each term of a query: less for single tokens, and more near its end."""
-    return np.outer(1 + np.exp(-np.arange(length) / 4) / 2, np.where(ORDERS == 1, 0.5, 1)).ravel()
+    return np.outer(1 + np.exp(-np.arange(length) / 4) / 2, np.where(orders == 1, 0.5, 1)).ravel()
 
 
-def _reading_limits(counts: Array, emphasis: Array, budget: int) -> Array:
+def _reading_limits(counts: Array, orders: Array, emphasis: Array, budget: int) -> Array:
     """Return how many postings to read for each term [q, terms], rarest first, within `budget`."""
     # Counting stops past the budget. Among such common terms, longer ones are guessed to be rarer.
-    guesses = 64 * budget / np.resize(ORDERS, len(emphasis)) ** 2
+    guesses = 64 * budget / np.resize(orders, len(emphasis)) ** 2
     costs = np.where(counts > budget, guesses, counts) / emphasis
     order = np.argsort(costs, axis=1, kind="stable")
     ranked = np.take_along_axis(counts, order, axis=1)

@@ -15,6 +15,11 @@ from retro.store.build_group import BuildGroup, in_threads
 from retro.store.token_store import TokenStore
 
 ORDERS = np.array([1, 2, 4])
+# A large shard holds only what its searches gain by. Bigrams are too common there, and so is a term
+# with a very long list, of which a search without a filter reads only the start.
+LARGE_SHARD_TOKENS = 1 << 25
+LARGE_SHARD_ORDERS = np.array([1, 4])
+LARGE_SHARD_POSTINGS = 1 << 16  # for one term
 TERM_BITS = 40
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -90,6 +95,7 @@ class Postings:
         with LEXICAL_FORMAT.reading(folder):
             require_built_for(store, folder, manifest["chunk_size"], manifest["segments"])
             arrays = [map_array(folder / f"{name}.npy") for name in _ARRAYS]
+            self.orders = np.array(manifest.get("orders", ORDERS))
         self.buckets, self.keys, self.starts, self.postings = arrays
         self.bucket_shift = TERM_BITS - (len(self.buckets) - 1).bit_length() + 1
 
@@ -106,13 +112,21 @@ def build_postings(folder: Path, store: TokenStore, group: BuildGroup) -> None:
     group.from_pieces("Indexing", folder, pieces, merge, group.threads)
 
 
+def _is_large(store: TokenStore) -> bool:
+    return store.num_tokens > LARGE_SHARD_TOKENS
+
+
+def _orders_for(store: TokenStore) -> Array:
+    return LARGE_SHARD_ORDERS if _is_large(store) else ORDERS
+
+
 def _sorted_run(store: TokenStore, run: slice) -> Array:
     """Return every pair of a term and a chunk of `run` that holds it, packed and sorted."""
-    size, length = store.chunk_size, run.stop - run.start
-    pairs, count = np.empty(length * size * len(ORDERS), dtype=np.uint64), 0
+    size, length, orders = store.chunk_size, run.stop - run.start, _orders_for(store)
+    pairs, count = np.empty(length * size * len(orders), dtype=np.uint64), 0
     for rows in batches(length, _TOKENS_PER_PASS // size):
         chunks = slice(run.start + rows.start, run.start + rows.stop)
-        terms = hash_terms(store.scan(chunks, size), ORDERS)
+        terms = hash_terms(store.scan(chunks, size), orders)
         packed = ((terms << _CHUNK_BITS) | numbers_in(rows)[:, None])[terms != ABSENT]
         pairs[count : count + len(packed)] = packed.view(np.uint64)
         count += len(packed)
@@ -157,7 +171,7 @@ class _Merge:
             add_buckets(np.array([terms]))
             add_starts(np.array([pairs]))
         built_for = {"segments": self.store.fingerprints, "chunk_size": self.store.chunk_size}
-        LEXICAL_FORMAT.write(folder, built_for)
+        LEXICAL_FORMAT.write(folder, built_for | {"orders": _orders_for(self.store).tolist()})
 
     def _merged(self, number: int) -> tuple[Array, ...]:
         """Return the four arrays for one range of hashes, with offsets from the range's start."""
@@ -172,6 +186,9 @@ class _Merge:
         pairs = np.concatenate(slices)
         del slices
         pairs.sort()
+        if _is_large(self.store):
+            terms, most = pairs >> chunk_bits, LARGE_SHARD_POSTINGS
+            pairs = np.concatenate([pairs[:most], pairs[most:][terms[most:] != terms[:-most]]])
         postings = pairs & ((1 << chunk_bits) - 1)
         pairs >>= chunk_bits
         starts = np.flatnonzero(np.concatenate([[len(pairs) > 0], pairs[1:] != pairs[:-1]]))

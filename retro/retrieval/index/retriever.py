@@ -404,7 +404,7 @@ class Index:
 
 
 def filtered_edges(store: TokenStore, firsts: Array, prefixes: tuple[str, ...] | None) -> Array:
-    """Return the edges of the chunks or passages that are removed, or that `prefixes` reject.
+    """Return the edges of the chunks, passages or positions that are removed or filtered out.
 
     `firsts` has the number of each document's first one, and then the total.
     """

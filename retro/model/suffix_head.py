@@ -1,0 +1,75 @@
+"""The suffix head, which moves probability onto what followed the text's last tokens elsewhere."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from retro.config import RetroConfig
+from retro.ops.tensors import wide_dtype
+
+GATE_WIDTH = 32
+_GAIN = 4  # so that the gate is learned in tens of steps, at the rate that suits the matrices
+_LOWEST_LOG_P = -20.0
+# The score before any training: a weight for each of the `_features`, and a constant.
+_STARTING_WEIGHTS = (1.0, 2.0, 0.5, 0.5, -0.7, 0.0, 0.0, 0.0, 0.0)
+_STARTING_BIAS = -5.0
+
+
+class Continuations(NamedTuple):
+    """The different tokens that followed a position's suffixes in the database. All are [..., k].
+
+    They are the last dimension of `suffix_matches`. Only the longest occurrences are counted.
+    """
+
+    tokens: Tensor
+    lengths: Tensor  # of the longest suffix that the token followed, or 0 for no token
+    counts: Tensor  # how often it followed that suffix
+    total_counts: Tensor  # how often it followed a suffix of any length
+    suffix_counts: Tensor  # how often that suffix stands, whatever followed
+    longer_counts: Tensor  # how often the suffix that is one token longer stands
+
+
+class SuffixHead(nn.Module):
+    """A gate that scores each continuation, for a `Mixture`.
+
+    It has one hidden layer, and sees the position's state, the match's length and counts, and the
+    probability that the model itself gives to the token.
+    """
+
+    sees_all_positions = True  # even under sequence parallelism
+
+    def __init__(self, config: RetroConfig) -> None:
+        super().__init__()
+        features = len(_STARTING_WEIGHTS)
+        self.state_weight = nn.Parameter(torch.zeros(GATE_WIDTH, config.hidden_size))
+        self.feature_weight = nn.Parameter(torch.randn(GATE_WIDTH, features) / (3 * _GAIN))
+        self.hidden_bias = nn.Parameter(torch.zeros(GATE_WIDTH))
+        self.output = nn.Parameter(torch.zeros(GATE_WIDTH))
+        self.direct = nn.Parameter(torch.tensor(_STARTING_WEIGHTS) / _GAIN)
+        self.bias = nn.Parameter(torch.tensor([_STARTING_BIAS / _GAIN]))
+
+    def forward(self, hidden: Tensor, log_p: Tensor, found: Continuations) -> Tensor:
+        """Return the log masses [..., k], from `hidden` [..., hidden] and the tokens' `log_p`."""
+        wide, size = wide_dtype(hidden), hidden.shape[-1]
+        # A pretrained model's states may have any scale.
+        state = F.linear(F.rms_norm(hidden, [size], eps=1e-6), self.state_weight).to(wide)
+        state = torch.add(self.hidden_bias.to(wide), state, alpha=size**-0.5)
+        with torch.autocast(hidden.device.type, enabled=False):
+            features = _features(log_p, found)
+            inner = F.linear(features, self.feature_weight.to(wide)) + state[..., None, :]
+            scores = _GAIN * (inner.relu() @ self.output.to(wide)) + features @ self.direct.to(wide)
+        return (_GAIN * (scores + self.bias)).where(found.lengths > 0, -torch.inf)
+
+
+def _features(log_p: Tensor, found: Continuations) -> Tensor:
+    """Return what the gate knows of each continuation, as [..., k, features] around zero."""
+    of_position = (
+        found.lengths[..., :1],
+        found.total_counts.sum(-1, keepdim=True, dtype=found.lengths.dtype),
+        (found.lengths > 0).sum(-1, keepdim=True, dtype=found.lengths.dtype),
+    )
+    counts = torch.stack(torch.broadcast_tensors(*found[1:], *of_position), -1)
+    own = log_p.clamp(min=_LOWEST_LOG_P)[..., None] / 4 + 1.5
+    return torch.cat([own, counts.to(log_p.dtype).log1p() - 1.5], -1)

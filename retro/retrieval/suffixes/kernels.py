@@ -1,0 +1,243 @@
+"""The inner loops of a look-up, compiled by Numba.
+
+A *suffix* is a row of `MAX_SUFFIX` tokens, the newest last. It begins after any negative one. An
+*occurrence* is a position in the database whose text ends as the suffix does, for some *length*.
+
+In a shard's `order`, the longest occurrences lie on both sides of where the suffix itself would
+stand. So a binary search finds that place, and two *cursors* walk away from it. Cursors of several
+shards take turns as if their orders were merged, so results do not depend on the sharding.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import intrinsic
+
+from retro.retrieval.index.kernels import ExcludedRanges, compiled, excludes, prefetch
+from retro.retrieval.suffixes.sorting import MAX_SUFFIX
+from retro.store.arrays import Array
+
+BLOCK_SIZE = 256  # entries of `order` that one lowest and one highest position describe
+# Numba is slow to take a list of arrays, so a shard is a row of numbers. The first three are the
+# addresses of its arrays, and the last is where its text begins among those of all the shards.
+_TEXT, _ORDER, _BLOCKS, _SIZE, _FIRST = range(5)
+# A cursor is a row too. Cursor 2s walks up the order of shard s, and cursor 2s + 1 down.
+_ENTRY, _POSITION, _LENGTH = range(3)
+_PREFETCHED = 8  # entries ahead of a cursor
+
+_compiled = compiled(_nrt=False)  # for those that allocate nothing
+_inlined = compiled(_nrt=False, forceinline=True)
+
+
+@intrinsic
+def _text_at(_: Any, address: Any, like: Any) -> Any:
+    """Return a pointer to tokens of the same type as the array `like`."""
+    return numba.types.CPointer(like.dtype)(address, like), _cast_address
+
+
+@intrinsic
+def _positions_at(_: Any, address: Any) -> Any:
+    """Return a pointer to a shard's `order` or `blocks`."""
+    return numba.types.CPointer(numba.uint32)(address), _cast_address
+
+
+def _cast_address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+
+@_inlined
+def _match_length(text: Array, position: int, suffix: Array, length: int) -> int:
+    """Return how many tokens up to `position` equal the suffix's, given that `length` do."""
+    while length < MAX_SUFFIX and text[position - length] == suffix[MAX_SUFFIX - 1 - length]:
+        length += 1
+    return length
+
+
+@_compiled
+def _insertion_point(text: Array, order: Array, size: int, suffix: Array) -> int:
+    """Return the first entry of `order` that does not sort before `suffix`."""
+    low, high, low_length, high_length = 0, size, 0, 0
+    while low < high:
+        middle = (low + high) >> 1
+        position = np.int64(order[middle])
+        length = _match_length(text, position, suffix, min(low_length, high_length))
+        if length < MAX_SUFFIX and text[position - length] < suffix[MAX_SUFFIX - 1 - length]:
+            low, low_length = middle + 1, length
+        else:
+            high, high_length = middle, length
+    return low
+
+
+@_inlined
+def _move(
+    shards: Array,
+    like: Array,
+    cursors: Array,
+    cursor: int,
+    entry: int,
+    suffix: Array,
+    excluded: ExcludedRanges,
+    query: int,
+) -> None:
+    """Move a cursor to `entry`, or on to the next that is not excluded, or give it no length."""
+    shard, step = cursor >> 1, 1 - 2 * (cursor & 1)
+    text, size, first = (
+        _text_at(shards[shard, _TEXT], like),
+        shards[shard, _SIZE],
+        shards[shard, _FIRST],
+    )
+    order, blocks = _positions_at(shards[shard, _ORDER]), _positions_at(shards[shard, _BLOCKS])
+    cursors[cursor, _LENGTH] = 0
+    while 0 <= entry < size:
+        position = np.int64(order[entry])
+        is_excluded, end = excludes(excluded, query, first + position)
+        if not is_excluded:
+            prefetch(text, np.int64(order[min(max(entry + _PREFETCHED * step, 0), size - 1)]))
+            cursors[cursor, _ENTRY], cursors[cursor, _POSITION] = entry, position
+            cursors[cursor, _LENGTH] = _match_length(text, position, suffix, np.int64(0))
+            return
+        # A long document that repeats itself fills whole blocks, which are skipped at once.
+        block = entry // BLOCK_SIZE
+        if first + blocks[2 * block + 1] < end:
+            is_excluded, end = excludes(excluded, query, first + blocks[2 * block])
+            if is_excluded and first + blocks[2 * block + 1] < end:
+                entry = block * BLOCK_SIZE + (BLOCK_SIZE - 1) * (step > 0)
+        entry += step
+
+
+@_inlined
+def _comes_before(shards: Array, like: Array, cursors: Array, later: int, earlier: int) -> bool:
+    """Return whether the cursor `later` has a better occurrence than one with a lower number."""
+    length, is_down = cursors[later, _LENGTH], later & 1 == 1
+    if length != cursors[earlier, _LENGTH] or not length:
+        return bool(length > cursors[earlier, _LENGTH])
+    if later & 1 != earlier & 1:
+        return not is_down
+    ours, theirs = (
+        _text_at(shards[later >> 1, _TEXT], like),
+        _text_at(shards[earlier >> 1, _TEXT], like),
+    )
+    for depth in range(length, MAX_SUFFIX):
+        token = ours[cursors[later, _POSITION] - depth]
+        other = theirs[cursors[earlier, _POSITION] - depth]
+        if token != other:
+            return bool((token < other) != is_down)
+        if token == like[0]:
+            break
+    return is_down
+
+
+@_compiled
+def _find_occurrences(
+    shards: Array,
+    like: Array,
+    suffix: Array,
+    excluded: ExcludedRanges,
+    query: int,
+    only_longest: bool,
+    cursors: Array,
+    found: Array,
+) -> int:
+    """Fill `found` [any, 3] with the longest occurrences, and return how many there are.
+
+    Each is the token that followed, its length, and its position among all the shards' texts.
+    """
+    if suffix[MAX_SUFFIX - 1] < 0:
+        return 0
+    entry = 0
+    for cursor in range(len(cursors)):
+        if not cursor & 1:
+            shard = cursor >> 1
+            text, order = _text_at(shards[shard, _TEXT], like), _positions_at(shards[shard, _ORDER])
+            entry = _insertion_point(text, order, shards[shard, _SIZE], suffix)
+        _move(shards, like, cursors, cursor, entry - (cursor & 1), suffix, excluded, query)
+    for count in range(len(found)):
+        best = 0
+        for cursor in range(1, len(cursors)):
+            if _comes_before(shards, like, cursors, cursor, best):
+                best = cursor
+        entry, position = cursors[best, _ENTRY], cursors[best, _POSITION]
+        length = cursors[best, _LENGTH]
+        if not length or (only_longest and count and length < found[0, 1]):
+            return count
+        found[count, 0], found[count, 1] = (
+            _text_at(shards[best >> 1, _TEXT], like)[position + 1],
+            length,
+        )
+        found[count, 2] = shards[best >> 1, _FIRST] + position
+        _move(shards, like, cursors, best, entry + 1 - 2 * (best & 1), suffix, excluded, query)
+    return len(found)
+
+
+@compiled()
+def look_up(
+    shards: Array,
+    like: Array,
+    suffixes: Array,
+    excluded: ExcludedRanges,
+    most: int,
+    matches: Array,
+    positions: Array,
+) -> None:
+    """Summarise each suffix's `most` longest occurrences, as `SuffixIndex.look_up` says.
+
+    `like` holds the separator, in the texts' type. `matches` and `positions` must be zeros.
+    """
+    cursors, found = np.empty((2 * len(shards), 3), np.int64), np.empty((most, 3), np.int64)
+    distinct = np.empty((most, 5), np.int64)  # four fields of `matches`, and a position
+    at_least = np.empty(MAX_SUFFIX + 2, np.int64)  # occurrences, by length
+    for query in range(len(suffixes)):
+        count = _find_occurrences(
+            shards, like, suffixes[query], excluded, query, np.bool_(False), cursors, found
+        )
+        kinds, at_least[:] = 0, 0
+        for number in range(count):
+            token, length, kind = found[number, 0], found[number, 1], 0
+            while kind < kinds and distinct[kind, 0] != token:
+                kind += 1
+            if kind == kinds:
+                distinct[kind, 0], distinct[kind, 1], distinct[kind, 2] = token, length, 0
+                distinct[kind, 3], distinct[kind, 4] = 0, found[number, 2]
+                kinds += 1
+            distinct[kind, 2] += length == distinct[kind, 1]
+            distinct[kind, 3] += 1
+            at_least[length] += 1
+        for length in range(MAX_SUFFIX, 0, -1):
+            at_least[length] += at_least[length + 1]
+        for slot in range(min(kinds, matches.shape[1])):
+            best, best_rank = 0, 0
+            for kind in range(kinds):
+                rank = distinct[kind, 1] * (most + 1) + distinct[kind, 3]
+                if rank > best_rank:
+                    best, best_rank = kind, rank
+            for field in range(4):
+                matches[query, slot, field] = distinct[best, field]
+            length = distinct[best, 1]
+            matches[query, slot, 4], matches[query, slot, 5] = (
+                at_least[length],
+                at_least[length + 1],
+            )
+            positions[query, slot] = distinct[best, 4]
+            distinct[best, 1] = distinct[best, 3] = 0
+
+
+@compiled()
+def count_longest(
+    shards: Array,
+    like: Array,
+    suffixes: Array,
+    excluded: ExcludedRanges,
+    most: int,
+    targets: Array,
+    counts: Array,
+) -> None:
+    """Fill the zeros `counts` as `SuffixIndex.count_longest` says."""
+    cursors, found = np.empty((2 * len(shards), 3), np.int64), np.empty((most, 3), np.int64)
+    for query in range(len(suffixes)):
+        count = _find_occurrences(
+            shards, like, suffixes[query], excluded, query, np.bool_(True), cursors, found
+        )
+        for number in range(count):
+            counts[query, 0], counts[query, 1] = found[0, 1], count
+            counts[query, 2] += found[number, 0] == targets[query]
