@@ -19,6 +19,8 @@ from retro.cli.main import main
 from retro.corpus.corpus import Document
 from retro.datasets.packed import PackedDataset
 from retro.parallel.sharding import shardings_of
+from retro.retrieval.prompts import suffixes_for
+from retro.retrieval.suffixes.index import SuffixIndex
 
 ROOT = Path(__file__).parent.parent
 PAD, EOS = 0, 1
@@ -98,6 +100,13 @@ def awkward_inputs(config):
     targets = torch.randint(2, config.vocab_size, tokens.shape)
     targets[2, 3] = -100
     return tokens, neighbors, targets
+
+
+def matches_for(config, tokens):
+    """The look-ups of `tokens` in a fixed text, in which the lowest ids are the commonest."""
+    text = (1 + np.random.default_rng(0).geometric(0.2, 600)).clip(max=config.vocab_size - 1)
+    index = SuffixIndex.of_texts([text], config.vocab_size)
+    return torch.from_numpy(index.look_up(suffixes_for(config, tokens.numpy())).matches)
 
 
 def gradients(loss, model):

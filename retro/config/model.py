@@ -7,6 +7,7 @@ from retro.config.settings import Settings
 from retro.errors import require
 
 IGNORED = -100  # a target that does not count towards the loss
+CONTINUATIONS = 16  # the different tokens that a look-up gives a suffix head
 _ORIGINAL_DTYPES = ("bfloat16", "float16", "float32")
 Activation = Literal["gelu", "gelu_tanh", "squared_relu", "geglu", "geglu_tanh", "reglu", "swiglu"]
 # The only values that these options may have under match attention.

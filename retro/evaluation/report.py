@@ -128,7 +128,7 @@ def extreme_passages(scores: Scores) -> tuple[list[ShownPassage], list[ShownPass
 
 def _neighbors_read(scores: Scores, chunk: int) -> list[tuple[str, list[TokenSpan]]]:
     """Return the best neighbours of the previous chunk, from which `chunk` is predicted."""
-    if scores.lacks_context[chunk]:
+    if scores.lacks_context[chunk] or not scores.config.reads_neighbors:
         return []
     table, count = scores.table, min(scores.config.num_neighbors, _SHOWN_NEIGHBORS)
     text = [scores.tokens[chunk - 1, -1], *scores.tokens[chunk]]

@@ -54,12 +54,11 @@ class SuffixHead(nn.Module):
         """Return the log masses [..., k], from `hidden` [..., hidden] and the tokens' `log_p`."""
         wide, size = wide_dtype(hidden), hidden.shape[-1]
         # A pretrained model's states may have any scale.
-        state = F.linear(F.rms_norm(hidden, [size], eps=1e-6), self.state_weight).to(wide)
+        state = F.linear(F.rms_norm(hidden, [size], None, 1e-6), self.state_weight).to(wide)
         state = torch.add(self.hidden_bias.to(wide), state, alpha=size**-0.5)
-        with torch.autocast(hidden.device.type, enabled=False):
-            features = _features(log_p, found)
-            inner = F.linear(features, self.feature_weight.to(wide)) + state[..., None, :]
-            scores = _GAIN * (inner.relu() @ self.output.to(wide)) + features @ self.direct.to(wide)
+        features = _features(log_p, found)
+        inner = F.linear(features, self.feature_weight.to(wide)) + state[..., None, :]
+        scores = _GAIN * (inner.relu() @ self.output.to(wide)) + (features * self.direct).sum(-1)
         return (_GAIN * (scores + self.bias)).where(found.lengths > 0, -torch.inf)
 
 

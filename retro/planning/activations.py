@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from retro.config import LayerSpec, RetroConfig
+from retro.config.model import CONTINUATIONS
 from retro.model.flops import first_trained_layer, linears_with_rows
 from retro.model.loading import meta_model
 from retro.model.placement import boundary_shapes, may_use_table
@@ -35,6 +36,7 @@ _FP32 = torch.float32.itemsize
 _GRADIENT_SHARE = 0.5  # what a layer's backward pass holds at once, against what the layer saved
 # The bytes for each token that a copy head could copy: throughout a pass, and within the loss.
 _CANDIDATE_SAVED, _CANDIDATE_IN_LOSS = 11, 48
+_CONTINUATION_SAVED, _CONTINUATION_IN_LOSS = 24, 600  # the same, for a suffix head
 _PROBE_CHUNKS = (2, 3, 4)  # the lengths at which the small copy runs
 _PROBE_MOST_HEADS = 4
 _PROBE_MOST_ELEMENTS = 2**27
@@ -100,6 +102,7 @@ def peak_activations(stage: RetroModel, step: Step, savings: Savings) -> float:
     if placement.is_last:
         saved += stream + step.tokens * config.hidden_size * step.matmul_dtype.itemsize
         saved += step.tokens * _copy_candidates(stage) * _CANDIDATE_SAVED
+        saved += step.tokens * _continuations(stage) * _CONTINUATION_SAVED
         transient = max(transient, _loss_chunk(stage, step))
 
     in_flight = step.micro_batches
@@ -114,6 +117,7 @@ def _loss_chunk(stage: RetroModel, step: Step) -> int:
     rows = min(step.tokens, backend_on(step.device_type).loss_rows(vocab_size))
     logit_size = _FP32 if step.device_type == "cpu" else matmul_size
     row = 2 * vocab_size * logit_size + _copy_candidates(stage) * _CANDIDATE_IN_LOSS
+    row += _continuations(stage) * _CONTINUATION_IN_LOSS
     table = vocab_size * stage.config.hidden_size * (step.weight_dtype.itemsize + matmul_size)
     return rows * row + table
 
@@ -123,6 +127,11 @@ def _copy_candidates(stage: RetroModel) -> int:
     if not stage.copy_head:
         return 0
     return 2 * stage.config.num_neighbors * stage.config.chunk_size
+
+
+def _continuations(stage: RetroModel) -> int:
+    """Return the number of tokens that a suffix head scores at each position."""
+    return CONTINUATIONS if stage.suffix_head else 0
 
 
 def _ring_scores(step: Step) -> float:
@@ -215,6 +224,8 @@ def measured_savings(model: RetroModel, step: Step) -> Savings:
     """
     config = model.config
     probe_layer_of = _probe_layers(model)
+    if not probe_layer_of:  # only a suffix head learns
+        return Savings({}, [], 0)
     probe_config, decoder_ratio, encoder_ratio = _narrowed(step, probe_layer_of)
     if _is_too_large(probe_config):
         return estimated_savings(model, step)

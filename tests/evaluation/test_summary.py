@@ -47,6 +47,8 @@ def test_each_threshold_counts_the_chunks_that_a_string_search_keeps(trained, da
 
     for number, chunk in enumerate(map(spelt, scores.tokens)):
         near = [spelt(row) for row in table.neighbors(np.array(number), 10)]
+        # A document's last token is followed by nothing, so no suffix ends with it.
+        near += (spelt(table.source.document(n)[2][:-1]) for n in table.source.present)
         runs = (chunk[start:end] for end in range(9) for start in range(end + 1))
         longest = max(len(run) for run in runs if any(run in text for text in near))
         overlaps.append(longest / len(chunk))

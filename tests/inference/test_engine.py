@@ -3,17 +3,22 @@ import torch
 
 from retro import Engine, RetroError, SamplingParams
 from retro.inference import runner
+from retro.retrieval.prompts import suffixes_for
 from tests.helpers import AIDS, EOS, MATCHES, PAD, lively_model, needs_cuda
 from tests.inference.engines import GREEDY, model_for, poisoned
 
 
-def full_logits(model, tokens, sources):
+def full_logits(model, tokens, sources, database=None):
     """Run an ordinary pass over `tokens`, with the passages that the engine says it read."""
     ids = torch.full((1, len(tokens) // 8, model.config.num_neighbors, 16), PAD)
     for chunk, passages in enumerate(sources):
-        for rank, passage in enumerate(passages):
+        for rank, passage in enumerate(passages[: model.config.num_neighbors]):
             ids[0, chunk, rank, : len(passage.token_ids)] = torch.tensor(passage.token_ids)
-    return model(torch.tensor([tokens], device=model.device), ids.to(model.device)).logits[0].cpu()
+    tokens, matches = torch.tensor([tokens]), None
+    if database:
+        found = database.suffix_index().look_up(suffixes_for(model.config, tokens.numpy()))
+        matches = torch.from_numpy(found.matches)
+    return model(tokens, ids, suffix_matches=matches).logits[0].cpu()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -25,10 +30,10 @@ def full_logits(model, tokens, sources):
     [
         {},
         AIDS | {"num_kv_heads": 2, "encoder_hidden_size": 8, "num_neighbors": 3},
-        AIDS | {"encoder_num_layers": 0, "eos_separates_documents": False},
+        AIDS | {"encoder_num_layers": 0, "eos_separates_documents": False, "suffix_head": True},
         {"cross_attention_bias_everywhere": True, "align_continuation": False},
         {"cross_attention_layers": ()},
-        MATCHES | {"num_kv_heads": 2, "num_neighbors": 10},
+        MATCHES | {"num_kv_heads": 2, "num_neighbors": 10, "suffix_head": True},
         AIDS | {"parallel_residual": True, "cross_attention_gate": True, "neighbor_ranks": 1},
         {"learned_positions": 2048, "positions_restart": True, "tied_head": False},
         {"norm_placement": "post", "rotary_size": 0, "learned_positions": 2048},
@@ -54,8 +59,10 @@ def test_cached_logits_equal_a_full_pass(
     wanted = [model.config.num_neighbors * model.config.retrieves] * 7
     if model.config.eos_separates_documents:
         wanted[2] = 0
-    assert [len(passages) for passages in completion.sources] == wanted
-    expected = full_logits(model, tokens, completion.sources)
+    sources = [x[:count] for x, count in zip(completion.sources, wanted, strict=True)]
+    assert list(map(len, sources)) == wanted
+    assert model.config.suffix_head or sources == completion.sources
+    expected = full_logits(model, tokens, sources, database)
     torch.testing.assert_close(
         torch.stack(seen), expected[prompt_length - 1 : -1], atol=1e-4, rtol=0
     )

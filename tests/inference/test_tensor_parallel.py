@@ -11,6 +11,7 @@ from tests.inference.engines import GREEDY, model_for
 from tests.ranks import on_ranks
 
 OPTIONS = {"num_heads": 6, "num_kv_heads": 3, "hidden_size": 24, "copy_head": True}
+OPTIONS["suffix_head"] = True
 
 
 def command(trained, database, *words):

@@ -8,13 +8,21 @@ import torch
 
 from retro.ops import backends
 from tests import flash_stand_in
-from tests.helpers import AIDS, MATCHES, awkward_inputs, gradients, lively_model, needs_cuda
+from tests.helpers import (
+    AIDS,
+    MATCHES,
+    awkward_inputs,
+    gradients,
+    lively_model,
+    matches_for,
+    needs_cuda,
+)
 
 VARIANTS = {
     "published": {},
-    "matches": MATCHES | {"num_kv_heads": 1},
+    "matches": MATCHES | {"num_kv_heads": 1, "suffix_head": True},
     "modern": AIDS | {"norm": "rmsnorm", "activation": "swiglu", "num_kv_heads": 1},
-    "retrofit": AIDS | {"encoder_num_layers": 0, "cross_attention_gate": True},
+    "retrofit": AIDS | {"encoder_num_layers": 0, "cross_attention_gate": True, "suffix_head": True},
     "post_norm": {"norm_placement": "post", "learned_positions": 24, "sequence_length": 16},
     "normformer": {"norm_placement": "normformer", "activation_checkpointing": True},
 }
@@ -33,7 +41,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":  # which is slow, and has no bf16 
 
 def step(model, inputs, autocast=None):
     with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
-        output = model(*inputs)
+        output = model(*inputs, suffix_matches=matches_for(model.config, inputs[0]))
     results = {"logits": output.logits, "loss": output.loss, **gradients(output.loss, model)}
     return {name: x.detach().cpu().double() for name, x in results.items()}
 

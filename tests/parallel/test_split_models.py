@@ -20,6 +20,7 @@ from tests.helpers import (
     awkward_inputs,
     gather_state,
     gradients,
+    matches_for,
     shard_state,
     small_config,
 )
@@ -27,13 +28,14 @@ from tests.ranks import on_ranks
 
 CASES = [
     {"vocab_size": 24},
-    AIDS | {"output_bias": True, "num_kv_heads": 2, "encoder_hidden_size": 8},
+    AIDS | {"output_bias": True, "num_kv_heads": 2, "encoder_hidden_size": 8, "suffix_head": True},
     AIDS | {"hidden_size": 12, "num_heads": 3, "ffn_hidden_size": 7, "activation": "swiglu"},
     AIDS | {"num_kv_heads": 1, "norm": "rmsnorm", "activation_checkpointing": True},
     {"norm_placement": "normformer", "ffn_hidden_size": 21, "ffn_norm_groups": 3},
     {"norm_placement": "normformer", "norm": "rmsnorm", "activation": "reglu"},
     {"norm_placement": "post", "learned_positions": 2048, "rotary_size": 0},
     {"cross_attention_layers": ()},
+    {"cross_attention_layers": (), "suffix_head": True},
     MATCHES | {"num_kv_heads": 2},
     MATCHES | {"hidden_size": 12, "num_heads": 3, "encoder_num_layers": 1},
     AIDS
@@ -81,7 +83,8 @@ def compare(config, groups, folder):
     whole.load_state_dict(weights)
     split.load_state_dict(shard_state(split, weights.items()))
     inputs = inputs_for(config, groups)
-    expected, actual = (model(*inputs, output_attentions=True) for model in (whole, split))
+    options = {"suffix_matches": matches_for(config, inputs[0]), "output_attentions": True}
+    expected, actual = (model(*inputs, **options) for model in (whole, split))
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(split(inputs[0]), whole(inputs[0]))
     for output in (expected, actual):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from retro.config.model import CONTINUATIONS
 from retro.retrieval.index.kernels import ExcludedRanges
 from retro.retrieval.index.retriever import REMEMBERED_FILTERS, filtered_edges
 from retro.retrieval.passages.passage import Passage
@@ -20,7 +21,6 @@ from retro.store.token_store import TokenStore
 from retro.tokenizer import Tokenizer
 
 OCCURRENCES = 64  # the longest ones, which a look-up counts
-CONTINUATIONS = 16  # the different tokens that it returns
 MATCH_SHAPE = CONTINUATIONS, 6
 # A look-up steps over what is excluded. Where that is nearly all, the rest is sorted apart.
 _MOST_NARROWED_POSITIONS = 1 << 20
