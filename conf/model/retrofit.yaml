@@ -17,7 +17,7 @@ data:
   global_batch_size: 2
 
 optimizer:
-  lr: 2e-3
+  lr: 4e-3
   base_lr: 0
   warmup_steps: 10
 

@@ -39,7 +39,7 @@ from retro.training.trainer import make_trainer
 log = logging.getLogger(__name__)
 
 REPORT_FORMAT = Format("report", "report.json", 1, made_by="retro quickstart")
-_RUNS = {"retro": [], "baseline": ["model.cross_attention_layers=[]"]}
+_RUNS = {"retro": [], "baseline": ["model.cross_attention_layers=[]", "model.suffix_head=false"]}
 _FOLDERS = {"model": "retro", "baseline": "baseline", "database": "db"}
 _SAMPLE = SamplingParams(max_new_tokens=48, temperature=0.6, seed=0)
 _PROMPT_TOKENS = 48

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from retro.model.suffix_head import SuffixHead
 from retro.ops.backends import backend_for
 from retro.ops.tensors import sum_duplicates
 
@@ -72,7 +73,17 @@ class Mixture:
         """Return the new log-probabilities of `targets` [n].
 
         `log_p` [n, 1 + k] holds the model's own: the target's, and then those of `tokens`.
+
+        While a suffix head trains, the gradient is not that of the result. The heads learn to
+        improve the model's own prediction, and that learns as if there were none. Otherwise it
+        would leave unlearned all that the heads can predict, and they would end up worse together.
         """
+        if not any(isinstance(head, SuffixHead) and head.training for head in self.heads):
+            return self._log_likelihood(hidden, log_p, targets)
+        own = log_p[:, 0]
+        return self._log_likelihood(hidden.detach(), log_p.detach(), targets) + (own - own.detach())
+
+    def _log_likelihood(self, hidden: Tensor, log_p: Tensor, targets: Tensor) -> Tensor:
         target_log_p, proposed_log_p = log_p.split([1, log_p.shape[-1] - 1], dim=-1)
         mass = self.masses(hidden, proposed_log_p)
         target_mass = (mass * (self.tokens == targets[..., None])).sum(-1)

@@ -13,8 +13,9 @@ GATE_WIDTH = 32
 _GAIN = 4  # so that the gate is learned in tens of steps, at the rate that suits the matrices
 _LOWEST_LOG_P = -20.0
 # The score before any training: a weight for each of the `_features`, and a constant.
-_STARTING_WEIGHTS = (1.0, 2.0, 0.5, 0.5, -0.7, 0.0, 0.0, 0.0, 0.0)
-_STARTING_BIAS = -5.0
+# They are rounded from a fit for SmolLM2-135M, on training text of Linux's documentation.
+_STARTING_WEIGHTS = (1.0, 2.2, 1.1, 0.2, -0.9, -0.5, 0.2, 0.6, -0.3)
+_STARTING_BIAS = -4.4
 
 
 class Continuations(NamedTuple):
@@ -55,7 +56,7 @@ class SuffixHead(nn.Module):
         wide, size = wide_dtype(hidden), hidden.shape[-1]
         # A pretrained model's states may have any scale.
         state = F.linear(F.rms_norm(hidden, [size], None, 1e-6), self.state_weight).to(wide)
-        state = torch.add(self.hidden_bias.to(wide), state, alpha=size**-0.5)
+        state = torch.add(self.hidden_bias.to(wide), state, alpha=_GAIN * size**-0.5)
         features = _features(log_p, found)
         inner = F.linear(features, self.feature_weight.to(wide)) + state[..., None, :]
         scores = _GAIN * (inner.relu() @ self.output.to(wide)) + (features * self.direct).sum(-1)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,6 +40,19 @@ def test_the_loss_and_its_gradient_are_those_of_the_logits(model, monkeypatch):
     found = gradients(actual, model)
     torch.testing.assert_close(found, gradients(expected, model))
     assert all(x.any() for name, x in found.items() if "suffix_head" in name)
+
+
+def test_in_training_the_rest_learns_as_if_there_were_no_head(model):
+    tokens, neighbors, targets = awkward_inputs(model.config)
+    matches = matches_for(model.config, tokens)
+    exact = model(tokens, neighbors, targets, suffix_matches=matches).loss
+    expected = gradients(exact, model)
+    headless = copy.deepcopy(model)
+    headless.copy_head = headless.suffix_head = None
+    expected |= gradients(headless(tokens, neighbors, targets).loss, headless)
+    actual = model.train()(tokens, neighbors, targets, suffix_matches=matches).loss
+    torch.testing.assert_close(actual, exact)
+    torch.testing.assert_close(gradients(actual, model), expected)
 
 
 def test_without_matches_it_is_off(model):

@@ -19,7 +19,8 @@ from retro.retrieval.build.prepare import prepare
 from retro.retrieval.index.kernels import ExcludedRanges
 from retro.retrieval.suffixes import index as indexes
 from retro.retrieval.suffixes import shard as shards
-from retro.retrieval.suffixes.index import CONTINUATIONS, OCCURRENCES, SuffixIndex, suffixes_of
+from retro.retrieval.suffixes.index import CONTINUATIONS, SuffixIndex, suffixes_of
+from retro.retrieval.suffixes.kernels import OCCURRENCES
 from retro.retrieval.suffixes.shard import SuffixShard
 from retro.retrieval.suffixes.sorting import MAX_SUFFIX
 from tests.helpers import documents, small_config

@@ -20,7 +20,6 @@ from retro.store.arrays import ABSENT, Array
 from retro.store.token_store import TokenStore
 from retro.tokenizer import Tokenizer
 
-OCCURRENCES = 64  # the longest ones, which a look-up counts
 MATCH_SHAPE = CONTINUATIONS, 6
 # A look-up steps over what is excluded. Where that is nearly all, the rest is sorted apart.
 _MOST_NARROWED_POSITIONS = 1 << 20
@@ -83,7 +82,7 @@ class SuffixIndex:
         return shard.narrowed(starts, stops, self._vocab_size)
 
     def look_up(self, suffixes: Array, excluded: ExcludedRanges | None = None) -> Found:
-        """Find what followed the `OCCURRENCES` longest occurrences of `suffixes` [..., MAX_SUFFIX].
+        """Find what followed the 64 longest occurrences of `suffixes` [..., MAX_SUFFIX].
 
         Each of the `matches` has a different token, with the fields of the suffix head's
         `Continuations`. The longest comes first, and among equals the commonest. Where there are
@@ -96,7 +95,7 @@ class SuffixIndex:
             np.zeros((*shape, *MATCH_SHAPE), np.int32), np.zeros((*shape, CONTINUATIONS), np.int64)
         )
         rows = found.matches.reshape(-1, *MATCH_SHAPE), found.positions.reshape(-1, CONTINUATIONS)
-        kernels.look_up(*self._arguments(suffixes, excluded), OCCURRENCES, *rows)
+        kernels.look_up(*self._arguments(suffixes, excluded), *rows)
         return found
 
     def count_longest(

@@ -18,6 +18,7 @@ from retro.retrieval.index.kernels import ExcludedRanges, compiled, excludes, pr
 from retro.retrieval.suffixes.sorting import MAX_SUFFIX
 from retro.store.arrays import Array
 
+OCCURRENCES = 64  # the longest ones, which a look-up counts
 BLOCK_SIZE = 256  # entries of `order` that one lowest and one highest position describe
 # Numba is slow to take a list of arrays, so a shard is a row of numbers. The first three are the
 # addresses of its arrays, and the last is where its text begins among those of all the shards.
@@ -170,56 +171,66 @@ def _find_occurrences(
     return len(found)
 
 
+@_compiled
+def _group_by_token(found: Array, count: int, slots: Array, groups: Array) -> int:
+    """Fill `groups` [any, 7] with a row of `matches` and a position for each token in `found`.
+
+    Returns their number. `slots` is room for a hash table, which is a power of two.
+    """
+    for slot in range(len(slots)):
+        slots[slot] = -1
+    num_groups = first_group = longer = 0
+    for number in range(count):
+        token, length = found[number, 0], found[number, 1]
+        slot = token & (len(slots) - 1)
+        while slots[slot] >= 0 and groups[slots[slot], 0] != token:
+            slot = (slot + 1) & (len(slots) - 1)
+        if slots[slot] < 0:
+            groups[num_groups, 0], groups[num_groups, 1] = token, length
+            groups[num_groups, 2], groups[num_groups, 3] = 0, 0
+            groups[num_groups, 6], slots[slot] = found[number, 2], num_groups
+            num_groups += 1
+        group = slots[slot]
+        groups[group, 2] += length == groups[group, 1]
+        groups[group, 3] += 1
+        if number + 1 == count or found[number + 1, 1] < length:  # the last of this length
+            for group in range(first_group, num_groups):
+                groups[group, 4], groups[group, 5] = number + 1, longer
+            first_group, longer = num_groups, number + 1
+    return num_groups
+
+
 @compiled()
 def look_up(
     shards: Array,
     like: Array,
     suffixes: Array,
     excluded: ExcludedRanges,
-    most: int,
     matches: Array,
     positions: Array,
 ) -> None:
-    """Summarise each suffix's `most` longest occurrences, as `SuffixIndex.look_up` says.
+    """Fill the zeros `matches` and `positions` as `SuffixIndex.look_up` says.
 
-    `like` holds the separator, in the texts' type. `matches` and `positions` must be zeros.
+    `like` holds the separator, in the texts' type.
     """
-    cursors, found = np.empty((2 * len(shards), 3), np.int64), np.empty((most, 3), np.int64)
-    distinct = np.empty((most, 5), np.int64)  # four fields of `matches`, and a position
-    at_least = np.empty(MAX_SUFFIX + 2, np.int64)  # occurrences, by length
+    cursors, slots = np.empty((2 * len(shards), 3), np.int64), np.empty(4 * OCCURRENCES, np.int8)
+    found, groups = np.empty((OCCURRENCES, 3), np.int64), np.empty((OCCURRENCES, 7), np.int64)
+    keys = np.empty(OCCURRENCES, np.int32)
     for query in range(len(suffixes)):
         count = _find_occurrences(
             shards, like, suffixes[query], excluded, query, np.bool_(False), cursors, found
         )
-        kinds, at_least[:] = 0, 0
-        for number in range(count):
-            token, length, kind = found[number, 0], found[number, 1], 0
-            while kind < kinds and distinct[kind, 0] != token:
-                kind += 1
-            if kind == kinds:
-                distinct[kind, 0], distinct[kind, 1], distinct[kind, 2] = token, length, 0
-                distinct[kind, 3], distinct[kind, 4] = 0, found[number, 2]
-                kinds += 1
-            distinct[kind, 2] += length == distinct[kind, 1]
-            distinct[kind, 3] += 1
-            at_least[length] += 1
-        for length in range(MAX_SUFFIX, 0, -1):
-            at_least[length] += at_least[length + 1]
-        for slot in range(min(kinds, matches.shape[1])):
-            best, best_rank = 0, 0
-            for kind in range(kinds):
-                rank = distinct[kind, 1] * (most + 1) + distinct[kind, 3]
-                if rank > best_rank:
-                    best, best_rank = kind, rank
-            for field in range(4):
-                matches[query, slot, field] = distinct[best, field]
-            length = distinct[best, 1]
-            matches[query, slot, 4], matches[query, slot, 5] = (
-                at_least[length],
-                at_least[length + 1],
-            )
-            positions[query, slot] = distinct[best, 4]
-            distinct[best, 1] = distinct[best, 3] = 0
+        num_groups = _group_by_token(found, count, slots, groups)
+        for group in range(num_groups):
+            keys[group] = (groups[group, 1] << 16 | groups[group, 3] << 8) - group
+        for group in range(num_groups):
+            rank = np.int32(0)
+            for other in range(num_groups):  # without a branch, which could not be predicted
+                rank = np.int32(rank + np.int32(keys[other] > keys[group]))
+            if rank < matches.shape[1]:
+                for field in range(6):
+                    matches[query, rank, field] = groups[group, field]
+                positions[query, rank] = groups[group, 6]
 
 
 @compiled()
