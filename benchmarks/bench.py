@@ -9,6 +9,7 @@ import yaml
 
 from retro import Database, RetroConfig, RetroModel, SamplingParams
 from retro.config import DatabaseConfig
+from retro.config.run import resolved
 from retro.corpus.corpus import standard_library
 from retro.ops.hardware import dtype_for
 from retro.retrieval.build.prepare import prepare
@@ -53,7 +54,7 @@ class Bench:
 
 def untrained(preset: str, db: Database, precision: str, **settings: bool) -> RetroModel:
     shape = yaml.safe_load((FOLDER.parent / f"conf/model/{preset}.yaml").read_text())["model"]
-    config = RetroConfig(**shape, **db.model_settings(), **settings)
+    config = RetroConfig(**resolved(shape) | db.model_settings() | settings)
     torch.manual_seed(0)
     return RetroModel(config).eval().to(dtype_for(precision, CPU))
 

@@ -1,4 +1,4 @@
-"""The share of generation that goes to searching and to reading passages, at the quickstart's size.
+"""The share of generation that goes to searches and to look-ups, at the quickstart's size.
 
 Prompts are held-out text, which the search leaves out. A trained model continues them as it likes.
 An untrained one would write rare tokens, which are cheap to search for, so each token that it
@@ -18,7 +18,7 @@ from rounds import in_new_process, timed_calls
 from retro import Database, Engine, SamplingParams
 from retro.config import DatabaseConfig
 from retro.corpus.corpus import standard_library
-from retro.inference.core import EngineCore
+from retro.inference import core
 from retro.inference.request import Request
 from retro.inference.step_batch import StepOutput
 from retro.retrieval.build.prepare import prepare
@@ -48,7 +48,10 @@ def following(texts: list[list[int]]) -> AbstractContextManager[object]:
 def time_batches(engine: Engine, texts: list[list[int]], batch: int) -> Figures:
     prompts = [text[:PROMPT] for text in texts]
     batches = [prompts[first : first + batch] for first in range(0, len(texts), batch)]
-    with timed_calls(EngineCore, "_retrieve") as calls:
+    with (
+        timed_calls(core.EngineCore, "_retrieve") as calls,
+        timed_calls(core, "add_suffix_matches") as look_ups,
+    ):
         start = time.perf_counter()
         completions = [x for together in batches for x in engine.generate(together, PARAMS)]
         seconds = time.perf_counter() - start
@@ -56,6 +59,7 @@ def time_batches(engine: Engine, texts: list[list[int]], batch: int) -> Figures:
     found = [len(passages) for x in completions for passages in x.sources]
     return {
         "share": retrieving / seconds,
+        "look-ups": sum(end - start for start, end in look_ups) / seconds,
         "milliseconds": 1e3 * retrieving / len(found),
         "speed": len(texts) * NEW_TOKENS / seconds,
         "found": sum(found) / len(found),
@@ -86,7 +90,8 @@ def section(bench: Bench) -> list[Table]:
         db = prepare(standard_library(), bench.scratch / "quickstart", DatabaseConfig()).path
         note = "An untrained `tiny` samples each token, and is then given that of held-out text."
     columns = [
-        Column("Share of the time", "share", ".1%"),
+        Column("Searches' share of the time", "share", ".1%"),
+        Column("Look-ups' share", "look-ups", ".1%"),
         Column("Milliseconds per chunk", "milliseconds", ".2f"),
         Column("Tokens/s", "speed"),
         Column("Neighbours found per chunk", "found", ".1f"),

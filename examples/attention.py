@@ -29,6 +29,7 @@ def plot_attention(model: retro.RetroModel, db: retro.Database, text: str, path:
     inputs = db.model_inputs(text, model.config)
     targets = inputs.input_ids.roll(-1, dims=1)
     with torch.no_grad():
+        # Without `suffix_matches`, so that all the help comes from the neighbours.
         output = model(inputs.input_ids, inputs.neighbor_ids, targets, output_attentions=True)
         without = model(inputs.input_ids, None, targets)
     position = int((without.token_losses - output.token_losses)[0, :-1].argmax())

@@ -17,12 +17,13 @@ from typing import Any
 import retro
 
 Report = dict[str, Any]
-PLAIN = "model.cross_attention_layers=[]"
+PLAIN = "model.cross_attention_layers=[]", "model.suffix_head=false"
 CONDITIONS = {
     "retrieval": "real neighbours",
     "random": "random neighbours",
     "off": "retrieval off",
     "baseline": "the plain model",
+    "baseline_with_suffixes": "the plain model with suffix counts",
 }
 LITTLE_OVERLAP = 0.25
 
@@ -52,7 +53,7 @@ def at_equal_time(
     model = train("retro")
     reports, lines = [], [f"RETRO took {trained(model)}."]
     for rate in rates:
-        plain = train(f"plain-{rate:g}", PLAIN, f"optimizer.lr={rate}")
+        plain = train(f"plain-{rate:g}", *PLAIN, f"optimizer.lr={rate}")
         reports.append(retro.evaluate(model, db, baseline=plain).to_dict())
         reached = f"a perplexity of {reports[-1]['baseline']['perplexity']:.2f}"
         lines.append(f"At a rate of {rate:g}, the plain model took {trained(plain)} to {reached}.")
@@ -73,7 +74,7 @@ def column(reports: list[Report]) -> dict[str, str]:
         f"Perplexity: {label}": cell([x[name] for x in perplexities], ".2f")
         for name, label in CONDITIONS.items()
     }
-    for name in ("baseline", "random"):
+    for name in ("baseline", "baseline_with_suffixes", "random"):
         gains = [1 - x["retrieval"] / x[name] for x in perplexities]
         cells[f"Real, below {CONDITIONS[name]}"] = cell(gains, ".1%")
     fresh = [row for x in reports for row in x["by_overlap"] if row["alpha"] == LITTLE_OVERLAP]

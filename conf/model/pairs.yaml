@@ -6,6 +6,7 @@ defaults:
 
 model:
   match_attention: false  # which only continues text
+  suffix_head: false  # likewise
   match_bias: true
   shifted_keys: true
   copy_head: true

@@ -204,7 +204,7 @@ class RunConfig:
                 "change it there",
             )
         return cls(
-            model=RetroConfig.from_dict(_resolved({**values["model"], **decided})),
+            model=RetroConfig.from_dict(resolved({**values["model"], **decided})),
             data=data,
             optimizer=OptimizerConfig.from_dict(values["optimizer"]),
             parallel=ParallelConfig.from_dict(values["parallel"]),
@@ -235,7 +235,7 @@ class RunConfig:
             )
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
             stored |= _UNUSED_BY_A_BASE
-        merged = _resolved({**stored, **model})
+        merged = resolved({**stored, **model})
         for name in sorted(model.keys() & stored.keys() - free):
             require(
                 merged[name] == stored[name],
@@ -272,7 +272,7 @@ def asks_for_retrieval(model: Mapping[str, Any]) -> bool:
     return bool(model.get("cross_attention_layers")) or model.get("suffix_head") is True
 
 
-def _resolved(model: dict[str, Any]) -> dict[str, Any]:
+def resolved(model: dict[str, Any]) -> dict[str, Any]:
     """Return the keys `model.*` as a `RetroConfig` takes them."""
     # So that `model.cross_attention_layers=[]` alone turns any preset into its plain decoder.
     if model.get("suffix_head") == "auto":

@@ -30,10 +30,12 @@ _LABELS = {
     "off": "Retrieval off",
     "random": "Random neighbours",
     "baseline": "Baseline",
+    "baseline_with_suffixes": "Baseline with suffix counts",
     "retrieval": "Real neighbours",
 }
 _GAINS: Sequence[tuple[str, str, str]] = (
     ("gain_over_baseline", "Over the baseline", "baseline"),
+    ("gain_over_baseline_with_suffixes", "Over it with suffix counts", "baseline_with_suffixes"),
     ("gain", "Over random neighbours", "retrieval"),
 )
 

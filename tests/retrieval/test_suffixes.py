@@ -83,7 +83,7 @@ def test_any_shards_and_exclusions_give_the_count_of_what_is_left(seed, kinds, v
     ]
     for_all, own = (sorted(rng.choices(range(len(texts) + 1), k=2)) for _ in range(2))
     left = [x for n, x in enumerate(texts) if n not in (*range(*for_all), *range(*own))]
-    tokens = text()[:50] + [-1] + text()[:10]
+    tokens = [*text()[:50], -1, *text()[:10]]
     spans = np.tile([0, 2], (len(tokens), 1))
     excluded, suffixes = ExcludedRanges(None, starts[own], spans), suffixes_of(np.array(tokens))
 

@@ -22,7 +22,7 @@ def key_at(text: Array, position: int, bits: int) -> int:
     """Pack the tokens up to `position` with `bits` for each, and the last one highest."""
     separator, key = (1 << bits) - 1, 0
     for _ in range(63 // bits):
-        token = min(np.int64(text[position]), separator)
+        token = min(int(text[position]), separator)
         key = key << bits | token
         position -= token != separator
     return key
