@@ -4,7 +4,9 @@ import errno
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -12,11 +14,14 @@ import torch
 from retro import Database, RetroModel
 from retro.api import configuration
 from retro.checkpoint.run_folder import read_metrics
+from retro.config import RunConfig
 from retro.retrieval.build import edits
 from retro.retrieval.manifest import Manifest
+from retro.retrieval.suffixes.index import suffixes_of
 from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
 from tests.helpers import edit_json, packed_losses, run_command
 from tests.retrieval.databases import chunks_like, contents, documents_read_by, prose
+from tests.retrieval.suffixes import assert_counts, texts_of
 
 RELEASE = Path(__file__).parent / "stored/0.1.0"
 RECORDED = json.loads((RELEASE / "recorded.json").read_text())
@@ -88,6 +93,33 @@ def test_a_read_only_database_is_searched_and_says_how_to_gain_the_index(release
     assert sorted(Path("db").rglob("*")) == before
     upgraded = Database.open("db").search(RECORDED["databases"]["db"]["query"])
     assert result.json() == [passage.to_dict() for passage in upgraded] != []
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+@pytest.mark.parametrize("name", RECORDED["databases"])
+def test_a_database_gains_its_suffix_index(release, monkeypatch, name, is_writable):
+    database = Database.open(name)
+    fingerprint, texts = database.fingerprint, texts_of(database._live_index().store)
+    with monkeypatch.context() as patch:
+        if not is_writable:
+            patch.setattr(edits, "locked", Mock(side_effect=OSError(errno.EROFS, "Read-only")))
+        tokens = texts[0][:20] + texts[-1][:20]
+        matches, _ = database.suffix_index().look_up(suffixes_of(np.array(tokens)))
+    assert_counts(matches, texts, tokens)
+    assert (Path(name, "suffixes").exists(), Path(name, "passages").exists()) == (
+        is_writable,
+        False,
+    )
+    database.upgrade()
+    database.verify()
+    assert (database.fingerprint, Path(name, "passages").exists()) == (fingerprint, True)
+
+
+def test_a_preset_leaves_a_stored_model_without_a_suffix_head(release):
+    initial = RetroModel.from_pretrained("model").config
+    settings = configuration.Composition({"init": "model"}, []).compose().settings
+    settings["model"]["suffix_head"] = "auto"
+    assert not RunConfig.continuing(settings, initial).model.suffix_head
 
 
 def test_an_upgrade_that_fails_leaves_the_database_as_it_was(release, monkeypatch):

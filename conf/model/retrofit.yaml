@@ -2,6 +2,7 @@
 # What `retro retrofit` chooses: these layers are added to the model, and only they learn.
 model:
   suffix_head: auto  # wherever there is cross-attention
+  joint_gradient: true
   cross_attention_layers: [-1]  # the last
   cross_attention_gate: true
   num_neighbors: 10

@@ -30,7 +30,7 @@ from retro.evaluation.answers import score_answers
 from retro.evaluation.questions import score_questions
 from retro.evaluation.report import render_report, require_room_for_report, write_report
 from retro.evaluation.rivals import with_best_passage
-from retro.evaluation.scores import require_text, score
+from retro.evaluation.scores import Scores, require_text, score
 from retro.evaluation.summary import summarize
 from retro.evaluation.sweeps import Sweeps, plan_sweeps, variants_of
 from retro.model.loading import load_for_inference
@@ -371,8 +371,7 @@ class _Job:
             model = load(self.baseline)
             baseline = score_text(model, conditions=["retrieval"], name=self._name("baseline"))
             if model.config.is_imported and not model.config.retrieves:
-                passages = database.without_validation().passage_index()
-                with_passage = with_best_passage(model, baseline, passages)
+                with_passage = _try_best_passage(model, baseline, database)
         if world.rank:
             return {}, None
         summary = summarize(scores, baseline, sweeps, with_passage) | {"names": self.names}
@@ -408,6 +407,15 @@ class _Job:
 
     def _name(self, role: str) -> str:
         return self.names.get(role, f"the {role}")
+
+
+def _try_best_passage(model: RetroModel, scores: Scores, database: Database) -> Summary | None:
+    """Measure that rival, unless the database cannot be searched. The other scores still count."""
+    try:
+        return with_best_passage(model, scores, database.without_validation().passage_index())
+    except RetroError as error:
+        log.warning("The baseline is not scored with the best passage: %s", error)
+        return None
 
 
 def _whole(value: Any, argument: str) -> int | None:

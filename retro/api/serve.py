@@ -19,6 +19,7 @@ from retro.ops.hardware import precision_name
 from retro.parallel import launch
 from retro.process import keeping_freed_memory
 from retro.retrieval.database import Database
+from retro.retrieval.suffixes.index import SuffixIndex, suffixes_of
 from retro.storage import StrPath
 
 if TYPE_CHECKING:
@@ -74,11 +75,7 @@ def serve(
     with keeping_freed_memory(), bind(config, api_key) as listener:
         core = open_server_core()
         with closing(core.executor):
-            if database := core.input_processor.db:
-                # So that no request waits for an upgrade, or for kernels or an embedder to load.
-                database.search("0")
-                if core.input_processor.can_search:
-                    database.search_chunks(np.zeros((1, database.chunk_size), np.int64), 1)
+            _warm_up(core)
             server = Server(core, config, listener, _public_name(name), api_key)
             with _draining_on_signals(server):
                 if config.public:
@@ -88,6 +85,17 @@ def serve(
                 if on_ready:
                     threading.Thread(target=on_ready, args=(server,), daemon=True).start()
                 server.run()
+
+
+def _warm_up(core: EngineCore) -> None:
+    """Search once, so that no request waits for an upgrade, for kernels or for an embedder."""
+    config, database = core.model_config, core.input_processor.db
+    if database:
+        database.search("0")
+        if core.input_processor.can_search and config.reads_neighbors:
+            database.search_chunks(np.zeros((1, database.chunk_size), np.int64), 1)
+    if config.suffix_head:
+        SuffixIndex.of_texts([[0]], config.vocab_size).look_up(suffixes_of(np.zeros(1, np.int64)))
 
 
 def _api_key(config: ServerConfig) -> str | None:

@@ -24,6 +24,7 @@ from retro.api.configuration import (
 from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord, read_metrics
 from retro.config import DatabaseConfig, RunConfig
 from retro.config.database import DataKind
+from retro.config.run import asks_for_retrieval
 from retro.corpus.inputs import Documents, Examples, Material, ReadingOptions, open_material
 from retro.corpus.questions import Questions
 from retro.errors import RetroError, import_extra, one_line, require
@@ -110,9 +111,9 @@ def retrofit(
     words = override_words(overrides)
     composition = retrofit_composition(base, db, out, words, unfreeze, config_dir, config_name)
     composed = composition.compose()
+    model = composed.settings.get("model")
     require(
-        composed.model_setting("cross_attention_layers")
-        or composed.model_setting("suffix_head") is True,
+        isinstance(model, dict) and asks_for_retrieval(model),
         "these settings add no retrieval; leave out any model= preset, or set "
         "model.cross_attention_layers, as in [-1]",
     )

@@ -97,6 +97,7 @@ class RetroConfig(Settings):
 
     # Retrieval. Without cross-attention layers and a suffix head, the model is a plain GPT.
     suffix_head: bool = False
+    joint_gradient: bool = False  # whether the rest of the model learns to suit that head
     cross_attention_layers: tuple[int, ...] = (2, 5)
     cross_attention: str | None = None  # a name in model/cross_attention.py
     cross_attention_gate: bool = False

@@ -20,7 +20,7 @@ _FREE_ON_RESUME = {
 # These may differ from those of the model that training starts from.
 _FREE_ON_INIT = {
     *("dropout", "attention_dropout", "activation_checkpointing"),
-    *("num_neighbors", "eos_separates_documents", "sequence_length"),
+    *("num_neighbors", "eos_separates_documents", "sequence_length", "joint_gradient"),
 }
 # These may differ too, if training adds retrieval to that model.
 _FREE_ON_RETROFIT = {
@@ -235,6 +235,8 @@ class RunConfig:
             )
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
             stored |= _UNUSED_BY_A_BASE
+        elif model.get("suffix_head") == "auto":  # a preset then leaves the model as it is
+            model = {**model, "suffix_head": initial.suffix_head}
         merged = resolved({**stored, **model})
         for name in sorted(model.keys() & stored.keys() - free):
             require(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from retro.config import IGNORED, RetroConfig
-from retro.datasets.packed import Condition
+from retro.datasets.packed import Condition, chunks_read_by
 from retro.retrieval.database import Database
 from retro.retrieval.passages.passage import Passage
 from retro.retrieval.prompts import neighbor_ids, suffixes_for
@@ -84,13 +84,12 @@ class ExampleDataset(ABC):
             return batch
         retrieved = self._retrieved(numbers, inputs, condition)
         if np.any(is_random):
-            by_chunk = np.pad(np.asarray(is_random), [(0, 0), (0, 1)])
-            marks = {
-                "neighbor_ids": by_chunk,
-                "suffix_matches": by_chunk.repeat(config.chunk_size, 1),
+            chunks = {
+                "neighbor_ids": np.arange(inputs.shape[1] // config.chunk_size),
+                "suffix_matches": chunks_read_by(inputs.shape[1], config.chunk_size),
             }
             for name, unrelated in self._retrieved(numbers, inputs, "random").items():
-                is_marked = marks[name][:, : unrelated.shape[1]]
+                is_marked = np.asarray(is_random)[:, chunks[name]]
                 retrieved[name][is_marked] = unrelated[is_marked]
         return batch | retrieved
 

@@ -17,6 +17,11 @@ from retro.store.arrays import ABSENT, Array
 Condition = Literal["retrieval", "random", "off"]
 
 
+def chunks_read_by(length: int, chunk_size: int) -> Array:
+    """Return the chunk whose neighbours each position reads. Those before any get the first."""
+    return ((np.arange(length) + 1) // chunk_size - 1).clip(0)
+
+
 @dataclass(frozen=True)
 class PackedDataset:
     """A table's chunks in order, `length` tokens at a time, as a model with `config` reads them.
@@ -118,25 +123,39 @@ class PackedDataset:
         self, inputs: Array, documents: Array, chunks: Array, is_random: Array
     ) -> dict[str, Array]:
         """Return what the tokens `inputs` [b, k, m] read, of `chunks` [b, k] in `documents`."""
-        config, table, size = self.config, self.table, inputs.shape[-1]
-        unrelated, retrieved = table.random_neighbors(chunks[is_random], config.num_neighbors), {}
+        config, retrieved = self.config, {}
+        unrelated = self._random_neighbors(chunks[is_random], documents[is_random])
         if config.reads_neighbors:
-            neighbors = table.neighbors(chunks, config.num_neighbors)
+            neighbors = self.table.neighbors(chunks, config.num_neighbors)
             neighbors[is_random] = unrelated
             retrieved["neighbor_ids"] = self._padded(neighbors)
         if config.suffix_head:
-            tokens, documents = inputs.reshape(len(inputs), -1), documents.repeat(size, axis=1)
-            suffixes = suffixes_for(config, tokens, documents)
-            is_real = ~is_random.repeat(size, axis=1)
-            matches = np.zeros((*tokens.shape, *MATCH_SHAPE), np.int32)
-            matches[is_real] = table.suffixes.matches(suffixes[is_real], documents[is_real])
-            # A chunk's random neighbours stand in for the database, while it is being written.
-            for (row, chunk), passages in zip(np.argwhere(is_random), unrelated, strict=True):
-                positions = row, slice(chunk * size, (chunk + 1) * size)
-                index = SuffixIndex.of_texts(passages, config.vocab_size)
-                matches[positions] = index.look_up(suffixes[positions]).matches
-            retrieved["suffix_matches"] = matches
+            retrieved["suffix_matches"] = self._matches(inputs, documents, is_random, unrelated)
         return retrieved
+
+    def _random_neighbors(self, chunks: Array, documents: Array) -> Array:
+        """Return unrelated passages [c, r, 2m] for `chunks` [c] in `documents`."""
+        table = self.table
+        places = table.random_places(chunks, self.config.num_neighbors)
+        if self.config.suffix_head:  # which would find the answers in a chance pick of its own text
+            for picks, document in zip(places, documents.tolist(), strict=True):
+                picks[~table.suffixes.may_read(document, picks[:, 0])] = ABSENT
+        return table.source.read(places, 2 * table.text.chunk_size)
+
+    def _matches(self, inputs: Array, owners: Array, is_random: Array, unrelated: Array) -> Array:
+        """Look up `inputs` [b, k, m], in the database or in the random neighbours being read."""
+        size = inputs.shape[-1]
+        tokens, documents = inputs.reshape(len(inputs), -1), owners.repeat(size, axis=1)
+        suffixes = suffixes_for(self.config, tokens, documents)
+        chunk_read = chunks_read_by(tokens.shape[1], size)
+        is_real = ~is_random[:, chunk_read]
+        matches = np.zeros((*tokens.shape, *MATCH_SHAPE), np.int32)
+        matches[is_real] = self.table.suffixes.matches(suffixes[is_real], documents[is_real])
+        for (row, chunk), passages in zip(np.argwhere(is_random), unrelated, strict=True):
+            reading = row, (chunk_read == chunk) & (documents[row] == owners[row, chunk])
+            index = SuffixIndex.of_texts(passages, self.config.vocab_size)
+            matches[reading] = index.look_up(suffixes[reading]).matches
+        return matches
 
     def _padded(self, tokens: Array) -> Array:
         return np.where(tokens == ABSENT, self.config.pad_id, tokens)

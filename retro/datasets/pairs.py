@@ -58,7 +58,7 @@ class PairDataset(ExampleDataset):
         self.pairs, self.config, self.tokenizer, self.database = pairs, config, tokenizer, database
         if not config.retrieves and any(pair.contexts for pair in pairs):
             log.warning("This model cannot read the pairs' contexts; `retro.retrofit` adds that")
-        if database and config.retrieves and any(pair.contexts is None for pair in pairs):
+        if database and config.reads_neighbors and any(pair.contexts is None for pair in pairs):
             database.tables.index_for_other_text()  # refuses one that cannot be searched for them
         self.encoded = [self._encode(pair) for pair in pairs]
 
@@ -136,7 +136,9 @@ class PairDataset(ExampleDataset):
         other = (number + len(self) // 2) % len(self)
         if other == number:
             return []
-        if not self.config.reads_neighbors:
-            return self.encoded[other].contexts or []
+        if not self.config.reads_neighbors:  # so nothing was searched for that prompt
+            tokens = self.encoded[other].tokens.tolist()
+            text = [token for token in tokens if token != self.config.pad_id]
+            return self.encoded[other].contexts or [as_context(1, text, self.tokenizer)]
         last_chunk = self.encoded[other].prompt_length // self.config.chunk_size - 1
         return self.neighbors(other, "retrieval")[last_chunk]

@@ -129,7 +129,7 @@ def _loss_with_passage(
     allowed = (
         passage
         for passage in passages.search(query, _SEARCHED_PASSAGES, None, "")
-        if table.suffixes.may_read(document, table.source.numbers[passage.document])
+        if table.suffixes.may_read(document, np.array(table.source.numbers[passage.document]))
     )
     best = next(allowed, None)
     if best is None:

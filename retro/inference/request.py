@@ -168,6 +168,9 @@ class Request:
     def note_match(self, index: SuffixIndex, position: int, length: int) -> None:
         """Note a long match that the next token reads, beside the latest chunk's neighbours."""
         chunk = max(0, len(self.tokens) // self.model_config.chunk_size - 1)
+        document = index.document_at(position)
+        if any(x.document == document for named in self.sources[chunk:] for x in named):
+            return
         if chunk not in self._longest_matches or length >= self._longest_matches[chunk][2]:
             self._longest_matches[chunk] = index, position, length
 

@@ -74,11 +74,11 @@ class Mixture:
 
         `log_p` [n, 1 + k] holds the model's own: the target's, and then those of `tokens`.
 
-        While a suffix head trains, the gradient is not that of the result. The heads learn to
+        While a suffix head learns apart, the gradient is not that of the result. The heads learn to
         improve the model's own prediction, and that learns as if there were none. Otherwise it
         would leave unlearned all that the heads can predict, and they would end up worse together.
         """
-        if not any(isinstance(head, SuffixHead) and head.training for head in self.heads):
+        if not any(isinstance(x, SuffixHead) and x.training and x.learns_apart for x in self.heads):
             return self._log_likelihood(hidden, log_p, targets)
         own = log_p[:, 0]
         return self._log_likelihood(hidden.detach(), log_p.detach(), targets) + (own - own.detach())

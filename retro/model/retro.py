@@ -399,10 +399,8 @@ class RetroModel(nn.Module):
             return hidden.new_zeros(shape, dtype=wide_dtype(hidden))
         hidden = self._final_states(hidden)
         log_p = self.head.log_probabilities(hidden, self._output_table, mixture.tokens)
-        shares = mixture.shares(hidden, log_p)[
-            ..., : shape[2] * shape[3]
-        ]  # its proposals are first
-        return context.gather(shares).reshape(shape)
+        copies = shape[2] * shape[3]  # which are the first of the proposals
+        return context.gather(mixture.shares(hidden, log_p)[..., :copies]).reshape(shape)
 
     # Inspecting, compiling, saving and loading
 

@@ -43,6 +43,7 @@ class SuffixHead(nn.Module):
 
     def __init__(self, config: RetroConfig) -> None:
         super().__init__()
+        self.learns_apart = not config.joint_gradient  # as `Mixture.log_likelihood` explains
         features = len(_STARTING_WEIGHTS)
         self.state_weight = nn.Parameter(torch.zeros(GATE_WIDTH, config.hidden_size))
         self.feature_weight = nn.Parameter(torch.randn(GATE_WIDTH, features) / (3 * _GAIN))

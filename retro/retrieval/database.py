@@ -26,7 +26,8 @@ from retro.retrieval.passages.passage import Passage
 from retro.retrieval.passages.reranker import RERANKED, reranked
 from retro.retrieval.passages.search import PassageIndex
 from retro.retrieval.snapshot import DatabaseState, Snapshot, verify
-from retro.retrieval.suffixes.index import MATCH_SHAPE, SuffixIndex, suffixes_of
+from retro.retrieval.suffixes.index import SuffixIndex, suffixes_of
+from retro.retrieval.suffixes.table import SuffixTable
 from retro.retrieval.tables import GivenNeighbors, NeighborTables
 from retro.storage import Lease, StrPath, fingerprint, require_path, scratch_folder
 from retro.store.arrays import ABSENT, Array
@@ -285,36 +286,36 @@ class Database:
         require(isinstance(config, RetroConfig), "`config` is no RetroConfig; give model.config")
         require(config.retrieves, "this model reads no neighbours; `retro.retrofit` adds that")
         self.check_model(config, None)
-        size, count = self.chunk_size, config.num_neighbors
         tables = self.tables
-        source = tables.index_for_other_text()
+        source = tables.index_for_other_text() if config.reads_neighbors else tables.snapshot.source
         with scratch_folder() as folder:
             store = tables.tokenize([Document("", text)], folder)
         exclusions = exclusions_for(store, source.store, source.store.find_same(store))
 
-        tokens = self.tokenizer.encode(text)
+        size, count, tokens = config.chunk_size, config.num_neighbors, self.tokenizer.encode(text)
+        lead = [] if config.bos_id is None else [*[config.pad_id] * (size - 1), config.bos_id]
         queries = np.array(tokens[: len(tokens) // size * size], np.int64).reshape(-1, size)
-        passages = []
-        if len(queries):
+        passages: list[list[Passage]] = [[] for _ in range(len(lead + tokens) // size)]
+        if len(queries) and config.reads_neighbors:
             excluded = exclusions.for_documents(np.zeros(len(queries), np.int64))
             ranked = self._passages(source, queries, tables.width_for(count), excluded=excluded)
-            passages = [best[:count] for best in ranked]
-        matches = None
-        if config.suffix_head:
-            index = suffix_index(tables.snapshot, source.store)
-            excluded = exclusions.counted_by(index.starts).for_documents(np.zeros(len(tokens), int))
-            found = index.look_up(suffixes_of(np.array(tokens)), excluded).matches
-            lead = np.zeros((size * (config.bos_id is not None), *MATCH_SHAPE), found.dtype)
-            matches = torch.from_numpy(np.concatenate([lead, found]))[None]
-        if config.bos_id is not None:
-            tokens = [*[config.pad_id] * (size - 1), config.bos_id, *tokens]
-            passages.insert(0, [])
+            passages[-len(queries) :] = (best[:count] for best in ranked)
         neighbor_ids = torch.full((1, len(passages), count, 2 * size), config.pad_id)
         for chunk, best in enumerate(passages):
             for rank, passage in enumerate(best):
                 ids = passage.token_ids
                 neighbor_ids[0, chunk, rank, : len(ids)] = torch.tensor(ids)
-        return ModelInputs(torch.tensor([tokens]), neighbor_ids, passages, matches)
+
+        matches = None
+        if config.suffix_head:
+            table = SuffixTable(
+                lambda: suffix_index(tables.snapshot, source.store), lambda: exclusions
+            )
+            looked_up = np.array([[ABSENT] * len(lead) + tokens])
+            matches = torch.from_numpy(
+                table.matches(suffixes_of(looked_up), np.zeros_like(looked_up))
+            )
+        return ModelInputs(torch.tensor([lead + tokens]), neighbor_ids, passages, matches)
 
     # Views, which share this database's files
 

@@ -197,11 +197,10 @@ class NeighborTable:
         """Return the tokens [..., count, 2m] of the best neighbours of `chunks` [...]."""
         return self.source.read(self.places_for(chunks)[..., :count, :], 2 * self.text.chunk_size)
 
-    def random_neighbors(self, chunks: Array, count: int) -> Array:
-        """Return unrelated passages [..., count, 2m]. A chunk gets the same ones in any batch."""
+    def random_places(self, chunks: Array, count: int) -> Array:
+        """Return unrelated places [..., count, 2]. A chunk gets the same ones in any batch."""
         numbers = (chunks[..., None] * self.width + np.arange(count) + 1).astype(np.uint64)
         scrambled = (numbers * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(16)
         picks = scrambled.astype(np.int64) % max(1, self.source.num_chunks)
         exists = (chunks >= 0) & (chunks < self.text.num_chunks)
-        places = self.source.places(np.where(exists[..., None], picks, ABSENT))
-        return self.source.read(places, 2 * self.text.chunk_size)
+        return self.source.places(np.where(exists[..., None], picks, ABSENT))

@@ -60,7 +60,7 @@ def _between_edits(folder: Path, read: Callable[[], T]) -> T:
                 raise
 
 
-def _suffix_indexes(
+def _indexes_by_filter(
     shards: Mapping[Path, SuffixShard], store: TokenStore
 ) -> Callable[[tuple[str, ...] | None], SuffixIndex]:
     return filtered_indexes(store, [shards[x.folder] for x in store.segments if x.folder in shards])
@@ -125,7 +125,7 @@ class Snapshot:
         self.source = next(iter(self.indexes.values()))  # where stored neighbours come from
         self.searched: Index = reduce(operator.add, self.indexes.values())  # by live search
         self._passage_indexes: dict[Index, PassageIndex] = {}
-        self._suffix_indexes = lru_cache(4)(partial(_suffix_indexes, self.suffix_shards))
+        self._suffix_indexes = lru_cache(4)(partial(_indexes_by_filter, self.suffix_shards))
 
     @property
     def has_passages(self) -> bool:
@@ -146,7 +146,8 @@ class Snapshot:
 
     def suffix_index(self, store: TokenStore, prefixes: tuple[str, ...] | None) -> SuffixIndex:
         """Return the suffix index of those of the searched documents that `store` has."""
-        return self._suffix_indexes(store)(prefixes)
+        index_under = self._suffix_indexes(store)
+        return index_under(prefixes)
 
     @classmethod
     def open(

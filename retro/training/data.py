@@ -140,9 +140,9 @@ class RetroDataModule(BatchingDataModule):
     def find_neighbors(self, model: RetroConfig) -> None:
         """Search the splits again if `model` needs that, unless `neighbors_folder` has them."""
         for split in self._splits():
-            table = self._table(split, model)
+            self._table(split, model)
         if model.suffix_head:  # here, so that only the first rank has to upgrade the database
-            table.suffixes.open()
+            self.database.suffix_index()
 
     def _table(self, split: str, model: RetroConfig) -> RetrievalTable:
         count = neighbors_read_by(model)

@@ -27,6 +27,7 @@ from retro.evaluation.scores import CONDITIONS, score, sliding_windows
 from retro.evaluation.summary import summarize
 from tests.helpers import documents, run_command, run_python
 from tests.ranks import on_ranks
+from tests.retrieval.databases import random_neighbors
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_scores_equal_a_direct_calculation(model, database, tmp_path):
     count = model.config.num_neighbors
     for condition, ids in [
         ("retrieval", torch.tensor(table.neighbors(chunks, count)).clamp(min=0)[None]),
-        ("random", torch.tensor(table.random_neighbors(chunks, count)).clamp(min=0)[None]),
+        ("random", torch.tensor(random_neighbors(table, chunks, count)).clamp(min=0)[None]),
         ("off", None),
     ]:
         logits = model(tokens[:, :-1], ids).logits[0]

@@ -55,6 +55,14 @@ def test_in_training_the_rest_learns_as_if_there_were_no_head(model):
     torch.testing.assert_close(gradients(actual, model), expected)
 
 
+def test_a_joint_gradient_is_that_of_the_loss():
+    model = lively_model(suffix_head=True, joint_gradient=True, **AIDS).double()
+    inputs = awkward_inputs(model.config)
+    matches = matches_for(model.config, inputs[0])
+    exact, training = (model.train(x)(*inputs, suffix_matches=matches).loss for x in (False, True))
+    torch.testing.assert_close(gradients(training, model), gradients(exact, model))
+
+
 def test_without_matches_it_is_off(model):
     tokens, neighbors = random_inputs(model.config)
     matches = matches_for(model.config, tokens)

@@ -29,6 +29,10 @@ def chunks_like(database, text, k, prefixes=None):
     return list(zip(map(store.document_id, places[found, 0]), texts, scores[found], strict=True))
 
 
+def random_neighbors(table, chunks, count):
+    return table.source.read(table.random_places(chunks, count), 2 * table.text.chunk_size)
+
+
 def texts_in(store):
     return {
         store.document_id(number): store.tokenizer.decode(store.read(np.array([number, 0]), 9999))

@@ -23,6 +23,7 @@ from tests.retrieval.databases import (
     documents_read_by,
     neighbors_by_name,
     prose,
+    random_neighbors,
     settings,
     texts_in,
 )
@@ -107,7 +108,7 @@ def test_later_neighbors_take_the_place_of_a_removed_one(copy):
     }
     table = copy.tables.of_split("train")
     assert (table.neighbors(np.arange(table.text.num_chunks), 2)[:, :, 0] >= 0).all()
-    assert (table.random_neighbors(np.arange(table.text.num_chunks), 2)[:, :, 0] >= 0).all()
+    assert (random_neighbors(table, np.arange(table.text.num_chunks), 2)[:, :, 0] >= 0).all()
     assert name not in found_in(copy, dict(documents())[name])
 
 
@@ -305,7 +306,7 @@ def test_an_earlier_state_is_found_again_after_any_edits(database, tmp_path_fact
     def observed(view):
         table = view.tables.of_split("train")
         chunks = np.arange(table.text.num_chunks)
-        random = table.random_neighbors(chunks, 2).tolist()
+        random = random_neighbors(table, chunks, 2).tolist()
         return contents(view), neighbors_by_name(view), random, view.search(prose(3), 5)
 
     copy = Database.open(shutil.copytree(database.path, tmp_path_factory.mktemp("state") / "db"))

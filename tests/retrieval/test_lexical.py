@@ -8,11 +8,11 @@ from retro.config import DatabaseConfig
 from retro.corpus.corpus import Corpus
 from retro.retrieval.build.prepare import prepare
 from retro.retrieval.dedup.duplicates import Exclusions
-from retro.retrieval.index import lexical
+from retro.retrieval.index import lexical, postings
 from retro.retrieval.index.postings import hash_terms
 from retro.retrieval.snapshot import Snapshot
 from tests.helpers import documents
-from tests.retrieval.databases import chunks_like
+from tests.retrieval.databases import chunks_like, settings
 
 
 def terms_of(tokens):
@@ -48,6 +48,27 @@ def test_scores_equal_a_brute_force_search(database):
         best = list(firsts.values())[:5]
         assert found[query].tolist() == places[best].tolist()
         assert scores[query] == pytest.approx(expected[best])
+
+
+def test_a_large_shard_lacks_only_bigrams_and_the_ends_of_long_lists(
+    database, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(postings, "LARGE_SHARD_TOKENS", 2000)
+    monkeypatch.setattr(postings, "LARGE_SHARD_POSTINGS", 9)
+    large = prepare(documents(), tmp_path / "db", settings(), database.tokenizer)
+    shard, small = (x.shards[0] for x in Snapshot.open(large.path).indexes.values())
+    assert [x.postings.orders.tolist() for x in (shard, small)] == [[1, 4], [1, 2, 4]]
+    chunks, holders = shard.store.scan(slice(0, shard.store.num_chunks), 8), {}
+    for number, chunk in enumerate(chunks.tolist()):
+        for term in (term for term in terms_of(chunk) if len(term) != 2):
+            holders.setdefault(term, []).append(number)
+    lists = np.split(shard.postings.postings, shard.postings.starts[1:-1])
+    assert sorted(x.tolist() for x in lists) == sorted(x[:9] for x in holders.values())
+    # Only the small shard has bigrams, and they must not lift its chunks above the others.
+    held_out = small.store.scan(slice(0, 20), 8)
+    found = large.search_chunks(held_out, 3)
+    monkeypatch.setattr(lexical, "hash_terms", lambda x, _: hash_terms(x, np.array([1, 4])))
+    assert large.search_chunks(held_out, 3) == found
 
 
 def test_a_word_commoner_than_the_budget_is_still_found(database, monkeypatch):

@@ -1,8 +1,6 @@
 """The suffix index, against counting in the documents themselves."""
 
-import math
 import random
-from collections import Counter
 from itertools import pairwise, starmap
 
 import numpy as np
@@ -19,47 +17,11 @@ from retro.retrieval.build.prepare import prepare
 from retro.retrieval.index.kernels import ExcludedRanges
 from retro.retrieval.suffixes import index as indexes
 from retro.retrieval.suffixes import shard as shards
-from retro.retrieval.suffixes.index import CONTINUATIONS, SuffixIndex, suffixes_of
-from retro.retrieval.suffixes.kernels import OCCURRENCES
+from retro.retrieval.suffixes.index import SuffixIndex, suffixes_of
 from retro.retrieval.suffixes.shard import SuffixShard
-from retro.retrieval.suffixes.sorting import MAX_SUFFIX
 from tests.helpers import documents, small_config
 from tests.retrieval.databases import prose, settings
-
-
-def occurrences(texts, suffix):
-    """The length and next token of every place that ends as `suffix` does, the best first.
-
-    Equally long ones are in order of their reversed text, outwards from the suffix's own place.
-    """
-    wanted, above, below = [*suffix[::-1][:MAX_SUFFIX]], [], []
-    wanted = wanted[: wanted.index(-1)] if -1 in wanted else wanted
-    for text in texts:
-        for end in (end for end in range(len(text) - 1) if wanted[:1] == [text[end]]):
-            before = [*text[max(0, end + 1 - MAX_SUFFIX) : end + 1][::-1], math.inf][:MAX_SUFFIX]
-            pairs = [*zip(before, wanted, strict=False), (0, 1)]
-            length = [a == b for a, b in pairs].index(False)
-            (above if before >= wanted else below).append((before, length, text[end + 1]))
-    above, below = (sorted(side, key=lambda x: x[0]) for side in (above, below))
-    return sorted((x[1:] for x in above + below[::-1]), key=lambda x: -x[0])
-
-
-def counted(texts, suffix):
-    found, rows = occurrences(texts, suffix)[:OCCURRENCES], []
-    for token, total in Counter(token for _, token in found).items():
-        length = max(n for n, other in found if other == token)
-        standing = [sum(n >= least for n, _ in found) for least in (length, length + 1)]
-        rows.append([token, length, found.count((length, token)), total, *standing])
-    rows.sort(key=lambda row: (-row[1], -row[3]))
-    return (rows + [[0] * 6] * CONTINUATIONS)[:CONTINUATIONS]
-
-
-def assert_counts(matches, texts, tokens):
-    assert matches.tolist() == [counted(texts, tokens[: n + 1]) for n in range(len(tokens))]
-
-
-def texts_of(store, keep=lambda name: True):
-    return [store.document(n)[2].tolist() for n in store.present if keep(store.document_id(n))]
+from tests.retrieval.suffixes import assert_counts, counted, occurrences, texts_of
 
 
 @given(st.integers(0, 1 << 30), st.sampled_from([2, 3, 40]), st.sampled_from([63, 65535, 65536]))
@@ -69,7 +31,7 @@ def test_any_shards_and_exclusions_give_the_count_of_what_is_left(seed, kinds, v
     phrases = [rng.choices(ids, k=rng.choice([1, 2, 9, 45])) for _ in range(kinds + 2)]
 
     def text():
-        repeats = rng.choice([1, 1, 1, 300])  # which fills whole blocks
+        repeats = rng.choice([1, 1, 600])  # which fills whole blocks
         parts = [*rng.choices(phrases, k=rng.randrange(9)), phrases[0][:2] * repeats]
         return [token for part in parts for token in part]
 
@@ -193,13 +155,22 @@ def test_random_neighbors_stand_in_for_the_database(database):
     real, unrelated = (dataset.read(numbers, x) for x in ("retrieval", "random"))
     tokens = real["input_ids"][0].tolist()
     for end, matches in enumerate(unrelated["suffix_matches"][0].tolist()):
-        passages = [x[x != config.pad_id].tolist() for x in unrelated["neighbor_ids"][0, end // 8]]
-        assert matches == counted(passages, tokens[: end + 1])
-    mixed = dataset.read(numbers, "retrieval", np.array([[True, False, False, True]]))
-    for name, size in (("neighbor_ids", 1), ("suffix_matches", 8)):
-        parts = unrelated[name][0, :size], real[name][0, size:-size], unrelated[name][0, -size:]
+        read = unrelated["neighbor_ids"][0, max(0, (end + 1) // 8 - 1)]
+        assert matches == counted([x[x != config.pad_id].tolist() for x in read], tokens[: end + 1])
+    mixed = dataset.read(numbers, "retrieval", np.array([[False, True, False, False]]))
+    for name, start, stop in (("neighbor_ids", 1, 2), ("suffix_matches", 15, 23)):
+        parts = real[name][0, :start], unrelated[name][0, start:stop], real[name][0, stop:]
         assert mixed[name][0].tolist() == np.concatenate(parts).tolist()
     assert "suffix_matches" not in dataset.read(numbers, "off")
+
+
+def test_random_neighbors_are_never_the_texts_own(database, tmp_path):
+    corpus = [Document(f"{number}", prose(number)) for number in range(3)]
+    built = prepare(corpus, tmp_path / "db", settings(validation_fraction=0), database.tokenizer)
+    config = small_config(**built.model_settings(), suffix_head=True, num_neighbors=10)
+    dataset = PackedDataset(built.tables.of_split("train"), 32, config)
+    lengths = dataset.read(np.arange(len(dataset)), "random")["suffix_matches"][..., 1]
+    assert 0 < lengths.max() < 5
 
 
 def test_a_stopped_run_finds_the_same_after_additions_are_merged(database, tmp_path):

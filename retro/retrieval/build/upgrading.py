@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def add_passages(snapshot: Snapshot) -> None:
     """Fill `snapshot.passage_shards`, by upgrading its database or else in a temporary folder."""
-    shards, upgraded = snapshot.passage_shards, _upgraded(snapshot, "passage")
+    shards, upgraded = snapshot.passage_shards, _upgraded(snapshot, needs_passages=True)
     for segment in snapshot.searched.store.segments:
         shard = upgraded.passage_shards.get(segment.folder) if upgraded else None
         if shard is not None and shard.segment.fingerprints == segment.fingerprints:
@@ -40,7 +40,7 @@ def suffix_index(
 
 
 def _added_suffixes(snapshot: Snapshot) -> dict[Path, SuffixShard]:
-    upgraded, searched = _upgraded(snapshot, "suffix"), snapshot.searched.store
+    upgraded, searched = _upgraded(snapshot, needs_passages=False), snapshot.searched.store
     if upgraded and upgraded.fingerprint == snapshot.fingerprint:
         return upgraded.suffix_shards
     shards, segments = {}, {x.folder: x for x in searched.segments}
@@ -54,17 +54,17 @@ def _added_suffixes(snapshot: Snapshot) -> dict[Path, SuffixShard]:
     return shards
 
 
-def _upgraded(snapshot: Snapshot, index: str) -> Snapshot | None:
-    """Return the latest revision with the `index` added, or None if that cannot be written."""
+def _upgraded(snapshot: Snapshot, needs_passages: bool) -> Snapshot | None:
+    """Return the latest revision once it is upgraded, or None if the database cannot be written."""
     try:
-        with editing(snapshot, needs_passages=index == "passage") as edit:
+        with editing(snapshot, needs_passages) as edit:
             return edit.old
     except OSError as error:
         log.warning(
             "%s has no %s index and cannot be written (%s), so this process builds one for "
             "itself; to keep one, run retro db upgrade as its owner, or on a copy",
             snapshot.folder,
-            index,
+            "passage" if needs_passages else "suffix",
             error.strerror,
         )
         return None

@@ -1,7 +1,7 @@
 """The inner loops of search, compiled by Numba on first use and cached.
 
 They call each other, and Numba's cache notices changes only in a function's own file. So they
-must stay in one file. After changing `prefetch` or `excludes`, touch `suffixes/kernels.py` too.
+must stay in one file. After changing one that `suffixes/kernels.py` imports, touch that file too.
 """
 
 from collections.abc import Callable
@@ -117,7 +117,7 @@ def _first_from(values: Array, start: int, stop: int, least: int) -> int:
 
 
 @_inlined
-def _stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int]:
+def stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int]:
     """Return whether `edges[start:stop]` exclude `chunk`, and the chunk at which that changes."""
     edge = _first_from(edges, start, stop, chunk + 1)
     return (edge - start) & 1 == 1, edges[edge] if edge < stop else _END
@@ -126,11 +126,11 @@ def _stretch(edges: Array, start: int, stop: int, chunk: int) -> tuple[bool, int
 @_inlined
 def excludes(excluded: ExcludedRanges, query: int, chunk: int) -> tuple[bool, int]:
     """Return whether `chunk` is excluded for `query`, and a chunk up to which the same holds."""
-    from_all, end = _stretch(excluded.for_all, 0, len(excluded.for_all), chunk)
+    from_all, end = stretch(excluded.for_all, 0, len(excluded.for_all), chunk)
     if from_all:
         return True, end
     start, stop = excluded.spans[query, 0], excluded.spans[query, 1]
-    from_query, query_end = _stretch(excluded.per_query, start, stop, chunk)
+    from_query, query_end = stretch(excluded.per_query, start, stop, chunk)
     return from_query, query_end if from_query else min(end, query_end)
 
 

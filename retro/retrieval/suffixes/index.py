@@ -53,10 +53,12 @@ class SuffixIndex:
         self._vocab_size, self._edges = vocab_size, edges
         self._firsts = [0, *itertools.accumulate(len(shard.text) for shard in shards)]
         self._shards = list(map(self._narrowed, shards, self._firsts))  # which keeps them mapped
-        self._table = np.zeros((max(1, len(shards)), 5), np.int64)
-        for row, x, first in zip(self._table, self._shards, self._firsts, strict=False):
-            addresses = (array.ctypes.data for array in (x.text, x.order, x.blocks))
-            row[:] = *addresses, len(x.order), first
+        self._verdicts = [np.zeros(len(shard.blocks), np.uint32) for shard in self._shards]
+        self._table = np.zeros((max(1, len(shards)), 6), np.int64)  # as `kernels.py` describes
+        for number, shard in enumerate(self._shards):
+            arrays = shard.text, shard.order, shard.blocks, self._verdicts[number]
+            addresses = (array.ctypes.data for array in arrays)
+            self._table[number] = *addresses, len(shard.order), self._firsts[number]
         kind = text_type(vocab_size)
         self._separator = np.array([np.iinfo(kind).max], kind)
 
@@ -120,14 +122,17 @@ class SuffixIndex:
             excluded = excluded._replace(for_all=self._edges)
         return self._table, self._separator, np.ascontiguousarray(rows, np.int64), excluded
 
+    def document_at(self, position: int) -> str:
+        """Return the id of the document that holds `position`."""
+        return self._document_id(int(self.starts.searchsorted(position, side="right")) - 1)
+
     def passage_at(self, position: int, length: int, tokenizer: Tokenizer | None) -> Passage:
         """Return the match of `length` tokens that ends at `position`, and the token after it."""
-        document = int(self.starts.searchsorted(position, side="right")) - 1
         number = bisect_right(self._firsts, position) - 1
         end = position - self._firsts[number] + 1
         ids = self._shards[number].text[end - length : end + 1].tolist()
         text = tokenizer.decode_excerpt(ids) if tokenizer else ""
-        return Passage(self._document_id(document), text, ids, float(length))
+        return Passage(self.document_at(position), text, ids, float(length))
 
 
 def filtered_indexes(

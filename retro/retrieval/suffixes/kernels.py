@@ -14,15 +14,21 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from retro.retrieval.index.kernels import ExcludedRanges, compiled, excludes, prefetch
+from retro.retrieval.index.kernels import ExcludedRanges, compiled, excludes, prefetch, stretch
 from retro.retrieval.suffixes.sorting import MAX_SUFFIX
 from retro.store.arrays import Array
 
 OCCURRENCES = 64  # the longest ones, which a look-up counts
 BLOCK_SIZE = 256  # entries of `order` that one lowest and one highest position describe
-# Numba is slow to take a list of arrays, so a shard is a row of numbers. The first three are the
-# addresses of its arrays, and the last is where its text begins among those of all the shards.
-_TEXT, _ORDER, _BLOCKS, _SIZE, _FIRST = range(5)
+# Numba is slow to take a list of arrays, so a shard is a row of numbers. The first four are the
+# addresses of arrays, and the last is where its text begins among those of all the shards.
+_TEXT, _ORDER, _BLOCKS, _VERDICTS, _SIZE, _FIRST = range(6)
+# What a filter leaves of a block. That is found out when a look-up first has to know.
+_UNKNOWN, _SOME_LEFT, _NONE_LEFT = range(3)
+# The columns of an occurrence, and those of the group of all that one token followed. But for the
+# last, a group is a row of `matches`.
+_NEXT_TOKEN, _MATCH_LENGTH, _PLACE = range(3)
+_TOKEN, _LONGEST, _COUNT, _TOTAL, _AS_LONG, _LONGER, _BEST_PLACE = range(7)
 # A cursor is a row too. Cursor 2s walks up the order of shard s, and cursor 2s + 1 down.
 _ENTRY, _POSITION, _LENGTH = range(3)
 _PREFETCHED = 8  # entries ahead of a cursor
@@ -38,8 +44,8 @@ def _text_at(_: Any, address: Any, like: Any) -> Any:
 
 
 @intrinsic
-def _positions_at(_: Any, address: Any) -> Any:
-    """Return a pointer to a shard's `order` or `blocks`."""
+def _uint32_at(_: Any, address: Any) -> Any:
+    """Return a pointer to a shard's `order`, `blocks` or verdicts."""
     return numba.types.CPointer(numba.uint32)(address), _cast_address
 
 
@@ -82,29 +88,46 @@ def _move(
     query: int,
 ) -> None:
     """Move a cursor to `entry`, or on to the next that is not excluded, or give it no length."""
-    shard, step = cursor >> 1, 1 - 2 * (cursor & 1)
-    text, size, first = (
-        _text_at(shards[shard, _TEXT], like),
-        shards[shard, _SIZE],
-        shards[shard, _FIRST],
-    )
-    order, blocks = _positions_at(shards[shard, _ORDER]), _positions_at(shards[shard, _BLOCKS])
+    shard, step = shards[cursor >> 1], 1 - 2 * (cursor & 1)
+    text, order = _text_at(shard[_TEXT], like), _uint32_at(shard[_ORDER])
+    verdicts, size = _uint32_at(shard[_VERDICTS]), shard[_SIZE]
     cursors[cursor, _LENGTH] = 0
     while 0 <= entry < size:
         position = np.int64(order[entry])
-        is_excluded, end = excludes(excluded, query, first + position)
-        if not is_excluded:
+        if not excludes(excluded, query, shard[_FIRST] + position)[0]:
             prefetch(text, np.int64(order[min(max(entry + _PREFETCHED * step, 0), size - 1)]))
             cursors[cursor, _ENTRY], cursors[cursor, _POSITION] = entry, position
             cursors[cursor, _LENGTH] = _match_length(text, position, suffix, np.int64(0))
             return
-        # A long document that repeats itself fills whole blocks, which are skipped at once.
-        block = entry // BLOCK_SIZE
-        if first + blocks[2 * block + 1] < end:
-            is_excluded, end = excludes(excluded, query, first + blocks[2 * block])
-            if is_excluded and first + blocks[2 * block + 1] < end:
-                entry = block * BLOCK_SIZE + (BLOCK_SIZE - 1) * (step > 0)
         entry += step
+        if (entry + (step < 0)) % BLOCK_SIZE:
+            continue
+        # It enters another block, in what may be a long stretch of excluded entries.
+        if text[position] != suffix[MAX_SUFFIX - 1]:
+            return
+        while 0 <= entry < size:
+            block = entry // BLOCK_SIZE
+            if verdicts[block] != _NONE_LEFT and not _skips_block(shard, block, excluded, query):
+                break
+            entry += step * BLOCK_SIZE
+
+
+@_compiled
+def _skips_block(shard: Array, block: int, excluded: ExcludedRanges, query: int) -> bool:
+    """Return whether a block is known to be excluded whole: by the filter, or as one document's."""
+    order, bounds = _uint32_at(shard[_ORDER]), _uint32_at(shard[_BLOCKS])
+    verdicts, first = _uint32_at(shard[_VERDICTS]), shard[_FIRST]
+    if verdicts[block] == _UNKNOWN:
+        verdict = _NONE_LEFT
+        for entry in range(block * BLOCK_SIZE, min((block + 1) * BLOCK_SIZE, shard[_SIZE])):
+            if not stretch(excluded.for_all, 0, len(excluded.for_all), first + order[entry])[0]:
+                verdict = _SOME_LEFT
+                break
+        verdicts[block] = verdict
+    is_excluded, end = excludes(excluded, query, first + bounds[2 * block])
+    return bool(
+        verdicts[block] == _NONE_LEFT or (is_excluded and first + bounds[2 * block + 1] < end)
+    )
 
 
 @_inlined
@@ -115,10 +138,8 @@ def _comes_before(shards: Array, like: Array, cursors: Array, later: int, earlie
         return bool(length > cursors[earlier, _LENGTH])
     if later & 1 != earlier & 1:
         return not is_down
-    ours, theirs = (
-        _text_at(shards[later >> 1, _TEXT], like),
-        _text_at(shards[earlier >> 1, _TEXT], like),
-    )
+    ours = _text_at(shards[later >> 1, _TEXT], like)
+    theirs = _text_at(shards[earlier >> 1, _TEXT], like)
     for depth in range(length, MAX_SUFFIX):
         token = ours[cursors[later, _POSITION] - depth]
         other = theirs[cursors[earlier, _POSITION] - depth]
@@ -150,7 +171,7 @@ def _find_occurrences(
     for cursor in range(len(cursors)):
         if not cursor & 1:
             shard = cursor >> 1
-            text, order = _text_at(shards[shard, _TEXT], like), _positions_at(shards[shard, _ORDER])
+            text, order = _text_at(shards[shard, _TEXT], like), _uint32_at(shards[shard, _ORDER])
             entry = _insertion_point(text, order, shards[shard, _SIZE], suffix)
         _move(shards, like, cursors, cursor, entry - (cursor & 1), suffix, excluded, query)
     for count in range(len(found)):
@@ -160,13 +181,11 @@ def _find_occurrences(
                 best = cursor
         entry, position = cursors[best, _ENTRY], cursors[best, _POSITION]
         length = cursors[best, _LENGTH]
-        if not length or (only_longest and count and length < found[0, 1]):
+        if not length or (only_longest and count and length < found[0, _MATCH_LENGTH]):
             return count
-        found[count, 0], found[count, 1] = (
-            _text_at(shards[best >> 1, _TEXT], like)[position + 1],
-            length,
-        )
-        found[count, 2] = shards[best >> 1, _FIRST] + position
+        found[count, _NEXT_TOKEN] = _text_at(shards[best >> 1, _TEXT], like)[position + 1]
+        found[count, _MATCH_LENGTH] = length
+        found[count, _PLACE] = shards[best >> 1, _FIRST] + position
         _move(shards, like, cursors, best, entry + 1 - 2 * (best & 1), suffix, excluded, query)
     return len(found)
 
@@ -181,21 +200,23 @@ def _group_by_token(found: Array, count: int, slots: Array, groups: Array) -> in
         slots[slot] = -1
     num_groups = first_group = longer = 0
     for number in range(count):
-        token, length = found[number, 0], found[number, 1]
+        token, length = found[number, _NEXT_TOKEN], found[number, _MATCH_LENGTH]
         slot = token & (len(slots) - 1)
-        while slots[slot] >= 0 and groups[slots[slot], 0] != token:
+        while slots[slot] >= 0 and groups[slots[slot], _TOKEN] != token:
             slot = (slot + 1) & (len(slots) - 1)
         if slots[slot] < 0:
-            groups[num_groups, 0], groups[num_groups, 1] = token, length
-            groups[num_groups, 2], groups[num_groups, 3] = 0, 0
-            groups[num_groups, 6], slots[slot] = found[number, 2], num_groups
+            groups[num_groups, _TOKEN], groups[num_groups, _LONGEST] = token, length
+            groups[num_groups, _COUNT], groups[num_groups, _TOTAL] = 0, 0
+            groups[num_groups, _BEST_PLACE], slots[slot] = found[number, _PLACE], num_groups
             num_groups += 1
         group = slots[slot]
-        groups[group, 2] += length == groups[group, 1]
-        groups[group, 3] += 1
-        if number + 1 == count or found[number + 1, 1] < length:  # the last of this length
+        groups[group, _COUNT] += length == groups[group, _LONGEST]
+        groups[group, _TOTAL] += 1
+        if (
+            number + 1 == count or found[number + 1, _MATCH_LENGTH] < length
+        ):  # the last of this length
             for group in range(first_group, num_groups):
-                groups[group, 4], groups[group, 5] = number + 1, longer
+                groups[group, _AS_LONG], groups[group, _LONGER] = number + 1, longer
             first_group, longer = num_groups, number + 1
     return num_groups
 
@@ -222,15 +243,15 @@ def look_up(
         )
         num_groups = _group_by_token(found, count, slots, groups)
         for group in range(num_groups):
-            keys[group] = (groups[group, 1] << 16 | groups[group, 3] << 8) - group
+            keys[group] = (groups[group, _LONGEST] << 16 | groups[group, _TOTAL] << 8) - group
         for group in range(num_groups):
             rank = np.int32(0)
             for other in range(num_groups):  # without a branch, which could not be predicted
                 rank = np.int32(rank + np.int32(keys[other] > keys[group]))
             if rank < matches.shape[1]:
-                for field in range(6):
+                for field in range(_BEST_PLACE):
                     matches[query, rank, field] = groups[group, field]
-                positions[query, rank] = groups[group, 6]
+                positions[query, rank] = groups[group, _BEST_PLACE]
 
 
 @compiled()
@@ -250,5 +271,5 @@ def count_longest(
             shards, like, suffixes[query], excluded, query, np.bool_(True), cursors, found
         )
         for number in range(count):
-            counts[query, 0], counts[query, 1] = found[0, 1], count
-            counts[query, 2] += found[number, 0] == targets[query]
+            counts[query, 0], counts[query, 1] = found[0, _MATCH_LENGTH], count
+            counts[query, 2] += found[number, _NEXT_TOKEN] == targets[query]

@@ -39,11 +39,11 @@ class SuffixTable:
         """Return `SuffixIndex.count_longest` for `suffixes` that stand in `documents` [...]."""
         return self.open().count_longest(suffixes, targets, most, self._excluded(documents))
 
-    def may_read(self, document: int, indexed: int) -> bool:
-        """Return whether one of the text's documents may read one of the index's."""
+    def may_read(self, document: int, indexed: Array) -> Array:
+        """Return whether one of the text's documents may read each of the documents `indexed`."""
         index, excluded = self.open(), self._excluded(np.array([document]))
         edges = excluded.per_query[slice(*excluded.spans[0])]
-        return not edges.searchsorted(index.starts[indexed], side="right") % 2
+        return edges.searchsorted(index.starts[indexed], side="right") % 2 == 0
 
     def _excluded(self, documents: Array) -> ExcludedRanges:
         return self._opened[1].for_documents(documents.ravel())
