@@ -7,6 +7,7 @@ defaults:
 model:
   match_attention: false  # which only continues text
   suffix_head: false  # likewise
+  key_offset: false
   match_bias: true
   shifted_keys: true
   copy_head: true

@@ -6,6 +6,7 @@ model:
   num_heads: 4
   bias: false
   init_std: 0.05
+  key_offset: true
   suffix_head: auto  # wherever there is cross-attention
   cross_attention_layers: [-1]
   num_neighbors: 10

@@ -50,6 +50,13 @@ class AttentionContext(ABC):
         those of any other positions that they see.
         """
 
+    def previous(self, layer: int, x: Tensor) -> Tensor:
+        """Give each position the entry of `x` [b, n, kv heads, size] before it in its document.
+
+        A document's first position gets zeros. Only a decoder with `key_offset` calls this.
+        """
+        raise NotImplementedError
+
     def shard(self, x: Tensor) -> Tensor:
         """Return the positions of whole sequences `x` [b, length, ...] that this rank computes."""
         return x

@@ -8,7 +8,7 @@ from retro.config import RetroConfig
 from retro.ops import chunks
 from retro.ops.attention import AttentionMetadata, AttentionParams
 from retro.ops.backends import backend_for
-from retro.ops.masks import PADDING
+from retro.ops.masks import PADDING, continues_document
 
 
 class LocalContext(AttentionContext):
@@ -19,6 +19,11 @@ class LocalContext(AttentionContext):
     ) -> None:
         super().__init__(config, positions_of(config, metadata.documents))
         self._metadata, self._training = metadata, training
+        if config.key_offset:
+            self._has_previous = continues_document(metadata.documents)[..., None, None]
+
+    def previous(self, layer: int, x: Tensor) -> Tensor:
+        return x.roll(1, dims=1) * self._has_previous
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams

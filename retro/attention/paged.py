@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,15 @@ from retro.attention.context import AttentionContext, positions_of
 from retro.config import RetroConfig
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
-from retro.ops.paged import Indexes, PagedMetadata, packed_positions
+from retro.ops.masks import PADDING
+from retro.ops.paged import (
+    Indexes,
+    PagedMetadata,
+    cache_slots,
+    packed_positions,
+    read_cache,
+    write_cache,
+)
 from retro.parallel.groups import Group
 from retro.parallel.sharding import Sharding
 
@@ -20,7 +29,8 @@ class PagedCache:
     """All that generation keeps between steps, for this tensor rank's heads.
 
     A block holds its tokens' self-attention keys and values, and the decoder states that the
-    encoder will read once their chunk is complete. So a sequence can go on from its blocks alone.
+    encoder will read once their chunk is complete. Under `key_offset`, it also holds the half of
+    each key that the next token takes. So a sequence can go on from its blocks alone.
 
     Each running sequence also has a batch slot. It holds the projections of the sequence's latest
     neighbours, so that they are encoded only once. `neighbor_shapes` gives the `cache_shape` of
@@ -42,6 +52,10 @@ class PagedCache:
         kv_heads = Sharding(group, config.kv_heads).local_size
         self.keys_and_values = like.new_empty(
             config.num_layers, 2, blocks, block_size, kv_heads, config.head_width
+        )
+        offset_blocks = blocks if config.key_offset else 0
+        self.key_halves = like.new_empty(
+            config.num_layers, offset_blocks, block_size, kv_heads, config.head_width // 2
         )
         state_blocks = blocks if neighbor_shapes else 0
         self.states = like.new_empty(state_blocks, block_size, config.hidden_size)
@@ -76,6 +90,15 @@ class InputBatch:
         """Return the positions [t] of those tokens, as the model numbers them."""
         return self.pack(positions_of(config, torch.from_numpy(self.documents)).numpy())
 
+    def previous_slots(self, cache: PagedCache) -> Indexes:
+        """Return the slot [t] of the token before each in its document, or -1 if there is none."""
+        rows, columns = self._rows_and_columns
+        before = np.maximum(columns - 1, 0)
+        documents = self.documents[rows, columns]
+        has_previous = (columns > 0) & (documents == self.documents[rows, before])
+        slots = cache_slots(self.block_tables, rows, before, cache.block_size)
+        return np.where(has_previous & (documents != PADDING), slots, -1)
+
     def metadata(self, cache: PagedCache) -> PagedMetadata:
         """Work out where the step writes and reads the `cache`."""
         return PagedMetadata(
@@ -99,10 +122,25 @@ class PagedContext(AttentionContext):
     """
 
     def __init__(
-        self, config: RetroConfig, cache: PagedCache, metadata: PagedMetadata, positions: Tensor
+        self,
+        config: RetroConfig,
+        cache: PagedCache,
+        metadata: PagedMetadata,
+        positions: Tensor,
+        previous_slots: Tensor | None = None,
     ) -> None:
         super().__init__(config, positions)
         self._cache, self._metadata = cache, metadata
+        if previous_slots is not None:
+            self._has_previous = (previous_slots >= 0)[:, None, None]
+            # An unwritten slot may hold NaN, so a token with none before it reads its own.
+            self._previous_slots = previous_slots.where(previous_slots >= 0, metadata.slot_mapping)
+
+    def previous(self, layer: int, x: Tensor) -> Tensor:
+        halves = self._cache.key_halves[layer]
+        write_cache(halves, self._metadata.slot_mapping, x.flatten(0, 1))
+        found = read_cache(halves, self._previous_slots) * self._has_previous
+        return found.to(x.dtype).view(x.shape)
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams

@@ -19,7 +19,7 @@ from retro.attention.ring_attention import ring_attention
 from retro.config import RetroConfig
 from retro.ops import chunks
 from retro.ops.attention import AttentionParams
-from retro.ops.masks import PADDING
+from retro.ops.masks import PADDING, continues_document
 from retro.ops.tensors import to_device
 from retro.parallel.groups import Group
 from retro.parallel.zigzag import from_previous_pieces, zigzag_gather, zigzag_split
@@ -34,6 +34,15 @@ class RingContext(AttentionContext):
         positions = positions_of(config, to_device(documents, device))
         super().__init__(config, zigzag_split(positions, group))
         self._group, self._documents = group, documents.cpu()
+        if config.key_offset:
+            has_previous = to_device(continues_document(documents), device)
+            self._has_previous = self.shard(has_previous)[..., None, None]
+
+    def previous(self, layer: int, x: Tensor) -> Tensor:
+        pieces = x.unflatten(1, (2, -1))
+        leading = from_previous_pieces(pieces[:, :, -1], self._group)
+        shifted = torch.cat([leading[:, :, None], pieces[:, :, :-1]], dim=2)
+        return shifted.flatten(1, 2) * self._has_previous
 
     def shard(self, x: Tensor) -> Tensor:
         return zigzag_split(x, self._group)

@@ -32,6 +32,7 @@ class LayerSpec:
     head_size: int
     rotary_size: int
     window: int | None  # the sliding window of self-attention
+    key_offset: bool
     parallel_residual: bool
     cross_attention: str | None  # the name of its kind, or "encoder" in the encoder
     cross_attention_gate: bool
@@ -94,6 +95,7 @@ class RetroConfig(Settings):
     learned_positions: int = 0
     positions_restart: bool = False
     attention_window: int | None = None
+    key_offset: bool = False  # the second half of each key is that of the token before
 
     # Retrieval. Without cross-attention layers and a suffix head, the model is a plain GPT.
     suffix_head: bool = False
@@ -185,7 +187,9 @@ class RetroConfig(Settings):
 
     @property
     def rotary_width(self) -> int:
-        return self.head_width if self.rotary_size is None else self.rotary_size
+        if self.rotary_size is not None:
+            return self.rotary_size
+        return self.head_width // 4 * 2 if self.key_offset else self.head_width
 
     @property
     def ffn_width(self) -> int:
@@ -212,6 +216,7 @@ class RetroConfig(Settings):
             head_size=self.head_width,
             rotary_size=self.rotary_width,
             window=self.attention_window,
+            key_offset=self.key_offset,
             parallel_residual=self.parallel_residual,
             cross_attention=self.cross_attention_kind if crosses else None,
             cross_attention_gate=crosses and self.cross_attention_gate,
@@ -241,6 +246,7 @@ class RetroConfig(Settings):
             head_size=head_size,
             rotary_size=rotary_size,
             window=None,
+            key_offset=False,
             parallel_residual=False,
             cross_attention="encoder" if index in cross_layers else None,
             cross_attention_gate=False,
@@ -282,6 +288,8 @@ class RetroConfig(Settings):
             self._check_divides("encoder_hidden_size", self.encoder_width, "its heads", heads)
         name = "head_size" if self.rotary_size is None else "rotary_size"
         self._check(name, self.rotary_width % 2 == 0, "even, as rotary positions turn pairs")
+        is_halved = not self.key_offset or self.head_width % 2 == 0
+        self._check("head_size", is_halved, "even under model.key_offset")
         expected = f"at most the head size ({self.head_width})"
         self._check("rotary_size", self.rotary_width <= self.head_width, expected)
 

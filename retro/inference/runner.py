@@ -55,6 +55,7 @@ class _ModelInput(NamedTuple):
 
     ids: Tensor  # [1, t]
     positions: Tensor  # [1, t]
+    previous_slots: Tensor | None  # [t], under `key_offset`
     metadata: PagedMetadata
     neighbors: _NeighborInput | None  # None if no request reads any
     suffix_matches: Tensor | None  # [1, t, k, 6], with zeros where nothing was looked up
@@ -77,8 +78,7 @@ class _ModelInput(NamedTuple):
         ]
         if neighbors is not None:
             inputs += (*neighbors.windows, neighbors.ids, neighbors.slots.batch_slots)
-        if self.suffix_matches is not None:
-            inputs.append(self.suffix_matches)
+        inputs += (x for x in (self.previous_slots, self.suffix_matches) if x is not None)
         return inputs
 
 
@@ -128,9 +128,13 @@ class ModelRunner:
             seq_lens=np.array(seq_lens),
             block_tables=_padded(blocks, math.ceil(width / cache.block_size), 0),
         )
+        previous_slots = None
+        if config.key_offset:
+            previous_slots = on(cache.device, batch.previous_slots(cache))
         return _ModelInput(
             ids=on(cache.device, batch.pack(tokens)[None]),
             positions=on(cache.device, batch.positions(config)[None]),
+            previous_slots=previous_slots,
             metadata=batch.metadata(cache),
             neighbors=self._prepare_neighbors(requests, batch),
             suffix_matches=self._prepare_suffix_matches(requests),
@@ -203,8 +207,8 @@ class ModelRunner:
     def _run_layers(self, model_input: _ModelInput) -> tuple[Tensor, Mixture | None]:
         """Return the last layer's states [1, t, hidden], and what the heads propose."""
         config, model = self.config, self.model
-        ids, positions, metadata, neighbors, matches = model_input
-        context = PagedContext(config, self.cache, metadata, positions)
+        ids, positions, previous_slots, metadata, neighbors, matches = model_input
+        context = PagedContext(config, self.cache, metadata, positions, previous_slots)
         if neighbors is not None:
             layout = PagedChunkLayout(
                 config.chunk_size,

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -82,6 +83,7 @@ class SelfAttention(nn.Module):
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         super().__init__()
         self.layer = spec.index
+        self.key_offset = spec.key_offset
         self.head_size = size = spec.head_size
         self.queries_per_key = queries = spec.queries_per_key
         input_bias, output_bias = config.query_key_value_bias, config.attention_output_bias
@@ -108,6 +110,9 @@ class SelfAttention(nn.Module):
         if value.requires_grad:  # as a view, it would keep the other two for the backward pass
             value = value.contiguous()
         query, key = (backend_for(y).rotate(y, context.rotation) for y in (query, key))
+        if self.key_offset:  # so that one layer can find what followed the query's own token
+            own, passed_on = key.chunk(2, dim=-1)
+            key = torch.cat([own, context.previous(self.layer, passed_on)], dim=-1)
         attended = self.run_attention(partial(context.attend, self.layer), query, key, value)
         return self.output(attended.flatten(2))
 

@@ -18,6 +18,12 @@ def number_documents(is_last: Tensor, is_token: Tensor) -> Tensor:
     return (is_last.cumsum(-1) - is_last.long()).masked_fill(~is_token, PADDING)
 
 
+def continues_document(documents: Tensor) -> Tensor:
+    """Return whether each position of `documents` [b, n] is in the same one as that before it."""
+    is_same = torch.nn.functional.pad(documents[:, 1:] == documents[:, :-1], (1, 0))
+    return is_same & (documents != PADDING)
+
+
 def document_positions(documents: Tensor) -> Tensor:
     """Count the tokens of its document that precede each position of `documents` [b, n]."""
     # Sorting brings a document's tokens together, even where padding interrupts it.

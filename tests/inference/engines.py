@@ -15,7 +15,7 @@ def model_for(database, **changes):
 def poisoned(engine):
     """Fill the engine's cache with NaN, so that reading an unwritten one shows."""
     cache = engine._core.executor.runner.cache
-    for slots in (cache.keys_and_values, cache.states, *cache.neighbors.values()):
+    for slots in (cache.keys_and_values, cache.key_halves, cache.states, *cache.neighbors.values()):
         slots.fill_(torch.nan)
     return engine
 

@@ -45,7 +45,7 @@ def test_a_replay_repeats_what_varies_and_matters():
     [
         {},
         AIDS,
-        MATCHES | {"suffix_head": True},
+        MATCHES | {"suffix_head": True, "key_offset": True},
         {"cross_attention_layers": (), "num_kv_heads": 2, "learned_positions": 2048},
         {"positions_restart": True, "cross_attention_gate": True},
         {"norm_placement": "normformer"},

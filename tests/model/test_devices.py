@@ -20,7 +20,7 @@ from tests.helpers import (
 
 VARIANTS = {
     "published": {},
-    "matches": MATCHES | {"num_kv_heads": 1, "suffix_head": True},
+    "matches": MATCHES | {"num_kv_heads": 1, "suffix_head": True, "key_offset": True},
     "modern": AIDS | {"norm": "rmsnorm", "activation": "swiglu", "num_kv_heads": 1},
     "retrofit": AIDS | {"encoder_num_layers": 0, "cross_attention_gate": True, "suffix_head": True},
     "post_norm": {"norm_placement": "post", "learned_positions": 24, "sequence_length": 16},

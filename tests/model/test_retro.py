@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from retro import RetroConfig, RetroError, RetroModel
+from retro.attention.local import LocalContext
 from tests.helpers import (
     AIDS,
     EOS,
@@ -22,6 +23,7 @@ VARIANTS = {
     "aids": AIDS,
     "no_encoder": AIDS | {"encoder_num_layers": 0},
     "matches": MATCHES,
+    "key_offset": MATCHES | {"key_offset": True},
     "modern": AIDS
     | {"norm": "rmsnorm", "activation": "swiglu", "num_kv_heads": 2, "encoder_hidden_size": 8},
     "post_norm": {"norm_placement": "post", "learned_positions": 24, "sequence_length": 16},
@@ -80,6 +82,22 @@ def test_nothing_crosses_a_document_boundary(model, end, boundary):
     assert torch.equal(before[:, start:], model(tokens, neighbors, **given).logits[:, start:])
     neighbors[:, 3] += 1
     assert not torch.allclose(before[:, 15], model(tokens, neighbors, **given).logits[:, 15])
+
+
+def test_under_key_offset_half_of_a_key_is_that_of_the_token_before(monkeypatch):
+    keys, attend, tokens = [], LocalContext.attend, torch.tensor([[2, 3, 4, EOS, 5, 6]])
+
+    def note(context, layer, query, key, *rest):
+        keys.append(key[0])
+        return attend(context, layer, query, key, *rest)
+
+    monkeypatch.setattr(LocalContext, "attend", note)
+    for options in ({"rotary_size": 2}, {"key_offset": True}):
+        lively_model(num_layers=1, cross_attention_layers=(), **options)(tokens)
+    plain, offset = keys
+    assert torch.equal(offset[..., :2], plain[..., :2])
+    assert torch.equal(offset[[1, 2, 3, 5], :, 2:], plain[[0, 1, 2, 4], :, 2:])
+    assert not offset[[0, 4], :, 2:].any()
 
 
 def test_retrieval_off_equals_all_neighbors_masked(model):

@@ -35,7 +35,7 @@ CASES = [
     {"norm_placement": "normformer", "norm": "rmsnorm", "activation": "reglu"},
     {"norm_placement": "post", "learned_positions": 2048, "rotary_size": 0},
     {"cross_attention_layers": ()},
-    {"cross_attention_layers": (), "suffix_head": True},
+    {"cross_attention_layers": (), "suffix_head": True, "key_offset": True},
     MATCHES | {"num_kv_heads": 2},
     MATCHES | {"hidden_size": 12, "num_heads": 3, "encoder_num_layers": 1},
     AIDS
