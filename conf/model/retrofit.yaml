@@ -18,7 +18,7 @@ data:
   global_batch_size: 2
 
 optimizer:
-  lr: 4e-3
+  lr: 3e-3
   base_lr: 0
   warmup_steps: 10
 
@@ -26,6 +26,6 @@ checkpoint:
   every_n_steps: 25
 
 trainer:
-  max_steps: 100
+  max_steps: 200
   val_check_interval: 100
   limit_val_batches: 8

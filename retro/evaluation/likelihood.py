@@ -68,7 +68,7 @@ def likelihoods(
 
 
 def _longest_match(index: SuffixIndex, matches: Array, positions: Array) -> list[Passage]:
-    """Return the longest of one window's `matches` [n, k, 6], if any, without its text."""
+    """Return the longest of one window's `matches` [n, k, 7], if any, without its text."""
     best = matches[:, 0, 1].argmax()
     length, position = int(matches[best, 0, 1]), int(positions[best, 0])
     return [index.passage_at(position, length, None)] if length else []

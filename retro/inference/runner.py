@@ -58,7 +58,7 @@ class _ModelInput(NamedTuple):
     previous_slots: Tensor | None  # [t], under `key_offset`
     metadata: PagedMetadata
     neighbors: _NeighborInput | None  # None if no request reads any
-    suffix_matches: Tensor | None  # [1, t, k, 6], with zeros where nothing was looked up
+    suffix_matches: Tensor | None  # [1, t, k, 7], with zeros where nothing was looked up
 
     @property
     def is_replayable(self) -> bool:

@@ -31,7 +31,7 @@ class ScheduledRequest:
     prompt_length: int
     random_state: RandomState | None  # None if no token is to be sampled, as in mid-prompt
 
-    # [p, k, 6], for the p positions of `needs_logits`. None if the suffix head is off.
+    # [p, k, 7], for the p positions of `needs_logits`. None if the suffix head is off.
     suffix_matches: Array | None = None
 
     @property

@@ -65,7 +65,7 @@ class Batch:
         self.context.neighbors = build_neighbors(config, layout, neighbor_ids)
 
     def set_suffix_matches(self, suffix_matches: Tensor | None) -> None:
-        """Give the suffix head the look-ups [b, n, k, 6] to read, or none."""
+        """Give the suffix head the look-ups [b, n, k, 7] to read, or none."""
         self.continuations = None
         if suffix_matches is None or not self._config.suffix_head:
             return

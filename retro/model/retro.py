@@ -119,7 +119,7 @@ class RetroModel(nn.Module):
         """Predict the token after each position of `input_ids` [b, n].
 
         `neighbor_ids` [b, n // m, r, 2m] are the passages for each complete chunk; without them
-        cross-attention is off. `suffix_matches` [b, n, k, 6] are each position's look-ups; without
+        cross-attention is off. `suffix_matches` [b, n, k, 7] are each position's look-ups; without
         them the suffix head is off. `Database.model_inputs` gives both.
 
         `targets` [b, n] are the true next tokens, and count unless they are -100 or padding, or

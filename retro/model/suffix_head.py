@@ -14,7 +14,7 @@ _GAIN = 4  # so that the gate is learned in tens of steps, at the rate that suit
 _LOWEST_LOG_P = -20.0
 # The score before any training: a weight for each of the `_features`, and a constant.
 # They are rounded from a fit for SmolLM2-135M, on training text of Linux's documentation.
-_STARTING_WEIGHTS = (1.0, 2.2, 1.1, 0.2, -0.9, -0.5, 0.2, 0.6, -0.3)
+_STARTING_WEIGHTS = (1.0, 2.2, 1.1, 0.2, -0.9, -0.5, 0.8, 0.2, 0.6, -0.3, -0.3)
 _STARTING_BIAS = -4.4
 
 
@@ -30,6 +30,7 @@ class Continuations(NamedTuple):
     total_counts: Tensor  # how often it followed a suffix of any length
     suffix_counts: Tensor  # how often that suffix stands, whatever followed
     longer_counts: Tensor  # how often the suffix that is one token longer stands
+    shared_pairs: Tensor  # the most bigrams that the text shares with what precedes any such match
 
 
 class SuffixHead(nn.Module):
@@ -70,6 +71,7 @@ def _features(log_p: Tensor, found: Continuations) -> Tensor:
         found.lengths[..., :1],
         found.total_counts.sum(-1, keepdim=True, dtype=found.lengths.dtype),
         (found.lengths > 0).sum(-1, keepdim=True, dtype=found.lengths.dtype),
+        found.shared_pairs.amax(-1, keepdim=True),
     )
     counts = torch.stack(torch.broadcast_tensors(*found[1:], *of_position), -1)
     own = log_p.clamp(min=_LOWEST_LOG_P)[..., None] / 4 + 1.5

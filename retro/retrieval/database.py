@@ -48,7 +48,7 @@ class ModelInputs:
     input_ids: "Tensor"  # [1, n]
     neighbor_ids: "Tensor"  # [1, n // m, r, 2m]
     passages: list[list[Passage]]  # `passages[c][j]` is what `neighbor_ids[0, c, j]` holds
-    suffix_matches: "Tensor | None"  # [1, n, k, 6], for a model with a suffix head
+    suffix_matches: "Tensor | None"  # [1, n, k, 7], for a model with a suffix head
 
 
 class Database:

@@ -134,7 +134,7 @@ def test_a_retrofit_starts_from_the_loss_of_transformers(base, db, tmp_path):
     (tmp_path / "text.txt").write_text(text := text_of(db, 50))
     words = "--db", db.path, "--data", tmp_path / "text.txt"
     settings = "trainer.max_steps=1", "trainer.precision=32", "trainer.accelerator=cpu"
-    settings += ("model.copy_head=false", "trainer.limit_val_batches=0")
+    settings += ("model.copy_head=false", "model.suffix_head=false", "trainer.limit_val_batches=0")
     result = run_command("retrofit", base, *words, "--out", tmp_path / "run", *settings)
     assert result.status == 0, result.stderr
     expected = np.mean(their_losses([BOS, *db.tokenizer.encode(text), EOS]))

@@ -32,7 +32,24 @@ from tests.retrieval.databases import random_neighbors
 
 @pytest.fixture
 def model(trained):
-    return RetroModel.from_pretrained(trained)
+    """The trained model without its suffix head, whose scores have a test of their own."""
+    model = RetroModel.from_pretrained(trained)
+    model.config, model.suffix_head = dataclasses.replace(model.config, suffix_head=False), None
+    return model
+
+
+def test_a_suffix_head_is_scored_as_forward_computes(trained, database, tmp_path):
+    model, text = RetroModel.from_pretrained(trained), documents(50)[49].text[:90]
+    model.config = dataclasses.replace(model.config, sequence_length=4096)
+    scores = score(model, database.tables.for_documents([Document("one", text)], tmp_path))
+    given = database.model_inputs(text, model.config)
+    targets = torch.cat([given.input_ids[:, 1:], torch.tensor([[model.config.eos_id]])], dim=1)
+    output = model(
+        given.input_ids, given.neighbor_ids, targets, suffix_matches=given.suffix_matches
+    )
+    found = scores.losses["retrieval"][scores.is_scored]
+    assert found == pytest.approx(output.token_losses[0].tolist(), abs=1e-4)
+    assert output.loss < model(given.input_ids, given.neighbor_ids, targets).loss / 1.5
 
 
 def test_scores_equal_a_direct_calculation(model, database, tmp_path):

@@ -119,7 +119,7 @@ def test_sweeps_and_a_baseline_are_in_every_table(trained, database, tmp_path):
     page = (tmp_path / "page.html").read_text()
     parts = re.findall("<table>.*?</table>|<figure>.*?</figure>", page, flags=re.DOTALL)
     assert ["baseline" in part.lower() for part in parts] == [True] * 8 + [False]  # it has no run
-    assert run_command(*command, "--sweep").stdout.count("Baseline ") == 4
+    assert run_command(*command, "--sweep").stdout.count("Baseline ") == 7
 
 
 @pytest.mark.parametrize("ending", ["", "\n# x\n"])

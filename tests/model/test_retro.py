@@ -207,6 +207,7 @@ CHANGES = {
     "rotary_fast_period": 9.0,
     "rotary_amplitude": 2.0,
     "positions_restart": True,
+    "key_offset": True,
     "cross_attention_gate": True,
     "neighbor_ranks": 2,
     "match_attention": True,
@@ -223,6 +224,7 @@ NEEDS = {
 # These decide the inputs or the memory, and are tested with the engine, the scores and above.
 TESTED_ELSEWHERE = {"chunk_size", "num_neighbors", "sequence_length", "activation_checkpointing"}
 TESTED_ELSEWHERE |= {"bos_id", "stop_ids", "attention_window", "context_length", "original_dtype"}
+TESTED_ELSEWHERE |= {"suffix_head", "joint_gradient"}
 
 
 @pytest.mark.parametrize("name", sorted(vars(RetroConfig()).keys() - TESTED_ELSEWHERE))

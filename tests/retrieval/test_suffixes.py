@@ -56,7 +56,7 @@ def test_any_shards_and_exclusions_give_the_count_of_what_is_left(seed, kinds, v
     assert_counts(matches, left, tokens)
     targets = np.array(rng.choices(ids, k=len(tokens)))
     for end, row in enumerate(index.count_longest(suffixes, targets, 9999, excluded).tolist()):
-        found = occurrences(left, tokens[: end + 1])
+        found = [x[:2] for x in occurrences(left, tokens[: end + 1])]
         length = found[0][0] if found else 0
         assert row == [
             length,

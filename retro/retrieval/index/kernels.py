@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from retro.store.arrays import ABSENT, Array
 
 _SCORE_BITS = 28  # of an entry in the table of sums. The others hold its chunk
-_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
+SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 _END = 1 << 62
 _POSTINGS_PER_RESULT = 24  # that are summed exactly at the first attempt
 
@@ -231,7 +231,7 @@ def count_visible(
 def _add(sums: Array, used: Array, count: int, chunk: int, weight: int) -> int:
     """Add to a chunk's entry in the hash table `sums`, and return how many slots are `used`."""
     mask, key = np.uint64(len(sums) - 1), (np.int64(chunk) + 1) << _SCORE_BITS
-    slot = (np.uint64(chunk) * _SCRAMBLER >> np.uint64(40)) & mask
+    slot = (np.uint64(chunk) * SCRAMBLER >> np.uint64(40)) & mask
     while min(sums[slot], (sums[slot] ^ key) >> _SCORE_BITS):  # neither free nor its own
         slot = (slot + np.uint64(1)) & mask
     entry = sums[slot]

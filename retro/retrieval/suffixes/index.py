@@ -20,7 +20,7 @@ from retro.store.arrays import ABSENT, Array
 from retro.store.token_store import TokenStore
 from retro.tokenizer import Tokenizer
 
-MATCH_SHAPE = CONTINUATIONS, 6
+MATCH_SHAPE = CONTINUATIONS, 7
 # A look-up steps over what is excluded. Where that is nearly all, the rest is sorted apart.
 _MOST_NARROWED_POSITIONS = 1 << 20
 _NARROWED_SHARE = 1 / 256
@@ -30,7 +30,7 @@ _NO_EDGES = np.zeros(0, np.int64)
 class Found(NamedTuple):
     """The result of `SuffixIndex.look_up`."""
 
-    matches: Array  # [..., CONTINUATIONS, 6]
+    matches: Array  # [..., CONTINUATIONS, 7]
     positions: Array  # [..., CONTINUATIONS]: where each token's longest match ends
 
 

@@ -14,7 +14,14 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from retro.retrieval.index.kernels import ExcludedRanges, compiled, excludes, prefetch, stretch
+from retro.retrieval.index.kernels import (
+    SCRAMBLER,
+    ExcludedRanges,
+    compiled,
+    excludes,
+    prefetch,
+    stretch,
+)
 from retro.retrieval.suffixes.sorting import MAX_SUFFIX
 from retro.store.arrays import Array
 
@@ -27,8 +34,9 @@ _TEXT, _ORDER, _BLOCKS, _VERDICTS, _SIZE, _FIRST = range(6)
 _UNKNOWN, _SOME_LEFT, _NONE_LEFT = range(3)
 # The columns of an occurrence, and those of the group of all that one token followed. But for the
 # last, a group is a row of `matches`.
-_NEXT_TOKEN, _MATCH_LENGTH, _PLACE = range(3)
-_TOKEN, _LONGEST, _COUNT, _TOTAL, _AS_LONG, _LONGER, _BEST_PLACE = range(7)
+_NEXT_TOKEN, _MATCH_LENGTH, _SHARD, _PLACE = range(4)
+_TOKEN, _LONGEST, _COUNT, _TOTAL, _AS_LONG, _LONGER, _PAIRS, _BEST_PLACE = range(8)
+_PAIR_BITS = 11  # of a slot in the hash table of a suffix's pairs
 # A cursor is a row too. Cursor 2s walks up the order of shard s, and cursor 2s + 1 down.
 _ENTRY, _POSITION, _LENGTH = range(3)
 _PREFETCHED = 8  # entries ahead of a cursor
@@ -161,10 +169,7 @@ def _find_occurrences(
     cursors: Array,
     found: Array,
 ) -> int:
-    """Fill `found` [any, 3] with the longest occurrences, and return how many there are.
-
-    Each is the token that followed, its length, and its position among all the shards' texts.
-    """
+    """Fill `found` [any, 4] with the longest occurrences, and return how many there are."""
     if suffix[MAX_SUFFIX - 1] < 0:
         return 0
     entry = 0
@@ -185,36 +190,79 @@ def _find_occurrences(
             return count
         found[count, _NEXT_TOKEN] = _text_at(shards[best >> 1, _TEXT], like)[position + 1]
         found[count, _MATCH_LENGTH] = length
-        found[count, _PLACE] = shards[best >> 1, _FIRST] + position
+        found[count, _SHARD], found[count, _PLACE] = best >> 1, position
         _move(shards, like, cursors, best, entry + 1 - 2 * (best & 1), suffix, excluded, query)
     return len(found)
 
 
+@_inlined
+def _pair_slot(pairs: Array, first: int, second: int) -> tuple[int, int]:
+    """Return a pair's key, and the slot of the hash table `pairs` that has it or else is free."""
+    key = (np.int64(first) << 32 | np.int64(second)) + 1
+    slot = np.uint64(key) * SCRAMBLER >> np.uint64(64 - _PAIR_BITS)
+    while min(pairs[slot], pairs[slot] ^ key):  # neither free nor its own
+        slot = (slot + np.uint64(1)) % np.uint64(1 << _PAIR_BITS)
+    return int(key), slot
+
+
 @_compiled
-def _group_by_token(found: Array, count: int, slots: Array, groups: Array) -> int:
-    """Fill `groups` [any, 7] with a row of `matches` and a position for each token in `found`.
+def _note_pairs(suffix: Array, pairs: Array) -> None:
+    """Make `pairs` the hash table of the adjacent tokens in `suffix`."""
+    for slot in range(len(pairs)):
+        pairs[slot] = 0
+    for end in range(MAX_SUFFIX - 1, 0, -1):
+        if min(suffix[end - 1], suffix[end]) < 0:
+            break
+        key, slot = _pair_slot(pairs, suffix[end - 1], suffix[end])
+        pairs[slot] = key
+
+
+@_inlined
+def _shared_pairs(shards: Array, like: Array, occurrence: Array, pairs: Array) -> int:
+    """Count the `pairs` before an occurrence's match, in its last `MAX_SUFFIX` tokens."""
+    text, count = _text_at(shards[occurrence[_SHARD], _TEXT], like), 0
+    end, separator = occurrence[_PLACE] - occurrence[_MATCH_LENGTH], like[0]
+    second = text[end]
+    if second == separator:
+        return 0
+    for start in range(end - 1, occurrence[_PLACE] - MAX_SUFFIX, -1):
+        first = text[start]
+        if first == separator:
+            break
+        key, slot = _pair_slot(pairs, first, second)
+        count, second = count + (pairs[slot] == key), first
+    return count
+
+
+@_compiled
+def _group_by_token(
+    shards: Array, like: Array, found: Array, pairs: Array, slots: Array, groups: Array
+) -> int:
+    """Fill `groups` [any, 8] with a row for each token that followed the occurrences `found`.
 
     Returns their number. `slots` is room for a hash table, which is a power of two.
     """
     for slot in range(len(slots)):
         slots[slot] = -1
     num_groups = first_group = longer = 0
-    for number in range(count):
+    for number in range(len(found)):
         token, length = found[number, _NEXT_TOKEN], found[number, _MATCH_LENGTH]
         slot = token & (len(slots) - 1)
         while slots[slot] >= 0 and groups[slots[slot], _TOKEN] != token:
             slot = (slot + 1) & (len(slots) - 1)
         if slots[slot] < 0:
             groups[num_groups, _TOKEN], groups[num_groups, _LONGEST] = token, length
-            groups[num_groups, _COUNT], groups[num_groups, _TOTAL] = 0, 0
-            groups[num_groups, _BEST_PLACE], slots[slot] = found[number, _PLACE], num_groups
+            groups[num_groups, _COUNT] = groups[num_groups, _TOTAL] = groups[num_groups, _PAIRS] = 0
+            place = shards[found[number, _SHARD], _FIRST] + found[number, _PLACE]
+            groups[num_groups, _BEST_PLACE], slots[slot] = place, num_groups
             num_groups += 1
         group = slots[slot]
         groups[group, _COUNT] += length == groups[group, _LONGEST]
         groups[group, _TOTAL] += 1
-        if (
-            number + 1 == count or found[number + 1, _MATCH_LENGTH] < length
-        ):  # the last of this length
+        shared = _shared_pairs(shards, like, found[number], pairs)
+        groups[group, _PAIRS] = max(groups[group, _PAIRS], shared)
+        is_last_of_length = number + 1 == len(found) or found[number + 1, _MATCH_LENGTH] < length
+        if is_last_of_length:
             for group in range(first_group, num_groups):
                 groups[group, _AS_LONG], groups[group, _LONGER] = number + 1, longer
             first_group, longer = num_groups, number + 1
@@ -235,13 +283,14 @@ def look_up(
     `like` holds the separator, in the texts' type.
     """
     cursors, slots = np.empty((2 * len(shards), 3), np.int64), np.empty(4 * OCCURRENCES, np.int8)
-    found, groups = np.empty((OCCURRENCES, 3), np.int64), np.empty((OCCURRENCES, 7), np.int64)
-    keys = np.empty(OCCURRENCES, np.int32)
+    found, groups = np.empty((OCCURRENCES, 4), np.int64), np.empty((OCCURRENCES, 8), np.int64)
+    keys, pairs = np.empty(OCCURRENCES, np.int32), np.empty(1 << _PAIR_BITS, np.int64)
     for query in range(len(suffixes)):
         count = _find_occurrences(
             shards, like, suffixes[query], excluded, query, np.bool_(False), cursors, found
         )
-        num_groups = _group_by_token(found, count, slots, groups)
+        _note_pairs(suffixes[query], pairs)
+        num_groups = _group_by_token(shards, like, found[:count], pairs, slots, groups)
         for group in range(num_groups):
             keys[group] = (groups[group, _LONGEST] << 16 | groups[group, _TOTAL] << 8) - group
         for group in range(num_groups):
@@ -265,7 +314,7 @@ def count_longest(
     counts: Array,
 ) -> None:
     """Fill the zeros `counts` as `SuffixIndex.count_longest` says."""
-    cursors, found = np.empty((2 * len(shards), 3), np.int64), np.empty((most, 3), np.int64)
+    cursors, found = np.empty((2 * len(shards), 3), np.int64), np.empty((most, 4), np.int64)
     for query in range(len(suffixes)):
         count = _find_occurrences(
             shards, like, suffixes[query], excluded, query, np.bool_(True), cursors, found
