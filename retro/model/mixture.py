@@ -12,6 +12,8 @@ from retro.ops.backends import backend_for
 from retro.ops.tensors import sum_duplicates
 
 _MAX_LOG_MASS = 60.0  # keeps sums of masses finite in fp32
+# Adam ignores a gradient's scale. At its full size, the heads' would decide how all are clipped.
+HEADS_GRADIENT_SCALE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,9 @@ class Mixture:
         """
         if not any(isinstance(x, SuffixHead) and x.training and x.learns_apart for x in self.heads):
             return self._log_likelihood(hidden, log_p, targets)
-        own = log_p[:, 0]
-        return self._log_likelihood(hidden.detach(), log_p.detach(), targets) + (own - own.detach())
+        mixed = self._log_likelihood(hidden.detach(), log_p.detach(), targets)
+        objective = log_p[:, 0] + HEADS_GRADIENT_SCALE * mixed
+        return mixed.detach() + (objective - objective.detach())
 
     def _log_likelihood(self, hidden: Tensor, log_p: Tensor, targets: Tensor) -> Tensor:
         target_log_p, proposed_log_p = log_p.split([1, log_p.shape[-1] - 1], dim=-1)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from retro import RetroError
+from retro.model.mixture import HEADS_GRADIENT_SCALE
 from retro.model.suffix_head import Continuations
 from tests.helpers import AIDS, awkward_inputs, gradients, lively_model, matches_for, random_inputs
 
@@ -46,7 +47,7 @@ def test_in_training_the_rest_learns_as_if_there_were_no_head(model):
     tokens, neighbors, targets = awkward_inputs(model.config)
     matches = matches_for(model.config, tokens)
     exact = model(tokens, neighbors, targets, suffix_matches=matches).loss
-    expected = gradients(exact, model)
+    expected = gradients(HEADS_GRADIENT_SCALE * exact, model)
     headless = copy.deepcopy(model)
     headless.copy_head = headless.suffix_head = None
     expected |= gradients(headless(tokens, neighbors, targets).loss, headless)

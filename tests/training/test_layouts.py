@@ -163,7 +163,7 @@ def test_a_stage_holds_only_its_parts(held):
         {"embedding", "positions", "layers.0"},
         {"embedding", "positions", "layers.1", "encoder"},
         {"layers.2"},
-        {"embedding", "layers.3", "norm", "copy_head"},
+        {"embedding", "layers.3", "norm", "copy_head", "suffix_head"},
     ]
 
 

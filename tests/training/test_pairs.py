@@ -36,6 +36,7 @@ def start(database, tmp_path_factory):
     """A model's folder, and the options that give it `PAIRS`."""
     folder = tmp_path_factory.mktemp("pairs")
     changes = {"learned_positions": 64, "sequence_length": 64, "positions_restart": True}
+    changes["suffix_head"] = True
     model = lively_model(**database.model_settings(), **AIDS, **changes, neighbor_ranks=2, bos_id=2)
     model.tokenizer = database.tokenizer
     model.save_pretrained(folder / "model")
@@ -45,7 +46,7 @@ def start(database, tmp_path_factory):
 
 def losses_in_engine(model, database, pair, monkeypatch):
     """Score the completion and end-of-text, as the engine meets them one by one."""
-    tokens, _, _ = encoded = PairDataset([pair], model.config, None, database).encoded[0]
+    tokens, *_ = encoded = PairDataset([pair], model.config, None, database).encoded[0]
     wanted, losses = tokens[encoded.prompt_length :].tolist(), []
     assert database.tokenizer.decode(wanted) == pair.completion
     assert wanted[-1] == model.config.eos_id

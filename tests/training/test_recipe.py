@@ -26,7 +26,8 @@ def test_a_share_of_chunks_gets_random_neighbours_whatever_the_batch_size(databa
     )
 
     def neighbors(share, size):
-        config = DataConfig(global_batch_size=32, micro_batch_size=size, neighbor_dropout=share)
+        sizes = {"sequence_length": 64, "global_batch_size": 32, "micro_batch_size": size}
+        config = DataConfig(**sizes, neighbor_dropout=share)
         batches = TrainingBatches(sequences, config, Group(), 0, lambda: 0, torch.device("cpu"))
         return torch.cat([x.inputs["neighbor_ids"] for x in itertools.islice(batches, 32 // size)])
 
