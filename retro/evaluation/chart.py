@@ -35,7 +35,7 @@ _LABELS = {
 }
 _GAINS: Sequence[tuple[str, str, str]] = (
     ("gain_over_baseline", "Over the baseline", "baseline"),
-    ("gain_over_baseline_with_suffixes", "Over it with suffix counts", "baseline_with_suffixes"),
+    ("gain_over_baseline_with_suffixes", "Over suffix counts", "baseline_with_suffixes"),
     ("gain", "Over random neighbours", "retrieval"),
 )
 

@@ -34,7 +34,7 @@ _OVERLAP_COLUMNS = {
     "baseline": "Baseline",
     "gain": "Gain over random",
     "gain_over_baseline": "Over the baseline",
-    "gain_over_baseline_with_suffixes": "Over it with counts",
+    "gain_over_baseline_with_suffixes": "Over suffix counts",
 }
 _PLAIN_COLUMNS = {"off": "Model", "baseline": "Baseline", "gain_over_baseline": "Over the baseline"}
 _SWEEPS = (
