@@ -53,7 +53,10 @@ def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
         json.loads((tmp_path / f"out/{run}/run.json").read_text())["settings"]
         for run in ("retro", "baseline")
     )
-    assert {key for key in ours if ours[key] != baseline[key]} == {"model.cross_attention_layers"}
+    assert {key for key in ours if ours[key] != baseline[key]} == {
+        "model.cross_attention_layers",
+        "model.suffix_head",
+    }
 
 
 @pytest.fixture

@@ -196,7 +196,7 @@ def _find_occurrences(
 
 
 @_inlined
-def _pair_slot(pairs: Array, first: int, second: int) -> tuple[int, int]:
+def _pair_slot(pairs: Array, first: int, second: int) -> tuple[int, np.uint64]:
     """Return a pair's key, and the slot of the hash table `pairs` that has it or else is free."""
     key = (np.int64(first) << 32 | np.int64(second)) + 1
     slot = np.uint64(key) * SCRAMBLER >> np.uint64(64 - _PAIR_BITS)
