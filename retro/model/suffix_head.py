@@ -14,6 +14,7 @@ _GAIN = 4  # so that the gate is learned in tens of steps, at the rate that suit
 _LOWEST_LOG_P = -20.0
 # The score before any training: a weight for each of the `_features`, and a constant.
 # They are rounded from a fit for SmolLM2-135M, on training text of Linux's documentation.
+# The two weights for shared pairs are guesses.
 _STARTING_WEIGHTS = (1.0, 2.2, 1.1, 0.2, -0.9, -0.5, 0.8, 0.2, 0.6, -0.3, -0.3)
 _STARTING_BIAS = -4.4
 
