@@ -16,7 +16,7 @@ from retro.tokenizer import Tokenizer
 
 
 class Example(NamedTuple):
-    """One sequence, and any passages that each of its chunks reads in place of a search."""
+    """One sequence, and any whole passages that it reads in place of a database."""
 
     tokens: Array
     is_target: Array  # for each token, whether the model learns to write it

@@ -126,7 +126,8 @@ class PackedDataset:
         config, retrieved = self.config, {}
         unrelated = self._random_neighbors(chunks[is_random], documents[is_random])
         if config.reads_neighbors:
-            neighbors = self.table.neighbors(chunks, config.num_neighbors)
+            real = np.where(is_random, ABSENT, chunks)
+            neighbors = self.table.neighbors(real, config.num_neighbors)
             neighbors[is_random] = unrelated
             retrieved["neighbor_ids"] = self._padded(neighbors)
         if config.suffix_head:

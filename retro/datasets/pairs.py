@@ -34,8 +34,8 @@ class EncodedPair(NamedTuple):
 
     tokens: Array  # the aligned prompt, the completion, and end-of-text
     prompt_length: int
-    contexts: list[Passage] | None  # cut into neighbours
-    whole_contexts: list[Passage] | None  # for a suffix head
+    contexts: list[Passage] | None
+    neighbors: list[Passage] | None  # which are cut from those
 
 
 class PairDataset(ExampleDataset):
@@ -73,15 +73,15 @@ class PairDataset(ExampleDataset):
         completion = joined[len(text) :] if joined[: len(text)] == text else encode(pair.completion)
         prompt = with_bos(config, text) or [config.eos_id]
         require(prompt[0] >= 0, f"{pair.location} has an empty prompt; fill it in")
-        contexts = texts = None
+        contexts = neighbors = None
         if pair.contexts is not None and config.retrieves:
-            texts = [as_context(n, x, self.tokenizer) for n, x in enumerate(pair.contexts, start=1)]
-            contexts = given_passages(config, self.tokenizer, texts, prompt)
+            contexts = [as_context(n, x, self.tokenizer) for n, x in enumerate(pair.contexts, 1)]
+            neighbors = given_passages(config, self.tokenizer, contexts, prompt)
         prompt = aligned(config, prompt)
         tokens = prompt + completion
         if config.eos_id >= 0:
             tokens.append(config.eos_id)
-        return EncodedPair(np.array(tokens, np.int32), len(prompt), contexts, texts)
+        return EncodedPair(np.array(tokens, np.int32), len(prompt), contexts, neighbors)
 
     def require_fit(self, length: int, limit_name: str, remedy: str) -> None:
         for pair, encoded in zip(self.pairs, self.encoded, strict=True):
@@ -111,19 +111,19 @@ class PairDataset(ExampleDataset):
         return fingerprint(*((x.prompt, x.completion, x.contexts) for x in self.pairs))
 
     def neighbors(self, number: int, condition: Condition) -> list[list[Passage]]:
-        tokens, _, contexts, _ = self.encoded[number]
+        tokens, _, _, given = self.encoded[number]
         size = self.config.chunk_size
         count = (len(tokens) - 1) // size
         if condition == "random":
-            contexts = self.unrelated_passages(number)
-        if contexts is not None:
-            return [contexts] * count
+            given = self.unrelated_passages(number)
+        if given is not None:
+            return [given] * count
         assert self.database is not None
         chunks = tokens[: count * size].reshape(count, size).tolist()
         return search_passages(self.config, self.database, chunks)
 
     def suffix_index(self, number: int, condition: Condition) -> SuffixIndex:
-        contexts = self.encoded[number].whole_contexts
+        contexts = self.encoded[number].contexts
         if condition == "random":
             contexts = self.unrelated_passages(number)
         if contexts is not None:
@@ -139,6 +139,6 @@ class PairDataset(ExampleDataset):
         if not self.config.reads_neighbors:  # so nothing was searched for that prompt
             tokens = self.encoded[other].tokens.tolist()
             text = [token for token in tokens if token != self.config.pad_id]
-            return self.encoded[other].contexts or [as_context(1, text, self.tokenizer)]
+            return self.encoded[other].neighbors or [as_context(1, text, self.tokenizer)]
         last_chunk = self.encoded[other].prompt_length // self.config.chunk_size - 1
         return self.neighbors(other, "retrieval")[last_chunk]

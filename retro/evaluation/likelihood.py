@@ -82,9 +82,7 @@ def _log_probabilities_and_misses(model: RetroModel, batch: Batch, targets: Tens
     sums = torch.zeros(2, len(targets), dtype=torch.float64)
     for positions in (targets != IGNORED).nonzero().split(_POSITIONS_PER_PASS):
         rows, columns = positions.T
-        chosen_rows = mixture and mixture.with_tensors(
-            x[rows, columns][None] for x in mixture.tensors
-        )
+        chosen_rows = mixture and mixture.at(rows, columns)
         logits = model.logits(hidden_states[rows, columns][None], chosen_rows)[0].float()
         wanted = targets[rows, columns].to(logits.device)
         chosen = logits.log_softmax(-1).gather(1, wanted[:, None])[:, 0]

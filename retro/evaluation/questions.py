@@ -1,6 +1,5 @@
 """Scoring a model's answers to questions: with passages, with neighbours alone, and with none."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from retro.answering.matching import declines, holds_answer
 from retro.corpus.questions import Question
 from retro.evaluation.answers import match_and_f1
+from retro.evaluation.intervals import interval_of_mean
 from retro.inference.answers import Answer
 from retro.inference.engine import Engine
 from retro.inference.sampler import SamplingParams
@@ -22,8 +22,6 @@ _PARAMS = SamplingParams(temperature=0, max_new_tokens=64)
 _METRICS = ("exact_match", "f1", "contained")
 _BATCH_SIZE = 32
 _QUESTIONS_AT_ONCE = 4 * _BATCH_SIZE  # so that the batch stays full while answers end
-_RESAMPLES = 1000
-_Z = 1.96  # standard deviations, for 95%
 
 
 def score_questions(
@@ -86,17 +84,5 @@ def _is_recalled(answer: Answer, right: Sequence[str]) -> bool:
 
 def _estimates(columns: dict[str, Array]) -> dict[str, Any]:
     """Return the mean of each column, and its 95% interval."""
-    intervals = {name: _interval(values) for name, values in columns.items()}
+    intervals = {name: interval_of_mean(values) for name, values in columns.items()}
     return {name: float(x.mean()) for name, x in columns.items()} | {"intervals": intervals}
-
-
-def _interval(values: Array) -> list[float]:
-    """Return Wilson's interval for a share, which is not empty at 0%, or else a bootstrap's."""
-    count, mean = len(values), float(values.mean())
-    if np.isin(values, (0, 1)).all():
-        middle = count * mean + _Z**2 / 2
-        half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4)
-        return np.clip(np.array([middle - half, middle + half]) / (count + _Z**2), 0, 1).tolist()
-    rng = np.random.default_rng(0)
-    means = [rng.choice(values, count).mean() for _ in range(_RESAMPLES)]
-    return np.percentile(means, [2.5, 97.5]).tolist()

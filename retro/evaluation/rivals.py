@@ -1,12 +1,12 @@
 """Cheaper ways for a baseline to use the same database, which need no training."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from retro.config import IGNORED
+from retro.evaluation.intervals import margin_of_sum
 from retro.evaluation.scores import Scores
 from retro.model.retro import RetroModel
 from retro.parallel.collectives import all_gather_object
@@ -25,7 +25,6 @@ _TOKENS_PER_PASS = 1 << 15
 _QUERY_TOKENS = 32
 _SEARCHED_PASSAGES = 32  # of which the text's own document may have the first
 _FEWEST_SAMPLED_CHUNKS = 64
-_Z = 1.96  # standard deviations, for 95%
 
 
 def with_suffix_counts(baseline: Scores) -> Array:
@@ -110,10 +109,9 @@ def with_best_passage(
         found.append((chunk, 0.0 if loss is None else loss - float(own)))
     by_chunk = dict(x for each in all_gather_object(found, group) for x in each)
     changes = np.array([by_chunk[chunk] for chunk in sample.tolist()])
-    unsampled = 1 - len(sample) / len(candidates)
     tokens = int(targets[sample].sum())
-    margin = _Z * changes.std() * math.sqrt(len(sample) * unsampled) / tokens
-    return {"change": float(changes.sum() / tokens), "margin": float(margin), "tokens": tokens}
+    margin = margin_of_sum(changes, len(candidates)) / tokens
+    return {"change": float(changes.sum() / tokens), "margin": margin, "tokens": tokens}
 
 
 def _loss_with_passage(

@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 import torch
 
-from retro.config import RetroConfig
+from retro.config import IGNORED, RetroConfig
 from retro.datasets.packed import Condition, PackedDataset
 from retro.errors import require
 from retro.model.retro import RetroModel
@@ -212,9 +212,11 @@ def _token_losses(
         start, scored, end = batch.T[..., None]
         slots = start + np.arange((end - start).max())
         slots[slots >= end] = ABSENT
-        places = text.places(slots)
-        found = losses_under(model, [reader.read_places(places, x) for reader, x in readers])
-        counts = slots >= scored
+        places, counts = text.places(slots), slots >= scored
+        inputs = [reader.read_places(places, x) for reader, x in readers]
+        for each in inputs:
+            each["targets"][~counts.repeat(size, axis=1)] = IGNORED
+        found = losses_under(model, inputs)
         losses[:, slots[counts]] = found.float().unflatten(2, (-1, size))[:, counts]
     # A position's loss is that of the token after it.
     by_position = raw_all_reduce(losses, groups.data).cpu().numpy()

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from retro.evaluation.intervals import RESAMPLES
 from retro.evaluation.overlap import chunk_overlaps, leakage, leakage_warnings
 from retro.evaluation.rivals import with_suffix_counts
 from retro.evaluation.scores import CONDITIONS, Scores
@@ -13,7 +14,6 @@ from retro.evaluation.sweeps import Sweeps
 from retro.store.arrays import Array
 
 _ALPHAS = (0.125, 0.25, 0.5, 0.75, 1.0)  # the thresholds on a chunk's overlap
-_RESAMPLES = 1000
 _BASELINES = ("baseline", "baseline_with_suffixes")
 # What each gain is measured against.
 _GAINS = {"gain": "random", **{f"gain_over_{name}": name for name in _BASELINES}}
@@ -116,7 +116,7 @@ def estimates(by_document: Mapping[str, Array]) -> dict[str, Any]:
     count, rng = len(table), np.random.default_rng(0)
     sums = [table.sum(axis=0)]  # of the text itself, and then of each resample
     if count > 1:
-        draws = (rng.integers(count, size=count) for _ in range(_RESAMPLES))
+        draws = (rng.integers(count, size=count) for _ in range(RESAMPLES))
         sums += [np.bincount(drawn, minlength=count) @ table for drawn in draws]
     nats = dict(zip(by_document, np.transpose(sums), strict=True))
     size = nats.pop("bytes")

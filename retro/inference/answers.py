@@ -144,9 +144,9 @@ class Asker:
         else:
             require(prefixes is None or processor.db, "document prefixes need a database")
             prompt = processor.process(tokens, bool(align), [], None)
-            neighbors = leading_neighbors(config, self.form.tokenizer, fitting)
-            whole = [processor.context(0, x) for x in fitting if config.suffix_head]
-            index = processor.index_of(whole)
+            contexts = [processor.context(0, x) for x in fitting if config.retrieves]
+            neighbors = leading_neighbors(config, self.form.tokenizer, contexts)
+            index = processor.index_of(contexts)
             prompt = dataclasses.replace(prompt, contexts=neighbors, context_index=index)
         rarity = rarity_in(processor.db if fitting else None, prefixes)
         return Reading(prompt, fitting, query, rarity, self.form.opening)

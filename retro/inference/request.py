@@ -168,8 +168,7 @@ class Request:
     def note_match(self, index: SuffixIndex, position: int, length: int) -> None:
         """Note a long match that the next token reads, beside the latest chunk's neighbours."""
         chunk = max(0, len(self.tokens) // self.model_config.chunk_size - 1)
-        document = index.document_at(position)
-        if any(x.document == document for named in self.sources[chunk:] for x in named):
+        if chunk < len(self.sources) and self._names(chunk, index.document_at(position)):
             return
         if chunk not in self._longest_matches or length >= self._longest_matches[chunk][2]:
             self._longest_matches[chunk] = index, position, length
@@ -203,10 +202,12 @@ class Request:
         if chunk not in self._longest_matches:
             return passages
         index, position, length = self._longest_matches.pop(chunk)
-        match = index.passage_at(position, length, self._tokenizer)
-        if any(passage.document == match.document for passage in passages):
+        if self._names(chunk, index.document_at(position)):  # as its search ended after the match
             return passages
-        return [*passages, match]
+        return [*passages, index.passage_at(position, length, self._tokenizer)]
+
+    def _names(self, chunk: int, document: str) -> bool:
+        return any(passage.document == document for passage in self.sources[chunk])
 
     def _check_length(self) -> None:
         if len(self.tokens) >= self.max_length and not self.is_scoring_prompt:

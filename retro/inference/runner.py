@@ -98,9 +98,9 @@ class ModelRunner:
             return []
         if any(request.num_computed_tokens < request.prompt_length for request in requests):
             self._graphs.check_model()  # only when a prompt is computed, as it visits every module
-        logits_at = self._forward(self._prepare_input(requests))
-
         ends = _packed_ends(requests)  # a request's last token predicts its next one
+        logits_at = self._forward(self._prepare_input(requests, ends))
+
         outputs = [StepOutput() for _ in requests]
         sampling = [n for n, request in enumerate(requests) if request.random_state is not None]
         if sampling:
@@ -114,7 +114,7 @@ class ModelRunner:
             _score_prompt(logits_at, request, end, output)
         return outputs
 
-    def _prepare_input(self, requests: list[ScheduledRequest]) -> _ModelInput:
+    def _prepare_input(self, requests: list[ScheduledRequest], ends: list[int]) -> _ModelInput:
         """Pack the tokens that the step computes, and work out where they lie in the cache."""
         config, cache = self.config, self.cache
         seq_lens = [len(request.tokens) for request in requests]
@@ -137,12 +137,13 @@ class ModelRunner:
             previous_slots=previous_slots,
             metadata=batch.metadata(cache),
             neighbors=self._prepare_neighbors(requests, batch),
-            suffix_matches=self._prepare_suffix_matches(requests),
+            suffix_matches=self._prepare_suffix_matches(requests, ends),
         )
 
-    def _prepare_suffix_matches(self, requests: list[ScheduledRequest]) -> Tensor | None:
+    def _prepare_suffix_matches(
+        self, requests: list[ScheduledRequest], ends: list[int]
+    ) -> Tensor | None:
         """Put each request's matches at the last of its packed tokens."""
-        ends = _packed_ends(requests)
         packed = None
         for request, end in zip(requests, ends, strict=True):
             matches = request.suffix_matches
@@ -186,7 +187,7 @@ class ModelRunner:
 
         def logits_at(indexes: Sequence[int]) -> Tensor:
             wanted = torch.tensor(indexes, device=hidden.device)
-            chosen = mixture and mixture.with_tensors(x[:, wanted] for x in mixture.tensors)
+            chosen = mixture and mixture.at(torch.zeros_like(wanted), wanted)
             return self._logits(hidden[:, wanted], chosen)
 
         return logits_at

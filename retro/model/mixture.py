@@ -37,6 +37,10 @@ class Mixture:
         rest = iter(tensors)
         return type(self)(self.heads, [x._make(next(rest) for _ in x) for x in self.proposals])
 
+    def at(self, rows: Tensor, columns: Tensor) -> Self:
+        """Return the mixture of the positions at `rows` and `columns` [t], as one row [1, t]."""
+        return self.with_tensors(x[rows, columns][None] for x in self.tensors)
+
     @property
     def tokens(self) -> Tensor:
         """The proposed tokens [..., k] of all heads."""

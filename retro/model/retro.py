@@ -315,7 +315,11 @@ class RetroModel(nn.Module):
         The logits are computed for some rows at a time, and never all exist.
         """
         rows, losses = self._loss_inputs(hidden, targets, mixture), partial(self._losses, mixture)
-        return map_slices(losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
+        kept = _rows_worth_selecting(hidden, targets)
+        if kept is None:
+            return map_slices(losses, rows, self.head.loss_rows(hidden)).view(targets.shape)
+        found = map_slices(losses, [x[kept] for x in rows], self.head.loss_rows(hidden))
+        return found.new_zeros(len(kept)).masked_scatter(kept, found).view(targets.shape)
 
     def total_loss(self, hidden: Tensor, targets: Tensor, mixture: Mixture | None) -> Tensor:
         """Return the sum of `token_losses`. Its gradient takes less work than theirs."""
@@ -325,11 +329,9 @@ class RetroModel(nn.Module):
         if mixture is not None:
             weights += (x for head in mixture.heads for x in head.parameters())
         rows = self._loss_inputs(hidden, targets, mixture)
-        # In fine-tuning most rows are a prompt's. A GPU would have to wait to learn which.
-        if hidden.device.type == "cpu" and is_eager(hidden):
-            is_counted = rows[1] != IGNORED
-            if 0 < is_counted.sum() < len(is_counted) // 2:
-                rows = [x[is_counted] for x in rows]
+        kept = _rows_worth_selecting(hidden, targets)
+        if kept is not None:
+            rows = [x[kept] for x in rows]
         losses = partial(self._losses, mixture)
         return sum_slices(losses, rows, weights, self.head.loss_rows(hidden))
 
@@ -456,3 +458,14 @@ class RetroModel(nn.Module):
         stored.load_into(model, is_stage=model.groups.pipeline.size > 1, dtype=dtype)
         model.tokenizer = stored.tokenizer
         return model.eval()
+
+
+def _rows_worth_selecting(hidden: Tensor, targets: Tensor) -> Tensor | None:
+    """Return which of the flattened `targets` count, or None if the head should run on all.
+
+    Many are ignored in fine-tuning, as a prompt's, and in scoring, as a window's context.
+    """
+    if not (hidden.is_cpu and is_eager(hidden)):  # a GPU would have to wait to learn which
+        return None
+    is_counted = targets.flatten() != IGNORED
+    return is_counted if 0 < is_counted.sum() < 0.75 * len(is_counted) else None

@@ -117,12 +117,11 @@ def given_passages(
 
 
 def leading_neighbors(
-    config: RetroConfig, tokenizer: Tokenizer, passages: Sequence[Passage]
+    config: RetroConfig, tokenizer: Tokenizer, contexts: Sequence[Passage]
 ) -> list[Passage]:
-    """Cut `passages` into neighbours, and return as many of the first as the model reads."""
+    """Cut `contexts`, which `as_context` gave, into the first neighbours that the model reads."""
     if not config.reads_neighbors:
         return []
-    contexts = [as_context(0, passage, tokenizer) for passage in passages]
     cuts = _cuts(contexts, config.chunk_size, stride=2 * config.chunk_size)
     return [_neighbor(context, span, tokenizer) for context, span in cuts[: config.num_neighbors]]
 

@@ -243,20 +243,20 @@ class Snapshot:
         return shards
 
     def _open_suffixes(self, earlier: "Snapshot | None") -> dict[Path, SuffixShard]:
-        segments = {x.folder: x for store in self.stores.values() for x in store.segments}
         shards = {}
         for name, members in (self.manifest.suffixes or {}).items():
             first, content = self.folder / members[0], f"{name}/{SUFFIX_FORMAT.manifest}"
             shard = None
             if earlier and earlier.manifest.files.get(content) == self.manifest.files[content]:
                 shard = earlier.suffix_shards.get(first)
-            if shard is None:
-                run = self.stores["train"].with_segments(
-                    [segments[self.folder / x] for x in members]
-                )
-                shard = SuffixShard.open(self.folder / name, run)
-            shards[first] = shard
+            shards[first] = shard or self.open_suffix_shard(self.folder / name, members)
         return shards
+
+    def open_suffix_shard(self, folder: Path, members: Sequence[str]) -> SuffixShard:
+        """Open the shard in `folder`, which indexes the segments that are named `members`."""
+        segments = {x.folder: x for store in self.stores.values() for x in store.segments}
+        run = self.stores["train"].with_segments([segments[self.folder / x] for x in members])
+        return SuffixShard.open(folder, run)
 
     def table(self, split: str) -> NeighborTable:
         """Return a split's chunks with their stored neighbours."""

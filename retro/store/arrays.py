@@ -105,6 +105,15 @@ def save_array(path: Path, array: Array) -> None:
         append(array)
 
 
+def join_arrays(
+    path: Path, files: Iterable[Path], dtype: DTypeLike, row_shape: Sequence[int] = ()
+) -> None:
+    """Write the rows of the `.npy` `files` into one, with only one of them mapped at a time."""
+    with appending(path, dtype, row_shape) as append:
+        for file in files:
+            append(map_array(file))
+
+
 def save_arrays(path: Path, arrays: Iterable[Array]) -> None:
     """Write `arrays` into one file, each as a `.npy` file would hold it."""
     with path.open("wb") as file:

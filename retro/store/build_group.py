@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from retro.progress import progress
 from retro.storage import delete, replacing
-from retro.store.arrays import Array, appending, batches, map_array, save_array
+from retro.store.arrays import Array, batches, join_arrays, map_array, save_array
 
 Step = Callable[[Path], object]
 T = TypeVar("T")
@@ -123,11 +123,7 @@ class BuildGroup:
         def piece(rows: slice) -> Array:
             return compute(rows).astype(dtype, copy=False)
 
-        def join(joined: Path, files: list[Path]) -> None:
-            with appending(joined, dtype, shape[1:]) as append:
-                for file in files:
-                    append(map_array(file))
-
+        join = partial(join_arrays, dtype=dtype, row_shape=shape[1:])
         pieces = [partial(piece, rows) for rows in batches(shape[0], rows_per_step)]
         self.from_pieces(title, path, pieces, join, threads)
         return map_array(path)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -67,6 +68,13 @@ class TokenStore:
     @property
     def fingerprints(self) -> list[str]:
         return [x for segment in self.segments for x in segment.fingerprints]
+
+    def require_indexed_by(self, folder: Path, fingerprints: list[str]) -> None:
+        """Refuse the index in `folder` unless the `fingerprints` that it records are these."""
+        require(
+            fingerprints == self.fingerprints,
+            f"{folder} was built for other tokens; run `retro.prepare` again",
+        )
 
     @property
     def present(self) -> Array:

@@ -122,15 +122,20 @@ class RetroDataModule(BatchingDataModule):
         for split in self._splits():
             database.tables.check_num_neighbors(split, count)
         if self.joined_text:
-            self._require_neighbors(database.tables.open_documents(self.joined_text), model)
+            self._require_something_to_read(database.tables.open_documents(self.joined_text), model)
         elif not database.tables.needs_search("train", count):
-            self._require_neighbors(database.tables.of_split("train"), model)
+            self._require_something_to_read(database.tables.of_split("train"), model)
 
-    def _require_neighbors(self, table: RetrievalTable, model: RetroConfig) -> None:
+    def _require_something_to_read(self, table: RetrievalTable, model: RetroConfig) -> None:
+        small = f"{self.database.path} is too small to train on"
+        remedy = "other training documents; prepare a corpus of at least three documents"
         require(
-            not model.retrieves or table.has_neighbors,
-            f"{self.database.path} is too small to train on: no chunk has a neighbour, as those "
-            "come from other training documents; prepare a corpus of at least three documents",
+            not model.reads_neighbors or table.has_neighbors,
+            f"{small}: no chunk has a neighbour, as those come from {remedy}",
+        )
+        require(
+            not model.suffix_head or self.joined_text or table.source.num_present > 1,
+            f"{small}: suffixes are looked up in {remedy}",
         )
 
     def _splits(self) -> tuple[str, ...]:
@@ -174,7 +179,7 @@ class RetroDataModule(BatchingDataModule):
             table = self.database.tables.open_documents(self.joined_text)
         else:
             table = self._table("train", model)
-        self._require_neighbors(table, model)
+        self._require_something_to_read(table, model)
         return PackedDataset(table, self.config.sequence_length, model)
 
     def state_dict(self) -> dict[str, Any]:

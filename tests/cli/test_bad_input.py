@@ -54,6 +54,10 @@ def places(tmp_path_factory, corpus, database, trained):
         ("train --db absent --out new/run", "absent does not exist"),
         ("train --db {db} --out {corpus}", "already holds something else"),
         ("train --db {inputs}/lonely --out new/run", "no chunk has a neighbour"),
+        (
+            "plan --db {inputs}/lonely model.cross_attention_layers=[] model.suffix_head=true",
+            "suffixes are looked up in other training documents",
+        ),
         (f"{TRAIN} --db {{inputs}}/lonely", "--db is given twice"),
         (f"{TRAIN} db={{inputs}}/lonely", "--db or db= is given twice"),
         ("train out=a out=b db={db}", "--out or out= is given twice"),

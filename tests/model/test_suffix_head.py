@@ -43,6 +43,22 @@ def test_the_loss_and_its_gradient_are_those_of_the_logits(model, monkeypatch):
     assert all(x.any() for name, x in found.items() if "suffix_head" in name)
 
 
+@pytest.mark.parametrize("every", [1, 3], ids=["all_count", "most_are_ignored"])
+def test_token_losses_are_those_of_the_logits(model, every):
+    tokens, neighbors = random_inputs(model.config)
+    targets = torch.full_like(tokens, -100)
+    targets[:, ::every] = tokens.roll(-1, 1)[:, ::every]
+    output = model(tokens, neighbors, targets, suffix_matches=matches_for(model.config, tokens))
+    expected = F.cross_entropy(output.logits.transpose(1, 2), targets, reduction="none")
+    torch.testing.assert_close(output.token_losses, expected)
+    weights, parameters = torch.rand_like(expected), list(model.parameters())
+    found, wanted = (
+        torch.autograd.grad(x, parameters, weights, retain_graph=True)
+        for x in (output.token_losses, expected)
+    )
+    torch.testing.assert_close(found, wanted)
+
+
 def test_in_training_the_rest_learns_as_if_there_were_no_head(model):
     tokens, neighbors, targets = awkward_inputs(model.config)
     matches = matches_for(model.config, tokens)

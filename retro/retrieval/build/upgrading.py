@@ -40,18 +40,16 @@ def suffix_index(
 
 
 def _added_suffixes(snapshot: Snapshot) -> dict[Path, SuffixShard]:
-    upgraded, searched = _upgraded(snapshot, needs_passages=False), snapshot.searched.store
+    upgraded = _upgraded(snapshot, needs_passages=False)
     if upgraded and upgraded.fingerprint == snapshot.fingerprint:
         return upgraded.suffix_shards
-    shards, segments = {}, {x.folder: x for x in searched.segments}
     with scratch_folder() as folder:
-        names = _builder(snapshot, folder).write_suffixes(
-            snapshot.stores, snapshot.manifest.sets, {}
-        )
-        for name, members in names.items():
-            run = searched.with_segments([segments[snapshot.folder / x] for x in members])
-            shards[run.segments[0].folder] = SuffixShard.open(folder / name, run)
-    return shards
+        builder = _builder(snapshot, folder)
+        names = builder.write_suffixes(snapshot.stores, snapshot.manifest.sets, {})
+        return {
+            snapshot.folder / members[0]: snapshot.open_suffix_shard(folder / name, members)
+            for name, members in names.items()
+        }
 
 
 def _upgraded(snapshot: Snapshot, needs_passages: bool) -> Snapshot | None:

@@ -77,10 +77,7 @@ def require_built_for(store: TokenStore, folder: Path, chunk_size: int, tokens: 
         f"{folder} was built for chunk size {chunk_size}, not {store.chunk_size}; "
         "run `retro.prepare` again",
     )
-    require(
-        tokens == store.fingerprints,
-        f"{folder} was built for other tokens; run `retro.prepare` again",
-    )
+    store.require_indexed_by(folder, tokens)
 
 
 class Postings:

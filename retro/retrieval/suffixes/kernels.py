@@ -289,6 +289,8 @@ def look_up(
         count = _find_occurrences(
             shards, like, suffixes[query], excluded, query, np.bool_(False), cursors, found
         )
+        if not count:
+            continue
         _note_pairs(suffixes[query], pairs)
         num_groups = _group_by_token(shards, like, found[:count], pairs, slots, groups)
         for group in range(num_groups):

@@ -9,11 +9,10 @@ from typing import Self
 
 import numpy as np
 
-from retro.errors import require
 from retro.retrieval.suffixes.kernels import BLOCK_SIZE
 from retro.retrieval.suffixes.sorting import HIGHEST_KEY, key_at, sorted_positions
 from retro.storage import Format
-from retro.store.arrays import Array, appending, batches, map_array, release
+from retro.store.arrays import Array, appending, batches, join_arrays, map_array, release
 from retro.store.build_group import BuildGroup
 from retro.store.token_store import TokenStore
 
@@ -43,10 +42,7 @@ class SuffixShard:
         """Map what `write_suffixes` wrote for the segments of `store`."""
         manifest = SUFFIX_FORMAT.read(folder)
         with SUFFIX_FORMAT.reading(folder):
-            require(
-                manifest["segments"] == store.fingerprints,
-                f"{folder} was built for other tokens; run `retro.prepare` again",
-            )
+            store.require_indexed_by(folder, manifest["segments"])
             return cls(*(map_array(folder / f"{x}.npy") for x in ("text", "order", "blocks")))
 
     @classmethod
@@ -79,11 +75,6 @@ def write_suffixes(folder: Path, store: TokenStore, group: BuildGroup) -> None:
                 append(_separated(segment.tokens, segment.offsets[:-1], vocab_size))
                 release(segment.tokens)
 
-    def join(path: Path, pieces: list[Path]) -> None:
-        with appending(path, np.uint32) as append:
-            for piece in pieces:
-                append(map_array(piece))
-
     def write_blocks(path: Path) -> None:
         order = map_array(folder / "order.npy")
         with appending(path, np.uint32, [2]) as append:
@@ -94,6 +85,7 @@ def write_suffixes(folder: Path, store: TokenStore, group: BuildGroup) -> None:
     group.once(folder / "text.npy", write_text)
     text = map_array(folder / "text.npy")
     pieces = [partial(sorted_positions, text, bits, *keys) for keys in _key_ranges(text, bits)]
+    join = partial(join_arrays, dtype=np.uint32)
     group.from_pieces("Sorting suffixes", folder / "order.npy", pieces, join, group.threads)
     group.once(folder / "blocks.npy", write_blocks)
     if group.is_leader:
