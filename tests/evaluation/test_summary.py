@@ -18,7 +18,7 @@ from tests.retrieval.databases import prose, settings, texts_in
 
 
 def test_intervals_hold_the_true_value_19_times_in_20(monkeypatch):
-    monkeypatch.setattr("retro.evaluation.summary._RESAMPLES", 200)
+    monkeypatch.setattr("retro.evaluation.summary.RESAMPLES", 200)
     rng, hits = np.random.default_rng(0), []
     for _ in range(200):
         size = rng.integers(50, 500, 80)
