@@ -12,7 +12,7 @@ from retro.attention.context import AttentionContext, positions_of
 from retro.config import RetroConfig
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
-from retro.ops.masks import continues_document
+from retro.ops.masks import PADDING
 from retro.ops.paged import (
     Indexes,
     PagedMetadata,
@@ -93,9 +93,12 @@ class InputBatch:
     def previous_slots(self, cache: PagedCache) -> Indexes:
         """Return the slot [t] of the token before each in its document, or -1 if there is none."""
         rows, columns = self._rows_and_columns
-        has_previous = self.pack(continues_document(torch.from_numpy(self.documents)).numpy())
-        slots = cache_slots(self.block_tables, rows, np.maximum(columns - 1, 0), cache.block_size)
-        return np.where(has_previous, slots, -1)
+        # `continues_document` would go through the whole texts at each decoding step.
+        before = np.maximum(columns - 1, 0)
+        documents = self.documents[rows, columns]
+        has_previous = (columns > 0) & (documents == self.documents[rows, before])
+        slots = cache_slots(self.block_tables, rows, before, cache.block_size)
+        return np.where(has_previous & (documents != PADDING), slots, -1)
 
     def metadata(self, cache: PagedCache) -> PagedMetadata:
         """Work out where the step writes and reads the `cache`."""

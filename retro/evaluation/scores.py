@@ -214,8 +214,9 @@ def _token_losses(
         slots[slots >= end] = ABSENT
         places, counts = text.places(slots), slots >= scored
         inputs = [reader.read_places(places, x) for reader, x in readers]
+        is_context = ~counts.repeat(size, axis=1)
         for each in inputs:
-            each["targets"][~counts.repeat(size, axis=1)] = IGNORED
+            each["targets"][is_context] = IGNORED
         found = losses_under(model, inputs)
         losses[:, slots[counts]] = found.float().unflatten(2, (-1, size))[:, counts]
     # A position's loss is that of the token after it.
