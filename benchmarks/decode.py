@@ -23,7 +23,7 @@ def time_ours(path: str, precision: str, searches: bool) -> Figures:
     """Return `Engine`'s tokens a second, searching the database or with neighbours given."""
     db = Database.open(path)
     model = untrained("benchmark", db, precision, eos_separates_documents=False)
-    engine, text = Engine(model, db), db.tables.of_split("validation").text
+    engine, text = Engine(model, db, speculate=False), db.tables.of_split("validation").text
     documents = np.flatnonzero(text.lengths > 1024)[:BATCH]
     # Untrained and greedy, it repeats one token, for which a search may find nothing to encode.
     sampled = SamplingParams(max_new_tokens=NEW_TOKENS, ignore_eos=True)

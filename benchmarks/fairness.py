@@ -27,7 +27,7 @@ from load import metrics, serving
 
 from retro import Database
 from retro.inference.runner import ModelRunner
-from retro.inference.step_batch import ScheduledRequest, StepOutput
+from retro.inference.scheduled import ScheduledStep, StepOutput
 
 MEMORY_BOUND_MIB = {"bf16": 4096, "32": 6144}  # for SmolLM2-135M
 _LEAST_ALLOWED_SECONDS, _ALLOWED_FACTOR = 2, 10
@@ -180,18 +180,18 @@ def serve_skipping() -> None:
     """Run `retro`, but store zeros for the tokens of `deep_prompt` in place of computing."""
     run = ModelRunner.execute_model
 
-    def skipping(runner: ModelRunner, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        if len(batch) != 1 or batch[0].tokens[0] != _SKIPPED_MARK:
-            return run(runner, batch)
-        (scheduled,), cache = batch, runner.cache
-        if scheduled.random_state is not None or len(scheduled.tokens) > _SKIPPED_TOKENS:
-            return run(runner, batch)
-        size = cache.block_size
-        blocks = scheduled.block_table[
-            scheduled.num_computed_tokens // size : -(-len(scheduled.tokens) // size)
-        ]
+    def skipping(runner: ModelRunner, step: ScheduledStep) -> StepOutput:
+        if step.decoding or len(step.prefills) != 1:
+            return run(runner, step)
+        (part,), cache = step.prefills, runner.cache
+        if part.new or part.samples or part.end > _SKIPPED_TOKENS:
+            return run(runner, step)
+        request, size = runner.batch.requests[part.batch_slot], cache.block_size
+        if request.tokens[0] != _SKIPPED_MARK:
+            return run(runner, step)
+        blocks = request.block_table[part.start // size : -(-part.end // size)]
         cache.keys_and_values[:, :, blocks] = cache.states[blocks] = 0
-        return [StepOutput()]
+        return StepOutput(prompt_logprobs=[[]])
 
     with mock.patch.object(ModelRunner, "execute_model", skipping):
         runpy.run_module("retro", run_name="__main__")

@@ -22,7 +22,7 @@ def mixed_requests() -> list[tuple[list[int], int]]:
 
 
 def time_ours(folder: str, precision: str) -> Figures:
-    engine = Engine(folder, max_batch_size=REQUESTS, precision=precision)
+    engine = Engine(folder, max_batch_size=REQUESTS, precision=precision, speculate=False)
     engine.generate(WARM_UP, greedy(3))
     prompts, counts = zip(*mixed_requests(), strict=True)
     return {"speed": sum(counts) / seconds_of(engine.generate, prompts, map(greedy, counts))}

@@ -45,7 +45,11 @@ def time_steps(generate: Generate, owner: object, step: str) -> Figures:
 
 def time_ours(folder: str, precision: str) -> Figures:
     engine = Engine(
-        folder, max_batch_size=BATCH, precision=precision, prefill_tokens=BATCH * PROMPT
+        folder,
+        max_batch_size=BATCH,
+        precision=precision,
+        prefill_tokens=BATCH * PROMPT,
+        speculate=False,
     )
     return time_steps(
         lambda prompts, new: engine.generate(prompts, greedy(new)), EngineCore, "step"

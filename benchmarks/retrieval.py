@@ -18,9 +18,9 @@ from rounds import in_new_process, timed_calls
 from retro import Database, Engine, SamplingParams
 from retro.config import DatabaseConfig
 from retro.corpus.corpus import standard_library
-from retro.inference import core
+from retro.inference import searches
+from retro.inference.look_ups import LookUps
 from retro.inference.request import Request
-from retro.inference.step_batch import StepOutput
 from retro.retrieval.build.prepare import prepare
 
 BATCHES, TEXTS, PROMPT, NEW_TOKENS = (1, 8), 16, 32, 96  # the last two fill a window of `tiny`
@@ -36,21 +36,20 @@ def held_out(db: Database, rng: np.random.Generator) -> list[list[int]]:
 
 def following(texts: list[list[int]]) -> AbstractContextManager[object]:
     """Make each request take its next token from the text that it began with."""
-    by_prompt, record = {tuple(text[:PROMPT]): text for text in texts}, Request.record
+    by_prompt, add_token = {tuple(text[:PROMPT]): text for text in texts}, Request.add_token
 
-    def replace(request: Request, outcome: StepOutput) -> None:
-        outcome.token = by_prompt[tuple(request.prompt.tokens)][len(request.tokens)]
-        record(request, outcome)
+    def replace(request: Request, token: int, logprob: None) -> None:
+        add_token(request, by_prompt[tuple(request.prompt.tokens)][len(request.tokens)], logprob)
 
-    return mock.patch.object(Request, "record", replace)
+    return mock.patch.object(Request, "add_token", replace)
 
 
 def time_batches(engine: Engine, texts: list[list[int]], batch: int) -> Figures:
     prompts = [text[:PROMPT] for text in texts]
     batches = [prompts[first : first + batch] for first in range(0, len(texts), batch)]
     with (
-        timed_calls(core.EngineCore, "_retrieve") as calls,
-        timed_calls(core, "add_suffix_matches") as look_ups,
+        timed_calls(searches, "search_passages") as calls,
+        timed_calls(LookUps, "find") as look_ups,
     ):
         start = time.perf_counter()
         completions = [x for together in batches for x in engine.generate(together, PARAMS)]
@@ -69,7 +68,8 @@ def time_batches(engine: Engine, texts: list[list[int]], batch: int) -> Figures:
 def measure(path: str, run: str | None, precision: str, rounds: int) -> Samples:
     db, rng = Database.open(path), np.random.default_rng(0)
     model = run or untrained("tiny", db, precision)
-    engine = Engine(model, db.without_validation(), precision=precision if run else None)
+    options = {"precision": precision if run else None, "speculate": False}
+    engine = Engine(model, db.without_validation(), **options)
     samples: Samples = {}
     for number in range(1 + rounds):  # the first warms up
         for batch in BATCHES:

@@ -94,7 +94,7 @@ def _warm_up(core: EngineCore) -> None:
         database.search("0")
         if core.input_processor.can_search and config.reads_neighbors:
             database.search_chunks(np.zeros((1, database.chunk_size), np.int64), 1)
-    if config.suffix_head:
+    if config.suffix_head or (database and core.drafter):
         SuffixIndex.of_texts([[0]], config.vocab_size).look_up(suffixes_of(np.zeros(1, np.int64)))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,11 +11,9 @@ from retro.attention.context import AttentionContext, positions_of
 from retro.config import RetroConfig
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
-from retro.ops.masks import PADDING
 from retro.ops.paged import (
     Indexes,
     PagedMetadata,
-    cache_slots,
     packed_positions,
     read_cache,
     write_cache,
@@ -48,7 +45,7 @@ class PagedCache:
         batch_slots: int,
         neighbor_shapes: Mapping[int, tuple[int, ...]],
     ) -> None:
-        self.block_size, self.device = block_size, like.device
+        self.num_blocks, self.block_size, self.device = blocks, block_size, like.device
         kv_heads = Sharding(group, config.kv_heads).local_size
         self.keys_and_values = like.new_empty(
             config.num_layers, 2, blocks, block_size, kv_heads, config.head_width
@@ -64,6 +61,11 @@ class PagedCache:
             layer: like.new_zeros(projections, batch_slots, neighbor_tokens, *shape)
             for layer, (projections, *shape) in neighbor_shapes.items()
         }
+
+    @property
+    def nbytes(self) -> int:
+        tensors = self.keys_and_values, self.key_halves, self.states, *self.neighbors.values()
+        return sum(x.nbytes for x in tensors)
 
 
 @dataclass(frozen=True)
@@ -89,16 +91,6 @@ class InputBatch:
     def positions(self, config: RetroConfig) -> Indexes:
         """Return the positions [t] of those tokens, as the model numbers them."""
         return self.pack(positions_of(config, torch.from_numpy(self.documents)).numpy())
-
-    def previous_slots(self, cache: PagedCache) -> Indexes:
-        """Return the slot [t] of the token before each in its document, or -1 if there is none."""
-        rows, columns = self._rows_and_columns
-        # `continues_document` would go through the whole texts at each decoding step.
-        before = np.maximum(columns - 1, 0)
-        documents = self.documents[rows, columns]
-        has_previous = (columns > 0) & (documents == self.documents[rows, before])
-        slots = cache_slots(self.block_tables, rows, before, cache.block_size)
-        return np.where(has_previous & (documents != PADDING), slots, -1)
 
     def metadata(self, cache: PagedCache) -> PagedMetadata:
         """Work out where the step writes and reads the `cache`."""

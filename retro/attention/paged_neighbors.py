@@ -1,10 +1,10 @@
 """Cross-attention in generation: which of a step's packed tokens read which neighbours.
 
-A sequence that is decoding has one window of one position, whose projections are in its batch slot
-unless its token has just completed a chunk. A prompt has a window for each chunk that it reads.
+A prompt has a window for each chunk that it reads. `PackedWindows` and `NeighborSlots` work those
+out in NumPy, before the model runs.
 
-`PackedWindows` and `NeighborSlots` are worked out in NumPy before the model runs. What a layout
-then does depends only on their shapes, so a step can be recorded and replayed.
+In decoding, each token is a window of its own, whose projections are in its request's batch slot.
+That layout is worked out on the device with fixed shapes, so that a step can be replayed.
 """
 
 from collections.abc import Callable
@@ -90,7 +90,7 @@ class NeighborSlots(NamedTuple):
     A sequence's batch slot is left with the projections of its last new window.
     """
 
-    batch_slots: Tensor | range  # [w]: each window's. A range of them is read without a copy
+    batch_slots: Tensor  # [w]: each window's
     new_windows: Tensor  # [c]: the windows whose neighbours are to be encoded
     chunk_slots: Tensor  # [c, m]: where the states of their chunks lie in the cache
     last_new: Tensor  # the indices in `new_windows` of each sequence's last
@@ -108,11 +108,6 @@ class NeighborSlots(NamedTuple):
         """Work them out from the windows' flags `is_new` [w] and the sequences' `batch_slots`."""
         rows, chunks = _rows_and_chunks(batch, chunk_size)
         window_slots, new, device = batch_slots[rows], np.flatnonzero(is_new), cache.device
-        if not len(new):
-            empty = on(device, new)
-            return cls(
-                _as_index(window_slots, device), empty, empty.view(0, chunk_size), empty, empty
-            )
         new_rows = rows[new]
         positions = chunks[new, None] * chunk_size + np.arange(chunk_size)
         chunk_slots = cache_slots(
@@ -121,13 +116,6 @@ class NeighborSlots(NamedTuple):
         last_new = np.flatnonzero(np.diff(new_rows, append=-1))  # the next is of another sequence
         arrays = window_slots, new, chunk_slots, last_new, batch_slots[new_rows[last_new]]
         return cls(*(on(device, x) for x in arrays))
-
-
-def _as_index(numbers: Indexes, device: torch.device) -> Tensor | range:
-    consecutive = range(numbers[0], numbers[-1] + 1)
-    if list(consecutive) == numbers.tolist():
-        return consecutive
-    return on(device, numbers)
 
 
 def window_text(windows: PackedWindows, chunk_size: int) -> WindowText:
@@ -142,7 +130,7 @@ def window_text(windows: PackedWindows, chunk_size: int) -> WindowText:
 
 
 class PagedChunkLayout(ChunkLayout):
-    """The windows of a step's tokens [1, t], which lie in the cache at `slot_mapping` [t].
+    """The windows of a prefill's tokens [1, t], which lie in the cache at `slot_mapping` [t].
 
     Neighbours are given for each window, as [w, r, l]. Only those of new windows are encoded, and
     the others' projections are read from the batch slots.
@@ -185,10 +173,7 @@ class PagedChunkLayout(ChunkLayout):
 
     def update_projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
         stored, slots = self._cache.neighbors[layer], self._slots
-        if isinstance(slots.batch_slots, range):  # nothing is new, so the view is only read
-            windows = stored[:, slots.batch_slots.start : slots.batch_slots.stop]
-        else:
-            windows = stored.index_select(1, slots.batch_slots)
+        windows = stored.index_select(1, slots.batch_slots)
         if len(slots.new_windows):
             projected = torch.stack(project()).to(stored.dtype)
             windows.index_copy_(1, slots.new_windows, projected)
@@ -196,3 +181,62 @@ class PagedChunkLayout(ChunkLayout):
                 1, slots.slots_to_overwrite, projected.index_select(1, slots.last_new)
             )
         return windows.unbind()
+
+
+def chunk_columns(positions: Tensor, chunk_size: int) -> Tensor:
+    """Return the positions [t, m] of the chunk whose neighbours each of `positions` [t] reads.
+
+    Those before the end of the first chunk get that chunk, though they read nothing.
+    """
+    starts = ((positions + 1) // chunk_size - 1).clamp(min=0) * chunk_size
+    return starts[:, None] + torch.arange(chunk_size, device=positions.device)
+
+
+def decoding_text(
+    tokens: Tensor, documents: Tensor, rows: Tensor, positions: Tensor, chunk_size: int
+) -> WindowText:
+    """Describe the text around the `positions` [t] of the `rows` [t] of two tables [b, n].
+
+    The tables must go on for a chunk past each position's window, with any values.
+    """
+    rows, chunk = rows[:, None], chunk_columns(positions, chunk_size)
+    two_chunks = documents[rows, torch.cat([chunk, chunk + chunk_size], dim=1)]
+    history = positions[:, None] + torch.arange(-_HISTORY, 1, device=positions.device)
+    recent_documents = documents[rows, history].where(history >= 0, PADDING)
+    return WindowText(
+        chunks=tokens[rows, chunk],
+        owners=chunk_owners(two_chunks, chunk_size)[:, 0],
+        documents=recent_documents[:, _HISTORY:],
+        offsets=(positions[:, None] + 1) % chunk_size,
+        recent=recent_tokens(tokens[rows, history], recent_documents)[:, _HISTORY:],
+    )
+
+
+class DecodingChunkLayout(ChunkLayout):
+    """A window for each of a step's tokens [1, t], whose neighbours [t, r, l] are encoded already.
+
+    Their projections are in the `batch_slots` [t], or with None in the first t slots.
+    """
+
+    is_cached = True
+
+    def __init__(
+        self, chunk_size: int, text: WindowText, cache: PagedCache, batch_slots: Tensor | None
+    ) -> None:
+        super().__init__(chunk_size)
+        self.text, self._cache, self._batch_slots = text, cache, batch_slots
+
+    def select_ids(self, neighbor_ids: Tensor) -> tuple[Tensor, Tensor]:
+        return neighbor_ids, neighbor_ids[:0]
+
+    def to_windows(self, x: Tensor) -> Tensor:
+        return x.reshape(-1, 1, *x.shape[2:])
+
+    def from_windows(self, x: Tensor) -> Tensor:
+        return x.reshape(1, -1, *x.shape[2:])
+
+    def update_projections(self, layer: int, project: Callable[[], Projections]) -> Projections:
+        stored = self._cache.neighbors[layer]
+        if self._batch_slots is None:
+            return stored[:, : len(self.text.owners)].unbind()
+        return tuple(x.index_select(0, self._batch_slots) for x in stored)

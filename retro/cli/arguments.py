@@ -95,6 +95,14 @@ def add_model(parser: Parser) -> None:
     )
 
 
+def add_speculate(parser: Parser) -> None:
+    parser.add_argument(
+        "--speculate",
+        action=argparse.BooleanOptionalAction,
+        help="always or never draft tokens; the text is the same (default: where it pays)",
+    )
+
+
 def add_precision(parser: Parser) -> None:
     parser.add_argument(
         "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"

@@ -92,6 +92,7 @@ def ask(arguments: Namespace) -> None:
         cache_tokens=min(room + params.max_new_tokens + _ROOM_FOR_A_PASSAGE, _MAX_CACHE_TOKENS),
         precision=arguments.precision,
         tensor_parallel=arguments.tensor_parallel,
+        speculate=arguments.speculate,
     ) as engine:
         search = {
             "rerank": arguments.reranker or arguments.rerank,
@@ -120,6 +121,7 @@ def generate(arguments: Namespace) -> None:
         cache_tokens=min(max_tokens, _MAX_CACHE_TOKENS),
         precision=arguments.precision,
         tensor_parallel=arguments.tensor_parallel,
+        speculate=arguments.speculate,
     ) as engine:
         (completion,) = engine.generate(
             [prompt],

@@ -12,6 +12,7 @@ from retro.cli.arguments import (
     add_json,
     add_model,
     add_precision,
+    add_speculate,
     flag_of,
 )
 from retro.config.database import (
@@ -171,6 +172,7 @@ def _add_eval(commands: Any) -> None:
 def _add_generate(commands: Any) -> None:
     parser = add_command(commands, "generate", "model:generate", "continue a prompt, with sources")
     add_model(parser)
+    add_speculate(parser)
     parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")
@@ -194,6 +196,7 @@ def _add_ask(commands: Any) -> None:
     summary = "answer a question from a database, with citations"
     parser = add_command(commands, "ask", "model:ask", summary)
     add_model(parser)
+    add_speculate(parser)
     parser.add_argument("words", nargs="*", metavar="QUESTION")
     parser.add_argument("--db", type=Path, required=True, help="the database to search")
     _add_passage_options(parser)
@@ -426,14 +429,15 @@ def _add_serve(commands: Any) -> None:
     summary = "answer OpenAI's HTTP API, with sources; set RETRO_API_KEY to require a key"
     parser = add_command(commands, "serve", "model:serve", summary)
     add_model(parser)
+    add_speculate(parser)
     parser.add_argument("--db", type=Path, help="the database; without one, retrieval is off")
     defaults = ServerConfig()
     for name, meaning in {
         "host": "the address to listen on; any but loopback needs a key or --public",
         "port": "the port to listen on; 0 takes a free one",
-        "max_batch_size": "how many requests run at once",
+        "max_batch_size": "how many requests run at once (default: 32, or 64 on a GPU)",
         "max_queue": "how many more requests may wait; any further ones get status 429",
-        "cache_tokens": "tokens in the shared KV cache; a longer request gets status 400",
+        "cache_tokens": "tokens in the shared KV cache (default: 65536, or more on a GPU)",
         "block_size": "tokens in a block of the KV cache",
         "prefill_tokens": "the most prompt tokens to run in one step (default: by the model)",
         "max_body_bytes": "the size limit of a request; a larger one gets status 413",

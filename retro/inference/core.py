@@ -7,26 +7,29 @@ of the rest: part of a prompt, or the one token that the last step sampled.
 
 `EngineCore.step` does this:
 
-1. Retrieve for the prompts that are next in the queue. A request is admitted only once each of its
+1. Search for the prompts that are next in the queue. A request is admitted only once each of its
    complete chunks has its passages, as the prefix cache's hashes cover those too.
 2. `Scheduler.schedule` allocates blocks, and chooses how many tokens of which requests to compute.
-   Each choice is a `ScheduledRequest`, with its block table and its neighbours' ids. For a suffix
-   head, the positions whose logits are needed are then looked up.
-3. `Executor.execute_model` hands them to the `ModelRunner`, which packs their tokens into one
-   forward pass. It writes keys and values into the blocks. Neighbours that a request reads for the
-   first time are encoded, and their keys and values stay in its batch slot. The runner samples a
-   token for each request whose tokens are then all computed.
-4. `Scheduler.update_from_output` appends those tokens, detokenizes them, and checks for the end.
-5. Retrieve for each request whose new token completes a chunk.
-6. Free the blocks and batch slots of the requests that have finished.
+3. The `Drafter` guesses the tokens after each decoding request's newest. For a suffix head, the
+   positions whose logits are needed are then looked up.
+4. `Executor.execute_model` hands the step to the `ModelRunner`. It writes keys and values into the
+   blocks. Neighbours that a request reads for the first time are encoded, and their keys and values
+   stay in its batch slot. It draws a token after each decoded one, and after each finished prompt.
+5. `Scheduler.update_from_output` appends the draws for as long as the drafts held.
+6. Search for each request whose new token completes a chunk.
+7. Free the blocks and batch slots of the requests that have finished.
+
+Searches run on other threads. A step waits a moment for them, and then goes on without the requests
+that they are for.
 
 So with chunks of 4, the step that samples the token at position 7 also searches for tokens 4 to 7.
 The next step feeds that token to the model, and encodes what was found. Positions 7 to 10 read
 those neighbours, and so predict the next chunk, which is tokens 8 to 11.
 """
 
+import itertools
 import math
-from collections import defaultdict
+import time
 from collections.abc import Iterable
 
 from torch import nn
@@ -37,25 +40,27 @@ from retro.config import RetroConfig
 from retro.config.serving import EngineConfig
 from retro.errors import RetroError, require
 from retro.inference.answers import Asker
+from retro.inference.drafter import Drafter
 from retro.inference.executors import Executor, make_executor
 from retro.inference.input_processor import InputProcessor, Prompt
-from retro.inference.look_ups import add_suffix_matches
-from retro.inference.request import Request, SearchError, final_length
+from retro.inference.look_ups import LookUps
+from retro.inference.request import Request, final_length
 from retro.inference.sampler import SamplingParams
-from retro.inference.scheduler import Scheduler, default_prefill_tokens
+from retro.inference.scheduled import ScheduledStep
+from retro.inference.scheduler import Schedule, Scheduler
+from retro.inference.searches import Searches
+from retro.inference.sequence_state import scheduled_tokens
 from retro.model.opening import ModelSource, open_model
 from retro.model.retro import RetroModel
 from retro.retrieval.database import Database
-from retro.retrieval.prompts import search_passages
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 
-# One step searches for as many prompt tokens as this many steps can compute. A long prompt is
-# searched over several steps, so that it does not stall the running requests.
+# One search takes as many of a long prompt's tokens as this many steps can compute.
 _SEARCH_AHEAD_STEPS = 4
-
-_Chunk = tuple[int, ...]
-_Filter = tuple[str, ...] | None  # a request's document prefixes
+_MIN_WAITING_SHARE = 0.1  # of a step's time, that any search is waited for
+_MAX_SITTING_OUT = 0.25  # of a GPU's batch, that a step goes without in place of waiting
+_IDLE_SECONDS = 0.01  # that a step with nothing to compute waits for a search
 
 
 class EngineCore:
@@ -66,11 +71,16 @@ class EngineCore:
 
     def __init__(self, executor: Executor, db: Database | None, config: EngineConfig) -> None:
         self.executor = executor
-        self.config = config
+        self.sizes = sizes = executor.sizes
         self.model_config = executor.model.config
-        prefill_tokens = config.prefill_tokens or default_prefill_tokens(executor.model)
-        self.scheduler = Scheduler(self.model_config, config, prefill_tokens)
-        self.max_length = config.num_blocks * config.block_size  # of one request: the whole cache
+        self.scheduler = Scheduler(self.model_config, sizes)
+        self.max_length = sizes.cache_tokens  # of one request: the whole cache
+        self.drafter = None
+        if config.speculate is not False:
+            self.drafter = Drafter(self.model_config, sizes.is_on_gpu, bool(config.speculate))
+        self._searches = Searches(self.model_config)
+        self._min_patience = config.search_patience
+        self._step_seconds = 0.0  # of the last step that computed anything
         self._is_stepping = False
         self._has_aborted = False
         self._form: QuestionForm | None = None
@@ -81,13 +91,13 @@ class EngineCore:
         scheduler = self.scheduler
         self._is_stepping = True
         try:
-            finished_early = self._retrieve_for_waiting()
-            scheduled = scheduler.schedule()
-            if self.model_config.suffix_head:
-                add_suffix_matches(scheduled, self.model_config, self.input_processor.db)
-            outputs = self.executor.execute_model(list(scheduled.values()))
-            scheduler.update_from_output(scheduled, outputs)
-            self._retrieve(scheduled)
+            changed = self._search_for_waiting()
+            schedule = scheduler.schedule()
+            self._execute(schedule)
+            scheduled = [x.request for x in itertools.chain(schedule.decoding, schedule.prefills)]
+            if not (scheduled or changed):
+                self._searches.wait_for_any(_IDLE_SECONDS)
+            changed += self._collect_searches() + self._search_for_running(scheduled)
         except BaseException:
             scheduler.reset()  # it counts tokens as computed that may not be in the cache
             raise
@@ -95,7 +105,7 @@ class EngineCore:
             self._is_stepping = False
         scheduler.free_finished()
         self._drop_aborted()
-        return [*finished_early, *scheduled]
+        return list(dict.fromkeys(scheduled + changed)) if changed else scheduled
 
     def make_request(self, prompt: Prompt, params: SamplingParams) -> Request:
         """Build a request, or refuse one that could never be answered."""
@@ -147,62 +157,62 @@ class EngineCore:
     def _drop_aborted(self) -> None:
         if self._has_aborted:
             self._has_aborted = False
-            self.scheduler.drop_aborted()
+            self.scheduler.drop_finished()
 
-    def _retrieve_for_waiting(self) -> list[Request]:
-        """Retrieve for the requests that could be admitted next, equally for each size class.
+    def _execute(self, schedule: Schedule) -> None:
+        """Draft and look up for the scheduled requests, run the model, and give them its draws."""
+        started, look_ups = time.monotonic(), LookUps(self.input_processor)
+        has_head, decoding = self.model_config.suffix_head, None
+        if schedule.decoding:
+            if self.drafter:
+                self.drafter.propose(schedule.decoding, look_ups)
+                self.scheduler.allocate_for_drafts(schedule.decoding)
+            decoding = scheduled_tokens(schedule.decoding)
+            if has_head:
+                look_ups.add_to_decoding(schedule.decoding, decoding)
+        if has_head:
+            look_ups.add_to_prefills(schedule.prefills)
+        step = ScheduledStep(decoding, list(schedule.prefills.values()))
+        self.scheduler.update_from_output(schedule, self.executor.execute_model(step))
+        if any(step):
+            self._step_seconds = time.monotonic() - started
 
-        Return those that finish without the model: they want no token, or their search failed.
-        """
+    def _search_for_waiting(self) -> list[Request]:
+        """Search for the requests that could be admitted next, and collect what has been found."""
         queues = self.scheduler.next_to_admit()
-        max_tokens = _SEARCH_AHEAD_STEPS * self.scheduler.prefill_tokens
-        max_chunks = max_tokens // self.model_config.chunk_size
-        finished = []
+        max_chunks = _SEARCH_AHEAD_STEPS * self.sizes.prefill_tokens // self.model_config.chunk_size
+        unanswered = []
         for requests in queues:
-            self._retrieve(requests, max(1, max_chunks // len(queues)))
-            finished += [request for request in requests if request.is_finished]
-        for request in finished:
-            self.scheduler.dequeue(request)
-        return finished
+            lacking = [request for request in requests if not request.has_sources]
+            for _, call in itertools.groupby(lacking, lambda request: request.call):
+                most = max(1, max_chunks // len(queues))
+                self._searches.start(self.input_processor.db, call, self._patience(0), most)
+            unanswered += lacking
+        return self._collect_searches(unanswered) if unanswered else []
 
-    def _retrieve(self, requests: Iterable[Request], max_chunks: float = math.inf) -> None:
-        """Give passages to the complete chunks that have none, with one search for each filter.
+    def _search_for_running(self, scheduled: list[Request]) -> list[Request]:
+        """Search for the chunks that have just ended, and collect what is worth waiting for."""
+        ended = [x for x in scheduled if x.searches and not (x.has_sources or x.error)]
+        if not ended:
+            return []
+        share = len(ended) / len(scheduled)
+        self._searches.start(self.input_processor.db, ended, self._patience(share))
+        if self.sizes.is_on_gpu and share <= _MAX_SITTING_OUT:
+            return []  # the host searches while the GPU computes the next step
+        return self._collect_searches(ended)
 
-        At most `max_chunks` distinct chunks are searched for. The rest wait for a later step.
-        """
-        chunk_size, db = self.model_config.chunk_size, self.input_processor.db
-        queries: dict[_Filter, list[tuple[Request, _Chunk]]] = defaultdict(list)
-        distinct: set[tuple[_Filter, _Chunk]] = set()
-        for request in requests:
-            prompt = request.prompt
-            for index in range(len(request.sources), len(request.tokens) // chunk_size):
-                if db is None or not prompt.searches:
-                    request.sources.append(list(prompt.contexts or []))
-                    continue
-                chunk = tuple(request.tokens[index * chunk_size : (index + 1) * chunk_size])
-                query = prompt.document_prefixes, chunk
-                if query not in distinct and len(distinct) >= max_chunks:
-                    break
-                distinct.add(query)
-                queries[prompt.document_prefixes].append((request, chunk))
-        for prefixes, request_chunks in queries.items():
-            assert db is not None
-            self._search(db, prefixes, request_chunks)
+    def _patience(self, share_of_batch: float) -> float:
+        """Return how long to wait for a search: as long as a step without it would waste."""
+        if self.executor.is_in_lockstep:
+            return math.inf
+        return max(self._min_patience, self._step_seconds * max(_MIN_WAITING_SHARE, share_of_batch))
 
-    def _search(
-        self, db: Database, prefixes: _Filter, request_chunks: list[tuple[Request, _Chunk]]
-    ) -> None:
-        """Append each chunk's passages to its request. A failure ends only these requests."""
-        chunks = list(dict.fromkeys(chunk for _, chunk in request_chunks))
-        try:
-            passages = search_passages(self.model_config, db, chunks, prefixes)
-        except RetroError as error:
-            for request, _ in request_chunks:
-                request.error = SearchError(*error.args)
-            return
-        found = dict(zip(chunks, passages, strict=True))
-        for request, chunk in request_chunks:
-            request.sources.append(list(found[chunk]))
+    def _collect_searches(self, others: Iterable[Request] = ()) -> list[Request]:
+        """Return the requests whose searches have ended, and `others`. Drop any that are done."""
+        answered = [x for x in (*others, *self._searches.collect()) if not x.is_aborted]
+        if any(request.is_finished for request in answered):
+            self.scheduler.drop_finished()
+        return answered
 
 
 def open_core(

@@ -37,6 +37,9 @@ class Engine:
     device and precision. As you may train such an object between calls, the prefix cache is then
     cleared whenever the engine is idle. An engine is for one thread at a time.
 
+    Sizes that are left out suit the model and its device. It drafts tokens, which never changes the
+    output, while the batch is small. `speculate` makes it do so always, or never.
+
     With `tensor_parallel`, it starts that many workers, which `close` or a `with` block stops.
     Under torchrun it uses the ranks that exist, and each must make the same calls.
     """
@@ -45,19 +48,21 @@ class Engine:
         self,
         model: ModelSource,
         db: Database | StrPath | None = None,
-        max_batch_size: int = EngineConfig.max_batch_size,
+        max_batch_size: int | None = None,
         block_size: int = EngineConfig.block_size,
-        cache_tokens: int = EngineConfig.cache_tokens,
+        cache_tokens: int | None = None,
         *,
         precision: str | None = None,
         tensor_parallel: int = 1,
-        prefill_tokens: int | None = EngineConfig.prefill_tokens,
+        prefill_tokens: int | None = None,
+        speculate: bool | None = None,
     ) -> None:
         config = EngineConfig(
             max_batch_size=max_batch_size,
             block_size=block_size,
             cache_tokens=cache_tokens,
             prefill_tokens=prefill_tokens,
+            speculate=speculate,
         )
         self._core = open_core(model, db, config, precision, tensor_parallel)
         self._caller_has_model = isinstance(model, nn.Module)

@@ -13,7 +13,8 @@ from retro.checkpoint.stored_model import StoredModel
 from retro.config.serving import EngineConfig
 from retro.errors import RetroError, one_line, require
 from retro.inference.runner import ModelRunner
-from retro.inference.step_batch import ScheduledRequest, StepOutput
+from retro.inference.scheduled import ScheduledStep, StepOutput
+from retro.inference.sizes import EngineSizes
 from retro.model.loading import load_for_inference, meta_model, resharded
 from retro.model.retro import RetroModel
 from retro.ops.hardware import best_device, dtype_for
@@ -33,10 +34,12 @@ class Executor(ABC):
     """Runs steps on the `ModelRunner` of each tensor-parallel rank."""
 
     model: RetroModel  # on the meta device if workers hold the weights
+    sizes: EngineSizes
+    is_in_lockstep = False  # whether other ranks have engines that must schedule the same steps
 
     @abstractmethod
-    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        """Run one step. An empty `batch` only checks that all ranks are alive."""
+    def execute_model(self, step: ScheduledStep) -> StepOutput:
+        """Run one step. An empty one only checks that all ranks are alive."""
 
     def close(self) -> None:  # noqa: B027
         """Stop the processes that wait for this executor's steps, if there are any."""
@@ -98,18 +101,20 @@ class UniProcExecutor(Executor):
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
-        self.model = runner.model
+        self.model, self.sizes = runner.model, runner.sizes
 
-    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        return self.runner.execute_model(batch)
+    def execute_model(self, step: ScheduledStep) -> StepOutput:
+        return self.runner.execute_model(step)
 
 
 class SPMDExecutor(UniProcExecutor):
     """Runs one shard under a launcher. Every rank has an engine, and schedules the same steps."""
 
-    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
+    is_in_lockstep = True
+
+    def execute_model(self, step: ScheduledStep) -> StepOutput:
         # All keep the first rank's tokens, as unseeded draws would differ.
-        return broadcast_object(self.runner.execute_model(batch), self.model.groups.tensor)
+        return broadcast_object(self.runner.execute_model(step), self.model.groups.tensor)
 
 
 class DriverExecutor(UniProcExecutor):
@@ -119,13 +124,13 @@ class DriverExecutor(UniProcExecutor):
         super().__init__(runner)
         self._cpu_group = Group.of(dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
 
-    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        return self.runner.execute_model(broadcast_object(batch, self._cpu_group))
+    def execute_model(self, step: ScheduledStep) -> StepOutput:
+        return self.runner.execute_model(broadcast_object(step, self._cpu_group))
 
     def follow(self) -> None:
         """Run the steps that rank 0 sends, until it closes its executor."""
-        while (batch := broadcast_object(None, self._cpu_group)) is not None:
-            self.runner.execute_model(batch)
+        while (step := broadcast_object(None, self._cpu_group)) is not None:
+            self.runner.execute_model(step)
 
     def close(self) -> None:
         with suppress(RuntimeError):  # the other ranks may be gone already
@@ -158,10 +163,10 @@ class MultiprocExecutor(Executor):
                 name, dtype = model.name, dtype_for(precision, device, model.config.original_dtype)
             self.model.to(dtype)  # so that it reports the workers' precision
             self.workers = launch.Workers(tensor_parallel)
-            self._call_workers(_load_in_worker, name, dtype, device.type, config)
+            self.sizes = self._call_workers(_load_in_worker, name, dtype, device.type, config)
 
-    def execute_model(self, batch: list[ScheduledRequest]) -> list[StepOutput]:
-        return self._call_workers(_execute_in_worker, batch)
+    def execute_model(self, step: ScheduledStep) -> StepOutput:
+        return self._call_workers(_execute_in_worker, step)
 
     def close(self) -> None:
         self.workers.close()
@@ -177,13 +182,16 @@ class MultiprocExecutor(Executor):
             ) from error
 
 
-def _load_in_worker(name: str, dtype: torch.dtype, device_type: str, config: EngineConfig) -> None:
+def _load_in_worker(
+    name: str, dtype: torch.dtype, device_type: str, config: EngineConfig
+) -> EngineSizes:
     global _worker_runner
     device = launch.join_ranks(torch.device(device_type))
     model = RetroModel.from_pretrained(name, Groups(tensor=Group.world()), dtype=dtype)
     _worker_runner = ModelRunner(model.to(device), config)
+    return _worker_runner.sizes
 
 
-def _execute_in_worker(batch: list[ScheduledRequest]) -> list[StepOutput]:
+def _execute_in_worker(step: ScheduledStep) -> StepOutput:
     assert _worker_runner is not None
-    return _worker_runner.execute_model(batch)
+    return _worker_runner.execute_model(step)

@@ -1,7 +1,7 @@
-"""Replaying decoding steps from recordings, which are to a CPU what CUDA graphs are to a GPU."""
+"""Replaying the parts of a decoding step: from CUDA graphs on a GPU, and recordings on a CPU."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor, nn
@@ -9,76 +9,82 @@ from torch.nn.modules import module as modules
 
 from retro.model.retro import RetroModel
 from retro.ops.backends import backend_for
-from retro.ops.backends.cpu.backend import CpuBackend
+from retro.ops.backends.cpu.backend import FEW_ROWS, CpuBackend
 from retro.ops.backends.cpu.recording import Recording
+from retro.ops.backends.cuda.backend import CudaBackend
+from retro.ops.backends.cuda.graph import CudaGraph, GraphPool
 from retro.ops.tensors import is_plain
 
-_STEPS_BEFORE_RECORDING = 3  # recording costs about as much as this many replays save
-_MAX_RECORDINGS = 8  # each holds one step's activations
+_MAX_RECORDINGS = 48  # each holds its own activations, where CUDA graphs share theirs
+_MAX_CUDA_GRAPHS = 256
+_MAX_CUDA_TOKENS = 8192  # more keep a GPU busy without a graph
 
 
 class GraphRunner:
-    """A recording for each recent shape of step. Only an unsharded model on a CPU gets any."""
+    """A graph for each recent shape of work. Only an unsharded model of our own code gets any."""
 
     def __init__(self, model: RetroModel) -> None:
-        self._model = model
-        self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
-        self._times_seen: Counter[Hashable] = Counter()  # the shapes that have no recording yet
+        self._model, self._device = model, model.device
+        self._graphs: OrderedDict[Hashable, Recording | CudaGraph] = OrderedDict()
+        self._pool: GraphPool | None = None
         self._model_state: list[object] = []
-        self._can_record = False
-
-    @property
-    def is_enabled(self) -> bool:
-        """Whether `run` may be called."""
-        return self._can_record and not torch.is_autocast_enabled("cpu")
+        self._can_capture = False
 
     def check_model(self) -> None:
-        """Drop the recordings if the model's owner has changed it.
+        """Drop the graphs if the model's owner has changed it.
 
         If they have added hooks or modules of their own, stop replaying, which would skip those.
         """
         model, weight = self._model, self._model.embedding.weight
         backend = backend_for(weight)
-        self._can_record = (
-            type(backend) is CpuBackend  # a subclass may call kernels that a recording would miss
+        self._can_capture = (
+            isinstance(backend, CpuBackend | CudaBackend)
+            # A subclass may call kernels that a recording would miss.
+            and type(backend) is {"cpu": CpuBackend, "cuda": CudaBackend}.get(weight.device.type)
             and backend.accepts("paged attention", weight)
             and model.groups.tensor.size == 1
             and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)
             and all(map(_runs_our_code, model.modules()))
         )
-        state = list(map(_state_of, model.modules())) if self._can_record else []
+        state = list(map(_state_of, model.modules())) if self._can_capture else []
         if state != self._model_state:
             self._model_state = state
-            self._recordings.clear()
+            self.clear()
 
-    def run(self, compute: Callable[[], Tensor], inputs: Iterable[Hashable]) -> Tensor:
-        """Return `compute()`, from a recording once steps of its shape have come often enough.
+    def clear(self) -> None:
+        """Drop the graphs, as must be done whenever a tensor that they read is replaced."""
+        self._graphs.clear()
+        self._pool = None
 
-        `inputs` must be all that differs between calls. The next call may overwrite the result.
+    def captures(self, num_tokens: int) -> bool:
+        """Return whether `run` uses a graph for work on this many tokens."""
+        device_type = self._device.type
+        most_tokens = _MAX_CUDA_TOKENS if device_type == "cuda" else FEW_ROWS
+        if not self._can_capture or num_tokens > most_tokens:
+            return False
+        return not torch.is_autocast_enabled(device_type)
+
+    def run(self, key: Hashable, num_tokens: int, compute: Callable[[], Tensor]) -> Tensor:
+        """Return `compute()`, from the graph of an earlier call with this `key` if there is one.
+
+        Calls with one key must do the same operations on the same tensors, and running one twice
+        must do no harm. The next call may overwrite the result.
         """
-        tensors, shapes = [], []
-        for x in inputs:
-            if isinstance(x, Tensor):
-                tensors.append(x)
-                x = x.shape
-            shapes.append(x)
-        key = torch.get_num_threads(), *shapes
-        if recording := self._recordings.get(key):
-            self._recordings.move_to_end(key)
-            return recording.replay(tensors)
-
-        self._times_seen[key] += 1
-        if self._times_seen[key] <= _STEPS_BEFORE_RECORDING:
-            if len(self._times_seen) > _MAX_RECORDINGS:
-                oldest = next(iter(self._times_seen))
-                del self._times_seen[oldest]
+        if not self.captures(num_tokens):
             return compute()
-
-        del self._times_seen[key]
-        recording = self._recordings[key] = Recording(compute, tensors)
-        if len(self._recordings) > _MAX_RECORDINGS:
-            self._recordings.popitem(last=False)
-        return recording.result
+        key = key, torch.get_num_threads()
+        if graph := self._graphs.get(key):
+            self._graphs.move_to_end(key)
+            return graph.replay()
+        if self._device.type == "cuda":
+            self._pool = self._pool or GraphPool(self._device)
+            graph, most_graphs = CudaGraph(compute, self._pool), _MAX_CUDA_GRAPHS
+        else:
+            graph, most_graphs = Recording(compute), _MAX_RECORDINGS
+        self._graphs[key] = graph
+        if len(self._graphs) > most_graphs:
+            self._graphs.popitem(last=False)
+        return graph.result
 
 
 def _runs_our_code(module: nn.Module) -> bool:
@@ -90,7 +96,7 @@ def _runs_our_code(module: nn.Module) -> bool:
 
 
 def _state_of(module: nn.Module) -> object:
-    """Return what a recording has built in: the module's settings, and its tensors' addresses."""
+    """Return what a graph has built in: the module's settings, and its tensors' addresses."""
     public = (x for name, x in vars(module).items() if not name.startswith("_"))
     values = (*public, *module._parameters.values(), *module._buffers.values())
     return module, [(x.data_ptr(), x.dtype) if isinstance(x, Tensor) else x for x in values]

@@ -25,7 +25,8 @@ class Prompt:
 
     tokens: list[int]
     num_added_tokens: int  # the padding and beginning-of-text token before the caller's own
-    searches: bool  # whether each complete chunk is searched for in the database
+    uses_database: bool  # false if contexts take its place. Even a plain model drafts from it
+    searches: bool  # whether the model reads what is found there
     document_prefixes: tuple[str, ...] | None  # limits that search
     contexts: list[Passage] | None  # what every chunk reads, in place of a search
     context_index: SuffixIndex | None  # the whole contexts, for a suffix head
@@ -91,6 +92,7 @@ class InputProcessor:
         return Prompt(
             tokens,
             num_added_tokens=len(tokens) - len(given_tokens),
+            uses_database=passages is None and self.db is not None,
             searches=searches,
             document_prefixes=self.db.checked_prefixes(prefixes) if self.db else None,
             contexts=passages,

@@ -1,10 +1,10 @@
 """Choosing what each step computes.
 
 As in vLLM, requests are `waiting` or `running`, and each step has a token budget. A decoding
-request gets one token. A prompt gets what the budget allows, and may take several steps (chunked
-prefill, which has nothing to do with RETRO's chunks). Its leading blocks may be in the prefix cache
-already. When blocks run out, a request is preempted: it waits again, and later recomputes what is
-no longer cached.
+request gets one token, and its draft. A prompt gets what the budget allows, and may take several
+steps (chunked prefill, which has nothing to do with RETRO's chunks). Its leading blocks may be in
+the prefix cache already. When blocks run out, a request is preempted: it waits again, and later
+recomputes what is no longer cached.
 
 Unlike in vLLM, decoding spends none of the token budget, prompts have a second budget of attention
 scores, and a prompt gets all its blocks on admission.
@@ -20,59 +20,61 @@ import bisect
 import heapq
 import itertools
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Self
-
-import torch
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from retro.config import RetroConfig
-from retro.config.serving import EngineConfig
 from retro.inference.block_manager import BlockManager
-from retro.inference.request import Request, SequenceState
-from retro.inference.step_batch import ScheduledRequest, StepOutput
+from retro.inference.request import Request
+from retro.inference.scheduled import ScheduledRequest, StepOutput
+from retro.inference.sequence_state import SequenceState
+from retro.inference.sizes import EngineSizes
+from retro.inference.token_budget import TokenBudget
 
 _ALWAYS_CACHED_TOKENS = 4096  # the prefix cache may hold this many, however small the requests are
 _GUARANTEED_CACHE_SHARE = 1 / 16  # a size class may preempt larger ones for this much of the cache
 _MUCH_SMALLER = 5  # size classes
 _NEW_TOKEN_WEIGHT = 8  # in prompt tokens, as a new token holds a batch slot for a whole step
 
-_CACHE_READ_COST = 4  # reading a request's keys takes as long as scoring them for this many queries
-_KEYS_PER_HIDDEN_UNIT = 6  # with this many keys, a token's attention costs as much as its matmuls
-_MIN_KEYS = 2048
-_CPU_STEP_PRODUCTS = 2**35  # tokens times weights: a few tenths of a second on two cores
-_MIN_CPU_PREFILL_TOKENS = 64
+
+class Schedule(NamedTuple):
+    """The requests of one step."""
+
+    decoding: list[SequenceState]
+    prefills: dict[SequenceState, ScheduledRequest]
 
 
 class Scheduler:
     """The waiting and running requests, and the blocks and batch slots that they hold."""
 
-    def __init__(
-        self, model_config: RetroConfig, config: EngineConfig, prefill_tokens: int
-    ) -> None:
+    def __init__(self, model_config: RetroConfig, sizes: EngineSizes) -> None:
         self._model_config = model_config
-        self._config = config
-        self.prefill_tokens = prefill_tokens
+        self._sizes = sizes
         self.waiting: dict[float, deque[Request]] = {}  # by size class; no queue is empty
         self.running: list[SequenceState] = []
         self.block_manager = BlockManager(
-            config.num_blocks, _ALWAYS_CACHED_TOKENS // config.block_size
+            sizes.num_blocks,
+            # A GPU's blocks take their memory whether or not they are used.
+            sizes.num_blocks if sizes.is_on_gpu else _ALWAYS_CACHED_TOKENS // sizes.block_size,
         )
         # A heap, so that the slots in use stay together.
-        self._free_slots = list(range(config.max_batch_size))
-        self._guaranteed_blocks = max(2, int(_GUARANTEED_CACHE_SHARE * config.num_blocks))
+        self._free_slots = list(range(sizes.max_batch_size))
+        self._guaranteed_blocks = max(2, int(_GUARANTEED_CACHE_SHARE * sizes.num_blocks))
         self._arrivals = itertools.count()
         # The earliest request that was refused for lack of blocks. Later ones may not overtake it.
         self._blocked: Request | None = None
 
-        # For the step that is being scheduled: where each chosen request's tokens start.
-        self._starts: dict[SequenceState, int] = {}
+        # For the step that is being scheduled.
+        self._decoding: dict[SequenceState, None] = {}
+        self._starts: dict[SequenceState, int] = {}  # where each prefill begins
         self._ran_out_of_blocks = False
         self._deferred_prefills = False
 
         self.num_generated_tokens = 0
         self.num_cached_tokens = 0  # found in the prefix cache, and so not computed
         self.num_preemptions = 0
+        self.num_drafted_tokens = 0
+        self.num_accepted_tokens = 0  # of those
 
     @property
     def num_waiting(self) -> int:
@@ -89,49 +91,78 @@ class Scheduler:
         for request in requests:
             request.size_class = size_class_of(prompt_tokens, new_tokens)
             request.arrival = next(self._arrivals)
+            request.call = requests[0].arrival
             self._queue_for(request).append(request)
 
     def next_to_admit(self) -> list[list[Request]]:
         """Return, for each size class, the waiting requests that the next step might admit."""
+        if not self.waiting:
+            return []
         max_requests = max(len(self._free_slots), self._guaranteed_slots())
         heads = []
         for queue in self.waiting.values():
             head, num_tokens = [], 0
-            for request in itertools.islice(queue, max_requests):
+            for request in itertools.islice((x for x in queue if not x.is_searching), max_requests):
                 num_tokens += len(request.tokens)
-                if num_tokens > self._config.cache_tokens:
+                if num_tokens > self._sizes.cache_tokens:
                     break
                 head.append(request)
             heads.append(head)
         return heads
 
-    def schedule(self) -> dict[Request, ScheduledRequest]:
-        """Choose the next step's tokens, and return each request's share in order of batch slot.
+    def schedule(self) -> Schedule:
+        """Choose the next step's tokens.
 
-        The chosen tokens count as computed at once. If the step then fails, call `reset`.
+        A prefill's tokens count as computed at once. If the step then fails, call `reset`.
         """
-        self._starts = {}
+        self._decoding, self._starts = {}, {}
         self._allocate_for_running()
         self._share_budget()
-        starts, self._starts = self._starts, {}
-        states = sorted(starts, key=lambda state: state.batch_slot)
-        return {state.request: state.to_scheduled(starts[state]) for state in states}
+        prefills = {state: state.to_scheduled(start) for state, start in self._starts.items()}
+        schedule = Schedule(list(self._decoding), prefills)
+        self._decoding, self._starts = {}, {}
+        return schedule
 
-    def update_from_output(self, requests: Iterable[Request], outputs: list[StepOutput]) -> None:
+    def allocate_for_drafts(self, states: list[SequenceState]) -> None:
+        """Give the drafts of `states` blocks that nothing else needs soon, or cut them short."""
+        for state in states:
+            if state.draft and (missing := state.num_missing_blocks) > 0:
+                blocks = None
+                if self._blocked is None:
+                    blocks = self.block_manager.allocate(missing, keep_free=len(self.running))
+                state.block_table += blocks or []
+                del state.draft[len(state.block_table) * state.block_size - len(state.tokens) :]
+
+    def update_from_output(self, schedule: Schedule, output: StepOutput) -> None:
         """Give each scheduled request what the model computed for it."""
-        for request, output in zip(requests, outputs, strict=True):
-            request.record(output)
-            if output.token is not None:
+        draw, block_size = 0, self._sizes.block_size
+        for state in schedule.decoding:
+            count = state.add_draws(output, draw)
+            draw += 1
+            self.num_generated_tokens += count
+            if state.num_computed_tokens % block_size < count:
+                self._cache_blocks(state, state.num_computed_tokens - count)
+            if state.draft:
+                draw += len(state.draft)
+                self.num_drafted_tokens += len(state.draft)
+                self.num_accepted_tokens += count - 1
+                state.draft = []
+        scores = output.prompt_logprobs
+        for (state, scheduled), logprobs in zip(schedule.prefills.items(), scores, strict=True):
+            state.request.add_prompt_logprobs(logprobs)
+            if scheduled.samples:
+                state.request.add_token(output.tokens[draw], output.logprobs.get(draw))
+                state.is_decoding = True
+                draw += 1
                 self.num_generated_tokens += 1
 
     def free_finished(self) -> None:
         """Free the blocks and batch slots of the running requests that have finished."""
-        for state in list(self.running):
-            if state.request.is_finished:
-                self._free(state)
+        for state in [state for state in self.running if state.request.is_finished]:
+            self._free(state)
 
-    def drop_aborted(self) -> None:
-        """Remove the aborted requests, whether they run or wait."""
+    def drop_finished(self) -> None:
+        """Remove the finished and aborted requests, whether they run or wait."""
         self.free_finished()
         for size_class, queue in list(self.waiting.items()):
             self.waiting[size_class] = deque(x for x in queue if not x.is_finished)
@@ -140,7 +171,7 @@ class Scheduler:
         if self._blocked and self._blocked.is_finished:
             self._blocked = None
 
-    def dequeue(self, request: Request) -> None:
+    def _dequeue(self, request: Request) -> None:
         """Remove `request` from the waiting requests."""
         queue = self.waiting[request.size_class]
         queue.remove(request)
@@ -161,7 +192,8 @@ class Scheduler:
     def _allocate_for_running(self) -> None:
         """Give each running request the blocks for its newest token, preempting if need be."""
         self._ran_out_of_blocks = False
-        for state in list(self.running):
+        size = self._sizes.block_size
+        for state in [x for x in self.running if len(x.tokens) > size * len(x.block_table)]:
             while state.num_missing_blocks and state in self.running:  # it may be preempted itself
                 blocks = self.block_manager.allocate(state.num_missing_blocks)
                 if blocks is None:
@@ -172,8 +204,8 @@ class Scheduler:
 
     def _share_budget(self) -> None:
         """Let each size class spend an equal share of the budget, and then what the others left."""
-        config = self._config
-        budget = _TokenBudget.for_step(self._model_config, config.cache_tokens, self.prefill_tokens)
+        sizes = self._sizes
+        budget = TokenBudget.for_step(self._model_config, sizes.cache_tokens, sizes.prefill_tokens)
         size_classes = self._size_classes()
         # A small call gets its first token sooner from a step without large prompts. Never defer
         # those twice in a row, or a stream of small calls would starve them.
@@ -185,7 +217,7 @@ class Scheduler:
                 budget.prefill_tokens = 0
                 self._deferred_prefills = True
             share = budget.split_off(len(size_classes) - index)
-            fair_slots = max(1, config.max_batch_size // len(size_classes))
+            fair_slots = max(1, sizes.max_batch_size // len(size_classes))
             self._schedule_class(size_class, share, fair_slots)
             budget.take_back(share)
         if len(size_classes) > 1:
@@ -193,7 +225,7 @@ class Scheduler:
                 self._schedule_class(size_class, budget, fair_slots=None)
 
     def _schedule_class(
-        self, size_class: float, budget: "_TokenBudget", fair_slots: int | None
+        self, size_class: float, budget: TokenBudget, fair_slots: int | None
     ) -> None:
         """Spend `budget` on one size class: first on its running requests, then on waiting ones.
 
@@ -203,31 +235,54 @@ class Scheduler:
         """
         is_own_share = fair_slots is not None
         states = self._running_in(size_class)
-        for state in states:
-            self._schedule_tokens(state, budget, may_overdraw=is_own_share and state is states[0])
+        prefilling = [state for state in states if not state.is_decoding]
+        has_decoded = self._schedule_decoding(states, budget, may_overdraw=is_own_share)
+        for state in prefilling:
+            is_first = state is prefilling[0] and not has_decoded
+            self._schedule_prefill(state, budget, may_overdraw=is_own_share and is_first)
         while budget.prefill_tokens > 0 and (fair_slots is None or len(states) < fair_slots):
-            if any(state.num_uncomputed_tokens for state in states):
+            if any(state.num_uncomputed_tokens for state in prefilling):
                 break  # the next request may want to share the blocks that are yet to be computed
             admitted = self._admit(size_class, states, may_preempt=is_own_share)
             if admitted is None:
                 break
-            self._schedule_tokens(admitted, budget, may_overdraw=is_own_share and not states)
+            self._schedule_prefill(admitted, budget, may_overdraw=is_own_share and not states)
             states.append(admitted)
+            prefilling = [admitted]
 
-    def _schedule_tokens(
-        self, state: SequenceState, budget: "_TokenBudget", may_overdraw: bool
+    def _schedule_decoding(
+        self, states: list[SequenceState], budget: TokenBudget, may_overdraw: bool
+    ) -> bool:
+        """Add those of `states` that can decode, as `budget` allows. Return whether any did."""
+        ready = [
+            state
+            for state in states
+            if state.is_decoding and not state.request.is_searching and state not in self._decoding
+        ]
+        count = budget.spend_on_decoding([len(state.tokens) for state in ready], may_overdraw)
+        self._decoding.update(dict.fromkeys(ready[:count]))
+        return count > 0
+
+    def _schedule_prefill(
+        self, state: SequenceState, budget: TokenBudget, may_overdraw: bool
     ) -> None:
         """Add as many of a request's uncomputed tokens to the step as `budget` allows."""
         start = state.num_computed_tokens
         is_in_step = state in self._starts
-        num_tokens = budget.spend(start, state.num_uncomputed_tokens, is_in_step, may_overdraw)
+        num_tokens = budget.spend_on_prompt(
+            start, state.num_uncomputed_tokens, is_in_step, may_overdraw
+        )
         if not num_tokens:
             return
-        end = start + num_tokens
         self._starts.setdefault(state, start)
-        state.num_computed_tokens = end
-        # Cache the blocks that this fills now, so that other requests of this step can share them.
-        for index in range(start // state.block_size, end // state.block_size):
+        state.num_computed_tokens += num_tokens
+        self._cache_blocks(state, start)  # now, so that other prompts of this step can share them
+
+    def _cache_blocks(self, state: SequenceState, start: int) -> None:
+        """Add the blocks that the computed tokens from `start` on complete to the prefix cache."""
+        for index in range(
+            start // state.block_size, state.num_computed_tokens // state.block_size
+        ):
             self.block_manager.cache_block(state.block_table[index], state.block_hash(index))
 
     def _completes_much_smaller_prompt(self, size_class: float) -> bool:
@@ -245,14 +300,12 @@ class Scheduler:
     ) -> SequenceState | None:
         """Move the first waiting request of a class to `running`, if it can have a slot and blocks.
 
-        `peers` are the running requests of the same class.
+        It passes over those whose searches are under way. `peers` are the class's running ones.
         """
-        if size_class not in self.waiting:
+        request = next((x for x in self.waiting.get(size_class, ()) if not x.is_searching), None)
+        if request is None or not request.has_sources:
             return None
-        request = self.waiting[size_class][0]
-        if not request.has_sources:
-            return None
-        state = SequenceState(request, self._config.block_size)
+        state = SequenceState(request, self._sizes.block_size)
 
         # Beyond its class's guaranteed blocks, a request waits its turn for them.
         class_blocks = state.num_missing_blocks + sum(len(peer.block_table) for peer in peers)
@@ -276,7 +329,7 @@ class Scheduler:
 
         state.batch_slot = heapq.heappop(self._free_slots)
         self.num_cached_tokens += state.num_computed_tokens
-        self.dequeue(request)
+        self._dequeue(request)
         self.running.append(state)
         return state
 
@@ -326,7 +379,7 @@ class Scheduler:
         One that needs more than the guaranteed blocks may wait long for them. It moves up half a
         class, to a queue of its own kind, so that it does not hold up shorter prompts.
         """
-        if len(request.tokens) > self._guaranteed_blocks * self._config.block_size:
+        if len(request.tokens) > self._guaranteed_blocks * self._sizes.block_size:
             request.size_class = int(request.size_class) + 0.5
         return self.waiting.setdefault(request.size_class, deque())
 
@@ -340,7 +393,7 @@ class Scheduler:
     def _guaranteed_slots(self) -> int:
         """Return how many slots a class may take from much larger ones: half of its share."""
         num_classes = max(1, len(self._size_classes()))
-        return max(1, self._config.max_batch_size // (2 * num_classes))
+        return max(1, self._sizes.max_batch_size // (2 * num_classes))
 
 
 def size_class_of(prompt_tokens: int, new_tokens: int) -> int:
@@ -351,69 +404,3 @@ def size_class_of(prompt_tokens: int, new_tokens: int) -> int:
 def _lowest_priority(states: list[SequenceState]) -> SequenceState:
     """Return the request to preempt: the latest to arrive in the largest class."""
     return max(states, key=lambda state: (state.request.size_class, state.request.arrival))
-
-
-@dataclass
-class _TokenBudget:
-    """The work that a step may still take on.
-
-    A token needs an attention score for each token before it. So counting scores as well as tokens
-    keeps a step deep in a long prompt as short as any other. Decoding spends only scores.
-    """
-
-    prefill_tokens: int
-    attention_scores: int
-
-    @classmethod
-    def for_step(cls, config: RetroConfig, cache_tokens: int, prefill_tokens: int) -> Self:
-        """Return a budget that lets a full cache of requests decode, unless they share blocks."""
-        keys_per_token = max(_MIN_KEYS, _KEYS_PER_HIDDEN_UNIT * config.hidden_size)
-        decoding_scores = (1 + _CACHE_READ_COST) * cache_tokens
-        return cls(prefill_tokens, max(prefill_tokens * keys_per_token, decoding_scores))
-
-    def spend(
-        self, num_computed: int, num_uncomputed: int, is_in_step: bool, may_overdraw: bool
-    ) -> int:
-        """Pay for as many of a request's uncomputed tokens as possible, and return how many.
-
-        A request that `is_in_step` has paid for reading its keys already. With `may_overdraw`, any
-        scores that are left buy one token, however many keys it has.
-        """
-        is_decoding = num_uncomputed == 1
-        wanted = 1 if is_decoding else min(num_uncomputed, self.prefill_tokens)
-        if wanted <= 0 or self.attention_scores <= 0:
-            return 0
-        num_keys = num_computed + wanted
-        read_cost = 0 if is_in_step else _CACHE_READ_COST
-        num_tokens = min(wanted, self.attention_scores // num_keys - read_cost)
-        if num_tokens <= 0:
-            if not may_overdraw:
-                return 0
-            num_tokens = 1
-        if not is_decoding:
-            self.prefill_tokens -= num_tokens
-        self.attention_scores -= (num_tokens + read_cost) * num_keys
-        return num_tokens
-
-    def split_off(self, num_shares: int) -> Self:
-        """Move one of `num_shares` equal shares, rounded up, into a budget of its own."""
-        prefill_tokens = -(-self.prefill_tokens // num_shares)
-        attention_scores = -(-self.attention_scores // num_shares)
-        self.prefill_tokens -= prefill_tokens
-        self.attention_scores -= attention_scores
-        return type(self)(prefill_tokens, attention_scores)
-
-    def take_back(self, share: Self) -> None:
-        """Add what is left of a `share` that was split off."""
-        self.prefill_tokens += share.prefill_tokens
-        self.attention_scores += share.attention_scores
-
-
-def default_prefill_tokens(model: torch.nn.Module) -> int:
-    """Return as many prompt tokens as keep a step of `model` short on its device."""
-    max_tokens, weights = EngineConfig.prefill_tokens, list(model.parameters())
-    assert max_tokens is not None
-    if not weights[0].is_cpu and torch.cuda.is_available():  # with workers, they are on `meta`
-        return max_tokens
-    num_tokens = _CPU_STEP_PRODUCTS // sum(weight.numel() for weight in weights)
-    return min(max_tokens, max(_MIN_CPU_PREFILL_TOKENS, 16 * round(num_tokens / 16)))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from retro.attention.context import CrossStates, Neighbors
+from retro.attention.context import CrossStates
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
 from retro.model.layers import final_norm
@@ -62,13 +62,13 @@ class Encoder(nn.Module):
 
 
 def neighbor_states(
-    config: RetroConfig, neighbors: Neighbors, encoded: Tensor, is_table: bool = False
+    config: RetroConfig, ids: Tensor, encoded: Tensor, is_table: bool = False
 ) -> CrossStates:
     """Give the encoder's output the mask and rotation with which the decoder reads it.
 
-    `encoded` is the new neighbours [c, r, l, width], or a table [vocabulary, width] if `is_table`.
+    `encoded` is the neighbours `ids` [c, r, l] as [c, r, l, width], or else if `is_table` a table
+    [vocabulary, width].
     """
-    ids = neighbors.new_ids
     is_token = ids != config.pad_id
     positions = torch.arange(ids.shape[-1], device=ids.device)
     if config.align_continuation:

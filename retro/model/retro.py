@@ -178,7 +178,7 @@ class RetroModel(nn.Module):
         x = received[0] if received else self.embed(batch.ids, context.positions)
         if self.placement.receives_encoded:
             assert neighbors is not None, "a pipeline is always given neighbours"
-            encoded = neighbor_states(self.config, neighbors, received[1])
+            encoded = neighbor_states(self.config, neighbors.new_ids, received[1])
         x, encoded = self.run_layers(x, context, encoded)
         if self.placement.is_last:
             targets = context.shard(batch.counted(targets))
@@ -267,26 +267,33 @@ class RetroModel(nn.Module):
     def encode(self, neighbors: Neighbors | None, states: Tensor) -> CrossStates | None:
         """Encode the new neighbours, given the first cross-attention's input [b, n, hidden].
 
-        Returns None if there are none, as in a decoding step whose input token ends no chunk.
+        Returns None if there are none, as in a part of a prompt that ends no chunk.
         """
         if neighbors is None or self.encoder is None:
             return None
-        config, layout = self.config, neighbors.layout
+        layout = neighbors.layout
         chunk_states = layout.update_chunk_states(
             all_gather(states, self.groups.sequence, SEQUENCE_DIM)
         )
         if not len(chunk_states):
             return None
-        ids = neighbors.new_ids
+        return self.encode_chunks(neighbors.new_ids, chunk_states, layout.chunk_is_token)
+
+    def encode_chunks(
+        self, neighbor_ids: Tensor, chunk_states: Tensor, chunk_is_token: Tensor
+    ) -> CrossStates:
+        """Encode the neighbours [c, r, l] of c chunks, given their states [c, m, hidden]."""
+        assert self.encoder is not None, "only a model with cross-attention is given neighbours"
+        config, ids = self.config, neighbor_ids
         is_token = ids != config.pad_id
         # Where a token's encoding depends on its id alone, the vocabulary may be less to encode.
         is_table = ids.numel() > config.vocab_size and may_use_table(config, self.groups)
         if is_table:
             ids = torch.arange(config.vocab_size, device=ids.device)
         x = self.embed(ids, torch.arange(ids.shape[-1], device=ids.device))
-        x = self.encoder(x, is_token, chunk_states, layout.chunk_is_token)
+        x = self.encoder(x, is_token, chunk_states, chunk_is_token)
         # Cast here, or each cross-attention layer would keep a cast copy of its own.
-        return neighbor_states(config, neighbors, x.to(matmul_dtype(x)), is_table)
+        return neighbor_states(config, neighbor_ids, x.to(matmul_dtype(x)), is_table)
 
     # Step 3: the head
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from retro.ops.masks import PADDING, same_document
-from retro.ops.paged import Indexes
+from retro.ops.paged import Indexes, Packing, select_segments
 from retro.ops.tensors import to_device, wide_dtype
 
 
@@ -119,14 +119,6 @@ def _begins_document(ids: Indexes) -> Indexes:
     return (ids != _shifted(ids)) & (ids != PADDING)
 
 
-class Packing(NamedTuple):
-    """A selection of the tokens of a batch [b, n], arranged in segments for flash attention."""
-
-    indexes: Tensor | None  # into the flattened batch; None if it is all tokens, in their order
-    cu_seqlens: Tensor  # [segments + 1], in int32
-    max_seqlen: int
-
-
 class BlockDocuments:
     """The document ids of the `queries` [b, q] and `keys` [b, k] of one block, on the host."""
 
@@ -148,13 +140,7 @@ class BlockDocuments:
 
         queries, keys = map(unique_across_rows, self._ids)
         shared = np.setdiff1d(np.intersect1d(queries, keys), [PADDING])
-        return [self._packing(queries, shared), self._packing(keys, shared)]
-
-    def _packing(self, numbers: Indexes, shared: Indexes) -> Packing:
-        indexes = np.flatnonzero(np.isin(numbers, shared))
-        indexes = indexes[numbers[indexes].argsort(kind="stable")]
-        edges = np.append(numbers[indexes].searchsorted(shared), len(indexes)).astype(np.int32)
-        return Packing(self._on_device(indexes), self._on_device(edges), int(np.diff(edges).max()))
+        return [Packing.of(*select_segments(x, shared), self._device) for x in (queries, keys)]
 
     def _on_device(self, x: Indexes) -> Tensor:
         return to_device(torch.from_numpy(x.copy()), self._device)

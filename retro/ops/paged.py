@@ -5,8 +5,9 @@ packed, one sequence after another, with no padding. A *slot* is a token's index
 cache. Indexes are worked out in NumPy, which is several times quicker on so few numbers.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,15 +15,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from retro.ops.masks import PADDING
+from retro.ops.tensors import to_device
 
 Indexes = NDArray[Any]
+T = TypeVar("T", Indexes, Tensor)
 # Sequences share a call while padding adds at most this many scores, or a quarter of them.
 _FREE_SCORES = 512
 
 
 def on(device: torch.device, x: Indexes) -> Tensor:
     """Return the array `x` as a tensor on `device`."""
-    return torch.from_numpy(x).to(device)
+    return to_device(torch.from_numpy(x), device)
 
 
 def packed_positions(starts: Indexes, lengths: Indexes) -> tuple[Indexes, Indexes]:
@@ -32,9 +35,15 @@ def packed_positions(starts: Indexes, lengths: Indexes) -> tuple[Indexes, Indexe
     return rows, np.arange(len(rows)) + (lengths - counts.cumsum())[rows]
 
 
-def cache_slots(
-    block_tables: Indexes, rows: Indexes, positions: Indexes, block_size: int
-) -> Indexes:
+def padded_rows(rows: Sequence[Indexes], fill: int) -> Indexes:
+    """Stack `rows` as [b, longest], padded on the right with `fill`."""
+    padded = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
+    for number, row in enumerate(rows):
+        padded[number, : len(row)] = row
+    return padded
+
+
+def cache_slots(block_tables: T, rows: T, positions: T, block_size: int) -> T:
     """Return the slots of `positions` in the sequences `rows`. The two broadcast."""
     return block_tables[rows, positions // block_size] * block_size + positions % block_size
 
@@ -62,6 +71,28 @@ class CacheIndexes(NamedTuple):
     documents: Tensor  # [b, longest length]
     rows: Tensor  # [t]: each token's sequence
     positions: Tensor  # [t]: and its position there
+
+
+def previous_slots(indexes: CacheIndexes, block_size: int) -> Tensor:
+    """Return the slot [t] of the token before each in its document, or -1 if there is none."""
+    block_tables, documents, rows, positions = indexes
+    before, own = (positions - 1).clamp(min=0), documents[rows, positions]
+    has_previous = (positions > 0) & (own == documents[rows, before]) & (own != PADDING)
+    return cache_slots(block_tables, rows, before, block_size).where(has_previous, -1)
+
+
+class Packing(NamedTuple):
+    """A selection of the tokens of a batch [b, n], arranged in segments for flash attention."""
+
+    indexes: Tensor | None  # into the flattened batch; None if it is all tokens, in their order
+    cu_seqlens: Tensor  # [segments + 1], in int32
+    max_seqlen: int
+
+    @classmethod
+    def of(cls, indexes: Indexes | None, edges: Indexes, device: torch.device) -> "Packing":
+        """Put the result of `select_segments` on `device`."""
+        selected = None if indexes is None else on(device, indexes)
+        return cls(selected, on(device, edges.astype(np.int32)), int(np.diff(edges).max()))
 
 
 class PaddedGroup(NamedTuple):
@@ -97,7 +128,7 @@ class PagedMetadata:
         self.indexes = CacheIndexes(
             *(on(device, np.ascontiguousarray(x, np.int64)) for x in arrays)
         )
-        self.is_decoding = len(rows) == len(starts)  # each sequence has one new token
+        self.is_decoding = len(rows) == len(starts)  # so each token is best attended alone
         self._arguments = block_tables, starts, lengths, documents, block_size, device
 
     def store(self, caches: Tensor | tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
@@ -129,6 +160,53 @@ class PagedMetadata:
             groups.append(PaddedGroup(*(on(device, x) for x in (tokens, slots, mask))))
             order.append(tokens.flatten())
         return groups, on(device, np.concatenate(order).argsort())
+
+    @cached_property
+    def packings(self) -> list[Packing] | None:
+        """The packed tokens, and the slots of their keys, with a segment for each document.
+
+        It is None if all tokens are padding.
+        """
+        block_tables, starts, lengths, documents, block_size, device = self._arguments
+        rows, positions = packed_positions(np.zeros_like(starts), lengths)
+        ids, is_new = documents[rows, positions], positions >= starts[rows]
+        segments = np.where(ids == PADDING, PADDING, ids + rows * (ids.max() + 1))
+        wanted = np.setdiff1d(segments[is_new], [PADDING])
+        if not len(wanted):
+            return None
+        queries, query_edges = select_segments(segments[is_new], wanted)
+        keys, key_edges = select_segments(segments, wanted)
+        slots = cache_slots(block_tables, rows[keys], positions[keys], block_size)
+        is_every_token = np.array_equal(queries, np.arange(is_new.sum()))
+        return [
+            Packing.of(None if is_every_token else queries, query_edges, device),
+            Packing.of(slots, key_edges, device),
+        ]
+
+
+class DecodingMetadata(PagedMetadata):
+    """The metadata of a decoding step, whose `indexes` are on the device already.
+
+    A back end without a paged kernel has to read them back, so its steps cannot be replayed.
+    """
+
+    is_decoding = True
+
+    def __init__(self, indexes: CacheIndexes, slot_mapping: Tensor, block_size: int) -> None:
+        self.indexes, self.slot_mapping, self._block_size = indexes, slot_mapping, block_size
+
+    @cached_property
+    def _arguments(self) -> Any:
+        block_tables, documents, rows, positions = self.indexes
+        arrays = block_tables[rows], positions, positions + 1, documents[rows]
+        return *(x.cpu().numpy() for x in arrays), self._block_size, rows.device
+
+
+def select_segments(numbers: Indexes, wanted: Indexes) -> tuple[Indexes, Indexes]:
+    """Return the indexes of the `numbers` that are `wanted`, by number, and where each begins."""
+    indexes = np.flatnonzero(np.isin(numbers, wanted))
+    indexes = indexes[numbers[indexes].argsort(kind="stable")]
+    return indexes, np.append(numbers[indexes].searchsorted(wanted), len(indexes))
 
 
 def _similar_sequences(counts: list[int], lengths: list[int]) -> list[list[int]]:

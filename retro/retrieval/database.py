@@ -247,6 +247,11 @@ class Database:
         snapshot = self._latest()
         return suffix_index(snapshot, self._index_in(snapshot).store, _listed(document_prefixes))
 
+    @property
+    def has_suffix_index(self) -> bool:
+        """Whether `suffix_index` is ready. A database of version 2 gains it at the first call."""
+        return self._latest().has_suffixes
+
     def checked_prefixes(self, prefixes: Prefixes) -> tuple[str, ...] | None:
         """Return a filter as a tuple. One that no document passes is refused as misspelt."""
         listed, index = _listed(prefixes), self._live_index()

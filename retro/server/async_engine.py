@@ -51,7 +51,7 @@ class Call:
             index, delta = output
             if delta.finish_reason:
                 num_unfinished -= 1
-            yield index, delta
+            yield index, self.requests[index].with_text(delta)
 
 
 class AsyncEngine:
@@ -61,10 +61,10 @@ class AsyncEngine:
         self.core = core
         self.metrics = Metrics(core)
         self.failure: ApiError | None = None
-        self.max_requests = core.config.max_batch_size + max_queue  # a search counts as one
+        self.max_requests = core.sizes.max_batch_size + max_queue  # a search counts as one
         self.max_call_tokens = max(_MAX_CALL_TOKENS, core.max_length)
         self._quota = Quota(self.max_requests, _LARGEST_CALLS * self.max_call_tokens, "tokens")
-        self._tasks = TaskQueue()
+        self.tasks = TaskQueue(self._wake)
         self._calls: set[Call] = set()
         self._input_queue: SimpleQueue[Callable[[], None]] = SimpleQueue()  # run between steps
         self._choices: dict[Request, tuple[Call, int]] = {}  # each unfinished one's call and index
@@ -90,7 +90,7 @@ class AsyncEngine:
         try:
             if self.failure:  # checked after `call.task` is set, so that `fail` cannot miss it
                 raise ApiError(503, str(self.failure))
-            self._input_queue.put(lambda: self._tasks.pending.append(task))
+            self._input_queue.put(lambda: self.tasks.pending.append(task))
             result: T = await asyncio.wrap_future(task.result)
             return result
         finally:
@@ -103,7 +103,7 @@ class AsyncEngine:
         """Alternate between tasks and steps, until `stop` or an error."""
         while not self._is_stopped:
             self._process_input_queue()
-            self._tasks.run_turn(has_steps=self.core.scheduler.has_unfinished_requests())
+            self.tasks.run_turn(has_steps=self.core.scheduler.has_unfinished_requests())
             for request in self.core.step():
                 self._send_output(request)
 
@@ -124,7 +124,7 @@ class AsyncEngine:
     def _process_input_queue(self) -> None:
         """Run what the event loop has sent. If there is no other work, wait a moment for some."""
         with suppress(Empty):
-            if not (self.core.scheduler.has_unfinished_requests() or self._tasks.pending):
+            if not (self.core.scheduler.has_unfinished_requests() or self.tasks.has_ready_tasks):
                 with suppress(ApiError):
                     self.database()  # which lets go of the files that edits have deleted
                 self._input_queue.get(timeout=_IDLE_SECONDS)()
@@ -132,7 +132,7 @@ class AsyncEngine:
                 self._input_queue.get_nowait()()
 
     def _send_output(self, request: Request) -> None:
-        if not request.has_new_output:
+        if not request.has_new_output or request not in self._choices:
             return
         call, index = self._choices[request]
         self.metrics.record(request, time.monotonic() - call.started)
@@ -143,7 +143,7 @@ class AsyncEngine:
         elif request.error:
             call.put_output(ApiError(500, str(request.error)))
         elif call.streams or request.is_finished:
-            call.put_output((index, request.take_output()))
+            call.put_output((index, request.take_tokens()))
 
     def _close_call(self, call: Call) -> None:
         unfinished = [request for request in call.requests if request in self._choices]
@@ -186,4 +186,7 @@ class AsyncEngine:
     def stop(self) -> None:
         """Make `run` return after its current step."""
         self._is_stopped = True
-        self._input_queue.put(lambda: None)  # wakes it, if it is idle
+        self._wake()
+
+    def _wake(self) -> None:
+        self._input_queue.put(lambda: None)

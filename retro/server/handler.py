@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from retro.answering.form import Message
 from retro.answering.query import Query
@@ -65,15 +66,19 @@ class CallHandler:
         """Search the database, and return the response."""
         body = SearchBody.parse(content)
         cost = 2 * len(body.query.encode()) + _PASSAGE_COST * body.k  # it is tokenized twice
-        cost += _PREFIX_COST * len(body.document_prefixes or []) + _rerank_cost(body.rerank, body.k)
-        self._engine.reserve(call, Reservation(("search", cost.bit_length()), requests=1, amount=0))
+        cost += _PREFIX_COST * len(body.document_prefixes or [])
+        size_class = "search", (cost + _rerank_cost(body.rerank, body.k)).bit_length()
+        self._engine.reserve(call, Reservation(size_class, requests=1, amount=0))
         yield cost
         db = self._database()
         # What the client can get wrong fails first, as any later error may name the server's files.
         prefixes = db.checked_prefixes(body.document_prefixes)
         db.tokenizer.encode(body.query)
+        search = partial(db.search, body.query, body.k, document_prefixes=prefixes)
         with self._hiding_errors(body.rerank):
-            passages = db.search(body.query, body.k, rerank=body.rerank, document_prefixes=prefixes)
+            passages = yield from self._engine.tasks.searching(
+                partial(search, rerank=body.rerank), cost, body.rerank
+            )
         return {"object": "list", "data": [passage_json(passage) for passage in passages]}
 
     def document(self, call: Call, content: bytes) -> Resumable[Json]:
@@ -103,7 +108,7 @@ class CallHandler:
     @contextmanager
     def _hiding_errors(self, reranks: bool = False) -> Iterator[None]:
         """Keep from the client what a search's errors say of the server's files."""
-        if reranks and self._lacks_reranker:  # as each attempt to load it stalls all other calls
+        if reranks and self._lacks_reranker:  # as each attempt to load it is slow
             raise ApiError(400, _NO_RERANKER, "rerank")
         try:
             yield
@@ -146,10 +151,10 @@ class CallHandler:
         self._check_choices(body.n)
         messages = [message.for_template() for message in body.messages]
         self._check_bytes("the chat", "messages", (text for x in messages for text in x.values()))
-        yield len(content) + _CHOICE_COST * body.n + _rerank_cost(body.rerank, body.k or 0)
+        yield len(content) + _CHOICE_COST * body.n
         processor = self._processor()
         contexts, call_tokens = yield from self._contexts(body, processor, 1)
-        reading = self._read(body, messages, processor, contexts)
+        reading = yield from self._read(body, messages, processor, contexts)
         call_tokens = self._count(body, reading.prompt, call_tokens)
 
         def choice(_: int, request: Request) -> Choice:
@@ -164,7 +169,7 @@ class CallHandler:
         messages: Sequence[Message],
         processor: InputProcessor,
         contexts: list[Passage] | None,
-    ) -> Reading:
+    ) -> Resumable[Reading]:
         """Return a chat's prompt, with the passages that it gives or else those that are found."""
         asker, db, prefixes = self._core.asker(processor), processor.db, body.document_prefixes
         require(
@@ -176,8 +181,10 @@ class CallHandler:
         query = Query.of([{**x, "role": role} for x, role in zip(messages, roles, strict=True)])
         if contexts is None:
             checked = db.checked_prefixes(prefixes) if db else prefixes
+            search = partial(asker.search, query, body.k, body.rerank, checked)
+            cost = len(query.text) + len(query.conversation) + _PASSAGE_COST * (body.k or 0)
             with self._hiding_errors(body.rerank):
-                passages = asker.search(query, body.k, body.rerank, checked)
+                passages = yield from self._engine.tasks.searching(search, cost, body.rerank)
             return asker.read(messages, query, passages, True, checked, body.align)
         require(prefixes is None, "document prefixes filter a search, which contexts replace")
         if body.k != 0:

@@ -50,7 +50,7 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("running", "Choices in the batch", len(scheduler.running)),
             ("waiting", "Choices in the queue", scheduler.num_waiting),
-            ("blocks", "Blocks in the cache", self._core.config.num_blocks),
+            ("blocks", "Blocks in the cache", self._core.sizes.num_blocks),
             ("free_blocks", "Blocks not in use", scheduler.block_manager.num_free_blocks),
         ):
             yield GaugeMetricFamily(f"retro_{name}", meaning, value)
@@ -58,5 +58,7 @@ class Metrics(Collector):
             ("generated_tokens", "Tokens sampled", scheduler.num_generated_tokens),
             ("reused_tokens", "Tokens found in the prefix cache", scheduler.num_cached_tokens),
             ("preemptions", "Times that a request gave up its blocks", scheduler.num_preemptions),
+            ("drafted_tokens", "Tokens drafted and checked", scheduler.num_drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that held", scheduler.num_accepted_tokens),
         ):
             yield CounterMetricFamily(f"retro_{name}", meaning, value)

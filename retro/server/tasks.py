@@ -1,21 +1,23 @@
-"""Parsing, tokenizing, searching and formatting, done by the engine's thread between steps.
+"""The work of a call, other than its steps.
 
-On threads of their own these would hold the GIL, which a step has to win hundreds of times.
+The engine's thread parses, tokenizes and formats between steps. On threads of their own these would
+hold the GIL, which a step has to win hundreds of times. Searching and reranking mostly run without
+the GIL, so a task hands them to other threads.
 """
 
 import heapq
 import itertools
 import math
 import time
-from collections.abc import Generator
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-# Work that yields wherever it may be paused: None, or a new estimate of its cost.
-Resumable = Generator[int | None, None, T]
+# Work that yields where it may be paused: None, a new estimate of its cost, or what it waits for.
+Resumable = Generator[int | Future[Any] | None, None, T]
 
 _MAX_SHORT_COST = 1 << 14
 _TURN_SECONDS = 0.05
@@ -29,11 +31,21 @@ class Task:
     work: Resumable[Any]
     cost: int  # in about microseconds, the time that it takes to tokenize one byte
     result: Future[Any] = field(default_factory=Future)
+    awaited: Future[Any] | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it is unfinished, and waits for no other thread."""
+        return not self.result.done() and (self.awaited is None or self.awaited.done())
 
     def advance(self) -> None:
         """Run the work until it next yields, returns or raises."""
         try:
-            self.cost = next(self.work) or self.cost
+            yielded = next(self.work)
+            if isinstance(yielded, Future):
+                self.awaited = yielded
+            elif yielded:
+                self.cost = yielded
         except StopIteration as end:
             with suppress(InvalidStateError):  # its caller has gone
                 self.result.set_result(end.value)
@@ -48,28 +60,50 @@ class Task:
 class TaskQueue:
     """Short tasks have a turn before every step. Long ones get at most half of the time."""
 
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        """Any thread may call `wake`, to say that a task is ready again."""
         self.pending: list[Task] = []
+        self._wake = wake
+        # A thread for each kind, so that a short search never queues behind the others.
+        self._short_searches, self._long_searches, self._rerankings = (
+            ThreadPoolExecutor(1, f"retro-{kind}") for kind in ("short", "long", "rerank")
+        )
         self._next_long_turn = 0.0
         self._last_turn_ended = 0.0
         # Always serving the cheapest would starve a costly task, and the oldest the cheap ones.
         self._favours_oldest = itertools.cycle([True, False])
 
+    @property
+    def has_ready_tasks(self) -> bool:
+        return any(task.is_ready for task in self.pending)
+
+    def searching(self, search: Callable[[], T], cost: int, reranks: bool) -> Resumable[T]:
+        """Within a task, return what `search` returns on another thread."""
+        pool = self._short_searches if cost <= _MAX_SHORT_COST else self._long_searches
+        future = (self._rerankings if reranks else pool).submit(search)
+        future.add_done_callback(lambda _: self._wake())
+        try:
+            yield future
+        finally:
+            future.cancel()  # if its caller has gone before it began
+        return future.result()
+
     def run_turn(self, has_steps: bool) -> None:
         """Work on the tasks for a moment. `has_steps` says whether the model waits meanwhile."""
         self.pending = [task for task in self.pending if not task.result.done()]
         started = time.monotonic()
-        if self.pending and (started >= self._next_long_turn or not has_steps):
-            self._run_long_turn(started, has_steps)
+        ready = [task for task in self.pending if task.is_ready]
+        if ready and (started >= self._next_long_turn or not has_steps):
+            self._run_long_turn(ready, started, has_steps)
         seconds = _TURN_SECONDS
         if has_steps:  # after a long step, more short tasks are waiting
             seconds = max(seconds, (started - self._last_turn_ended) / 2)
         _run_cheapest(self.pending, _MAX_SHORT_COST, seconds)
         self._last_turn_ended = time.monotonic()
 
-    def _run_long_turn(self, started: float, has_steps: bool) -> None:
-        long_tasks = [task for task in self.pending if task.cost > _MAX_SHORT_COST]
-        chosen = self.pending[:1] if next(self._favours_oldest) else long_tasks
+    def _run_long_turn(self, ready: list[Task], started: float, has_steps: bool) -> None:
+        long_tasks = [task for task in ready if task.cost > _MAX_SHORT_COST]
+        chosen = ready[:1] if next(self._favours_oldest) else long_tasks
         _run_cheapest(chosen, math.inf, _TURN_SECONDS)
         if long_tasks and not has_steps:  # a tokenizer keeps the GIL from the event loop
             time.sleep(_SLEEP_SHARE * (time.monotonic() - started))
@@ -83,6 +117,6 @@ def _run_cheapest(tasks: list[Task], max_cost: float, seconds: float) -> None:
     heap = sorted((task.cost, order, task) for order, task in enumerate(tasks))
     while heap and heap[0][0] <= max_cost and time.monotonic() < deadline:
         _, order, task = heapq.heappop(heap)
-        if not task.result.done():
+        if task.is_ready:
             task.advance()
             heapq.heappush(heap, (task.cost, order, task))

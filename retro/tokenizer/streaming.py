@@ -7,6 +7,7 @@ from itertools import islice
 from retro.tokenizer.base import Tokenizer
 
 _BROKEN = "\ufffd"  # what a part of a character decodes to
+_NAMELESS = "token_id:"
 _MAX_PREFIX_TOKENS = 8
 _MAX_HELD_TOKENS = 64  # of bytes that never make a character
 
@@ -38,9 +39,10 @@ class Detokenizer:
         window = self._prefix + self._held + added
         text = decode(window)
 
+        if _BROKEN in text and len(added) > 1:  # some decoders spoil all the bytes around a bad one
+            *first, last = added
+            return "".join(self.add([token]) for token in first) + self.add([last], is_last)
         if text.endswith(_BROKEN) and not is_last:
-            if len(added) > 1:  # some decoders spoil all the bytes before an unfinished character
-                return "".join(self.add([token]) for token in added)
             complete = text.rstrip(_BROKEN)
             if complete.startswith(prefix_text) and complete != prefix_text:
                 # The token finishes some characters, and starts another.
@@ -67,7 +69,7 @@ class Detokenizer:
 def token_name(tokenizer: Tokenizer | None, token: int) -> str:
     """Return a token's text within a line, or `token_id:N` if it has none of its own."""
     text = Detokenizer(tokenizer, [token]).add([token]) if tokenizer else ""
-    return text if text and _BROKEN not in text else f"token_id:{token}"
+    return text if text and _BROKEN not in text else f"{_NAMELESS}{token}"
 
 
 class StopStrings:
@@ -79,6 +81,8 @@ class StopStrings:
 
     def add(self, text: str, is_last: bool = False) -> str:
         """Return the text that is now safe to show, and set `found` if a stop string ends it."""
+        if self.found or not self._stops:
+            return "" if self.found else text
         text, self._held = self._held + text, ""
         stop_starts = [text.find(stop) for stop in self._stops if stop in text]
         if stop_starts:
@@ -86,8 +90,31 @@ class StopStrings:
             return text[: min(stop_starts)]
         if is_last:
             return text
-        for start in range(len(text)):
+        for start in range(max(0, len(text) - max(map(len, self._stops))), len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 self._held = text[start:]
                 return text[:start]
         return text
+
+
+class StopFinder:
+    """Tells which token completes one of `stops`, in the text that goes on from `before`.
+
+    It decodes only at a token that could, so most tokens cost one look into a cache.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._detokenizer, self._stop_strings = Detokenizer(tokenizer, before), StopStrings(stops)
+        self._last_characters = {stop[-1] for stop in stops}
+        self._undecoded: list[int] = []
+
+    def is_completed_by(self, token: int) -> bool:
+        """Take the next token, and return whether the text now has a stop string."""
+        self._undecoded.append(token)
+        name = token_name(self._tokenizer, token)
+        if not name.startswith(_NAMELESS) and self._last_characters.isdisjoint(name):
+            return False
+        self._stop_strings.add(self._detokenizer.add(self._undecoded))
+        self._undecoded = []
+        return self._stop_strings.found

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from retro import Engine, SamplingParams
 from retro.config import DatabaseConfig
 from retro.corpus.corpus import Corpus
-from retro.inference import runner
 from retro.inference.block_manager import BlockManager
+from retro.inference.drafter import Drafter, Guess
 from retro.retrieval.build.prepare import prepare
 from tests.helpers import documents
-from tests.inference.engines import GREEDY, is_all_free, poisoned
+from tests.inference.engines import GREEDY, force_output, is_all_free, poisoned
 
 OPTIONS = [
     {},
@@ -44,11 +44,23 @@ def request_for(core, text, offset, length, new, temperature, option):
     return core.make_request(prompt, params)
 
 
+class MostlyRight(Drafter):
+    """Guesses the known outputs of requests, but for every fifth token."""
+
+    def __init__(self, core, outputs):
+        super().__init__(core.model_config, is_on_gpu=False, ignores_load=True)
+        self.texts = {request: request.prompt.tokens + x for request, x in outputs.items()}
+
+    def _guesses(self, states, look_ups):
+        ends = [(self.texts[x.request], len(x.tokens) + len(x.draft)) for x in states]
+        return [Guess(1.0, text[n] if n < len(text) and n % 5 else 9) for text, n in ends]
+
+
 @pytest.fixture(scope="module")
 def alone(model, database, text):
     @functools.cache
     def answer(ask):
-        core = Engine(model, database, 1, 64, 64)._core
+        core = Engine(model, database, 1, 64, 64, speculate=False)._core
         core.add_requests(request := request_for(core, text, *ask))
         while not request.is_finished:
             core.step()
@@ -57,6 +69,7 @@ def alone(model, database, text):
     return answer
 
 
+@pytest.mark.parametrize("speculate", [False, True])
 @given(
     arrivals=st.lists(
         st.tuples(st.integers(0, 12), asks, st.none() | st.integers(0, 40)), min_size=2, max_size=7
@@ -67,15 +80,26 @@ def alone(model, database, text):
     prefill_tokens=st.sampled_from([1, 5, 13, 100]),
 )
 def test_every_request_gets_what_it_would_alone(
-    model, database, text, alone, arrivals, batch_size, block_size, blocks_to_spare, prefill_tokens
+    model,
+    database,
+    text,
+    alone,
+    speculate,
+    arrivals,
+    batch_size,
+    block_size,
+    blocks_to_spare,
+    prefill_tokens,
 ):
     longest = max(ask[1] // 8 * 8 + 8 + ask[2] for _, ask, _ in arrivals)
     cache_tokens = (-(-longest // block_size) + blocks_to_spare) * block_size
-    engine = poisoned(
-        Engine(model, database, batch_size, block_size, cache_tokens, prefill_tokens=prefill_tokens)
-    )
+    options = {"prefill_tokens": prefill_tokens, "speculate": speculate}
+    engine = poisoned(Engine(model, database, batch_size, block_size, cache_tokens, **options))
     core = engine._core
     requests = [request_for(core, text, *ask) for _, ask, _ in arrivals]
+    if speculate:
+        outputs = (alone(ask).token_ids for _, ask, _ in arrivals)
+        core.drafter = MostlyRight(core, dict(zip(requests, outputs, strict=True)))
     for step in range(400):
         for request, (arrival, _, patience) in zip(requests, arrivals, strict=True):
             if step == arrival:
@@ -120,13 +144,13 @@ def test_prompts_are_packed_and_long_ones_cut_up(model, database, text):
         engine.generate(
             [text[:3], text[5:10], text[20:50]], dataclasses.replace(GREEDY, max_new_tokens=2)
         )
-    assert [tuple(shape[:2]) for shape in shapes] == [(1, 3 + 5 + 8), (1, 2 + 16), (1, 6), (1, 1)]
+    assert [tuple(shape[:2]) for shape in shapes] == [(1, n) for n in (3 + 5 + 8, 2, 16, 6, 1)]
 
 
 def test_a_boundary_takes_one_search_and_each_chunk_is_encoded_once(
     model, database, text, monkeypatch
 ):
-    monkeypatch.setattr(runner, "sample", lambda *_: text[0])
+    force_output(monkeypatch, text[:1])
     engine = Engine(model, database)
     (encoded, hook), (projected, other) = map(
         passes_of, (model.encoder, model.layers[2].cross_attention.key_value)
@@ -176,7 +200,7 @@ def test_an_edited_database_serves_no_stale_state(model, database, text, tmp_pat
 
 
 def test_streams_share_a_batch_and_closing_one_frees_its_blocks(model, database, text):
-    engine = Engine(model, database)
+    engine = Engine(model, database, speculate=False)
     (whole,) = engine.generate([text[:9]], GREEDY)
     kept, dropped = engine.stream(text[:9], GREEDY), engine.stream(text[20:30], GREEDY)
     parts = [next(kept)]

@@ -2,10 +2,9 @@ import pytest
 import torch
 
 from retro import Engine, RetroError, SamplingParams
-from retro.inference import runner
 from retro.retrieval.prompts import suffixes_for
 from tests.helpers import AIDS, EOS, MATCHES, PAD, lively_model, needs_cuda
-from tests.inference.engines import GREEDY, model_for, poisoned
+from tests.inference.engines import GREEDY, force_draws, force_output, model_for, poisoned
 
 
 def full_logits(model, tokens, sources, database=None):
@@ -47,13 +46,13 @@ def test_cached_logits_equal_a_full_pass(
     model = model_for(database, **options).to(device)
     tokens = text[:60]
     tokens[18], tokens[35], tokens[36] = EOS, PAD, PAD
-    seen = []
+    seen = {}
 
-    def follow_the_text(logits, params, generator):
-        seen.append(logits.to("cpu", copy=True))  # the next replay overwrites them
-        return tokens[prompt_length + len(seen) - 1]
+    def follow_the_text(logits, position):
+        seen[position] = logits  # in place of any that followed a wrong draft
+        return tokens[position]
 
-    monkeypatch.setattr(runner, "sample", follow_the_text)
+    force_draws(monkeypatch, follow_the_text)
     engine = poisoned(Engine(model, database, 2, 7, 100, prefill_tokens=prefill_tokens))
     params = SamplingParams(max_new_tokens=60 - prompt_length, ignore_eos=True, prompt_logprobs=1)
     (completion,) = engine.generate([tokens[:prompt_length]], params)
@@ -65,7 +64,7 @@ def test_cached_logits_equal_a_full_pass(
     assert model.config.suffix_head or sources == completion.sources
     expected = full_logits(model, tokens, sources, database)
     torch.testing.assert_close(
-        torch.stack(seen), expected[prompt_length - 1 : -1], atol=1e-4, rtol=0
+        torch.stack(list(seen.values())), expected[prompt_length - 1 : -1], atol=1e-4, rtol=0
     )
     log_p = expected.log_softmax(-1).tolist()
     assert [entry.logprob for entry in completion.prompt_logprobs] == [
@@ -85,8 +84,7 @@ def test_without_a_database_retrieval_is_off(model, text):
 
 def test_end_of_text_stops_generation(model, database, monkeypatch):
     planned = [*database.tokenizer.encode(" naïve"), EOS]
-    remaining = iter(planned)
-    monkeypatch.setattr(runner, "sample", lambda *arguments: next(remaining))
+    force_output(monkeypatch, planned)
     (completion,) = Engine(model, database).generate(["a"])
     assert (completion.text, completion.token_ids) == (" naïve", planned)
     assert completion.finish_reason == "stop"

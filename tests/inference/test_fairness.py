@@ -4,31 +4,33 @@ import random
 from unittest import mock
 
 import pytest
-import torch
 
 from retro import SamplingParams
 from retro.config.serving import ServerConfig
 from retro.inference.core import EngineCore
-from retro.inference.scheduler import default_prefill_tokens
-from retro.inference.step_batch import StepOutput
+from retro.inference.scheduled import StepOutput
+from retro.inference.sizes import choose_sizes, default_prefill_tokens
 
 PREFILL = 256
 SCORES = PREFILL * 2048
 
 
 class Recorder:
-    def __init__(self, model):
-        self.model, self.steps = model, []
+    is_in_lockstep = True  # so that each step waits for its searches
 
-    def execute_model(self, batch):
-        self.steps.append(
-            [(scheduled.num_computed_tokens, len(scheduled.tokens)) for scheduled in batch]
-        )
-        return [StepOutput(None if scheduled.random_state is None else 5) for scheduled in batch]
+    def __init__(self, model, config):
+        self.model, self.sizes, self.steps = model, choose_sizes(model, config), []
+
+    def execute_model(self, step):
+        decoded = step.decoding.positions.tolist() if step.decoding else []
+        self.steps.append([(n, n + 1) for n in decoded] + [(x.start, x.end) for x in step.prefills])
+        draws = len(decoded) + sum(x.samples for x in step.prefills)
+        return StepOutput([5] * draws, {}, [[] for _ in step.prefills])
 
 
 def core_for(model, db=None, **settings):
-    return EngineCore(Recorder(model), db, ServerConfig(prefill_tokens=PREFILL, **settings))
+    config = ServerConfig(prefill_tokens=PREFILL, speculate=False, **settings)
+    return EngineCore(Recorder(model, config), db, config)
 
 
 def call(core, length, new, n=1, seed=0):
@@ -153,5 +155,4 @@ def test_a_load_test_of_mixed_lengths_fills_every_slot(model, clients):
 
 @pytest.mark.parametrize(("weights", "tokens"), [(10**6, 1024), (135 * 10**6, 256), (10**10, 64)])
 def test_a_cpus_step_has_fewer_tokens_for_a_larger_model(weights, tokens):
-    model = torch.nn.ParameterList([torch.zeros(1).expand(weights)])
-    assert default_prefill_tokens(model) == tokens
+    assert default_prefill_tokens(weights, is_on_gpu=False) == tokens

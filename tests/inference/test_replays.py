@@ -1,11 +1,14 @@
+import random
+
 import pytest
 import torch
 
 from retro import Engine, SamplingParams
-from retro.inference import graphs
+from retro.inference import graphs, step_batch
 from retro.ops.backends.cpu import kernels
 from retro.ops.backends.cpu.recording import Recording
-from tests.helpers import AIDS, MATCHES
+from retro.ops.backends.cuda.graph import CudaGraph
+from tests.helpers import AIDS, DEVICES, MATCHES, lively_model
 from tests.inference.engines import GREEDY, model_for, poisoned
 
 PROMPTS = ["abc def ghij abc de fgh ij a bb", "a", "fgh ij a bb cc dd ee abc def ghij abc de a"]
@@ -13,8 +16,9 @@ PROMPTS = ["abc def ghij abc de fgh ij a bb", "a", "fgh ij a bb cc dd ee abc def
 
 @pytest.fixture
 def replayed(monkeypatch):
-    found, replay = [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda *words: (found.append(1), replay(*words))[1])
+    found = []
+    for kind in (Recording, CudaGraph):
+        monkeypatch.setattr(kind, "replay", lambda x, real=kind.replay: found.append(1) or real(x))
     return found
 
 
@@ -30,15 +34,17 @@ def test_a_replay_repeats_what_varies_and_matters():
         return largest[1:]
 
     x, *others = torch.randn(3, 2, 4)
-    recording = Recording(lambda: compute(x), [x])
+    recording = Recording(lambda: compute(x))
     for other in others:
         before = log.clone()
-        result = recording.replay([other])
+        x.copy_(other)
+        result = recording.replay()
         assert torch.equal(log[1:], before[1:] + result)
         assert torch.equal(result, compute(other))
     assert len(recording._repeats) == 8  # of ten: neither the cosine nor the range
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "changes",
@@ -51,28 +57,68 @@ def test_a_replay_repeats_what_varies_and_matters():
         {"norm_placement": "normformer"},
     ],
 )
-def test_replayed_steps_are_bit_identical(changes, dtype, database, replayed, monkeypatch):
-    model = model_for(database, **changes).to(dtype)
+def test_replayed_steps_are_bit_identical(changes, dtype, device, database, replayed, monkeypatch):
+    monkeypatch.setattr(step_batch, "_MIN_WIDTH", 128)
+    monkeypatch.setattr(step_batch, "_MIN_REACH", 32)
+    model = model_for(database, **changes).to(device, dtype)
     params = [
         SamplingParams(max_new_tokens=count, seed=count, logprobs=2, ignore_eos=True)
-        for count in (270, 25, 50)  # the first outgrows a width, and the second leaves a gap
+        for count in (140, 25, 50)  # the first outgrows the tables, and the second leaves a gap
     ]
     ours = poisoned(Engine(model, database, cache_tokens=512)).generate(PROMPTS, params)
-    assert len(replayed) > 150
+    assert len(replayed) > 60
     replayed.clear()
-    monkeypatch.setattr(graphs, "_STEPS_BEFORE_RECORDING", 1000)
+    monkeypatch.setattr(graphs.GraphRunner, "run", lambda _, key, tokens, compute: compute())
     assert Engine(model, database, cache_tokens=512).generate(PROMPTS, params) == ours
     assert not replayed
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("speculate", [False, None])
+def test_staggered_requests_are_replayed_whichever_end_a_chunk(
+    device, speculate, replayed, monkeypatch
+):
+    model = lively_model(chunk_size=16, vocab_size=50, **AIDS).to(device)
+    core, steps = Engine(model, max_batch_size=32, speculate=speculate)._core, []
+    run, decoding = graphs.GraphRunner.run, core.executor.runner.decoding
+    decode, halves = decoding.run, []
+
+    def run_half(runner, key, *arguments):
+        before, result = len(replayed), run(runner, key, *arguments)
+        if key[0] != "encoder":
+            halves.append(len(replayed) > before)
+        return result
+
+    def decode_step(scheduled):
+        result = decode(scheduled)
+        steps.append((halves[-2:] == [True, True], bool(scheduled.chunk_ends)))
+        return result
+
+    monkeypatch.setattr(graphs.GraphRunner, "run", run_half)
+    monkeypatch.setattr(decoding, "run", decode_step)
+    random.seed(0)
+    for number in range(600):
+        if number % 3 == 0 and len(core.scheduler.running) < 32:
+            prompt = core.input_processor.process(
+                [5] * random.randint(1, 32), False, [[6, 7]], None
+            )
+            params = SamplingParams(max_new_tokens=90 + number % 50, seed=number, ignore_eos=True)
+            core.add_requests(core.make_request(prompt, params))
+        core.step()
+    was_replayed, ended_chunk = zip(*steps, strict=True)
+    assert sum(ended_chunk) > 0.7 * len(steps)
+    assert sum(was_replayed) >= 0.95 * len(steps)
+
+
 class ThroughNumpy(torch.nn.Sequential):
     def forward(self, x):
-        return torch.from_numpy(-3 * super().forward(x).numpy())
+        return torch.from_numpy(-3 * super().forward(x).cpu().numpy()).to(x.device)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("change", ["in place", "replaced", "hook", "setting", "wrapped"])
-def test_a_model_may_be_changed_between_calls(change, database, replayed):
-    model = model_for(database)
+def test_a_model_may_be_changed_between_calls(change, device, database, replayed):
+    model = model_for(database).to(device)
     engine = Engine(model, database)
     before = engine.generate(PROMPTS, GREEDY)
     assert replayed

@@ -1,3 +1,7 @@
+import dataclasses
+from collections import Counter
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -5,52 +9,98 @@ from hypothesis import strategies as st
 
 from retro import Engine, RetroError, SamplingParams
 from retro.inference import runner
-from retro.inference.sampler import apply_penalties, sample
+from retro.inference.sampler import Draws, Sampler, apply_penalties
+from retro.ops.sampling import sampling_weights
+from tests.helpers import DEVICES
 from tests.hugging_face import log_p, tiny_model
-from tests.inference.engines import model_for
+from tests.inference.engines import assert_follows, force_output, model_for
 
 
-def test_temperature_scales_the_logits():
-    logits = torch.tensor([0.25, 0.75]).log()
-    draws = [sample(logits, SamplingParams(temperature=0.5), None) for _ in range(2000)]
-    assert sum(draws) / 2000 == pytest.approx(0.9, abs=0.03)
-    assert sample(logits, SamplingParams(temperature=1e-300), None) == 1
+def draws_from(logits, params, seeds, positions):
+    """Draw from one row of `logits` for each pair of a seed and a position."""
+    sampler = Sampler(seeds)
+    for seed in range(seeds):
+        sampler.admit(seed, params, seed, 0)
+    slots, columns = np.indices((seeds, positions)).reshape(2, -1)
+    draws = Draws(np.arange(len(slots)), slots, columns)
+    tokens, _ = sampler.sample(logits.expand(len(slots), -1), draws, None)
+    return np.reshape(tokens, (seeds, positions))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.5, 9, 1), (2, 0, 0.6), (0.7, 20, 0.9)]
+)
+def test_draws_follow_the_distribution(temperature, top_k, top_p, device):
+    logits = 1.5 * torch.randn(300)
+    params = SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p)
+    tokens = draws_from(logits.to(device), params, 200, 200)
+    weights = sampling_weights(logits[None], torch.tensor([[temperature, top_k, top_p]]))[0]
+    assert_follows(Counter(tokens.ravel().tolist()), dict(enumerate(weights.tolist())))
+
+
+def test_neighbouring_seeds_and_positions_draw_independently():
+    tokens = draws_from(torch.zeros(6), SamplingParams(), 150, 150)
+    uniform = dict.fromkeys(range(36), 1)
+    for first, second in (
+        (tokens[::2], tokens[1::2]),
+        (tokens[:, ::2], tokens[:, 1::2]),
+        (tokens[1::2, :-1], tokens[::2, 1:]),  # whose seed plus position is the same
+    ):
+        assert_follows(Counter((6 * first + second).ravel().tolist()), uniform)
+
+
+def test_extreme_temperatures_draw_as_their_limits_do():
+    logits = torch.tensor([0.0, 1.0, -torch.inf])
+    assert set(draws_from(logits, SamplingParams(temperature=1e-300), 9, 9).flat) == {1}
+    assert set(draws_from(logits, SamplingParams(temperature=1e300), 9, 9).flat) == {0, 1}
 
 
 @pytest.mark.parametrize(
     ("top_k", "top_p", "penalty"),
     [(0, 1, 1.3), (5, 1, 1), (0, 0.3, 0.8), (0, 0.99, 1), (40, 0.8, 2), (0, 0, 1), (9999, 1, 1)],
 )
-def test_the_distribution_is_that_of_transformers(top_k, top_p, penalty, monkeypatch):
+def test_the_distribution_is_that_of_transformers(top_k, top_p, penalty):
     from transformers import generation
 
-    logits, seen = 2 * torch.randn(5000), torch.randint(5000, (1, 900))
+    logits, seen = 2 * torch.randn(1, 5000), torch.randint(5000, (1, 900))
     steps = [
         generation.RepetitionPenaltyLogitsProcessor(float(penalty)),
         generation.TemperatureLogitsWarper(0.7),
         generation.TopKLogitsWarper(top_k or 5000),
         generation.TopPLogitsWarper(top_p),
     ]
-    expected = generation.LogitsProcessorList(steps)(seen, logits[None].double())[0].softmax(-1)
-    drawn_from = []
-    monkeypatch.setattr(torch, "multinomial", lambda p, *_, **__: drawn_from.append(p) or 0)
-    params = SamplingParams(temperature=0.7, top_k=top_k, top_p=top_p, repetition_penalty=penalty)
-    sample(apply_penalties(logits, params, [-1, *seen[0].tolist()], 400), params, None)
-    torch.testing.assert_close(drawn_from[0] / drawn_from[0].sum(), expected, atol=1e-12, rtol=1e-4)
+    expected = generation.LogitsProcessorList(steps)(seen, logits.double()).softmax(-1)
+    penalized = apply_penalties(logits, torch.tensor([[penalty, 0, 0]]), seen, seen < 0)
+    weights = sampling_weights(penalized, torch.tensor([[0.7, top_k, top_p]])).double()
+    torch.testing.assert_close(weights / weights.sum(), expected, atol=1e-12, rtol=1e-4)
 
 
-def test_presence_and_frequency_count_only_the_output():
-    params = SamplingParams(presence_penalty=0.5, frequency_penalty=2)
-    assert apply_penalties(torch.zeros(4), params, [0, 1, 2, 2], 1).tolist() == [0, -2.5, -4.5, 0]
+@pytest.mark.parametrize("device", DEVICES)
+def test_penalties_count_each_requests_own_tokens(database, text, device):
+    model = model_for(database, cross_attention_layers=()).to(device)
+    penalties = [(1.3, 0, 0), (1, 0, 0), (1, -0.5, 0.2), (0.7, 0, -0.1)]
+    names = "repetition_penalty", "presence_penalty", "frequency_penalty"
+    greedy = SamplingParams(max_new_tokens=30, temperature=0, ignore_eos=True)
+    params = [dataclasses.replace(greedy, **dict(zip(names, x, strict=True))) for x in penalties]
+    prompts = [text[n : 3 * n + 4] for n in range(4)]
+    completions = Engine(model, speculate=True).generate(prompts, params)
+    for prompt, own, completion in zip(prompts, penalties, completions, strict=True):
+        (repetition, presence, frequency), output = own, completion.token_ids
+        rows = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1].tolist()
+        for count, logits in enumerate(rows):
+            for token in {*prompt, *output[:count]}:
+                logits[token] *= 1 / repetition if logits[token] > 0 else repetition
+                times = output[:count].count(token)
+                logits[token] -= presence * bool(times) + frequency * times
+            assert output[count] == np.argmax(logits)
 
 
-def test_a_seed_gives_the_draws_of_one_generator(model):
+def test_a_draw_depends_on_the_seed_and_the_position_alone(model):
     params = SamplingParams(max_new_tokens=12, seed=7, ignore_eos=True)
-    tokens, generator = [5], torch.Generator().manual_seed(7)
-    for _ in range(12):
-        p = model(torch.tensor([tokens])).logits[0, -1].double().softmax(-1)
-        tokens.append(int(torch.multinomial(p, 1, generator=generator)))
-    assert Engine(model).generate([[5]], params)[0].token_ids == tokens[1:]
+    whole = Engine(model).generate([[5]], params)[0].token_ids
+    rest = Engine(model).generate([[6, 7], [5, *whole[:4]]], params)[1].token_ids
+    assert rest[:8] == whole[4:]
 
 
 def test_log_probabilities_are_those_of_transformers(monkeypatch):
@@ -95,8 +145,7 @@ def test_streamed_text_is_whole_characters_up_to_the_first_stop(
             break
     params = SamplingParams(max_new_tokens=len(planned), stop=stops)
     with pytest.MonkeyPatch.context() as patch:
-        remaining = iter(planned[:count] * 2)
-        patch.setattr(runner, "sample", lambda *_: next(remaining))
+        force_output(patch, planned)
         parts, (whole,) = list(engine.stream("a ☃", params)), engine.generate(["a ☃"], params)
     assert "".join(part.text for part in parts) == whole.text == expected
     assert whole.finish_reason == ("length" if expected == said else "stop")

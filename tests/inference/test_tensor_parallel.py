@@ -43,7 +43,8 @@ def test_an_unexpected_error_in_a_worker_is_one_line(trained, monkeypatch, name)
 
     # `generate` meets it in a step, and `serve` while loading.
     monkeypatch.setattr(executors, "_execute_in_worker", fail)
-    monkeypatch.setattr(executors, "_load_in_worker", fail if name == "serve" else lambda *_: None)
+    if name == "serve":
+        monkeypatch.setattr(executors, "_load_in_worker", fail)
     option = "--port=0" if name == "serve" else "--prompt=abc"
     run_command(name, trained, option, "--tensor-parallel=2").assert_refused(
         "a tensor-parallel worker failed (a fault of ours)"

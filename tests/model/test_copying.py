@@ -62,7 +62,7 @@ def test_cross_attention_shifts_keys_and_adds_the_match_bias():
     model, tokens, ids, context = setting(match_bias=True, shifted_keys=True)
     layer = model.layers[1].cross_attention
     x, encoded = torch.randn(1, 14, 16), torch.randn(3, 2, 8, 16)
-    actual = layer(x, context, neighbor_states(model.config, context.neighbors, encoded))[0]
+    actual = layer(x, context, neighbor_states(model.config, context.neighbors.new_ids, encoded))[0]
     assert not actual[:3].any()
     for position in range(3, 14):
         chunk, slot = divmod(position - 3, 4)
@@ -108,7 +108,7 @@ def test_match_attention_reads_as_defined(is_table):
         return y, torch.autograd.grad(y.sin().sum(), [x, table, *layer.parameters()])
 
     states = table if is_table else table[ids[0]]
-    encoded = neighbor_states(model.config, context.neighbors, states, is_table)
+    encoded = neighbor_states(model.config, context.neighbors.new_ids, states, is_table)
     actual = layer(x[None], context, encoded)[0]
     expected = torch.stack([*torch.zeros(3, 16), *map(read, range(3, 14))])
     torch.testing.assert_close(with_gradients(actual), with_gradients(expected))

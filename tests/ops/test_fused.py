@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from retro.ops import reference
 from retro.ops.backends import BACKENDS, backend_on
 from retro.ops.rotary import rotary_angles, rotation_by
+from retro.ops.sampling import NOT_FINITE
 from tests.helpers import needs_cuda
 from tests.ops.comparing import DTYPES, assert_matches, strided
 
@@ -70,32 +71,22 @@ def test_rotary_with_an_angle_for_each_channel(table, dtype, device):
     assert_matches(lambda x: backend_on(device).rotate(x, rotation_by(angles)), plain, x)
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "block_size"), [(1, 1, 5, 1), (4, 2, 64, 7), (3, 1, 40, 16)]
-)
-def test_paged_attention(heads, kv_heads, size, block_size, dtype, device):
-    kernels = backend_on(device).kernels
-    lengths, counts = [1, 70, 33, 9], [1, 1, 5, 2]
-    each = -(-max(lengths) // block_size)
-    tables = torch.randperm(4 * each).view(4, each)
-    caches = torch.full((2, 4 * each, block_size, kv_heads, size + 3), torch.nan)[..., :size]
-    for table, length in zip(tables, lengths, strict=True):
-        filled = torch.arange(length)
-        written = torch.randn(2, length, kv_heads, size)
-        caches[:, table[filled // block_size], filled % block_size] = written
-    documents = torch.zeros(4, 70, dtype=torch.long)
-    documents[1, :3], documents[2, 30:], documents[3, :8] = -1, 1, -1
-    rows = torch.arange(4).repeat_interleave(torch.tensor(counts))
-    positions = torch.cat([torch.arange(n - c, n) for n, c in zip(lengths, counts, strict=True)])
-    indexes = [x.to(device) for x in (tables, documents, rows, positions)]
-    query = strided(torch.randn(9, heads, size, dtype=dtype, device=device))
-    assert_matches(
-        lambda *tensors: kernels.paged_attention(*tensors, *indexes, size**-0.5),
-        lambda *tensors: reference.paged_attention(*tensors, *indexes, size**-0.5),
-        query,
-        *caches.to(device, dtype),
-        gradients=False,
+@pytest.mark.parametrize("width", [1, 7, 300, 9000])
+def test_sampling(width, dtype, device):
+    rows = [[0, 0, 1], [1, 0, 1], [0.5, 1, 1], [3, 5, 1], [1, 0, 0], [2, 0, 0.3], [0.8, 50, 0.9]]
+    options = torch.tensor(rows * 2 + [[1, 10**6, 0.5]] * 4, device=device)
+    logits = (2 * torch.randn(len(options), width, device=device)).to(dtype)
+    logits[7:14] = logits[7:14].round()  # so that many tie
+    logits[-4, 1:], logits[-3, 0], logits[-2, -1], logits[-1] = (
+        -torch.inf,
+        torch.nan,
+        torch.inf,
+        -torch.inf,
     )
+    keys = torch.randint(-(2**63), 2**63 - 1, [len(options)], device=device)
+    tokens = backend_on(device).kernels.sample(logits, options, keys).tolist()
+    assert tokens == PLAIN.sample(logits, options, keys).tolist()
+    assert tokens[-4:] == [0, NOT_FINITE, NOT_FINITE, NOT_FINITE]
 
 
 @pytest.mark.parametrize(

@@ -93,3 +93,32 @@ def test_causal_attention(shape, is_in_order, window, dtype, device):
         *draw_heads(300, 300, *shape, dtype, device),
         least_scale=2,
     )
+
+
+@pytest.mark.parametrize("width", [70, 2048])  # in a wide table, a text's keys are split up
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block_size"), [(1, 1, 5, 1), (4, 2, 64, 7), (3, 1, 40, 16)]
+)
+def test_paged_attention(heads, kv_heads, size, block_size, width, dtype, device):
+    kernels = backend_on(device).kernels
+    lengths, counts = [1, min(width, 300), 33, 9], [1, 1, 5, 2]
+    each = -(-max(lengths) // block_size)
+    tables = torch.randperm(4 * each).view(4, each)
+    caches = torch.full((2, 4 * each, block_size, kv_heads, size + 3), torch.nan)[..., :size]
+    for table, length in zip(tables, lengths, strict=True):
+        filled = torch.arange(length)
+        written = torch.randn(2, length, kv_heads, size)
+        caches[:, table[filled // block_size], filled % block_size] = written
+    documents = torch.zeros(4, width, dtype=torch.long)
+    documents[1, :3], documents[2, 30:], documents[3, :8] = -1, 1, -1
+    rows = torch.arange(4).repeat_interleave(torch.tensor(counts))
+    positions = torch.cat([torch.arange(n - c, n) for n, c in zip(lengths, counts, strict=True)])
+    indexes = [x.to(device) for x in (tables, documents, rows, positions)]
+    query = strided(torch.randn(9, heads, size, dtype=dtype, device=device))
+    assert_matches(
+        lambda *tensors: kernels.paged_attention(*tensors, *indexes, size**-0.5),
+        lambda *tensors: reference.paged_attention(*tensors, *indexes, size**-0.5),
+        query,
+        *caches.to(device, dtype),
+        gradients=False,
+    )

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from retro.ops.backends.cuda import kernels  # noqa: E402
 
 KERNELS = {f"_{name}" for name in kernels.__all__} - {"_window_attention_backward"}
-KERNELS |= {"_window_attention_query_backward", "_window_attention_key_backward"}
+KERNELS |= {"_window_attention_query_backward", "_window_attention_key_backward", "_merge_splits"}
 ON_CUDA = f"skipif(reason='{needs_cuda.kwargs['reason']}')"
 LEAST_SHARED_MEMORY = 99 * 1024  # of any card from Ampere on
 INTERPRETED_TESTS = (
@@ -55,7 +55,7 @@ sys.exit(status)
 
 def test_the_functions_are_those_of_the_protocol():
     methods = {name: x for name, x in vars(Kernels).items() if not name.startswith("_")}
-    assert len(methods) == 6
+    assert len(methods) == 7
     for name, method in methods.items():
         assert inspect.signature(getattr(kernels, name)) == inspect.signature(
             method.__get__(kernels)
@@ -100,7 +100,9 @@ def launch_every_kernel(dtype, length, masked):
     kernels.logsumexp(x[0, 0])
     kernels.logsumexp_backward(x[0, 0], torch.zeros(4), torch.zeros(4))
     indexes, cache = torch.zeros(3, 3, dtype=torch.int64), x[:, :, :2]
-    kernels.paged_attention(x[0], cache, cache, indexes, indexes, indexes[0], indexes[0], 0.5)
+    for documents in (indexes, indexes.repeat(1, 999)):
+        kernels.paged_attention(x[0], cache, cache, indexes, documents, *indexes[:2], 0.5)
+    kernels.sample(x.flatten(1), torch.zeros(2, 3), indexes[0])
     launch_window_attention("biased" if masked else "encoder", dtype, 1 + length, length)
 
 

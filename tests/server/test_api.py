@@ -9,11 +9,10 @@ import pytest
 
 from retro import Engine, SamplingParams
 from retro.config.serving import ServerConfig
-from retro.inference import runner
 from retro.inference.core import open_core
 from retro.server import replies, server
 from tests.helpers import AIDS, documents
-from tests.inference.engines import model_for
+from tests.inference.engines import force_draws, force_output, model_for
 from tests.server.servers import client_of, connect, message, serving, wait_for
 
 PROMPT = "abc def ghij abc de fgh ij a bb cc dd ee"
@@ -110,8 +109,7 @@ def test_echo_scores_a_prompt_of_ids(client, engine, new):
 
 
 def test_a_stop_string_and_a_character_may_span_events(client, engine, monkeypatch):
-    planned = iter(engine.tokenizer.encode("a☃b#$") * 2)
-    monkeypatch.setattr(runner, "sample", lambda *_: next(planned))
+    force_output(monkeypatch, engine.tokenizer.encode("a☃b#$"))
     asked = {"model": "", "prompt": "", "stop": "#$"}
     texts = [event.choices[0].text for event in client.completions.create(**asked, stream=True)]
     (choice,) = client.completions.create(**asked).choices
@@ -354,7 +352,7 @@ def test_an_engines_failure_is_not_spelt_out_to_clients(engine, monkeypatch):
     def fail(*_):
         raise OSError("cannot read /private/weights")
 
-    monkeypatch.setattr(runner, "sample", fail)
+    force_draws(monkeypatch, fail)
     config = ServerConfig(port=0)
     with server.bind(config) as listener, ThreadPoolExecutor() as pool:
         running = server.Server(open_core(engine.model, None, config), config, listener, "", None)

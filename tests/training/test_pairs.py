@@ -11,8 +11,8 @@ from retro import Engine, RetroError, RetroModel, SamplingParams
 from retro.corpus.pairs import Pair
 from retro.datasets.pairs import PairDataset
 from retro.evaluation.answers import match_and_f1
-from retro.inference import runner
 from tests.helpers import AIDS, documents, lively_model, run_command, succeed
+from tests.inference.engines import force_draws
 from tests.ranks import on_ranks
 from tests.training.runs import assert_same_outcome, curve
 
@@ -51,12 +51,13 @@ def losses_in_engine(model, database, pair, monkeypatch):
     assert database.tokenizer.decode(wanted) == pair.completion
     assert wanted[-1] == model.config.eos_id
 
-    def follow(logits, temperature, generator):
+    def follow(logits, position):
         losses.append(-logits.log_softmax(-1)[wanted[len(losses)]].item())
         return wanted[len(losses) - 1]
 
-    monkeypatch.setattr(runner, "sample", follow)
-    Engine(model, database).generate([pair.prompt], align=True, contexts=[pair.contexts])
+    force_draws(monkeypatch, follow)
+    engine = Engine(model, database, speculate=False)
+    engine.generate([pair.prompt], align=True, contexts=[pair.contexts])
     return losses
 
 
@@ -78,7 +79,7 @@ def test_training_scores_what_the_engine_would_of_the_completions_alone(
 @pytest.mark.parametrize("length", [1, 7, 8, 9])
 def test_the_first_new_token_of_an_aligned_prompt_reads_its_contexts(start, monkeypatch, length):
     seen = []
-    monkeypatch.setattr(runner, "sample", lambda logits, *others: seen.append(logits) or 5)
+    force_draws(monkeypatch, lambda logits, position: seen.append(logits) or 5)
     prompts, contexts = [list(range(10, 10 + length))] * 4, [["abc"], [[20, 21]], [], None]
     engine = Engine(start[0], precision="32")
     found = engine.generate(

@@ -180,7 +180,7 @@ class MegatronRetrievalTransformerDecoderModule(StackView):
         layers, norm = self.native.values()
         cross_states = None
         if context.neighbors is not None and encoded is not None:
-            cross_states = neighbor_states(self.config, context.neighbors, encoded)
+            cross_states = neighbor_states(self.config, context.neighbors.new_ids, encoded)
         for kind, layer in zip(self.layer_type, layers, strict=True):
             if kind is not _SECOND_HALF:
                 x, y = layers.run(TransformerLayer.run_self_attention, layer, x, context)

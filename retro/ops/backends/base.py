@@ -23,6 +23,7 @@ from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, M
 from retro.ops.masks import PADDING, document_mask
 from retro.ops.paged import PagedMetadata, read_cache
 from retro.ops.rotary import Rotation
+from retro.ops.sampling import NOT_FINITE, race_times, sampling_weights
 from retro.ops.tensors import is_eager, needs_gradient, wide_dtype
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -134,6 +135,20 @@ class Backend:
         """
         wide = logits.to(wide_dtype(logits))
         return wide.gather(-1, ids), wide.logsumexp(-1, keepdim=True)
+
+    def sample(self, logits: Tensor, options: Tensor, keys: Tensor) -> Tensor:
+        """Draw a token [n] from each row of `logits` [n, v], or return `NOT_FINITE` for it.
+
+        `options` [n, 3], in fp32, holds each row's temperature, top_k and top_p, and `keys` [n]
+        decide its noise. A temperature of 0 takes the first of the likeliest tokens.
+        """
+        logits = logits.float()
+        largest, tokens = logits.max(-1)
+        is_drawn = (options[:, 0] > 0) & largest.isfinite()
+        if is_drawn.any():
+            weights = sampling_weights(logits[is_drawn], options[is_drawn])
+            tokens[is_drawn] = (weights / race_times(keys[is_drawn], logits.shape[1])).argmax(-1)
+        return tokens.where(largest.isfinite(), NOT_FINITE)
 
     def causal_attention(
         self,

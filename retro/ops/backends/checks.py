@@ -222,11 +222,17 @@ class _Cases:
     def paged_attention(self) -> Iterator[_Case]:
         yield self._paged(new_tokens=1, size=24)
         yield self._paged(new_tokens=1, size=128)
-        yield self._paged(new_tokens=7, size=24)  # a prefill
+        yield self._paged(new_tokens=1, size=64, length=1100)  # whose keys are split up
 
-    def _paged(self, new_tokens: int, size: int) -> _Case:
-        tables, lengths = np.array([[4, 1, 3], [0, 5, 2]]), np.array([37, 9])
-        documents = np.zeros((2, 37), dtype=np.int64)
+    def paged_prefill(self) -> Iterator[_Case]:
+        yield self._paged(new_tokens=7, size=24)
+
+    def _paged(self, new_tokens: int, size: int, length: int = 37) -> _Case:
+        blocks, lengths = 2 * (length // 16 + 1), np.array([length, 9])
+        tables = torch.randperm(blocks, generator=self._generator).view(2, -1).numpy()
+        documents = np.zeros((2, length), dtype=np.int64)
+        documents[0, 5] = documents[1, 3] = PADDING
+        documents[1, 6:] = 1
         metadata = PagedMetadata(tables, lengths - new_tokens, lengths, documents, 16, self._device)
 
         def expected(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -235,8 +241,19 @@ class _Cases:
         return _Case(
             partial(self._backend.paged_attention, metadata=metadata, params=_PARAMS),
             expected,
-            [self.draw(2 * new_tokens, _HEADS, size), *self.draw(2, 6, 16, _KV_HEADS, size)],
+            [self.draw(2 * new_tokens, _HEADS, size), *self.draw(2, blocks, 16, _KV_HEADS, size)],
         )
+
+    def sampling(self) -> Iterator[_Case]:
+        rows = [[0, 0, 1], [1, 0, 1], [0.7, 40, 1], [1, 0, 0.5], [2, 900, 0.8]] * 8
+        options = torch.tensor(rows, device=self._device)
+        keys = self._integers(2**62, len(rows)) * 4
+
+        def drawn(backend: Backend, logits: Tensor) -> Tensor:
+            tokens = backend.sample(logits, options, keys)
+            return (tokens[:, None] == torch.arange(logits.shape[1], device=self._device)).double()
+
+        yield _Case(partial(drawn, self._backend), partial(drawn, _BASE), [self.draw(40, 9001)])
 
 
 class _OneBlock(torch.autograd.Function):
@@ -279,6 +296,8 @@ _OPERATIONS = {
     "activation": _Operation(_Cases.activation, ("activate",), _BOTH),
     "linear": _Operation(_Cases.linear, ("linear",), _BOTH),
     "paged attention": _Operation(_Cases.paged_attention, ("paged_attention",), _DECODING),
+    "paged prefill": _Operation(_Cases.paged_prefill, ("paged_attention",), _DECODING),
+    "sampling": _Operation(_Cases.sampling, ("sample",), _DECODING),
     "linear, few rows": _Operation(partial(_Cases.linear, rows=5), ("linear",), _DECODING),
 }
 CHECKED = [

@@ -45,8 +45,11 @@ class Kernels(Protocol):
 
         Token i is at `positions[i]` of sequence `rows[i]`. It sees the keys up to there that share
         its id in `documents` [b, n], and no other slot is read. Padding gets zeros. The four index
-        tensors must be contiguous int64, and the caches' last dimension contiguous.
+        tensors must be int64, and their last dimension and the caches' contiguous.
         """
+
+    def sample(self, logits: Tensor, options: Tensor, keys: Tensor) -> Tensor:
+        """Compute `Backend.sample`, on contiguous `options` and `keys`, and rows of `logits`."""
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         """Reduce `logits` [n, v] to [n], in fp32."""
@@ -56,7 +59,7 @@ class Kernels(Protocol):
 
 
 class FusedBackend(Backend, ABC):
-    """A back end that runs softmax, RoPE, cross-entropy and paged attention on its `kernels`.
+    """A back end that runs softmax, RoPE, the loss, sampling and paged attention on `kernels`.
 
     Under `torch.compile` it falls back to PyTorch for these, and the compiler fuses them itself.
     """
@@ -98,6 +101,11 @@ class FusedBackend(Backend, ABC):
         if not self.accepts("cross-entropy", logits):
             return super().select_logits(logits, ids)
         return _SelectLogits.apply(logits, ids, self.kernels)
+
+    def sample(self, logits: Tensor, options: Tensor, keys: Tensor) -> Tensor:
+        if logits.stride(-1) != 1 or not self.accepts("sampling", logits):
+            return super().sample(logits, options, keys)
+        return self.kernels.sample(logits, options.contiguous(), keys.contiguous())
 
     def paged_attention(
         self,

@@ -90,6 +90,12 @@ def logsumexp_backward(logits: Tensor, lse: Tensor, grad: Tensor) -> Tensor:
     return result
 
 
+def sample(logits: Tensor, options: Tensor, keys: Tensor) -> Tensor:
+    tokens = keys.new_empty(len(logits))
+    call("sample", logits, options, keys, tokens)
+    return tokens
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `F.linear` for an `x` of a few rows. `weight` must be contiguous."""
     result = x.new_empty((*x.shape[:-1], weight.shape[0]))

@@ -37,21 +37,20 @@ class _Call(NamedTuple):
 class Recording:
     """The recorded calls of `compute()`, whose control flow must not depend on tensors' values.
 
-    As in a CUDA graph, a replay reuses the memory of `inputs` and `result`, and reads the weights
-    at the addresses that they had when it was recorded.
+    As in a CUDA graph, a replay reads its inputs and the weights at the addresses that they had
+    when it was recorded, and reuses the memory of `result`.
     """
 
-    def __init__(self, compute: Callable[[], Tensor], inputs: Sequence[Tensor]) -> None:
+    def __init__(self, compute: Callable[[], Tensor]) -> None:
         recorder = _Recorder()
         with recorder, calls.reported_to(recorder.add_kernel):
             self.result = compute()
-        self._inputs, self._memory = list(inputs), recorder.memory
+        self._memory = recorder.memory
         needed = _drop_unused(recorder.calls, self.result)
         self._repeats = [call.repeat for call in _drop_constant(needed)]
 
-    def replay(self, inputs: Sequence[Tensor]) -> Tensor:
-        """Return the result for new values of the inputs. The next replay overwrites it."""
-        torch._foreach_copy_(self._inputs, list(inputs))
+    def replay(self) -> Tensor:
+        """Return the result for the inputs' present values. The next replay overwrites it."""
         for repeat in self._repeats:
             repeat()
         return self.result

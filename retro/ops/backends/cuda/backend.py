@@ -14,11 +14,12 @@ from torch import Tensor
 from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, MatchBias
 from retro.ops.backends.base import LOWEST_LOGIT
 from retro.ops.backends.cuda import efficient, flash, windows
-from retro.ops.backends.fused import FusedBackend, Kernels, fits_attention_kernel
+from retro.ops.backends.fused import FusedBackend, Kernels, fits_attention_kernel, heads_match
 from retro.ops.paged import PagedMetadata
-from retro.ops.tensors import KERNEL_DTYPES, is_eager, matmul_dtype
+from retro.ops.tensors import KERNEL_DTYPES, is_eager, matmul_dtype, needs_gradient
 
 _ALIGNMENT = 16  # cuBLAS is far slower if a matmul's columns are not a multiple of this
+_IN_FLASH = ("causal attention", "ring block", "paged prefill")
 _IN_TRITON = (
     "softmax",
     "cross-entropy",
@@ -26,6 +27,7 @@ _IN_TRITON = (
     "masked attention",
     "match attention",
     "paged attention",
+    "sampling",
 )
 
 
@@ -52,7 +54,7 @@ class CudaBackend(FusedBackend):
     def kernel_name(self, operation: str, dtype: torch.dtype) -> str:
         if operation in _IN_TRITON:
             return "Triton"
-        if operation in ("causal attention", "ring block") and dtype in flash.DTYPES:
+        if operation in _IN_FLASH and dtype in flash.DTYPES:
             return "Flash"
         if operation.startswith("ring block"):
             return "Memory-efficient"
@@ -164,9 +166,17 @@ class CudaBackend(FusedBackend):
         metadata: PagedMetadata,
         params: AttentionParams,
     ) -> Tensor:
-        if not metadata.is_decoding:  # the kernel takes one query at a time, so prefill skips it
-            return super(FusedBackend, self).paged_attention(query, keys, values, metadata, params)
-        return super().paged_attention(query, keys, values, metadata, params)
+        if metadata.is_decoding:
+            return super().paged_attention(query, keys, values, metadata, params)
+        # The Triton kernel would read all the keys again for each of a prompt's tokens.
+        if (
+            flash.supports(query, params)
+            and heads_match(query, keys, values)
+            and not needs_gradient(query)
+            and self.accepts("paged prefill", query)
+        ):
+            return flash.paged_attention(query, keys, values, metadata, params)
+        return super(FusedBackend, self).paged_attention(query, keys, values, metadata, params)
 
     def block_attention(
         self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams

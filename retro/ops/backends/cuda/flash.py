@@ -14,11 +14,11 @@ from retro.ops.attention import (
     AttentionMetadata,
     AttentionParams,
     BlockMask,
-    Packing,
     empty_attention,
     empty_gradients,
 )
 from retro.ops.masks import PADDING
+from retro.ops.paged import Packing, PagedMetadata, read_cache
 
 DTYPES = (torch.bfloat16, torch.float16)
 
@@ -87,6 +87,20 @@ def _segments_of(batch: AttentionMetadata) -> Packing:
     """Return the batch's segments, without the empty ones that would each launch thread blocks."""
     lengths = batch.segment_lengths()
     return Packing(None, batch.cu_seqlens[: len(lengths) + 1], int(lengths.max()))
+
+
+def paged_attention(
+    query: Tensor, keys: Tensor, values: Tensor, metadata: PagedMetadata, params: AttentionParams
+) -> Tensor:
+    """Compute `Backend.paged_attention`, on a copy of the keys and values that the queries see."""
+    if metadata.packings is None:
+        return torch.zeros_like(query)
+    queries, seen = packings = metadata.packings
+    assert seen.indexes is not None
+    packed = [_pack(query[None], queries), *(read_cache(x, seen.indexes) for x in (keys, values))]
+    # Under the causal mask, the kernel takes a segment's queries for the last of its keys.
+    attended, _ = _forward(packed, packings, True, params)
+    return _unpack(attended, queries, query[None])[0]
 
 
 def block_attention(

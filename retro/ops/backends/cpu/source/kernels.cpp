@@ -5,6 +5,7 @@
 #include "matmul.h"
 #include "norm.h"
 #include "rotary.h"
+#include "sample.h"
 
 EXPORT(activate)
 EXPORT(activate_backward)
@@ -18,5 +19,6 @@ EXPORT(norm)
 EXPORT(norm_backward)
 EXPORT(paged_attention)
 EXPORT(rotate)
+EXPORT(sample)
 EXPORT(softmax)
 EXPORT(softmax_backward)

@@ -3,6 +3,7 @@
 from retro.ops.backends.cuda.kernels.logsumexp import logsumexp, logsumexp_backward
 from retro.ops.backends.cuda.kernels.paged_attention import paged_attention
 from retro.ops.backends.cuda.kernels.rotary import rotate
+from retro.ops.backends.cuda.kernels.sample import sample
 from retro.ops.backends.cuda.kernels.softmax import softmax, softmax_backward
 from retro.ops.backends.cuda.kernels.window_attention import (
     window_attention,
@@ -14,6 +15,7 @@ __all__ = [
     "logsumexp_backward",
     "paged_attention",
     "rotate",
+    "sample",
     "softmax",
     "softmax_backward",
     "window_attention",

@@ -1,6 +1,7 @@
 """Paged attention for decoding, which reads the KV cache in place.
 
 Each program serves one token and one KV head, so grouped query heads read their keys only once.
+If that leaves most of the GPU idle, long texts are split among programs, as in Flash-Decoding.
 """
 
 import torch
@@ -9,18 +10,20 @@ import triton.language as tl
 from torch import Tensor
 
 from retro.ops.backends.cuda.kernels.tiles import (
-    TILE_SIZE,
     arange_from,
+    dot,
     dot_size,
     launch,
-    load_fp32,
     online_softmax_init,
     online_softmax_update,
     reciprocal,
     shifted_exp,
 )
 
-_MAX_BLOCK_N = 64  # keys in a tile; more would spill from the registers
+_TILE_BYTES = 16384  # of keys; more would spill from the registers
+_MAX_BLOCK_N = 128
+_BUSY_PROGRAMS = 512  # a few for each multiprocessor
+_MIN_SPLIT = 512  # keys, as merging the splits takes a second kernel
 
 
 def paged_attention(
@@ -35,30 +38,44 @@ def paged_attention(
 ) -> Tensor:
     """Compute `Kernels.paged_attention`."""
     attended = query.new_empty(query.shape)
+    if not attended.numel():
+        return attended
     tokens, heads, size = query.shape
     block_size, kv_heads = keys.shape[1:3]
-    if attended.numel():
-        launch(
-            _paged_attention,
-            tokens * kv_heads,
-            *(query, query.stride(), keys, keys.stride(), values, values.stride(), attended),
-            *(block_tables, block_tables.shape[1], documents, documents.shape[1], rows, positions),
-            scale=float(scale),
-            block_size=block_size,
-            kv_heads=kv_heads,
-            group=heads // kv_heads,
-            size=size,
-            block_m=dot_size(heads // kv_heads),
-            block_d=dot_size(size),
-            block_n=dot_size(min(_MAX_BLOCK_N, TILE_SIZE // dot_size(size))),
-            # Three passes on the tensor cores come close to fp32, and one would keep 10 bits.
-            precision="ieee" if query.dtype == torch.float32 else "tf32x3",
-        )
+    block_d, programs = dot_size(size), tokens * kv_heads
+    splits = triton.next_power_of_2(
+        max(1, min(_BUSY_PROGRAMS // programs, documents.shape[1] // _MIN_SPLIT))
+    )
+    parts, lse = attended, None
+    if splits > 1:
+        parts = query.new_empty(tokens, heads, splits, size, dtype=torch.float32)
+        lse = query.new_empty(tokens, heads, splits, dtype=torch.float32)
+    launch(
+        _paged_attention,
+        programs * splits,
+        *(query, query.stride(), keys, keys.stride(), values, values.stride(), parts, lse),
+        *(block_tables, block_tables.stride(0), documents, documents.stride(0), rows, positions),
+        splits=splits,
+        scale=float(scale),
+        block_size=block_size,
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        size=size,
+        block_m=dot_size(heads // kv_heads),
+        block_d=block_d,
+        block_n=dot_size(min(_MAX_BLOCK_N, _TILE_BYTES // (block_d * query.itemsize))),
+        num_stages=2,
+    )
+    if lse is not None:
+        launch(_merge_splits, tokens * heads, parts, lse, attended, splits, size, block_d)
     return attended
 
 
-# These lengths grow during decoding, and specialising on them would recompile the kernel.
-@triton.jit(do_not_specialize=["table_length", "documents_length"])
+# These vary from step to step, and specialising on them would recompile the kernel.
+@triton.jit(
+    do_not_specialize=["table_stride", "documents_stride", "splits"],
+    do_not_specialize_on_alignment=["rows", "positions"],
+)
 def _paged_attention(
     query: tl.tensor,
     query_strides: tl.tuple,
@@ -67,12 +84,14 @@ def _paged_attention(
     values: tl.tensor,
     value_strides: tl.tuple,
     attended: tl.tensor,
+    lse: tl.tensor | None,
     block_tables: tl.tensor,
-    table_length: tl.tensor,
+    table_stride: tl.tensor,
     documents: tl.tensor,
-    documents_length: tl.tensor,
+    documents_stride: tl.tensor,
     rows: tl.tensor,
     positions: tl.tensor,
+    splits: tl.tensor,
     scale: tl.tensor,
     block_size: tl.constexpr,
     kv_heads: tl.constexpr,
@@ -81,43 +100,60 @@ def _paged_attention(
     block_m: tl.constexpr,
     block_d: tl.constexpr,
     block_n: tl.constexpr,
-    precision: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
+    program, split = program // splits, program % splits
     token, kv_head = program // kv_heads, program % kv_heads
     row, position = tl.load(rows + token), tl.load(positions + token)
-    block_tables += row * table_length
-    documents += row * documents_length
+    block_tables += row * table_stride
+    documents += row * documents_stride
     document = tl.load(documents + position)
 
-    heads, channels = (
-        arange_from(kv_head * group, block_m)[:, None],
-        arange_from(0, block_d)[None, :],
-    )
+    heads = arange_from(kv_head * group, block_m)[:, None]
+    channels = arange_from(0, block_d)[None, :]
     in_bounds = (heads < (kv_head + 1) * group) & (channels < size)
     query += token * query_strides[0] + heads * query_strides[1] + channels * query_strides[2]
-    q = load_fp32(query, in_bounds)
+    q = tl.load(query, in_bounds, other=0.0)
     keys += kv_head * key_strides[2] + channels
     values += kv_head * value_strides[2] + channels
 
     row_max, row_sum = online_softmax_init(block_m)
     acc = tl.zeros((block_m, block_d), tl.float32)
-    for start in range(0, tl.where(document == -1, 0, position + 1), block_n):
+    for start in range(split * block_n, position + 1, splits * block_n):
         key_positions = arange_from(start, block_n)
-        visible = (
-            tl.load(documents + key_positions, key_positions <= position, other=-1) == document
-        )
-        blocks = tl.load(block_tables + key_positions // block_size, visible, other=0)[:, None]
+        is_earlier = key_positions <= position
+        blocks = tl.load(block_tables + key_positions // block_size, is_earlier, other=0)[:, None]
+        key_documents = tl.load(documents + key_positions, is_earlier, other=-1)
+        visible = (key_documents == document) & (document != -1)
         slots = (key_positions % block_size)[:, None]
         # Other slots may hold NaN, which a weight of zero would not hide.
-        load_mask = visible[:, None] & (channels < size)
-        key = load_fp32(keys + blocks * key_strides[0] + slots * key_strides[1], load_mask)
-        value = load_fp32(values + blocks * value_strides[0] + slots * value_strides[1], load_mask)
-        scores = tl.dot(q, tl.trans(key), input_precision=precision) * scale
-        scores = tl.where(visible[None, :], scores, float("-inf"))
+        mask = visible[:, None] & (channels < size)
+        key = tl.load(keys + blocks * key_strides[0] + slots * key_strides[1], mask, 0.0)
+        value = tl.load(values + blocks * value_strides[0] + slots * value_strides[1], mask, 0.0)
+        scores = tl.where(visible[None, :], dot(q, tl.trans(key)) * scale, float("-inf"))
         new_max, row_sum = online_softmax_update(scores, row_max, row_sum)
-        acc *= shifted_exp(row_max, new_max)
-        acc += tl.dot(shifted_exp(scores, new_max), value, input_precision=precision)
+        acc = acc * shifted_exp(row_max, new_max) + dot(shifted_exp(scores, new_max), value)
         row_max = new_max
-    attended += (token * kv_heads * group + heads) * size + channels
-    tl.store(attended, acc * reciprocal(row_sum), in_bounds)
+    parts = (token * kv_heads * group + heads) * splits + split
+    tl.store(attended + parts * size + channels, acc * reciprocal(row_sum), in_bounds)
+    if lse is not None:
+        tl.store(lse + parts, row_max - tl.log(reciprocal(row_sum)), heads < (kv_head + 1) * group)
+
+
+@triton.jit
+def _merge_splits(
+    parts: tl.tensor,
+    lse: tl.tensor,
+    attended: tl.tensor,
+    splits: tl.constexpr,
+    size: tl.constexpr,
+    block_d: tl.constexpr,
+) -> None:
+    """Average the splits' results for one head of one token, each by its share of the softmax."""
+    head = tl.program_id(0).to(tl.int64)
+    rows, channels = arange_from(head * splits, splits), arange_from(0, block_d)
+    part_lse = tl.load(lse + rows)
+    weights = shifted_exp(part_lse, tl.max(part_lse))
+    results = tl.load(parts + rows[:, None] * size + channels[None, :], channels[None, :] < size)
+    merged = tl.sum(results * weights[:, None], 0) * reciprocal(tl.sum(weights))
+    tl.store(attended + head * size + channels, merged, channels < size)

@@ -96,3 +96,13 @@ def reciprocal(row_sum: tl.tensor) -> tl.tensor:
 def load_fp32(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Load as fp32, with zeros outside `mask`."""
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiply in the dtype of `b`, and sum in fp32. By default, fp32 would keep 10 bits."""
+    if b.dtype == tl.float32:
+        result = tl.dot(a, b, input_precision="ieee")
+    else:
+        result = tl.dot(a.to(b.dtype), b)
+    return result

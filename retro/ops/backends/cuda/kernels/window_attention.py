@@ -24,6 +24,7 @@ from torch import Tensor
 
 from retro.ops.backends.cuda.kernels.tiles import (
     arange_from,
+    dot,
     dot_size,
     launch,
     online_softmax_init,
@@ -160,16 +161,6 @@ def _offsets(strides: tl.tuple, window: tl.tensor, tokens: tl.tensor, head: tl.t
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """Multiply in the dtype of `b`, and sum in fp32. By default, fp32 would keep 10 bits."""
-    if b.dtype == tl.float32:
-        result = tl.dot(a, b, input_precision="ieee")
-    else:
-        result = tl.dot(a.to(b.dtype), b)
-    return result
-
-
-@triton.jit
 def _load_match(
     match: tl.tensor,
     window: tl.tensor,
@@ -254,7 +245,7 @@ def _window_attention(
             k = _load_rows(
                 key + _offsets(key_strides, window, columns, kv_head), is_key, size, block_d
             )
-            scores = _dot(q, tl.trans(k)) * scale
+            scores = dot(q, tl.trans(k)) * scale
         scores = _add_biases(
             scores,
             length_bias,
@@ -273,7 +264,7 @@ def _window_attention(
             value + _offsets(value_strides, window, columns, kv_head), is_key, size, block_d
         )
         new_max, row_sum = online_softmax_update(scores, row_max, row_sum)
-        acc = acc * shifted_exp(row_max, new_max) + _dot(shifted_exp(scores, new_max), v)
+        acc = acc * shifted_exp(row_max, new_max) + dot(shifted_exp(scores, new_max), v)
         row_max = new_max
 
     row_ids = (window * queries + rows) * heads + head
@@ -336,7 +327,7 @@ def _window_attention_query_backward(
             k = _load_rows(
                 key + _offsets(key_strides, window, columns, kv_head), is_key, size, block_d
             )
-            scores = _dot(q, tl.trans(k)) * scale
+            scores = dot(q, tl.trans(k)) * scale
         scores = _add_biases(
             scores,
             length_bias,
@@ -355,9 +346,9 @@ def _window_attention_query_backward(
             value + _offsets(value_strides, window, columns, kv_head), is_key, size, block_d
         )
         weights = tl.exp(scores - row_lse[:, None])
-        score_grad = weights * (_dot(grad_out, tl.trans(v)) - delta[:, None])
+        score_grad = weights * (dot(grad_out, tl.trans(v)) - delta[:, None])
         if query is not None:
-            q_grad += _dot(score_grad, k)
+            q_grad += dot(score_grad, k)
         if match is not None:
             lengths = _load_match(match, window, rows, columns, queries, keys)
             for length in tl.static_range(_LENGTHS):
@@ -418,7 +409,7 @@ def _window_attention_key_backward(
                 q = _load_rows(
                     query + _offsets(query_strides, window, rows, head), is_query, size, block_d
                 )
-                scores = _dot(q, tl.trans(k)) * scale
+                scores = dot(q, tl.trans(k)) * scale
             scores = _add_biases(
                 scores,
                 length_bias,
@@ -437,10 +428,10 @@ def _window_attention_key_backward(
             grad_out = _load_rows(grad + row_ids * size, is_query, size, block_d)
             weights = tl.exp(scores - tl.load(lse + row_ids, is_query, other=0.0)[:, None])
             delta = tl.load(deltas + row_ids, is_query, other=0.0)
-            score_grad = weights * (_dot(grad_out, tl.trans(v)) - delta[:, None])
-            v_grad += _dot(tl.trans(weights.to(v.dtype)), grad_out)
+            score_grad = weights * (dot(grad_out, tl.trans(v)) - delta[:, None])
+            v_grad += dot(tl.trans(weights.to(v.dtype)), grad_out)
             if query is not None:
-                k_grad += _dot(tl.trans(score_grad.to(v.dtype)), q)
+                k_grad += dot(tl.trans(score_grad.to(v.dtype)), q)
             if key_bias is not None:
                 by_key += tl.sum(score_grad, 0)
         if key_bias is not None:

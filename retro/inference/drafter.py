@@ -1,0 +1,192 @@
+"""Drafting a request's next tokens from what followed the same text before.
+
+A token is guessed from the longest match in the request's own text, its latest passages, or the
+suffix index. The next step decodes the draft along with the newest token, and draws at each
+position as usual. The draft holds for as long as it equals the draws, so the output never changes.
+
+A drafted token costs a row in the step, and saves a step if it holds. So a draft goes on while the
+chance that all of it holds is worth that row.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from retro.config import RetroConfig
+from retro.inference.look_ups import LookUps, Query
+from retro.inference.request import Request
+from retro.inference.sequence_state import SequenceState
+
+MAX_DRAFT = 7
+_RECENT_TOKENS = 8192  # of a request's own text, so that a guess takes a bounded time
+_MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
+_BREAK = 0x10FFFF  # the last character, which is no token
+
+# A step of this many tokens takes about twice as long as a step of one.
+_CPU_DOUBLING_TOKENS, _GPU_DOUBLING_TOKENS = 8, 64
+_MIN_CHANCE = 0.2  # as even a free row has to be guessed, looked up and checked
+_MAX_LOAD = 2 / 3  # where drafts would need a better chance than this, guessing does not pay
+
+_MEMORY = 0.9  # the share of a request's record of guesses that is left after the next one
+_PRIOR_HITS = 2.0  # which that record starts from
+_MISSES_PER_REST = 4  # after so many wrong guesses in a row, a request guesses a step less often
+_LONGEST_REST = 15
+
+
+class Guess(NamedTuple):
+    chance: float  # that it is drawn, for an average request
+    token: int
+
+
+_NO_GUESS = Guess(0.0, -1)
+
+
+@dataclass(eq=False)
+class _Record:
+    """What the drafter knows of one request. Texts have a character for each token."""
+
+    text: str = ""  # the request's latest tokens, and then its draft
+    num_tokens: int = 0  # that it had at its last guess
+    num_drafted: int = 0
+    passages: str = ""
+    num_chunks: int = 0  # that it had when `passages` was made
+
+    guesses: list[Guess] = field(default_factory=list)  # its draft, and the guess that was left out
+    hits: float = 0.0  # of its recent guesses
+    expected_hits: float = 0.0
+    misses: int = 0  # in a row
+    resumes_at: int = 0  # the number of tokens until which it rests
+
+    @property
+    def trust(self) -> float:
+        """How much better its guesses have lately been than an average request's."""
+        return (self.hits + _PRIOR_HITS) / (self.expected_hits + _PRIOR_HITS)
+
+    def check_guesses(self, request: Request) -> None:
+        """Compare the last guesses with the tokens that were drawn, up to the first wrong one."""
+        drawn = request.tokens[self.num_tokens : self.num_tokens + len(self.guesses)]
+        for guess, token in zip(self.guesses, drawn, strict=False):
+            self.hits = _MEMORY * self.hits + (guess.token == token)
+            self.expected_hits = _MEMORY * self.expected_hits + guess.chance
+            if guess.token != token:
+                self.misses += 1
+                rest = min(self.misses // _MISSES_PER_REST, _LONGEST_REST)
+                self.resumes_at = len(request.tokens) + rest
+                break
+            self.misses = 0
+        self.guesses = []
+
+    def catch_up(self, request: Request) -> None:
+        """Bring the texts up to date with `request`."""
+        start = max(self.num_tokens, len(request.tokens) - _RECENT_TOKENS)
+        kept = self.text[: len(self.text) - self.num_drafted]
+        self.text = (kept + _as_text(request.tokens[start:]))[-_RECENT_TOKENS:]
+        self.num_tokens, self.num_drafted = len(request.tokens), 0
+        if self.num_chunks != len(request.sources):
+            self.num_chunks = len(request.sources)
+            self.passages = "".join(
+                _as_text(x.token_ids) + chr(_BREAK) for x in request.sources[-1]
+            )
+
+    def guess(self) -> Guess:
+        """Return what followed the latest of the longest matches in the text or the passages."""
+        source, guess = self.passages + self.text, _NO_GUESS
+        end = len(source) - 1
+        for length in _MATCH_LENGTHS:
+            start = source.rfind(self.text[-length:], 0, end)
+            if start < 0 or length > len(self.text):
+                break
+            end = start + length
+            guess = Guess(_own_chance(length), ord(source[end]))
+        return guess
+
+
+class Drafter:
+    """Gives decoding requests their drafts. With `ignores_load`, each drafts as if it ran alone."""
+
+    def __init__(self, config: RetroConfig, is_on_gpu: bool, ignores_load: bool) -> None:
+        self._config = config
+        self._doubling_tokens = _GPU_DOUBLING_TOKENS if is_on_gpu else _CPU_DOUBLING_TOKENS
+        self._ignores_load = ignores_load
+        self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
+
+    def propose(self, states: list[SequenceState], look_ups: LookUps) -> None:
+        """Fill the empty `draft` of each of `states`, which are all that the step decodes."""
+        batch_size = 1 if self._ignores_load else len(states)
+        # What one more row adds to the step, over what the step takes for each of its tokens.
+        load = batch_size / (batch_size + self._doubling_tokens)
+        if load >= _MAX_LOAD:
+            return
+        chances = {state: 1.0 for state in states if self._is_guessing(state.request)}
+        while chances:
+            chances = self._extend(chances, look_ups, max(_MIN_CHANCE, load))
+
+    def _is_guessing(self, request: Request) -> bool:
+        record = self._records.get(request)
+        if record is None:
+            record = self._records[request] = _Record()
+        if record.guesses:
+            record.check_guesses(request)
+        if len(request.tokens) < record.resumes_at:
+            return False
+        if not (self._has_room(request, 0) and self._may_draft(request.tokens[-1])):
+            return False
+        record.catch_up(request)
+        return True
+
+    def _extend(
+        self, chances: dict[SequenceState, float], look_ups: LookUps, min_chance: float
+    ) -> dict[SequenceState, float]:
+        """Add a token to each draft where that pays. Return the chances of those that go on."""
+        going_on, guesses = {}, self._guesses(list(chances), look_ups)
+        for (state, chance), guess in zip(chances.items(), guesses, strict=True):
+            record = self._records[state.request]
+            record.guesses.append(guess)
+            chance *= min(1.0, guess.chance * record.trust)
+            if chance < min_chance or not self._may_draft(guess.token):
+                continue
+            state.draft.append(guess.token)
+            record.text += chr(guess.token)
+            record.num_drafted += 1
+            if self._has_room(state.request, len(state.draft)):
+                going_on[state] = chance
+        return going_on
+
+    def _guesses(self, states: list[SequenceState], look_ups: LookUps) -> list[Guess]:
+        """Guess the token after each draft."""
+        own = [self._records[state.request].guess() for state in states]
+        found = look_ups.find([Query(x, len(x.tokens) + len(x.draft)) for x in states])
+        if found is None:
+            return own
+        return list(map(_better_of, own, found[0][:, 0].tolist()))
+
+    def _has_room(self, request: Request, num_drafted: int) -> bool:
+        """Return whether a draft may grow. It stops before a token that would need a search."""
+        length = len(request.tokens) + num_drafted + 1
+        ends_chunk = request.reads_neighbors and length % self._config.chunk_size == 0
+        return num_drafted < MAX_DRAFT and length < request.max_length and not ends_chunk
+
+    def _may_draft(self, token: int) -> bool:
+        """Return whether `token` is ordinary text, so that what follows is in the same document."""
+        config = self._config
+        return 0 <= token < config.vocab_size and token not in (config.pad_id, config.eos_id)
+
+
+def _as_text(tokens: Iterable[int]) -> str:
+    return "".join([chr(token % _BREAK) for token in tokens])  # padding may be negative
+
+
+def _own_chance(length: int) -> float:
+    return length / (length + 2.0)
+
+
+def _better_of(own: Guess, match: list[int]) -> Guess:
+    """Choose between a guess from the request's texts, and the suffix index's best `match`."""
+    token, length, count, _, suffix_count, *_ = match
+    if not length:
+        return own
+    chance = length / (length + 3.0) * count / suffix_count
+    if token == own.token:
+        return Guess(1 - (1 - chance) * (1 - own.chance), token)
+    return max(own, Guess(chance, token))
