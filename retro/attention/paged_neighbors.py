@@ -18,7 +18,15 @@ from retro.attention.context import ChunkLayout, Projections, WindowText
 from retro.attention.paged import InputBatch, PagedCache
 from retro.ops.chunks import MAX_MATCH, chunk_owners, recent_tokens
 from retro.ops.masks import PADDING
-from retro.ops.paged import Indexes, cache_slots, on, packed_positions, read_cache, write_cache
+from retro.ops.paged import (
+    CacheIndexes,
+    Indexes,
+    cache_slots,
+    on,
+    packed_positions,
+    read_cache,
+    write_cache,
+)
 
 _HISTORY = MAX_MATCH - 1  # the tokens before a position on which its match lengths depend
 
@@ -193,21 +201,21 @@ def chunk_columns(positions: Tensor, chunk_size: int) -> Tensor:
 
 
 def decoding_text(
-    tokens: Tensor, documents: Tensor, rows: Tensor, positions: Tensor, chunk_size: int
+    tokens: Tensor, indexes: CacheIndexes, documents: Tensor, owners: Tensor, chunk_size: int
 ) -> WindowText:
-    """Describe the text around the `positions` [t] of the `rows` [t] of two tables [b, n].
+    """Describe the text around t decoded tokens, given their `documents` and `owners` [t].
 
-    The tables must go on for a chunk past each position's window, with any values.
+    The texts are the rows of `tokens` [b, n], which `indexes` point into.
     """
-    rows, chunk = rows[:, None], chunk_columns(positions, chunk_size)
-    two_chunks = documents[rows, torch.cat([chunk, chunk + chunk_size], dim=1)]
-    history = positions[:, None] + torch.arange(-_HISTORY, 1, device=positions.device)
-    recent_documents = documents[rows, history].where(history >= 0, PADDING)
+    rows, positions = indexes.rows[:, None], indexes.positions[:, None]
+    history = positions + torch.arange(-_HISTORY, 1, device=positions.device)
+    is_inside, history = history >= 0, history.clamp(min=0)
+    recent_documents = indexes.documents[rows, history].where(is_inside, PADDING)
     return WindowText(
-        chunks=tokens[rows, chunk],
-        owners=chunk_owners(two_chunks, chunk_size)[:, 0],
-        documents=recent_documents[:, _HISTORY:],
-        offsets=(positions[:, None] + 1) % chunk_size,
+        chunks=tokens[rows, chunk_columns(indexes.positions, chunk_size)],
+        owners=owners,
+        documents=documents[:, None],
+        offsets=(positions + 1) % chunk_size,
         recent=recent_tokens(tokens[rows, history], recent_documents)[:, _HISTORY:],
     )
 

@@ -68,8 +68,8 @@ class DecodingPass:
 
     def _upper_half(self, step: StepInput, states: Tensor) -> Tensor:
         config, batch, context = self._config, self._batch, self._context(step)
-        tables = batch.tokens, batch.documents
-        text = decoding_text(*tables, step.rows, step.columns, config.chunk_size)
+        indexes = batch.metadata(step).indexes
+        text = decoding_text(batch.tokens, indexes, step.documents, step.owners, config.chunk_size)
         batch_slots = None if step.is_by_slot else step.rows
         layout = DecodingChunkLayout(config.chunk_size, text, self._cache, batch_slots)
         neighbor_ids = batch.neighbor_ids.index_select(0, step.rows)

@@ -24,8 +24,8 @@ _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 _BREAK = 0x10FFFF  # the last character, which is no token
 
 # A step of this many tokens takes about twice as long as a step of one.
-_CPU_DOUBLING_TOKENS, _GPU_DOUBLING_TOKENS = 8, 64
-_MIN_CHANCE = 0.2  # as even a free row has to be guessed, looked up and checked
+_CPU_DOUBLING_TOKENS, _GPU_DOUBLING_TOKENS = 6, 64
+_MIN_CHANCE = 0.15  # as even a free row has to be guessed, looked up and checked
 _MAX_LOAD = 2 / 3  # where drafts would need a better chance than this, guessing does not pay
 
 _MEMORY = 0.9  # the share of a request's record of guesses that is left after the next one
@@ -89,16 +89,16 @@ class _Record:
                 _as_text(x.token_ids) + chr(_BREAK) for x in request.sources[-1]
             )
 
-    def guess(self) -> Guess:
-        """Return what followed the latest of the longest matches in the text or the passages."""
-        source, guess = self.passages + self.text, _NO_GUESS
+    def guess(self, with_passages: bool) -> Guess:
+        """Return what followed the latest of the text's longest matches."""
+        source, guess = self.passages + self.text if with_passages else self.text, _NO_GUESS
         end = len(source) - 1
         for length in _MATCH_LENGTHS:
             start = source.rfind(self.text[-length:], 0, end)
             if start < 0 or length > len(self.text):
                 break
             end = start + length
-            guess = Guess(_own_chance(length), ord(source[end]))
+            guess = Guess(_chance_after(length), ord(source[end]))
         return guess
 
 
@@ -155,7 +155,8 @@ class Drafter:
 
     def _guesses(self, states: list[SequenceState], look_ups: LookUps) -> list[Guess]:
         """Guess the token after each draft."""
-        own = [self._records[state.request].guess() for state in states]
+        # An index has the passages too, and also says how often each token followed.
+        own = [self._records[x.request].guess(not look_ups.index_for(x)) for x in states]
         found = look_ups.find([Query(x, len(x.tokens) + len(x.draft)) for x in states])
         if found is None:
             return own
@@ -177,8 +178,9 @@ def _as_text(tokens: Iterable[int]) -> str:
     return "".join([chr(token % _BREAK) for token in tokens])  # padding may be negative
 
 
-def _own_chance(length: int) -> float:
-    return length / (length + 2.0)
+def _chance_after(length: int) -> float:
+    """Return how often a match of `length` tokens goes on, as fitted for SmolLM2-135M."""
+    return length / (length + 2)
 
 
 def _better_of(own: Guess, match: list[int]) -> Guess:
@@ -186,7 +188,7 @@ def _better_of(own: Guess, match: list[int]) -> Guess:
     token, length, count, _, suffix_count, *_ = match
     if not length:
         return own
-    chance = length / (length + 3.0) * count / suffix_count
+    chance = _chance_after(length) * count / suffix_count
     if token == own.token:
         return Guess(1 - (1 - chance) * (1 - own.chance), token)
     return max(own, Guess(chance, token))

@@ -61,7 +61,7 @@ class LookUps:
         """
         by_index: dict[SuffixIndex, list[int]] = defaultdict(list)
         for number, query in enumerate(queries):
-            if index := self._index_for(query.state):
+            if index := self.index_for(query.state):
                 by_index[index].append(number)
         if not by_index:
             return None
@@ -88,12 +88,12 @@ class LookUps:
             state.request.long_matches = {}
         for number in np.flatnonzero(matches[:, 0, 1] >= _LONG_MATCH).tolist():
             state, end = queries[number]
-            index, length = self._index_for(state), int(matches[number, 0, 1])
+            index, length = self.index_for(state), int(matches[number, 0, 1])
             assert index is not None
             state.request.long_matches[end] = LongMatch(index, int(positions[number]), length)
         return matches
 
-    def _index_for(self, state: SequenceState) -> SuffixIndex | None:
+    def index_for(self, state: SequenceState) -> SuffixIndex | None:
         """Return where a request's suffixes are looked up. A failure ends only that request.
 
         It keeps its index until an edit, as the database remembers those of only a few filters.

@@ -43,6 +43,7 @@ class StepInput(NamedTuple):
     ids: Tensor
     documents: Tensor
     positions: Tensor  # as the model numbers them
+    owners: Tensor  # the document that may read the latest chunk's neighbours, as in `WindowText`
     blocks: Tensor
     slot_mapping: Tensor
 
@@ -73,6 +74,7 @@ class StepBatch:
         # What each slot's next tokens get, unless they are padding or follow an end of text.
         self._next_documents = np.full(num_rows, PADDING)
         self._position_shifts = np.zeros(num_rows, np.int64)
+        self._document_starts = np.zeros(num_rows, np.int64)  # the column after the last end
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
     @property
@@ -102,11 +104,14 @@ class StepBatch:
         size, places, is_by_slot = self._arrange(scheduled)
 
         documents, positions = self._next_documents[slots], columns - self._position_shifts[slots]
+        chunk_size = self._config.chunk_size
+        chunk_starts = ((columns + 1) // chunk_size - 1) * chunk_size
+        owners = np.where(self._document_starts[slots] <= chunk_starts, documents, PADDING)
         for n in np.flatnonzero((ids == self._config.eos_id) | (ids == self._config.pad_id)):
             documents[n], positions[n] = self._number_special(slots[n], columns[n], ids[n])
         block_size, spare_block = self._cache.block_size, self._cache.num_blocks - 1
         slot_mapping = scheduled.blocks * block_size + columns % block_size
-        padding = self.spare_slot, 0, 0, PADDING, 0, spare_block, spare_block * block_size
+        padding = self.spare_slot, 0, 0, PADDING, 0, PADDING, spare_block, spare_block * block_size
         fields = np.array(padding)[:, None].repeat(size, 1)
         fields[:, places] = (
             slots,
@@ -114,6 +119,7 @@ class StepBatch:
             ids,
             documents,
             positions,
+            owners,
             scheduled.blocks,
             slot_mapping,
         )
@@ -181,6 +187,9 @@ class StepBatch:
         rows, ends = np.arange(len(slots)), np.array([len(text) for text in texts.values()])
         self._next_documents[slots] = documents.numpy()[rows, ends]
         self._position_shifts[slots] = ends - positions[rows, ends]
+        if config.eos_separates_documents:
+            after_ends = (tokens == config.eos_id) * np.arange(1, tokens.shape[1] + 1)
+            self._document_starts[slots] = after_ends.max(1)
         return tokens, documents.numpy(), positions
 
     def _number_special(self, slot: int, column: int, token: int) -> tuple[int, int]:
@@ -190,8 +199,8 @@ class StepBatch:
         return documents[0, column], positions[0, column]
 
     def _make_room(self, length: int) -> None:
-        """Widen the tables to hold `length` tokens, and the two chunks that a window looks at."""
-        needed = length + 2 * self._config.chunk_size
+        """Widen the tables to hold `length` tokens, and a chunk at least."""
+        needed = max(length, self._config.chunk_size)
         if needed <= self.width:
             return
         width = max(_MIN_WIDTH, 1 << (needed - 1).bit_length())

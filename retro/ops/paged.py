@@ -129,7 +129,12 @@ class PagedMetadata:
             *(on(device, np.ascontiguousarray(x, np.int64)) for x in arrays)
         )
         self.is_decoding = len(rows) == len(starts)  # so each token is best attended alone
-        self._arguments = block_tables, starts, lengths, documents, block_size, device
+        self._block_size, self._device = block_size, device
+        self._arrays = block_tables, starts, lengths, documents
+
+    def _on_host(self) -> tuple[Indexes, ...]:
+        """Return the block tables, starts, lengths and documents of the step's sequences."""
+        return self._arrays
 
     def store(self, caches: Tensor | tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
         """Write the step's `key` and `value` [t, kv heads, size] into their two `caches`.
@@ -142,7 +147,8 @@ class PagedMetadata:
     @cached_property
     def grouped(self) -> tuple[list[PaddedGroup], Tensor]:
         """The sequences in padded groups, and each packed token's index [t] among their queries."""
-        block_tables, starts, lengths, documents, block_size, device = self._arguments
+        block_tables, starts, lengths, documents = self._on_host()
+        block_size, device = self._block_size, self._device
         _, positions = packed_positions(starts, lengths)
         counts = lengths - starts
         first_tokens = counts.cumsum() - counts
@@ -167,7 +173,8 @@ class PagedMetadata:
 
         It is None if all tokens are padding.
         """
-        block_tables, starts, lengths, documents, block_size, device = self._arguments
+        block_tables, starts, lengths, documents = self._on_host()
+        block_size, device = self._block_size, self._device
         rows, positions = packed_positions(np.zeros_like(starts), lengths)
         ids, is_new = documents[rows, positions], positions >= starts[rows]
         segments = np.where(ids == PADDING, PADDING, ids + rows * (ids.max() + 1))
@@ -193,13 +200,13 @@ class DecodingMetadata(PagedMetadata):
     is_decoding = True
 
     def __init__(self, indexes: CacheIndexes, slot_mapping: Tensor, block_size: int) -> None:
-        self.indexes, self.slot_mapping, self._block_size = indexes, slot_mapping, block_size
+        self.indexes, self.slot_mapping = indexes, slot_mapping
+        self._block_size, self._device = block_size, slot_mapping.device
 
-    @cached_property
-    def _arguments(self) -> Any:
+    def _on_host(self) -> tuple[Indexes, ...]:
         block_tables, documents, rows, positions = self.indexes
         arrays = block_tables[rows], positions, positions + 1, documents[rows]
-        return *(x.cpu().numpy() for x in arrays), self._block_size, rows.device
+        return tuple(x.cpu().numpy() for x in arrays)
 
 
 def select_segments(numbers: Indexes, wanted: Indexes) -> tuple[Indexes, Indexes]:

@@ -22,6 +22,7 @@ Resumable = Generator[int | Future[Any] | None, None, T]
 _MAX_SHORT_COST = 1 << 14
 _TURN_SECONDS = 0.05
 _SLEEP_SHARE = 0.2
+_SHORT_SEARCH_THREADS = 4
 
 
 @dataclass(eq=False)
@@ -64,10 +65,10 @@ class TaskQueue:
         """Any thread may call `wake`, to say that a task is ready again."""
         self.pending: list[Task] = []
         self._wake = wake
-        # A thread for each kind, so that a short search never queues behind the others.
-        self._short_searches, self._long_searches, self._rerankings = (
-            ThreadPoolExecutor(1, f"retro-{kind}") for kind in ("short", "long", "rerank")
-        )
+        # Each kind has its own threads, so that a short search never queues behind the others.
+        self._short_searches = ThreadPoolExecutor(_SHORT_SEARCH_THREADS, "retro-search")
+        self._long_searches = ThreadPoolExecutor(1, "retro-long-search")
+        self._rerankings = ThreadPoolExecutor(1, "retro-rerank")
         self._next_long_turn = 0.0
         self._last_turn_ended = 0.0
         # Always serving the cheapest would starve a costly task, and the oldest the cheap ones.

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from retro import Database, Engine, RetroModel, SamplingParams
+from retro.inference.drafter import MAX_DRAFT, Drafter, Guess
 from tests.helpers import AIDS, DEVICES, ROOT, lively_model, run_command
 from tests.inference.engines import (
     GREEDY,
@@ -110,13 +111,13 @@ def test_drafts_do_not_upgrade_a_database(tmp_path):
 
 
 def test_a_request_whose_drafts_fail_drafts_less(plain, monkeypatch):
-    # Each time, another token follows the same four.
-    tokens = [x for n in range(60) for x in (5, 6, 7, 8, 50 + n)]
-    force_draws(monkeypatch, lambda logits, position: 200 + position % 199)
-    engine, params = Engine(plain), dataclasses.replace(GREEDY, max_new_tokens=150)
-    engine.generate([tokens + [x for n in range(199) for x in (200 + n, 9)]], params)
+    force_output(monkeypatch, [5])
+    monkeypatch.setattr(Drafter, "_guesses", lambda _, states, __: [Guess(0.9, 6)] * len(states))
+    engine = Engine(plain)
+    engine.generate([[5]], dataclasses.replace(GREEDY, max_new_tokens=300))
     drafted, accepted = drafted_and_accepted(engine)
-    assert accepted == 0 < drafted < 15
+    assert accepted == 0
+    assert MAX_DRAFT <= drafted < 60  # of 2,000, if it kept trusting its guesses
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_long_tasks_get_half_of_the_time_and_hold_up_no_short_one(monkeypatch):
             clock.now += seconds
             yield
 
-    queue, stepping = TaskQueue(), 0
+    queue, stepping = TaskQueue(wake=lambda: None), 0
     oldest = Task(work(3, 0.4), 10**6)
     queue.pending += [oldest, *(Task(work(99, 0.4), 10**5) for _ in range(9))]
     for _ in range(60):
@@ -138,7 +138,7 @@ def test_long_tasks_leave_time_for_the_connections(monkeypatch):
         clock.now += 1
         yield
 
-    queue = TaskQueue()
+    queue = TaskQueue(wake=lambda: None)
     for cost in (100, 10**6):
         queue.pending = [Task(work(), cost)]
         queue.run_turn(has_steps=False)

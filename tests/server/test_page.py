@@ -19,7 +19,7 @@ from tests.browser import (
     overflowing,
 )
 from tests.helpers import AIDS
-from tests.inference.engines import force_output, model_for
+from tests.inference.engines import force_draws, model_for
 from tests.server.servers import serving, wait_for
 
 pytestmark = needs_chromium
@@ -107,7 +107,7 @@ def cite(monkeypatch):
 
 @pytest.fixture
 def endless(monkeypatch):
-    force_output(monkeypatch, [70])
+    force_draws(monkeypatch, lambda *_: 70)
 
 
 def give_key(page, key):
