@@ -61,6 +61,7 @@ test-gpu: gpu
 benchmark-gpu: gpu
 	$(if $(VENV),$(INSTALL) --no-deps retro-pytorch==0.3.9)
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
+	$(GPU_PYTHON) benchmarks/gpu_decode.py
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,8 @@
 """Capturing a function's kernels as a CUDA graph, to launch them all again with one call."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -25,15 +27,10 @@ class CudaGraph:
         self._graph, self._device = torch.cuda.CUDAGraph(), pool.device
         main_stream = torch.cuda.current_stream(pool.device)
         pool.stream.wait_stream(main_stream)
-        # `torch.cuda.graph` would also collect garbage and empty the allocator's cache each time.
         with torch.cuda.stream(pool.stream):
             first_result = compute()
-            # Other threads may be using the GPU, to embed a query or to rerank.
-            self._graph.capture_begin(pool.memory, capture_error_mode="thread_local")
-            try:
+            with _capturing(self._graph, pool):
                 self.result = compute()
-            finally:
-                self._graph.capture_end()
             self.result.copy_(first_result)
         main_stream.wait_stream(pool.stream)
 
@@ -42,3 +39,22 @@ class CudaGraph:
         with torch.cuda.device(self._device):
             self._graph.replay()
         return self.result
+
+
+@contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, pool: GraphPool) -> Iterator[None]:
+    """Do as `torch.cuda.graph` does, which would also empty the allocator's cache each time."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # as destroying another graph would spoil the capture
+    try:
+        # This makes tensors for PyTorch's generator, which the caller's own graphs write to too.
+        with torch.inference_mode(False):
+            # Other threads may be using the GPU, to embed a query or to rerank.
+            graph.capture_begin(pool.memory, capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+    finally:
+        if was_collecting:
+            gc.enable()
