@@ -180,15 +180,15 @@ def serve_skipping() -> None:
     """Run `retro`, but store zeros for the tokens of `deep_prompt` in place of computing."""
     run = ModelRunner.execute_model
 
-    def skipping(runner: ModelRunner, step: ScheduledStep) -> StepOutput:
+    def skipping(runner: ModelRunner, step: ScheduledStep, *others: Any) -> StepOutput:
         if step.decoding or len(step.prefills) != 1:
-            return run(runner, step)
+            return run(runner, step, *others)
         (part,), cache = step.prefills, runner.cache
         if part.new or part.samples or part.end > _SKIPPED_TOKENS:
-            return run(runner, step)
+            return run(runner, step, *others)
         request, size = runner.batch.requests[part.batch_slot], cache.block_size
         if request.tokens[0] != _SKIPPED_MARK:
-            return run(runner, step)
+            return run(runner, step, *others)
         blocks = request.block_table[part.start // size : -(-part.end // size)]
         cache.keys_and_values[:, :, blocks] = cache.states[blocks] = 0
         return StepOutput(prompt_logprobs=[[]])

@@ -173,7 +173,9 @@ class EngineCore:
         if has_head:
             look_ups.add_to_prefills(schedule.prefills)
         step = ScheduledStep(decoding, list(schedule.prefills.values()))
-        self.scheduler.update_from_output(schedule, self.executor.execute_model(step))
+        # Searches need the GIL too, so they start once the step only has to wait for the device.
+        output = self.executor.execute_model(step, meanwhile=self._searches.start)
+        self.scheduler.update_from_output(schedule, output)
         if any(step):
             self._step_seconds = time.monotonic() - started
 
@@ -186,7 +188,7 @@ class EngineCore:
             lacking = [request for request in requests if not request.has_sources]
             for _, call in itertools.groupby(lacking, lambda request: request.call):
                 most = max(1, max_chunks // len(queues))
-                self._searches.start(self.input_processor.db, call, self._patience(0), most)
+                self._searches.add(self.input_processor.db, call, self._patience(0), most)
             unanswered += lacking
         return self._collect_searches(unanswered) if unanswered else []
 
@@ -196,7 +198,7 @@ class EngineCore:
         if not ended:
             return []
         share = len(ended) / len(scheduled)
-        self._searches.start(self.input_processor.db, ended, self._patience(share))
+        self._searches.add(self.input_processor.db, ended, self._patience(share))
         if self.sizes.is_on_gpu and share <= _MAX_SITTING_OUT:
             return []  # the host searches while the GPU computes the next step
         return self._collect_searches(ended)

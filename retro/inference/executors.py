@@ -38,8 +38,8 @@ class Executor(ABC):
     is_in_lockstep = False  # whether other ranks have engines that must schedule the same steps
 
     @abstractmethod
-    def execute_model(self, step: ScheduledStep) -> StepOutput:
-        """Run one step. An empty one only checks that all ranks are alive."""
+    def execute_model(self, step: ScheduledStep, meanwhile: Callable[[], None]) -> StepOutput:
+        """Run one step, and call `meanwhile` once its decoding is under way."""
 
     def close(self) -> None:  # noqa: B027
         """Stop the processes that wait for this executor's steps, if there are any."""
@@ -103,8 +103,8 @@ class UniProcExecutor(Executor):
         self.runner = runner
         self.model, self.sizes = runner.model, runner.sizes
 
-    def execute_model(self, step: ScheduledStep) -> StepOutput:
-        return self.runner.execute_model(step)
+    def execute_model(self, step: ScheduledStep, meanwhile: Callable[[], None]) -> StepOutput:
+        return self.runner.execute_model(step, meanwhile)
 
 
 class SPMDExecutor(UniProcExecutor):
@@ -112,9 +112,10 @@ class SPMDExecutor(UniProcExecutor):
 
     is_in_lockstep = True
 
-    def execute_model(self, step: ScheduledStep) -> StepOutput:
+    def execute_model(self, step: ScheduledStep, meanwhile: Callable[[], None]) -> StepOutput:
         # All keep the first rank's tokens, as unseeded draws would differ.
-        return broadcast_object(self.runner.execute_model(step), self.model.groups.tensor)
+        output = self.runner.execute_model(step, meanwhile)
+        return broadcast_object(output, self.model.groups.tensor)
 
 
 class DriverExecutor(UniProcExecutor):
@@ -124,8 +125,8 @@ class DriverExecutor(UniProcExecutor):
         super().__init__(runner)
         self._cpu_group = Group.of(dist.new_group(backend="gloo", timeout=_IDLE_TIMEOUT))
 
-    def execute_model(self, step: ScheduledStep) -> StepOutput:
-        return self.runner.execute_model(broadcast_object(step, self._cpu_group))
+    def execute_model(self, step: ScheduledStep, meanwhile: Callable[[], None]) -> StepOutput:
+        return self.runner.execute_model(broadcast_object(step, self._cpu_group), meanwhile)
 
     def follow(self) -> None:
         """Run the steps that rank 0 sends, until it closes its executor."""
@@ -165,7 +166,8 @@ class MultiprocExecutor(Executor):
             self.workers = launch.Workers(tensor_parallel)
             self.sizes = self._call_workers(_load_in_worker, name, dtype, device.type, config)
 
-    def execute_model(self, step: ScheduledStep) -> StepOutput:
+    def execute_model(self, step: ScheduledStep, meanwhile: Callable[[], None]) -> StepOutput:
+        meanwhile()
         return self._call_workers(_execute_in_worker, step)
 
     def close(self) -> None:

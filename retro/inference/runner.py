@@ -4,7 +4,7 @@ The scheduler has chosen the requests, allocated their blocks and searched for t
 runner decodes, then computes the prompts, and then draws the next tokens of both together.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -38,8 +38,10 @@ class ModelRunner:
         self._sampler = Sampler(sizes.max_batch_size)
 
     @torch.inference_mode()
-    def execute_model(self, step: ScheduledStep) -> StepOutput:
-        """Run one step."""
+    def execute_model(
+        self, step: ScheduledStep, meanwhile: Callable[[], None] = lambda: None
+    ) -> StepOutput:
+        """Run one step, and call `meanwhile` once its decoding has been launched."""
         self._admit(step.prefills)
         logits: list[Tensor] = []
         batch_slots, positions = [], []
@@ -51,6 +53,7 @@ class ModelRunner:
                 logits.append(decoded)
                 batch_slots.append(step.decoding.batch_slots)
                 positions.append(step.decoding.positions)
+            meanwhile()
             if step.prefills:
                 prefilled = self._prefill.run(step.prefills)
                 shares = list(zip(step.prefills, prefilled.ends, strict=True))

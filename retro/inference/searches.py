@@ -23,8 +23,10 @@ _Filter = tuple[str, ...] | None  # a request's document prefixes
 class _Search(NamedTuple):
     """One call of the database, for the chunks of several requests."""
 
+    db: Database
+    prefixes: _Filter
     queries: list[tuple[Request, _Chunk]]
-    deadline: float  # until which a step waits for it, by `time.monotonic`
+    patience: float  # the seconds for which `collect` waits for it
 
 
 class Searches:
@@ -33,16 +35,18 @@ class Searches:
     def __init__(self, config: RetroConfig) -> None:
         self._config = config
         self._pool = futures.ThreadPoolExecutor(_THREADS, "retro-search")
-        self._running: dict[futures.Future[dict[_Chunk, list[Passage]]], _Search] = {}
+        self._added: list[_Search] = []
+        # Each with the end of its patience, by `time.monotonic`.
+        self._running: dict[futures.Future[dict[_Chunk, list[Passage]]], tuple[_Search, float]] = {}
 
-    def start(
+    def add(
         self,
         db: Database | None,
         requests: Iterable[Request],
         patience: float,
         max_chunks: float = math.inf,
     ) -> None:
-        """Search for the complete chunks that have no passages, once for each filter.
+        """Add a search for each filter, for the complete chunks that have no passages.
 
         `collect` waits for these for `patience` seconds. At most `max_chunks` distinct chunks are
         taken, and the rest are left for a later call.
@@ -63,17 +67,23 @@ class Searches:
                 by_filter[prefixes].append((request, chunk))
         for prefixes, queries in by_filter.items():
             assert db is not None
-            chunks = list(dict.fromkeys(chunk for _, chunk in queries))
-            future = self._pool.submit(_search, self._config, db, chunks, prefixes)
-            self._running[future] = _Search(queries, time.monotonic() + patience)
+            self._added.append(_Search(db, prefixes, queries, patience))
             for request, _ in queries:
                 request.is_searching = True
 
+    def start(self) -> None:
+        """Hand the searches that have been added to the threads."""
+        while self._added:
+            search = self._added[0]
+            future = self._pool.submit(_search, self._config, search)
+            self._running[future] = self._added.pop(0), time.monotonic() + search.patience
+
     def collect(self) -> list[Request]:
         """Give the requests whose searches have ended their passages or an error, and list them."""
+        self.start()
         answered: dict[Request, None] = {}
-        for future, search in list(self._running.items()):
-            if (seconds := search.deadline - time.monotonic()) > 0:
+        for future, (search, deadline) in list(self._running.items()):
+            if (seconds := deadline - time.monotonic()) > 0:
                 futures.wait([future], None if seconds == math.inf else seconds)
             if not future.done():
                 continue
@@ -96,7 +106,7 @@ class Searches:
             futures.wait(self._running, seconds, futures.FIRST_COMPLETED)
 
 
-def _search(
-    config: RetroConfig, db: Database, chunks: list[_Chunk], prefixes: _Filter
-) -> dict[_Chunk, list[Passage]]:
-    return dict(zip(chunks, search_passages(config, db, chunks, prefixes), strict=True))
+def _search(config: RetroConfig, search: _Search) -> dict[_Chunk, list[Passage]]:
+    chunks = list(dict.fromkeys(chunk for _, chunk in search.queries))
+    found = search_passages(config, search.db, chunks, search.prefixes)
+    return dict(zip(chunks, found, strict=True))

@@ -21,7 +21,7 @@ class Recorder:
     def __init__(self, model, config):
         self.model, self.sizes, self.steps = model, choose_sizes(model, config), []
 
-    def execute_model(self, step):
+    def execute_model(self, step, meanwhile):
         decoded = step.decoding.positions.tolist() if step.decoding else []
         self.steps.append([(n, n + 1) for n in decoded] + [(x.start, x.end) for x in step.prefills])
         draws = len(decoded) + sum(x.samples for x in step.prefills)
