@@ -99,7 +99,7 @@ def add_speculate(parser: Parser) -> None:
     parser.add_argument(
         "--speculate",
         action=argparse.BooleanOptionalAction,
-        help="always or never draft tokens; the text is the same (default: where it pays)",
+        help="always or never check guessed tokens ahead, for speed (default: where it pays)",
     )
 
 

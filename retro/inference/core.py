@@ -49,9 +49,10 @@ from retro.inference.sampler import SamplingParams
 from retro.inference.scheduled import ScheduledStep
 from retro.inference.scheduler import Schedule, Scheduler
 from retro.inference.searches import Searches
-from retro.inference.sequence_state import scheduled_tokens
+from retro.inference.sequence_state import SequenceState, scheduled_tokens
 from retro.model.opening import ModelSource, open_model
 from retro.model.retro import RetroModel
+from retro.parallel.collectives import broadcast_object
 from retro.retrieval.database import Database
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
@@ -165,8 +166,7 @@ class EngineCore:
         has_head, decoding = self.model_config.suffix_head, None
         if schedule.decoding:
             if self.drafter:
-                self.drafter.propose(schedule.decoding, look_ups)
-                self.scheduler.allocate_for_drafts(schedule.decoding)
+                self._draft(self.drafter, schedule.decoding, look_ups)
             decoding = scheduled_tokens(schedule.decoding)
             if has_head:
                 look_ups.add_to_decoding(schedule.decoding, decoding)
@@ -179,16 +179,25 @@ class EngineCore:
         if any(step):
             self._step_seconds = time.monotonic() - started
 
+    def _draft(self, drafter: Drafter, states: list[SequenceState], look_ups: LookUps) -> None:
+        drafter.propose(states, look_ups)
+        if self.executor.is_in_lockstep:  # the ranks may see an edit of the database a step apart
+            group = self.executor.model.groups.tensor
+            drafts = broadcast_object([state.draft for state in states], group)
+            for state, draft in zip(states, drafts, strict=True):
+                state.draft = draft
+        self.scheduler.allocate_for_drafts(states)
+
     def _search_for_waiting(self) -> list[Request]:
         """Search for the requests that could be admitted next, and collect what has been found."""
         queues = self.scheduler.next_to_admit()
         max_chunks = _SEARCH_AHEAD_STEPS * self.sizes.prefill_tokens // self.model_config.chunk_size
+        db, each = self.input_processor.db, max(1, max_chunks // max(1, len(queues)))
         unanswered = []
         for requests in queues:
             lacking = [request for request in requests if not request.has_sources]
             for _, call in itertools.groupby(lacking, lambda request: request.call):
-                most = max(1, max_chunks // len(queues))
-                self._searches.add(self.input_processor.db, call, self._patience(0), most)
+                self._searches.add(db, call, self._patience(0), requests[0].size_class, each)
             unanswered += lacking
         return self._collect_searches(unanswered) if unanswered else []
 

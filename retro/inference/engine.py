@@ -37,8 +37,8 @@ class Engine:
     device and precision. As you may train such an object between calls, the prefix cache is then
     cleared whenever the engine is idle. An engine is for one thread at a time.
 
-    Sizes that are left out suit the model and its device. It drafts tokens, which never changes the
-    output, while the batch is small. `speculate` makes it do so always, or never.
+    Sizes that are left out suit the model and its device. While the batch is small it drafts
+    tokens, which changes only rounding. `speculate` makes it do so always, or never.
 
     With `tensor_parallel`, it starts that many workers, which `close` or a `with` block stops.
     Under torchrun it uses the ranks that exist, and each must make the same calls.

@@ -77,14 +77,24 @@ class GraphRunner:
             self._graphs.move_to_end(key)
             return graph.replay()
         if self._device.type == "cuda":
-            self._pool = self._pool or GraphPool(self._device)
-            graph, most_graphs = CudaGraph(compute, self._pool), _MAX_CUDA_GRAPHS
+            graph = self._capture(compute)
         else:
-            graph, most_graphs = Recording(compute), _MAX_RECORDINGS
+            graph = Recording(compute)
+            if len(self._graphs) == _MAX_RECORDINGS:
+                self._graphs.popitem(last=False)
         self._graphs[key] = graph
-        if len(self._graphs) > most_graphs:
-            self._graphs.popitem(last=False)
         return graph.result
+
+    def _capture(self, compute: Callable[[], Tensor]) -> CudaGraph:
+        # They go all together, as destroying one may free the cuBLAS workspace that they share.
+        if len(self._graphs) == _MAX_CUDA_GRAPHS:
+            self.clear()
+        self._pool = self._pool or GraphPool(self._device)
+        try:
+            return CudaGraph(compute, self._pool)
+        except BaseException:
+            self.clear()
+            raise
 
 
 def _runs_our_code(module: nn.Module) -> bool:

@@ -71,18 +71,17 @@ class InputProcessor:
         if contexts is not None:
             whole = self._contexts(contexts)
             passages = given_passages(config, self.tokenizer, whole, tokens)
-        searches = passages is None and self.db is not None and config.retrieves
+        uses_database = passages is None and self.db is not None
+        searches = uses_database and config.retrieves
         require(
             self.can_search or not searches,
             "the database has another tokenizer or chunk size than the model, which can be asked "
             "about it but cannot continue text with it; prepare it with the model's `tokenizer`",
         )
-        if prefixes is not None:
-            require(
-                searches,
-                "document prefixes filter a search, which needs a database, a model that "
-                "retrieves, and no contexts",
-            )
+        require(
+            prefixes is None or uses_database,
+            "document prefixes filter a search, which needs a database and no contexts",
+        )
         if align is None:
             is_short = isinstance(prompt, str) and bool(prompt) and len(tokens) < config.chunk_size
             align = bool(passages) or (searches and is_short)
@@ -92,7 +91,7 @@ class InputProcessor:
         return Prompt(
             tokens,
             num_added_tokens=len(tokens) - len(given_tokens),
-            uses_database=passages is None and self.db is not None,
+            uses_database=uses_database,
             searches=searches,
             document_prefixes=self.db.checked_prefixes(prefixes) if self.db else None,
             contexts=passages,

@@ -5,16 +5,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent import futures
+from functools import partial
 from typing import NamedTuple
 
 from retro.config import RetroConfig
 from retro.errors import RetroError
 from retro.inference.request import Request, SearchError
+from retro.inference.threads import Threads
 from retro.retrieval.database import Database
 from retro.retrieval.passages.passage import Passage
 from retro.retrieval.prompts import search_passages
 
-_THREADS = 8
+_THREADS = 8  # for the ends of chunks, and again for the prompts of each size class
 
 _Chunk = tuple[int, ...]
 _Filter = tuple[str, ...] | None  # a request's document prefixes
@@ -26,6 +28,7 @@ class _Search(NamedTuple):
     db: Database
     prefixes: _Filter
     queries: list[tuple[Request, _Chunk]]
+    size_class: float | None  # of the prompts, or None if the requests are running
     patience: float  # the seconds for which `collect` waits for it
 
 
@@ -34,7 +37,7 @@ class Searches:
 
     def __init__(self, config: RetroConfig) -> None:
         self._config = config
-        self._pool = futures.ThreadPoolExecutor(_THREADS, "retro-search")
+        self._threads: dict[float | None, Threads] = defaultdict(partial(Threads, _THREADS))
         self._added: list[_Search] = []
         # Each with the end of its patience, by `time.monotonic`.
         self._running: dict[futures.Future[dict[_Chunk, list[Passage]]], tuple[_Search, float]] = {}
@@ -44,12 +47,13 @@ class Searches:
         db: Database | None,
         requests: Iterable[Request],
         patience: float,
+        size_class: float | None = None,
         max_chunks: float = math.inf,
     ) -> None:
         """Add a search for each filter, for the complete chunks that have no passages.
 
-        `collect` waits for these for `patience` seconds. At most `max_chunks` distinct chunks are
-        taken, and the rest are left for a later call.
+        `collect` waits for these for `patience` seconds. Prompts queue only behind those of their
+        `size_class`. At most `max_chunks` distinct chunks are taken, and the rest are left.
         """
         chunk_size = self._config.chunk_size
         by_filter: dict[_Filter, list[tuple[Request, _Chunk]]] = defaultdict(list)
@@ -67,7 +71,7 @@ class Searches:
                 by_filter[prefixes].append((request, chunk))
         for prefixes, queries in by_filter.items():
             assert db is not None
-            self._added.append(_Search(db, prefixes, queries, patience))
+            self._added.append(_Search(db, prefixes, queries, size_class, patience))
             for request, _ in queries:
                 request.is_searching = True
 
@@ -75,7 +79,7 @@ class Searches:
         """Hand the searches that have been added to the threads."""
         while self._added:
             search = self._added[0]
-            future = self._pool.submit(_search, self._config, search)
+            future = self._threads[search.size_class].submit(partial(_search, self._config, search))
             self._running[future] = self._added.pop(0), time.monotonic() + search.patience
 
     def collect(self) -> list[Request]:
@@ -83,6 +87,10 @@ class Searches:
         self.start()
         answered: dict[Request, None] = {}
         for future, (search, deadline) in list(self._running.items()):
+            if all(request.is_finished for request, _ in search.queries):  # as they were aborted
+                future.cancel()
+                del self._running[future]
+                continue
             if (seconds := deadline - time.monotonic()) > 0:
                 futures.wait([future], None if seconds == math.inf else seconds)
             if not future.done():

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from retro.attention.paged import PagedCache
 from retro.config.serving import EngineConfig
-from retro.errors import RetroError
+from retro.errors import RetroError, require
 from retro.model.retro import RetroModel
 from retro.parallel.collectives import all_gather_object
 
 _CPU_CACHE_TOKENS = 65536  # which take memory only once they are used
 _GPU_BATCH_SIZE = 64
+_MIN_GPU_CACHE_TOKENS = 256
 _GPU_CACHE_SHARE = 0.7  # of the free memory; activations, graphs and any reranker need the rest
 # Tokens times weights in a step's prefill, and the fewest and most tokens. That is a few tenths of
 # a second on two cores, and a few hundredths on a large GPU.
@@ -43,6 +44,11 @@ def choose_sizes(model: RetroModel, config: EngineConfig) -> EngineSizes:
         most_needed = max(_CPU_CACHE_TOKENS, batch_size * model.config.trained_length)
         fitting = _tokens_that_fit(model, batch_size)
         cache_tokens = min(most_needed, *all_gather_object(fitting, model.groups.tensor))
+        require(
+            cache_tokens >= _MIN_GPU_CACHE_TOKENS,
+            "the model leaves too little of the GPU's memory for a cache; free some, or give a "
+            "smaller `max_batch_size`, or `cache_tokens`",
+        )
     weights = model.groups.tensor.size * sum(weight.numel() for weight in model.parameters())
     return EngineSizes(
         max_batch_size=batch_size,

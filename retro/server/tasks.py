@@ -10,10 +10,12 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from retro.inference.threads import Threads
 
 T = TypeVar("T")
 # Work that yields where it may be paused: None, a new estimate of its cost, or what it waits for.
@@ -66,9 +68,9 @@ class TaskQueue:
         self.pending: list[Task] = []
         self._wake = wake
         # Each kind has its own threads, so that a short search never queues behind the others.
-        self._short_searches = ThreadPoolExecutor(_SHORT_SEARCH_THREADS, "retro-search")
-        self._long_searches = ThreadPoolExecutor(1, "retro-long-search")
-        self._rerankings = ThreadPoolExecutor(1, "retro-rerank")
+        self._short_searches = Threads(_SHORT_SEARCH_THREADS)
+        self._long_searches = Threads(1)
+        self._rerankings = Threads(1)
         self._next_long_turn = 0.0
         self._last_turn_ended = 0.0
         # Always serving the cheapest would starve a costly task, and the oldest the cheap ones.

@@ -13,6 +13,7 @@ from retro.storage.formats import (
 from retro.storage.locks import (
     Lease,
     allow_leases,
+    clear_dead_claim,
     committing,
     is_leased_elsewhere,
     lock_domain,
@@ -50,6 +51,7 @@ __all__ = [
     "StrPath",
     "allow_leases",
     "cache_folder",
+    "clear_dead_claim",
     "committing",
     "delete",
     "empty_trash",

@@ -80,6 +80,13 @@ def committing(folder: Path) -> Iterator[None]:
         claim.unlink(missing_ok=True)
 
 
+def clear_dead_claim(folder: Path) -> None:
+    """Delete what `committing` has left if it was killed here. The caller must hold `locked`."""
+    with suppress(FileNotFoundError):
+        if (folder / COMMITTING).read_text() == lock_domain(folder):
+            (folder / COMMITTING).unlink()
+
+
 def _acquire(descriptor: int, shown_as: Path, waits: bool) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

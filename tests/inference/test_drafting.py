@@ -94,9 +94,9 @@ def test_a_plain_model_drafts_from_what_it_may_search(plain, database, tmp_path,
     assert share_drafted(engine, tokens, 5, monkeypatch, contexts=[[]]) < 0.2
 
     # Or the speed of an answer would tell a client what the other documents hold.
-    engine = Engine(model_for(database), copy)
-    assert share_drafted(engine, tokens, 5, monkeypatch, document_prefixes="private/") > 0.6
-    assert share_drafted(engine, tokens, 5, monkeypatch, document_prefixes="1") < 0.2
+    for engine in (Engine(plain, copy), Engine(model_for(database), copy)):
+        assert share_drafted(engine, tokens, 5, monkeypatch, document_prefixes="private/") > 0.6
+        assert share_drafted(engine, tokens, 5, monkeypatch, document_prefixes="1") < 0.2
 
     stream = Engine(plain, copy).stream(tokens[:5], GREEDY)
     shutil.rmtree(copy.path)  # which costs it only its drafts

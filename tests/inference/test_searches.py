@@ -1,6 +1,8 @@
 """A slow search delays only the request that it is for, in an engine and in the server."""
 
 import dataclasses
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,9 @@ import pytest
 
 from retro import Database, Engine
 from retro.retrieval.index.retriever import REMEMBERED_FILTERS
+from tests.helpers import lively_model
 from tests.inference.engines import GREEDY, is_all_free, model_for
+from tests.ranks import on_ranks
 from tests.server.servers import client_of, serving
 
 
@@ -60,6 +64,51 @@ def test_a_request_may_be_aborted_during_its_search(model, database, text, monke
     assert engine.generate([text[:6]], GREEDY) == Engine(model, database).generate(
         [text[:6]], GREEDY
     )
+
+
+def test_a_failed_search_of_an_aborted_request_fails_no_other(model, database, text, monkeypatch):
+    engine, may_fail = Engine(model, database), threading.Event()
+
+    def fail(*_):
+        may_fail.wait(100)
+        raise ConnectionError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Database, "search_chunks", fail)
+        stream = engine.stream(text[:6], GREEDY)
+        next(stream)
+        engine._core.step()
+        stream.close()
+        may_fail.set()
+    assert len(engine.generate([text[:9]], GREEDY)[0].token_ids) == 20
+
+
+def test_slow_prompts_hold_up_no_running_request_and_no_smaller_call(
+    model, database, text, monkeypatch
+):
+    held, engine = Held(monkeypatch, "search_chunks"), Engine(model, database)
+    core, engine._core._min_patience = engine._core, 0
+    for _ in range(30):
+        prompt = core.input_processor.process(text[:300], None, None, "1")
+        core.add_requests(core.make_request(prompt, GREEDY))
+        core.step()
+    assert len(engine.generate([text[:9]], GREEDY)[0].sources) == 3
+    held.may_end.set()
+
+
+def generate_in_a_fork(settings, path, prompt):
+    engine = Engine(lively_model(**settings), path)
+    expected = engine.generate([prompt], GREEDY)
+    if not (child := os.fork()):
+        signal.alarm(60)
+        os._exit(engine.generate([prompt], GREEDY) != expected)
+    return os.waitpid(child, 0)[1]
+
+
+def test_an_engine_that_has_searched_may_be_forked(database, text):
+    assert on_ranks(1, generate_in_a_fork, database.model_settings(), database.path, text[:20]) == [
+        0
+    ]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from retro import Engine, RetroError, SamplingParams
 from retro.inference import executors
+from retro.inference.drafter import Guess
 from tests.helpers import lively_model, run_command
 from tests.inference.engines import GREEDY, model_for
 from tests.ranks import on_ranks
@@ -54,6 +55,9 @@ def test_an_unexpected_error_in_a_worker_is_one_line(trained, monkeypatch, name)
 def on_each_rank(model_settings, path, prompts, words):
     engine = Engine(lively_model(**model_settings, **OPTIONS), path, tensor_parallel=2)
     torch.manual_seed(int(os.environ["RANK"]))
+    # The ranks' guesses differ, as they do while only one has seen an edit of the database.
+    guess = Guess(0.9 * (os.environ["RANK"] == "0"), 5)
+    engine._core.drafter._guesses = lambda states, _: [guess] * len(states)
     drawn = engine.generate(prompts, SamplingParams(max_new_tokens=9))
     heads = engine._core.executor.runner.cache.keys_and_values.shape[-2]
     return engine.generate(prompts, GREEDY), drawn, heads, run_command(*words).stdout

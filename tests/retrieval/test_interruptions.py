@@ -5,6 +5,7 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import time
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ from retro.corpus.corpus import Corpus
 from retro.retrieval import neighbors
 from retro.retrieval.build import builder
 from retro.retrieval.build.prepare import prepare
+from retro.storage.paths import COMMITTING
 from tests.helpers import documents, files_in, run_command
 from tests.ranks import on_ranks
 from tests.retrieval.databases import prose, settings
@@ -90,6 +92,18 @@ def kill_at_random(folder, corpus, built):
         case.check_and_finish()
 
 
+def kill_after_the_commit(folder, corpus, built):
+    def die_at_the_release(event, arguments):
+        if event == "os.remove" and str(arguments[0]).endswith(COMMITTING):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for case in (Case(action, folder, corpus, built) for action in ACTIONS[1:]):
+        case.reset()
+        child = case.fork(lambda: sys.addaudithook(die_at_the_release))
+        assert os.WIFSIGNALED(os.waitpid(child, 0)[1])
+        assert case.check_and_finish()
+
+
 def refuse_writes(folder, corpus, built):
     """Files may grow only so large, which fails a write as a full disk does."""
     for case in (Case(action, folder, corpus, built) for action in ACTIONS):
@@ -101,7 +115,7 @@ def refuse_writes(folder, corpus, built):
             assert case.check_and_finish() == (status == 0)
 
 
-@pytest.mark.parametrize("trial", [kill_at_random, refuse_writes])
+@pytest.mark.parametrize("trial", [kill_at_random, kill_after_the_commit, refuse_writes])
 def test_a_stopped_command_leaves_the_old_database_or_the_new(trial, tmp_path, corpus, database):
     on_ranks(1, trial, tmp_path, corpus, database.path)  # a process that is safe to fork
 

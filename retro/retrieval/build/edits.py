@@ -19,7 +19,7 @@ from retro.retrieval.manifest import ADDED, EXCLUDED, SPLITS, DocumentSet, Manif
 from retro.retrieval.passages.search import StoredDocuments
 from retro.retrieval.passages.shard import PassageShard
 from retro.retrieval.snapshot import MissingRetriever, Snapshot
-from retro.storage import delete, is_leased_elsewhere, lock_domain, locked
+from retro.storage import clear_dead_claim, delete, is_leased_elsewhere, lock_domain, locked
 from retro.store.arrays import ABSENT, Array, map_array, numbers_in, release
 from retro.store.segments import EncodedDocument
 from retro.store.spool import Spool, spooled
@@ -43,6 +43,7 @@ def editing(snapshot: Snapshot, needs_passages: bool = True) -> Iterator["Edit"]
     """
     folder = snapshot.folder
     with locked(folder, waits=True):
+        clear_dead_claim(folder)
         snapshot = snapshot.latest()
         snapshot.manifest.require_checksum(folder)  # which the edit would sign anew
         snapshot.manifest.sweep(folder)
