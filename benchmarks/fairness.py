@@ -79,7 +79,7 @@ def loads(db: Database) -> dict[str, list[Load]]:
     half_sent = http("completions", {"prompt": "a" * 10**6})
     kinds = {
         "288 choices, 20 top scores": [
-            calls(2, lambda: endless | costly | {"n": 288, "max_tokens": 268})
+            calls(2, lambda: endless | costly | {"n": 288, "max_tokens": 264})
         ],
         "320 endless streams": [
             calls(320, lambda: endless | {"max_tokens": 1500, "stream": True})

@@ -5,10 +5,12 @@ import gc
 import logging
 import os
 import platform
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_SWITCH_SECONDS = 2e-4
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1}
 # Where glibc's own tuning ends up once large blocks have been freed. It cannot be restarted.
@@ -54,6 +56,17 @@ def _tune_allocator(settings: dict[int, int]) -> bool:
     for name, value in settings.items():
         ctypes.CDLL(None).mallopt(name, value)
     return True
+
+
+@contextmanager
+def switching_threads_often() -> Iterator[None]:
+    """Make a busy thread hand over the GIL sooner, as a step has to win it hundreds of times."""
+    earlier = sys.getswitchinterval()
+    sys.setswitchinterval(min(earlier, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(earlier)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from retro.inference.core import EngineCore, open_core
 from retro.inference.executors import DriverExecutor, SPMDExecutor
 from retro.ops.hardware import precision_name
 from retro.parallel import launch
-from retro.process import keeping_freed_memory
+from retro.process import keeping_freed_memory, switching_threads_often
 from retro.retrieval.database import Database
 from retro.retrieval.suffixes.index import SuffixIndex, suffixes_of
 from retro.storage import StrPath
@@ -77,7 +77,7 @@ def serve(
         with closing(core.executor):
             _warm_up(core)
             server = Server(core, config, listener, _public_name(name), api_key)
-            with _draining_on_signals(server):
+            with _draining_on_signals(server), switching_threads_often():
                 if config.public:
                     log.warning("Anyone who reaches this port can read the database")
                 dtype = core.executor.model.embedding.weight.dtype

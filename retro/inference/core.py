@@ -57,7 +57,7 @@ from retro.retrieval.database import Database
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 
-# One search takes as many of a long prompt's tokens as this many steps can compute.
+# A step starts searches for as many prompt tokens as this many steps can compute.
 _SEARCH_AHEAD_STEPS = 4
 _MIN_WAITING_SHARE = 0.1  # of a step's time, that any search is waited for
 _MAX_SITTING_OUT = 0.25  # of a GPU's batch, that a step goes without in place of waiting
@@ -192,12 +192,12 @@ class EngineCore:
         """Search for the requests that could be admitted next, and collect what has been found."""
         queues = self.scheduler.next_to_admit()
         max_chunks = _SEARCH_AHEAD_STEPS * self.sizes.prefill_tokens // self.model_config.chunk_size
-        db, each = self.input_processor.db, max(1, max_chunks // max(1, len(queues)))
-        unanswered = []
-        for requests in queues:
+        db, patience, unanswered = self.input_processor.db, self._patience(0), []
+        for requests in filter(None, queues):
+            room, size_class = max(1, max_chunks // len(queues)), requests[0].size_class
             lacking = [request for request in requests if not request.has_sources]
             for _, call in itertools.groupby(lacking, lambda request: request.call):
-                self._searches.add(db, call, self._patience(0), requests[0].size_class, each)
+                room -= self._searches.add(db, call, patience, size_class, room)
             unanswered += lacking
         return self._collect_searches(unanswered) if unanswered else []
 

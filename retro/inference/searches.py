@@ -49,11 +49,11 @@ class Searches:
         patience: float,
         size_class: float | None = None,
         max_chunks: float = math.inf,
-    ) -> None:
+    ) -> int:
         """Add a search for each filter, for the complete chunks that have no passages.
 
         `collect` waits for these for `patience` seconds. Prompts queue only behind those of their
-        `size_class`. At most `max_chunks` distinct chunks are taken, and the rest are left.
+        `size_class`. At most `max_chunks` distinct chunks are taken. Returns how many were.
         """
         chunk_size = self._config.chunk_size
         by_filter: dict[_Filter, list[tuple[Request, _Chunk]]] = defaultdict(list)
@@ -74,6 +74,7 @@ class Searches:
             self._added.append(_Search(db, prefixes, queries, size_class, patience))
             for request, _ in queries:
                 request.is_searching = True
+        return len(distinct)
 
     def start(self) -> None:
         """Hand the searches that have been added to the threads."""

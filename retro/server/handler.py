@@ -32,6 +32,7 @@ from retro.server.protocol import (
 from retro.server.quota import Reservation
 from retro.server.replies import Reply
 from retro.server.tasks import Resumable
+from retro.tokenizer.base import IdTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class CallHandler:
     def search(self, call: Call, content: bytes) -> Resumable[Json]:
         """Search the database, and return the response."""
         body = SearchBody.parse(content)
-        cost = 2 * len(body.query.encode()) + _PASSAGE_COST * body.k  # it is tokenized twice
+        cost = 2 * len(body.query.encode()) + _PASSAGE_COST * body.k
         cost += _PREFIX_COST * len(body.document_prefixes or [])
         size_class = "search", (cost + _rerank_cost(body.rerank, body.k)).bit_length()
         self._engine.reserve(call, Reservation(size_class, requests=1, amount=0))
@@ -73,7 +74,8 @@ class CallHandler:
         db = self._database()
         # What the client can get wrong fails first, as any later error may name the server's files.
         prefixes = db.checked_prefixes(body.document_prefixes)
-        db.tokenizer.encode(body.query)
+        if isinstance(db.tokenizer, IdTokenizer):  # which refuses words
+            db.tokenizer.encode(body.query)
         search = partial(db.search, body.query, body.k, document_prefixes=prefixes)
         with self._hiding_errors(body.rerank):
             passages = yield from self._engine.tasks.searching(

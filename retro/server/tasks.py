@@ -1,8 +1,8 @@
 """The work of a call, other than its steps.
 
 The engine's thread parses, tokenizes and formats between steps. On threads of their own these would
-hold the GIL, which a step has to win hundreds of times. Searching and reranking mostly run without
-the GIL, so a task hands them to other threads.
+hold the GIL, which a step has to win hundreds of times. Searching and reranking can be slow, so a
+task hands them to other threads.
 """
 
 import heapq
@@ -13,6 +13,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from retro.inference.threads import Threads
@@ -25,6 +26,8 @@ _MAX_SHORT_COST = 1 << 14
 _TURN_SECONDS = 0.05
 _SLEEP_SHARE = 0.2
 _SHORT_SEARCH_THREADS = 4
+_BUSY_REST = 3  # times as long as the last long search took, before the next
+_LONGEST_SEARCH_SECONDS = 0.1  # that counts towards a rest
 
 
 @dataclass(eq=False)
@@ -71,6 +74,8 @@ class TaskQueue:
         self._short_searches = Threads(_SHORT_SEARCH_THREADS)
         self._long_searches = Threads(1)
         self._rerankings = Threads(1)
+        self._long_search_seconds = 0.0  # of the last one
+        self._is_busy = False  # whether the engine's thread has work of its own
         self._next_long_turn = 0.0
         self._last_turn_ended = 0.0
         # Always serving the cheapest would starve a costly task, and the oldest the cheap ones.
@@ -82,8 +87,12 @@ class TaskQueue:
 
     def searching(self, search: Callable[[], T], cost: int, reranks: bool) -> Resumable[T]:
         """Within a task, return what `search` returns on another thread."""
-        pool = self._short_searches if cost <= _MAX_SHORT_COST else self._long_searches
-        future = (self._rerankings if reranks else pool).submit(search)
+        if reranks:
+            future = self._rerankings.submit(search)
+        elif cost <= _MAX_SHORT_COST:
+            future = self._short_searches.submit(search)
+        else:
+            future = self._long_searches.submit(partial(self._search_in_turn, search))
         future.add_done_callback(lambda _: self._wake())
         try:
             yield future
@@ -91,11 +100,21 @@ class TaskQueue:
             future.cancel()  # if its caller has gone before it began
         return future.result()
 
+    def _search_in_turn(self, search: Callable[[], T]) -> T:
+        """Run a long search, which mostly holds the GIL, after a rest for the steps."""
+        time.sleep(self._long_search_seconds * (_BUSY_REST if self._is_busy else _SLEEP_SHARE))
+        started = time.monotonic()
+        try:
+            return search()
+        finally:
+            self._long_search_seconds = min(time.monotonic() - started, _LONGEST_SEARCH_SECONDS)
+
     def run_turn(self, has_steps: bool) -> None:
         """Work on the tasks for a moment. `has_steps` says whether the model waits meanwhile."""
         self.pending = [task for task in self.pending if not task.result.done()]
         started = time.monotonic()
         ready = [task for task in self.pending if task.is_ready]
+        self._is_busy = has_steps or bool(ready)
         if ready and (started >= self._next_long_turn or not has_steps):
             self._run_long_turn(ready, started, has_steps)
         seconds = _TURN_SECONDS
