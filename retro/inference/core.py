@@ -78,7 +78,8 @@ class EngineCore:
         self.max_length = sizes.cache_tokens  # of one request: the whole cache
         self.drafter = None
         if config.speculate is not False:
-            self.drafter = Drafter(self.model_config, sizes.is_on_gpu, bool(config.speculate))
+            is_forced = bool(config.speculate)
+            self.drafter = Drafter(self.model_config, sizes.num_weights, sizes.is_on_gpu, is_forced)
         self._searches = Searches(self.model_config)
         self._min_patience = config.search_patience
         self._step_seconds = 0.0  # of the last step that computed anything
@@ -175,7 +176,9 @@ class EngineCore:
         step = ScheduledStep(decoding, list(schedule.prefills.values()))
         # Searches need the GIL too, so they start once the step only has to wait for the device.
         output = self.executor.execute_model(step, meanwhile=self._searches.start)
-        self.scheduler.update_from_output(schedule, output)
+        num_accepted = self.scheduler.update_from_output(schedule, output)
+        if self.drafter and schedule.decoding:
+            self.drafter.record_step(len(schedule.decoding), num_accepted)
         if any(step):
             self._step_seconds = time.monotonic() - started
 

@@ -5,7 +5,9 @@ suffix index. The next step decodes the draft along with the newest token, and d
 position as usual. The draft holds for as long as it equals the draws, so the output never changes.
 
 A drafted token costs a row in the step, and saves a step if it holds. So a draft goes on while the
-chance that all of it holds is worth that row.
+chance that all of it holds is worth that row. Guessing takes time too, above all beside a quick
+model, so the drafter keeps an account of steps saved and spent, and pauses while that is overdrawn.
+Its costs are estimates and not timings, so that the batches are the same from run to run.
 """
 
 from collections.abc import Iterable
@@ -23,15 +25,26 @@ _RECENT_TOKENS = 8192  # of a request's own text, so that a guess takes a bounde
 _MATCH_LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 _BREAK = 0x10FFFF  # the last character, which is no token
 
-# A step of this many tokens takes about twice as long as a step of one.
-_CPU_DOUBLING_TOKENS, _GPU_DOUBLING_TOKENS = 6, 64
 _MIN_CHANCE = 0.15  # as even a free row has to be guessed, looked up and checked
 _MAX_LOAD = 2 / 3  # where drafts would need a better chance than this, guessing does not pay
 
+_ROUND_MS, _GUESS_MS = 0.15, 0.02  # to guess a token for a batch of drafts, and for each
+_MAX_CREDIT = 4.0  # in steps
+_ALLOWANCE = 0.03  # of each step, which is the most that drafting costs when it gains nothing
+
 _MEMORY = 0.9  # the share of a request's record of guesses that is left after the next one
 _PRIOR_HITS = 2.0  # which that record starts from
-_MISSES_PER_REST = 4  # after so many wrong guesses in a row, a request guesses a step less often
-_LONGEST_REST = 15
+
+
+class _Speed(NamedTuple):
+    """Roughly how long a device takes for a step."""
+
+    fixed_ms: float
+    weights_per_ms: float
+    doubling_tokens: int  # a step of this many takes twice as long as a step of one
+
+
+_CPU, _GPU = _Speed(1.0, 6e6, 6), _Speed(0.8, 1e9, 64)
 
 
 class Guess(NamedTuple):
@@ -55,8 +68,6 @@ class _Record:
     guesses: list[Guess] = field(default_factory=list)  # its draft, and the guess that was left out
     hits: float = 0.0  # of its recent guesses
     expected_hits: float = 0.0
-    misses: int = 0  # in a row
-    resumes_at: int = 0  # the number of tokens until which it rests
 
     @property
     def trust(self) -> float:
@@ -70,11 +81,7 @@ class _Record:
             self.hits = _MEMORY * self.hits + (guess.token == token)
             self.expected_hits = _MEMORY * self.expected_hits + guess.chance
             if guess.token != token:
-                self.misses += 1
-                rest = min(self.misses // _MISSES_PER_REST, _LONGEST_REST)
-                self.resumes_at = len(request.tokens) + rest
                 break
-            self.misses = 0
         self.guesses = []
 
     def catch_up(self, request: Request) -> None:
@@ -105,22 +112,32 @@ class _Record:
 class Drafter:
     """Gives decoding requests their drafts. With `ignores_load`, each drafts as if it ran alone."""
 
-    def __init__(self, config: RetroConfig, is_on_gpu: bool, ignores_load: bool) -> None:
-        self._config = config
-        self._doubling_tokens = _GPU_DOUBLING_TOKENS if is_on_gpu else _CPU_DOUBLING_TOKENS
-        self._ignores_load = ignores_load
+    def __init__(
+        self, config: RetroConfig, num_weights: int, is_on_gpu: bool, ignores_load: bool
+    ) -> None:
+        self._config, self._ignores_load = config, ignores_load
+        speed = _GPU if is_on_gpu else _CPU
+        self._doubling_tokens = speed.doubling_tokens
+        self._step_ms = speed.fixed_ms + num_weights / speed.weights_per_ms
+        self._credit = _MAX_CREDIT  # the steps that drafts have lately saved, less their cost
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
 
     def propose(self, states: list[SequenceState], look_ups: LookUps) -> None:
         """Fill the empty `draft` of each of `states`, which are all that the step decodes."""
         batch_size = 1 if self._ignores_load else len(states)
-        # What one more row adds to the step, over what the step takes for each of its tokens.
-        load = batch_size / (batch_size + self._doubling_tokens)
-        if load >= _MAX_LOAD:
+        row_cost = 1 / (batch_size + self._doubling_tokens)  # in steps
+        if row_cost * batch_size >= _MAX_LOAD or (self._credit < 0 and not self._ignores_load):
             return
+        step_ms = self._step_ms / (row_cost * self._doubling_tokens)
         chances = {state: 1.0 for state in states if self._is_guessing(state.request)}
         while chances:
-            chances = self._extend(chances, look_ups, max(_MIN_CHANCE, load))
+            self._credit -= (_ROUND_MS + _GUESS_MS * len(chances)) / step_ms
+            chances = self._extend(chances, look_ups, max(_MIN_CHANCE, row_cost * batch_size))
+        self._credit -= row_cost * sum(len(state.draft) for state in states)
+
+    def record_step(self, batch_size: int, num_accepted: int) -> None:
+        """Note how many drafted tokens held in a step that decoded `batch_size` requests."""
+        self._credit = min(_MAX_CREDIT, self._credit + _ALLOWANCE + num_accepted / batch_size)
 
     def _is_guessing(self, request: Request) -> bool:
         record = self._records.get(request)
@@ -128,8 +145,6 @@ class Drafter:
             record = self._records[request] = _Record()
         if record.guesses:
             record.check_guesses(request)
-        if len(request.tokens) < record.resumes_at:
-            return False
         if not (self._has_room(request, 0) and self._may_draft(request.tokens[-1])):
             return False
         record.catch_up(request)

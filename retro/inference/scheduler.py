@@ -133,9 +133,9 @@ class Scheduler:
                 state.block_table += blocks or []
                 del state.draft[len(state.block_table) * state.block_size - len(state.tokens) :]
 
-    def update_from_output(self, schedule: Schedule, output: StepOutput) -> None:
-        """Give each scheduled request what the model computed for it."""
-        draw, block_size = 0, self._sizes.block_size
+    def update_from_output(self, schedule: Schedule, output: StepOutput) -> int:
+        """Give each scheduled request its results. Return how many drafted tokens held."""
+        draw, num_accepted, block_size = 0, 0, self._sizes.block_size
         for state in schedule.decoding:
             count = state.add_draws(output, draw)
             draw += 1
@@ -145,7 +145,7 @@ class Scheduler:
             if state.draft:
                 draw += len(state.draft)
                 self.num_drafted_tokens += len(state.draft)
-                self.num_accepted_tokens += count - 1
+                num_accepted += count - 1
                 state.draft = []
         scores = output.prompt_logprobs
         for (state, scheduled), logprobs in zip(schedule.prefills.items(), scores, strict=True):
@@ -155,6 +155,8 @@ class Scheduler:
                 state.is_decoding = True
                 draw += 1
                 self.num_generated_tokens += 1
+        self.num_accepted_tokens += num_accepted
+        return num_accepted
 
     def free_finished(self) -> None:
         """Free the blocks and batch slots of the running requests that have finished."""

@@ -22,12 +22,13 @@ _CPU_PREFILL, _GPU_PREFILL = (2**35, 64, 1024), (2**43, 1024, 8192)
 
 @dataclass(frozen=True)
 class EngineSizes:
-    """The sizes of `EngineConfig`, with none left open."""
+    """The sizes of `EngineConfig`, with none left open, and what they were chosen for."""
 
     max_batch_size: int
     block_size: int
     num_blocks: int
     prefill_tokens: int
+    num_weights: int  # on all ranks
     is_on_gpu: bool
 
     @property
@@ -55,6 +56,7 @@ def choose_sizes(model: RetroModel, config: EngineConfig) -> EngineSizes:
         block_size=config.block_size,
         num_blocks=max(1, cache_tokens // config.block_size),
         prefill_tokens=config.prefill_tokens or default_prefill_tokens(weights, is_on_gpu),
+        num_weights=weights,
         is_on_gpu=is_on_gpu,
     )
 

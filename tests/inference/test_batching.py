@@ -48,7 +48,7 @@ class MostlyRight(Drafter):
     """Guesses the known outputs of requests, but for every fifth token."""
 
     def __init__(self, core, outputs):
-        super().__init__(core.model_config, is_on_gpu=False, ignores_load=True)
+        super().__init__(core.model_config, 0, is_on_gpu=False, ignores_load=True)
         self.texts = {request: request.prompt.tokens + x for request, x in outputs.items()}
 
     def _guesses(self, states, look_ups):
