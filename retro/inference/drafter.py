@@ -30,7 +30,7 @@ _MAX_LOAD = 2 / 3  # where drafts would need a better chance than this, guessing
 
 _ROUND_MS, _GUESS_MS = 0.15, 0.02  # to guess a token for a batch of drafts, and for each
 _MAX_CREDIT = 4.0  # in steps
-_ALLOWANCE = 0.03  # of each step, which is the most that drafting costs when it gains nothing
+_ALLOWANCE = 0.03  # of each step, that drafting may cost while it gains nothing
 
 _MEMORY = 0.9  # the share of a request's record of guesses that is left after the next one
 _PRIOR_HITS = 2.0  # which that record starts from

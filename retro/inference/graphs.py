@@ -1,5 +1,6 @@
 """Replaying the parts of a decoding step: from CUDA graphs on a GPU, and recordings on a CPU."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from retro.errors import one_line
 from retro.model.retro import RetroModel
 from retro.ops.backends import backend_for
 from retro.ops.backends.cpu.backend import FEW_ROWS, CpuBackend
@@ -14,6 +16,8 @@ from retro.ops.backends.cpu.recording import Recording
 from retro.ops.backends.cuda.backend import CudaBackend
 from retro.ops.backends.cuda.graph import CudaGraph, GraphPool
 from retro.ops.tensors import is_plain
+
+log = logging.getLogger(__name__)
 
 _MAX_RECORDINGS = 48  # each holds its own activations, where CUDA graphs share theirs
 _MAX_CUDA_GRAPHS = 256
@@ -28,7 +32,7 @@ class GraphRunner:
         self._graphs: OrderedDict[Hashable, Recording | CudaGraph] = OrderedDict()
         self._pool: GraphPool | None = None
         self._model_state: list[object] = []
-        self._can_capture = False
+        self._can_capture = self._has_failed = False
 
     def check_model(self) -> None:
         """Drop the graphs if the model's owner has changed it.
@@ -60,7 +64,7 @@ class GraphRunner:
         """Return whether `run` uses a graph for work on this many tokens."""
         device_type = self._device.type
         most_tokens = _MAX_CUDA_TOKENS if device_type == "cuda" else FEW_ROWS
-        if not self._can_capture or num_tokens > most_tokens:
+        if self._has_failed or not self._can_capture or num_tokens > most_tokens:
             return False
         return not torch.is_autocast_enabled(device_type)
 
@@ -77,24 +81,30 @@ class GraphRunner:
             self._graphs.move_to_end(key)
             return graph.replay()
         if self._device.type == "cuda":
-            graph = self._capture(compute)
-        else:
-            graph = Recording(compute)
-            if len(self._graphs) == _MAX_RECORDINGS:
-                self._graphs.popitem(last=False)
-        self._graphs[key] = graph
-        return graph.result
+            return self._capture(key, compute)
+        if len(self._graphs) == _MAX_RECORDINGS:
+            self._graphs.popitem(last=False)
+        recording = self._graphs[key] = Recording(compute)
+        return recording.result
 
-    def _capture(self, compute: Callable[[], Tensor]) -> CudaGraph:
+    def _capture(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """Return `compute()`, and keep its CUDA graph. If that fails, do without from then on."""
         # They go all together, as destroying one may free the cuBLAS workspace that they share.
         if len(self._graphs) == _MAX_CUDA_GRAPHS:
             self.clear()
-        self._pool = self._pool or GraphPool(self._device)
         try:
-            return CudaGraph(compute, self._pool)
-        except BaseException:
+            self._pool = self._pool or GraphPool(self._device)
+            graph = self._graphs[key] = CudaGraph(compute, self._pool)
+            return graph.result
+        except BaseException as error:
             self.clear()
-            raise
+            if not isinstance(error, RuntimeError):
+                raise
+            reason = one_line(error)
+        result = compute()  # which raises the error again, unless capturing was its cause
+        self._has_failed = True
+        log.warning("Capturing a CUDA graph failed (%s), so decoding is slower", reason)
+        return result
 
 
 def _runs_our_code(module: nn.Module) -> bool:

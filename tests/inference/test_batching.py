@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import pickle
 from unittest import mock
 
 import pytest
@@ -69,6 +70,7 @@ def alone(model, database, text):
     return answer
 
 
+@mock.patch("retro.inference.core._MAX_SITTING_OUT", 1)
 @pytest.mark.parametrize("speculate", [False, True])
 @given(
     arrivals=st.lists(
@@ -78,6 +80,7 @@ def alone(model, database, text):
     block_size=st.sampled_from([1, 7, 16, 64]),
     blocks_to_spare=st.integers(0, 3),
     prefill_tokens=st.sampled_from([1, 5, 13, 100]),
+    is_on_gpu=st.booleans(),
 )
 def test_every_request_gets_what_it_would_alone(
     model,
@@ -90,12 +93,14 @@ def test_every_request_gets_what_it_would_alone(
     block_size,
     blocks_to_spare,
     prefill_tokens,
+    is_on_gpu,
 ):
     longest = max(ask[1] // 8 * 8 + 8 + ask[2] for _, ask, _ in arrivals)
     cache_tokens = (-(-longest // block_size) + blocks_to_spare) * block_size
     options = {"prefill_tokens": prefill_tokens, "speculate": speculate}
     engine = poisoned(Engine(model, database, batch_size, block_size, cache_tokens, **options))
     core = engine._core
+    core.sizes = dataclasses.replace(core.sizes, is_on_gpu=is_on_gpu)  # where searches overlap
     requests = [request_for(core, text, *ask) for _, ask, _ in arrivals]
     if speculate:
         outputs = (alone(ask).token_ids for _, ask, _ in arrivals)
@@ -129,6 +134,17 @@ def test_preemption_changes_no_token(model, database, text, block_size):
     assert engine.generate(prompts, params) == Engine(model, database).generate(prompts, params)
     assert engine._core.scheduler.num_preemptions > 0
     assert is_all_free(engine)
+
+
+def test_a_decoding_step_carries_no_more_for_a_long_text(model, text):
+    def bytes_sent(prompt_length):
+        engine = Engine(model, speculate=False)
+        runner = engine._core.executor.runner
+        with mock.patch.object(runner, "execute_model", wraps=runner.execute_model) as execute:
+            engine.generate([(text * 99)[:prompt_length]], GREEDY)
+        return len(pickle.dumps(execute.call_args.args[0]))
+
+    assert bytes_sent(8) == bytes_sent(3000)
 
 
 def passes_of(module):

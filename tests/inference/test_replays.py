@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -108,6 +109,15 @@ def test_staggered_requests_are_replayed_whichever_end_a_chunk(
     was_replayed, ended_chunk = zip(*steps, strict=True)
     assert sum(ended_chunk) > 0.7 * len(steps)
     assert sum(was_replayed) >= 0.95 * len(steps)
+
+
+def test_a_failed_capture_costs_one_warning(database, logged, monkeypatch):
+    model = model_for(database)
+    expected, engine = Engine(model).generate([[5]], GREEDY), Engine(model)
+    engine._core.executor.runner.decoding.graphs._device = torch.device("cuda")
+    monkeypatch.setattr(graphs, "GraphPool", mock.Mock(side_effect=RuntimeError("not permitted")))
+    assert engine.generate([[5]], GREEDY) == expected
+    assert logged == ["Capturing a CUDA graph failed (not permitted), so decoding is slower"]
 
 
 class ThroughNumpy(torch.nn.Sequential):
