@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from retro import Engine, RetroConfig, RetroModel
+from retro.inference.sizes import EngineSizes
 from retro.model.loading import load_for_inference
 from retro.ops.hardware import default_precision
 from tests.helpers import run_command
@@ -104,6 +105,7 @@ def test_generate_names_the_precision(saved):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_workers_are_told_the_same(saved, monkeypatch, dtype):
     workers = mock.Mock()
+    workers.call.return_value = EngineSizes(1, 16, 4, 64, num_weights=1, is_on_gpu=False)
     monkeypatch.setattr("retro.parallel.launch.Workers", lambda count: workers)
     with Engine(saved[dtype], tensor_parallel=2) as engine:
         assert engine.model.precision == ON_A_CPU[dtype]
