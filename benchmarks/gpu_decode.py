@@ -2,6 +2,7 @@
 
 Each request has a prompt of about 128 tokens. Decoding takes the time of a call for 129 new tokens,
 less that of a call for one. A figure is the median of a few rounds, after one to warm up.
+The exception is transformers' eager `generate`, which is timed once, after four tokens to warm up.
 """
 
 import argparse
@@ -55,7 +56,7 @@ def our_speed(
 ) -> float:
     batch = len(prompts)
     sizes = {"cache_tokens": batch * 4 * PROMPT, "prefill_tokens": batch * 2 * PROMPT}
-    engine = Engine(model, db, batch, speculate=options.pop("speculate", False), **sizes)
+    engine = Engine(model, db, batch, speculate=False, **sizes)
 
     def generate(new_tokens: int) -> None:
         engine.generate(prompts, dataclasses.replace(greedy(new_tokens), **options))

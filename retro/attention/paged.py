@@ -15,6 +15,7 @@ from retro.ops.paged import (
     Indexes,
     PagedMetadata,
     packed_positions,
+    previous_slots,
     read_cache,
     write_cache,
 )
@@ -115,19 +116,15 @@ class PagedContext(AttentionContext):
     """
 
     def __init__(
-        self,
-        config: RetroConfig,
-        cache: PagedCache,
-        metadata: PagedMetadata,
-        positions: Tensor,
-        previous_slots: Tensor | None = None,
+        self, config: RetroConfig, cache: PagedCache, metadata: PagedMetadata, positions: Tensor
     ) -> None:
         super().__init__(config, positions)
         self._cache, self._metadata = cache, metadata
-        if previous_slots is not None:
-            self._has_previous = (previous_slots >= 0)[:, None, None]
+        if config.key_offset:
+            slots = previous_slots(metadata.indexes, cache.block_size)
+            self._has_previous = (slots >= 0)[:, None, None]
             # An unwritten slot may hold NaN, so a token with none before it reads its own.
-            self._previous_slots = previous_slots.where(previous_slots >= 0, metadata.slot_mapping)
+            self._previous_slots = slots.where(slots >= 0, metadata.slot_mapping)
 
     def previous(self, layer: int, x: Tensor) -> Tensor:
         halves = self._cache.key_halves[layer]

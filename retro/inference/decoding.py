@@ -20,7 +20,7 @@ from retro.model.inputs import build_neighbors
 from retro.model.retro import RetroModel
 from retro.model.suffix_head import Continuations
 from retro.ops.masks import PADDING
-from retro.ops.paged import cache_slots, previous_slots, read_cache, write_cache
+from retro.ops.paged import cache_slots, read_cache, write_cache
 from retro.store.arrays import Array
 
 
@@ -79,10 +79,8 @@ class DecodingPass:
         return self._logits(step, context, hidden)
 
     def _context(self, step: StepInput) -> PagedContext:
-        metadata, previous = self._batch.metadata(step), None
-        if self._config.key_offset:
-            previous = previous_slots(metadata.indexes, self._cache.block_size)
-        return PagedContext(self._config, self._cache, metadata, step.positions[None], previous)
+        metadata = self._batch.metadata(step)
+        return PagedContext(self._config, self._cache, metadata, step.positions[None])
 
     def _logits(self, step: StepInput, context: PagedContext, hidden: Tensor) -> Tensor:
         continuations = None

@@ -22,7 +22,7 @@ from retro.model.inputs import build_neighbors, documents_of
 from retro.model.mixture import Mixture
 from retro.model.retro import RetroModel
 from retro.model.suffix_head import Continuations
-from retro.ops.paged import on, padded_rows, previous_slots
+from retro.ops.paged import on, padded_rows
 from retro.retrieval.prompts import neighbor_ids
 
 
@@ -61,8 +61,7 @@ class PrefillPass:
             block_tables=padded_rows([x.block_table for x in admitted], 0),
         )
         metadata, positions = batch.metadata(cache), on(cache.device, batch.positions(config)[None])
-        previous = previous_slots(metadata.indexes, cache.block_size) if config.key_offset else None
-        context = PagedContext(config, cache, metadata, positions, previous)
+        context = PagedContext(config, cache, metadata, positions)
         if any(request.neighbor_ids is not None for request in requests):
             context.neighbors = self._neighbors(requests, batch, metadata.slot_mapping)
 

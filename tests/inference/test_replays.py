@@ -64,10 +64,10 @@ def test_replayed_steps_are_bit_identical(changes, dtype, device, database, repl
     model = model_for(database, **changes).to(device, dtype)
     params = [
         SamplingParams(max_new_tokens=count, seed=count, logprobs=2, ignore_eos=True)
-        for count in (140, 25, 50)  # the first outgrows the tables, and the second leaves a gap
+        for count in (270, 25, 50)  # the first outgrows the tables, and the second leaves a gap
     ]
     ours = poisoned(Engine(model, database, cache_tokens=512)).generate(PROMPTS, params)
-    assert len(replayed) > 60
+    assert len(replayed) > 150
     replayed.clear()
     monkeypatch.setattr(graphs.GraphRunner, "run", lambda _, key, tokens, compute: compute())
     assert Engine(model, database, cache_tokens=512).generate(PROMPTS, params) == ours

@@ -71,9 +71,17 @@ def test_the_distribution_is_that_of_transformers(top_k, top_p, penalty):
         generation.TopPLogitsWarper(top_p),
     ]
     expected = generation.LogitsProcessorList(steps)(seen, logits.double()).softmax(-1)
-    penalized = apply_penalties(logits, torch.tensor([[penalty, 0, 0]]), seen, seen < 0)
+    padded = torch.cat([torch.tensor([[-1]]), seen], dim=1)
+    is_output = torch.arange(901)[None] >= 400
+    penalized = apply_penalties(logits, torch.tensor([[penalty, 0, 0]]), padded, is_output)
     weights = sampling_weights(penalized, torch.tensor([[0.7, top_k, top_p]])).double()
     torch.testing.assert_close(weights / weights.sum(), expected, atol=1e-12, rtol=1e-4)
+
+
+def test_presence_and_frequency_count_only_the_output():
+    penalties, texts = torch.tensor([[1, 0.5, 2]]), torch.tensor([[0, 1, 2, 2]])
+    penalized = apply_penalties(torch.zeros(1, 4), penalties, texts, torch.arange(4)[None] >= 1)
+    assert penalized.tolist() == [[0, -2.5, -4.5, 0]]
 
 
 @pytest.mark.parametrize("device", DEVICES)
