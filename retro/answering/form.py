@@ -1,60 +1,88 @@
 """The form in which a model is asked about passages, the same for answering and fine-tuning."""
 
+import datetime
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from retro.config import RetroConfig
 from retro.config.database import MIN_PASSAGE_WORDS
+from retro.errors import require
 from retro.retrieval.passages.cutting import cut_passages, sentences
 from retro.retrieval.passages.passage import Passage
 from retro.retrieval.passages.words import QUESTION_TERMS, terms_of, weight_of
 from retro.retrieval.prompts import overlap_scores, with_bos
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.chat import ChatEncoder
+from retro.tokenizer.template import Message
+from retro.tokenizer.thinking import CLOSING_TAG, Thinking, without_thinking
 
-Message = Mapping[str, str]  # with "role" and "content"
-
+THINKING_TOKENS = 4096  # that a default limit gains if the model may think
 _CONTEXT, _SENTENCE = "Context: ", "Most relevant sentence: "
 _QUESTION, _ANSWER = "Question: ", "Answer: "
 MOST_POINTED_TURNS = 8  # the last questions of a conversation, which each get such a sentence
 _MOST_SENTENCE_CHARACTERS = 600
 _MOST_ANSWER_TOKENS = 256  # that the passages leave room for, and at most a quarter of the length
+_TAG_TOKENS = 16  # at a prompt's end, which hold any tag of thinking and the space after it
 # From this many weights in its layers, a model is given that many passages. A small one is
 # distracted by all but the best.
 _PASSAGES_BY_SIZE = {4e9: 5, 7e8: 3, 0: 1}
 
 
 class QuestionForm:
-    """Lays out passages and a conversation: by the chat template, or else as plain text."""
+    """Lays out passages and a conversation: by the chat template, or else as plain text.
 
-    def __init__(self, config: RetroConfig, tokenizer: Tokenizer) -> None:
+    With `today`, a template that writes the date gets that one.
+    """
+
+    def __init__(
+        self, config: RetroConfig, tokenizer: Tokenizer, today: datetime.date | None = None
+    ) -> None:
         self.config, self.tokenizer = config, tokenizer
-        self._chat = ChatEncoder(tokenizer) if tokenizer.chat else None
+        self._chat = ChatEncoder(tokenizer, today) if tokenizer.chat else None
+        self.knows_thinking = bool(self._chat and self._chat.template.knows_thinking)
+        self.can_think = bool(self._chat and self._chat.template.can_think)
+        self.thinks_by_default = bool(self._chat and self._chat.template.thinks_by_default)
+        self.end_of_turn = self._chat.end_of_turn if self._chat else None
         # A model without a template may go on to invent the next question.
         self.stop = () if self._chat else (f"\n{_QUESTION}".rstrip(),)
-        self.opening = "" if self._chat else " "  # which follows its label
+        # A space follows the label, and some tokenizers put one before a text's first word.
+        has_space = not self._chat or tokenizer.decode(tokenizer.encode("a") * 2) == "a a"
+        self.opening = " " if has_space else ""
         weights = 12 * config.num_layers * config.hidden_size**2
         self.default_k = next(k for size, k in _PASSAGES_BY_SIZE.items() if weights >= size)
 
-    def prompt(self, messages: Sequence[Message], passages: Sequence[Passage]) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], passages: Sequence[Passage], think: bool | None = None
+    ) -> list[int]:
         """Return the tokens after which the model answers the last of `messages`.
 
         The passages start the user's first turn, so questions about the same ones share a prefix.
         """
         messages = _with_passages(messages, passages)
         if self._chat:
-            return self._chat.encode(messages)
+            return self._chat.encode(messages, think)
+        require(not think, "a model without a chat template cannot think; leave `think` out")
         lines = [_ANSWER * (x["role"] == "assistant") + x["content"] for x in messages]
         text = "\n".join([*lines, _ANSWER.rstrip()])
         return with_bos(self.config, self.tokenizer.encode(text))
 
+    def thinking_after(self, prompt: Sequence[int]) -> Thinking:
+        """Return what the tokens of a `prompt` say of the thinking in its reply."""
+        if not self.knows_thinking:
+            return Thinking.NEVER
+        return Thinking.after(self.tokenizer.decode(prompt[-_TAG_TOKENS:]))
+
     def reply(self, text: str) -> list[int]:
-        """Return the tokens that the model writes to answer with `text`, and to end its turn."""
+        """Return the tokens that the model writes to answer with `text` at once, and to end."""
+        if self.knows_thinking:
+            text = without_thinking(text)
         if self._chat:
-            return [*self.tokenizer.encode(text), *self._end_of_turn]
+            closing = f"\n{CLOSING_TAG}\n\n" if self.thinks_by_default else ""
+            tokens = self.tokenizer.encode_prompt(closing) + self.tokenizer.encode(text)
+            return [*tokens, *self._ending]
         before = self.tokenizer.encode(_ANSWER.rstrip())  # alone, a text may gain or lose a space
-        return [*self.tokenizer.encode(_ANSWER + text)[len(before) :], *self._end_of_turn]
+        return [*self.tokenizer.encode(_ANSWER + text)[len(before) :], *self._ending]
 
     def fitting(
         self,
@@ -62,6 +90,7 @@ class QuestionForm:
         passages: Sequence[Passage],
         length: int,
         answer_tokens: int = 0,
+        think: bool | None = None,
     ) -> list[Passage]:
         """Return the first of `passages` that leave room for an answer within `length` tokens.
 
@@ -69,16 +98,19 @@ class QuestionForm:
         """
         if not passages or not any(message["role"] == "user" for message in messages):
             return []
-        room = length - max(answer_tokens, min(_MOST_ANSWER_TOKENS, length // 4))
+        bare, reply_tokens = self.prompt(messages, [], think), _MOST_ANSWER_TOKENS
+        if self.thinking_after(bare).needs_room:
+            reply_tokens += THINKING_TOKENS
+        room = length - max(answer_tokens, min(reply_tokens, length // 4))
         sizes = itertools.accumulate(len(self.tokenizer.encode(x.text)) for x in passages)
-        spare = room - len(self.prompt(messages, []))
+        spare = room - len(bare)
         kept = list(passages[: max(1, sum(size <= spare for size in sizes))])
         if spare <= 0:  # no cut would help, and a long conversation is slow to encode
             return kept
-        while len(kept) > 1 and len(self.prompt(messages, kept)) > room:
+        while len(kept) > 1 and len(self.prompt(messages, kept, think)) > room:
             kept.pop()
         words = min(len(passages[0].text) // 4, spare + MIN_PASSAGE_WORDS)
-        while words > MIN_PASSAGE_WORDS and len(self.prompt(messages, kept)) > room:
+        while words > MIN_PASSAGE_WORDS and len(self.prompt(messages, kept, think)) > room:
             words = max(MIN_PASSAGE_WORDS, words * 2 // 3)
             kept = [self._narrowed(kept[0], messages[-1]["content"], words)]
         return kept
@@ -90,7 +122,9 @@ class QuestionForm:
         return self.prompt([user("a"), assistant("b"), user("c")], [])[: len(first)] == first
 
     @cached_property
-    def _end_of_turn(self) -> list[int]:
+    def _ending(self) -> list[int]:
+        if self.end_of_turn is not None:
+            return [self.end_of_turn]
         stops = [token for token in (self.config.eos_id, *self.config.stop_ids) if token >= 0]
         asked = self.prompt([user("a")], [])
         later = self.prompt([user("a"), assistant("b"), user("c")], [])[len(asked) - 1 :]

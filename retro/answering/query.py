@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from retro.answering.form import Message
+from retro.tokenizer.template import Message
 
 _EARLIER_MESSAGES = 4
 _MOST_REPLY_CHARACTERS = 160  # a longer reply would only find the passage that it came from

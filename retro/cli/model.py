@@ -3,17 +3,21 @@
 import dataclasses
 import logging
 import os
+import sys
 from argparse import Namespace
+from collections.abc import Iterable
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import retro
+from retro.answering.form import THINKING_TOKENS
 from retro.api.evaluate import ReportError
 from retro.cli.arguments import given
 from retro.cli.output import show, write
 from retro.cli.parser import PREPARE_OPTIONS, READING_OPTIONS
 from retro.config.serving import ServerConfig
 from retro.errors import RetroError, require
-from retro.inference.answers import GREEDY
+from retro.inference.answers import GREEDY, Answer
 from retro.inference.engine import Engine
 from retro.inference.request import format_with_sources
 from retro.inference.sampler import SamplingParams
@@ -21,6 +25,7 @@ from retro.model.opening import open_model
 from retro.parallel.groups import Group
 from retro.process import importing
 from retro.retrieval.database import Database
+from retro.tokenizer.thinking import knows_thinking
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +90,9 @@ def ask(arguments: Namespace) -> None:
     require(question.strip(), "QUESTION is missing; give one after the model")
     database, stored = Database.open(arguments.db), open_model(arguments.model)
     room = min(stored.config.trained_length, _MAX_ASKING_TOKENS) + 4 * len(question)
+    has_limit = arguments.max_new_tokens is not None
+    if not has_limit and any(map(knows_thinking, (stored.tokenizer, database.tokenizer))):
+        room += THINKING_TOKENS
     with Engine(
         stored,
         database,
@@ -94,17 +102,38 @@ def ask(arguments: Namespace) -> None:
         tensor_parallel=arguments.tensor_parallel,
         speculate=arguments.speculate,
     ) as engine:
-        search = {
+        if not has_limit:
+            limit = engine.answer_params(arguments.think).max_new_tokens
+            params = dataclasses.replace(params, max_new_tokens=limit)
+        options = {
             "rerank": arguments.reranker or arguments.rerank,
             "document_prefixes": arguments.document_prefix,
+            "think": arguments.think,
         }
-        is_shown, text = Group.world().rank == 0, ""
-        for part in engine.stream_answer(question, arguments.k, params, **search):
-            text += part.text
-            if is_shown and not arguments.json:
-                write(part.text)
-    if is_shown:
-        show(arguments.json, dataclasses.replace(part, text=text).to_dict(), f"\n\n{part.footnote}")
+        is_shown = Group.world().rank == 0
+        parts = engine.stream_answer(question, arguments.k, params, **options)
+        answer = _whole_answer(parts, prints=is_shown and not arguments.json)
+    if not is_shown:
+        return
+    if arguments.json and answer.ended_in_thinking:
+        log.warning("%s", answer.footnote)
+    gap = "" if answer.ended_in_thinking else "\n\n"
+    show(arguments.json, answer.to_dict(), gap + answer.footnote)
+
+
+def _whole_answer(parts: Iterable[Answer], prints: bool) -> Answer:
+    """Join `parts`, and print them if `prints`. Thinking goes to stderr, out of a pipe's way."""
+    text = thinking = ""
+    for part in parts:
+        if prints and not text:
+            label = "Thinking: " if part.thinking and not thinking else ""
+            is_over = (thinking or part.thinking) and (part.text or part.finish_reason)
+            with redirect_stdout(sys.stderr):
+                write(label + part.thinking + ("\n\n" if is_over else ""))
+        if prints:
+            write(part.text)
+        text, thinking = text + part.text, thinking + part.thinking
+    return dataclasses.replace(part, text=text, thinking=thinking)
 
 
 def generate(arguments: Namespace) -> None:

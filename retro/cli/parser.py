@@ -201,7 +201,13 @@ def _add_ask(commands: Any) -> None:
     parser.add_argument("--db", type=Path, required=True, help="the database to search")
     _add_passage_options(parser)
     _add_document_prefix(parser)
-    _add_sampling(parser, max_new_tokens="256", temperature="0, which is greedy")
+    parser.add_argument(
+        "--think",
+        action=argparse.BooleanOptionalAction,
+        help="let the model think before it answers (default: off, if its template has a switch)",
+    )
+    limit = "256, and 4096 more if the model thinks"
+    _add_sampling(parser, max_new_tokens=limit, temperature="0, which is greedy")
 
 
 def _add_passage_options(parser: Parser) -> None:

@@ -1,5 +1,6 @@
 """Model inputs made from questions, in the form in which `Engine.chat` asks them."""
 
+import datetime
 import logging
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retro.answering.form import MOST_POINTED_TURNS, Message, QuestionForm, assistant
+from retro.answering.form import MOST_POINTED_TURNS, QuestionForm, assistant
 from retro.answering.matching import DO_NOT_KNOW, holds_answer
 from retro.answering.query import Query
 from retro.config import DatabaseConfig, RetroConfig
@@ -23,6 +24,7 @@ from retro.retrieval.prompts import as_context, index_contexts, leading_neighbor
 from retro.retrieval.suffixes.index import SuffixIndex
 from retro.storage import fingerprint
 from retro.tokenizer import Tokenizer
+from retro.tokenizer.template import Message
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ _CHARACTERS_PER_TOKEN = 3  # or more, in most text
 _CHARACTERS_PER_TURN = 256  # of a template's tokens and a relevant sentence
 _EXTRA_PASSAGE_EVERY = 8  # examples. So even a model that is given one passage meets distractors
 _REMEMBERED_EXAMPLES = 1 << 12
+# For a template that writes the date, so that a run has the same tokens on any later day.
+_TODAY = datetime.date(2026, 1, 15)
 
 
 class _Conversation(NamedTuple):
@@ -66,7 +70,7 @@ class QuestionDataset(ExampleDataset):
             )
         self.questions, self.config, self.tokenizer = questions, config, tokenizer
         self.database = database
-        self._form = QuestionForm(config, tokenizer)
+        self._form = QuestionForm(config, tokenizer, _TODAY)
         self._example = lru_cache(_REMEMBERED_EXAMPLES)(self._encode)
 
     def __len__(self) -> int:

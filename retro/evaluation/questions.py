@@ -1,5 +1,6 @@
 """Scoring a model's answers to questions: with passages, with neighbours alone, and with none."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,9 @@ from retro.parallel.collectives import all_gather_object
 from retro.progress import progress
 from retro.retrieval.database import Database
 from retro.store.arrays import Array
+from retro.tokenizer.template import Message
+
+log = logging.getLogger(__name__)
 
 _PARAMS = SamplingParams(temperature=0, max_new_tokens=64)
 _METRICS = ("exact_match", "f1", "contained")
@@ -46,7 +50,10 @@ def score_questions(
         found = []
         for start in progress(f"Answering ({name})", starts, unit="batch", disable=is_quiet):
             batch = [question.messages for question in shard[start : start + _QUESTIONS_AT_ONCE]]
-            found += engine.chat_batch(batch, params=_PARAMS, **search)
+            found += _short_answers(engine, batch, search)
+        if count := sum(answer.ended_in_thinking for answer in found):
+            message = "%d of %d replies (%s) ended while the model was thinking, and count as wrong"
+            log.warning(message, count, len(found), name)
         return found
 
     replies = {"ask": answers("ask", k=k, rerank=rerank)}
@@ -67,6 +74,19 @@ def score_questions(
     recalled = gathered([_is_recalled(x, y.answers) for x, y in asked if y.answers])
     search = _estimates({"recall": recalled if len(recalled) else np.zeros(1)})
     return summary | search | {"questions": len(questions), "precision": model.precision}
+
+
+def _short_answers(
+    engine: Engine, conversations: Sequence[Sequence[Message]], search: dict[str, Any]
+) -> list[Answer]:
+    """Answer within a few tokens. Where thinking has used them up, ask again with room for it."""
+    answers = engine.chat_batch(conversations, params=_PARAMS, **search)
+    cut_off = [n for n, x in enumerate(answers) if x.thinking and x.finish_reason == "length"]
+    if cut_off:
+        again = engine.chat_batch([conversations[n] for n in cut_off], **search)
+        for number, answer in zip(cut_off, again, strict=True):
+            answers[number] = answer
+    return answers
 
 
 def _scores(reply: str, answers: Sequence[str]) -> tuple[float, float, float]:

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from retro.answering.form import Message, QuestionForm, user
+from retro.answering.form import THINKING_TOKENS, QuestionForm, user
 from retro.answering.query import Query
 from retro.answering.support import Rarity, citations_for, quoted, rarity_in
 from retro.corpus.records import is_unicode
@@ -19,6 +19,7 @@ from retro.retrieval.database import Prefixes
 from retro.retrieval.passages.passage import Passage
 from retro.retrieval.prompts import leading_neighbors
 from retro.terminal import escaped_line
+from retro.tokenizer.template import Message
 
 GREEDY = SamplingParams(temperature=0, max_new_tokens=256)
 
@@ -27,26 +28,40 @@ GREEDY = SamplingParams(temperature=0, max_new_tokens=256)
 class Answer:
     """A model's reply to a question. Printing it gives the text, and then the citations.
 
-    In a stream, each holds only the new text, and only the last has citations.
+    In a stream, each holds only the new text and thinking, and only the last has citations.
     """
 
     text: str
     passages: list[Passage]  # all that the model read, best first
     citations: list[Passage]  # those that support it, each with its `support`; or none
     finish_reason: str | None  # "stop" or "length"; None while a stream goes on
+    thinking: str = ""  # what the model wrote before its answer, and which `text` leaves out
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON values."""
         return {
             "text": self.text,
+            "thinking": self.thinking,
             "passages": [passage.to_dict() for passage in self.passages],
             "citations": [citation.to_dict() for citation in self.citations],
             "finish_reason": self.finish_reason,
         }
 
     @property
+    def ended_in_thinking(self) -> bool:
+        """Whether the reply is over, and has thinking but no answer."""
+        return bool(self.finish_reason and self.thinking and not self.text)
+
+    @property
     def footnote(self) -> str:
         """The citations with their supporting words, or else why there are none."""
+        if self.ended_in_thinking and self.finish_reason == "length":
+            return (
+                "No answer: the limit of tokens ran out while the model was thinking. "
+                "Raise the limit, or switch thinking off."
+            )
+        if self.ended_in_thinking:
+            return "No answer: the model stopped without one. Ask again, or switch thinking off."
         lines = []
         if self.finish_reason == "length":
             lines.append("The answer was cut off at its limit of tokens.")
@@ -79,10 +94,10 @@ class Reading:
         """Return the passages that support `reply`."""
         return citations_for(self.query.text, reply, self.passages, self.rarity)
 
-    def answer(self, reply: str, finish_reason: str | None) -> Answer:
+    def answer(self, reply: Completion) -> Answer:
         """Return the whole answer."""
-        text = reply.removeprefix(self.opening)
-        return Answer(text, self.passages, self.citations(reply), finish_reason)
+        text, citations = reply.text.removeprefix(self.opening), self.citations(reply.text)
+        return Answer(text, self.passages, citations, reply.finish_reason, reply.thinking)
 
     def answer_in_parts(
         self, parts: Generator[Completion, None, None]
@@ -94,7 +109,7 @@ class Reading:
                 text = part.text if reply else part.text.removeprefix(self.opening)
                 reply += part.text
                 citations = self.citations(reply) if part.finish_reason else []
-                yield Answer(text, self.passages, citations, part.finish_reason)
+                yield Answer(text, self.passages, citations, part.finish_reason, part.thinking)
 
 
 @dataclass(frozen=True)
@@ -131,14 +146,16 @@ class Asker:
         searches: bool,
         prefixes: Prefixes = None,
         align: bool | None = None,
+        think: bool | None = None,
     ) -> Reading:
         """Put as many of `passages` as fit into a prompt. A RETRO also reads them as neighbours.
 
         Without any, a RETRO searches for each chunk if `searches`, as it does for other text.
         """
         processor, config = self.processor, self.form.config
-        fitting = self.form.fitting(messages, passages, min(self.max_length, config.trained_length))
-        tokens = self.form.prompt(messages, fitting)
+        length = min(self.max_length, config.trained_length)
+        fitting = self.form.fitting(messages, passages, length, think=think)
+        tokens = self.form.prompt(messages, fitting, think)
         if searches and not fitting and processor.can_search:
             prompt = processor.process(tokens, align is not False, None, prefixes)
         else:
@@ -149,11 +166,24 @@ class Asker:
             index = processor.index_of(contexts)
             prompt = dataclasses.replace(prompt, contexts=neighbors, context_index=index)
         rarity = rarity_in(processor.db if fitting else None, prefixes)
-        return Reading(prompt, fitting, query, rarity, self.form.opening)
+        return Reading(self.for_reply(prompt), fitting, query, rarity, self.form.opening)
 
-    def params(self, params: SamplingParams | None) -> SamplingParams:
-        """Return how to sample an answer, which by default is greedily."""
-        params = params or GREEDY
+    def for_reply(self, prompt: Prompt) -> Prompt:
+        """Return a chat's prompt with how its reply starts and ends."""
+        thinking = self.form.thinking_after(prompt.tokens)
+        return dataclasses.replace(prompt, thinking=thinking, end_of_turn=self.form.end_of_turn)
+
+    def default_params(self, prompt: Sequence[int]) -> SamplingParams:
+        """Return greedy sampling, with more tokens if the model may think after `prompt`."""
+        if not self.form.thinking_after(prompt).needs_room:
+            return GREEDY
+        spare = max(0, self.max_length - len(prompt) - GREEDY.max_new_tokens)
+        limit = GREEDY.max_new_tokens + min(spare, THINKING_TOKENS)
+        return dataclasses.replace(GREEDY, max_new_tokens=limit)
+
+    def params(self, params: SamplingParams | None, prompt: Prompt) -> SamplingParams:
+        """Return how to sample the reply to `prompt`."""
+        params = params or self.default_params(prompt.tokens)
         require(isinstance(params, SamplingParams), "`params` must be one SamplingParams")
         return dataclasses.replace(params, stop=(*params.stop, *self.form.stop))
 

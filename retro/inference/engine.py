@@ -6,7 +6,6 @@ from typing import Any, Self, TypedDict, Unpack, overload
 
 from torch import nn
 
-from retro.answering.form import Message
 from retro.answering.query import Query
 from retro.config.serving import EngineConfig
 from retro.errors import require, require_known
@@ -20,13 +19,15 @@ from retro.model.retro import RetroModel
 from retro.retrieval.database import Database, Prefixes
 from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
+from retro.tokenizer.template import Message
 
 _Params = SamplingParams | Iterable[SamplingParams] | None
 
 
-class _Search(TypedDict, total=False):
+class _Options(TypedDict, total=False):
     rerank: bool | str
     document_prefixes: Prefixes
+    think: bool | None
 
 
 class Engine:
@@ -140,7 +141,11 @@ class Engine:
 
     @overload
     def ask(  # type: ignore[overload-overlap]
-        self, question: str, k: int | None = None, params: _Params = None, **search: Unpack[_Search]
+        self,
+        question: str,
+        k: int | None = None,
+        params: _Params = None,
+        **options: Unpack[_Options],
     ) -> Answer: ...
 
     @overload
@@ -149,7 +154,7 @@ class Engine:
         question: Iterable[str],
         k: int | None = None,
         params: _Params = None,
-        **search: Unpack[_Search],
+        **options: Unpack[_Options],
     ) -> list[Answer]: ...
 
     def ask(
@@ -157,16 +162,19 @@ class Engine:
         question: str | Iterable[str],
         k: int | None = None,
         params: _Params = None,
-        **search: Unpack[_Search],
+        **options: Unpack[_Options],
     ) -> Answer | list[Answer]:
         """Answer a question from the database's best `k` passages, or each of a list of questions.
 
         By default `k` suits the model's size, and the answer is greedy and up to 256 tokens long.
         It also takes `rerank` and `document_prefixes`, as `Database.search` does.
+
+        `think` switches a model's thinking on or off. By default it is off, if the chat template
+        has a switch. Thinking goes into `Answer.thinking`, and adds 4,096 to the default limit.
         """
         is_one = isinstance(question, str) or not isinstance(question, Iterable)
         questions: list[Any] = [question] if is_one else list(question)
-        answers = self.chat_batch(list(map(conversation_of, questions)), k, params, **search)
+        answers = self.chat_batch(list(map(conversation_of, questions)), k, params, **options)
         return answers[0] if is_one else answers
 
     def chat(
@@ -174,40 +182,46 @@ class Engine:
         messages: Iterable[Message],
         k: int | None = None,
         params: SamplingParams | None = None,
-        **search: Unpack[_Search],
+        **options: Unpack[_Options],
     ) -> Answer:
         """Answer the last of `messages` as `ask` would. The earlier ones guide the search too."""
-        return self.chat_batch([messages], k, params, **search)[0]
+        return self.chat_batch([messages], k, params, **options)[0]
 
     def chat_batch(
         self,
         conversations: Iterable[Iterable[Message]],
         k: int | None = None,
         params: _Params = None,
-        **search: Unpack[_Search],
+        **options: Unpack[_Options],
     ) -> list[Answer]:
         """Answer several conversations at once, each as `chat` would."""
-        readings = self._read(conversations, k, search)
+        readings = self._read(conversations, k, options)
         asker, all_params = self._core.asker(), _params_for_each(params, len(readings))
         requests = [
-            self._core.make_request(reading.prompt, asker.params(own))
+            self._core.make_request(reading.prompt, asker.params(own, reading.prompt))
             for reading, own in zip(readings, all_params, strict=True)
         ]
         completed = zip(readings, self._complete(requests), strict=True)
-        return [reading.answer(x.text, x.finish_reason) for reading, x in completed]
+        return [reading.answer(reply) for reading, reply in completed]
 
     def stream_answer(
         self,
         question: str | Iterable[Message],
         k: int | None = None,
         params: SamplingParams | None = None,
-        **search: Unpack[_Search],
+        **options: Unpack[_Options],
     ) -> Generator[Answer, None, None]:
         """Yield the parts of the answer to a question or messages. The last has the citations."""
         messages = conversation_of(question) if isinstance(question, str) else question
-        (reading,) = self._read([messages], k, search)
-        request = self._core.make_request(reading.prompt, self._core.asker().params(params))
+        (reading,) = self._read([messages], k, options)
+        params = self._core.asker().params(params, reading.prompt)
+        request = self._core.make_request(reading.prompt, params)
         return reading.answer_in_parts(self._stream(request))
+
+    def answer_params(self, think: bool | None = None) -> SamplingParams:
+        """Return how `ask` samples by default, so that you can change some of it."""
+        asker = self._core.asker()
+        return asker.default_params(asker.form.prompt(conversation_of("a"), [], think))
 
     def close(self) -> None:
         """Stop any workers. They also stop when the engine is collected, or this process ends."""
@@ -220,17 +234,19 @@ class Engine:
         self.close()
 
     def _read(
-        self, conversations: Iterable[Iterable[Message]], k: int | None, search: _Search
+        self, conversations: Iterable[Iterable[Message]], k: int | None, options: _Options
     ) -> list[Reading]:
-        require_known(search, _Search.__optional_keys__)
-        asker, prefixes = self._core.asker(), search.get("document_prefixes")
+        require_known(options, _Options.__optional_keys__)
+        asker, prefixes = self._core.asker(), options.get("document_prefixes")
         if self.db:  # once for all conversations, as it may be an iterator
             prefixes = self.db.checked_prefixes(prefixes)
-        readings = []
+        readings, think = [], options.get("think")
         for messages in map(checked_messages, conversations):
             query = Query.of(messages)
-            passages = asker.search(query, k, search.get("rerank", False), prefixes)
-            readings.append(asker.read(messages, query, passages, searches=True, prefixes=prefixes))
+            passages = asker.search(query, k, options.get("rerank", False), prefixes)
+            readings.append(
+                asker.read(messages, query, passages, searches=True, prefixes=prefixes, think=think)
+            )
         return readings
 
     def _complete(self, requests: list[Request]) -> list[Completion]:

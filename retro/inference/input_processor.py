@@ -13,6 +13,7 @@ from retro.retrieval.passages.passage import Passage
 from retro.retrieval.prompts import aligned, as_context, given_passages, index_contexts, with_bos
 from retro.retrieval.suffixes.index import SuffixIndex
 from retro.tokenizer import Tokenizer
+from retro.tokenizer.thinking import Thinking
 
 Text = str | Iterable[int]
 Contexts = Iterable[Text | Passage] | None
@@ -30,6 +31,9 @@ class Prompt:
     document_prefixes: tuple[str, ...] | None  # limits that search
     contexts: list[Passage] | None  # what every chunk reads, in place of a search
     context_index: SuffixIndex | None  # the whole contexts, for a suffix head
+    # A chat's prompt also says how to read the reply.
+    thinking: Thinking = Thinking.NEVER
+    end_of_turn: int | None = None  # ends the reply, as the model's own end tokens do
 
     @property
     def num_given_tokens(self) -> int:

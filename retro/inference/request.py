@@ -16,6 +16,7 @@ from retro.retrieval.suffixes.index import SuffixIndex
 from retro.terminal import escaped_line
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.streaming import Detokenizer, StopFinder, StopStrings
+from retro.tokenizer.thinking import ReplySplitter
 
 _OVERFLOW = "the model's output is not finite; try `precision='32'`, or check its weights"
 
@@ -34,12 +35,13 @@ class Completion:
     sources: list[list[Passage]]  # the passages for each complete chunk of prompt plus output
     logprobs: list[Logprob] = field(default_factory=list)  # if `SamplingParams` asked for them
     prompt_logprobs: list[Logprob] = field(default_factory=list)
+    thinking: str = ""  # only of a chat's reply. A raw prompt's output is all in `text`
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the fields as JSON values, with log-probabilities only if there are any."""
+        """Return the fields as JSON values, with log-probabilities and thinking only if any."""
         sources = [[passage.to_dict() for passage in passages] for passages in self.sources]
         fields = asdict(replace(self, sources=[])) | {"sources": sources}
-        for name in ("logprobs", "prompt_logprobs"):
+        for name in ("logprobs", "prompt_logprobs", "thinking"):
             if not fields[name]:
                 del fields[name]
         return fields
@@ -113,9 +115,11 @@ class Request:
         self._stop_ids = set(params.stop_ids)
         if not params.ignore_eos:
             self._stop_ids |= {model_config.eos_id, *model_config.stop_ids}
+            if prompt.end_of_turn is not None:
+                self._stop_ids.add(prompt.end_of_turn)
         self._stop_finder = None
         if tokenizer and params.stop:
-            self._stop_finder = StopFinder(tokenizer, params.stop, prompt.tokens)
+            self._stop_finder = StopFinder(tokenizer, params.stop, prompt.tokens, prompt.thinking)
 
         # The output that `take_tokens` has yet to return.
         self._logprobs: list[Logprob] = []
@@ -125,6 +129,7 @@ class Request:
         self._longest_matches: dict[int, LongMatch] = {}  # by the chunk among whose sources it goes
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt.tokens) if tokenizer else None
+        self._splitter = ReplySplitter(prompt.thinking)
         self._stop_strings = StopStrings(params.stop)
 
         # The next position whose logits are needed to score the prompt token after it.
@@ -225,8 +230,8 @@ class Request:
             return delta
         tokens = [token for token in delta.token_ids if token not in self._stop_ids]
         is_last = delta.finish_reason is not None
-        text = self._stop_strings.add(self._detokenizer.add(tokens, is_last), is_last)
-        return replace(delta, text=text)
+        thinking, text = self._splitter.add(self._detokenizer.add(tokens, is_last), is_last)
+        return replace(delta, text=self._stop_strings.add(text, is_last), thinking=thinking)
 
     def _note_match(self, match: LongMatch) -> None:
         """Note a long match that the next token reads, beside the latest chunk's neighbours."""

@@ -56,6 +56,8 @@ def _api_router(engine: AsyncEngine, model_name: str) -> APIRouter:
         "max_model_len": min(model_config.trained_length, engine.core.max_length),
         "sequence_length": model_config.sequence_length,
         "chat": handler.can_chat,
+        "can_think": handler.can_think,
+        "thinks_by_default": handler.thinks_by_default,
         "searches": engine.core.input_processor.db is not None,
         "retrieves": engine.core.input_processor.can_search,
     }

@@ -1,5 +1,6 @@
 """Formatting a request's output as a choice of OpenAI's responses."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 
 from retro.inference.answers import Reading
@@ -9,8 +10,10 @@ from retro.retrieval.passages.passage import Passage
 from retro.server.protocol import Json
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.streaming import Detokenizer, token_name
+from retro.tokenizer.thinking import Thinking
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
+_THINKING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name, and that of older clients
 
 
 def passage_json(passage: Passage) -> Json:
@@ -112,11 +115,20 @@ class ChatChoice(Choice):
         self._reading = reading
         self._reply: list[str] = []
 
+    def format(self, index: int, delta: Completion, streams: bool) -> Json:
+        if delta.text:
+            opening = "" if self._reply else self._reading.opening
+            self._reply.append(delta.text)
+            delta = dataclasses.replace(delta, text=delta.text.removeprefix(opening))
+        return super().format(index, delta, streams)
+
     def _route_fields(self, text: str, delta: Completion, streams: bool) -> Json:
-        self._reply.append(delta.text)
         passages = self._reading.passages if self._is_first else []
         citations = self._reading.citations("".join(self._reply)) if delta.finish_reason else []
-        message = {"content": text}
+        message: Json = {"content": text}
+        knows_thinking = self.request.prompt.thinking is not Thinking.NEVER
+        if delta.thinking or (knows_thinking and not streams):
+            message |= dict.fromkeys(_THINKING_FIELDS, delta.thinking or None)
         if self._is_first:
             message = {"role": "assistant", **message}
         logprobs = None

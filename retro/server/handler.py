@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from retro.answering.form import Message
 from retro.answering.query import Query
 from retro.answering.support import rarity_in
 from retro.errors import RetroError, require
@@ -28,11 +27,13 @@ from retro.server.protocol import (
     Json,
     PassageBody,
     SearchBody,
+    ThinkingChatBody,
 )
 from retro.server.quota import Reservation
 from retro.server.replies import Reply
 from retro.server.tasks import Resumable
 from retro.tokenizer.base import IdTokenizer
+from retro.tokenizer.template import Message
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,11 @@ class CallHandler:
         self._lacks_reranker = False
         self._tokenizer = tokenizer = engine.core.input_processor.tokenizer
         self.can_chat = bool(tokenizer and tokenizer.chat)
-        if self.can_chat:
-            self._core.asker()  # so that no request waits for transformers to load
+        # Made now, so that no request waits for transformers to load.
+        form = self._core.asker().form if self.can_chat else None
+        self.can_think = bool(form and form.can_think)
+        self.thinks_by_default = bool(form and form.thinks_by_default)
+        self._chat_body = ThinkingChatBody if form and form.knows_thinking else ChatCompletionBody
         self._max_text_bytes = max(_MAX_TEXT_BYTES, _BYTES_PER_TOKEN * self._core.max_length)
 
     def search(self, call: Call, content: bytes) -> Resumable[Json]:
@@ -147,7 +151,7 @@ class CallHandler:
 
     def chat(self, call: Call, content: bytes) -> Resumable[Reply]:
         """Start answering a call's messages, and return the reply that will follow them."""
-        body = ChatCompletionBody.parse(content)
+        body = self._chat_body.parse(content)
         if not self.can_chat:
             raise ApiError(400, "this model's tokenizer has no chat template; use /v1/completions")
         self._check_choices(body.n)
@@ -178,6 +182,7 @@ class CallHandler:
             not body.rerank or (db and contexts is None and body.k != 0),
             "rerank orders a search, which needs a database, k above 0, and no contexts",
         )
+        think = body.think(self.can_think)
         # A tool's result is given to the model as the user's, but is not what the user asked.
         roles = (message.role for message in body.messages)
         query = Query.of([{**x, "role": role} for x, role in zip(messages, roles, strict=True)])
@@ -187,13 +192,15 @@ class CallHandler:
             cost = len(query.text) + len(query.conversation) + _PASSAGE_COST * (body.k or 0)
             with self._hiding_errors(body.rerank):
                 passages = yield from self._engine.tasks.searching(search, cost, body.rerank)
-            return asker.read(messages, query, passages, True, checked, body.align)
+            return asker.read(messages, query, passages, True, checked, body.align, think)
         require(prefixes is None, "document prefixes filter a search, which contexts replace")
         if body.k != 0:
-            return asker.read(messages, query, contexts[: body.k], False, align=body.align)
-        tokens = asker.form.prompt(messages, [])  # the contexts are read only as neighbours
+            return asker.read(messages, query, contexts[: body.k], False, None, body.align, think)
+        tokens = asker.form.prompt(messages, [], think)  # the contexts are read only as neighbours
         prompt = processor.process(tokens, body.align is not False, contexts, None)
-        return Reading(prompt, [], query, rarity_in(None, None))
+        return Reading(
+            asker.for_reply(prompt), [], query, rarity_in(None, None), asker.form.opening
+        )
 
     def _processor(self) -> InputProcessor:
         """Return one with a pinned database. As that cannot vanish, errors are the call's own."""
@@ -251,7 +258,7 @@ class CallHandler:
         """Return the most tokens that one choice will generate for `prompt`."""
         prompt_length = len(prompt.tokens)
         max_length = min(self._core.max_length, self._engine.max_call_tokens // body.n)
-        wanted = body.max_new_tokens(room=max_length - prompt_length)
+        wanted = body.max_new_tokens(max_length - prompt_length, prompt.thinking.needs_room)
         return final_length(self._core.model_config, prompt_length, wanted) - prompt_length
 
     def _choice_tokens(self, body: GenerationBody, prompt: Prompt) -> int:

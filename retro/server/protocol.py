@@ -7,7 +7,7 @@ any other is refused by name.
 import codecs
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +22,7 @@ from pydantic import (
 )
 from starlette.responses import JSONResponse
 
+from retro.answering.form import THINKING_TOKENS
 from retro.inference.sampler import SamplingParams
 from retro.retrieval.passages.passage import Passage
 
@@ -146,6 +147,7 @@ _Stops = Annotated[
     AfterValidator(lambda stops: [stop for stop in stops if stop]),
 ]
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
+_Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 _NumTop = Annotated[int, Field(ge=0, le=_MAX_LOGPROBS)]
 
 
@@ -174,6 +176,7 @@ class Body(BaseModel):
     """A JSON object that refuses unknown fields, unless they ask for nothing."""
 
     model_config = ConfigDict(extra="forbid")
+    own_fields: ClassVar[tuple[str, ...]] = ()  # whose `_NEUTRAL_VALUES` mean something here
 
     @model_validator(mode="before")
     @classmethod
@@ -183,6 +186,7 @@ class Body(BaseModel):
         if len(fields) > _MAX_FIELDS:  # or each unknown one would get an error
             raise ValueError(f"it has over {_MAX_FIELDS} fields")
         asked = {name: x for name, x in fields.items() if not _asks_for_nothing(name, fields)}
+        asked |= {name: fields[name] for name in cls.own_fields if fields.get(name)}
         if "prompt" in cls.model_fields and fields.get("prompt", "") is None:
             asked["prompt"] = ""  # OpenAI's way to start a new document
         return asked
@@ -286,7 +290,7 @@ class GenerationBody(Body):
         return False
 
     @abstractmethod
-    def max_new_tokens(self, room: int) -> int:
+    def max_new_tokens(self, room: int, may_think: bool) -> int:
         """Return the new tokens that a choice asks for. A default is cut to fit in `room`."""
 
     def params(self, choice: int, new_tokens: int) -> SamplingParams:
@@ -326,7 +330,7 @@ class CompletionBody(GenerationBody):
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
 
-    def max_new_tokens(self, room: int) -> int:
+    def max_new_tokens(self, room: int, may_think: bool) -> int:
         return self.max_tokens
 
 
@@ -350,6 +354,7 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[TextPart], _fail_fast] = ""
     refusal: str = ""  # what an assistant said in place of content
+    reasoning: str = ""  # the newer name of `reasoning_content`, and left out as that is
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], _fail_fast] = []
     function_call: Function | None = None
@@ -385,6 +390,46 @@ class ChatCompletionBody(GenerationBody):
     def num_top_logprobs(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
-    def max_new_tokens(self, room: int) -> int:
+    def max_new_tokens(self, room: int, may_think: bool) -> int:
         limits = [x for x in (self.max_tokens, self.max_completion_tokens) if x is not None]
-        return min(limits, default=max(1, min(room, _DEFAULT_CHAT_TOKENS)))
+        default = _DEFAULT_CHAT_TOKENS + (THINKING_TOKENS if may_think else 0)
+        return min(limits, default=max(1, min(room, default)))
+
+    def think(self, can_switch_on: bool) -> bool | None:
+        """Return whether the model is to think, or None if the call does not say."""
+        return None
+
+
+class TemplateOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    enable_thinking: bool | None = None
+
+
+class Reasoning(Body):
+    effort: _Effort | None = None
+
+
+class ThinkingChatBody(ChatCompletionBody):
+    """The body for /v1/chat/completions, if the model has a notion of thinking."""
+
+    own_fields = ("chat_template_kwargs", "reasoning", "reasoning_effort")
+
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    reasoning: Reasoning = Reasoning()
+    reasoning_effort: _Effort | None = None
+
+    def think(self, can_switch_on: bool) -> bool | None:
+        efforts = {"reasoning": self.reasoning.effort, "reasoning_effort": self.reasoning_effort}
+        wishes = {name: x not in ("none", "minimal") for name, x in efforts.items() if x}
+        if self.chat_template_kwargs.enable_thinking is not None:
+            wishes["chat_template_kwargs"] = self.chat_template_kwargs.enable_thinking
+        if not wishes:
+            return None
+        name, think = next(iter(wishes.items()))
+        if len(set(wishes.values())) > 1:
+            raise ApiError(400, f"{' and '.join(wishes)} disagree on thinking; give just one", name)
+        if think and not can_switch_on:
+            cause = "this model's chat template has no way to switch thinking on"
+            raise ApiError(400, f"{cause}; leave {name} out", name)
+        return think

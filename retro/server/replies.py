@@ -1,5 +1,6 @@
 """A call's response: one JSON object, or a stream of server-sent events."""
 
+import dataclasses
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -150,8 +151,8 @@ def _slices(output: Completion) -> Iterator[Completion]:
     for start in starts:
         end = start + _ENTRIES_AT_ONCE
         yield Completion("", [], None, output.sources[start:end], logprobs[start:end])
-    yield Completion(
-        output.text, output.token_ids, output.finish_reason, output.sources[last:], logprobs[last:]
+    yield dataclasses.replace(
+        output, sources=output.sources[last:], logprobs=logprobs[last:], prompt_logprobs=[]
     )
 
 
@@ -160,7 +161,7 @@ def _extend(choice: Json, delta: Json) -> None:
     for name, value in delta.items():
         if isinstance(value, dict):
             _extend(choice[name], value)
-        elif name == "finish_reason":
+        elif name == "finish_reason" or choice[name] is None:
             choice[name] = value
         elif isinstance(value, str | list):
             choice[name] += value

@@ -1,12 +1,14 @@
 """Conversations as tokens, by a Hugging Face tokenizer's chat template."""
 
+import datetime
 import re
 import secrets
 from collections.abc import Iterable, Mapping
 
-from retro.errors import RetroError, import_extra, one_line
+from retro.errors import import_extra
 from retro.tokenizer.base import Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
+from retro.tokenizer.template import ChatTemplate, Message
 
 
 class ChatEncoder:
@@ -17,17 +19,20 @@ class ChatEncoder:
     escapes are undone, and only the markers are encoded as special tokens.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        assert tokenizer.chat is not None, "only a tokenizer with a template can chat"
+    def __init__(self, tokenizer: Tokenizer, today: datetime.date | None = None) -> None:
         assert isinstance(tokenizer, HuggingFaceTokenizer), "no other kind has a template"
         tokenizers = import_extra("tokenizers", "hf")
-        templates = import_extra("transformers.utils.chat_template_utils", "hf")
-        self._render = templates.render_jinja_template  # in Jinja's sandbox
-        self._settings = tokenizer.chat
+        self.template = ChatTemplate(tokenizer, today)
         self._model = model = tokenizer.new_prompt_model()
         model.encode_special_tokens = True
 
-        special = {n: x for n, x in model.get_added_tokens_decoder().items() if x.special}
+        added = model.get_added_tokens_decoder()
+        # The token after a reply, which a model's own list of end tokens may lack.
+        ending = tokenizer.encode_prompt(self.template.after_reply())
+        ends = (n for n in ending if n in added and added[n].content.strip())
+        self.end_of_turn: int | None = next(ends, None)
+
+        special = {n: x for n, x in added.items() if x.special}
         secret = secrets.token_hex(16)
         self._markers = {x.content: f"<{secret}:{n}>" for n, x in special.items()}
         self._escapes = {x.content: f"[{secret}:{n}]" for n, x in special.items()}
@@ -47,18 +52,13 @@ class ChatEncoder:
             model.token_to_id(self._markers[x.content]): n for n, x in special.items()
         }
 
-    def encode(self, messages: Iterable[Mapping[str, str]]) -> list[int]:
+    def encode(self, messages: Iterable[Message], think: bool | None = None) -> list[int]:
         """Return the ids of `messages`, followed by those that open the answer."""
+        answers = map(self.template.answer_only, messages)  # first, as the tags may be special
         escaped = [
-            {key: _replace_all(text, self._escapes) for key, text in x.items()} for x in messages
+            {key: _replace_all(text, self._escapes) for key, text in x.items()} for x in answers
         ]
-        try:
-            (text,), _ = self._render([escaped], add_generation_prompt=True, **self._settings)
-        except Exception as error:  # a template may raise anything
-            raise RetroError(
-                f"the model's chat template refused these messages ({one_line(error)})"
-            ) from error
-        text = _replace_all(text, self._markers)
+        text = _replace_all(self.template.render(escaped, think), self._markers)
         text = _replace_all(text, self._unescapes)
         ids = self._model.encode(text, add_special_tokens=False).ids
         return [self._id_by_marker_id.get(token, token) for token in ids]

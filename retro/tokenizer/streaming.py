@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import islice
 
 from retro.tokenizer.base import Tokenizer
+from retro.tokenizer.thinking import ReplySplitter, Thinking
 
 _BROKEN = "\ufffd"  # what a part of a character decodes to
 _NAMELESS = "token_id:"
@@ -100,10 +101,18 @@ class StopStrings:
 class StopFinder:
     """Tells which token completes one of `stops`, in the text that goes on from `before`.
 
-    It decodes only at a token that could, so most tokens cost one look into a cache.
+    Thinking is passed over. In the answer it decodes only at a token that could complete one, so
+    most tokens cost one look into a cache.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        before: Sequence[int],
+        thinking: Thinking = Thinking.NEVER,
+    ) -> None:
+        self._splitter = ReplySplitter(thinking)
         self._tokenizer = tokenizer
         self._detokenizer, self._stop_strings = Detokenizer(tokenizer, before), StopStrings(stops)
         self._last_characters = {stop[-1] for stop in stops}
@@ -113,8 +122,10 @@ class StopFinder:
         """Take the next token, and return whether the text now has a stop string."""
         self._undecoded.append(token)
         name = token_name(self._tokenizer, token)
-        if not name.startswith(_NAMELESS) and self._last_characters.isdisjoint(name):
+        may_complete = name.startswith(_NAMELESS) or not self._last_characters.isdisjoint(name)
+        if self._splitter.is_answering and not may_complete:
             return False
-        self._stop_strings.add(self._detokenizer.add(self._undecoded))
+        _, answer = self._splitter.add(self._detokenizer.add(self._undecoded))
+        self._stop_strings.add(answer)
         self._undecoded = []
         return self._stop_strings.found

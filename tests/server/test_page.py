@@ -10,6 +10,7 @@ from retro import Engine, SamplingParams
 from retro.config import DatabaseConfig
 from retro.corpus.corpus import Corpus
 from retro.retrieval.build.prepare import prepare
+from tests.answering.thinkers import thinker
 from tests.browser import (
     DESKTOP,
     at_both_widths,
@@ -19,7 +20,7 @@ from tests.browser import (
     overflowing,
 )
 from tests.helpers import AIDS
-from tests.inference.engines import force_draws, model_for
+from tests.inference.engines import force_draws, force_output, model_for
 from tests.server.servers import serving, wait_for
 
 pytestmark = needs_chromium
@@ -189,6 +190,25 @@ def test_follow_ups_carry_the_conversation_until_it_starts_afresh(page, endless)
     said = [[message["content"] for message in body["messages"]] for body in sent]
     assert said == [[QUESTION], [QUESTION, "eeee", "And the zebra?"], [SCRIPT]]
     assert {body["temperature"] for body in sent} == {0}
+
+
+def test_thinking_is_folded_away_and_explains_a_missing_answer(tab, tmp_path, monkeypatch):
+    model, sent = thinker(tmp_path), []
+    reply = model.tokenizer.encode_prompt(f"<think>{SCRIPT}</think>abc</s>")
+    with serving(model) as url, visiting(tab, url):
+        tab.route("**/chat/*", lambda x: (sent.append(x.request.post_data_json), x.continue_()))
+        tab.get_by_text("Options").click()
+        tab.get_by_label("Think first").check()
+        tab.get_by_text("Options").click()
+        force_output(monkeypatch, reply)
+        turn = ask(tab, tokens=99)
+        expect(turn.locator(".answer")).to_have_text("abc")
+        expect(turn.locator(".thinking p")).to_be_hidden()
+        expect(turn.locator(".thinking p")).to_have_text(SCRIPT)
+        force_output(monkeypatch, reply)
+        expect(ask(tab).locator(".warning")).to_contain_text("while the model was thinking")
+    assert sent[1]["chat_template_kwargs"] == {"enable_thinking": True}
+    assert sent[1]["messages"][1] == {"role": "assistant", "content": "abc"}
 
 
 def test_an_answer_without_support_says_so(page, endless):

@@ -7,11 +7,13 @@ import { passageCard } from "./passage.js";
 const form = byId("ask-form");
 const fields = form.elements;
 let searches = false;
+let canThink = false;
 let conversation = [];
 
 // A question and its answer.
 class Turn {
   text = "";
+  thinking = null; // its paragraph, once the model has thought
   passages = [];
   citations = [];
   finishReason = null;
@@ -24,15 +26,30 @@ class Turn {
   }
 
   add({ choices: [choice], passages, citations }) {
-    if (!this.text) this.status.textContent = "Writing…";
-    this.text += choice.delta.content;
+    const { content, reasoning } = choice.delta;
+    if (reasoning) this.think(reasoning);
+    if (!this.text) this.status.textContent = this.thinking && !content ? "Thinking…" : "Writing…";
+    this.text += content;
     this.answer.textContent = this.text.trim();
     this.passages.push(...passages);
     this.citations.push(...citations);
     this.finishReason ??= choice.finish_reason;
   }
 
+  think(text) {
+    if (!this.thinking) {
+      this.thinking = element("p", "");
+      this.answer.before(element("details", "thinking", element("summary", "", "Thinking"), this.thinking));
+    }
+    this.thinking.append(text);
+  }
+
   finish() {
+    if (this.thinking && !this.text && this.finishReason === "length") {
+      this.end("No answer: the limit of new tokens ran out while the model was thinking. Raise it under Options.");
+      this.list("Read", this.passages);
+      return;
+    }
     const warnings = [];
     if (this.finishReason === "length") warnings.push("Cut off at the limit of new tokens.");
     if (!this.text.trim()) warnings.push("The model wrote no answer.");
@@ -87,6 +104,7 @@ function options() {
     temperature: number(fields.temperature),
     k: number(fields.k),
     rerank: fields.rerank.checked,
+    chat_template_kwargs: canThink ? { enable_thinking: fields.think.checked } : undefined,
   };
 }
 
@@ -109,7 +127,7 @@ async function ask(signal) {
     const events = await stream("chat/completions", { messages, ...options() }, signal);
     for await (const event of events) turn.add(event);
   } catch (error) {
-    if (turn.text) {
+    if (turn.text || turn.thinking) {
       turn.breakOff(unfinished(signal));
     } else if (turn.box.isConnected) {
       turn.box.remove();
@@ -128,6 +146,9 @@ export function setUpQuestions(model) {
   searches = model.searches;
   for (const part of document.querySelectorAll(".needs-documents")) part.hidden = !searches;
   byId("no-documents").hidden = searches;
+  canThink = model.can_think;
+  byId("think-option").hidden = !canThink;
+  fields.think.checked = model.thinks_by_default;
 }
 
 runOnSubmit(form, (event) => !event.shiftKey, ask);
