@@ -18,6 +18,7 @@ class AttentionParams(NamedTuple):
     scale: float  # multiplies the dot products of queries and keys
     window: int | None = None  # a sliding window: how many tokens a query sees, itself included
     dropout: float = 0.0
+    softcap: float | None = None  # scaled scores s become softcap * tanh(s / softcap)
 
     def limits(self, length: int) -> bool:
         """Return whether the sliding window hides anything in a sequence of `length` tokens."""

@@ -35,6 +35,13 @@ def document_positions(documents: Tensor) -> Tensor:
     return torch.zeros_like(order).scatter(1, order, indexes - starts)
 
 
+def window_starts(documents: Tensor, window: int) -> Tensor:
+    """Return the index of the first key in the sliding `window` of each of `documents` [b, n]."""
+    order = documents.argsort(stable=True)
+    steps_back = document_positions(documents).clamp(max=window - 1)
+    return order.gather(1, order.argsort() - steps_back)
+
+
 def same_document(queries: Tensor, keys: Tensor) -> Tensor:
     """Return the mask [b, q, k] that pairs the document ids `queries` [b, q] and `keys` [b, k]."""
     return (queries[:, :, None] == keys[:, None, :]) & (keys != PADDING)[:, None, :]

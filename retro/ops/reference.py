@@ -15,6 +15,7 @@ def attention(
     mask: Tensor,
     attn_bias: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Attend from `query` [b, q, heads, size] to `key` and `value` [b, k, kv heads, size].
 
@@ -23,6 +24,8 @@ def attention(
     repeats = query.shape[2] // key.shape[2]
     key, value = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2)
     scores = torch.einsum("bqhe,bkhe->bhqk", query, key) * (scale or query.shape[-1] ** -0.5)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
     if attn_bias is not None:
         scores = scores + attn_bias
     scores = scores.where(mask[:, None], torch.finfo(scores.dtype).min)
@@ -50,6 +53,8 @@ def paged_attention(
     rows: Tensor,
     positions: Tensor,
     scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Compute `Kernels.paged_attention`, a token at a time."""
     results = []
@@ -58,9 +63,10 @@ def paged_attention(
         key, value = (x[blocks].flatten(0, 1)[None, : position + 1] for x in (keys, values))
         ids = documents[row, : position + 1]
         mask = (ids == ids[-1]) & (ids != PADDING)
-        results.append(
-            attention(token_query[None, None], key, value, mask[None, None], scale=scale)[0]
-        )
+        if window is not None:
+            mask[mask.nonzero()[:-window]] = False
+        inputs = token_query[None, None], key, value, mask[None, None]
+        results.append(attention(*inputs, scale=scale, softcap=softcap)[0])
     return torch.cat(results)
 
 

@@ -100,8 +100,18 @@ def test_causal_attention(shape, is_in_order, window, dtype, device):
     ("heads", "kv_heads", "size", "block_size"), [(1, 1, 5, 1), (4, 2, 64, 7), (3, 1, 40, 16)]
 )
 def test_paged_attention(heads, kv_heads, size, block_size, width, dtype, device):
-    kernels = backend_on(device).kernels
-    lengths, counts = [1, min(width, 300), 33, 9], [1, 1, 5, 2]
+    check_paged(heads, kv_heads, size, block_size, width, dtype, device)
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(1, None), (20, 2.0), (1024, 50.0)])
+def test_paged_attention_with_a_window_and_a_cap(window, softcap, dtype, device):
+    """The longest window is split up, and its start is further back than one read of the ids."""
+    check_paged(2, 1, 16, 7, 2048, dtype, device, window, softcap)
+
+
+def check_paged(heads, kv_heads, size, block_size, width, dtype, device, window=None, softcap=None):
+    kernels, options = backend_on(device).kernels, (size**-0.5, window, softcap)
+    lengths, counts = [1, min(width, 300 + (window or 0)), 33, 9], [1, 1, 5, 2]
     each = -(-max(lengths) // block_size)
     tables = torch.randperm(4 * each).view(4, each)
     caches = torch.full((2, 4 * each, block_size, kv_heads, size + 3), torch.nan)[..., :size]
@@ -111,13 +121,15 @@ def test_paged_attention(heads, kv_heads, size, block_size, width, dtype, device
         caches[:, table[filled // block_size], filled % block_size] = written
     documents = torch.zeros(4, width, dtype=torch.long)
     documents[1, :3], documents[2, 30:], documents[3, :8] = -1, 1, -1
+    if window:
+        documents[1, 9::11] = PADDING
     rows = torch.arange(4).repeat_interleave(torch.tensor(counts))
     positions = torch.cat([torch.arange(n - c, n) for n, c in zip(lengths, counts, strict=True)])
     indexes = [x.to(device) for x in (tables, documents, rows, positions)]
     query = strided(torch.randn(9, heads, size, dtype=dtype, device=device))
     assert_matches(
-        lambda *tensors: kernels.paged_attention(*tensors, *indexes, size**-0.5),
-        lambda *tensors: reference.paged_attention(*tensors, *indexes, size**-0.5),
+        lambda *tensors: kernels.paged_attention(*tensors, *indexes, *options),
+        lambda *tensors: reference.paged_attention(*tensors, *indexes, *options),
         query,
         *caches.to(device, dtype),
         gradients=False,

@@ -100,8 +100,9 @@ def launch_every_kernel(dtype, length, masked):
     kernels.logsumexp(x[0, 0])
     kernels.logsumexp_backward(x[0, 0], torch.zeros(4), torch.zeros(4))
     indexes, cache = torch.zeros(3, 3, dtype=torch.int64), x[:, :, :2]
+    options = (0.5, 4096, 50.0) if masked else (0.5,)
     for documents in (indexes, indexes.repeat(1, 999)):
-        kernels.paged_attention(x[0], cache, cache, indexes, documents, *indexes[:2], 0.5)
+        kernels.paged_attention(x[0], cache, cache, indexes, documents, *indexes[:2], *options)
     kernels.sample(x.flatten(1), torch.zeros(2, 3), indexes[0])
     launch_window_attention("biased" if masked else "encoder", dtype, 1 + length, length)
 

@@ -5,10 +5,12 @@ dtype, a shape or an option, the override falls back by calling `super()`.
 
 Attention takes queries [b, q, heads, size], and keys and values [b, k, kv heads, size]. It returns
 the queries' shape, with zeros for a query that sees no key. A mask is true where attention is
-allowed.
+allowed. Any `softcap` applies to the scaled dot products, before a bias or a mask. Only
+`causal_attention` and `paged_attention` read `window`: the others find it in their masks.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -18,13 +20,14 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from retro.ops.attention import AttentionMetadata, AttentionParams, BlockMask, MatchBias
 from retro.ops.masks import PADDING, document_mask
 from retro.ops.paged import PagedMetadata, read_cache
 from retro.ops.rotary import Rotation
 from retro.ops.sampling import NOT_FINITE, race_times, sampling_weights
-from retro.ops.tensors import is_eager, needs_gradient, wide_dtype
+from retro.ops.tensors import is_eager, matmul_dtype, needs_gradient, wide_dtype
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -36,6 +39,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 LOWEST_LOGIT = -3e4  # for padding columns: it fits in fp16, and its probability is zero
 # cuDNN is left out: it makes a new plan for each shape, so for every document and decoding step.
 _CUDA_SDPA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_QUERY_SLICE = 256  # how many queries are attended at once, under a sliding window or a soft cap
 
 
 class Backend:
@@ -160,7 +164,7 @@ class Backend:
     ) -> Tensor:
         """Attend from each token to those up to it in its document. Padding gets zeros."""
         documents = metadata.documents
-        if query.is_meta or not is_eager(query) or params.limits(query.shape[1]):
+        if query.is_meta or not is_eager(query):
             mask = document_mask(documents, params.window)
             return self.masked_attention(query, key, value, mask, None, params)
         # A segment needs only the causal mask. Consecutive ones of equal length form a batch.
@@ -171,7 +175,7 @@ class Backend:
         attended = []
         for shape, *heads in zip(shapes, *batches, strict=True):
             query, key, value = (x.unflatten(0, shape) for x in heads)
-            attended.append(_sdpa(query, key, value, None, params).flatten(0, 1))
+            attended.append(_attend_causally(query, key, value, params).flatten(0, 1))
         return metadata.unpack(torch.cat(attended)) * (documents != PADDING)[..., None, None]
 
     def masked_attention(
@@ -208,6 +212,7 @@ class Backend:
         heads] for its neighbour. The softmax has one more entry, with the score 0 and no value, so
         a query can read nothing.
         """
+        assert not params.softcap, "match attention has no dot products to cap"
         lengths = repeat(match.long(), "w s k -> w s h k", h=by_length.shape[2])
         scores = F.pad(by_length, (1, 0), value=-torch.inf).gather(-1, lengths)
         scores = scores.unflatten(-1, (by_neighbor.shape[1], -1))
@@ -246,10 +251,17 @@ class Backend:
         attended = []
         for tokens, slots, mask in groups:
             key, value = (read_cache(x, slots).to(query.dtype) for x in (keys, values))
-            if params.window is not None:
-                later = mask.flip(-1).cumsum(-1).flip(-1)  # the keys seen from this one on
-                mask = mask & (later <= params.window)
-            attended.append(self.masked_attention(query[tokens], key, value, mask, None, params))
+            is_sliced = params.softcap or params.limits(key.shape[1])
+            size = _QUERY_SLICE if is_sliced else tokens.shape[1]
+            parts = []
+            for queries, seen in zip(
+                query[tokens].split(size, 1), mask.split(size, 1), strict=True
+            ):
+                if params.window is not None:
+                    later = seen.flip(-1).cumsum(-1).flip(-1)  # the keys seen from this one on
+                    seen = seen & (later <= params.window)
+                parts.append(self.masked_attention(queries, key, value, seen, None, params))
+            attended.append(torch.cat(parts, 1))
         return torch.cat([x.flatten(0, 1) for x in attended]).index_select(0, order)
 
     def block_attention(
@@ -262,7 +274,7 @@ class Backend:
         """
         query, key, value = heads_first(query, key, value, dtype=wide_dtype(query))
         key, value = repeat_kv(query, key, value)
-        scores = _block_scores(query, key, mask, params)
+        scores = _mask_block(_scores(query, key, params), mask)
         lse = scores.logsumexp(-1)
         weights = (scores - lse[..., None]).exp().nan_to_num(0.0)
         attended = (weights * _dropout_mask(weights, mask, params)) @ value
@@ -279,10 +291,15 @@ class Backend:
         wide = heads_first(grad, *saved, dtype=wide_dtype(grad))
         grad, query, grouped_key, value, attended, lse = wide
         key, value = repeat_kv(query, grouped_key, value)
-        weights = (_block_scores(query, key, mask, params) - lse[..., None]).exp()
+        scores = _scores(query, key, params)
+        slopes: Tensor | float = params.scale  # of the scores, against the dot products
+        if params.softcap:
+            slopes = params.scale * (1 - (scores / params.softcap).square())
+        weights = (_mask_block(scores, mask) - lse[..., None]).exp()
+        del scores
         keep = _dropout_mask(weights, mask, params)
         delta = (grad * attended).sum(-1, keepdim=True)
-        score_grad = weights * (grad @ value.mT * keep - delta) * params.scale
+        score_grad = weights * (grad @ value.mT * keep - delta) * slopes
         grads = sum_kv_grads(grouped_key, score_grad.mT @ query, (weights * keep).mT @ grad)
         return [x.transpose(1, 2) for x in (score_grad @ key, *grads)]
 
@@ -320,12 +337,48 @@ def _rotate_all(x: Tensor, rotation: Rotation) -> Tensor:
     return x * cos + x.roll(cos.shape[-1] // 2, -1) * sin
 
 
+def _attend_causally(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """Attend causally within each row, which is one document.
+
+    Under a window or a cap this takes a slice of the queries at a time, and the backward pass
+    computes each slice again, so that no mask or scores are kept.
+    """
+    if not (params.softcap or params.limits(query.shape[1])):
+        return _sdpa(query, key, value, None, params)
+    # Split once, as the gradient of each separate slicing would be as large as the whole.
+    queries, keys, values = (x.split(_QUERY_SLICE, 1) for x in (query, key, value))
+    attend: Callable[..., Tensor] = _attend_slice
+    if needs_gradient(query, key, value):
+        attend = partial(checkpoint, _attend_slice, use_reentrant=False)
+    reach = math.ceil(((params.window or query.shape[1]) - 1) / _QUERY_SLICE)  # in earlier slices
+    attended = []
+    for number, own_queries in enumerate(queries):
+        seen = slice(max(0, number - reach), number + 1)
+        attended.append(attend(own_queries, keys[seen], values[seen], params))
+    return torch.cat(attended, 1)
+
+
+def _attend_slice(
+    query: Tensor, keys: tuple[Tensor, ...], values: tuple[Tensor, ...], params: AttentionParams
+) -> Tensor:
+    """Attend causally to consecutive slices of `keys` and `values`. The last is the queries'."""
+    key, value = torch.cat(keys, 1), torch.cat(values, 1)
+    earlier = key.shape[1] - query.shape[1]
+    mask = query.new_ones(query.shape[1], key.shape[1], dtype=torch.bool).tril(earlier)
+    if params.window is not None:
+        mask = mask.triu(earlier - params.window + 1)
+    return _sdpa(query, key, value, query.new_zeros(()).where(mask[None, None], -torch.inf), params)
+
+
 def _sdpa(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, params: AttentionParams
 ) -> Tensor:
     """Call PyTorch's attention with a `bias` [b, heads or 1, q or 1, k], or else causally."""
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     key, value = repeat_kv(query, key, value)  # not every CUDA kernel supports grouped heads
+    if params.softcap:
+        assert bias is not None, "`_attend_causally` gives a mask"
+        return _capped_attention(query, key, value, bias, params).transpose(1, 2)
     with sdpa_kernel(_CUDA_SDPA) if query.is_cuda else nullcontext():
         attended = F.scaled_dot_product_attention(
             query, key, value, bias, params.dropout, is_causal=bias is None, scale=params.scale
@@ -333,8 +386,26 @@ def _sdpa(
     return attended.transpose(1, 2)
 
 
-def _block_scores(query: Tensor, key: Tensor, mask: BlockMask, params: AttentionParams) -> Tensor:
-    scores = query @ key.mT * params.scale
+def _capped_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, params: AttentionParams
+) -> Tensor:
+    """Attend among tensors [b, heads, n, size] step by step, as PyTorch's kernels have no cap."""
+    dtype, wide = matmul_dtype(query), wide_dtype(query)
+    # In bf16, a score near a cap of 50 would be rounded to a multiple of 0.25.
+    with nullcontext() if query.is_meta else torch.autocast(query.device.type, enabled=False):
+        weights = (_scores(query.to(wide), key.to(wide), params) + bias).softmax(-1)
+        return (F.dropout(weights, params.dropout) @ value.to(wide)).to(dtype)
+
+
+def _scores(query: Tensor, key: Tensor, params: AttentionParams) -> Tensor:
+    """Return the scaled and capped dot products of tensors [b, heads, n, size]."""
+    if params.softcap:
+        return (query @ key.mT * (params.scale / params.softcap)).tanh() * params.softcap
+    return query @ key.mT * params.scale
+
+
+def _mask_block(scores: Tensor, mask: BlockMask) -> Tensor:
+    """Apply `mask` to a block's `scores`, in place, and return them."""
     bias = mask.bias(scores.dtype)
     if bias is not None:
         scores += bias

@@ -35,6 +35,7 @@ _TOLERANCES = {torch.float32: 5e-5, torch.bfloat16: 2**-5, torch.float16: 2**-8}
 _HEADS, _KV_HEADS = 4, 2
 _ROWS, _WIDTH = 301, 131  # enough to be shared among threads
 _PARAMS = AttentionParams(scale=0.1)
+_CAPPED = _PARAMS._replace(softcap=0.25)  # low enough to change every result
 _BASE = Backend()
 
 Function = Callable[..., Tensor]
@@ -106,13 +107,14 @@ class _Cases:
         yield self._causal(documents, 64, _PARAMS)
         documents[0, 20:23] = PADDING  # within a document
         yield self._causal(documents, 24, _PARAMS._replace(window=50))
+        yield self._causal(documents[:, :40], 24, _CAPPED._replace(window=9))
 
     def _causal(self, documents: Tensor, size: int, params: AttentionParams) -> _Case:
         metadata = AttentionMetadata.of(documents.clone(), self._device)
         mask = document_mask(metadata.documents, params.window)
         return _Case(
             partial(self._backend.causal_attention, metadata=metadata, params=params),
-            partial(reference.attention, mask=mask, scale=params.scale),
+            partial(_reference_with(params), mask=mask),
             self._heads(documents.shape[1], documents.shape[1], size),
         )
 
@@ -122,8 +124,11 @@ class _Cases:
         yield self._masked(64, 128, 64, is_biased=True)
         yield self._masked(64, 128, 128, is_biased=True)
         yield self._masked(37, 70, 24, is_biased=True)
+        yield self._masked(9, 20, 24, is_biased=True, params=_CAPPED)
 
-    def _masked(self, queries: int, keys: int, size: int, is_biased: bool) -> _Case:
+    def _masked(
+        self, queries: int, keys: int, size: int, is_biased: bool, params: AttentionParams = _PARAMS
+    ) -> _Case:
         mask, match = self._integers(5, 2, keys) > 0, self._match(queries, keys)
         mask[0] = False
 
@@ -131,13 +136,13 @@ class _Cases:
             query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None
         ) -> Tensor:
             bias = None if table is None else MatchBias(table, match)
-            return self._backend.masked_attention(query, key, value, mask, bias, _PARAMS)
+            return self._backend.masked_attention(query, key, value, mask, bias, params)
 
         def expected(
             query: Tensor, key: Tensor, value: Tensor, table: Tensor | None = None
         ) -> Tensor:
             bias = None if table is None else table[:, match.long()].transpose(0, 1)
-            return reference.attention(query, key, value, mask[:, None], bias, _PARAMS.scale)
+            return _reference_with(params)(query, key, value, mask[:, None], bias)
 
         tables = [self.draw(_HEADS, MAX_MATCH + 1)] if is_biased else []
         return _Case(actual, expected, [*self._heads(queries, keys, size), *tables])
@@ -178,17 +183,20 @@ class _Cases:
         yield self._block(mask, same_document(*ids))
         everything = torch.ones(1, 40, 40, dtype=torch.bool, device=self._device)
         yield self._block(BlockMask(is_causal=True), everything.tril())
+        yield self._block(BlockMask(is_causal=True), everything.tril(), _CAPPED)
 
     def ring_block_with_a_bias(self) -> Iterator[_Case]:
+        """Cover the blocks that a sliding window cuts too, as it becomes such a bias."""
         visible = self._integers(3, 2, 40, 40) > 0
         bias = self.draw(2, 1, 40, 40).where(visible[:, None], -torch.inf)
         yield self._block(BlockMask(is_causal=True, attn_bias=bias), visible.tril())
+        yield self._block(BlockMask(attn_bias=bias), visible, _CAPPED)
 
-    def _block(self, mask: BlockMask, visible: Tensor) -> _Case:
+    def _block(self, mask: BlockMask, visible: Tensor, params: AttentionParams = _PARAMS) -> _Case:
         bias = None if mask.attn_bias is None else mask.attn_bias.nan_to_num(neginf=0)
         return _Case(
-            lambda *heads: _OneBlock.apply(*heads, self._backend, mask),
-            partial(reference.attention, mask=visible, attn_bias=bias, scale=_PARAMS.scale),
+            lambda *heads: _OneBlock.apply(*heads, self._backend, mask, params),
+            partial(_reference_with(params), mask=visible, attn_bias=bias),
             self._heads(visible.shape[1], visible.shape[2], 64),
         )
 
@@ -223,23 +231,29 @@ class _Cases:
         yield self._paged(new_tokens=1, size=24)
         yield self._paged(new_tokens=1, size=128)
         yield self._paged(new_tokens=1, size=64, length=1100)  # whose keys are split up
+        yield self._paged(new_tokens=1, size=24, params=_CAPPED._replace(window=5))
 
     def paged_prefill(self) -> Iterator[_Case]:
         yield self._paged(new_tokens=7, size=24)
+        yield self._paged(new_tokens=7, size=24, params=_PARAMS._replace(window=5))
+        yield self._paged(new_tokens=7, size=24, params=_CAPPED)
 
-    def _paged(self, new_tokens: int, size: int, length: int = 37) -> _Case:
+    def _paged(
+        self, new_tokens: int, size: int, length: int = 37, params: AttentionParams = _PARAMS
+    ) -> _Case:
         blocks, lengths = 2 * (length // 16 + 1), np.array([length, 9])
         tables = torch.randperm(blocks, generator=self._generator).view(2, -1).numpy()
         documents = np.zeros((2, length), dtype=np.int64)
-        documents[0, 5] = documents[1, 3] = PADDING
+        documents[0, 5] = documents[0, -3] = documents[1, 3] = PADDING
         documents[1, 6:] = 1
         metadata = PagedMetadata(tables, lengths - new_tokens, lengths, documents, 16, self._device)
 
         def expected(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            return reference.paged_attention(query, keys, values, *metadata.indexes, _PARAMS.scale)
+            options = params.scale, params.window, params.softcap
+            return reference.paged_attention(query, keys, values, *metadata.indexes, *options)
 
         return _Case(
-            partial(self._backend.paged_attention, metadata=metadata, params=_PARAMS),
+            partial(self._backend.paged_attention, metadata=metadata, params=params),
             expected,
             [self.draw(2 * new_tokens, _HEADS, size), *self.draw(2, blocks, 16, _KV_HEADS, size)],
         )
@@ -256,22 +270,33 @@ class _Cases:
         yield _Case(partial(drawn, self._backend), partial(drawn, _BASE), [self.draw(40, 9001)])
 
 
+def _reference_with(params: AttentionParams) -> Function:
+    """Return the reference attention, with the scale and the soft cap of `params`."""
+    return partial(reference.attention, scale=params.scale, softcap=params.softcap)
+
+
 class _OneBlock(torch.autograd.Function):
     """Ring attention with a single block, so that autograd can check both of its passes."""
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, backend: Backend, mask: BlockMask
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        backend: Backend,
+        mask: BlockMask,
+        params: AttentionParams,
     ) -> Tensor:
-        attended, lse = backend.block_attention(query, key, value, mask, _PARAMS)
-        attended, ctx.backend, ctx.mask = attended.to(query.dtype), backend, mask
+        attended, lse = backend.block_attention(query, key, value, mask, params)
+        attended, ctx.backend, ctx.options = attended.to(query.dtype), backend, (mask, params)
         ctx.save_for_backward(query, key, value, attended, lse.nan_to_num(neginf=0))
         return attended
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = list(ctx.saved_tensors)
-        return *ctx.backend.block_attention_backward(grad, saved, ctx.mask, _PARAMS), None, None
+        return *ctx.backend.block_attention_backward(grad, saved, *ctx.options), None, None, None
 
 
 class _Operation(NamedTuple):

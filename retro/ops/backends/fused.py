@@ -40,12 +40,15 @@ class Kernels(Protocol):
         rows: Tensor,
         positions: Tensor,
         scale: float,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
         """Attend from `query` [t, heads, size] to caches [blocks, block size, kv heads, size].
 
         Token i is at `positions[i]` of sequence `rows[i]`. It sees the keys up to there that share
-        its id in `documents` [b, n], and no other slot is read. Padding gets zeros. The four index
-        tensors must be int64, and their last dimension and the caches' contiguous.
+        its id in `documents` [b, n], or the latest `window` of them, and no other slot is read.
+        Padding gets zeros. The four index tensors must be int64, and their last dimension and the
+        caches' contiguous.
         """
 
     def sample(self, logits: Tensor, options: Tensor, keys: Tensor) -> Tensor:
@@ -115,16 +118,15 @@ class FusedBackend(Backend, ABC):
         metadata: PagedMetadata,
         params: AttentionParams,
     ) -> Tensor:
-        indexes = metadata.indexes
         if (
             not params.dropout
-            and not params.limits(indexes.documents.shape[1])
             and not needs_gradient(query)
             and heads_match(query, keys, values)
             and keys.stride(-1) == values.stride(-1) == 1
             and self.accepts("paged attention", query)
         ):
-            return self.kernels.paged_attention(query, keys, values, *indexes, params.scale)
+            options = params.scale, params.window, params.softcap
+            return self.kernels.paged_attention(query, keys, values, *metadata.indexes, *options)
         return super().paged_attention(query, keys, values, metadata, params)
 
 

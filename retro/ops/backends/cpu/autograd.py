@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from torch.library import custom_op
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from retro.ops.attention import empty_attention
+from retro.ops.attention import AttentionParams, empty_attention
 from retro.ops.backends.cpu import kernels
 
 _RECOMPUTES = WeakTensorKeyDictionary()  # an attribute would be pickled by `torch.save`
@@ -131,17 +131,26 @@ def _attend(
     segment_ids: Tensor,
     bias: Tensor | None,
     scale: float,
+    window: int | None,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
+    params = AttentionParams(scale, window, softcap=softcap)
     lse = query.new_empty(query.shape[:3], dtype=torch.float32)
-    return kernels.attention(query, key, value, segment_ids, scale, bias, lse), lse
+    return kernels.attention(query, key, value, segment_ids, params, bias, lse), lse
 
 
 def _attend_backward(
-    grad: Tensor, saved: list[Tensor], bias: Tensor | None, scale: float
+    grad: Tensor,
+    saved: list[Tensor],
+    bias: Tensor | None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
 ) -> list[Tensor]:
+    params = AttentionParams(scale, window, softcap=softcap)
     query, key, value, segment_ids, attended, lse = saved
     return kernels.attention_backward(
-        grad, query, key, value, segment_ids, scale, bias, attended, lse
+        grad, query, key, value, segment_ids, params, bias, attended, lse
     )
 
 
@@ -154,7 +163,7 @@ _attend_in_graph.register_fake(empty_attention)
 
 
 @_attend_backward_in_graph.register_fake
-def _(grad: Tensor, saved: list[Tensor], bias: Tensor | None, scale: float) -> list[Tensor]:
+def _(grad: Tensor, saved: list[Tensor], bias: Tensor | None, *options: object) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in (*saved[:3], bias) if x is not None]
 
 
@@ -170,10 +179,12 @@ class Attention(torch.autograd.Function):
         segment_ids: Tensor,
         bias: Tensor | None,
         scale: float,
+        window: int | None,
+        softcap: float | None,
     ) -> Tensor:
         attend = _attend_in_graph if torch.compiler.is_compiling() else _attend
-        attended, lse = attend(query, key, value, segment_ids, bias, scale)
-        ctx.scale = scale
+        attended, lse = attend(query, key, value, segment_ids, bias, scale, window, softcap)
+        ctx.options = scale, window, softcap
         ctx.save_for_backward(bias, query, key, value, segment_ids, attended, lse)
         return attended
 
@@ -182,6 +193,6 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         bias, *saved = ctx.saved_tensors
         backward = _attend_backward_in_graph if torch.compiler.is_compiling() else _attend_backward
-        grads = backward(grad, saved, bias, ctx.scale)
+        grads = backward(grad, saved, bias, *ctx.options)
         bias_grad = None if bias is None else grads[3]
-        return *grads[:3], None, bias_grad, None
+        return *grads[:3], None, bias_grad, None, None, None

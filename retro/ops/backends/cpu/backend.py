@@ -120,10 +120,9 @@ class CpuBackend(FusedBackend):
         params: AttentionParams,
     ) -> Tensor:
         documents = metadata.documents
-        is_limited = params.limits(query.shape[1])
-        if is_limited or not _accepts_attention(query, key, value, documents, params):
+        if not _accepts_attention(query, key, value, documents, params):
             return super().causal_attention(query, key, value, metadata, params)
-        return _attention(query, key, value, documents.long(), None, params.scale)
+        return _attention(query, key, value, documents.long(), None, params)
 
     def masked_attention(
         self,
@@ -140,7 +139,7 @@ class CpuBackend(FusedBackend):
         if match_bias is not None:
             shape = len(query), query.shape[2], query.shape[1], key.shape[1]
             bias = match_bias.expanded().expand(shape)
-        return _attention(query, key, value, mask.bool(), bias, params.scale)
+        return _attention(query, key, value, mask.bool(), bias, params)
 
     def table_match_attention(
         self,
@@ -152,7 +151,8 @@ class CpuBackend(FusedBackend):
         params: AttentionParams,
     ) -> Tensor:
         scoring = by_length, by_neighbor, match
-        if not is_eager(table):  # a graph needs fixed shapes
+        # The base class refuses a cap, and a graph needs fixed shapes.
+        if params.softcap or not is_eager(table):
             return super().table_match_attention(*scoring, tokens, table, params)
         return sparse_match_attention(*scoring, tokens, table, params.dropout)
 
@@ -160,7 +160,7 @@ class CpuBackend(FusedBackend):
         self, query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, params: AttentionParams
     ) -> tuple[Tensor, Tensor]:
         """Call PyTorch's kernel in fp32, as in half precision it rounds its sums and is slower."""
-        if params.dropout:
+        if params.dropout or params.softcap:
             return super().block_attention(query, key, value, mask, params)
         dtype = wide_dtype(query)
         bias = mask.bias(dtype)
@@ -175,7 +175,7 @@ class CpuBackend(FusedBackend):
     def block_attention_backward(
         self, grad: Tensor, saved: list[Tensor], mask: BlockMask, params: AttentionParams
     ) -> list[Tensor]:
-        if params.dropout:
+        if params.dropout or params.softcap:
             return super().block_attention_backward(grad, saved, mask, params)
         dtype = wide_dtype(grad)
         grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
@@ -222,8 +222,9 @@ def _attention(
     value: Tensor,
     segment_ids: Tensor,
     bias: Tensor | None,
-    scale: float,
+    params: AttentionParams,
 ) -> Tensor:
     if torch.compiler.is_compiling() or needs_gradient(query, key, value, bias):
-        return autograd.Attention.apply(query, key, value, segment_ids, bias, scale)
-    return kernels.attention(query, key, value, segment_ids, scale, bias)
+        options = params.scale, params.window, params.softcap
+        return autograd.Attention.apply(query, key, value, segment_ids, bias, *options)
+    return kernels.attention(query, key, value, segment_ids, params, bias)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retro.ops.attention import AttentionParams
 from retro.ops.backends.cpu.calls import call
 
 _LARGE_BYTES = 1 << 20
@@ -44,6 +45,11 @@ def _flat(*tensors: Tensor | None) -> list[Tensor | None]:
     return [x if x is None or x.stride(-1) == 1 else x.view(-1) for x in tensors]
 
 
+def _scoring(params: AttentionParams) -> tuple[float, int, float]:
+    """Return the scale, window and soft cap as the kernels take them, with 0 for None."""
+    return float(params.scale), params.window or 0, float(params.softcap or 0)
+
+
 def softmax(scores: Tensor, scale: float, mask: Tensor | None, causal: bool) -> Tensor:
     weights = empty_like(scores)
     call("softmax", scores, float(scale), mask, causal, weights)
@@ -71,10 +77,13 @@ def paged_attention(
     rows: Tensor,
     positions: Tensor,
     scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     indexes = block_tables, documents, rows, positions
+    options = _scoring(AttentionParams(scale, window, softcap=softcap))
     result = empty_like(query)
-    call("paged_attention", query, keys, values, *indexes, float(scale), result)
+    call("paged_attention", query, keys, values, *indexes, *options, result)
     return result
 
 
@@ -184,18 +193,18 @@ def attention(
     key: Tensor,
     value: Tensor,
     segment_ids: Tensor,
-    scale: float,
+    params: AttentionParams,
     bias: Tensor | None,
     lse: Tensor | None = None,
 ) -> Tensor:
     """Attend among tensors [b, n, heads, size], and fill any `lse` [b, q, heads].
 
     Boolean `segment_ids` [b, k] are a padding mask, true at the keys to attend to. In int64 they
-    are document ids, and attention is causal within each document.
+    are document ids, and attention is causal within each document. Only then does a window apply.
     """
     key, value = _with_contiguous_rows(key), _with_contiguous_rows(value)
     result = empty_like(query)
-    call("attention", query, key, value, segment_ids, float(scale), bias, result, lse)
+    call("attention", query, key, value, segment_ids, *_scoring(params), bias, result, lse)
     return result
 
 
@@ -205,7 +214,7 @@ def attention_backward(
     key: Tensor,
     value: Tensor,
     segment_ids: Tensor,
-    scale: float,
+    params: AttentionParams,
     bias: Tensor | None,
     result: Tensor,
     lse: Tensor,
@@ -213,7 +222,7 @@ def attention_backward(
     """Return the gradients of the query, the key, the value and any bias."""
     grads = [empty_like(x) for x in (query, key, value)]
     bias_grad = None if bias is None else empty_like(bias).zero_()
-    inputs = grad, query, key, value, segment_ids, float(scale), bias, result, lse
+    inputs = grad, query, key, value, segment_ids, *_scoring(params), bias, result, lse
     call("attention_backward", *inputs, *grads, bias_grad)
     if bias_grad is not None:
         grads.append(bias_grad)

@@ -15,7 +15,7 @@ from retro.ops.backends.fused import mark_empty_rows
 
 def supports(query: Tensor, params: AttentionParams) -> bool:
     """Return whether the kernel takes this head size and these options."""
-    return query.shape[-1] % 8 == 0 and not params.dropout
+    return query.shape[-1] % 8 == 0 and not (params.dropout or params.softcap)
 
 
 def block_attention(

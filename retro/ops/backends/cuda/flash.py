@@ -30,7 +30,7 @@ def supports_heads(dtype: torch.dtype, size: int) -> bool:
 
 def supports(query: Tensor, params: AttentionParams) -> bool:
     """Return whether flash attention takes this query and these options."""
-    return supports_heads(query.dtype, query.shape[-1]) and not params.dropout
+    return supports_heads(query.dtype, query.shape[-1]) and not (params.dropout or params.softcap)
 
 
 @torch.library.custom_op("retro::flash_attention", mutates_args=())

@@ -16,7 +16,7 @@ _DIFFERENTIABLE = slice(5)  # of the inputs: query, key, value, length_bias and 
 
 def supports(value: Tensor, params: AttentionParams) -> bool:
     """Return whether the kernels take this head size and these options."""
-    return value.shape[-1] <= _LARGEST_HEAD and not params.dropout
+    return value.shape[-1] <= _LARGEST_HEAD and not (params.dropout or params.softcap)
 
 
 @torch.library.custom_op("retro::window_attention", mutates_args=())

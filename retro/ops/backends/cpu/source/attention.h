@@ -67,8 +67,9 @@ void attend_in_place(const AttentionParams& params, Index q, Index first_head,
   const Index key_step = params.key.tensor.stride[2], value_step = params.value.tensor.stride[2];
   struct KeyValue { const T *key, *value; Index position; };
   std::vector<KeyValue> visible;
-  visible.reserve(params.keys + LANES);
-  for (Index k = 0, segment = params.segment_of(q), end = params.end_for(q); k < end; k++)
+  const Index begin = params.begin_for(q), end = params.end_for(q);
+  visible.reserve(end - begin + LANES);
+  for (Index k = begin, segment = params.segment_of(q); k < end; k++)
     if (params.segment_ids[k] == segment)
       visible.push_back({params.key.tensor.as<T>(params.key.at(k, 0)),
                       params.value.tensor.as<T>(params.value.at(k, 0)), k});
@@ -100,6 +101,7 @@ void attend_in_place(const AttentionParams& params, Index q, Index first_head,
     }
   Buffer bias(params.keys);
   for (Index h = 0; h < heads; h++) {
+    if (params.softcap) params.cap(scores[h], count, 1);
     if (params.bias) {
       read(params.bias, params.bias.at(params.batch_index, first_head + h, q), params.keys, bias);
       for (Index k = 0; k < count; k++) scores[h][k] += bias[visible[k].position];
@@ -161,26 +163,50 @@ inline void attend(const std::vector<AttentionParams>& batch, Tensor lse) {
 
 // The entry point for tensors [b, tokens, heads, size].
 inline void attention(Tensor query, Tensor key, Tensor value, Tensor segment_ids, float scale,
-                      Tensor bias, Tensor result, Tensor lse) {
+                      Index window, float softcap, Tensor bias, Tensor result, Tensor lse) {
   std::vector<AttentionParams> batch;
   for (Index b = 0; b < query.size[0]; b++)
-    batch.push_back(params_for(b, query, key, value, segment_ids, scale, bias, result));
+    batch.push_back(
+        params_for(b, query, key, value, segment_ids, scale, window, softcap, bias, result));
   attend(batch, lse);
+}
+
+// Returns the first position that the tokens from `first` to `end` see through a sliding window,
+// given their sequence's document `ids`. It looks back no further than it must.
+inline Index first_seen(const Index* ids, Index first, Index end, Index window) {
+  std::map<Index, Index> room;  // for earlier keys, in the window of each document's first token
+  for (Index k = first; k < end; k++)
+    if (ids[k] != NO_SEGMENT && window > 1) room[ids[k]] = window - 1;
+  for (Index k = first - 1; k >= 0 && !room.empty(); k--) {
+    const auto found = room.find(ids[k]);
+    if (found == room.end()) continue;
+    first = k;
+    if (--found->second == 0) room.erase(found);
+  }
+  return first;
 }
 
 // The entry point for a paged cache. Consecutive tokens of one sequence are attended together.
 inline void paged_attention(Tensor query, Tensor keys, Tensor values, Tensor block_tables,
                             Tensor documents, Tensor rows, Tensor positions, float scale,
-                            Tensor result) {
+                            Index window, float softcap, Tensor result) {
   const Index *row = rows.as<Index>(), *position = positions.as<Index>(), tokens = query.size[0];
   std::vector<AttentionParams> batch;
   for (Index first = 0, end = 1; first < tokens; first = end++) {
     while (end < tokens && row[end] == row[first] && position[end] == position[end - 1] + 1) end++;
     const Index *blocks = block_tables.as<Index>(block_tables.at(row[first]));
-    const Index length = position[end - 1] + 1;
+    Index length = position[end - 1] + 1, skipped = 0;
+    if (window && window < length) {  // the cache blocks before the window are left out
+      const Index* ids = documents.as<Index>(documents.at(row[first]));
+      const Index unseen = first_seen(ids, position[first], length, window) / keys.size[1];
+      blocks += unseen;
+      skipped = unseen * keys.size[1];
+      length -= skipped;
+    }
     batch.push_back({{query, query.at(first)}, {keys, 0, blocks}, {values, 0, blocks},
                       {result, result.at(first)}, end - first, length, true,
-                      segment_ids_of(documents, row[first], length), scale});
+                      segment_ids_of(documents, row[first], skipped, length), scale, window,
+                      softcap});
   }
   attend(batch, {});
 }

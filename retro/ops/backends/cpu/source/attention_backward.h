@@ -39,7 +39,7 @@ void attend_backward(const AttentionParams& params, const Gradients& grads,
   PackedOperand<Layout> query(wide), grad_out(wide);
   Scratch weights(GRADIENT_BLOCK, KEY_BLOCK), score_grads(GRADIENT_BLOCK, KEY_BLOCK);
   Scratch packed(GRADIENT_BLOCK, KEY_BLOCK), query_grad(GRADIENT_BLOCK, wide);
-  Buffer scratch(KEY_BLOCK);
+  Buffer scratch(KEY_BLOCK), slopes(KEY_BLOCK);
   for (Index first = 0; first < params.queries; first += GRADIENT_BLOCK) {
     const Index count = min(GRADIENT_BLOCK, params.queries - first);
     const Index tall = round_up(count, TILE_ROWS), start = params.start_for(first, count);
@@ -63,7 +63,7 @@ void attend_backward(const AttentionParams& params, const Gradients& grads,
         for (Index i = 0; i < count; i++) {
           float *weight = weights[i], *score_grad = score_grads[i];
           const float row_lse = block_lse[i], delta = deltas[i];
-          params.score(weight, first + i, head, k, span, scratch);
+          params.score(weight, first + i, head, k, span, scratch, slopes);
           for (Index j = 0; j < span; j += LANES) {
             const Floats probs = fast_exp(load(weight + j) - row_lse);
             store(weight + j, probs);
@@ -72,6 +72,9 @@ void attend_backward(const AttentionParams& params, const Gradients& grads,
           if (grads.bias)
             write(grads.bias, grads.bias.at(params.batch_index, head, first + i, k),
                   min(span, params.keys - k), score_grad);
+          if (params.softcap)  // only now, as the bias is added after the cap
+            for (Index j = 0; j < span; j += LANES)
+              store(score_grad + j, load(score_grad + j) * load(slopes + j));
         }
         const Matrix by_key = packed.transposed();
         pack_columns<Layout>(weights, packed, tall, span);
@@ -92,14 +95,15 @@ void attend_backward(const AttentionParams& params, const Gradients& grads,
 }
 
 inline void attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value,
-                               Tensor segment_ids, float scale, Tensor bias, Tensor result,
-                               Tensor lse, Tensor query_grad, Tensor key_grad, Tensor value_grad,
-                               Tensor bias_grad) {
+                               Tensor segment_ids, float scale, Index window, float softcap,
+                               Tensor bias, Tensor result, Tensor lse, Tensor query_grad,
+                               Tensor key_grad, Tensor value_grad, Tensor bias_grad) {
   const Index heads = key.size[2], values = query.rows() * key.size[1] * key.width();
   parallel_for_dynamic(query.size[0] * heads, values, [&](Index task) {
     const Index b = task / heads;
     auto sequence = [b](const Tensor& x) { return Heads{x, x.at(b)}; };
-    const auto params = params_for(b, query, key, value, segment_ids, scale, bias, result);
+    const auto params =
+        params_for(b, query, key, value, segment_ids, scale, window, softcap, bias, result);
     const Gradients grads{sequence(grad), sequence(query_grad), sequence(key_grad),
                           sequence(value_grad), bias_grad};
     dispatch_layout(key.type, [&](auto layout) {

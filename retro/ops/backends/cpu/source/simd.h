@@ -219,3 +219,12 @@ INLINE Floats fast_exp(Floats x) {
   UNROLLED for (float term : terms) series = fmadd(series, r, splat(term));
   return x < -87.f ? Floats{} : series * Floats((UInts(shifted) + 127) << 23);
 }
+
+// Returns tanh(x). Near zero the quotient would cancel, so a Taylor series takes over.
+INLINE Floats fast_tanh(Floats x) {
+  const Floats power = fast_exp(-2 * x), square = x * x;
+  Floats series = splat(62.f / 2835);
+  constexpr float terms[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1.f};
+  UNROLLED for (float term : terms) series = fmadd(series, square, splat(term));
+  return square < 0.0625f ? x * series : (1 - power) / (1 + power);
+}

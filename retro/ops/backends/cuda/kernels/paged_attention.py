@@ -18,12 +18,14 @@ from retro.ops.backends.cuda.kernels.tiles import (
     online_softmax_update,
     reciprocal,
     shifted_exp,
+    tanh,
 )
 
 _TILE_BYTES = 16384  # of keys; more would spill from the registers
 _MAX_BLOCK_N = 128
 _BUSY_PROGRAMS = 512  # a few for each multiprocessor
 _MIN_SPLIT = 512  # keys, as merging the splits takes a second kernel
+_BLOCK_IDS = 512  # how many document ids are read at once, to find where a window starts
 
 
 def paged_attention(
@@ -35,6 +37,8 @@ def paged_attention(
     rows: Tensor,
     positions: Tensor,
     scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Compute `Kernels.paged_attention`."""
     attended = query.new_empty(query.shape)
@@ -43,8 +47,11 @@ def paged_attention(
     tokens, heads, size = query.shape
     block_size, kv_heads = keys.shape[1:3]
     block_d, programs = dot_size(size), tokens * kv_heads
+    most_keys = documents.shape[1]
+    if window is not None:
+        most_keys = min(most_keys, window)
     splits = triton.next_power_of_2(
-        max(1, min(_BUSY_PROGRAMS // programs, documents.shape[1] // _MIN_SPLIT))
+        max(1, min(_BUSY_PROGRAMS // programs, most_keys // _MIN_SPLIT))
     )
     parts, lse = attended, None
     if splits > 1:
@@ -57,6 +64,8 @@ def paged_attention(
         *(block_tables, block_tables.stride(0), documents, documents.stride(0), rows, positions),
         splits=splits,
         scale=float(scale),
+        window=window,
+        softcap=float(softcap) if softcap else None,
         block_size=block_size,
         kv_heads=kv_heads,
         group=heads // kv_heads,
@@ -64,6 +73,7 @@ def paged_attention(
         block_m=dot_size(heads // kv_heads),
         block_d=block_d,
         block_n=dot_size(min(_MAX_BLOCK_N, _TILE_BYTES // (block_d * query.itemsize))),
+        block_ids=_BLOCK_IDS,
         num_stages=2,
     )
     if lse is not None:
@@ -93,6 +103,8 @@ def _paged_attention(
     positions: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
+    window: tl.constexpr,
+    softcap: tl.constexpr,
     block_size: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
@@ -100,6 +112,7 @@ def _paged_attention(
     block_m: tl.constexpr,
     block_d: tl.constexpr,
     block_n: tl.constexpr,
+    block_ids: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     program, split = program // splits, program % splits
@@ -108,6 +121,9 @@ def _paged_attention(
     block_tables += row * table_stride
     documents += row * documents_stride
     document = tl.load(documents + position)
+    first = split * block_n
+    if window is not None:
+        first += _window_start(documents, position, window, block_ids)
 
     heads = arange_from(kv_head * group, block_m)[:, None]
     channels = arange_from(0, block_d)[None, :]
@@ -119,7 +135,7 @@ def _paged_attention(
 
     row_max, row_sum = online_softmax_init(block_m)
     acc = tl.zeros((block_m, block_d), tl.float32)
-    for start in range(split * block_n, position + 1, splits * block_n):
+    for start in range(first, position + 1, splits * block_n):
         key_positions = arange_from(start, block_n)
         is_earlier = key_positions <= position
         blocks = tl.load(block_tables + key_positions // block_size, is_earlier, other=0)[:, None]
@@ -130,7 +146,10 @@ def _paged_attention(
         mask = visible[:, None] & (channels < size)
         key = tl.load(keys + blocks * key_strides[0] + slots * key_strides[1], mask, 0.0)
         value = tl.load(values + blocks * value_strides[0] + slots * value_strides[1], mask, 0.0)
-        scores = tl.where(visible[None, :], dot(q, tl.trans(key)) * scale, float("-inf"))
+        scores = dot(q, tl.trans(key)) * scale
+        if softcap is not None:
+            scores = tanh(scores / softcap) * softcap
+        scores = tl.where(visible[None, :], scores, float("-inf"))
         new_max, row_sum = online_softmax_update(scores, row_max, row_sum)
         acc = acc * shifted_exp(row_max, new_max) + dot(shifted_exp(scores, new_max), value)
         row_max = new_max
@@ -138,6 +157,24 @@ def _paged_attention(
     tl.store(attended + parts * size + channels, acc * reciprocal(row_sum), in_bounds)
     if lse is not None:
         tl.store(lse + parts, row_max - tl.log(reciprocal(row_sum)), heads < (kv_head + 1) * group)
+
+
+@triton.jit
+def _window_start(
+    documents: tl.tensor, position: tl.tensor, window: tl.constexpr, block_ids: tl.constexpr
+) -> tl.tensor:
+    """Return the first position in a token's window, counting back over its document's tokens."""
+    document = tl.load(documents + position)
+    start, latest, found = position, position, tl.zeros((), tl.int32)
+    while (found < window) & (latest >= 0):
+        positions = latest - arange_from(0, block_ids)
+        ids = tl.load(documents + positions, positions >= 0, other=-1)
+        is_own = ((ids == document) & (positions >= 0)).to(tl.int32)
+        in_window = (is_own != 0) & (found + tl.cumsum(is_own, 0) <= window)
+        start = tl.min(tl.where(in_window, positions, start))
+        found += tl.sum(is_own)
+        latest -= block_ids
+    return start
 
 
 @triton.jit

@@ -93,6 +93,16 @@ def reciprocal(row_sum: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Return tanh(x). Triton's own is in libdevice, which its interpreter cannot run."""
+    power, square = tl.exp(-2 * tl.abs(x)), x * x
+    far = tl.where(x < 0, power - 1, 1 - power) / (1 + power)
+    # Near zero that difference cancels, so a Taylor series takes over.
+    series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(tl.abs(x) < 0.25, x * series, far)
+
+
+@triton.jit
 def load_fp32(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Load as fp32, with zeros outside `mask`."""
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
