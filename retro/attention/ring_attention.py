@@ -22,13 +22,15 @@ from retro.ops.attention import (
     empty_gradients,
 )
 from retro.ops.backends import backend_for
-from retro.ops.masks import PADDING
+from retro.ops.masks import PADDING, document_positions, window_starts
+from retro.ops.paged import Indexes, on
 from retro.ops.tensors import wide_dtype
 from retro.parallel.collectives import send_recv_next
 from retro.parallel.groups import Group
 from retro.parallel.zigzag import pieces_of
 
 _GRADIENTS_TAG = 1
+_TILE_LENGTH = 1024  # the longest side of a block, under a sliding window or a soft cap
 
 
 def ring_attention(
@@ -47,9 +49,10 @@ def ring_attention(
     `documents` [b, n] is on the CPU. `attn_bias` [b or 1, heads or 1, n / W, n] is added to the
     scores. Both have the sequence's own order along n. A row without keys gives zeros.
     """
-    assert not params.limits(query.shape[1] * group.size), "a model refuses longer sequences"
+    window = params.window if params.limits(query.shape[1] * group.size) else None
+    assert is_causal or window is None, "a sliding window looks only backwards"
     seed = torch.randint(2**62, (), device="cpu") if params.dropout else None
-    options = is_causal, params.scale, params.dropout, group.name
+    options = is_causal, window, params.softcap, params.scale, params.dropout, group.name
     attended, _ = _forward(query, key, value, documents, attn_bias, seed, *options)
     return attended
 
@@ -63,14 +66,16 @@ def _forward(
     attn_bias: Tensor | None,
     seed: Tensor | None,
     is_causal: bool,
+    window: int | None,
+    softcap: float | None,
     scale: float,
     dropout: float,
     group: str,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and its log-sum-exp. An operator takes its group by name."""
     ring, backend = Group.named(group), backend_for(query)
-    params = AttentionParams(scale, dropout=dropout)
-    blocks = _RingBlocks(query, ring, documents, attn_bias, seed, is_causal)
+    params = AttentionParams(scale, dropout=dropout, softcap=softcap)
+    blocks = _RingBlocks(query, ring, documents, attn_bias, seed, is_causal, window, softcap)
     attended = query.new_zeros(query.shape, dtype=wide_dtype(query))
     lse = attended.new_full(query.shape[:3], -torch.inf)
     with torch.autocast(query.device.type, enabled=False):
@@ -90,6 +95,8 @@ def _backward(
     attn_bias: Tensor | None,
     seed: Tensor | None,
     is_causal: bool,
+    window: int | None,
+    softcap: float | None,
     scale: float,
     dropout: float,
     group: str,
@@ -97,8 +104,8 @@ def _backward(
     """Return dQ, dK and dV."""
     query, key, value, attended, lse = saved
     ring, backend = Group.named(group), backend_for(query)
-    params = AttentionParams(scale, dropout=dropout)
-    blocks = _RingBlocks(query, ring, documents, attn_bias, seed, is_causal)
+    params = AttentionParams(scale, dropout=dropout, softcap=softcap)
+    blocks = _RingBlocks(query, ring, documents, attn_bias, seed, is_causal, window, softcap)
     query_grad = query.new_zeros(query.shape, dtype=wide_dtype(query))
     lse, receive = lse.masked_fill(lse == -torch.inf, 0), None
     with torch.autocast(query.device.type, enabled=False):
@@ -126,7 +133,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
     *saved, documents, attn_bias, seed = ctx.saved_tensors
     grads = _backward(grad, saved, documents, attn_bias, seed, *ctx.options)
-    return *grads, *[None] * 7  # only the query, key and value have gradients
+    return *grads, *[None] * 9  # only the query, key and value have gradients
 
 
 _forward.register_fake(empty_attention)
@@ -150,18 +157,31 @@ def _merge_block(attended: Tensor, lse: Tensor, block: Tensor, block_lse: Tensor
     lse.copy_(torch.logaddexp(lse, block_lse))
 
 
-class _Overlap(NamedTuple):
-    """The smallest block of two pieces that holds every query and key of the same document."""
+class _Tile(NamedTuple):
+    """Consecutive tokens of one piece, and what decides which keys they see."""
 
-    rows: slice
+    number: int  # among the sequence's tiles
+    span: slice  # in the sequence
+    documents: Indexes  # [b, length]
+    window_starts: Indexes  # [b, length]: the index in the sequence of the first key in view
+    is_limited: Indexes  # [b, length]: whether the window hides some of the token's document
+
+
+class _Overlap(NamedTuple):
+    """The smallest block of two tiles that holds every query and key that see each other."""
+
+    number: int  # unique among all ranks' blocks, to seed its dropout
+    is_diagonal: bool
+    rows: slice  # in the sequence, as are the columns
     columns: slice
     documents: BlockDocuments | None  # None if all its pairs are of the same document
+    window_starts: Indexes | None  # [b, q]; None if the window hides none of its pairs
 
 
 class _RingBlocks:
     """The blocks of scores that this rank computes. A block pairs two pieces, or parts of them.
 
-    The arguments are those of `_forward`.
+    The arguments are those of `_forward`. A sliding window becomes part of the blocks' biases.
     """
 
     def __init__(
@@ -172,14 +192,17 @@ class _RingBlocks:
         attn_bias: Tensor | None,
         seed: Tensor | None,
         is_causal: bool,
+        window: int | None,
+        softcap: float | None,
     ) -> None:
         self._group, self._attn_bias, self._is_causal = group, attn_bias, is_causal
-        self._piece_length = query.shape[1] // 2
+        self._query, self._piece_length = query, query.shape[1] // 2
         self._seed = 0 if seed is None else int(seed)
-        self._overlaps = None
-        if documents is not None:
-            ids = documents.long().numpy().tobytes()
-            self._overlaps = _overlaps(ids, len(documents), group.rank, group.size, query.device)
+        if documents is None:
+            documents = torch.zeros(1, query.shape[1] * group.size, device="cpu")
+        ids = documents.long().numpy().tobytes()
+        options = is_causal, window, bool(softcap), query.device
+        self._overlaps = _overlaps(ids, len(documents), group.rank, group.size, *options)
 
     def against(self, key_rank: int) -> Iterator[tuple[slice, slice, BlockMask]]:
         """Yield each block's span of this rank's queries and of `key_rank`'s keys, and its mask."""
@@ -187,25 +210,27 @@ class _RingBlocks:
         query_pieces = enumerate(pieces_of(self._group.rank, ranks))
         key_pieces = enumerate(pieces_of(key_rank, ranks))
         for (half, piece), (key_half, key_piece) in itertools.product(query_pieces, key_pieces):
-            overlap = self._overlap(piece, key_piece)
-            if overlap is None:
-                continue
-            rows, bias = _moved(overlap.rows, half * length), None
-            if self._attn_bias is not None:
-                bias = self._attn_bias[:, :, rows, _moved(overlap.columns, key_piece * length)]
-                # The least number is a common way to write -inf, and would swamp the log-sum-exp.
-                bias = bias.masked_fill(bias == torch.finfo(bias.dtype).min, -torch.inf)
-            is_causal = self._is_causal and key_piece == piece
-            seed = self._seed + piece * 2 * ranks + key_piece
-            mask = BlockMask(is_causal, overlap.documents, bias, seed)
-            yield rows, _moved(overlap.columns, key_half * length), mask
+            for overlap in self._overlaps[piece, key_piece]:
+                rows = _moved(overlap.rows, (half - piece) * length)
+                columns = _moved(overlap.columns, (key_half - key_piece) * length)
+                is_causal = self._is_causal and overlap.is_diagonal
+                bias, seed = self._bias(overlap, rows), self._seed + overlap.number
+                yield rows, columns, BlockMask(is_causal, overlap.documents, bias, seed)
 
-    def _overlap(self, piece: int, key_piece: int) -> _Overlap | None:
-        if self._is_causal and key_piece > piece:
-            return None
-        if self._overlaps is None:
-            return _Overlap(slice(0, self._piece_length), slice(0, self._piece_length), None)
-        return self._overlaps.get((piece, key_piece))
+    def _bias(self, overlap: _Overlap, rows: slice) -> Tensor | None:
+        """Return the part of `attn_bias` at this rank's `rows`, with -inf outside the window."""
+        bias = None
+        if self._attn_bias is not None:
+            bias = self._attn_bias[:, :, rows, overlap.columns]
+            # The least number is a common way to write -inf, and would swamp the log-sum-exp.
+            bias = bias.masked_fill(bias == torch.finfo(bias.dtype).min, -torch.inf)
+        if overlap.window_starts is None:
+            return bias
+        if bias is None:
+            bias = self._query.new_zeros(())
+        starts = on(bias.device, overlap.window_starts)[:, None, :, None]
+        columns = torch.arange(overlap.columns.start, overlap.columns.stop, device=bias.device)
+        return bias.where(columns >= starts, -torch.inf)
 
 
 def _moved(span: slice, by: int) -> slice:
@@ -214,29 +239,90 @@ def _moved(span: slice, by: int) -> slice:
 
 @lru_cache(maxsize=32)  # every layer asks, in both passes
 def _overlaps(
-    ids: bytes, rows: int, rank: int, ranks: int, device: torch.device
-) -> dict[tuple[int, int], _Overlap]:
-    """Find the overlap of each of this rank's pieces with each piece that shares a document."""
-    pieces = np.frombuffer(ids, np.int64).reshape(rows, 2 * ranks, -1).swapaxes(0, 1)
-
-    def shared_span(piece: int, other: int) -> slice | None:
-        """Return the span of `piece` whose documents, in any row, are also in `other`."""
-        is_shared = np.stack(list(map(np.isin, pieces[piece], pieces[other])))
-        (found,) = (is_shared & (pieces[piece] != PADDING)).any(0).nonzero()
-        if not len(found):
-            return None
-        return slice(int(found[0]), int(found[-1]) + 1)
-
-    overlaps = {}
+    ids: bytes,
+    rows: int,
+    rank: int,
+    ranks: int,
+    is_causal: bool,
+    window: int | None,
+    is_capped: bool,
+    device: torch.device,
+) -> dict[tuple[int, int], list[_Overlap]]:
+    """Find the overlaps of each of this rank's pieces with each piece of the sequence."""
+    documents = np.frombuffer(ids, np.int64).reshape(rows, -1)
+    tiles = _tiles(documents, 2 * ranks, window, is_capped)
+    count = sum(map(len, tiles))
+    overlaps: dict[tuple[int, int], list[_Overlap]] = {}
     for piece, key_piece in itertools.product(pieces_of(rank, ranks), range(2 * ranks)):
-        queries = shared_span(piece, key_piece)
-        if queries is None:
-            continue
-        keys = shared_span(key_piece, piece)
-        assert keys is not None, "sharing a document is mutual"
-        sides = pieces[piece][:, queries], pieces[key_piece][:, keys]
-        both = np.concatenate(sides, 1)
-        is_mixed = ((both != both[:, :1]) | (both == PADDING)).any()
-        documents = BlockDocuments(*sides, device) if is_mixed else None
-        overlaps[piece, key_piece] = _Overlap(queries, keys, documents)
+        found = overlaps[piece, key_piece] = []
+        for queries, keys in itertools.product(tiles[piece], tiles[key_piece]):
+            if is_causal and keys.number > queries.number:
+                continue
+            if overlap := _overlap(queries, keys, queries.number * count + keys.number, device):
+                found.append(overlap)
     return overlaps
+
+
+def _tiles(
+    documents: Indexes, pieces: int, window: int | None, is_capped: bool
+) -> list[list[_Tile]]:
+    """Cut each of the `pieces` of `documents` [b, n] into tiles.
+
+    A piece is one tile, unless a window or a cap would make its blocks hold a mask or their scores.
+    """
+    starts, is_limited = np.zeros_like(documents), np.zeros_like(documents, bool)
+    if window is not None:
+        ids = torch.from_numpy(documents.copy())
+        starts = window_starts(ids, window).numpy()
+        is_limited = (document_positions(ids).numpy() >= window) & (documents != PADDING)
+    length = documents.shape[1] // pieces
+    step = _TILE_LENGTH if is_capped or is_limited.any() else length
+    numbers = itertools.count()
+    tiles = []
+    for begin, end in itertools.pairwise(range(0, documents.shape[1] + 1, length)):
+        spans = [slice(first, min(first + step, end)) for first in range(begin, end, step)]
+        tiles.append(
+            [
+                _Tile(next(numbers), x, documents[:, x], starts[:, x], is_limited[:, x])
+                for x in spans
+            ]
+        )
+    return tiles
+
+
+def _overlap(queries: _Tile, keys: _Tile, number: int, device: torch.device) -> _Overlap | None:
+    """Trim two tiles to the tokens that see each other in any row. Return None if none do."""
+    in_reach = queries.window_starts < keys.span.stop
+    if not in_reach.any():
+        return None
+    is_reader = in_reach & _is_among(queries.documents, keys.documents)
+    earliest = np.where(is_reader, queries.window_starts, keys.span.stop).min(1, keepdims=True)
+    is_read = _is_among(keys.documents, np.where(is_reader, queries.documents, PADDING))
+    is_read &= np.arange(keys.span.start, keys.span.stop) >= earliest
+    if not is_read.any():
+        return None
+    rows, columns = _true_span(is_reader), _true_span(is_read)
+    sides = queries.documents[:, rows], keys.documents[:, columns]
+    both = np.concatenate(sides, 1)
+    is_mixed = ((both != both[:, :1]) | (both == PADDING)).any()
+    starts = queries.window_starts[:, rows]
+    is_cut = (queries.is_limited[:, rows] & (starts > keys.span.start + columns.start)).any()
+    return _Overlap(
+        number,
+        is_diagonal=queries.number == keys.number,
+        rows=_moved(rows, queries.span.start),
+        columns=_moved(columns, keys.span.start),
+        documents=BlockDocuments(*sides, device) if is_mixed else None,
+        window_starts=starts if is_cut else None,
+    )
+
+
+def _is_among(documents: Indexes, others: Indexes) -> Indexes:
+    """Return whether each of `documents` [b, n] is in its row of `others`. Padding never is."""
+    return np.stack(list(map(np.isin, documents, others))) & (documents != PADDING)
+
+
+def _true_span(flags: Indexes) -> slice:
+    """Return the shortest span of columns that holds all the true `flags` [b, n]."""
+    found = np.flatnonzero(flags.any(0))
+    return slice(int(found[0]), int(found[-1]) + 1)

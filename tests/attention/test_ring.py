@@ -13,7 +13,7 @@ from retro.attention import ring_attention as ring
 from retro.compat.paddlenlp import RingFlashAttention, get_chunk_id
 from retro.ops import backends, reference
 from retro.ops.attention import AttentionParams
-from retro.ops.masks import PADDING
+from retro.ops.masks import PADDING, document_mask
 from retro.parallel.groups import Group
 from retro.process import keep_freed_memory
 from tests import flash_stand_in
@@ -22,6 +22,10 @@ from tests.ranks import on_ranks
 
 KINDS = ("plain", "causal", "masked")
 PARAMS = AttentionParams(scale=8**-0.5)
+WINDOWS_AND_CAPS = [
+    *[(window, None) for window in (1, 2, 7, 15, 8, 30)],
+    *[(window, 1.5) for window in (55, 3, 12, 99, None)],
+]
 
 
 def own_rows(length):
@@ -100,6 +104,39 @@ def check_documents_masks_and_grouped_heads(seed, dtype=torch.float32):
     return seed
 
 
+def check_window_and_cap(seed, window, softcap, dtype=torch.float32):
+    torch.manual_seed(seed)
+    group, length = Group.of(dist.group.WORLD), 56
+    rows, params = own_rows(length), PARAMS._replace(window=window, softcap=softcap)
+    query, grad = torch.randn(2, 2, length, 4, 8).to(dtype)
+    key, value = torch.randn(2, 2, length, 2, 8).to(dtype)
+    documents = (torch.rand(2, length) < 0.04 * (seed % 3)).cumsum(1) % 2
+    documents[torch.rand(2, length) < 0.15 * (seed % 3)] = PADDING
+    bias = torch.randn(2, 4, length, length)[:, :, rows].to(dtype) if seed % 4 == 3 else None
+    options = {"documents": documents.cpu() if seed % 3 else None, "attn_bias": bias}
+    with mock.patch.object(ring, "_TILE_LENGTH", 5):
+        actual = results(
+            lambda *qkv: ring.ring_attention(*qkv, group, params, is_causal=True, **options),
+            *(x[:, rows] for x in (query, key, value, grad)),
+        )
+    seen = document_mask(documents, window)[:, rows]
+    expected = dense_results(
+        lambda *qkv: reference.attention(*qkv, seen, bias, softcap=softcap),
+        rows,
+        *(x.double() for x in (query, key, value, grad)),
+    )
+    tolerance = 1e-2 if dtype == torch.float16 else 1e-5
+    torch.testing.assert_close([x.double() for x in actual], expected, atol=tolerance, rtol=0)
+    return window, softcap
+
+
+def check_windows_on_flash_attention():
+    """Flash attention's stand-in takes the blocks that lie wholly inside the window."""
+    flash_stand_in.install()
+    with mock.patch.dict(backends.BACKENDS, cpu=flash_stand_in.FLASH_ONLY):
+        return [check_window_and_cap(seed, 16, None, torch.float16) for seed in (12, 13)]
+
+
 def check_on_flash_attention():
     """Return how many blocks went to its stand-in, and how many to any other kernel."""
     flash_stand_in.install()
@@ -115,11 +152,11 @@ def check_on_flash_attention():
     ), other.call_count
 
 
-def count_blocks(**options):
+def count_blocks(params=PARAMS, **options):
     x = torch.randn(1, 8, 1, 8)
     backend = backends.backend_on("cpu")
     with mock.patch.object(backend, "block_attention", wraps=backend.block_attention) as kernel:
-        ring.ring_attention(x, x, x, Group.of(dist.group.WORLD), PARAMS, **options)
+        ring.ring_attention(x, x, x, Group.of(dist.group.WORLD), params, **options)
     return kernel.call_count
 
 
@@ -131,6 +168,11 @@ def measure():
         **{kind: paddle_errors(kind, 1024, 128) for kind in KINDS},
         "agreed": [check_documents_masks_and_grouped_heads(seed) for seed in range(8)],
         "flash": check_on_flash_attention(),
+        "windows": [check_window_and_cap(n, *x) for n, x in enumerate(WINDOWS_AND_CAPS)],
+        "windows on flash": check_windows_on_flash_attention(),
+        "blocks in a window": [
+            count_blocks(PARAMS._replace(window=window), is_causal=True) for window in (1, 5)
+        ],
         "blocks": [
             count_blocks(is_causal=False),
             count_blocks(is_causal=True),
@@ -158,11 +200,23 @@ def test_the_cuda_back_end_gives_every_block_to_flash_attention(ranks):
     assert all(on_flash >= 4 and not others for on_flash, others in (x["flash"] for x in ranks))
 
 
+def test_sliding_windows_and_soft_caps(ranks):
+    assert all(rank["windows"] == WINDOWS_AND_CAPS for rank in ranks)
+    assert all(rank["windows on flash"] == [(16, None)] * 2 for rank in ranks)
+
+
+def test_blocks_outside_the_window_are_skipped(ranks):
+    """A piece of four tokens meets itself, and in a window of five also the piece before it."""
+    assert [rank["blocks in a window"] for rank in ranks] == [[2, 3]] + [[2, 4]] * (len(ranks) - 1)
+
+
 def check_over_nccl():
     torch.cuda.set_device(device := int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
     with torch.device("cuda", device):
         dtypes = torch.float32, torch.float16
+        for seed, options in enumerate(WINDOWS_AND_CAPS):
+            check_window_and_cap(seed, *options, dtypes[seed % 2])
         return [check_documents_masks_and_grouped_heads(n, x) for x in dtypes for n in range(8)]
 
 
