@@ -30,7 +30,7 @@ def estimated_seconds(
 def repays_compiling(model: RetroModel, dtype: torch.dtype, seconds: float) -> bool:
     """Return whether `compile=auto` compiles a run of `seconds` whose matmuls are in `dtype`."""
     config, backend = model.config, backend_on(model.device.type)
-    # No fused kernel takes attention dropout, so a graph would build an n x n mask.
-    if config.attention_dropout or seconds < _LEAST_SECONDS:
+    # Flash attention takes neither dropout nor a soft cap here, so a graph has an n x n mask.
+    if config.attention_dropout or config.attention_softcap or seconds < _LEAST_SECONDS:
         return False
     return backend.compiles_well(model.device, dtype, config.head_width)
