@@ -9,6 +9,7 @@ from retro.version import VERSION
 
 if TYPE_CHECKING:
     from retro.api.evaluate import Evaluation, Score, evaluate
+    from retro.api.export import Export, export
     from retro.api.plan import Plan, plan
     from retro.api.prepare import prepare
     from retro.api.quickstart import quickstart
@@ -33,6 +34,7 @@ __all__ = [
     "DenseRetriever",
     "Engine",
     "Evaluation",
+    "Export",
     "HybridRetriever",
     "LexicalRetriever",
     "ModelInputs",
@@ -47,6 +49,7 @@ __all__ = [
     "SamplingParams",
     "Score",
     "evaluate",
+    "export",
     "plan",
     "prepare",
     "quickstart",
@@ -58,6 +61,7 @@ __all__ = [
 # These load on first use, so that the command starts without importing PyTorch.
 _MODULES = {
     "retro.api.evaluate": ("Evaluation", "Score", "evaluate"),
+    "retro.api.export": ("Export", "export"),
     "retro.api.plan": ("Plan", "plan"),
     "retro.api.prepare": ("prepare",),
     "retro.api.quickstart": ("quickstart",),

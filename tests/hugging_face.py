@@ -6,8 +6,16 @@ from tests.helpers import documents
 
 VOCAB_SIZE = 331
 _LLAMA = {"num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 40}
+_GEMMA = _LLAMA | {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 12}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+_VISION |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
 _SIZES = {
-    **dict.fromkeys(("llama", "mistral", "qwen2"), _LLAMA),
+    "qwen3": _LLAMA | {"head_dim": 12},
+    "smollm3": _LLAMA | {"no_rope_layer_interval": 2},
+    "phi3": _LLAMA | {"sliding_window": 12},
+    # Caps that are low enough to matter.
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "gpt_neox": {"num_attention_heads": 3, "intermediate_size": 40},
     "gpt2": {"num_attention_heads": 3},
 }
@@ -26,9 +34,13 @@ def tiny_model(family="llama", **options):
 
     sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 48, "num_hidden_layers": 3}
     sizes |= {"max_position_embeddings": 128, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.AutoConfig.for_model(
-        family, **sizes | _SIZES.get(family, _LLAMA) | options
-    )
+    sizes["pad_token_id"] = None
+    if family == "gemma3":  # a decoder beside a vision encoder
+        text = sizes | _SIZES["gemma3_text"] | options
+        options = {"text_config": text, "vision_config": _VISION, "mm_tokens_per_image": 4}
+    else:
+        options = sizes | _SIZES.get(family, _LLAMA) | options
+    config = transformers.AutoConfig.for_model(family, **options)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

@@ -130,6 +130,11 @@ def test_the_attention_example_plots_without_a_subprocess(tmp_path, monkeypatch,
     assert (tmp_path / "attention.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_page_on_sharing_runs(run_page, capsys):
+    run_page((ROOT / "docs/sharing.md").read_text())
+    assert "llama {'cross-attention': " in capsys.readouterr().out
+
+
 def test_the_readme_runs(run_page, capsys):
     run_page(README)
     assert ".txt" in capsys.readouterr().out

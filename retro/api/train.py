@@ -24,7 +24,7 @@ from retro.api.configuration import (
 from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder, RunRecord, read_metrics
 from retro.config import DatabaseConfig, RunConfig
 from retro.config.database import DataKind
-from retro.config.run import asks_for_retrieval
+from retro.config.run import UNFROZEN_BASE_LR, asks_for_retrieval
 from retro.corpus.inputs import Documents, Examples, Material, ReadingOptions, open_material
 from retro.corpus.questions import Questions
 from retro.errors import RetroError, import_extra, one_line, require
@@ -38,8 +38,6 @@ if TYPE_CHECKING:
     from retro.checkpoint.stored_model import StoredModel
 
 log = logging.getLogger(__name__)
-
-_UNFROZEN_BASE_LR = 3e-5
 
 
 @dataclass(frozen=True)
@@ -159,7 +157,11 @@ def retrofit_composition(
         require(
             "optimizer.base_lr" not in keys, "`unfreeze=True` sets optimizer.base_lr; give just one"
         )
-        overrides = [f"optimizer.base_lr={_UNFROZEN_BASE_LR}", *overrides]
+        require(
+            keys.get("model.lora_rank", "0") == "0",
+            "`unfreeze=True` trains the base, and model.lora_rank freezes it; give just one",
+        )
+        overrides = [f"optimizer.base_lr={UNFROZEN_BASE_LR}", *overrides]
     composition = training_composition(db, out, base, overrides, None, config_dir, config_name)
     return dataclasses.replace(composition, init_preset="retrofit")
 
@@ -181,11 +183,17 @@ def run_config(
             preset not in ("initial", "questions", "retrofit"),
             f"model={preset} has no architecture of its own; give `init`, a model to start from",
         )
+        require(
+            not composed.model_setting("lora_rank"),
+            "model.lora_rank would train updates of frozen random weights; give `init`, a model to "
+            "start from",
+        )
         return RunConfig.from_dict(settings, database.model_settings() if database else {}), None
     with importing():
+        from retro.model.lora import merged
         from retro.model.opening import open_model
 
-    initial = open_model(init)
+    initial = merged(open_model(init))
     model = initial.config
     require(
         preset != "retrofit" or not model.retrieves,

@@ -23,8 +23,8 @@ from torch import Tensor
 from retro.config import RetroConfig
 from retro.ops.attention import AttentionParams
 from retro.ops.chunks import to_chunks
-from retro.ops.masks import document_positions
-from retro.ops.rotary import Rotation, rotation_for
+from retro.ops.masks import PADDING, document_positions
+from retro.ops.rotary import Rotation, rotation_for, unscaled_rotation
 
 Projections = tuple[Tensor, ...]  # what a layer makes of neighbour tokens, such as keys and values
 
@@ -35,10 +35,18 @@ class AttentionContext(ABC):
     neighbors: "Neighbors | None" = None  # None with retrieval off
 
     def __init__(
-        self, config: RetroConfig, positions: Tensor, rotary_size: int | None = None
+        self,
+        config: RetroConfig,
+        positions: Tensor,
+        is_long: Tensor | None = None,
+        rotary_size: int | None = None,
     ) -> None:
         self.positions = positions  # [b or 1, n], or [n]
-        self.rotation = rotation_for(config, positions, rotary_size)
+        self.rotation = rotation_for(config, positions, rotary_size, is_long)
+        self.local_rotation = self.rotation  # for the layers with a sliding window
+        if config.local_rotary_base:
+            base = config.local_rotary_base
+            self.local_rotation = unscaled_rotation(positions, config.rotary_width, base)
 
     @abstractmethod
     def attend(
@@ -74,6 +82,16 @@ def positions_of(config: RetroConfig, documents: Tensor) -> Tensor:
     if config.positions_restart:
         return document_positions(documents)
     return torch.arange(documents.shape[1], device=documents.device)[None]
+
+
+def long_rows(config: RetroConfig, documents: Tensor) -> Tensor | None:
+    """Return whether LongRoPE takes each row of `documents` [b, n] for a long text, as [b, 1].
+
+    Padding does not count, so the other rows of a batch make no difference.
+    """
+    if config.rotary_short_length is None:
+        return None
+    return (documents != PADDING).sum(1, keepdim=True) > config.rotary_short_length
 
 
 class WindowText(NamedTuple):

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from retro.attention.context import AttentionContext, ChunkLayout, WindowText, positions_of
+from retro.attention.context import (
+    AttentionContext,
+    ChunkLayout,
+    WindowText,
+    long_rows,
+    positions_of,
+)
 from retro.config import RetroConfig
 from retro.ops import chunks
 from retro.ops.attention import AttentionMetadata, AttentionParams
@@ -17,10 +23,11 @@ class LocalContext(AttentionContext):
     def __init__(
         self, config: RetroConfig, metadata: AttentionMetadata, training: bool = False
     ) -> None:
-        super().__init__(config, positions_of(config, metadata.documents))
+        documents = metadata.documents
+        super().__init__(config, positions_of(config, documents), long_rows(config, documents))
         self._metadata, self._training = metadata, training
         if config.key_offset:
-            self._has_previous = continues_document(metadata.documents)[..., None, None]
+            self._has_previous = continues_document(documents)[..., None, None]
 
     def previous(self, layer: int, x: Tensor) -> Tensor:
         return x.roll(1, dims=1) * self._has_previous
@@ -69,7 +76,7 @@ class EncoderContext(AttentionContext):
 
     def __init__(self, config: RetroConfig, is_token: Tensor, rotary_size: int) -> None:
         positions = torch.arange(is_token.shape[1], device=is_token.device)
-        super().__init__(config, positions, rotary_size)
+        super().__init__(config, positions, rotary_size=rotary_size)
         self._is_token = is_token
 
     def attend(

@@ -116,9 +116,14 @@ class PagedContext(AttentionContext):
     """
 
     def __init__(
-        self, config: RetroConfig, cache: PagedCache, metadata: PagedMetadata, positions: Tensor
+        self,
+        config: RetroConfig,
+        cache: PagedCache,
+        metadata: PagedMetadata,
+        positions: Tensor,
+        is_long: Tensor | None = None,
     ) -> None:
-        super().__init__(config, positions)
+        super().__init__(config, positions, is_long)
         self._cache, self._metadata = cache, metadata
         if config.key_offset:
             slots = previous_slots(metadata.indexes, cache.block_size)

@@ -13,6 +13,7 @@ from retro.attention.context import (
     ChunkLayout,
     Projections,
     WindowText,
+    long_rows,
     positions_of,
 )
 from retro.attention.ring_attention import ring_attention
@@ -31,8 +32,9 @@ class RingContext(AttentionContext):
     def __init__(
         self, config: RetroConfig, group: Group, documents: Tensor, device: torch.device
     ) -> None:
-        positions = positions_of(config, to_device(documents, device))
-        super().__init__(config, zigzag_split(positions, group))
+        on_device = to_device(documents, device)
+        positions = zigzag_split(positions_of(config, on_device), group)
+        super().__init__(config, positions, long_rows(config, on_device))
         self._group, self._documents = group, documents.cpu()
         if config.key_offset:
             has_previous = to_device(continues_document(documents), device)

@@ -116,6 +116,10 @@ class CheckpointModel(StoredModel):
         tokenizer = tokenizer.with_chat_from(base_tokenizer)
         return cls(str(path), config, tokenizer, checkpoint, base)
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return torch.float32 if self.base else None  # as the base may be stored in another
+
     def fingerprint(self) -> str:
         return fingerprint(list(self.checkpoint.files.values()))
 
@@ -129,7 +133,7 @@ class CheckpointModel(StoredModel):
         if self.base:
             for name, tensor in self.base.tensors(wanted):
                 if name not in names:
-                    yield name, tensor.float()
+                    yield name, tensor
 
     def reading(self) -> AbstractContextManager[None]:
         return CHECKPOINT_FORMAT.reading(self.checkpoint.folder, SafetensorError, RuntimeError)

@@ -1,5 +1,6 @@
-"""The model folder: a config, unsharded weights, and the model's tokenizer."""
+"""The model folder: a config, unsharded weights, the model's tokenizer, its recipe and a card."""
 
+import json
 from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from pathlib import Path
 from safetensors import SafetensorError
 from torch import Tensor
 
-from retro.checkpoint.stored_model import StoredModel
+from retro.checkpoint.model_card import CARD, is_unedited, model_card
+from retro.checkpoint.stored_model import Recipe, StoredModel
 from retro.checkpoint.tensors import read_tensors, tensor_files, write_tensors
 from retro.config import RetroConfig
 from retro.errors import require
-from retro.storage import Format, file_digest, fingerprint, staged_folder
+from retro.storage import Format, file_digest, fingerprint, staged_folder, write_json, write_text
 from retro.tokenizer import TOKENIZER_FORMAT, Tokenizer, open_tokenizer
 from retro.tokenizer.loading import TOKENIZER_FILES
 
@@ -24,7 +26,9 @@ MODEL_FORMAT = Format(
     oldest=2,
     upgrade="with commit 2c2df69, load it with from_pretrained and call save_pretrained",
 )
+RECIPE = "retro_recipe.json"
 _OUR_FILES = (
+    RECIPE,
     "model.safetensors",
     "model.safetensors.index.json",
     "model-?????-of-?????.safetensors",
@@ -37,8 +41,12 @@ def write_model_folder(
     config: RetroConfig,
     weights: Iterable[tuple[str, Tensor]],
     tokenizer: Tokenizer | None,
+    recipe: Recipe | None = None,
 ) -> None:
-    """Write a model into `folder`, in place of any that is there. Other files are kept."""
+    """Write a model into `folder`, in place of any that is there.
+
+    Other files are kept, and so is a card that someone has edited.
+    """
     if MODEL_FORMAT.is_in(folder):
         MODEL_FORMAT.read(folder)  # refuses to overwrite another program's config.json
     else:
@@ -52,6 +60,10 @@ def write_model_folder(
         write_tensors(staging, "model", weights)
         if tokenizer:
             tokenizer.save(staging)
+        if recipe:
+            write_json(staging / RECIPE, recipe)
+        if not (folder / CARD).exists() or is_unedited(folder / CARD):
+            write_text(staging / CARD, model_card(config, tokenizer, recipe or []))
         MODEL_FORMAT.write(staging, config.to_dict())
 
 
@@ -72,6 +84,13 @@ class ModelFolder(StoredModel):
         config = RetroConfig.from_dict(MODEL_FORMAT.read(path))
         tokenizer = open_tokenizer(path) if TOKENIZER_FORMAT.is_in(path) else None
         return cls(str(path), config, tokenizer, path)
+
+    @property
+    def recipe(self) -> Recipe:
+        if not (self.path / RECIPE).is_file():
+            return []
+        with MODEL_FORMAT.reading(self.path):
+            return [dict(run) for run in json.loads((self.path / RECIPE).read_bytes())]
 
     def fingerprint(self) -> str:
         with MODEL_FORMAT.reading(self.path):

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_PAD_ID
 
 _SAMPLED_ROWS = 64
+
+Recipe = list[dict[str, Any]]  # the settings of each run that has trained a model, in order
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class StoredModel(ABC):
         """The dtype that the weights are loaded in by default. None keeps the stored one."""
         return None
 
+    @property
+    def recipe(self) -> Recipe:
+        """How the model was trained here, as far as that is recorded."""
+        return []
+
     @abstractmethod
     def fingerprint(self) -> str:
         """Return a digest of the weights. This may read all of them."""
@@ -89,6 +97,30 @@ class StoredModel(ABC):
                 # Copied, so that the model does not depend on a mapped file that may be rewritten.
                 shards[name] = tensor.to(device, dtype or self.dtype, copy=True).contiguous()
             model.load_state_dict(shards, assign=True)
+
+
+@dataclass(frozen=True)
+class DerivedModel(StoredModel):
+    """A model whose tensors are worked out from those of a stored `base`, as they are read."""
+
+    base: StoredModel
+
+    def _original_dtype(self) -> str | None:
+        return self.base.config.original_dtype
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self.base.dtype
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.base.recipe
+
+    def fingerprint(self) -> str:
+        return self.base.fingerprint()
+
+    def reading(self) -> AbstractContextManager[None]:
+        return self.base.reading()
 
 
 def _fits(values: Tensor, dtype: torch.dtype) -> bool:

@@ -103,10 +103,8 @@ def add_speculate(parser: Parser) -> None:
     )
 
 
-def add_precision(parser: Parser) -> None:
-    parser.add_argument(
-        "--precision", choices=["32", "bf16", "16"], help="default: the fastest on this machine"
-    )
+def add_precision(parser: Parser, default: str = "the fastest on this machine") -> None:
+    parser.add_argument("--precision", choices=["32", "bf16", "16"], help=f"default: {default}")
 
 
 def flag_of(name: str) -> str:

@@ -50,6 +50,7 @@ def make_parser() -> Parser:
         _add_generate,
         _add_serve,
         _add_convert,
+        _add_export,
         _add_db,
         _add_doctor,
     )
@@ -259,6 +260,15 @@ def _add_prepare(commands: Any) -> None:
     parser.add_argument("words", nargs="+", metavar="CORPUS", help=_CORPUS_HELP)
     parser.add_argument("--out", type=Path, required=True, metavar="DB", help="a new folder")
     _add_database_options(parser)
+    add_json(parser)
+
+
+def _add_export(commands: Any) -> None:
+    summary = "write a model's decoder as a transformers folder, with any LoRA merged"
+    parser = add_command(commands, "export", "export:run", summary)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    add_precision(parser, default="32")
     add_json(parser)
 
 

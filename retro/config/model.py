@@ -30,20 +30,20 @@ class LayerSpec:
     num_heads: int
     kv_heads: int
     head_size: int
-    rotary_size: int
+    rotary_size: int  # 0 if its self-attention has no rotary positions
+    has_local_rotary: bool  # whether those have `local_rotary_base`
     window: int | None  # the sliding window of self-attention
+    attention_scale: float
+    attention_softcap: float | None
     key_offset: bool
     parallel_residual: bool
     cross_attention: str | None  # the name of its kind, or "encoder" in the encoder
     cross_attention_gate: bool
+    lora_rank: int
 
     @property
     def queries_per_key(self) -> int:
         return self.num_heads // self.kv_heads
-
-    @property
-    def attention_scale(self) -> float:
-        return self.head_size**-0.5
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,9 +72,10 @@ class RetroConfig(Settings):
     num_kv_heads: int | None = None
     head_size: int | None = None
     ffn_hidden_size: int | None = None
-    norm: Literal["layernorm", "rmsnorm"] = "layernorm"
+    norm: Literal["layernorm", "rmsnorm", "zero_centered_rmsnorm"] = "layernorm"
     norm_epsilon: float = 1e-5
-    norm_placement: Literal["pre", "post", "normformer"] = "pre"
+    norm_placement: Literal["pre", "post", "normformer", "sandwich", "output"] = "pre"
+    query_key_norm: Literal["none", "head", "projection"] = "none"
     ffn_norm_groups: int = 1
     parallel_residual: bool = False
     activation: Activation = "gelu"
@@ -83,18 +84,28 @@ class RetroConfig(Settings):
     attention_output_bias: bool | None = None
     tied_head: bool = True
     output_bias: bool = False
+    embedding_scale: float = 1.0
+    attention_scale: float | None = None  # of queries, if not 1 / sqrt(head size)
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
 
     # Positions
     rotary_size: int | None = None
     rotary_base: float = 10000.0
-    rotary_scaling: Literal["linear", "llama3", "yarn"] = "linear"
+    rotary_scaling: Literal["linear", "llama3", "yarn", "longrope"] = "linear"
     rotary_factor: float = 1.0
     rotary_slow_period: float | None = None
     rotary_fast_period: float | None = None
     rotary_amplitude: float = 1.0
+    rotary_short_length: int | None = None  # under LongRoPE, a longer text has the long factors
+    rotary_short_factors: tuple[float, ...] = ()
+    rotary_long_factors: tuple[float, ...] = ()
+    local_rotary_base: float | None = None  # of the layers with a window, which are then unscaled
+    layers_without_rotary: tuple[int, ...] = ()
     learned_positions: int = 0
     positions_restart: bool = False
     attention_window: int | None = None
+    layers_without_window: tuple[int, ...] = ()
     key_offset: bool = False  # the second half of each key is that of the token before
 
     # Retrieval. Without cross-attention layers and a suffix head, the model is a plain GPT.
@@ -129,8 +140,12 @@ class RetroConfig(Settings):
     attention_dropout: float = 0.0
     init_std: float = 0.02
     activation_checkpointing: bool = False
-    # The dtype of the checkpoint that the weights were imported from. No default is coarser.
-    original_dtype: str | None = None
+    lora_rank: int = 0
+
+    # The checkpoint that the weights were imported from
+    original_dtype: str | None = None  # no default precision is coarser
+    original_family: str | None = None  # its `model_type`, which an export prefers
+    original_name: str | None = None  # on the Hub, for the model card
 
     @property
     def retrieves(self) -> bool:
@@ -166,9 +181,14 @@ class RetroConfig(Settings):
         return "glu" in self.activation
 
     @property
+    def takes_retrofit(self) -> bool:
+        """Whether cross-attention can be added in a way that at first changes no output."""
+        return self.norm_placement not in ("post", "normformer")
+
+    @property
     def max_length(self) -> int | None:
         """The longest input that the model accepts, or None if there is no limit."""
-        return min(filter(None, (self.learned_positions, self.attention_window)), default=None)
+        return self.learned_positions or None
 
     @property
     def trained_length(self) -> int:
@@ -206,6 +226,7 @@ class RetroConfig(Settings):
     def layer(self, index: int) -> LayerSpec:
         """Describe one of the decoder's layers."""
         crosses = index in self.cross_attention_layers
+        window = None if index in self.layers_without_window else self.attention_window
         return LayerSpec(
             index=index,
             stack_depth=self.num_layers,
@@ -214,12 +235,16 @@ class RetroConfig(Settings):
             num_heads=self.num_heads,
             kv_heads=self.kv_heads,
             head_size=self.head_width,
-            rotary_size=self.rotary_width,
-            window=self.attention_window,
+            rotary_size=0 if index in self.layers_without_rotary else self.rotary_width,
+            has_local_rotary=bool(window and self.local_rotary_base),
+            window=window,
+            attention_scale=self.attention_scale or self.head_width**-0.5,
+            attention_softcap=self.attention_softcap,
             key_offset=self.key_offset,
             parallel_residual=self.parallel_residual,
             cross_attention=self.cross_attention_kind if crosses else None,
             cross_attention_gate=crosses and self.cross_attention_gate,
+            lora_rank=self.lora_rank,
         )
 
     def encoder_layer(self, index: int) -> LayerSpec:
@@ -245,11 +270,15 @@ class RetroConfig(Settings):
             kv_heads=kv_heads,
             head_size=head_size,
             rotary_size=rotary_size,
+            has_local_rotary=False,
             window=None,
+            attention_scale=head_size**-0.5,
+            attention_softcap=None,
             key_offset=False,
             parallel_residual=False,
             cross_attention="encoder" if index in cross_layers else None,
             cross_attention_gate=False,
+            lora_rank=0,
         )
 
     def __post_init__(self) -> None:
@@ -258,24 +287,33 @@ class RetroConfig(Settings):
         sizes = (name for name in vars(self) if name.endswith(("size", "heads", "groups")))
         self._check_at_least(1, *(name for name in sizes if name not in may_be_zero))
         self._check_at_least(1, "num_layers", "num_neighbors", "sequence_length", "rotary_base")
-        self._check_at_least(1, "attention_window", "context_length")
-        self._check_at_least(0, *may_be_zero, "bos_id", "neighbor_ranks")
+        self._check_at_least(1, "attention_window", "context_length", "local_rotary_base")
+        self._check_at_least(0, *may_be_zero, "bos_id", "neighbor_ranks", "lora_rank")
         self._check("bos_id", (self.bos_id or 0) < self.vocab_size, "below model.vocab_size")
         self._check_fraction("dropout", "attention_dropout")
-        for name in ("norm_epsilon", "init_std", "rotary_factor", "rotary_amplitude"):
-            self._check(name, getattr(self, name) > 0, "above 0")
+        self._check_positive("norm_epsilon", "init_std", "rotary_factor", "rotary_amplitude")
+        self._check_positive("embedding_scale", "attention_scale")
+        self._check_positive("attention_softcap", "logit_softcap")
+        narrowest = f"at most model.hidden_size ({self.hidden_size})"
+        self._check("lora_rank", self.lora_rank <= self.hidden_size, narrowest)
         self._check("pad_id", self.pad_id != self.eos_id, "different from model.eos_id")
         is_known = self.original_dtype in (None, *_ORIGINAL_DTYPES)
         self._check("original_dtype", is_known, f"one of {', '.join(_ORIGINAL_DTYPES)}, or null")
         self._check_heads()
         self._check_ffn_norm()
-        for name in ("parallel_residual", "cross_attention_gate"):
-            is_sound = self.norm_placement == "pre" or not getattr(self, name)
-            self._check(name, is_sound, "false unless model.norm_placement is pre")
+        is_sound = self.norm_placement == "pre" or not self.parallel_residual
+        self._check("parallel_residual", is_sound, "false unless model.norm_placement is pre")
+        is_sound = self.takes_retrofit or not self.cross_attention_gate
+        self._check("cross_attention_gate", is_sound, f"false under {self.norm_placement} norms")
         self._check_match_attention()
         self._check_rotary_scaling()
+        self._check_long_rope()
         self._check_lengths()
-        self._check_layers("cross_attention_layers", "num_layers")
+        for name in ("local_rotary_base", "layers_without_window"):
+            is_used = self.attention_window or not getattr(self, name)
+            self._check(name, is_used, "left out without model.attention_window")
+        for name in ("cross_attention_layers", "layers_without_rotary", "layers_without_window"):
+            self._check_layers(name, "num_layers")
         self._check_layers("encoder_cross_attention_layers", "encoder_num_layers")
 
     def _check_heads(self) -> None:
@@ -328,26 +366,39 @@ class RetroConfig(Settings):
 
     def _check_rotary_scaling(self) -> None:
         slow, fast = self.rotary_slow_period, self.rotary_fast_period
-        if self.rotary_scaling == "linear":
+        if self.rotary_scaling in ("linear", "longrope"):
+            expected = f"null under {self.rotary_scaling} rotary_scaling"
             for name in ("rotary_slow_period", "rotary_fast_period"):
-                self._check(name, getattr(self, name) is None, "null under linear rotary_scaling")
+                self._check(name, getattr(self, name) is None, expected)
         else:
             self._check("rotary_fast_period", (fast or 0) > 0, "above 0")
             self._check("rotary_slow_period", (slow or 0) > (fast or 0), "above the fast period")
             self._check("rotary_base", self.rotary_base > 1, "above 1 to be scaled")
 
+    def _check_long_rope(self) -> None:
+        lists, pairs = ("rotary_short_factors", "rotary_long_factors"), self.rotary_width // 2
+        if self.rotary_scaling != "longrope":
+            for name in ("rotary_short_length", *lists):
+                self._check(name, not getattr(self, name), "left out without longrope")
+            return
+        self._check("rotary_factor", self.rotary_factor == 1, "1 under longrope")
+        self._check("rotary_short_length", (self.rotary_short_length or 0) > 0, "above 0")
+        for name in lists:
+            factors = getattr(self, name)
+            is_sound = len(factors) == pairs and all(factor > 0 for factor in factors)
+            self._check(name, is_sound, f"{pairs} numbers above 0, one for each rotary pair")
+
     def _check_lengths(self) -> None:
-        for name in ("learned_positions", "attention_window"):
-            limit = getattr(self, name)
-            if not limit:
-                continue
-            require(
-                self.sequence_length <= limit,
-                f"the sequence length is {self.sequence_length}; it must be at most the "
-                f"model's {limit} {name}",
-            )
-            fits = not self.reads_neighbors or 2 * self.chunk_size <= limit
-            self._check("chunk_size", fits, f"at most half of model.{name} ({limit})")
+        limit = self.learned_positions
+        if not limit:
+            return
+        require(
+            self.sequence_length <= limit,
+            f"the sequence length is {self.sequence_length}; it must be at most the model's "
+            f"{limit} learned_positions",
+        )
+        fits = not self.reads_neighbors or 2 * self.chunk_size <= limit
+        self._check("chunk_size", fits, f"at most half of model.learned_positions ({limit})")
 
     def _check_divides(self, name: str, width: int, heads_name: str, heads: int) -> None:
         self._check(name, width % (2 * heads) == 0, f"a multiple of twice {heads_name} ({heads})")

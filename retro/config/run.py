@@ -15,12 +15,14 @@ from retro.errors import require, require_known
 _FREE_ON_RESUME = {
     *("model.activation_checkpointing", "optimizer.apex"),
     *("model.context_length", "model.original_dtype"),
+    *("model.original_family", "model.original_name"),
     *("data.micro_batch_size", "data.num_workers"),
 }
 # These may differ from those of the model that training starts from.
 _FREE_ON_INIT = {
     *("dropout", "attention_dropout", "activation_checkpointing"),
     *("num_neighbors", "eos_separates_documents", "sequence_length", "joint_gradient"),
+    "lora_rank",
 }
 # These may differ too, if training adds retrieval to that model.
 _FREE_ON_RETROFIT = {
@@ -38,6 +40,10 @@ _UNUSED_BY_A_BASE = {
     "cross_attention_bias_everywhere": False,
 }
 _RETROFIT_SEQUENCE_LENGTH = 512
+UNFROZEN_BASE_LR = 3e-5  # a rate that does a pretrained model no harm
+_LORA_LR_RATIO = (
+    10  # low-rank updates learn best at about this many times the rate of whole weights
+)
 
 Compile = bool | Literal["auto"]
 
@@ -117,13 +123,19 @@ class OptimizerConfig(Settings):
         self._check_fraction("beta1", "beta2", "final_lr_ratio")
 
     @property
-    def freezes_base(self) -> bool:
-        """Whether only the weights that serve retrieval are trained."""
-        return self.base_lr == 0
+    def lora_lr(self) -> float:
+        """The rate of low-rank updates, which follows the one that the base would have."""
+        if self.base_lr is None:
+            return _LORA_LR_RATIO * self.lr
+        return _LORA_LR_RATIO * (self.base_lr or UNFROZEN_BASE_LR)
+
+    def freezes_base(self, model: RetroConfig) -> bool:
+        """Return whether only retrieval's weights and any low-rank updates are trained."""
+        return self.base_lr == 0 or model.lora_rank > 0
 
     def check_model(self, model: RetroConfig) -> None:
         """Refuse a `base_lr` for a model that has nothing but a base."""
-        is_sound = model.retrieves or self.base_lr is None
+        is_sound = model.retrieves or model.lora_rank or self.base_lr is None
         self._check("base_lr", is_sound, "null for a model without retrieval, which is all base")
 
     def lr_factor(self, step: int, total_steps: int) -> float:
@@ -229,9 +241,9 @@ class RunConfig:
         length = stored.pop("sequence_length")
         if not initial.retrieves and asks_for_retrieval(model):
             require(
-                initial.norm_placement == "pre",
+                initial.takes_retrofit,
                 f"the model's norm_placement is {initial.norm_placement}, under which new layers "
-                "would change its output; retrofit one with pre",
+                "would change its output; retrofit one with pre, sandwich or output",
             )
             free, length = free | _FREE_ON_RETROFIT, min(length, _RETROFIT_SEQUENCE_LENGTH)
             stored |= _UNUSED_BY_A_BASE
@@ -248,6 +260,11 @@ class RunConfig:
             chunks = max(1, length // initial.chunk_size)
             data = {**data, "sequence_length": chunks * initial.chunk_size}
         return cls.from_dict({**values, "model": merged, "data": data}, {})
+
+    @property
+    def freezes_base(self) -> bool:
+        """Whether the base stays as it is, so that checkpoints can leave it out."""
+        return self.optimizer.freezes_base(self.model)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the settings as nested dictionaries."""

@@ -64,6 +64,11 @@ class Settings:
             value = getattr(self, name)
             self._check(name, value is None or value >= minimum, f"at least {minimum}")
 
+    def _check_positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            self._check(name, value is None or value > 0, "above 0")
+
     def _check_fraction(self, *names: str) -> None:
         for name in names:
             self._check(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
@@ -95,6 +100,8 @@ def _describe(hint: Any) -> str:
         return f"one of {', '.join(arguments)}"
     if origin is tuple and arguments[0] is str:
         return "a list of strings"
+    if origin is tuple and arguments[0] is float:
+        return "a list of numbers"
     if origin is tuple:
         return "a list of whole numbers"
     return _KINDS[hint]

@@ -20,7 +20,7 @@ def convert_hugging_face(
     stored = open_model(model)
     if tokenizer:
         require(
-            tokenizer.vocab_size <= stored.config.vocab_size,
+            tokenizer.least_model_vocab_size <= stored.config.vocab_size,
             f"`tokenizer` has {tokenizer.vocab_size} ids, and {model} only "
             f"{stored.config.vocab_size}; give the one that it was trained with",
         )
@@ -28,5 +28,5 @@ def convert_hugging_face(
         stored = dataclasses.replace(stored, config=config, tokenizer=tokenizer)
     parameters = check_weights(stored)
     weights = ((name, tensor.float()) for name, tensor in stored.tensors(None))
-    write_model_folder(out, stored.config, weights, stored.tokenizer)
+    write_model_folder(out, stored.config, weights, stored.tokenizer, stored.recipe)
     return stored.config, parameters

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -63,6 +64,7 @@ class RetroLM(TemplateLM):
         max_batch_size: int | None = None,
         device: str | None = None,
         *,
+        revision: str | int = "main",
         dtype: str | torch.dtype | None = None,
         tokenizer: StrPath | None = None,
         add_bos_token: bool | None = None,
@@ -81,6 +83,10 @@ class RetroLM(TemplateLM):
         self.batch_size = positive_int("batch_size", batch_size)
         precision, torch_device = chosen_precision(precision, dtype), chosen_device(device)
 
+        if revision != "main":
+            is_name = isinstance(pretrained, str) and not os.path.exists(pretrained)
+            require(is_name, f"revision is {revision!r}, which only a name on the Hub has; drop it")
+            pretrained = f"{pretrained}@{revision}"
         stored = open_model(pretrained)
         self.db = db if isinstance(db, Database | None) else Database.open(db)
         self.tokenizer: Any = self._find_tokenizer(stored, tokenizer)

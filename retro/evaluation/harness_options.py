@@ -26,7 +26,6 @@ _SAMPLING_OPTIONS = (
 # Options of other back ends, with the values that ask for what retro does anyway.
 _HARMLESS_MODEL_OPTIONS: dict[str, tuple[object, ...]] = {
     "trust_remote_code": (True, False),  # a permission: no model's code is needed
-    "revision": ("main",),
     "backend": ("causal", "default"),
     "parallelize": (False,),
     "use_fast_tokenizer": (True,),

@@ -79,8 +79,10 @@ class DecodingPass:
         return self._logits(step, context, hidden)
 
     def _context(self, step: StepInput) -> PagedContext:
-        metadata = self._batch.metadata(step)
-        return PagedContext(self._config, self._cache, metadata, step.positions[None])
+        metadata, is_long = self._batch.metadata(step), None
+        if self._config.rotary_short_length:
+            is_long = step.is_long[None].bool()
+        return PagedContext(self._config, self._cache, metadata, step.positions[None], is_long)
 
     def _logits(self, step: StepInput, context: PagedContext, hidden: Tensor) -> Tensor:
         continuations = None

@@ -16,6 +16,8 @@ from retro.inference.runner import ModelRunner
 from retro.inference.scheduled import ScheduledStep, StepOutput
 from retro.inference.sizes import EngineSizes
 from retro.model.loading import load_for_inference, meta_model, resharded
+from retro.model.lora import merged
+from retro.model.opening import open_model
 from retro.model.retro import RetroModel
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel import launch
@@ -91,7 +93,7 @@ def _load_shard(
     groups = tensor_subgroups(tensor_parallel, device)
     if isinstance(model, StoredModel):
         return load_for_inference(model, precision, groups, device)
-    shard = resharded(model, groups).to(device, model.embedding.weight.dtype).eval()
+    shard = resharded(model, groups, model.embedding.weight.dtype).to(device).eval()
     shard.tokenizer = model.tokenizer
     return shard
 
@@ -189,7 +191,8 @@ def _load_in_worker(
 ) -> EngineSizes:
     global _worker_runner
     device = launch.join_ranks(torch.device(device_type))
-    model = RetroModel.from_pretrained(name, Groups(tensor=Group.world()), dtype=dtype)
+    stored = merged(open_model(name))
+    model = RetroModel.from_pretrained(stored, Groups(tensor=Group.world()), dtype=dtype)
     _worker_runner = ModelRunner(model.to(device), config)
     return _worker_runner.sizes
 

@@ -61,7 +61,11 @@ class PrefillPass:
             block_tables=padded_rows([x.block_table for x in admitted], 0),
         )
         metadata, positions = batch.metadata(cache), on(cache.device, batch.positions(config)[None])
-        context = PagedContext(config, cache, metadata, positions)
+        is_long = None
+        if config.rotary_short_length:
+            counts = batch.seq_lens - batch.num_computed_tokens
+            is_long = on(cache.device, np.repeat([x.is_long for x in admitted], counts)[None])
+        context = PagedContext(config, cache, metadata, positions, is_long)
         if any(request.neighbor_ids is not None for request in requests):
             context.neighbors = self._neighbors(requests, batch, metadata.slot_mapping)
 

@@ -18,6 +18,7 @@ class NewRequest(NamedTuple):
     prompt_length: int
     params: SamplingParams
     seed: int
+    is_long: bool  # whether its keys take the long factors of LongRoPE
 
 
 @dataclass

@@ -116,6 +116,9 @@ class Scheduler:
         A prefill's tokens count as computed at once. If the step then fails, call `reset`.
         """
         self._decoding, self._starts = {}, {}
+        if self._model_config.rotary_short_length:
+            for state in [state for state in self.running if state.room < 0]:
+                self._preempt(state)
         self._allocate_for_running()
         self._share_budget()
         prefills = {state: state.to_scheduled(start) for state, start in self._starts.items()}
@@ -126,6 +129,8 @@ class Scheduler:
     def allocate_for_drafts(self, states: list[SequenceState]) -> None:
         """Give the drafts of `states` blocks that nothing else needs soon, or cut them short."""
         for state in states:
+            if state.draft:
+                del state.draft[state.room :]
             if state.draft and (missing := state.num_missing_blocks) > 0:
                 blocks = None
                 if self._blocked is None:

@@ -1,6 +1,7 @@
 """What a request holds while it runs, and how that is described to the runner."""
 
 import hashlib
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -27,6 +28,16 @@ class SequenceState:
         self.suffix_index: SuffixIndex | None = None
         self.index_revision: object = None  # of the database, when `suffix_index` was set
         self._chunk_in_slot: int | None = None  # at the end of its last prefill
+        # LongRoPE rotates all of a longer text otherwise, so a state serves on one side only.
+        self._short_length, config = sys.maxsize, request.model_config
+        if config.rotary_short_length:
+            self._short_length = config.rotary_short_length + self.tokens.count(config.pad_id)
+        self._is_long = len(self.tokens) > self._short_length
+
+    @property
+    def room(self) -> int:
+        """How many more tokens its cached keys can serve. Below 0, they must be computed again."""
+        return sys.maxsize if self._is_long else self._short_length - len(self.tokens)
 
     @property
     def num_uncomputed_tokens(self) -> int:
@@ -47,7 +58,7 @@ class SequenceState:
         prompt_length, new = len(request.prompt.tokens), None
         if self._chunk_in_slot is None:
             arrays = np.array(self.tokens), np.array(self.block_table)
-            new = NewRequest(*arrays, prompt_length, request.params, request.seed)
+            new = NewRequest(*arrays, prompt_length, request.params, request.seed, self._is_long)
         # The positions before the first chunk is complete read "chunk -1", which has no passages.
         chunks = chunks_read(start, end, request.model_config.chunk_size)
         needs_encoding = [
@@ -104,7 +115,7 @@ class SequenceState:
                 completed_chunks = range(start // chunk_size, end // chunk_size)
                 digest.update(self._neighbor_ids(completed_chunks).tobytes())
             hashes.append(digest.digest())
-        return hashes[index]
+        return hashes[index] + bytes([self._is_long])
 
     def _neighbor_ids(self, chunks: range) -> Array:
         """Return the ids [chunks, r, 2m] of the neighbours."""

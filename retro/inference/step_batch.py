@@ -46,6 +46,7 @@ class StepInput(NamedTuple):
     owners: Tensor  # the document that may read the latest chunk's neighbours, as in `WindowText`
     blocks: Tensor
     slot_mapping: Tensor
+    is_long: Tensor  # 1 if the token's text takes the long factors of LongRoPE
 
     suffix_matches: Tensor | None  # [size, k, 7]
     is_by_slot: bool  # whether token i is that of batch slot i, or else padding
@@ -75,6 +76,7 @@ class StepBatch:
         self._next_documents = np.full(num_rows, PADDING)
         self._position_shifts = np.zeros(num_rows, np.int64)
         self._document_starts = np.zeros(num_rows, np.int64)  # the column after the last end
+        self._is_long = np.zeros(num_rows, bool)
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
     @property
@@ -85,6 +87,7 @@ class StepBatch:
     def admit(self, requests: Mapping[int, NewRequest]) -> None:
         """Give each batch slot to its new request."""
         self.requests.update(requests)
+        self._is_long[list(requests)] = [request.is_long for request in requests.values()]
         texts = {slot: request.tokens for slot, request in requests.items()}
         tokens, documents, _ = self._number(texts)
         self._make_room(tokens.shape[1])
@@ -111,7 +114,8 @@ class StepBatch:
             documents[n], positions[n] = self._number_special(slots[n], columns[n], ids[n])
         block_size, spare_block = self._cache.block_size, self._cache.num_blocks - 1
         slot_mapping = scheduled.blocks * block_size + columns % block_size
-        padding = self.spare_slot, 0, 0, PADDING, 0, PADDING, spare_block, spare_block * block_size
+        in_spare_block = spare_block * block_size
+        padding = self.spare_slot, 0, 0, PADDING, 0, PADDING, spare_block, in_spare_block, False
         fields = np.array(padding)[:, None].repeat(size, 1)
         fields[:, places] = (
             slots,
@@ -122,6 +126,7 @@ class StepBatch:
             owners,
             scheduled.blocks,
             slot_mapping,
+            self._is_long[slots],
         )
 
         matches = None

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from retro.attention.context import CrossStates
 from retro.attention.local import EncoderContext
 from retro.config import RetroConfig
-from retro.model.layers import final_norm
+from retro.model.norms import final_norm
 from retro.model.transformer import TransformerStack
 from retro.model.weights import encoder_projection, rank_table
 from retro.ops.rotary import rotation_for

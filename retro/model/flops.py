@@ -22,7 +22,7 @@ def flops_per_token(model: RetroModel) -> float:
             layer,
             tokens=1,
             cross_tokens=neighbor_tokens,
-            keys=config.sequence_length / 2,  # on average, under the causal mask
+            keys=_mean_keys(config.sequence_length, layer.spec.window),
             cross_keys=neighbor_tokens * config.chunk_size,
             has_backward=layer.spec.index >= first_trained,
         )
@@ -44,9 +44,15 @@ def flops_per_token(model: RetroModel) -> float:
     return 2 * multiply_adds
 
 
+def _mean_keys(length: int, window: int | None) -> float:
+    """Return how many keys a query sees on average, under the causal mask and a `window`."""
+    reach = min(length, window or length)
+    return reach - reach**2 / (2 * length)
+
+
 def first_trained_layer(model: RetroModel) -> int:
     """Return the index of the lowest layer that the backward pass reaches."""
-    if has_frozen_base(model):
+    if has_frozen_base(model) and not model.config.lora_rank:
         return min(model.config.cross_attention_layers, default=model.config.num_layers)
     return 0
 
@@ -85,6 +91,7 @@ def _layer_multiply_adds(
         if linear.weight.requires_grad:
             passes += 1
         count += passes * rows * linear.weight.numel()
+        count += 3 * rows * sum(x.numel() for x in (linear.lora_a, linear.lora_b) if x is not None)
 
     attention = 2 * keys * layer.spec.num_heads * layer.spec.head_size  # with keys, and with values
     if layer.cross_attention:

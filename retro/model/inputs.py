@@ -169,16 +169,11 @@ def check_inputs(
 
 
 def check_length(config: RetroConfig, name: str, length: int) -> None:
-    """Refuse a sequence that is longer than the model's learned positions or sliding window."""
+    """Refuse a sequence that is longer than the model's learned positions."""
     if config.learned_positions and length > config.learned_positions:
         raise RetroError(
             f"{name} has {length} tokens, and the model has learned {config.learned_positions} "
             "positions; shorten it"
-        )
-    if config.attention_window and length > config.attention_window:
-        raise RetroError(
-            f"{name} has {length} tokens, and past its sliding window of {config.attention_window} "
-            "the model would compute differently here; shorten it"
         )
 
 

@@ -1,6 +1,7 @@
-"""The parts of a plain transformer: norms, learned positions, self-attention and feed-forward."""
+"""The parts of a plain transformer: learned positions, self-attention and feed-forward."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,54 +9,14 @@ from torch import Tensor, nn
 
 from retro.attention.context import AttentionContext
 from retro.config import LayerSpec, RetroConfig
+from retro.model.norms import query_key_norms, sharded_norm
 from retro.model.weights import input_weight, output_weight
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
 from retro.parallel.groups import Groups
-from retro.parallel.layers import AttentionWithDropout, ColumnLinear, RowLinear, ShardedNorm
+from retro.parallel.layers import AttentionWithDropout, ColumnLinear, RowLinear
 
 _UNGATED = {"geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu", "swiglu": "silu"}
-
-
-class LayerNorm(nn.LayerNorm):
-    """PyTorch's LayerNorm, on the back end's kernel."""
-
-    feeds_matmuls = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        backend = backend_for(x, self.training)
-        return backend.norm(x, self.weight, self.bias, True, self.eps, self.feeds_matmuls)
-
-
-class RMSNorm(nn.RMSNorm):
-    """PyTorch's RMSNorm, on the back end's kernel."""
-
-    eps: float
-    feeds_matmuls = False
-
-    def forward(self, x: Tensor) -> Tensor:
-        backend = backend_for(x, self.training)
-        return backend.norm(x, self.weight, None, False, self.eps, self.feeds_matmuls)
-
-
-def make_norm(
-    config: RetroConfig, size: int, enabled: bool = True, feeds_matmuls: bool = False
-) -> nn.Module:
-    """Build the model's kind of norm, or the identity if it is not `enabled`.
-
-    A norm whose output only `feeds_matmuls` may produce it in their precision at once.
-    """
-    if not enabled:
-        return nn.Identity()
-    kind = RMSNorm if config.norm == "rmsnorm" else LayerNorm
-    module = kind(size, config.norm_epsilon)
-    module.feeds_matmuls = feeds_matmuls
-    return module
-
-
-def final_norm(config: RetroConfig, size: int, enabled: bool = True) -> nn.Module:
-    """Build the norm after a stack. Under post-norm there is none, as each layer ends with one."""
-    return make_norm(config, size, enabled and config.norm_placement != "post")
 
 
 class Positions(nn.Module):
@@ -82,8 +43,7 @@ class SelfAttention(nn.Module):
 
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         super().__init__()
-        self.layer = spec.index
-        self.key_offset = spec.key_offset
+        self.spec = spec
         self.head_size = size = spec.head_size
         self.queries_per_key = queries = spec.queries_per_key
         input_bias, output_bias = config.query_key_value_bias, config.attention_output_bias
@@ -94,27 +54,44 @@ class SelfAttention(nn.Module):
         # A key-value head's rows are its queries, its key and its value, and they shard together.
         unit = (queries + 2) * size
         weight = input_weight(config, spec.kv_heads * unit, spec.hidden_size)
-        self.query_key_value = ColumnLinear(weight, input_bias, groups, unit)
+        self.query_key_value = ColumnLinear(weight, input_bias, groups, unit, spec.lora_rank)
         weight = output_weight(config, spec, spec.num_heads * size)
-        self.output = RowLinear(weight, output_bias, groups, queries * size)
-        params = AttentionParams(spec.attention_scale, spec.window, config.attention_dropout)
+        self.output = RowLinear(weight, output_bias, groups, queries * size, spec.lora_rank)
+        self.query_key_norm = config.query_key_norm
+        if self.query_key_norm != "none":
+            self.query_norm, self.key_norm = query_key_norms(config, spec, groups.tensor)
+        params = AttentionParams(
+            spec.attention_scale, spec.window, config.attention_dropout, spec.attention_softcap
+        )
         self.run_attention = AttentionWithDropout(params, groups.tensor)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         """Return what each position of `x` [b, n, hidden] reads, in that shape."""
-        queries, size = self.queries_per_key, self.head_size
+        spec, queries, size = self.spec, self.queries_per_key, self.head_size
         qkv = self.query_key_value(x)
         qkv = qkv.view(*qkv.shape[:2], -1, (queries + 2) * size)
         query, key, value = qkv.split_with_sizes([queries * size, size, size], 3)
         query = query.reshape(*qkv.shape[:2], -1, size)
         if value.requires_grad:  # as a view, it would keep the other two for the backward pass
             value = value.contiguous()
-        query, key = (backend_for(y).rotate(y, context.rotation) for y in (query, key))
-        if self.key_offset:  # so that one layer can find what followed the query's own token
+        if self.query_key_norm != "none":
+            query, key = (
+                self._normalized(self.query_norm, query),
+                self._normalized(self.key_norm, key),
+            )
+        if spec.rotary_size:
+            rotation = context.local_rotation if spec.has_local_rotary else context.rotation
+            query, key = (backend_for(y).rotate(y, rotation) for y in (query, key))
+        if spec.key_offset:  # so that one layer can find what followed the query's own token
             own, passed_on = key.chunk(2, dim=-1)
-            key = torch.cat([own, context.previous(self.layer, passed_on)], dim=-1)
-        attended = self.run_attention(partial(context.attend, self.layer), query, key, value)
+            key = torch.cat([own, context.previous(spec.index, passed_on)], dim=-1)
+        attended = self.run_attention(partial(context.attend, spec.index), query, key, value)
         return self.output(attended.flatten(2))
+
+    def _normalized(self, norm: nn.Module, heads: Tensor) -> Tensor:
+        """Apply a query or key `norm` to `heads` [b, n, heads, size], and keep their dtype."""
+        x = heads if self.query_key_norm == "head" else heads.flatten(2)
+        return norm(x).view(heads.shape).to(heads.dtype)
 
 
 class FeedForward(nn.Module):
@@ -125,15 +102,19 @@ class FeedForward(nn.Module):
         self.activation = _UNGATED.get(config.activation, config.activation)
 
         shape = spec.ffn_size, spec.hidden_size
+        options: dict[str, Any] = {
+            "bias": config.bias,
+            "groups": groups,
+            "lora_rank": spec.lora_rank,
+        }
         self.gate = None
         if config.is_gated:
-            self.gate = ColumnLinear(input_weight(config, *shape), config.bias, groups)
-        self.up = ColumnLinear(input_weight(config, *shape), config.bias, groups)
+            self.gate = ColumnLinear(input_weight(config, *shape), **options)
+        self.up = ColumnLinear(input_weight(config, *shape), **options)
         self.norm: nn.Module = nn.Identity()
         if config.norm_placement == "normformer":
-            channels, centred = self.up.shardings["weight"], config.norm == "layernorm"
-            self.norm = ShardedNorm(channels, config.ffn_norm_groups, config.norm_epsilon, centred)
-        self.output = RowLinear(output_weight(config, spec, spec.ffn_size), config.bias, groups)
+            self.norm = sharded_norm(config, self.up.shardings["weight"], config.ffn_norm_groups)
+        self.output = RowLinear(output_weight(config, spec, spec.ffn_size), **options)
 
     def forward(self, x: Tensor) -> Tensor:
         """Transform each vector of `x` [..., hidden]."""

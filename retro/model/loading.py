@@ -5,6 +5,7 @@ import torch
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig
 from retro.errors import require
+from retro.model.lora import merged
 from retro.model.opening import ModelSource, open_model
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
 from retro.ops.hardware import best_device, dtype_for
@@ -18,24 +19,23 @@ def meta_model(config: RetroConfig, groups: Groups) -> RetroModel:
         return RetroModel(config, groups)
 
 
-def resharded(model: RetroModel, groups: Groups) -> RetroModel:
-    """Return a copy of `model` in fp32, split over other `groups`."""
+def resharded(model: RetroModel, groups: Groups, dtype: torch.dtype) -> RetroModel:
+    """Return a copy of `model` in `dtype`, split over other `groups`."""
     require(model.groups.pipeline.size == 1, NEEDS_WHOLE_MODEL)
-    copy = meta_model(model.config, groups).to_empty(device="cpu")
+    copy = meta_model(model.config, groups).to(dtype).to_empty(device="cpu")
     copied = dict(copy.named_parameters())
     old_shardings, new_shardings = shardings_of(model), shardings_of(copy)
     for name, parameter in model.named_parameters():
         values = parameter.detach()
         if name in old_shardings:
-            values = old_shardings[name].gather(
-                values
-            )  # all ranks join in, even those that drop it
+            values = old_shardings[name].gather(values)  # even the ranks that drop it join in
         if name not in copied:
             continue
         if name in new_shardings:
             values = new_shardings[name].shard(values)
         copied[name].detach().copy_(values)
         copied[name].requires_grad_(parameter.requires_grad)
+    copy.recipe = model.recipe
     return copy
 
 
@@ -52,10 +52,10 @@ def load_for_inference(
     groups: Groups | None = None,
     device: torch.device | None = None,
 ) -> RetroModel:
-    """Load a model onto `device`, or else the best one.
+    """Load a model onto `device`, or else the best one, with any low-rank updates merged.
 
     Without a `precision`, it gets the default for that model on that device.
     """
-    stored, device = open_model(source), device or best_device()
+    stored, device = merged(open_model(source)), device or best_device()
     dtype = dtype_for(precision, device, stored.config.original_dtype)
     return RetroModel.from_pretrained(stored, groups, dtype=dtype).to(device)

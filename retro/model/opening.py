@@ -12,22 +12,17 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from retro.checkpoint.checkpoint_model import CheckpointModel, LightningModel, open_run
-from retro.checkpoint.model_folder import MODEL_FORMAT, ModelFolder
+from retro.checkpoint.model_folder import MODEL_FORMAT, RECIPE, ModelFolder
 from retro.checkpoint.run_folder import RUN_FORMAT, RunFolder
 from retro.checkpoint.stored_model import StoredModel
 from retro.checkpoint.training_state import CHECKPOINT_FORMAT
 from retro.config import RetroConfig
 from retro.errors import RetroError, one_line, require
+from retro.model.lora import merged
 from retro.pretrained.families import Family
-from retro.pretrained.hugging_face import (
-    HuggingFaceFiles,
-    HuggingFaceWeights,
-    Readers,
-    family_of,
-    holds_hf_model,
-    native_config,
-    open_tensors,
-)
+from retro.pretrained.hf_config import family_of, native_config
+from retro.pretrained.hf_weights import HuggingFaceWeights, Readers
+from retro.pretrained.hugging_face import HuggingFaceFiles, holds_hf_model, open_tensors
 from retro.storage import (
     PARSE_ERRORS,
     StrPath,
@@ -38,7 +33,8 @@ from retro.storage import (
 )
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
-from retro.tokenizer.repository import HubError
+from retro.tokenizer.loading import fetch_tokenizer
+from retro.tokenizer.repository import CONFIG, HubError
 
 ModelSource = StrPath | nn.Module | StoredModel
 
@@ -50,17 +46,35 @@ def open_model(source: ModelSource) -> StoredModel:
     if isinstance(source, nn.Module):
         return HuggingFaceModel.from_object(source)
     if is_hugging_face(source):
-        return HuggingFaceModel.from_files(HuggingFaceFiles(os.fspath(source)))
+        return _open_repository(HuggingFaceFiles(os.fspath(source)))
     path = Path(source)
     if path.suffix == ".ckpt" and path.is_file():
         return LightningModel.open(path)
     if CHECKPOINT_FORMAT.is_in(path):
-        return CheckpointModel.open(path, open_model)
+        return CheckpointModel.open(path, _open_base)
     if path.name == "checkpoints" and RUN_FORMAT.is_in(path.parent):
         path = path.parent
     if RUN_FORMAT.is_in(path) and not MODEL_FORMAT.is_in(path):
-        return open_run(RunFolder(path), open_model)
+        return open_run(RunFolder(path), _open_base)
     return ModelFolder.open(path)
+
+
+def _open_base(name: str) -> StoredModel:
+    """Open a checkpoint's frozen base as its run did."""
+    return merged(open_model(name))
+
+
+def _open_repository(files: HuggingFaceFiles) -> StoredModel:
+    """Open a folder of Hugging Face's, or a name on the Hub, which may hold a model of ours."""
+    config = files.find(CONFIG)
+    if config is None or not is_our_output(config.parent):
+        return HuggingFaceModel.from_files(files)
+    MODEL_FORMAT.read(config.parent)  # which refuses a later version before weights are fetched
+    with _reading(files.name):
+        fetch_tokenizer(files)
+        files.find(RECIPE)
+        files.weight_files()
+    return dataclasses.replace(ModelFolder.open(config.parent), name=files.name)
 
 
 def is_hugging_face(source: StrPath) -> bool:
@@ -99,6 +113,7 @@ class HuggingFaceModel(StoredModel):
         with _reading(files.name):
             hf_config = files.config()
             config = native_config(hf_config, files.generation_eos())  # before weights are fetched
+            config = dataclasses.replace(config, original_name=_hub_name(files.name))
             paths = files.weight_files()
             family, readers = family_of(hf_config.model_type), open_tensors(paths)
             return cls._from_tensors(files.name, family, config, files.tokenizer(), readers, paths)
@@ -111,11 +126,13 @@ class HuggingFaceModel(StoredModel):
             hasattr(getattr(model, "config", None), "model_type"),
             f"a {name} is not a transformers model; give one, or a name or folder",
         )
-        tokenizer = _tokenizer_at(model.config.name_or_path)
+        origin = model.config.name_or_path
+        tokenizer = _tokenizer_at(origin)
         with _reading(name):
             family = family_of(model.config.model_type)
             generation = getattr(model, "generation_config", None)
             config = native_config(model.config, getattr(generation, "eos_token_id", None))
+            config = dataclasses.replace(config, original_name=_hub_name(origin))
             readers = {key: tensor.cpu for key, tensor in model.state_dict().items()}
             return cls._from_tensors(name, family, config, tokenizer, readers, [])
 
@@ -149,6 +166,11 @@ class HuggingFaceModel(StoredModel):
 
     def reading(self) -> AbstractContextManager[None]:
         return _reading(self.name)
+
+
+def _hub_name(origin: str) -> str | None:
+    """Return `origin` if it is a name on the Hub. A path is private, and of no use to others."""
+    return origin if is_hub_name(origin) and not os.path.exists(origin) else None
 
 
 def _tokenizer_at(origin: str) -> HuggingFaceTokenizer | None:

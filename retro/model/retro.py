@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from retro.attention.context import AttentionContext, CrossStates, Neighbors
 from retro.checkpoint.model_folder import write_model_folder
+from retro.checkpoint.stored_model import Recipe
 from retro.config import IGNORED, RetroConfig
 from retro.errors import RetroError
 from retro.model.compiler import Compiler
@@ -21,8 +22,9 @@ from retro.model.copy_head import Candidates, CopyHead
 from retro.model.cross_attention import CrossAttention, check_cross_attention
 from retro.model.encoder import Encoder, neighbor_states
 from retro.model.inputs import Batch, check_inputs
-from retro.model.layers import Positions, final_norm
+from retro.model.layers import Positions
 from retro.model.mixture import Mixture
+from retro.model.norms import final_norm
 from retro.model.opening import ModelSource, open_model
 from retro.model.placement import Placement, may_use_table
 from retro.model.suffix_head import Continuations, SuffixHead
@@ -87,6 +89,7 @@ class RetroModel(nn.Module):
         self.groups = groups = groups or Groups.current()
         self.placement = Placement.of(config, groups)
         self.tokenizer: Tokenizer | None = None
+        self.recipe: Recipe = []  # for the model card
         self._parallel_config = groups.layout
 
         table_shape = config.vocab_size, config.hidden_size
@@ -97,7 +100,9 @@ class RetroModel(nn.Module):
         self.layers = TransformerStack(config, specs, groups, self.placement.layers)
         self.norm = final_norm(config, config.hidden_size)
         head_table = None if config.tied_head else input_weight(config, *table_shape)
-        self.head = Head(self.embedding.vocabulary, config.output_bias, head_table)
+        self.head = Head(
+            self.embedding.vocabulary, config.output_bias, head_table, config.logit_softcap
+        )
         self.encoder = Encoder(config, groups) if config.reads_neighbors else None
         self.copy_head = CopyHead(config) if config.reads_neighbors and config.copy_head else None
         self.suffix_head = SuffixHead(config) if config.suffix_head else None
@@ -244,6 +249,8 @@ class RetroModel(nn.Module):
         """Turn `ids` [..., n] at `positions` [..., n] or [n] into states [..., n, hidden]."""
         # The pad id may lie outside the vocabulary, so padding is looked up as token 0.
         embedded = self.embedding(ids * (ids != self.config.pad_id))
+        if self.config.embedding_scale != 1:
+            embedded = embedded * self.config.embedding_scale
         return self.dropout(self.positions(embedded, local_shard(positions, self.groups.sequence)))
 
     def run_layers(
@@ -437,13 +444,13 @@ class RetroModel(nn.Module):
                 module.compiler = compiler
 
     def save_pretrained(self, folder: StrPath) -> None:
-        """Write the config, whole weights and any tokenizer. Every shard must call this."""
+        """Write the config, whole weights, any tokenizer and a card. Every shard must call this."""
         if not self.groups.is_first_copy:
             return
         weights = gather_tensors(self, self.groups, self.state_dict().items())
         try:
             if self.groups.tensor.rank == self.groups.pipeline.rank == 0:
-                write_model_folder(Path(folder), self.config, weights, self.tokenizer)
+                write_model_folder(Path(folder), self.config, weights, self.tokenizer, self.recipe)
         finally:
             # Ranks send their shards by running through `weights`, even if the writer has failed.
             deque(weights, maxlen=0)
@@ -454,16 +461,17 @@ class RetroModel(nn.Module):
     def from_pretrained(
         cls, folder: ModelSource, groups: Groups | None = None, *, dtype: torch.dtype | None = None
     ) -> "RetroModel":
-        """Load a model folder, a run, or a Hugging Face name, folder or model object.
+        """Load a model folder, a run, a name on the Hub, or a Hugging Face folder or model object.
 
-        The result is on the CPU and in evaluation mode. Without a `dtype`, our own folders and
-        objects keep their precision, and Hugging Face's files are widened to fp32.
+        A name may end with @ and a revision. The result is on the CPU and in evaluation mode. Each
+        tensor is cast straight to any `dtype`. Without one, our own folders and objects keep their
+        precision, and Hugging Face's files are widened to fp32.
         """
         stored = open_model(folder)
         with torch.device("meta"):
             model = cls(stored.config, groups)
         stored.load_into(model, is_stage=model.groups.pipeline.size > 1, dtype=dtype)
-        model.tokenizer = stored.tokenizer
+        model.tokenizer, model.recipe = stored.tokenizer, stored.recipe
         return model.eval()
 
 

@@ -1,14 +1,14 @@
 """Adding retrieval to a model that has none."""
 
 from collections.abc import Container, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from retro.checkpoint.stored_model import StoredModel
+from retro.checkpoint.stored_model import DerivedModel
 from retro.model.copy_head import CopyHead
 from retro.model.encoder import Encoder
+from retro.model.lora import is_lora
 from retro.model.suffix_head import SuffixHead
 from retro.model.transformer import TransformerLayer
 from retro.model.weights import seeded_init
@@ -23,35 +23,31 @@ def serves_retrieval(parameter_name: str) -> bool:
     return any(part in _RETRIEVAL_MODULES or part.startswith("cross_") for part in parts)
 
 
-def freeze_base(model: nn.Module) -> None:
-    """Freeze all but the parameters that serve retrieval.
+def is_base(parameter_name: str) -> bool:
+    """Return whether a parameter neither serves retrieval nor is a low-rank update."""
+    return not (serves_retrieval(parameter_name) or is_lora(parameter_name))
 
-    The backward pass then stops at the first cross-attention, and saves nothing below it.
+
+def freeze_base(model: nn.Module) -> None:
+    """Freeze all but the parameters that serve retrieval, and any low-rank updates.
+
+    Without those, the backward pass stops at the first cross-attention, and saves nothing below it.
     """
     for name, parameter in model.named_parameters():
-        if not serves_retrieval(name):
+        if is_base(name):
             parameter.requires_grad_(False)
 
 
 def has_frozen_base(model: nn.Module) -> bool:
-    """Return whether only parameters that serve retrieval can learn."""
-    return not any(
-        x.requires_grad for name, x in model.named_parameters() if not serves_retrieval(name)
-    )
+    """Return whether `freeze_base` would change nothing."""
+    return not any(x.requires_grad for name, x in model.named_parameters() if is_base(name))
 
 
 @dataclass(frozen=True)
-class Retrofitted(StoredModel):
+class Retrofitted(DerivedModel):
     """The weights of `base`, and starting ones for the retrieval that `config` adds."""
 
-    base: StoredModel
     seed: int
-
-    def fingerprint(self) -> str:
-        return self.base.fingerprint()
-
-    def reading(self) -> AbstractContextManager[None]:
-        return self.base.reading()
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
         yield from self.base.tensors(wanted)

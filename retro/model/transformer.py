@@ -12,7 +12,8 @@ from retro.attention.context import AttentionContext, CrossStates
 from retro.config import LayerSpec, RetroConfig
 from retro.model.compiler import Compiler
 from retro.model.cross_attention import CrossAttention, EncoderCrossAttention, cross_attention_class
-from retro.model.layers import FeedForward, SelfAttention, make_norm
+from retro.model.layers import FeedForward, SelfAttention
+from retro.model.norms import make_norm
 from retro.ops.tensors import wide_dtype
 from retro.parallel.groups import Groups
 
@@ -25,8 +26,10 @@ class TransformerLayer(nn.Module):
     """Self-attention, cross-attention if it has any, and feed-forward, each with a norm.
 
     That norm comes before its sublayer, or under post-norm after the residual sum. NormFormer also
-    normalises what each attention puts out. Under a parallel residual, the feed-forward reads the
-    layer's input, as self-attention does, and cross-attention comes last.
+    normalises what each attention puts out. The placement "sandwich" does that for self-attention
+    and the feed-forward, and under "output" those two have no other norm. Under a parallel
+    residual, the feed-forward reads the layer's input, as self-attention does, and cross-attention
+    comes last.
 
     The layer has two halves, so that the encoder can run between them.
     """
@@ -41,16 +44,19 @@ class TransformerLayer(nn.Module):
         crosses = cross_attention is not None
         size, is_normformer = spec.hidden_size, config.norm_placement == "normformer"
         sublayer_norm = partial(make_norm, config, size, feeds_matmuls=not self.is_post_norm)
+        has_input_norms = config.norm_placement != "output"
+        has_output_norms = config.norm_placement in ("sandwich", "output")
 
-        self.attention_norm = sublayer_norm()
+        self.attention_norm = sublayer_norm(enabled=has_input_norms)
         self.attention = SelfAttention(config, spec, groups)
-        self.attention_output_norm = make_norm(config, size, enabled=is_normformer)
+        self.attention_output_norm = make_norm(config, size, is_normformer or has_output_norms)
         self.cross_norm = sublayer_norm(enabled=crosses)
         self.cross_attention = cross_attention
         self.cross_output_norm = make_norm(config, size, enabled=is_normformer and crosses)
         self.cross_gate = nn.Parameter(torch.zeros(size)) if spec.cross_attention_gate else None
-        self.feed_forward_norm = sublayer_norm()
+        self.feed_forward_norm = sublayer_norm(enabled=has_input_norms)
         self.feed_forward = FeedForward(config, spec, groups)
+        self.feed_forward_output_norm = make_norm(config, size, enabled=has_output_norms)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
@@ -85,7 +91,8 @@ class TransformerLayer(nn.Module):
             return x
         if self.cross_attention is not None:
             y = self._pre_norm(self.feed_forward_norm, x)
-        return self._add_residual(self.feed_forward_norm, x, self.feed_forward(y))
+        fed = self.feed_forward_output_norm(self.feed_forward(y))
+        return self._add_residual(self.feed_forward_norm, x, fed)
 
     def _pre_norm(self, norm: nn.Module, x: Tensor) -> Tensor:
         return x if self.is_post_norm else norm(x)

@@ -1,6 +1,7 @@
 """The tables of rotary position embedding (RoPE). Channel j is paired with j + width / 2."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -28,10 +29,13 @@ def rotary_angles(positions: Tensor, width: int, base: float) -> Tensor:
     return positions.float()[..., None] * _frequencies(width, base, positions.device)
 
 
-def rotation_for(config: RetroConfig, positions: Tensor, width: int | None = None) -> Rotation:
+def rotation_for(
+    config: RetroConfig, positions: Tensor, width: int | None = None, is_long: Tensor | None = None
+) -> Rotation:
     """Return the tables for `positions` [..., n], under the model's rotary scaling.
 
-    `width` is the number of channels to rotate, and defaults to the decoder's.
+    `width` is the number of channels to rotate, and defaults to the decoder's. Under LongRoPE,
+    `is_long` [..., n or 1] is true at the positions of texts that take the long factors.
     """
     if width is None:
         width = config.rotary_width
@@ -39,10 +43,37 @@ def rotation_for(config: RetroConfig, positions: Tensor, width: int | None = Non
     if config.rotary_factor != 1:
         slowed = frequencies / config.rotary_factor
         frequencies = torch.lerp(frequencies, slowed, _scaling_ramp(config, frequencies))
-    rotation = rotation_by(positions.float()[..., None, None] * frequencies.repeat(2))
+    if config.rotary_scaling == "longrope" and width == config.rotary_width:
+        short, long = _long_rope_factors(config, positions.device)
+        factors = short if is_long is None else torch.where(is_long[..., None, None], long, short)
+        frequencies = frequencies / factors
+    rotation = _rotation_at(positions, frequencies)
     if config.rotary_amplitude == 1:
         return rotation
     return Rotation(*(config.rotary_amplitude * x for x in rotation))
+
+
+def unscaled_rotation(positions: Tensor, width: int, base: float) -> Rotation:
+    """Return the tables for `positions` [..., n], with no rotary scaling."""
+    return _rotation_at(positions, _frequencies(width, base, positions.device))
+
+
+def _rotation_at(positions: Tensor, frequencies: Tensor) -> Rotation:
+    return rotation_by(positions.float()[..., None, None] * frequencies.tile(2))
+
+
+def _long_rope_factors(config: RetroConfig, device: torch.device) -> Tensor:
+    """Return the short and the long factors, [2, width / 2]."""
+    factors = config.rotary_short_factors, config.rotary_long_factors
+    if torch.compiler.is_compiling():
+        return torch.tensor(factors, dtype=torch.float32, device=device)
+    return _uploaded(factors, device)
+
+
+@cache  # as a CUDA graph cannot hold a copy from the host
+def _uploaded(values: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=torch.float32, device=device)
 
 
 def _scaling_ramp(config: RetroConfig, frequencies: Tensor) -> Tensor:

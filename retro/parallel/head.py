@@ -19,9 +19,15 @@ class Head(nn.Module):
     untied head is built from a full starting `weight`, and keeps its own shard of that.
     """
 
-    def __init__(self, vocabulary: Sharding, bias: bool, weight: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        vocabulary: Sharding,
+        bias: bool,
+        weight: Tensor | None = None,
+        softcap: float | None = None,
+    ) -> None:
         super().__init__()
-        self.vocabulary, self.group = vocabulary, vocabulary.group
+        self.vocabulary, self.group, self.softcap = vocabulary, vocabulary.group, softcap
         self.bias = nn.Parameter(torch.zeros(vocabulary.local_size)) if bias else None
         self.weight = None if weight is None else nn.Parameter(vocabulary.shard(weight))
         self.shardings = {name: vocabulary for name, _ in self.named_parameters()}
@@ -30,7 +36,12 @@ class Head(nn.Module):
         """Return this rank's logits [..., its shard of the vocabulary]."""
         backend = backend_for(hidden, self.training)
         logits = backend.linear(copy_to_tp_region(hidden, self.group), table, self.bias)
-        return self._without_padding(logits, torch.finfo(logits.dtype).min)
+        return self._without_padding(self._capped(logits), torch.finfo(logits.dtype).min)
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        if self.softcap is None:
+            return logits
+        return (logits / self.softcap).tanh() * self.softcap
 
     def _without_padding(self, x: Tensor, fill: float) -> Tensor:
         """Fill the entries of `x` [..., local vocabulary] that only pad the shard."""
@@ -59,12 +70,18 @@ class Head(nn.Module):
     def _log_probabilities(self, table: Tensor, hidden: Tensor, ids: Tensor) -> Tensor:
         backend, group = backend_for(hidden), self.group
         if group.size == 1:
-            chosen, lse = backend.select_logits(backend.loss_logits(hidden, table, self.bias), ids)
+            chosen, lse = backend.select_logits(self._loss_logits(hidden, table, self.bias), ids)
             return chosen - lse
         bias = table.new_zeros(len(table)) if self.bias is None else self.bias
         bias = self._without_padding(bias, LOWEST_LOGIT)
-        logits = backend.loss_logits(copy_to_tp_region(hidden, group), table, bias)
+        logits = self._loss_logits(copy_to_tp_region(hidden, group), table, bias)
         is_held, columns = self.vocabulary.locate(ids)
         chosen, lse = backend.select_logits(logits, columns)
         global_lse = all_gather(lse, group).logsumexp(-1, keepdim=True)
         return all_reduce(chosen * is_held, group) - global_lse
+
+    def _loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
+        logits = backend_for(hidden).loss_logits(hidden, table, bias)
+        if self.softcap is None:
+            return logits
+        return self._without_padding(self._capped(logits), LOWEST_LOGIT)  # which the cap has raised

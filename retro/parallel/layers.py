@@ -3,6 +3,9 @@
 Each is built from its full starting weight, so a seed gives the same model at any tensor-parallel
 size. Under sequence parallelism, activations that would be replicated hold only this rank's part of
 the sequence. That is the last dimension but one, in both the decoder and the encoder.
+
+A linear may have a low-rank update (LoRA), B A. One factor is sharded as the weight is. The other
+is replicated, and acts outside the sharded region, so its gradient is summed as a norm's is.
 """
 
 from collections.abc import Callable
@@ -31,6 +34,18 @@ from retro.parallel.megatron import (
 from retro.parallel.sharding import Sharding
 
 SEQUENCE_DIM = -2  # the sequence dimension
+_LORA_ALPHA = 32  # stored models depend on it
+
+
+def lora_scale(rank: int) -> float:
+    """Return the factor on an update B A, under which one learning rate suits every rank."""
+    return _LORA_ALPHA / rank
+
+
+def lora_factors(outputs: int, inputs: int, rank: int) -> tuple[Tensor, Tensor]:
+    """Draw the starting A [rank, inputs] and B [outputs, rank] of an update, which is zero."""
+    bound = inputs**-0.5
+    return torch.empty(rank, inputs).uniform_(-bound, bound), torch.zeros(outputs, rank)
 
 
 class _SequenceParallelLinear(torch.autograd.Function):
@@ -100,6 +115,8 @@ class _ShardedLayer(nn.Module):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    lora_a: nn.Parameter | None
+    lora_b: nn.Parameter | None
 
     # megatron-core adds an empty `_extra_state` entry to state dicts; these take it out again.
     get_extra_state = nn.Module.get_extra_state
@@ -115,8 +132,24 @@ class _ShardedLayer(nn.Module):
             if sharding.dim == 0:
                 self.shardings["bias"] = sharding
 
-    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return backend_for(x, self.training).linear(x, self.weight, bias)
+    def _add_lora(self, weight: Tensor, rank: int) -> None:
+        self.lora_a = self.lora_b = None
+        if not rank:
+            return
+        outputs, inputs = weight.shape
+        (a, b), sharding = lora_factors(outputs, inputs, rank), self.shardings["weight"]
+        if sharding.dim == 0:
+            b, self.shardings["lora_b"] = sharding.shard(b), sharding
+        else:
+            a, self.shardings["lora_a"] = sharding.shard(a), sharding
+        self.lora_a, self.lora_b = nn.Parameter(a), nn.Parameter(b)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return backend_for(x, self.training).linear(x, weight, bias)
+
+    def _narrowed(self, x: Tensor, lora_a: Tensor) -> Tensor:
+        """Apply an update's first factor and its scale: [..., in] -> [..., rank]."""
+        return backend_for(x, self.training).low_rank_linear(x, lora_a) * lora_scale(len(lora_a))
 
     def _reduce(self, partial: Tensor) -> Tensor:
         if self.is_sequence_parallel:
@@ -127,25 +160,36 @@ class _ShardedLayer(nn.Module):
 class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
     """A column-parallel linear: [..., in] -> this rank's shard of [..., out], in whole `unit`s."""
 
-    def __init__(self, weight: Tensor, bias: bool, groups: Groups, unit: int = 1) -> None:
+    def __init__(
+        self, weight: Tensor, bias: bool, groups: Groups, unit: int = 1, lora_rank: int = 0
+    ) -> None:
         sharding = Sharding(groups.tensor, weight.shape[0], unit)
         super().__init__(
             weight.shape[1], sharding.padded_size, bias=bias, **_megatron_arguments(groups.tensor)
         )
         self._load_shard(weight, sharding, groups)
+        self._add_lora(weight, lora_rank)
 
     def forward(self, x: Tensor) -> Tensor:
+        output = self._project(x, self.weight, self.bias)
+        if self.lora_a is None or self.lora_b is None:
+            return output
+        return output + self._project(self._narrowed(x, self.lora_a), self.lora_b, None)
+
+    def _project(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.is_sequence_parallel:
             # Cast first, so that fewer bytes travel.
-            x, weight = (y.to(matmul_dtype(y)) for y in (x, self.weight))
-            return _SequenceParallelLinear.apply(x, weight, self.bias, self.group)
-        return self._linear(copy_to_tp_region(x, self.group), self.bias)
+            x, weight = (y.to(matmul_dtype(y)) for y in (x, weight))
+            return _SequenceParallelLinear.apply(x, weight, bias, self.group)
+        return self._linear(copy_to_tp_region(x, self.group), weight, bias)
 
 
 class RowLinear(_ShardedLayer, RowParallelLinear):
     """A row-parallel linear: this rank's shard of [..., in], in whole `unit`s -> [..., out]."""
 
-    def __init__(self, weight: Tensor, bias: bool, groups: Groups, unit: int = 1) -> None:
+    def __init__(
+        self, weight: Tensor, bias: bool, groups: Groups, unit: int = 1, lora_rank: int = 0
+    ) -> None:
         sharding = Sharding(groups.tensor, weight.shape[1], unit, dim=1)
         super().__init__(
             sharding.padded_size,
@@ -156,10 +200,11 @@ class RowLinear(_ShardedLayer, RowParallelLinear):
             **_megatron_arguments(groups.tensor),
         )
         self._load_shard(weight, sharding, groups)
+        self._add_lora(weight, lora_rank)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.group.size == 1:
-            return self._linear(x, self.bias)
+        if self.group.size == 1 and self.lora_a is None:
+            return self._linear(x, self.weight, self.bias)
         output = self.without_bias(x)
         if self.bias is None:
             return output
@@ -167,7 +212,10 @@ class RowLinear(_ShardedLayer, RowParallelLinear):
 
     def without_bias(self, x: Tensor) -> Tensor:
         """Return the output without its bias, like Megatron's `skip_bias_add`."""
-        return self._reduce(self._linear(x, None))
+        output = self._reduce(self._linear(x, self.weight))
+        if self.lora_a is None or self.lora_b is None:
+            return output
+        return output + self._linear(self._reduce(self._narrowed(x, self.lora_a)), self.lora_b)
 
 
 class ShardedEmbedding(_ShardedLayer, VocabParallelEmbedding):
@@ -194,11 +242,20 @@ class ShardedNorm(nn.Module):
     """LayerNorm, or RMSNorm if not `centred`, over sharded `channels`.
 
     The channels form `num_groups` equal groups, each normalised by itself. The ranks all-reduce
-    their sums, so the result does not depend on the sharding.
+    their sums, so the result does not depend on the sharding. If it is `zero_centered`, the gain is
+    1 plus the weight.
     """
 
-    def __init__(self, channels: Sharding, num_groups: int, epsilon: float, centred: bool) -> None:
+    def __init__(
+        self,
+        channels: Sharding,
+        num_groups: int,
+        epsilon: float,
+        centred: bool,
+        zero_centered: bool = False,
+    ) -> None:
         super().__init__()
+        self.offset = float(zero_centered)
         self.channels, self.num_groups, self.epsilon = channels, num_groups, epsilon
         self.weight = nn.Parameter(torch.empty(channels.local_size))
         self.bias = nn.Parameter(torch.empty(channels.local_size)) if centred else None
@@ -207,7 +264,8 @@ class ShardedNorm(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        self.weight.copy_(self.channels.shard(self.weight.new_ones(self.channels.size)))
+        full = self.weight.new_full((self.channels.size,), 1 - self.offset)
+        self.weight.copy_(self.channels.shard(full))
         if self.bias is not None:
             self.bias.zero_()
 
@@ -222,7 +280,7 @@ class ShardedNorm(nn.Module):
             if self.bias is not None:
                 wide = wide - self._means(wide, members)
             wide = wide * (self._means(wide.square(), members) + self.epsilon).rsqrt()
-        scaled = wide * self.weight
+        scaled = wide * (self.weight.to(wide.dtype) + self.offset)
         if self.bias is not None:
             scaled = scaled + self.bias
         return scaled.to(x.dtype)

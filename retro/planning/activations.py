@@ -313,7 +313,12 @@ def _narrowed(step: Step, probe_layer_of: dict[int, int]) -> tuple[RetroConfig, 
         encoder_ffn_hidden_size=encoder_ffn_size,
         sequence_length=longest,
         learned_positions=longest if config.learned_positions else 0,
+        # These differ between layers, and change nothing that is saved.
         attention_window=None,
+        local_rotary_base=None,
+        layers_without_window=(),
+        layers_without_rotary=(),
+        lora_rank=math.ceil(config.lora_rank / step.groups.sequence.size / ratio),
         activation_checkpointing=False,
         bias=False,  # biases save nothing, and megatron-core shards them only over real groups
         query_key_value_bias=None,

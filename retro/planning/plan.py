@@ -60,7 +60,7 @@ def plan(config: RunConfig, measure: bool = True) -> dict[str, Any]:
     @cache
     def build(groups: Groups) -> RetroModel:
         model = meta_model(config.model, groups)
-        if config.optimizer.freezes_base:
+        if config.freezes_base:
             freeze_base(model)
         return model
 
@@ -156,7 +156,7 @@ def _largest_optimizer_shard(model: RetroModel, optimizer: OptimizerConfig) -> i
     The optimizer deals out whole parameters, the largest first, each to the emptiest replica.
     """
     shards = [0] * model.groups.replicas.size
-    for group in parameter_groups(model, optimizer):
+    for group in parameter_groups(model, model.config, optimizer):
         for size in sorted((parameter.numel() for parameter in group["params"]), reverse=True):
             shards[shards.index(min(shards))] += size
     return max(shards)

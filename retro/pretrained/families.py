@@ -4,8 +4,10 @@ To add one, add a row to `FAMILIES`. No other code asks which family a model is 
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from retro.config import RetroConfig
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -18,8 +20,8 @@ _GATED_ACTIVATIONS = {
     "silu": "swiglu",
     "swish": "swiglu",
     "gelu": "geglu",
-    "gelu_new": "geglu_tanh",
     "gelu_pytorch_tanh": "geglu_tanh",
+    "gelu_new": "geglu_tanh",
     "relu": "reglu",
 }
 _SIZES = {
@@ -31,20 +33,59 @@ _SIZES = {
 }
 
 
+class Translation(NamedTuple):
+    """A field of `RetroConfig` that is not simply one of their options."""
+
+    to_ours: Callable[[Any], Any]  # from their config to the field's value
+    to_theirs: Callable[[RetroConfig], dict[str, Any]]  # from our config to their options
+
+
+def _layer_types(config: RetroConfig) -> list[str]:
+    windows = (config.layer(index).window for index in range(config.num_layers))
+    return ["sliding_attention" if window else "full_attention" for window in windows]
+
+
+_WINDOW_IF_USED = Translation(
+    lambda theirs: theirs.sliding_window,
+    lambda ours: {
+        "sliding_window": ours.attention_window,
+        "use_sliding_window": ours.attention_window is not None,
+    },
+)
+_LAYERS_WITHOUT_WINDOW = Translation(
+    lambda theirs: [i for i, kind in enumerate(theirs.layer_types) if kind == "full_attention"],
+    lambda ours: {"layer_types": _layer_types(ours)},
+)
+_LAYERS_WITHOUT_ROTARY = Translation(
+    lambda theirs: [i for i in range(theirs.num_hidden_layers) if not theirs.no_rope_layers[i]],
+    lambda ours: {
+        "no_rope_layers": [int(i not in ours.layers_without_rotary) for i in range(ours.num_layers)]
+    },
+)
+_QUERY_SCALE = Translation(
+    lambda theirs: theirs.query_pre_attn_scalar**-0.5,
+    lambda ours: {"query_pre_attn_scalar": round(ours.layer(0).attention_scale ** -2)},
+)
+_ROOT_OF_WIDTH = Translation(lambda theirs: theirs.hidden_size**0.5, lambda ours: {})
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """How one `model_type` of transformers maps onto `RetroConfig` and our state dict."""
+    """How one `model_type` of transformers maps onto `RetroConfig` and our state dict, and back."""
 
     # The config
-    fields: Mapping[str, str]  # from a field of `RetroConfig` to the option that gives its value
+    fields: Mapping[str, str | Translation]  # from a field of `RetroConfig` to its option
     constants: Mapping[str, Any]  # fields of `RetroConfig` that are the same for the whole family
     required: Mapping[str, Any]  # options that we support only with this value
     activation: str  # the option that names the activation
     activations: Mapping[str, str]  # from its values to ours
     has_partial_rotary: bool = False
+    has_local_rotary: bool = False  # `rope_parameters` has an entry for each type of layer
 
-    # The weights. Each mapping goes from our module's name to theirs.
+    # The weights. Each mapping goes from our module's name to theirs. If several of ours name
+    # one of theirs, they share out its rows equally.
     body: str  # the prefix of every module but the head, which some files leave out
+    older_body: str = ""  # that prefix in files that transformers renames on loading
     modules: Mapping[str, str]  # outside the layers
     layers: str  # the name of their list of layers
     layer_modules: Mapping[str, str | tuple[str, str, str]]  # three are a query, key and value
@@ -52,6 +93,7 @@ class Family:
     fuses_by_head: bool = True  # False if their one projection has all queries, then keys, values
     is_transposed: bool = False  # a layer's matrices are [in, out]
     buffers: tuple[str, ...] = ("rotary_emb.inv_freq",)  # ends of names to ignore
+    other_parts: tuple[str, ...] = ()  # modules to ignore, such as a vision encoder
 
 
 _LLAMA = Family(
@@ -82,16 +124,104 @@ _LLAMA = Family(
         "feed_forward.output": "mlp.down_proj",
     },
 )
+_WITHOUT_BIASES = {ours: theirs for ours, theirs in _LLAMA.fields.items() if "bias" not in ours}
+_ATTENTION_BIASES = dict.fromkeys(
+    ("query_key_value_bias", "attention_output_bias"), "attention_bias"
+)
+_WINDOWS_BY_LAYER = {
+    "attention_window": _WINDOW_IF_USED,
+    "layers_without_window": _LAYERS_WITHOUT_WINDOW,
+}
+_QUERY_KEY_NORMS = {
+    "attention.query_norm": "self_attn.q_norm",
+    "attention.key_norm": "self_attn.k_norm",
+}
+_OUTPUT_NORMS = {
+    "attention_output_norm": "post_attention_layernorm",
+    "feed_forward_output_norm": "post_feedforward_layernorm",
+}
+
 _MISTRAL = dataclasses.replace(
     _LLAMA,
-    fields={
-        **{ours: theirs for ours, theirs in _LLAMA.fields.items() if "bias" not in ours},
-        "attention_window": "sliding_window",
-    },
+    fields={**_WITHOUT_BIASES, "attention_window": "sliding_window"},
     constants={"norm": "rmsnorm", "bias": False},
 )
 _QWEN2 = dataclasses.replace(
-    _MISTRAL, constants={**_MISTRAL.constants, "query_key_value_bias": True}
+    _LLAMA,
+    fields={**_WITHOUT_BIASES, **_WINDOWS_BY_LAYER},
+    constants={"norm": "rmsnorm", "bias": False, "query_key_value_bias": True},
+)
+_QWEN3 = dataclasses.replace(
+    _LLAMA,
+    fields={**_WITHOUT_BIASES, **_ATTENTION_BIASES, **_WINDOWS_BY_LAYER},
+    constants={"norm": "rmsnorm", "bias": False, "query_key_norm": "head"},
+    layer_modules={**_LLAMA.layer_modules, **_QUERY_KEY_NORMS},
+)
+_SMOLLM3 = dataclasses.replace(
+    _LLAMA,
+    fields={**_LLAMA.fields, **_WINDOWS_BY_LAYER, "layers_without_rotary": _LAYERS_WITHOUT_ROTARY},
+)
+_PHI3 = dataclasses.replace(
+    _MISTRAL,
+    has_partial_rotary=True,
+    layer_modules={
+        **_LLAMA.layer_modules,
+        "attention.query_key_value": "self_attn.qkv_proj",
+        "feed_forward.gate": "mlp.gate_up_proj",
+        "feed_forward.up": "mlp.gate_up_proj",
+    },
+    fuses_by_head=False,
+)
+_OLMO2 = dataclasses.replace(
+    _LLAMA,
+    fields={**_WITHOUT_BIASES, **_ATTENTION_BIASES},
+    constants={
+        "norm": "rmsnorm",
+        "bias": False,
+        "norm_placement": "output",
+        "query_key_norm": "projection",
+    },
+    layer_modules={
+        **{ours: theirs for ours, theirs in _LLAMA.layer_modules.items() if "norm" not in ours},
+        **_OUTPUT_NORMS,
+        **_QUERY_KEY_NORMS,
+    },
+)
+_GEMMA_FIELDS = {
+    **_WITHOUT_BIASES,
+    **_ATTENTION_BIASES,
+    "attention_window": "sliding_window",
+    "layers_without_window": _LAYERS_WITHOUT_WINDOW,
+    "attention_scale": _QUERY_SCALE,
+    "embedding_scale": _ROOT_OF_WIDTH,
+    "logit_softcap": "final_logit_softcapping",
+}
+_GEMMA2 = dataclasses.replace(
+    _LLAMA,
+    fields={**_GEMMA_FIELDS, "attention_softcap": "attn_logit_softcapping"},
+    constants={"norm": "zero_centered_rmsnorm", "bias": False, "norm_placement": "sandwich"},
+    required={"use_bidirectional_attention": False},
+    activation="hidden_activation",
+    layer_modules={
+        **_LLAMA.layer_modules,
+        **_OUTPUT_NORMS,
+        "feed_forward_norm": "pre_feedforward_layernorm",
+    },
+)
+_GEMMA3_TEXT = dataclasses.replace(
+    _GEMMA2,
+    fields=_GEMMA_FIELDS,
+    constants={**_GEMMA2.constants, "query_key_norm": "head"},
+    required={**_GEMMA2.required, "attn_logit_softcapping": None},
+    has_local_rotary=True,
+    layer_modules={**_GEMMA2.layer_modules, **_QUERY_KEY_NORMS},
+)
+_GEMMA3 = dataclasses.replace(
+    _GEMMA3_TEXT,
+    body="model.language_model",
+    older_body="language_model.model",
+    head=("lm_head", "language_model.lm_head"),
+    other_parts=("vision_tower", "multi_modal_projector"),
 )
 _GPT_NEOX = Family(
     fields={
@@ -99,8 +229,7 @@ _GPT_NEOX = Family(
         "ffn_hidden_size": "intermediate_size",
         "norm_epsilon": "layer_norm_eps",
         "parallel_residual": "use_parallel_residual",
-        "query_key_value_bias": "attention_bias",
-        "attention_output_bias": "attention_bias",
+        **_ATTENTION_BIASES,
     },
     constants={},
     required={},
@@ -156,6 +285,13 @@ FAMILIES = {
     "llama": _LLAMA,
     "mistral": _MISTRAL,
     "qwen2": _QWEN2,
+    "qwen3": _QWEN3,
+    "smollm3": _SMOLLM3,
+    "phi3": _PHI3,
+    "olmo2": _OLMO2,
+    "gemma2": _GEMMA2,
+    "gemma3_text": _GEMMA3_TEXT,
+    "gemma3": _GEMMA3,
     "gpt_neox": _GPT_NEOX,
     "gpt2": _GPT2,
 }

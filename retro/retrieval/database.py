@@ -158,7 +158,7 @@ class Database:
             f"{remedy}",
         )
         require(
-            config.vocab_size >= self.tokenizer.vocab_size,
+            config.vocab_size >= self.tokenizer.least_model_vocab_size,
             f"the model's vocab_size is {config.vocab_size}, and the tokenizer of {self.path} has "
             f"{self.tokenizer.vocab_size} ids; give the model that many",
         )

@@ -29,6 +29,7 @@ from retro.storage.paths import (
     nearest_folder,
     partial_name,
     require_path,
+    split_revision,
 )
 from retro.storage.writing import (
     delete,
@@ -72,6 +73,7 @@ __all__ = [
     "require_replaceable",
     "require_vacant",
     "scratch_folder",
+    "split_revision",
     "staged_folder",
     "sync",
     "write_json",

@@ -51,9 +51,17 @@ def nearest_folder(path: Path) -> Path:
 
 
 def is_hub_name(name: StrPath) -> bool:
-    """Return whether something that is not on disk is spelt like a model on Hugging Face."""
-    is_spelt_so = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(name))
-    return bool(is_spelt_so) and Path(name).suffix not in (".model", ".json", ".nemo", ".ckpt")
+    """Return whether something that is not on disk is spelt like the Hub's NAME[@REVISION]."""
+    found = re.fullmatch(r"(\w[\w.-]*(/[\w.-]+)?)(@\w[\w.+-]*(/\w[\w.+-]*)*)?", os.fspath(name))
+    return found is not None and Path(found[1]).suffix not in (".model", ".json", ".nemo", ".ckpt")
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """Split NAME@REVISION on the Hub into its two parts. A folder has no revision."""
+    if Path(name).is_dir():
+        return name, None
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
 
 
 def cache_folder() -> Path:

@@ -37,6 +37,11 @@ class Tokenizer(ABC):
         # Some tokenizers pad with their end-of-text token, which must not be masked.
         self.pad_id = NO_PAD_ID if pad_id == eos_id else pad_id
 
+    @property
+    def least_model_vocab_size(self) -> int:
+        """The number of ids that a model must have to read any text with this tokenizer."""
+        return self.vocab_size
+
     @abstractmethod
     def encode_lazily(self, text: str) -> Iterable[int]:
         """Return the ids of `text` as an iterable, since a list would take 40 bytes for each."""

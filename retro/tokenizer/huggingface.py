@@ -65,6 +65,14 @@ class HuggingFaceTokenizer(Tokenizer):
         )
 
     @property
+    def least_model_vocab_size(self) -> int:
+        """No text gives a special token, and a text-only Gemma 3 has no row for its last one."""
+        added, size = self._model.get_added_tokens_decoder(), self.vocab_size
+        while size - 1 in added and added[size - 1].special and size - 1 != self.eos_id:
+            size -= 1
+        return size
+
+    @property
     def bos_id(self) -> int | None:
         """The token that transformers would put before a text, if any."""
         with_special_tokens = self._prompt_model.encode("a").ids

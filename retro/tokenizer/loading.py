@@ -7,7 +7,7 @@ from retro.errors import RetroError, require
 from retro.storage import StrPath, fingerprint, is_hub_name, is_our_output
 from retro.tokenizer.base import TOKENIZER_FORMAT, IdTokenizer, Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer, published_tokenizer
-from retro.tokenizer.repository import Repository
+from retro.tokenizer.repository import CONFIG, Repository
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 
 TOKENIZER_FILES = {
@@ -33,12 +33,31 @@ def load_tokenizer(name_or_path: StrPath) -> Tokenizer:
         path.is_dir() or is_hub_name(name_or_path),
         f"the tokenizer {name_or_path} does not exist; check the path",
     )
-    if tokenizer := published_tokenizer(Repository(str(name_or_path))):
+    repository = Repository(str(name_or_path))
+    config = repository.find(CONFIG)
+    if config and is_our_output(config.parent):  # a model of ours on the Hub
+        require(
+            fetch_tokenizer(repository),
+            f"{name_or_path} holds no tokenizer; give the one that it was trained with",
+        )
+        return open_tokenizer(config.parent)
+    if tokenizer := published_tokenizer(repository):
         return tokenizer
     raise RetroError(
         f"cannot load a tokenizer from {name_or_path} (found no vocabulary); give a SentencePiece "
         "file, a database or model folder, or a Hugging Face name"
     )
+
+
+def fetch_tokenizer(repository: Repository) -> bool:
+    """Download the files that `Tokenizer.save` wrote. Return whether `repository` has them."""
+    manifest = repository.find(TOKENIZER_FORMAT.manifest)
+    if manifest is None:
+        return False
+    with TOKENIZER_FORMAT.reading(manifest.parent):
+        kind = TOKENIZER_FILES[TOKENIZER_FORMAT.read(manifest.parent)["file"]]
+    repository.require(kind.file_name)
+    return True
 
 
 def open_tokenizer(folder: Path) -> Tokenizer:

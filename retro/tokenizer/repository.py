@@ -4,6 +4,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from retro.errors import RetroError, import_extra
+from retro.storage import split_revision
 
 CONFIG = "config.json"
 # By name, as the hub's client has changed its HTTP library between releases.
@@ -15,11 +16,15 @@ class HubError(RetroError):
 
 
 class Repository:
-    """A folder, or a name on the hub, whose files are downloaded when they are first asked for."""
+    """A folder, or a name on the hub, whose files are downloaded when they are first asked for.
+
+    The name may end with @ and a branch, a tag or a commit.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.is_folder = Path(name).is_dir()
+        self._repo_id, self._revision = split_revision(name)
         # Set once there is no connection and no list of the files. What is not cached is then
         # assumed not to exist.
         self.trusts_cache = False
@@ -31,7 +36,14 @@ class Repository:
             return path if path.is_file() else None
         hub = import_extra("huggingface_hub", "hf")
         try:
-            return Path(hub.hf_hub_download(self.name, file, local_files_only=self.trusts_cache))
+            found = hub.hf_hub_download(
+                self._repo_id, file, revision=self._revision, local_files_only=self.trusts_cache
+            )
+        except hub.errors.RevisionNotFoundError as error:
+            raise RetroError(
+                f"{self.name} names no revision of {self._repo_id}; give one of its branches, tags "
+                "or commits"
+            ) from error
         except hub.errors.RemoteEntryNotFoundError:
             return None
         except hub.errors.LocalEntryNotFoundError as error:
@@ -41,6 +53,16 @@ class Repository:
             raise self.unavailable(f"{file}: {_reason(error)}") from error
         except Exception as error:  # the hub's and the transport's errors share no base class
             raise self._failure(file, error) from error
+        # The cache's folder is named for the commit. Keep to it, even if the branch moves on.
+        self._revision = Path(found).parent.name
+        return Path(found)
+
+    def require(self, file: str) -> Path:
+        """Return the path of a `file` that other files say is there."""
+        path = self.find(file)
+        if path is None:
+            raise RetroError(f"{self.name} lacks {file}; fetch or upload the whole model again")
+        return path
 
     def unavailable(self, reason: str) -> RetroError:
         """Return the error for a name that is neither a folder nor to be had from the hub."""
@@ -62,10 +84,14 @@ class Repository:
     def _exists_by_cache(self, file: str) -> bool | None:
         """Return whether the hub has `file`, as it said earlier, or None if it never did."""
         hub = import_extra("huggingface_hub", "hf")
-        if hub.try_to_load_from_cache(self.name, file) is hub._CACHED_NO_EXIST:
+        if (
+            hub.try_to_load_from_cache(self._repo_id, file, revision=self._revision)
+            is hub._CACHED_NO_EXIST
+        ):
             return False
         try:
-            return any(entry.path == file for entry in hub.get_cached_repo_tree(self.name))
+            entries = hub.get_cached_repo_tree(self._repo_id, revision=self._revision)
+            return any(entry.path == file for entry in entries)
         except hub.errors.CachedRepoTreeNotFoundError:
             return None
 

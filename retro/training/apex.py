@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from retro.errors import RetroError, one_line, require
+from retro.model.norms import Norm
 
 DEVICE_TYPE = "cuda"
 
@@ -51,19 +52,24 @@ def fused_adam() -> type[Optimizer]:
 
 
 def fuse_norms(model: nn.Module) -> None:
-    """Swap PyTorch's norms for Apex's, which take over their parameters."""
+    """Swap the plain norms of `model` for Apex's, which take over their parameters."""
     apex = _import_apex("apex_norms")
-    for torch_norm, apex_norm in (
-        (nn.LayerNorm, apex.FusedLayerNorm),
-        (nn.RMSNorm, apex.FusedRMSNorm),
-    ):
-        kind = type(apex_norm.__name__, (_WithoutAutocast, apex_norm), {})
-        for name, norm in list(model.named_modules()):
-            if isinstance(norm, torch_norm):
-                fused = kind(norm.normalized_shape, eps=norm.eps).train(norm.training)
-                for parameter_name, parameter in norm.named_parameters():
-                    fused.register_parameter(parameter_name, parameter)
-                model.set_submodule(name, fused)
+    layer_norm, rms_norm = (
+        type(kind.__name__, (_WithoutAutocast, kind), {})
+        for kind in (apex.FusedLayerNorm, apex.FusedRMSNorm)
+    )
+    for name, norm in list(model.named_modules()):
+        if type(norm) is not Norm:
+            continue
+        require(
+            not norm.is_zero_centered,
+            "Apex has no zero-centered norm, which this model needs; set apex_norms=false",
+        )
+        kind = rms_norm if norm.bias is None else layer_norm
+        fused = kind(norm.weight.shape, eps=norm.epsilon).train(norm.training)
+        for parameter_name, parameter in norm.named_parameters():
+            fused.register_parameter(parameter_name, parameter)
+        model.set_submodule(name, fused)
 
 
 def _import_apex(key: str) -> ModuleType:

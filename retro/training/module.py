@@ -80,6 +80,7 @@ from retro.training.strategy import (
 log = logging.getLogger(__name__)
 
 _CONDITION_SUFFIXES = {"retrieval": "", "random": "_random"}  # of a metric's name
+_NARROW_WEIGHTS = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 _HIGHEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still a number
 _NO_CONFIG = (
     "`model` is missing, and no checkpoint records it; give the RetroConfig, as in "
@@ -174,18 +175,21 @@ class RetroModule(pl.LightningModule):
             check_apex(self.trainer, optimizer=self.optimizer_config.apex, norms=self.apex_norms)
         groups = self.groups
         groups.layout.check_model(self.config)
+        dtype = torch.float32
+        if self._trainer:  # Lightning would narrow the weights too, but only once all are loaded
+            dtype = _NARROW_WEIGHTS.get(self.trainer.precision, dtype)
         if hasattr(self, "model"):
             if self.model.groups != groups:
-                self.model = resharded(self.model, groups)
+                self.model = resharded(self.model, groups, dtype)
         elif self._stored:
-            self.model = RetroModel.from_pretrained(self._stored, groups, dtype=torch.float32)
+            self.model = RetroModel.from_pretrained(self._stored, groups, dtype=dtype)
             self.model.train()
         else:
             with seeded_init(self.seed):
                 self.model = RetroModel(self.config, groups)
         self.model.config, self.model.tokenizer = self.config, self.tokenizer
         self.optimizer_config.check_model(self.config)
-        if self.optimizer_config.freezes_base:
+        if self.optimizer_config.freezes_base(self.config):
             freeze_base(self.model)
         if self.apex_norms and self._trainer:
             fuse_norms(self.model)
@@ -194,7 +198,8 @@ class RetroModule(pl.LightningModule):
         """Build AdamW. It has no scheduler, as `on_before_optimizer_step` sets the rate."""
         # For a fused optimizer Lightning leaves fp16 gradients scaled, and they cannot be clipped.
         fused = getattr(self.trainer.precision_plugin, "scaler", None) is None
-        return make_optimizer(self, self.optimizer_config, self.model.groups.replicas, fused)
+        replicas = self.model.groups.replicas
+        return make_optimizer(self, self.config, self.optimizer_config, replicas, fused)
 
     def on_fit_start(self) -> None:
         """Start any pipeline, and fix the order in which DDP sums gradients."""
@@ -241,7 +246,7 @@ class RetroModule(pl.LightningModule):
         full_model = self.model
         if full_model.groups.tensor.size > 1 or full_model.groups.pipeline.size > 1:
             full_model = meta_model(self.config, Groups())
-            if self.optimizer_config.freezes_base:
+            if self.optimizer_config.freezes_base(self.config):
                 freeze_base(full_model)
         return flops_per_token(full_model)
 

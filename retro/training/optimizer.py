@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
-from retro.config import OptimizerConfig
-from retro.model.retrofit import serves_retrieval
+from retro.config import OptimizerConfig, RetroConfig
+from retro.model.lora import is_lora
+from retro.model.retrofit import is_base
 from retro.parallel.groups import Group
 from retro.training.apex import fused_adam
 
@@ -46,7 +47,7 @@ class ShardedAdamW(ZeroRedundancyOptimizer):
 
 
 def make_optimizer(
-    module: nn.Module, settings: OptimizerConfig, replicas: Group, fused: bool
+    module: nn.Module, model: RetroConfig, settings: OptimizerConfig, replicas: Group, fused: bool
 ) -> Optimizer:
     """Build the optimizer of `module`, with its state sharded over any `replicas`."""
     options: dict[str, Any] = {
@@ -59,42 +60,53 @@ def make_optimizer(
         kind, options["adam_w_mode"] = fused_adam(), True
     else:
         kind, options["fused"] = torch.optim.AdamW, fused
-    groups = parameter_groups(module, settings)
+    groups = parameter_groups(module, model, settings)
     has_parameters = any(group["params"] for group in groups)  # a frozen stage has none
     if replicas.size > 1 and has_parameters:
         return ShardedAdamW(groups, kind, replicas, **options)
     return kind(groups, **options)
 
 
-def parameter_groups(module: nn.Module, settings: OptimizerConfig) -> list[dict[str, Any]]:
+def parameter_groups(
+    module: nn.Module, model: RetroConfig, settings: OptimizerConfig
+) -> list[dict[str, Any]]:
     """Return two groups: the matrices, which decay, and all other parameters.
 
-    A base with its own learning rate has two more such groups. A frozen base is left out.
+    A base with its own learning rate has two more such groups. A frozen base is left out, and its
+    low-rank updates have one group, and do not decay.
     """
 
     def new_group(**options: Any) -> dict[str, Any]:
         return {"params": [], "param_names": [], **options}
 
-    # The keys say whether a parameter is of the base, and whether it decays.
-    groups = {(False, True): new_group(), (False, False): new_group(weight_decay=0.0)}
-    if settings.base_lr:
-        groups[True, True] = new_group(is_base=True)
-        groups[True, False] = new_group(weight_decay=0.0, is_base=True)
+    # The keys say what part of the model a parameter is of, and whether it decays.
+    groups = {("rest", True): new_group(), ("rest", False): new_group(weight_decay=0.0)}
+    if model.lora_rank:
+        groups["lora", False] = new_group(weight_decay=0.0, is_lora=True)
+    elif settings.base_lr:
+        groups["base", True] = new_group(is_base=True)
+        groups["base", False] = new_group(weight_decay=0.0, is_base=True)
     for name, parameter in module.named_parameters():
-        is_base = settings.base_lr is not None and not serves_retrieval(name)
-        if is_base and settings.freezes_base:
-            continue
         is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
-        group = groups[is_base, is_matrix]
+        if is_lora(name):
+            group = groups["lora", False]
+        elif is_base(name) and settings.freezes_base(model):
+            continue
+        elif is_base(name) and settings.base_lr:
+            group = groups["base", is_matrix]
+        else:
+            group = groups["rest", is_matrix]
         group["params"].append(parameter)
         group["param_names"].append(name)
     return list(groups.values())
 
 
 def set_learning_rates(optimizer: Optimizer, settings: OptimizerConfig, factor: float) -> None:
-    """Give each group `factor` times its peak rate, which is `lr` or `base_lr`."""
+    """Give each group `factor` times its peak rate, which is `lr`, `base_lr` or `lora_lr`."""
     for group in optimizer.param_groups:
-        if group.get("is_base"):
+        if group.get("is_lora"):
+            group["lr"] = settings.lora_lr * factor
+        elif group.get("is_base"):
             group["lr"] = (settings.base_lr or 0) * factor
         else:
             group["lr"] = settings.lr * factor

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pytorch_lightning as pl
 import yaml
@@ -22,6 +23,7 @@ from retro.corpus.questions import Questions
 from retro.errors import require
 from retro.model.cross_attention import check_cross_attention
 from retro.model.loading import check_weights
+from retro.model.lora import WithLora, merged
 from retro.model.opening import open_model
 from retro.model.retrofit import Retrofitted
 from retro.parallel import launch
@@ -132,7 +134,7 @@ def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | Non
 
 
 def _fit_in_worker(job: Job, init: str | None) -> int | None:
-    job = dataclasses.replace(job, initial=open_model(init) if init else None)
+    job = dataclasses.replace(job, initial=merged(open_model(init)) if init else None)
     with quiet_lightning():
         return _fit(job, _checked_trainer(job), _data_module(job))
 
@@ -162,9 +164,22 @@ def _fit(job: Job, trainer: pl.Trainer, data: BatchingDataModule) -> int | None:
             log.warning("Stopped at step %d; %s", trainer.global_step, outlook)
         return stop.signal_number
     module.model.config = final_config(config, initial)
+    earlier = initial.recipe if initial else []
+    module.model.recipe = [*earlier, _recipe_of(job, trainer.global_step)]
     _save_model(run, trainer, module, config)
     # One that came in the last step has stopped nothing yet, and the caller may start more runs.
     return signal_received(trainer)
+
+
+def _recipe_of(job: Job, steps: int) -> dict[str, Any]:
+    """Describe a finished run for the model card. That may be published, so it names no path."""
+    config, material = job.config, "the database"
+    if job.material is not None:
+        material = {Questions: "questions", Pairs: "pairs"}.get(type(job.material), "other text")
+    settings = {key: x for key, x in config.identity().items() if not key.startswith("model.")}
+    if config.model.lora_rank:
+        settings["model.lora_rank"] = config.model.lora_rank
+    return {"trained on": material, "steps": steps, **settings}
 
 
 def _save_model(
@@ -194,6 +209,9 @@ def _data_module(job: Job) -> BatchingDataModule:
 
 def _starting_weights(initial: StoredModel, config: RunConfig) -> StoredModel:
     """Return `initial` as the run's model. Its shards are loaded once the ranks have joined."""
-    if config.model.retrieves and not initial.config.retrieves:
-        return Retrofitted(initial.name, config.model, initial.tokenizer, initial, config.seed)
-    return dataclasses.replace(initial, config=config.model)
+    model, start = config.model, initial
+    if model.retrieves and not initial.config.retrieves:
+        start = Retrofitted(initial.name, model, initial.tokenizer, start, config.seed)
+    if model.lora_rank:
+        start = WithLora(initial.name, model, initial.tokenizer, start, config.seed)
+    return dataclasses.replace(start, config=model)

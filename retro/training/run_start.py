@@ -12,7 +12,7 @@ from typing import Any
 from retro.checkpoint.checkpoint_model import CheckpointModel, LightningModel
 from retro.checkpoint.model_folder import write_model_folder
 from retro.checkpoint.run_folder import RUN_FORMAT, Presets, RunFolder, RunRecord, checkpoints_in
-from retro.checkpoint.stored_model import StoredModel
+from retro.checkpoint.stored_model import DerivedModel, StoredModel
 from retro.config import RetroConfig, RunConfig
 from retro.config.run import default_identity
 from retro.corpus.corpus import Document
@@ -109,7 +109,7 @@ class RunStart:
         initial, database = self.initial, self.data.database
         weights = initial.fingerprint() if initial else None
         frozen_base = None
-        if initial and weights and self.config.optimizer.freezes_base:
+        if initial and weights and self.config.freezes_base:
             name = os.path.abspath(initial.name) if os.path.exists(initial.name) else initial.name
             frozen_base = {"name": name, "fingerprint": weights}
         settings = {
@@ -138,7 +138,9 @@ class RunStart:
             initial = self.initial
             if initial and _may_be_replaced(initial):
                 weights = initial.tensors(None)
-                write_model_folder(staging.init, initial.config, weights, initial.tokenizer)
+                write_model_folder(
+                    staging.init, initial.config, weights, initial.tokenizer, initial.recipe
+                )
             self._describe(staging, record)
 
     def _describe(self, run: RunFolder, record: RunRecord) -> None:
@@ -226,7 +228,7 @@ def final_config(config: RunConfig, initial: StoredModel | None) -> RetroConfig:
     if initial is None:
         return config.model
     adds_retrieval = config.model.retrieves and not initial.config.retrieves
-    if not (adds_retrieval or config.optimizer.freezes_base):
+    if not (adds_retrieval or config.freezes_base):
         return config.model
     # The base reads as far as it did, so both are scored in the same windows.
     length = max(initial.config.sequence_length, config.model.sequence_length)
@@ -235,6 +237,8 @@ def final_config(config: RunConfig, initial: StoredModel | None) -> RetroConfig:
 
 def _may_be_replaced(initial: StoredModel) -> bool:
     """Return whether further training of another run would delete or overwrite these weights."""
+    if isinstance(initial, DerivedModel):
+        return _may_be_replaced(initial.base)
     path = Path(initial.name).absolute()
     is_in_run = path.is_dir() and RUN_FORMAT.is_in(path.parent)
     return is_in_run or isinstance(initial, CheckpointModel | LightningModel)

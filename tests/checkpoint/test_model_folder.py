@@ -28,6 +28,7 @@ def test_a_large_model_is_split_and_saving_again_leaves_no_old_file(tmp_path, mo
     torch.testing.assert_close(loaded.state_dict(), lively_model().state_dict())
     loaded.save_pretrained(tmp_path)
     assert sorted(files_in(tmp_path)) == [
+        "README.md",
         "config.json",
         "model.safetensors",
         "model_best.safetensors",

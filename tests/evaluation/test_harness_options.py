@@ -78,7 +78,7 @@ def test_the_default_length_is_the_models_own(trained, tmp_path):
     windowed = tiny_model("mistral", max_position_embeddings=8192, sliding_window=4096)
     run_command("convert", folder, "--out", ours := tmp_path / "ours")
     models = RetroLM(folder), RetroLM(ours), RetroLM(windowed, tokenizer=folder), RetroLM(trained)
-    assert [model.max_length for model in models] == [8192, 8192, 4096, 32]
+    assert [model.max_length for model in models] == [8192, 8192, 8192, 32]
 
 
 def test_only_a_cut_prompt_is_warned_of(trained, database, warnings):

@@ -29,6 +29,7 @@ VARIANTS = {
     "post_norm": {"norm_placement": "post", "learned_positions": 24, "sequence_length": 16},
     "normformer": {"norm_placement": "normformer", "activation": "squared_relu"},
 }
+from tests.options import CHANGES, NEEDS, TESTED_ELSEWHERE
 
 
 @pytest.fixture(params=VARIANTS)
@@ -162,69 +163,6 @@ def test_it_compiles_as_one_graph(recompute):
         (actual.logits, gradients(actual.loss, model)),
         (expected.logits, gradients(expected.loss, model)),
     )
-
-
-CHANGES = {
-    "vocab_size": 24,
-    "pad_id": 2,
-    "eos_id": 2,
-    "eos_separates_documents": False,
-    "hidden_size": 24,
-    "num_layers": 4,
-    "num_heads": 2,
-    "num_kv_heads": 2,
-    "head_size": 6,
-    "ffn_hidden_size": 32,
-    "norm": "rmsnorm",
-    "norm_epsilon": 0.1,
-    "activation": "geglu",
-    "bias": False,
-    "output_bias": True,
-    "rotary_size": 2,
-    "rotary_base": 10.0,
-    "cross_attention_layers": (0, 1),
-    "encoder_num_layers": 2,
-    "encoder_cross_attention_layers": (),
-    "encoder_hidden_size": 8,
-    "encoder_num_heads": 2,
-    "encoder_ffn_hidden_size": 8,
-    "align_continuation": False,
-    "cross_attention_bias_everywhere": True,
-    "dropout": 0.5,
-    "attention_dropout": 0.5,
-    "norm_placement": "post",
-    "ffn_norm_groups": 2,
-    "learned_positions": 2048,
-    "encoder_final_norm": False,
-    "init_std": 0.1,
-    "parallel_residual": True,
-    "query_key_value_bias": False,
-    "attention_output_bias": False,
-    "tied_head": False,
-    "rotary_scaling": "yarn",
-    "rotary_factor": 2.0,
-    "rotary_slow_period": 90.0,
-    "rotary_fast_period": 9.0,
-    "rotary_amplitude": 2.0,
-    "positions_restart": True,
-    "key_offset": True,
-    "cross_attention_gate": True,
-    "neighbor_ranks": 2,
-    "match_attention": True,
-    "cross_attention": "match",
-    **AIDS,
-}
-SCALED = {"rotary_scaling": "llama3", "rotary_factor": 4, "rotary_base": 10}
-SCALED |= {"rotary_slow_period": 30, "rotary_fast_period": 3}
-NEEDS = {
-    "ffn_norm_groups": {"norm_placement": "normformer"},
-    "positions_restart": {"learned_positions": 2048},
-    **dict.fromkeys(("rotary_scaling", "rotary_slow_period", "rotary_fast_period"), SCALED),
-}
-# These decide the inputs or the memory, and are tested with the engine, the scores and above.
-TESTED_ELSEWHERE = {"chunk_size", "num_neighbors", "sequence_length", "activation_checkpointing"}
-TESTED_ELSEWHERE |= {"bos_id", "stop_ids", "attention_window", "context_length", "original_dtype"}
-TESTED_ELSEWHERE |= {"suffix_head", "joint_gradient"}
 
 
 @pytest.mark.parametrize("name", sorted(vars(RetroConfig()).keys() - TESTED_ELSEWHERE))

@@ -1,5 +1,8 @@
 """Models that are split over two ranks, against whole ones."""
 
+import itertools
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,8 +27,13 @@ from tests.helpers import (
     shard_state,
     small_config,
 )
+from tests.options import LONG_ROPE, every_option
 from tests.ranks import on_ranks
 
+GEMMA = {"norm": "zero_centered_rmsnorm", "norm_placement": "sandwich", "query_key_norm": "head"}
+GEMMA |= {"attention_window": 5, "layers_without_window": (1,), "local_rotary_base": 10.0}
+GEMMA |= {"attention_softcap": 0.5, "logit_softcap": 1.0, "embedding_scale": 4.0}
+OLMO = {"norm": "rmsnorm", "norm_placement": "output", "query_key_norm": "projection", **LONG_ROPE}
 CASES = [
     {"vocab_size": 24},
     AIDS | {"output_bias": True, "num_kv_heads": 2, "encoder_hidden_size": 8, "suffix_head": True},
@@ -36,6 +44,8 @@ CASES = [
     {"norm_placement": "post", "learned_positions": 2048, "rotary_size": 0},
     {"cross_attention_layers": ()},
     {"cross_attention_layers": (), "suffix_head": True, "key_offset": True},
+    GEMMA | {"num_kv_heads": 1, "cross_attention_gate": True},
+    OLMO | {"hidden_size": 12, "num_heads": 3, "ffn_hidden_size": 7, "lora_rank": 3},
     MATCHES | {"num_kv_heads": 2},
     MATCHES | {"hidden_size": 12, "num_heads": 3, "encoder_num_layers": 1},
     AIDS
@@ -56,6 +66,34 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_ranks_equal_one(layout, tmp_path):
     assert on_ranks(2, compare_cases, LAYOUTS[layout], tmp_path) == [CASES] * 2
+
+
+def kinds_of_parameters(case):
+    """Each parameter's name without its layer, and the class that computes with it on two ranks."""
+    model = meta_model(small_config(**case), Groups(tensor=Group(size=2)))
+    return {
+        (re.sub(r"\d+", "n", name), type(module))
+        for path, module in model.named_modules()
+        for name, _ in module.named_parameters(path, recurse=False)
+    }
+
+
+@pytest.mark.parametrize("layout", ["tensor", "sequence"])
+def test_every_parameter_of_every_option_gets_its_whole_gradient(layout):
+    """Options are tried on two decoders, and run if they add a parameter that `CASES` lack."""
+    seen, cases = set().union(*map(kinds_of_parameters, CASES)), []
+    for decoder, option in itertools.product(({}, {"activation": "swiglu"}), every_option()):
+        if new := kinds_of_parameters(decoder | option) - seen:
+            seen |= new
+            cases.append(decoder | option)
+    assert {"query_key_norm": "head"} in cases  # a replicated bias inside a sharded region
+    assert on_ranks(2, compare_options, LAYOUTS[layout], cases) == [len(cases)] * 2
+
+
+def compare_options(layout, cases):
+    dist.init_process_group("gloo")
+    groups = initialize_groups(layout)
+    return len([compare(small_config(**case), groups, None) for case in cases])
 
 
 def test_stages_save_and_load_one_model(tmp_path):

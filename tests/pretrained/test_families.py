@@ -5,12 +5,13 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from retro import Engine, RetroError, RetroModel, SamplingParams
 from retro.config import ParallelConfig
 from retro.parallel.groups import initialize_groups
 from retro.pretrained.families import FAMILIES
-from tests.helpers import needs_cuda
+from tests.helpers import gather_state, needs_cuda
 from tests.hugging_face import VOCAB_SIZE, log_p, tiny_model
 from tests.ranks import on_ranks
 
@@ -25,6 +26,20 @@ def rope(kind, **options):
     return {"rope_parameters": scaling}
 
 
+def long_rope(pairs, length, **options):
+    factors = {
+        "short_factor": [1 + pair / 8 for pair in range(pairs)],
+        "long_factor": [2.0 + pair for pair in range(pairs)],
+    }
+    scaling = {"rope_type": "longrope", "rope_theta": 100.0, **factors, **options}
+    return {"rope_parameters": scaling, "original_max_position_embeddings": length}
+
+
+WINDOWS = {"use_sliding_window": True, "sliding_window": 12}
+SCALED_FULL_LAYERS = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 10.0},
+}
 MODELS = {
     **{family: (family, {}) for family in FAMILIES},
     "tied": ("llama", {"tie_word_embeddings": True, "pad_token_id": 5}),
@@ -37,6 +52,16 @@ MODELS = {
     "yarn_mscale": ("mistral", rope("yarn", mscale=2.0, mscale_all_dim=0.5)),
     "no_window": ("mistral", {"sliding_window": None, "head_dim": 4}),
     "unused_window": ("qwen2", {"sliding_window": 4, "tie_word_embeddings": True}),
+    "window": ("mistral", {"sliding_window": 12}),
+    "upper_windows": ("qwen2", WINDOWS | {"max_window_layers": 1}),
+    "qwen3_options": ("qwen3", WINDOWS | {"max_window_layers": 2, "attention_bias": True}),
+    "smollm3_options": ("smollm3", WINDOWS | rope("yarn")),
+    "short_rope": ("phi3", long_rope(4, 100)),
+    "long_rope": ("phi3", long_rope(2, 17, partial_rotary_factor=0.5)),  # outgrown in decoding
+    "gemma3_options": (
+        "gemma3_text",
+        {"rope_parameters": SCALED_FULL_LAYERS, "final_logit_softcapping": 3.0},
+    ),
     "sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
     "no_rotary": ("gpt_neox", {"rotary_pct": 0.0}),
     "partial_yarn": ("gpt_neox", {"hidden_act": "gelu_fast", **rope("yarn")}),
@@ -45,6 +70,16 @@ MODELS = {
         {"tie_word_embeddings": False, "n_inner": 50, "activation_function": "gelu"},
     ),
 }
+
+
+def gradients_of(theirs):
+    """Every parameter's gradient, under our names: read in as if they were a model's weights."""
+    theirs.get_input_embeddings().padding_idx = None  # whose row transformers does not train
+    F.cross_entropy(theirs(TOKENS[:, :-1]).logits.transpose(1, 2), TOKENS[:, 1:]).backward()
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter.copy_(0 if parameter.grad is None else parameter.grad)  # none in vision
+    return {name: x.numpy() for name, x in RetroModel.from_pretrained(theirs).state_dict().items()}
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +94,7 @@ def saved(tmp_path_factory):
         greedy = model.generate(
             prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=20, eos_token_id=None
         )
-        found[name] = folder, log_p(model, TOKENS), greedy[0, 10:].tolist()
+        found[name] = folder, log_p(model, TOKENS), greedy[0, 10:].tolist(), gradients_of(model)
     return found
 
 
@@ -69,21 +104,26 @@ def load_and_run(folders):
         initialize_groups(ParallelConfig(tensor=dist.get_world_size()))
     results = []
     for model in map(RetroModel.from_pretrained, folders):
-        (completion,) = Engine(model, cache_tokens=64).generate([TOKENS[0, :10].tolist()], GREEDY)
-        results.append((log_p(model, TOKENS).numpy(), completion.token_ids))
+        engines = (Engine(model, cache_tokens=64, speculate=drafts) for drafts in (False, True))
+        tokens = [x.generate([TOKENS[0, :10].tolist()], GREEDY)[0].token_ids for x in engines]
+        found = log_p(model, TOKENS).numpy()
+        model.train()(TOKENS[:, :-1], targets=TOKENS[:, 1:], return_logits=False).loss.backward()
+        grads = gather_state(model, ((name, x.grad) for name, x in model.named_parameters()))
+        results.append((found, tokens, {name: x.numpy() for name, x in grads.items()}))
     return results
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_files_give_the_results_of_transformers(saved, ranks):
-    on_two = ["tied", "mlp_bias", "unused_window", "gpt_neox", "gpt2"]
-    names = {1: list(MODELS), 2: on_two, 4: ["llama"]}[ranks]
+    on_two = [*FAMILIES, "tied", "mlp_bias", "unused_window", "long_rope", "gemma3_options"]
+    names = {1: list(MODELS), 2: on_two, 4: ["llama", "qwen3", "olmo2"]}[ranks]
     folders = [saved[name][0] for name in names]
     results = load_and_run(folders) if ranks == 1 else on_ranks(ranks, load_and_run, folders)[-1]
-    for name, (found, tokens) in zip(names, results, strict=True):
-        _, expected, greedy = saved[name]
+    for name, (found, tokens, grads) in zip(names, results, strict=True):
+        _, expected, greedy, expected_grads = saved[name]
         assert (torch.from_numpy(found) - expected).abs().max() < 1e-5, name
-        assert tokens == greedy, name
+        assert tokens == [greedy, greedy], name
+        torch.testing.assert_close(grads, expected_grads, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -118,12 +158,8 @@ def test_padding_and_earlier_documents_change_nothing(saved, name):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("llama", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ("llama", {"is_causal": False}, "is_causal is False"),
-        ("mistral", {"sliding_window": 8}, "sliding_window is 8"),
-        (
-            "qwen2",
-            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-            "sliding_window is 8",
-        ),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional_attention is True"),
+        ("gemma3_text", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping is set"),
         ("gpt_neox", {"hidden_act": "silu"}, "hidden_act is 'silu'"),
         ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights is False"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx is True"),
@@ -135,10 +171,30 @@ def test_what_would_be_computed_differently_is_refused(family, options, message)
         RetroModel.from_pretrained(tiny_model(family, **options))
 
 
-def test_a_text_may_fill_the_sliding_window_and_not_outgrow_it():
-    theirs = tiny_model("mistral", sliding_window=32, max_position_embeddings=32)
-    ours, tokens = RetroModel.from_pretrained(theirs), TOKENS[:, :32]
-    torch.testing.assert_close(log_p(ours, tokens), log_p(theirs, tokens), atol=1e-5, rtol=0)
-    with pytest.raises(RetroError, match="sliding window of 32"):
-        ours(TOKENS[:, :33])
-    assert len(Engine(theirs).generate([tokens[0, :30]], GREEDY)[0].token_ids) == 3
+@pytest.mark.parametrize("name", ["window", "long_rope", "gemma2", "gemma3_options"])
+def test_requests_of_many_lengths_share_steps_and_blocks(name):
+    """They have one prefix, and under LongRoPE are short, long, or become long on the way."""
+    family, options = MODELS[name]
+    if name == "long_rope":
+        options = long_rope(4, 40)
+    theirs, text = tiny_model(family, **options), TOKENS[1, 1:8].tolist() * 10  # easy to draft
+    prompts, expected = [text[:length] for length in (5, 30, 39, 40, 41, 70)], []
+    for tokens in (torch.tensor([prompt]) for prompt in prompts):
+        whole = theirs.generate(
+            tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=20, eos_token_id=None
+        )
+        expected.append(whole[0, -20:].tolist())
+    for speculate in (False, True):
+        completions = Engine(theirs, speculate=speculate, prefill_tokens=24).generate(
+            prompts, GREEDY
+        )
+        assert [x.token_ids for x in completions] == expected
+
+
+def test_a_short_text_in_a_long_batch_keeps_the_short_factors():
+    theirs = tiny_model("phi3", **long_rope(4, 40))
+    ours, tokens = RetroModel.from_pretrained(theirs), TOKENS.clone()
+    tokens[0, 40:] = ours.config.pad_id
+    found = log_p(ours, tokens)
+    torch.testing.assert_close(found[:1, :40], log_p(theirs, TOKENS[:1, :40]), atol=1e-5, rtol=0)
+    torch.testing.assert_close(found[1:], log_p(theirs, TOKENS[1:]), atol=1e-5, rtol=0)

@@ -1,14 +1,17 @@
 """Models by name, from a hub that the test serves and that fails as real ones do."""
 
 import hashlib
+import shlex
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
+import torch
 
-from retro import RetroError, RetroModel
+from retro import Database, Engine, RetroError, RetroModel, SamplingParams
 from retro.tokenizer import load_tokenizer
 from tests.helpers import edit_json, run_command
 from tests.hugging_face import CHAT_TEMPLATE, tiny_model
@@ -18,8 +21,17 @@ NAME, COMMIT = "someone/tiny", "1" * 40
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, name = self.server, self.path.rpartition("/")[2]
-        fault, path = hub.faults.get(name), hub.folder / name
+        hub, (*_, revision, name) = self.server, unquote(self.path).split("/")
+        commit = hub.branches.get(revision, revision)
+        folder = hub.commits.get(commit, hub.folder)
+        fault, path = hub.faults.get(name), folder / name
+        if "/resolve/" in self.path and commit not in hub.commits:
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RevisionNotFound")
+            self.end_headers()
+            return
+        if self.command == "GET":
+            hub.branches |= hub.moves.pop(name, {})
         if fault == "hang up":
             return
         if fault == "time out":
@@ -28,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
         content = path.read_bytes() if path.is_file() else b""
         self.send_response(fault if isinstance(fault, int) else 200 if content else 404)
         if content or not hub.is_mirror:
-            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Repo-Commit", commit)
         if not (content or fault or hub.is_mirror):
             self.send_header("X-Error-Code", "EntryNotFound")
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
@@ -53,6 +65,7 @@ def hub(llama, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder = shutil.copytree(llama, tmp_path / "hub")
     server.faults, server.is_mirror, server.closing = {}, False, threading.Event()
+    server.commits, server.branches, server.moves = {COMMIT: server.folder}, {"main": COMMIT}, {}
     edit_json(server.folder / "generation_config.json", eos_token_id=[0, 7])
     address = f"http://127.0.0.1:{server.server_port}"
     files = address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -158,3 +171,65 @@ def test_a_cache_that_a_failure_left_is_not_taken_for_complete(hub, monkeypatch)
     go_offline(monkeypatch)
     with pytest.raises(RetroError, match="no tokenizer in the cache"):
         RetroModel.from_pretrained(NAME)
+
+
+def publish(hub, folder, *branches):
+    """Make `folder` a new commit, to which `branches` then point. Return its hash."""
+    commit = str(len(hub.commits) + 1) * 40
+    hub.commits[commit] = folder
+    hub.branches |= dict.fromkeys(branches, commit)
+    return commit
+
+
+def assert_same_weights(name, folder):
+    found, expected = (RetroModel.from_pretrained(x).state_dict() for x in (name, folder))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("file_bytes", [10**9, 50_000])
+def test_a_retro_loads_by_name(hub, trained, database, tmp_path, monkeypatch, file_bytes):
+    monkeypatch.setattr("retro.checkpoint.tensors.MAX_FILE_BYTES", file_bytes)
+    RetroModel.from_pretrained(trained).save_pretrained(tmp_path / "shared")
+    publish(hub, tmp_path / "shared", "main")
+    assert load_tokenizer(NAME).fingerprint == database.tokenizer.fingerprint
+    assert_same_weights(NAME, trained)
+    assert RetroModel.from_pretrained(NAME).recipe[0]["steps"] == 80
+    go_offline(monkeypatch)
+    request = [database.text("03.txt")[:60]], SamplingParams(max_new_tokens=9, temperature=0)
+    assert Engine(NAME, database).generate(*request) == Engine(trained, database).generate(*request)
+
+
+def test_the_commands_on_its_card_work_by_name(hub, trained, corpus, tmp_path, monkeypatch):
+    publish(hub, trained / "model", "v1")
+    monkeypatch.chdir(tmp_path)
+    card, name = (trained / "model" / "README.md").read_text(), f"{NAME}@v1"
+    for line in card.partition("```sh\n")[2].partition("\n```")[0].splitlines():
+        words = ({"MODEL": name, "my-documents": corpus}.get(x, x) for x in shlex.split(line)[1:])
+        assert run_command(*words).status == 0, line
+    assert Database.open("db").chunk_size == 8
+    assert run_command("eval", name, "--db", "db").status == 0
+    brief = "trainer.max_steps=1", "trainer.accelerator=cpu", "optimizer.base_lr=0"
+    assert run_command("train", "--init", name, "--db", "db", "--out", "run", *brief).status == 0
+    assert [run["steps"] for run in RetroModel.from_pretrained("run").recipe] == [80, 1]
+    shutil.rmtree("run/model")
+    assert RetroModel.from_pretrained("run").config.retrieves  # with its frozen base from the Hub
+
+
+def test_a_name_may_give_a_branch_or_a_commit(hub, trained, llama):
+    commit = publish(hub, trained / "model", "v1.0")
+    for revision, folder in (("v1.0", trained), (commit, trained), ("main", llama)):
+        assert_same_weights(f"{NAME}@{revision}", folder)
+    assert RetroModel.from_pretrained(f"{NAME}@main").config.original_name == f"{NAME}@main"
+    run_command("serve", f"{NAME}@v2").assert_refused("names no revision of someone/tiny")
+
+
+def test_all_files_are_of_one_commit(hub, trained, llama):
+    hub.moves["config.json"] = {"main": publish(hub, trained / "model")}
+    assert_same_weights(NAME, llama)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.model"])
+def test_a_retro_that_was_uploaded_in_part_is_refused(hub, trained, tmp_path, file):
+    publish(hub, shutil.copytree(trained / "model", tmp_path / "part"), "main")
+    (tmp_path / "part" / file).unlink()
+    run_command("serve", NAME).assert_refused(NAME, file)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from retro.errors import RetroError
+from retro.model.norms import Norm
 from retro.training import DataConfig, OptimizerConfig, RetroDataModule, RetroModule
 from retro.training.apex import fuse_norms, fused_adam
 from tests.helpers import (
@@ -91,7 +92,7 @@ def test_the_norms_keep_their_names_values_and_gradients(device, norm):
     parameters = [(name, id(x)) for name, x in fused.named_parameters()]
     fuse_norms(fused)
     assert [(name, id(x)) for name, x in fused.named_parameters()] == parameters
-    assert not any(isinstance(x, nn.LayerNorm | nn.RMSNorm) for x in fused.modules())
+    assert not any(isinstance(x, Norm) for x in fused.modules())
     tokens, neighbors, targets = (x.to(device) for x in awkward_inputs(plain.config))
     outcomes = []
     for model in (fused, plain):
@@ -100,14 +101,20 @@ def test_the_norms_keep_their_names_values_and_gradients(device, norm):
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+@pytest.mark.parametrize("kind", ["layernorm", "rmsnorm"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_norms_stay_in_fp32_under_autocast(device, kind, dtype):
-    model, x = nn.Sequential(kind(7, 1e-5)).to(device), torch.randn(3, 7).to(device, dtype)
+    model = nn.Sequential(Norm(small_config(norm=kind), 7)).to(device)
+    x = torch.randn(3, 7).to(device, dtype)
     expected = model(x.float())
     fuse_norms(model)
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(model(x), expected)
+
+
+def test_a_norm_that_apex_lacks_is_refused(device):
+    with pytest.raises(RetroError, match="no zero-centered norm"):
+        fuse_norms(lively_model(norm="zero_centered_rmsnorm").to(device))
 
 
 def test_a_run_stores_what_a_plain_one_does_and_resumes_without_apex(train, plain, tmp_path):

@@ -38,7 +38,7 @@ def run(llama, llama_database, tmp_path_factory):
     return retrofit(llama, llama_database.path, tmp_path_factory.mktemp("retrofit") / "run")
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gpt2", "gemma2", "olmo2"])
 def test_the_base_is_left_as_it_was(family, llama_database, tmp_path):
     folder, db = save_with_tokenizer(tmp_path / "base", family), llama_database.path
     two_layers = "model.cross_attention_layers=[1,-1]", "model.copy_head=false"
@@ -96,7 +96,7 @@ def test_no_gradient_is_taken_below_the_first_new_layer(
 
     def spy(module, x, context):
         output = forward(module, x, context)
-        tracked.update([module.layer] if output.requires_grad else [])
+        tracked.update([module.spec.index] if output.requires_grad else [])
         return output
 
     monkeypatch.setattr(SelfAttention, "forward", spy)

@@ -16,7 +16,7 @@ from retro.compat.nemo.view import require_shape
 from retro.errors import require
 from retro.model.encoder import neighbor_states
 from retro.model.inputs import build_neighbors
-from retro.model.layers import final_norm
+from retro.model.norms import final_norm
 from retro.model.transformer import TransformerLayer, TransformerStack
 from retro.ops.attention import AttentionMetadata
 from retro.ops.masks import document_mask, number_documents

@@ -67,6 +67,10 @@ class Backend:
         """Compute `F.linear`: `x` [..., in] and `weight` [out, in] give [..., out]."""
         return F.linear(x, weight, bias)
 
+    def low_rank_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Compute `linear` for LoRA's A [rank, in]. Nothing else needs `x` in the backward pass."""
+        return self.linear(x, weight)
+
     def norm(
         self,
         x: Tensor,

@@ -226,6 +226,7 @@ class _Cases:
         weight, bias = self.draw(_ROWS, _WIDTH) / 12, self.draw(_ROWS)
         yield self._against_base("linear", self.draw(rows, _WIDTH), weight, bias)
         yield self._against_base("linear", self.draw(rows, _WIDTH), weight)
+        yield self._against_base("low_rank_linear", self.draw(rows, _WIDTH), weight[:8])
 
     def paged_attention(self) -> Iterator[_Case]:
         yield self._paged(new_tokens=1, size=24)
@@ -319,7 +320,7 @@ _OPERATIONS = {
     "rotary": _Operation(_Cases.rotary, ("rotate",), _BOTH),
     "norm": _Operation(_Cases.norm, ("norm",), _BOTH),
     "activation": _Operation(_Cases.activation, ("activate",), _BOTH),
-    "linear": _Operation(_Cases.linear, ("linear",), _BOTH),
+    "linear": _Operation(_Cases.linear, ("linear", "low_rank_linear"), _BOTH),
     "paged attention": _Operation(_Cases.paged_attention, ("paged_attention",), _DECODING),
     "paged prefill": _Operation(_Cases.paged_prefill, ("paged_attention",), _DECODING),
     "sampling": _Operation(_Cases.sampling, ("sample",), _DECODING),

@@ -11,7 +11,7 @@ import numpy as np
 
 from retro.config.database import DEFAULT_EMBEDDER, DatabaseConfig
 from retro.errors import RetroError, import_extra, one_line, require
-from retro.storage import Format, is_hub_name
+from retro.storage import Format, is_hub_name, split_revision
 from retro.store.arrays import Array
 
 EMBEDDER_FORMAT = Format("embedder", "retro_embedder.json", 1, made_by="`retro.prepare`")
@@ -104,8 +104,10 @@ def load_model(kind: str, name: str, role: str) -> Any:
 
     # It would otherwise take the GPU that has this rank's number, which may not exist.
     device = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"
+    repository, revision = split_revision(name)
+    options = {"revision": revision, "device": device, "trust_remote_code": False}
     try:
-        return getattr(library, kind)(name, device=device, trust_remote_code=False)
+        return getattr(library, kind)(repository, **options)
     except Exception as error:  # the hub client and the parsers share no base class
         raise RetroError(
             f"cannot load the {role} {name} ({one_line(error)}); give a sentence-transformers "

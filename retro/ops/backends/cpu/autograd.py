@@ -23,7 +23,7 @@ class Recompute(NamedTuple):
 
 
 def recomputable(x: Tensor, make: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    """Record that `x` equals `make(*inputs)`, so that `Bf16Linear` need not save it. Return `x`."""
+    """Record that `x` equals `make(*inputs)`, so that our linears need not save it. Return `x`."""
     _RECOMPUTES[x] = x._version, Recompute(make, inputs)
     return x
 
@@ -78,6 +78,23 @@ class Bf16Linear(torch.autograd.Function):
             x_grad = kernels.matmul(rows, weight, None, torch.bfloat16, ctx.dtype)
             x_grad = x_grad.view(*grad.shape[:-1], -1)
         return x_grad, weight_grad, bias_grad, None
+
+
+class RecomputingLinear(torch.autograd.Function):
+    """An fp32 linear layer without a bias, which does not save a `recomputable` input."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.remake, inputs = _recompute_of(x)
+        ctx.save_for_backward(weight, *inputs)
+        return torch.nn.functional.linear(x, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        weight, *inputs = ctx.saved_tensors
+        x_grad = grad @ weight if ctx.needs_input_grad[0] else None
+        return x_grad, _rows(grad).T @ _rows(ctx.remake(*inputs))
 
 
 class Norm(torch.autograd.Function):

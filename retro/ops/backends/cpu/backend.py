@@ -60,6 +60,12 @@ class CpuBackend(FusedBackend):
             return F.linear(x.float(), weight.float(), wide_bias).half()
         return super().linear(x, weight, bias)
 
+    def low_rank_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        is_fp32 = x.dtype == weight.dtype == matmul_dtype(x) == torch.float32
+        if is_fp32 and needs_gradient(weight) and self._accepts_linear(x, weight, None):
+            return autograd.RecomputingLinear.apply(x, weight)
+        return super().low_rank_linear(x, weight)
+
     def loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
         is_bf16 = matmul_dtype(hidden) == torch.bfloat16
         if is_bf16 and OWN_BF16_IS_FASTEST and self._accepts_linear(hidden, table, bias):
