@@ -73,8 +73,14 @@ SCALED = {"rotary_scaling": "llama3", "rotary_factor": 4, "rotary_base": 10}
 SCALED |= {"rotary_slow_period": 30, "rotary_fast_period": 3}
 LONG_ROPE = {"rotary_scaling": "longrope", "rotary_short_length": 14}
 LONG_ROPE |= {"rotary_short_factors": (1.0, 1.5), "rotary_long_factors": (2.0, 4.0)}
+# Between them, these have what today's open models add to a Llama.
+GEMMA = {"norm": "zero_centered_rmsnorm", "norm_placement": "sandwich", "query_key_norm": "head"}
+GEMMA |= {"attention_window": 5, "layers_without_window": (1,), "local_rotary_base": 10.0}
+GEMMA |= {"attention_softcap": 0.5, "logit_softcap": 1.0, "embedding_scale": 4.0}
+OLMO = {"norm": "rmsnorm", "norm_placement": "output", "query_key_norm": "projection", **LONG_ROPE}
 NEEDS = {
-    **dict.fromkeys(("layers_without_window", "local_rotary_base"), {"attention_window": 3}),
+    "layers_without_window": {"attention_window": 3},
+    "local_rotary_base": {"attention_window": 3},
     **dict.fromkeys(LONG_ROPE.keys() - {"rotary_scaling"}, LONG_ROPE),
     "ffn_norm_groups": {"norm_placement": "normformer"},
     "positions_restart": {"learned_positions": 2048},

@@ -34,7 +34,7 @@ from retro.storage import (
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.loading import fetch_tokenizer
-from retro.tokenizer.repository import CONFIG, HubError
+from retro.tokenizer.repository import HubError
 
 ModelSource = StrPath | nn.Module | StoredModel
 
@@ -66,15 +66,15 @@ def _open_base(name: str) -> StoredModel:
 
 def _open_repository(files: HuggingFaceFiles) -> StoredModel:
     """Open a folder of Hugging Face's, or a name on the Hub, which may hold a model of ours."""
-    config = files.find(CONFIG)
-    if config is None or not is_our_output(config.parent):
+    folder = files.our_folder()
+    if folder is None:
         return HuggingFaceModel.from_files(files)
-    MODEL_FORMAT.read(config.parent)  # which refuses a later version before weights are fetched
+    MODEL_FORMAT.read(folder)  # which refuses a later version before weights are fetched
     with _reading(files.name):
         fetch_tokenizer(files)
         files.find(RECIPE)
         files.weight_files()
-    return dataclasses.replace(ModelFolder.open(config.parent), name=files.name)
+    return dataclasses.replace(ModelFolder.open(folder), name=files.name)
 
 
 def is_hugging_face(source: StrPath) -> bool:

@@ -198,10 +198,17 @@ def _estimated_layer(layer: TransformerLayer, step: Step, tokens: int, cross_tok
             saved += rows * (inputs * matmul_size + _around_norm(outputs, step))
             if config.dropout:
                 saved += rows * outputs / step.groups.sequence.size
+        if linear.lora_a is not None:
+            saved += rows * len(linear.lora_a) * matmul_size
         if step.matmul_dtype != step.weight_dtype:  # autocast's copy of the weight
             saved += outputs * inputs * matmul_size
     if config.is_gated:  # the activated gate
         saved += tokens * layer.spec.ffn_size * matmul_size / step.groups.tensor.size
+    if config.norm_placement == "sandwich":  # the inputs of two more norms
+        saved += 2 * tokens * layer.spec.hidden_size * matmul_size / step.groups.sequence.size
+    if config.query_key_norm != "none":
+        heads = (layer.spec.num_heads + layer.spec.kv_heads) / step.groups.tensor.size
+        saved += tokens * heads * layer.spec.head_size * step.weight_dtype.itemsize
     if config.norm_placement == "normformer":  # its norm of these channels is three fp32 steps
         saved += tokens * layer.spec.ffn_size * 3 * _FP32 / step.groups.tensor.size
     return saved

@@ -70,14 +70,20 @@ def holds_hf_model(folder: Path) -> bool:
     )
 
 
+def _read_tensor(path: Path, name: str) -> torch.Tensor:
+    # A mapping that stayed open would keep all that was read through it in the process's memory.
+    with safe_open(path, framework="pt") as stored:
+        return stored.get_tensor(name)
+
+
 def open_tensors(files: list[Path]) -> Readers:
-    """Return a reader for each tensor. The files are mapped, so nothing is loaded yet."""
+    """Return a reader for each tensor. Nothing is loaded yet."""
     readers: dict[str, Any] = {}
     for path in files:
         if path.suffix == ".safetensors":
-            stored = safe_open(path, framework="pt")
-            names = stored.keys()
-            readers |= {name: partial(stored.get_tensor, name) for name in names}
+            with safe_open(path, framework="pt") as stored:
+                names = stored.keys()
+            readers |= {name: partial(_read_tensor, path, name) for name in names}
             continue
         try:
             state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

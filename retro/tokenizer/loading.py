@@ -7,7 +7,7 @@ from retro.errors import RetroError, require
 from retro.storage import StrPath, fingerprint, is_hub_name, is_our_output
 from retro.tokenizer.base import TOKENIZER_FORMAT, IdTokenizer, Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer, published_tokenizer
-from retro.tokenizer.repository import CONFIG, Repository
+from retro.tokenizer.repository import Repository
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
 
 TOKENIZER_FILES = {
@@ -34,13 +34,12 @@ def load_tokenizer(name_or_path: StrPath) -> Tokenizer:
         f"the tokenizer {name_or_path} does not exist; check the path",
     )
     repository = Repository(str(name_or_path))
-    config = repository.find(CONFIG)
-    if config and is_our_output(config.parent):  # a model of ours on the Hub
+    if ours := repository.our_folder():
         require(
             fetch_tokenizer(repository),
             f"{name_or_path} holds no tokenizer; give the one that it was trained with",
         )
-        return open_tokenizer(config.parent)
+        return open_tokenizer(ours)
     if tokenizer := published_tokenizer(repository):
         return tokenizer
     raise RetroError(

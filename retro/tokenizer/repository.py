@@ -1,10 +1,12 @@
 """Finding the files of a Hugging Face model or tokenizer, in a folder or on the hub."""
 
+import json
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 
 from retro.errors import RetroError, import_extra
-from retro.storage import split_revision
+from retro.storage import PARSE_ERRORS, split_revision
 
 CONFIG = "config.json"
 # By name, as the hub's client has changed its HTTP library between releases.
@@ -63,6 +65,14 @@ class Repository:
         if path is None:
             raise RetroError(f"{self.name} lacks {file}; fetch or upload the whole model again")
         return path
+
+    def our_folder(self) -> Path | None:
+        """Return the folder into which its files arrive if it is a model of ours, or else None."""
+        config = self.find(CONFIG)
+        with suppress(*PARSE_ERRORS):  # whoever reads a damaged config says what is wrong
+            if config and json.loads(config.read_bytes()).get("format") == "retro model":
+                return config.parent
+        return None
 
     def unavailable(self, reason: str) -> RetroError:
         """Return the error for a name that is neither a folder nor to be had from the hub."""

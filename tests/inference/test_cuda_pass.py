@@ -20,6 +20,7 @@ from tests import flash_stand_in
 from tests.helpers import AIDS, DEVICES, MATCHES, lively_model, needs_cuda
 from tests.inference.engines import GREEDY, model_for
 from tests.ops.comparing import assert_matches
+from tests.options import GEMMA, OLMO
 
 
 @pytest.mark.parametrize("batch_slots", [[0, 1, 3], [0, 0, 2]], ids=["by slot", "drafted"])
@@ -30,6 +31,8 @@ from tests.ops.comparing import assert_matches
         AIDS | {"suffix_head": True, "cross_attention_gate": True, "encoder_num_layers": 0},
         MATCHES | {"suffix_head": True, "key_offset": True},
         {"cross_attention_layers": (), "learned_positions": 2048, "positions_restart": True},
+        GEMMA,
+        OLMO,
     ],
 )
 @torch.inference_mode()

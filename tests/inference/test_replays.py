@@ -11,6 +11,7 @@ from retro.ops.backends.cpu.recording import Recording
 from retro.ops.backends.cuda.graph import CudaGraph
 from tests.helpers import AIDS, DEVICES, MATCHES, lively_model
 from tests.inference.engines import GREEDY, model_for, poisoned
+from tests.options import GEMMA, OLMO
 
 PROMPTS = ["abc def ghij abc de fgh ij a bb", "a", "fgh ij a bb cc dd ee abc def ghij abc de a"]
 
@@ -56,6 +57,8 @@ def test_a_replay_repeats_what_varies_and_matters():
         {"cross_attention_layers": (), "num_kv_heads": 2, "learned_positions": 2048},
         {"positions_restart": True, "cross_attention_gate": True},
         {"norm_placement": "normformer"},
+        GEMMA,
+        OLMO,
     ],
 )
 def test_replayed_steps_are_bit_identical(changes, dtype, device, database, replayed, monkeypatch):

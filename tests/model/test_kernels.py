@@ -8,6 +8,7 @@ import torch
 from retro.ops import backends
 from retro.ops.backends.cpu import backend
 from tests.helpers import AIDS, MATCHES, lively_model, random_inputs
+from tests.options import GEMMA, OLMO
 
 CPU = backends.BACKENDS["cpu"]
 VARIANTS = [
@@ -18,6 +19,8 @@ VARIANTS = [
     {"norm_placement": "post", "activation": "squared_relu", "tied_head": False},
     {"norm_placement": "normformer", "activation_checkpointing": True},
     {"parallel_residual": True, "rotary_size": 2, "output_bias": True},
+    GEMMA,
+    OLMO | {"lora_rank": 16},
 ]
 
 

@@ -17,6 +17,7 @@ from tests.helpers import (
     random_inputs,
     small_config,
 )
+from tests.options import CHANGES, GEMMA, NEEDS, TESTED_ELSEWHERE
 
 VARIANTS = {
     "published": {},
@@ -28,8 +29,8 @@ VARIANTS = {
     | {"norm": "rmsnorm", "activation": "swiglu", "num_kv_heads": 2, "encoder_hidden_size": 8},
     "post_norm": {"norm_placement": "post", "learned_positions": 24, "sequence_length": 16},
     "normformer": {"norm_placement": "normformer", "activation": "squared_relu"},
+    "gemma": GEMMA | {"layers_without_rotary": (2,), "lora_rank": 16},
 }
-from tests.options import CHANGES, NEEDS, TESTED_ELSEWHERE
 
 
 @pytest.fixture(params=VARIANTS)

@@ -27,13 +27,9 @@ from tests.helpers import (
     shard_state,
     small_config,
 )
-from tests.options import LONG_ROPE, every_option
+from tests.options import GEMMA, OLMO, every_option
 from tests.ranks import on_ranks
 
-GEMMA = {"norm": "zero_centered_rmsnorm", "norm_placement": "sandwich", "query_key_norm": "head"}
-GEMMA |= {"attention_window": 5, "layers_without_window": (1,), "local_rotary_base": 10.0}
-GEMMA |= {"attention_softcap": 0.5, "logit_softcap": 1.0, "embedding_scale": 4.0}
-OLMO = {"norm": "rmsnorm", "norm_placement": "output", "query_key_norm": "projection", **LONG_ROPE}
 CASES = [
     {"vocab_size": 24},
     AIDS | {"output_bias": True, "num_kv_heads": 2, "encoder_hidden_size": 8, "suffix_head": True},

@@ -1,6 +1,7 @@
 """Models by name, from a hub that the test serves and that fails as real ones do."""
 
 import hashlib
+import json
 import shlex
 import shutil
 import threading
@@ -190,6 +191,8 @@ def assert_same_weights(name, folder):
 def test_a_retro_loads_by_name(hub, trained, database, tmp_path, monkeypatch, file_bytes):
     monkeypatch.setattr("retro.checkpoint.tensors.MAX_FILE_BYTES", file_bytes)
     RetroModel.from_pretrained(trained).save_pretrained(tmp_path / "shared")
+    config = tmp_path / "shared" / "config.json"  # as an editor may save it
+    config.write_text(json.dumps(json.loads(config.read_text()), sort_keys=True, indent=4))
     publish(hub, tmp_path / "shared", "main")
     assert load_tokenizer(NAME).fingerprint == database.tokenizer.fingerprint
     assert_same_weights(NAME, trained)
@@ -233,3 +236,12 @@ def test_a_retro_that_was_uploaded_in_part_is_refused(hub, trained, tmp_path, fi
     publish(hub, shutil.copytree(trained / "model", tmp_path / "part"), "main")
     (tmp_path / "part" / file).unlink()
     run_command("serve", NAME).assert_refused(NAME, file)
+
+
+def test_lm_eval_takes_its_own_argument_for_a_revision(hub, trained):
+    from retro.evaluation.harness import RetroLM
+
+    publish(hub, trained / "model", "v1")
+    assert RetroLM.create_from_arg_string(f"pretrained={NAME},revision=v1").model.config.retrieves
+    with pytest.raises(RetroError, match="only a name on the Hub"):
+        RetroLM(trained, revision="v1")

@@ -110,3 +110,24 @@ def test_workers_are_told_the_same(saved, monkeypatch, dtype):
     with Engine(saved[dtype], tensor_parallel=2) as engine:
         assert engine.model.precision == ON_A_CPU[dtype]
         assert engine.model.embedding.weight.dtype in workers.call.call_args.args
+
+
+@pytest.mark.parametrize("use", ["engine", "training"])
+def test_no_weight_is_widened_on_its_way_to_a_narrow_precision(
+    saved, llama_database, tmp_path, monkeypatch, use
+):
+    loaded, load = set(), RetroModel.load_state_dict
+
+    def spy(model, weights, **options):
+        loaded.update(x.dtype for x in weights.values() if not x.is_meta)
+        return load(model, weights, **options)
+
+    monkeypatch.setattr(RetroModel, "load_state_dict", spy)
+    if use == "engine":
+        Engine(saved["bfloat16"], precision="bf16")
+    else:
+        words = "retrofit", saved["bfloat16"], "--db", llama_database.path, "--out", tmp_path
+        brief = "trainer.max_steps=1", "trainer.accelerator=cpu", "data.sequence_length=16"
+        assert run_command(*words, *brief, "trainer.precision=bf16-true").status == 0
+    assert loaded == {torch.bfloat16}
+    assert RetroModel.from_pretrained(saved["bfloat16"]).precision == "fp32"

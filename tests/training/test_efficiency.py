@@ -15,8 +15,10 @@ from retro.datasets.packed import PackedDataset
 from retro.model import compiler
 from retro.model.flops import flops_per_token
 from retro.ops import backends
+from retro.ops.backends.base import Backend
+from retro.training.compiling import repays_compiling
 from retro.training.metrics import Meter, read_metrics
-from tests.helpers import needs_cuda, run_command
+from tests.helpers import lively_model, needs_cuda, run_command
 from tests.training.runs import assert_same_outcome, train
 
 
@@ -90,6 +92,13 @@ def test_a_run_that_did_not_ask_to_be_compiled_outlives_the_compiler(
     assert "no C compiler" in warning.call_args.args[1]
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
         train(database.path, tmp_path / "asked", "compile=true")
+
+
+def test_a_model_whose_attention_has_no_fused_kernel_is_not_compiled_unasked(monkeypatch):
+    monkeypatch.setattr(Backend, "compiles_well", lambda *_: True)
+    options = {}, {"attention_window": 4}, {"attention_softcap": 50.0}, {"attention_dropout": 0.1}
+    found = [repays_compiling(lively_model(**x), torch.bfloat16, 3600) for x in options]
+    assert found == [True, True, False, False]
 
 
 def test_the_step_that_compiles_is_not_training_time(monkeypatch):

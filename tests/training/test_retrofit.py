@@ -11,7 +11,7 @@ from retro.model.layers import SelfAttention
 from retro.model.retrofit import serves_retrieval
 from retro.training import RetroModule
 from tests.helpers import SMALL_RUN, lively_model, needs_cuda, random_inputs, run_command
-from tests.hugging_face import log_p, save_with_tokenizer, tiny_model
+from tests.hugging_face import log_p, save_tokenizer, save_with_tokenizer, tiny_model
 from tests.ranks import on_ranks
 from tests.training.runs import assert_same_outcome, curve, weights
 
@@ -202,3 +202,20 @@ def test_a_plan_counts_only_what_learns(llama, llama_database, run):
     assert thawed["memory"]["gradients"] == thawed["memory"]["weights"]
     assert frozen["memory"]["activations"] < thawed["memory"]["activations"]
     assert frozen["flops_per_token"] < thawed["flops_per_token"]
+
+
+@pytest.mark.parametrize("is_special", [True, False])
+def test_a_tokenizer_may_end_with_special_tokens_that_the_model_lacks(corpus, tmp_path, is_special):
+    """A text-only Gemma 3 has no row for its tokenizer's last token, which stands for an image."""
+    base, db = tmp_path / "base", tmp_path / "db"
+    tiny_model().save_pretrained(base)
+    tokenizer = save_tokenizer(base)
+    tokenizer.add_tokens(["<image>"], special_tokens=is_special)
+    tokenizer.save_pretrained(base)
+    assert run_command("prepare", corpus, "--out", db, "--tokenizer", base).status == 0
+    result = attempt(base, db, tmp_path / "run", "trainer.max_steps=1")
+    if is_special:
+        assert result.status == 0, result.stderr
+        run_command("generate", base, "--prompt", "an <image>").assert_refused("vocabulary")
+    else:
+        result.assert_refused("has 332 ids")

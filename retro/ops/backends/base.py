@@ -85,6 +85,8 @@ class Backend:
         `feeds_matmuls` says that only matmuls read the result, so it may be returned in autocast's
         dtype.
         """
+        if not centred and x.itemsize < weight.itemsize:  # PyTorch has no kernel for the mixture
+            return F.rms_norm(x.to(weight.dtype), list(weight.shape), weight, epsilon).to(x.dtype)
         if not centred:
             return F.rms_norm(x, list(weight.shape), weight, epsilon)
         if x.is_cpu and weight.itemsize == 2 and needs_gradient(weight):
