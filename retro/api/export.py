@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from retro.checkpoint.stored_model import StoredModel
 from retro.checkpoint.tensors import write_tensors
 from retro.config import RetroConfig
 from retro.errors import RetroError, import_extra
@@ -20,10 +21,11 @@ from retro.model.retrofit import serves_retrieval
 from retro.ops.hardware import dtype_for
 from retro.parallel.groups import Groups
 from retro.pretrained.families import FAMILIES
-from retro.pretrained.hf_export import hf_config_for
+from retro.pretrained.hf_export import fit_to_family
 from retro.pretrained.hf_weights import hf_tensors
 from retro.process import logging_from
-from retro.storage import StrPath, require_path, require_vacant, staged_folder
+from retro.storage import StrPath, require_path, require_vacant, staged_folder, write_json
+from retro.tokenizer.chat import ChatEncoder
 from retro.tokenizer.exporting import save_for_transformers
 
 log = logging.getLogger(__name__)
@@ -63,7 +65,7 @@ def export(model: StrPath, out: StrPath, precision: str | None = None) -> Export
     config, sizes = stored.config, _parameter_counts(stored.config)
     try:
         with logging_from(logging.ERROR, "transformers"):  # on the families that do not fit
-            theirs = hf_config_for(config)
+            theirs, written, exported = fit_to_family(config)
     except RetroError as error:
         raise RetroError(f"cannot export {stored.name}: {error}") from error
 
@@ -72,13 +74,17 @@ def export(model: StrPath, out: StrPath, precision: str | None = None) -> Export
             for name, tensor in stored.tensors(None):
                 if not serves_retrieval(name):
                     yield name, tensor.to(dtype)
+        ours = meta_model(config, Groups()).state_dict()
+        for name, bias in meta_model(exported, Groups()).state_dict().items():
+            if name not in ours:
+                yield name, torch.zeros(bias.shape, dtype=dtype)
 
-    theirs.dtype = dtype
-    theirs.architectures = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(theirs)].__name__]
+    written["dtype"] = written["torch_dtype"] = str(dtype).removeprefix("torch.")
+    written["architectures"] = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(theirs)].__name__]
     with staged_folder(folder) as staging:
         write_tensors(staging, "model", hf_tensors(FAMILIES[theirs.model_type], config, decoder()))
-        theirs.save_pretrained(staging)
-        transformers.GenerationConfig(**_special_ids(config)).save_pretrained(staging)
+        write_json(staging / "config.json", written)
+        transformers.GenerationConfig(**_special_ids(stored)).save_pretrained(staging)
         has_tokenizer = save_for_transformers(stored.tokenizer, staging)
     if config.eos_separates_documents:
         log.warning("transformers attends across ends of text, so give it one document at a time")
@@ -99,6 +105,11 @@ def _parameter_counts(config: RetroConfig) -> Counter[str]:
     return counts
 
 
-def _special_ids(config: RetroConfig) -> dict[str, Any]:
-    ends = [token for token in (config.eos_id, *config.stop_ids) if token >= 0]
+def _special_ids(stored: StoredModel) -> dict[str, Any]:
+    """Return the token that begins a text, and all that end one or a reply, as `Engine` does."""
+    config, tokenizer = stored.config, stored.tokenizer
+    tokens: list[int | None] = [config.eos_id, *config.stop_ids]
+    if tokenizer and tokenizer.chat:
+        tokens.append(ChatEncoder(tokenizer).end_of_turn)
+    ends = [token for token in dict.fromkeys(tokens) if token is not None and token >= 0]
     return {"bos_token_id": config.bos_id, "eos_token_id": ends or None}

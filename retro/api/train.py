@@ -241,13 +241,16 @@ def _train(
 
 
 def _starting_model(composed: Composed) -> str | None:
-    """Return `init`, or the copy that the run has kept of the weights which it stood for."""
+    """Return `init`, or what it stood for when the run began: a commit, or the run's own copy."""
     if not (composed.init and composed.out):
         return composed.init
     run, parent = RunFolder(Path(composed.out)), RunFolder(Path(composed.init))
     if not (run.has_weights and RUN_FORMAT.is_in(run.path)):
         return composed.init
-    began_with = RunRecord.read(run.path).init or ""
+    record = RunRecord.read(run.path)
+    if record.pinned_init and record.init == composed.init:
+        return record.pinned_init
+    began_with = record.init or ""
     if run.init.exists() and os.path.realpath(began_with) == os.path.realpath(composed.init):
         return str(run.init)
     # Without a copy, the run began under 0.1.0, where another run stood for its finished model.

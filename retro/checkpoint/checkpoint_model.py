@@ -14,7 +14,7 @@ from torch import Tensor
 
 from retro.checkpoint.model_folder import MODEL_FORMAT, ModelFolder
 from retro.checkpoint.run_folder import RunFolder, RunRecord, checkpoints_in, step_of
-from retro.checkpoint.stored_model import StoredModel
+from retro.checkpoint.stored_model import Recipe, StoredModel
 from retro.checkpoint.training_state import CHECKPOINT_FORMAT, WEIGHT_PREFIX, Checkpoint, damage_in
 from retro.config import RetroConfig
 from retro.errors import RetroError, is_out_of_memory, one_line, require
@@ -120,6 +120,10 @@ class CheckpointModel(StoredModel):
     def dtype(self) -> torch.dtype | None:
         return torch.float32 if self.base else None  # as the base may be stored in another
 
+    @property
+    def recipe(self) -> Recipe:
+        return self.checkpoint.record.recipe or []
+
     def fingerprint(self) -> str:
         return fingerprint(list(self.checkpoint.files.values()))
 
@@ -175,6 +179,7 @@ class LightningModel(StoredModel):
     """The model in a `.ckpt` file that a plain Lightning `Trainer` wrote."""
 
     weights: dict[str, Tensor]  # mapped from the file
+    stored_recipe: Recipe
 
     @classmethod
     def open(cls, path: Path) -> "LightningModel":
@@ -194,7 +199,12 @@ class LightningModel(StoredModel):
                 for key, tensor in content["state_dict"].items()
                 if key.startswith(WEIGHT_PREFIX)
             }
-        return cls(str(path), RetroConfig.from_dict(config), tokenizer, weights)
+        recipe = content.get("recipe", [])
+        return cls(str(path), RetroConfig.from_dict(config), tokenizer, weights, recipe)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.stored_recipe
 
     def fingerprint(self) -> str:
         return fingerprint(file_digest(Path(self.name)))

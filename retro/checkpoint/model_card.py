@@ -8,7 +8,7 @@ import yaml
 
 from retro.checkpoint.stored_model import Recipe
 from retro.config import RetroConfig
-from retro.storage import fingerprint, is_hub_name, split_revision
+from retro.storage import fingerprint, is_hub_name
 from retro.tokenizer import Tokenizer
 
 CARD = "README.md"
@@ -17,14 +17,14 @@ CARD = "README.md"
 def model_card(config: RetroConfig, tokenizer: Tokenizer | None, recipe: Recipe) -> str:
     """Return the card, in Markdown with the Hub's front matter."""
     metadata: dict[str, object] = {"library_name": "retro-lm", "pipeline_tag": "text-generation"}
-    if base := _base_name(config):
-        metadata["base_model"] = split_revision(base)[0]
+    if bases := _bases(config, recipe):
+        metadata["base_model"] = bases[0].partition("@")[0]
     metadata["tags"] = ["retro", "retrieval"] if config.retrieves else ["retro"]
     kind = "A RETRO model" if config.retrieves else "A language model without retrieval layers"
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
         f"# {kind}",
-        _facts(config, tokenizer),
+        _facts(config, tokenizer, bases),
         _usage(config, tokenizer),
         _training(recipe),
     ]
@@ -46,17 +46,20 @@ def _signed(text: str) -> str:
     )
 
 
-def _base_name(config: RetroConfig) -> str | None:
-    name = config.original_name
-    return name if name and is_hub_name(name) else None
+def _bases(config: RetroConfig, recipe: Recipe) -> list[str]:
+    """Return the models on the Hub that this one comes from, the nearest first."""
+    names = [*(run.get("init") for run in reversed(recipe)), config.original_name]
+    by_repository: dict[str, str] = {}
+    for name in names:
+        if isinstance(name, str) and is_hub_name(name):
+            by_repository.setdefault(name.partition("@")[0], name)
+    return list(by_repository.values())
 
 
-def _facts(config: RetroConfig, tokenizer: Tokenizer | None) -> str:
-    base = "None: it was not imported from Hugging Face"
-    if name := _base_name(config):
-        base = f"`{name}`, whose licence applies"
-    elif config.is_imported:
-        base = "A Hugging Face model from a local folder"
+def _facts(config: RetroConfig, tokenizer: Tokenizer | None, bases: list[str]) -> str:
+    base = "None that is on the Hub"
+    if bases:
+        base = ", which comes from ".join(f"`{name}`" for name in bases) + "; see its licence"
     vocabulary = "None was saved"
     if tokenizer:
         vocabulary = f"`{tokenizer.file_name}`, with {tokenizer.vocab_size:,} tokens"

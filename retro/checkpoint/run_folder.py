@@ -30,6 +30,7 @@ class RunRecord:
     database_revision: str | None = None  # the fingerprint of one revision, in place of `database`
     model: dict[str, Any] | None = None  # the config of the model that the run will write
     init: str | None = None  # `init` as it was given
+    pinned_init: str | None = None  # the commit that it meant, if it was a name on the Hub
     frozen_base: dict[str, str] | None = None  # its `name` and `fingerprint`
     model_step: int | None = None  # the step at which `model/` was written
     presets: Presets | None = None  # the files that its settings are composed from

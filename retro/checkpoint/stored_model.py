@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ class StoredModel(ABC):
     name: str  # the path or Hub name that opens it again
     config: RetroConfig
     tokenizer: Tokenizer | None
+    # NAME@COMMIT if it is from the Hub, where `name` may come to mean other weights
+    pinned_name: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.config.original_dtype is None:

@@ -55,6 +55,7 @@ class CheckpointRecord:
     loss_scaler: dict[str, Any] | None  # of fp16 training
     model: dict[str, Any] | None = None  # its config
     frozen_base: dict[str, str] | None = None  # the `name` and `fingerprint` of what is not stored
+    recipe: list[dict[str, Any]] | None = None  # for the model card
 
 
 def write_checkpoint(

@@ -16,8 +16,6 @@ from retro.inference.runner import ModelRunner
 from retro.inference.scheduled import ScheduledStep, StepOutput
 from retro.inference.sizes import EngineSizes
 from retro.model.loading import load_for_inference, meta_model, resharded
-from retro.model.lora import merged
-from retro.model.opening import open_model
 from retro.model.retro import RetroModel
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel import launch
@@ -163,7 +161,8 @@ class MultiprocExecutor(Executor):
                 name, dtype = str(folder / "model"), model.embedding.weight.dtype
                 model.save_pretrained(name)
             else:
-                name, dtype = model.name, dtype_for(precision, device, model.config.original_dtype)
+                name = model.pinned_name or model.name
+                dtype = dtype_for(precision, device, model.config.original_dtype)
             self.model.to(dtype)  # so that it reports the workers' precision
             self.workers = launch.Workers(tensor_parallel)
             self.sizes = self._call_workers(_load_in_worker, name, dtype, device.type, config)
@@ -191,8 +190,7 @@ def _load_in_worker(
 ) -> EngineSizes:
     global _worker_runner
     device = launch.join_ranks(torch.device(device_type))
-    stored = merged(open_model(name))
-    model = RetroModel.from_pretrained(stored, Groups(tensor=Group.world()), dtype=dtype)
+    model = RetroModel.from_pretrained(name, Groups(tensor=Group.world()), dtype=dtype, lora_rank=0)
     _worker_runner = ModelRunner(model.to(device), config)
     return _worker_runner.sizes
 

@@ -5,7 +5,6 @@ import torch
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RetroConfig
 from retro.errors import require
-from retro.model.lora import merged
 from retro.model.opening import ModelSource, open_model
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
 from retro.ops.hardware import best_device, dtype_for
@@ -56,6 +55,6 @@ def load_for_inference(
 
     Without a `precision`, it gets the default for that model on that device.
     """
-    stored, device = merged(open_model(source)), device or best_device()
+    stored, device = open_model(source), device or best_device()
     dtype = dtype_for(precision, device, stored.config.original_dtype)
-    return RetroModel.from_pretrained(stored, groups, dtype=dtype).to(device)
+    return RetroModel.from_pretrained(stored, groups, dtype=dtype, lora_rank=0).to(device)

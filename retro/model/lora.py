@@ -59,7 +59,16 @@ def merged(stored: StoredModel) -> StoredModel:
     """Return `stored` without low-rank updates: any that it has are added to its weights."""
     if not stored.config.lora_rank:
         return stored
-    return Merged(stored.name, replace(stored.config, lora_rank=0), stored.tokenizer, stored)
+    config = replace(stored.config, lora_rank=0)
+    return Merged(stored.name, config, stored.tokenizer, stored, pinned_name=stored.pinned_name)
+
+
+def with_lora(stored: StoredModel, rank: int, seed: int) -> StoredModel:
+    """Return `stored` with any updates merged, and with new ones of `rank` unless that is 0."""
+    base = merged(stored)
+    if not rank:
+        return base
+    return WithLora(base.name, replace(base.config, lora_rank=rank), base.tokenizer, base, seed)
 
 
 def _updated_linears(config: RetroConfig) -> dict[str, torch.Size]:

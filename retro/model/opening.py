@@ -74,7 +74,9 @@ def _open_repository(files: HuggingFaceFiles) -> StoredModel:
         fetch_tokenizer(files)
         files.find(RECIPE)
         files.weight_files()
-    return dataclasses.replace(ModelFolder.open(folder), name=files.name)
+    return dataclasses.replace(
+        ModelFolder.open(folder), name=files.name, pinned_name=files.pinned_name
+    )
 
 
 def is_hugging_face(source: StrPath) -> bool:
@@ -113,10 +115,11 @@ class HuggingFaceModel(StoredModel):
         with _reading(files.name):
             hf_config = files.config()
             config = native_config(hf_config, files.generation_eos())  # before weights are fetched
-            config = dataclasses.replace(config, original_name=_hub_name(files.name))
+            config = dataclasses.replace(config, original_name=files.hub_name)
             paths = files.weight_files()
             family, readers = family_of(hf_config.model_type), open_tensors(paths)
-            return cls._from_tensors(files.name, family, config, files.tokenizer(), readers, paths)
+            model = cls._from_tensors(files.name, family, config, files.tokenizer(), readers, paths)
+        return dataclasses.replace(model, pinned_name=files.pinned_name)
 
     @classmethod
     def from_object(cls, model: Any) -> "HuggingFaceModel":
@@ -126,13 +129,13 @@ class HuggingFaceModel(StoredModel):
             hasattr(getattr(model, "config", None), "model_type"),
             f"a {name} is not a transformers model; give one, or a name or folder",
         )
-        origin = model.config.name_or_path
+        origin = HuggingFaceFiles(model.config.name_or_path or "")
         tokenizer = _tokenizer_at(origin)
         with _reading(name):
             family = family_of(model.config.model_type)
             generation = getattr(model, "generation_config", None)
             config = native_config(model.config, getattr(generation, "eos_token_id", None))
-            config = dataclasses.replace(config, original_name=_hub_name(origin))
+            config = dataclasses.replace(config, original_name=origin.hub_name)
             readers = {key: tensor.cpu for key, tensor in model.state_dict().items()}
             return cls._from_tensors(name, family, config, tokenizer, readers, [])
 
@@ -168,17 +171,12 @@ class HuggingFaceModel(StoredModel):
         return _reading(self.name)
 
 
-def _hub_name(origin: str) -> str | None:
-    """Return `origin` if it is a name on the Hub. A path is private, and of no use to others."""
-    return origin if is_hub_name(origin) and not os.path.exists(origin) else None
-
-
-def _tokenizer_at(origin: str) -> HuggingFaceTokenizer | None:
+def _tokenizer_at(origin: HuggingFaceFiles) -> HuggingFaceTokenizer | None:
     """Return the tokenizer at a model object's `origin`, which may be gone or have none."""
     try:
-        if not origin or not is_hugging_face(origin):
+        if not origin.name or not is_hugging_face(origin.name):
             return None
-        return HuggingFaceFiles(origin).tokenizer()
+        return origin.tokenizer()
     except HubError:
         raise
     except RetroError:

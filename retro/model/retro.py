@@ -23,10 +23,12 @@ from retro.model.cross_attention import CrossAttention, check_cross_attention
 from retro.model.encoder import Encoder, neighbor_states
 from retro.model.inputs import Batch, check_inputs
 from retro.model.layers import Positions
+from retro.model.lora import with_lora
 from retro.model.mixture import Mixture
 from retro.model.norms import final_norm
 from retro.model.opening import ModelSource, open_model
 from retro.model.placement import Placement, may_use_table
+from retro.model.retrofit import freeze_base
 from retro.model.suffix_head import Continuations, SuffixHead
 from retro.model.transformer import TransformerStack
 from retro.model.weights import input_weight
@@ -459,19 +461,31 @@ class RetroModel(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, folder: ModelSource, groups: Groups | None = None, *, dtype: torch.dtype | None = None
+        cls,
+        folder: ModelSource,
+        groups: Groups | None = None,
+        *,
+        dtype: torch.dtype | None = None,
+        lora_rank: int | None = None,
     ) -> "RetroModel":
         """Load a model folder, a run, a name on the Hub, or a Hugging Face folder or model object.
 
         A name may end with @ and a revision. The result is on the CPU and in evaluation mode. Each
         tensor is cast straight to any `dtype`. Without one, our own folders and objects keep their
         precision, and Hugging Face's files are widened to fp32.
+
+        With a `lora_rank`, any stored updates are merged, and new ones of that rank are all of the
+        base that learns.
         """
         stored = open_model(folder)
+        if lora_rank is not None:
+            stored = with_lora(stored, lora_rank, seed=0)
         with torch.device("meta"):
             model = cls(stored.config, groups)
         stored.load_into(model, is_stage=model.groups.pipeline.size > 1, dtype=dtype)
         model.tokenizer, model.recipe = stored.tokenizer, stored.recipe
+        if lora_rank:
+            freeze_base(model)
         return model.eval()
 
 

@@ -79,7 +79,8 @@ class Family:
     required: Mapping[str, Any]  # options that we support only with this value
     activation: str  # the option that names the activation
     activations: Mapping[str, str]  # from its values to ours
-    has_partial_rotary: bool = False
+    rotary_base: str = "rope_theta"  # the option for it in published files
+    rotary_share: str | None = None  # likewise, if only a share of each head may be rotated
     has_local_rotary: bool = False  # `rope_parameters` has an entry for each type of layer
 
     # The weights. Each mapping goes from our module's name to theirs. If several of ours name
@@ -163,7 +164,7 @@ _SMOLLM3 = dataclasses.replace(
 )
 _PHI3 = dataclasses.replace(
     _MISTRAL,
-    has_partial_rotary=True,
+    rotary_share="partial_rotary_factor",
     layer_modules={
         **_LLAMA.layer_modules,
         "attention.query_key_value": "self_attn.qkv_proj",
@@ -235,7 +236,8 @@ _GPT_NEOX = Family(
     required={},
     activation="hidden_act",
     activations=_ACTIVATIONS,
-    has_partial_rotary=True,
+    rotary_base="rotary_emb_base",
+    rotary_share="rotary_pct",
     body="gpt_neox",
     modules={"embedding": "embed_in", "norm": "final_layer_norm"},
     layers="layers",

@@ -102,7 +102,7 @@ def _rotary_fields(theirs: Any, family: Family, head_size: int) -> dict[str, Any
         fields["local_rotary_base"] = local["rope_theta"]
     share = rope.get("partial_rotary_factor", 1.0)
     _require_one_of("rope_type", rope.get("rope_type"), *_ROTARY_KINDS)
-    if not family.has_partial_rotary:
+    if not family.rotary_share:
         _require_one_of("partial_rotary_factor", share, 1.0)
     fields |= {"rotary_size": int(head_size * share), "rotary_base": rope["rope_theta"]}
     return fields | _scaling_fields(rope, theirs.max_position_embeddings)
@@ -118,10 +118,10 @@ def _scaling_fields(rope: dict[str, Any], length: int) -> dict[str, Any]:
     original = rope["original_max_position_embeddings"]
     factor = rope.get("factor") or length / original
     if kind == "longrope":
-        amplitude = math.sqrt(1 + math.log(max(1, factor)) / math.log(original))
         return {
             "rotary_scaling": kind,
-            "rotary_amplitude": rope.get("attention_factor") or amplitude,
+            "rotary_amplitude": rope.get("attention_factor")
+            or long_rope_amplitude(original, factor),
             "rotary_short_length": original,
             "rotary_short_factors": rope["short_factor"],
             "rotary_long_factors": rope["long_factor"],
@@ -135,6 +135,11 @@ def _scaling_fields(rope: dict[str, Any], length: int) -> dict[str, Any]:
         slow, fast = rope.get("beta_slow") or 1, rope.get("beta_fast") or 32
         fields["rotary_amplitude"] = _yarn_amplitude(rope, factor)
     return fields | {"rotary_slow_period": original / slow, "rotary_fast_period": original / fast}
+
+
+def long_rope_amplitude(original_length: int, factor: float) -> float:
+    """Return the factor by which LongRoPE scales the rotated queries and keys by default."""
+    return math.sqrt(1 + math.log(max(1, factor)) / math.log(original_length))
 
 
 def _yarn_amplitude(rope: dict[str, Any], factor: float) -> float:

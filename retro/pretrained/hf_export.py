@@ -4,15 +4,17 @@ Each family's row is read backwards, and the result is imported again. A family 
 gives the same decoder, so nothing that it lacks can be dropped unnoticed.
 """
 
+import copy
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from retro.config import RetroConfig
 from retro.errors import RetroError, import_extra
 from retro.pretrained.families import FAMILIES, Family, Translation
-from retro.pretrained.hf_config import native_config
+from retro.pretrained.hf_config import long_rope_amplitude, native_config
 
+_BIASES = ("bias", "query_key_value_bias", "attention_output_bias")
 # The fields that make no difference to one document with retrieval off. All others must agree.
 _NOT_OF_THE_DECODER = (
     *("pad_id", "eos_", "bos_id", "stop_ids", "sequence_length", "context_length"),
@@ -22,28 +24,39 @@ _NOT_OF_THE_DECODER = (
 )
 
 
-def hf_config_for(config: RetroConfig) -> Any:
-    """Return the transformers config of `config`'s decoder, or say what no family has.
+class Fit(NamedTuple):
+    """A family's way to compute one of our decoders."""
 
-    If several families fit, the one that the model was imported from wins.
+    theirs: Any  # the transformers config
+    written: dict[str, Any]  # what its config.json holds
+    decoder: RetroConfig  # the same as ours, but that it may have more biases, which must be zero
+
+
+def fit_to_family(config: RetroConfig) -> Fit:
+    """Find the family that computes `config`'s decoder, or say what none has.
+
+    If several do, the one that the model was imported from wins, or else the first.
     """
     if config.reads_neighbors and config.cross_attention_bias_everywhere and config.bias:
         raise RetroError(
             "its cross-attention adds a bias even with retrieval off, which no family of "
             "transformers does; share the model's own folder instead"
         )
-    ours, misses = _spelt_out(config), {}
+    transformers, ours, misses = import_extra("transformers", "hf"), _spelt_out(config), {}
     for model_type in sorted(FAMILIES, key=lambda name: name != config.original_family):
         if FAMILIES[model_type].other_parts:
             continue
         try:
-            theirs = _translated(ours, model_type)
+            options = _options(ours, FAMILIES[model_type])
+            theirs = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))
             imported = _spelt_out(native_config(theirs, None))
         except Exception:  # transformers' validators have classes of their own
             continue
         misses[model_type] = _differences(ours, imported)
         if not misses[model_type]:
-            return theirs
+            written = theirs.to_diff_dict() | options
+            written.pop("rope_parameters", None)
+            return Fit(theirs, written, imported)
     message = "its decoder is of no family that transformers has"
     if misses:
         nearest = min(misses, key=lambda name: len(misses[name]))
@@ -55,7 +68,7 @@ def _spelt_out(config: RetroConfig) -> RetroConfig:
     """Return `config` with the value in force wherever a field may be None for a default."""
     biases: dict[str, Any] = {
         name: config.bias if getattr(config, name) is None else getattr(config, name)
-        for name in ("query_key_value_bias", "attention_output_bias")
+        for name in _BIASES
     }
     return dataclasses.replace(
         config,
@@ -77,14 +90,14 @@ def _differences(ours: RetroConfig, imported: RetroConfig) -> list[str]:
         other = imported.to_dict()[name]
         are_numbers = isinstance(value, float) and isinstance(other, float)
         is_same = math.isclose(value, other) if are_numbers else value == other
-        if not (is_same or name.startswith(_NOT_OF_THE_DECODER)):
+        takes_zeros = name in _BIASES and other
+        if not (is_same or takes_zeros or name.startswith(_NOT_OF_THE_DECODER)):
             found.append(f"model.{name}={str(value).lower()}")
     return found
 
 
-def _translated(config: RetroConfig, model_type: str) -> Any:
-    """Build the config of a `model_type` that comes as near to ours as that family can."""
-    family = FAMILIES[model_type]
+def _options(config: RetroConfig, family: Family) -> dict[str, Any]:
+    """Return the options with which `family` comes as near to our decoder as it can."""
     options: dict[str, Any] = {
         "bos_token_id": config.bos_id,
         "eos_token_id": config.eos_id if config.eos_id >= 0 else None,
@@ -100,41 +113,47 @@ def _translated(config: RetroConfig, model_type: str) -> Any:
         options[family.activation] = activation
     if "rotary_size" not in family.constants:
         options |= _rotary_options(config, family)
-    return import_extra("transformers", "hf").AutoConfig.for_model(model_type, **options)
+    return options
 
 
 def _rotary_options(config: RetroConfig, family: Family) -> dict[str, Any]:
-    options: dict[str, Any] = {"max_position_embeddings": config.trained_length}
-    rope = {"rope_theta": config.rotary_base, **_scaling(config)}
-    if family.has_partial_rotary:
+    """Spell the rotary positions as published models do.
+
+    Every release of transformers reads that. Older ones would silently ignore `rope_parameters`.
+    """
+    options: dict[str, Any] = {
+        "max_position_embeddings": config.trained_length,
+        family.rotary_base: config.rotary_base,
+        "rope_scaling": _scaling(config),
+    }
+    if family.rotary_share:
         # transformers rounds the width down, which must not take it below ours.
         share = config.rotary_width / config.head_width
         is_exact = int(share * config.head_width) == config.rotary_width
-        rope["partial_rotary_factor"] = share if is_exact else math.nextafter(share, 1)
-    if config.rotary_short_length:  # Phi-3 reads it here
+        options[family.rotary_share] = share if is_exact else math.nextafter(share, 1)
+    if config.rotary_short_length:
         options["original_max_position_embeddings"] = config.rotary_short_length
     if family.has_local_rotary:
-        base = config.local_rotary_base or config.rotary_base
-        local = {"rope_type": "default", "rope_theta": base}
-        rope = {"full_attention": rope, "sliding_attention": local}
-    return options | {"rope_parameters": rope}
+        options["rope_local_base_freq"] = config.local_rotary_base or config.rotary_base
+    return options
 
 
-def _scaling(config: RetroConfig) -> dict[str, Any]:
-    """Return the entries of `rope_parameters` that scale the rotary positions."""
+def _scaling(config: RetroConfig) -> dict[str, Any] | None:
+    """Return the option `rope_scaling`."""
     kind, slow, fast = config.rotary_scaling, config.rotary_slow_period, config.rotary_fast_period
-    if config.rotary_short_length:
-        return {
-            "rope_type": kind,
-            "factor": max(1.0, config.trained_length / config.rotary_short_length),
-            "attention_factor": config.rotary_amplitude,
-            "original_max_position_embeddings": config.rotary_short_length,
+    scaling: dict[str, Any]
+    if short := config.rotary_short_length:
+        scaling = {
+            "type": kind,
             "short_factor": list(config.rotary_short_factors),
             "long_factor": list(config.rotary_long_factors),
         }
+        if config.rotary_amplitude != long_rope_amplitude(short, config.trained_length / short):
+            scaling["attention_factor"] = config.rotary_amplitude
+        return scaling
     if config.rotary_factor == 1 and kind == "linear":
-        return {"rope_type": "default"}
-    scaling: dict[str, Any] = {"rope_type": kind, "factor": config.rotary_factor}
+        return None
+    scaling = {"rope_type": kind, "factor": config.rotary_factor}
     if slow is None or fast is None:
         return scaling
     original = max(1, round(slow))  # published models have one rotation as their slow bound

@@ -1,11 +1,13 @@
 """Saving a tokenizer as transformers reads one."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import sentencepiece
 
 from retro.errors import import_extra
+from retro.storage import write_json
 from retro.tokenizer.base import SPACE_MARK, Tokenizer
 from retro.tokenizer.huggingface import HuggingFaceTokenizer
 from retro.tokenizer.sentencepiece import SentencePieceTokenizer
@@ -19,18 +21,24 @@ def save_for_transformers(tokenizer: Tokenizer | None, folder: Path) -> bool:
 
     It is for Hugging Face's own, and for the SentencePiece models that `retro prepare` trains.
     """
+    ids: dict[str, int] = {}
     if isinstance(tokenizer, HuggingFaceTokenizer):
         model = tokenizer.new_prompt_model()
+        if tokenizer.bos_id is not None:
+            ids["bos_token"] = tokenizer.bos_id
     elif isinstance(tokenizer, SentencePieceTokenizer):
         model = _byte_pair_model(tokenizer)
         if model.encode(_PROBE).ids != tokenizer.encode(_PROBE):
             return False
     else:
         return False
-    ids = {"eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
+    ids |= {"eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
     options = {name: model.id_to_token(token) for name, token in ids.items() if token >= 0}
     wrapper = import_extra("transformers", "hf").PreTrainedTokenizerFast
     wrapper(tokenizer_object=model, **(tokenizer.chat or {}) | options).save_pretrained(folder)
+    # Every release knows the class by this name, which is not the one that it saves.
+    path = folder / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_bytes()) | {"tokenizer_class": "PreTrainedTokenizerFast"})
     return True
 
 

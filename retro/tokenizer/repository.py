@@ -27,9 +27,15 @@ class Repository:
         self.name = name
         self.is_folder = Path(name).is_dir()
         self._repo_id, self._revision = split_revision(name)
+        self.pinned_name: str | None = None  # NAME@COMMIT, once the hub has supplied a file
         # Set once there is no connection and no list of the files. What is not cached is then
         # assumed not to exist.
         self.trusts_cache = False
+
+    @property
+    def hub_name(self) -> str | None:
+        """Its name, once the hub has shown that it is not a path, which would be private."""
+        return self.name if self.pinned_name else None
 
     def find(self, file: str) -> Path | None:
         """Return the path of `file`, or None if there is no such file."""
@@ -57,6 +63,7 @@ class Repository:
             raise self._failure(file, error) from error
         # The cache's folder is named for the commit. Keep to it, even if the branch moves on.
         self._revision = Path(found).parent.name
+        self.pinned_name = f"{self._repo_id}@{self._revision}"
         return Path(found)
 
     def require(self, file: str) -> Path:

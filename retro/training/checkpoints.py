@@ -209,7 +209,12 @@ class RunCheckpoints(pl.Callback):
         write_checkpoint(
             self.folder / f"step-{step:08d}",
             CheckpointRecord(
-                step, module.meter.seconds, loss_scaler, self._run.model, self._run.frozen_base
+                step,
+                module.meter.seconds,
+                loss_scaler,
+                self._run.model,
+                self._run.frozen_base,
+                module.recipe(),
             ),
             module.tokenizer,
             _tensors_to_write(trainer, module),

@@ -41,7 +41,7 @@ import torch
 from pytorch_lightning.trainer.states import TrainerFn
 from torch import Tensor, nn
 
-from retro.checkpoint.stored_model import StoredModel
+from retro.checkpoint.stored_model import Recipe, StoredModel
 from retro.config import OptimizerConfig, RetroConfig
 from retro.config.run import Compile, check_compile
 from retro.datasets.packed import Condition
@@ -128,6 +128,8 @@ class RetroModule(pl.LightningModule):
         self.compiles = compile
         self.apex_norms = apex_norms
         self.minutes = minutes
+        self.run_settings: dict[str, Any] = {}  # which a run sets, for the model card
+        self._has_random_weights = False
         self._micro_batches: tuple[int, int] | None = None  # their size and count, if known
         self._pipeline: Pipeline | None = None
         self._validated_step: int | None = None
@@ -153,6 +155,12 @@ class RetroModule(pl.LightningModule):
             self.configure_model()
         output: RetroOutput = self.model(*args, **kwargs)
         return output
+
+    def recipe(self) -> Recipe:
+        """Return how the model was trained before, and then this run so far, if it is one."""
+        if not self.run_settings:
+            return self.model.recipe
+        return [*self.model.recipe, {"steps": self.global_step, **self.run_settings}]
 
     # Before the first step
 
@@ -187,6 +195,7 @@ class RetroModule(pl.LightningModule):
         else:
             with seeded_init(self.seed):
                 self.model = RetroModel(self.config, groups)
+            self._has_random_weights = True
         self.model.config, self.model.tokenizer = self.config, self.tokenizer
         self.optimizer_config.check_model(self.config)
         if self.optimizer_config.freezes_base(self.config):
@@ -224,6 +233,11 @@ class RetroModule(pl.LightningModule):
 
     def on_train_start(self) -> None:
         """Find where the schedule ends, decide whether to compile, and start the clock."""
+        require(
+            not (self.config.lora_rank and self._has_random_weights),
+            "lora_rank would train updates of frozen random weights; give "
+            "RetroModel.from_pretrained(model, lora_rank=...) in place of a config",
+        )
         steps = self.trainer.estimated_stepping_batches
         require(
             self.minutes or 0 < steps < math.inf, "the schedule needs an end; set trainer.max_steps"
@@ -519,7 +533,7 @@ class RetroModule(pl.LightningModule):
             "apex_norms": self.apex_norms,
             "minutes": self.minutes,
         }
-        checkpoint["seconds"] = self.meter.seconds
+        checkpoint["seconds"], checkpoint["recipe"] = self.meter.seconds, self.recipe()
         key = self.CHECKPOINT_HYPER_PARAMS_KEY  # which `load_from_checkpoint` builds a module from
         checkpoint[key] = {**arguments, **checkpoint.get(key, {})}
         if self.tokenizer:
@@ -530,6 +544,7 @@ class RetroModule(pl.LightningModule):
         """Take the clock and the tokenizer, and cut the tensors down to this rank's shards."""
         if self._trainer:  # which resumes; a module that is only loaded starts its own clock
             self.meter.seconds = checkpoint["seconds"]
+        self.model.recipe = checkpoint.get("recipe", [])
         if self.tokenizer is None and "tokenizer" in checkpoint:
             self.tokenizer = self.model.tokenizer = tokenizer_from_files(checkpoint["tokenizer"])
         shard_checkpoint(checkpoint, self, self.model.groups)
@@ -538,6 +553,7 @@ class RetroModule(pl.LightningModule):
         """Load weights, into a model that is built first if need be, as after `ddp_spawn`."""
         if not hasattr(self, "model"):
             self.configure_model()
+        self._has_random_weights = False
         return super().load_state_dict(*args, **kwargs)
 
     @classmethod

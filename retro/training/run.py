@@ -23,7 +23,7 @@ from retro.corpus.questions import Questions
 from retro.errors import require
 from retro.model.cross_attention import check_cross_attention
 from retro.model.loading import check_weights
-from retro.model.lora import WithLora, merged
+from retro.model.lora import merged, with_lora
 from retro.model.opening import open_model
 from retro.model.retrofit import Retrofitted
 from retro.parallel import launch
@@ -128,7 +128,7 @@ def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | Non
         sent = dataclasses.replace(sent, neighbors_folder=data.neighbors_folder)
     init, own_copy = None, RunFolder(job.out).init
     if job.initial:
-        init = str(own_copy) if own_copy.exists() else job.initial.name
+        init = str(own_copy) if own_copy.exists() else job.initial.pinned_name or job.initial.name
     with launch.Workers(count) as workers, workers.passing_signals():
         return workers.call(_fit_in_worker, sent, init)
 
@@ -150,6 +150,7 @@ def _fit(job: Job, trainer: pl.Trainer, data: BatchingDataModule) -> int | None:
         apex_norms=config.apex_norms,
         minutes=config.minutes,
     )
+    module.run_settings = _public_settings(job)
     if job.material is not None and isinstance(data, RetroDataModule):
         data.joined_text = run.text
     try:
@@ -164,22 +165,23 @@ def _fit(job: Job, trainer: pl.Trainer, data: BatchingDataModule) -> int | None:
             log.warning("Stopped at step %d; %s", trainer.global_step, outlook)
         return stop.signal_number
     module.model.config = final_config(config, initial)
-    earlier = initial.recipe if initial else []
-    module.model.recipe = [*earlier, _recipe_of(job, trainer.global_step)]
+    module.model.recipe = module.recipe()
     _save_model(run, trainer, module, config)
     # One that came in the last step has stopped nothing yet, and the caller may start more runs.
     return signal_received(trainer)
 
 
-def _recipe_of(job: Job, steps: int) -> dict[str, Any]:
-    """Describe a finished run for the model card. That may be published, so it names no path."""
+def _public_settings(job: Job) -> dict[str, Any]:
+    """Describe the run for the model card. That may be published, so it names no path."""
     config, material = job.config, "the database"
     if job.material is not None:
         material = {Questions: "questions", Pairs: "pairs"}.get(type(job.material), "other text")
     settings = {key: x for key, x in config.identity().items() if not key.startswith("model.")}
     if config.model.lora_rank:
         settings["model.lora_rank"] = config.model.lora_rank
-    return {"trained on": material, "steps": steps, **settings}
+    if job.initial and job.initial.pinned_name:
+        settings = {"init": job.initial.pinned_name, **settings}
+    return {"trained on": material, **settings}
 
 
 def _save_model(
@@ -209,9 +211,7 @@ def _data_module(job: Job) -> BatchingDataModule:
 
 def _starting_weights(initial: StoredModel, config: RunConfig) -> StoredModel:
     """Return `initial` as the run's model. Its shards are loaded once the ranks have joined."""
-    model, start = config.model, initial
+    model, start = dataclasses.replace(config.model, lora_rank=0), initial
     if model.retrieves and not initial.config.retrieves:
-        start = Retrofitted(initial.name, model, initial.tokenizer, start, config.seed)
-    if model.lora_rank:
-        start = WithLora(initial.name, model, initial.tokenizer, start, config.seed)
-    return dataclasses.replace(start, config=model)
+        start = Retrofitted(initial.name, model, initial.tokenizer, initial, config.seed)
+    return with_lora(dataclasses.replace(start, config=model), config.model.lora_rank, config.seed)

@@ -111,7 +111,7 @@ class RunStart:
         frozen_base = None
         if initial and weights and self.config.freezes_base:
             name = os.path.abspath(initial.name) if os.path.exists(initial.name) else initial.name
-            frozen_base = {"name": name, "fingerprint": weights}
+            frozen_base = {"name": initial.pinned_name or name, "fingerprint": weights}
         settings = {
             "--data": text.fingerprint if text else _examples_fingerprint(self.data),
             "--init": weights,
@@ -124,6 +124,7 @@ class RunStart:
             database=database.state.to_dict() if database else None,
             model=final_config(self.config, initial).to_dict(),
             init=self.origin.init,
+            pinned_init=initial.pinned_name if initial else None,
             frozen_base=frozen_base,
             presets=self.origin.presets,
         )

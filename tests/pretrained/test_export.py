@@ -41,6 +41,7 @@ def test_a_retrofit_with_lora_goes_back_to_its_family(name, tmp_path):
     theirs = loaded(result)
     assert result.model_type == theirs.config.model_type == base.config.original_family
     torch.testing.assert_close(log_p(theirs, TOKENS), log_p(ours, TOKENS), atol=1e-4, rtol=0)
+    assert "rope_parameters" not in (result.path / "config.json").read_text()  # new in version 5
     assert result.parameters == theirs.num_parameters()
     learnt = sum(x.numel() for name, x in ours.named_parameters() if "lora" not in name)
     assert result.parameters + sum(result.left_behind.values()) == learnt
@@ -50,6 +51,7 @@ def test_a_retrofit_with_lora_goes_back_to_its_family(name, tmp_path):
     ("changes", "family"),
     [
         ({}, "gpt_neox"),
+        ({"bias": False}, "gpt_neox"),  # whose feed-forward always has biases
         ({"norm": "rmsnorm", "activation": "swiglu", "bias": False, "num_kv_heads": 2}, "llama"),
         ({"rotary_size": 0, "learned_positions": 2048}, "gpt2"),
     ],
@@ -84,6 +86,16 @@ def test_the_chat_template_and_the_special_tokens_go_along(family, tmp_path):
     assert load_tokenizer(tmp_path / "second").encodes_like(load_tokenizer(tmp_path / "first"))
     exported = loaded(tmp_path / "second")
     assert (exported.dtype, exported.generation_config.eos_token_id) == (torch.bfloat16, [0, 7])
+
+
+@pytest.mark.parametrize("has_template", [True, False])
+def test_it_begins_and_ends_as_the_engine_does(tmp_path, has_template):
+    tiny_model().save_pretrained(tmp_path / "first")
+    template = CHAT_TEMPLATE.replace("{{ eos_token }}", "<s>") if has_template else None
+    save_tokenizer(tmp_path / "first", adds_bos=True, bos_token="<s>", chat_template=template)
+    result = retro.export(tmp_path / "first", tmp_path / "second")
+    assert tokenizer_in(result.path).bos_token == "<s>"
+    assert loaded(result).generation_config.eos_token_id == ([0, 1] if has_template else [0])
 
 
 @pytest.mark.parametrize(

@@ -245,3 +245,24 @@ def test_lm_eval_takes_its_own_argument_for_a_revision(hub, trained):
     assert RetroLM.create_from_arg_string(f"pretrained={NAME},revision=v1").model.config.retrieves
     with pytest.raises(RetroError, match="only a name on the Hub"):
         RetroLM(trained, revision="v1")
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_run_keeps_to_the_commit_that_it_began_with(hub, trained, llama_database, tmp_path, rank):
+    words = "train", "--init", NAME, "--db", llama_database.path, "--out", tmp_path / "run"
+    words += "trainer.accelerator=cpu", "data.sequence_length=16", f"model.lora_rank={rank}"
+    assert run_command(*words, "trainer.max_steps=1").status == 0
+    shutil.rmtree(tmp_path / "run" / "model")
+    publish(hub, trained / "model", "main")
+    (run,) = RetroModel.from_pretrained(tmp_path / "run").recipe  # from its checkpoint
+    assert (run["init"], run["steps"]) == (f"{NAME}@{COMMIT}", 1)
+    assert "Resuming" in run_command(*words, "trainer.max_steps=2").stderr
+    assert f"Base | `{NAME}@{COMMIT}`;" in (tmp_path / "run/model/README.md").read_text()
+
+
+def test_a_model_object_is_named_only_if_the_hub_knows_the_name(hub):
+    theirs = tiny_model("llama")
+    theirs.config.name_or_path = NAME
+    assert RetroModel.from_pretrained(theirs).config.original_name == NAME
+    theirs.config.name_or_path, hub.faults["config.json"] = "private/folder", 401
+    assert RetroModel.from_pretrained(theirs).config.original_name is None

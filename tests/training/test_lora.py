@@ -3,14 +3,17 @@
 import shutil
 
 import pytest
+import pytorch_lightning as pl
 import torch
 from safetensors import safe_open
+from torch.utils.data import DataLoader
 
-from retro import Engine, RetroModel, SamplingParams
+from retro import Engine, RetroConfig, RetroError, RetroModel, SamplingParams
 from retro.model.loading import load_for_inference
 from retro.model.lora import is_lora
 from retro.model.retrofit import freeze_base, is_base
 from retro.ops.backends import backend_name
+from retro.training import RetroModule
 from tests.helpers import SMALL_RUN, awkward_inputs, lively_model, random_inputs, run_command
 from tests.hugging_face import log_p, save_with_tokenizer
 from tests.ranks import on_ranks
@@ -177,3 +180,24 @@ def test_what_would_not_train_as_asked_is_refused(base, llama_database, tmp_path
     attempt(base, db, out, "model.lora_rank=-1").assert_refused("at least 0")
     attempt(base, db, out, "model.lora_rank=49").assert_refused("at most model.hidden_size")
     assert not out.exists()
+
+
+def test_a_plain_trainer_takes_a_model_with_new_updates(run, tmp_path):
+    def fit(model, **options):
+        trainer = pl.Trainer(max_steps=1, accelerator="cpu", barebones=True)
+        tokens, _ = random_inputs(model if isinstance(model, RetroConfig) else model.config)
+        batches = [{"input_ids": tokens, "targets": tokens}]
+        trainer.fit(RetroModule(model), DataLoader(batches, batch_size=None), **options)
+        return trainer
+
+    model = RetroModel.from_pretrained(run, lora_rank=2)
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    fit(model).save_checkpoint(path := tmp_path / "last.ckpt")
+    saved = RetroModel.from_pretrained(path)
+    moved = {name for name, x in saved.state_dict().items() if not torch.equal(x, before[name])}
+    assert "layers.0.attention.output.lora_b" in moved
+    assert not any(map(is_base, moved))
+    assert saved.recipe == RetroModel.from_pretrained(run).recipe != []
+    fit(model.config, ckpt_path=path)
+    with pytest.raises(RetroError, match="frozen random weights"):
+        fit(model.config)
