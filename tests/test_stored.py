@@ -1,6 +1,7 @@
 """What a release stored must open whole. `stored/make.py` wrote the folders, once and for all."""
 
 import errno
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -170,8 +171,9 @@ def test_a_run_resumes_with_its_own_command_whatever_the_presets_are(release, mo
     assert losses == pytest.approx(RECORDED["runs"][name]["train_loss"], abs=1e-4)
     assert_losses(name, name)
     after = RetroModel.from_pretrained(name)
+    assert after.config.original_family == ("llama" if name == "retrofit-run" else None)
     assert (before.config, before.tokenizer.fingerprint) == (
-        after.config,
+        dataclasses.replace(after.config, original_family=None),  # which 0.1.0 did not record
         after.tokenizer.fingerprint,
     )
     assert resume(name, *one_process).status == 0

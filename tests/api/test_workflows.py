@@ -245,7 +245,8 @@ def test_only_the_commands_spell_flags():
             is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
             if is_text and node not in docstrings and node.value not in stored:
                 flags = set(re.findall(r"(?<![\w-])--[a-z][\w-]+", node.value))
-                assert path.parent.name == "cli" or flags <= theirs, path
+                shows_commands = path.parent.name == "cli" or path.name == "model_card.py"
+                assert shows_commands or flags <= theirs, path
 
 
 @pytest.mark.parametrize(
