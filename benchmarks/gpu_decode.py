@@ -2,7 +2,6 @@
 
 Each request has a prompt of about 128 tokens. Decoding takes the time of a call for 129 new tokens,
 less that of a call for one. A figure is the median of a few rounds, after one to warm up.
-The exception is transformers' eager `generate`, which is timed once, after four tokens to warm up.
 """
 
 import argparse
@@ -40,14 +39,14 @@ WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 Generate = Callable[[int], object]  # writes so many tokens for each prompt of a batch
 
 
-def decoding_speed(generate: Generate, batch: int, rounds: int = ROUNDS) -> float:
+def decoding_speed(generate: Generate, batch: int) -> float:
     """Return the tokens a second, without the prefill."""
 
     def seconds(new_tokens: int) -> float:
         return seconds_of(lambda: (generate(new_tokens), torch.cuda.synchronize()))
 
-    generate(NEW_TOKENS + 1 if rounds > 1 else 4)
-    times = [seconds(NEW_TOKENS + 1) - seconds(1) for _ in range(rounds)]
+    generate(NEW_TOKENS + 1)
+    times = [seconds(NEW_TOKENS + 1) - seconds(1) for _ in range(ROUNDS)]
     return batch * NEW_TOKENS / statistics.median(times)
 
 
@@ -130,7 +129,7 @@ def plain_table(name: str) -> Table:
         speeds = {
             "retro": our_speed(ours, None, ids.tolist()),
             "retro, top_p=0.9": our_speed(ours, None, ids.tolist(), temperature=1, top_p=0.9),
-            "generate": decoding_speed(partial(their_generate, theirs, ids), batch, rounds=1),
+            "generate": decoding_speed(partial(their_generate, theirs, ids), batch),
             "CUDA graph": max(graph_speed, their_graph_speed(theirs, ids)),
         }
         for row, speed in speeds.items():

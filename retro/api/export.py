@@ -62,47 +62,55 @@ def export(model: StrPath, out: StrPath, precision: str | None = None) -> Export
     transformers, opened = import_extra("transformers", "hf"), open_model(model)
     check_weights(opened)
     stored = merged(opened)
-    config, sizes = stored.config, _parameter_counts(stored.config)
+    config = stored.config
     try:
         with logging_from(logging.ERROR, "transformers"):  # on the families that do not fit
             theirs, written, exported = fit_to_family(config)
     except RetroError as error:
         raise RetroError(f"cannot export {stored.name}: {error}") from error
 
-    def decoder() -> Iterator[tuple[str, Tensor]]:
-        with stored.reading():
-            for name, tensor in stored.tensors(None):
-                if not serves_retrieval(name):
-                    yield name, tensor.to(dtype)
-        ours = meta_model(config, Groups()).state_dict()
-        for name, bias in meta_model(exported, Groups()).state_dict().items():
-            if name not in ours:
-                yield name, torch.zeros(bias.shape, dtype=dtype)
+    shapes = meta_model(exported, Groups()).state_dict()
 
     written["dtype"] = written["torch_dtype"] = str(dtype).removeprefix("torch.")
     written["architectures"] = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(theirs)].__name__]
     with staged_folder(folder) as staging:
-        write_tensors(staging, "model", hf_tensors(FAMILIES[theirs.model_type], config, decoder()))
+        tensors = _decoder_tensors(stored, shapes, dtype)
+        write_tensors(staging, "model", hf_tensors(FAMILIES[theirs.model_type], config, tensors))
         write_json(staging / "config.json", written)
         transformers.GenerationConfig(**_special_ids(stored)).save_pretrained(staging)
         has_tokenizer = save_for_transformers(stored.tokenizer, staging)
     if config.eos_separates_documents:
         log.warning("transformers attends across ends of text, so give it one document at a time")
-    parameters, rank = sizes.pop("decoder"), opened.config.lora_rank
     return Export(
-        folder.absolute(), theirs.model_type, parameters, rank, dict(sizes), has_tokenizer
+        path=folder.absolute(),
+        model_type=theirs.model_type,
+        parameters=sum(tensor.numel() for tensor in shapes.values()),
+        merged_lora_rank=opened.config.lora_rank,
+        left_behind=_retrieval_parameters(config),
+        has_tokenizer=has_tokenizer,
     )
 
 
-def _parameter_counts(config: RetroConfig) -> Counter[str]:
-    """Count the parameters of the decoder, and of each part that serves retrieval."""
+def _decoder_tensors(
+    stored: StoredModel, shapes: dict[str, Tensor], dtype: torch.dtype
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield a tensor for each of `shapes`: the stored one, or zeros for a bias that is not."""
+    missing = dict(shapes)
+    with stored.reading():
+        for name, tensor in stored.tensors(shapes):
+            del missing[name]
+            yield name, tensor.to(dtype)
+    for name, bias in missing.items():
+        yield name, torch.zeros(bias.shape, dtype=dtype)
+
+
+def _retrieval_parameters(config: RetroConfig) -> dict[str, int]:
+    """Count the parameters of each part that serves retrieval."""
     counts: Counter[str] = Counter()
     for name, parameter in meta_model(config, Groups()).named_parameters():
-        part = "decoder"
         if serves_retrieval(name):
-            part = _PARTS.get(name.partition(".")[0], "cross-attention")
-        counts[part] += parameter.numel()
-    return counts
+            counts[_PARTS.get(name.partition(".")[0], "cross-attention")] += parameter.numel()
+    return dict(counts)
 
 
 def _special_ids(stored: StoredModel) -> dict[str, Any]:

@@ -85,9 +85,9 @@ def _spelt_out(config: RetroConfig) -> RetroConfig:
 
 def _differences(ours: RetroConfig, imported: RetroConfig) -> list[str]:
     """Return the settings of our decoder that the `imported` one lacks, as overrides."""
-    found = []
+    found, others = [], imported.to_dict()
     for name, value in ours.to_dict().items():
-        other = imported.to_dict()[name]
+        other = others[name]
         are_numbers = isinstance(value, float) and isinstance(other, float)
         is_same = math.isclose(value, other) if are_numbers else value == other
         takes_zeros = name in _BIASES and other
