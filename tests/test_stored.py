@@ -1,7 +1,7 @@
 """What a release stored must open whole. `stored/make.py` wrote the folders, once and for all."""
 
-import errno
 import dataclasses
+import errno
 import json
 import shutil
 from pathlib import Path
