@@ -49,6 +49,7 @@ LONG_FILES = (
     "server/test_processes.py",
     "inference/test_tensor_parallel.py",
     "server/test_load.py",
+    "inference/test_replays.py",
     "inference/test_batching.py",
     "inference/test_engine.py",
     "training/test_lightning.py",
@@ -59,9 +60,14 @@ LONG_FILES = (
     "training/test_retrofit.py",
     "planning/test_plan.py",
     "pretrained/test_families.py",
+    "training/test_lora.py",
+    "retrieval/test_interruptions.py",
     "attention/test_ring.py",
+    "retrieval/test_neighbors.py",
     "cli/test_bad_input.py",
     "convert/test_nemo_model.py",
+    "retrieval/test_edits.py",
+    "server/test_limits.py",
 )
 
 

@@ -36,6 +36,13 @@ def test_a_wheel_runs_the_quickstart(corpus, tmp_path, monkeypatch):
         wheel.extractall(tmp_path / "site")
     for shipped in ("server/page/index.html", "ops/backends/cpu/source/kernels.cpp"):
         assert (tmp_path / "site/retro" / shipped).is_file()
+    for source in (ROOT / "retro/retrieval").rglob("kernels.py"):
+        # Numba's cache, which it trusts by the source's time, saves compiling the same code again.
+        shipped = tmp_path / "site" / source.relative_to(ROOT)
+        shutil.copystat(source, shipped)
+        (cache := shipped.with_name("__pycache__")).mkdir()
+        for compiled in source.parent.glob("__pycache__/*.nb[ic]"):
+            shutil.copy(compiled, cache)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     monkeypatch.chdir(tmp_path)
     assert str(tmp_path) in run_python("-c", "import retro; print(retro.__file__)").stdout

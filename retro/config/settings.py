@@ -6,6 +6,7 @@ import numbers
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
 from retro.errors import RetroError, require, require_known
@@ -26,7 +27,7 @@ class Settings:
     prefix: ClassVar[str] = ""  # how users spell the group, such as "model."
 
     def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self))
+        hints = _type_hints(type(self))
         for field in dataclasses.fields(self):
             try:
                 value = _converted(getattr(self, field.name), hints[field.name])
@@ -72,6 +73,11 @@ class Settings:
     def _check_fraction(self, *names: str) -> None:
         for name in names:
             self._check(name, 0 <= getattr(self, name) < 1, "at least 0 and below 1")
+
+
+@cache
+def _type_hints(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
 
 
 def _converted(value: Any, hint: Any) -> Any:

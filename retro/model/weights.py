@@ -19,13 +19,18 @@ def seeded_init(seed: int) -> Iterator[None]:
 
 def input_weight(config: RetroConfig, rows: int, columns: int) -> Tensor:
     """Draw an embedding table, or a weight that reads the residual stream."""
-    return torch.empty(rows, columns).normal_(std=config.init_std)
+    return _normal(rows, columns, config.init_std)
 
 
 def output_weight(config: RetroConfig, spec: LayerSpec, columns: int) -> Tensor:
     """Draw a weight that writes to the residual stream. It is smaller in deeper stacks."""
     std = config.init_std / (2 * spec.stack_depth) ** 0.5
-    return torch.empty(spec.hidden_size, columns).normal_(std=std)
+    return _normal(spec.hidden_size, columns, std)
+
+
+def _normal(rows: int, columns: int, std: float) -> Tensor:
+    weight = torch.empty(rows, columns)
+    return weight if weight.is_meta else weight.normal_(std=std)  # which is slow even there
 
 
 def rank_table(config: RetroConfig, width: int) -> nn.Parameter | None:

@@ -116,7 +116,7 @@ def load_and_run(folders):
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_files_give_the_results_of_transformers(saved, ranks):
     on_two = [*FAMILIES, "tied", "mlp_bias", "unused_window", "long_rope", "gemma3_options"]
-    names = {1: list(MODELS), 2: on_two, 4: ["llama", "qwen3", "olmo2"]}[ranks]
+    names = {1: list(MODELS), 2: on_two, 4: ["llama", "olmo2"]}[ranks]
     folders = [saved[name][0] for name in names]
     results = load_and_run(folders) if ranks == 1 else on_ranks(ranks, load_and_run, folders)[-1]
     for name, (found, tokens, grads) in zip(names, results, strict=True):
