@@ -27,7 +27,8 @@ class Settings:
     prefix: ClassVar[str] = ""  # how users spell the group, such as "model."
 
     def __post_init__(self) -> None:
-        hints = _type_hints(type(self))
+        kind: type = type(self)
+        hints = _type_hints(kind)
         for field in dataclasses.fields(self):
             try:
                 value = _converted(getattr(self, field.name), hints[field.name])
