@@ -190,10 +190,9 @@ def run_config(
         )
         return RunConfig.from_dict(settings, database.model_settings() if database else {}), None
     with importing():
-        from retro.model.lora import merged
-        from retro.model.opening import open_model
+        from retro.model.opening import open_base
 
-    initial = merged(open_model(init))
+    initial = open_base(init)
     model = initial.config
     require(
         preset != "retrofit" or not model.retrieves,

@@ -17,6 +17,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from retro.checkpoint.stored_model import Recipe
 from retro.checkpoint.tensors import write_file
 from retro.errors import one_line
 from retro.parallel.collectives import all_gather_object, barrier
@@ -55,7 +56,7 @@ class CheckpointRecord:
     loss_scaler: dict[str, Any] | None  # of fp16 training
     model: dict[str, Any] | None = None  # its config
     frozen_base: dict[str, str] | None = None  # the `name` and `fingerprint` of what is not stored
-    recipe: list[dict[str, Any]] | None = None  # for the model card
+    recipe: Recipe | None = None  # for the model card
 
 
 def write_checkpoint(

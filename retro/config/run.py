@@ -41,9 +41,8 @@ _UNUSED_BY_A_BASE = {
 }
 _RETROFIT_SEQUENCE_LENGTH = 512
 UNFROZEN_BASE_LR = 3e-5  # a rate that does a pretrained model no harm
-_LORA_LR_RATIO = (
-    10  # low-rank updates learn best at about this many times the rate of whole weights
-)
+# Low-rank updates learn best at about this many times the rate of whole weights.
+_LORA_LR_RATIO = 10
 
 Compile = bool | Literal["auto"]
 

@@ -75,10 +75,8 @@ class SelfAttention(nn.Module):
         if value.requires_grad:  # as a view, it would keep the other two for the backward pass
             value = value.contiguous()
         if self.query_key_norm != "none":
-            query, key = (
-                self._normalized(self.query_norm, query),
-                self._normalized(self.key_norm, key),
-            )
+            query = self._normalized(self.query_norm, query)
+            key = self._normalized(self.key_norm, key)
         if spec.rotary_size:
             rotation = context.local_rotation if spec.has_local_rotary else context.rotation
             query, key = (backend_for(y).rotate(y, rotation) for y in (query, key))

@@ -51,16 +51,16 @@ def open_model(source: ModelSource) -> StoredModel:
     if path.suffix == ".ckpt" and path.is_file():
         return LightningModel.open(path)
     if CHECKPOINT_FORMAT.is_in(path):
-        return CheckpointModel.open(path, _open_base)
+        return CheckpointModel.open(path, open_base)
     if path.name == "checkpoints" and RUN_FORMAT.is_in(path.parent):
         path = path.parent
     if RUN_FORMAT.is_in(path) and not MODEL_FORMAT.is_in(path):
-        return open_run(RunFolder(path), _open_base)
+        return open_run(RunFolder(path), open_base)
     return ModelFolder.open(path)
 
 
-def _open_base(name: str) -> StoredModel:
-    """Open a checkpoint's frozen base as its run did."""
+def open_base(name: str) -> StoredModel:
+    """Open a model as a run starts from it: with any low-rank updates merged."""
     return merged(open_model(name))
 
 

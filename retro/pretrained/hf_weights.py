@@ -95,13 +95,13 @@ def hf_tensors(
         names, parts = modules[module], [torch.cat([waiting.pop(name) for name in sharers])]
         if "query_key_value" in ours and (len(names) > 1 or not family.fuses_by_head):
             by_head = parts[0].unflatten(0, (config.kv_heads, -1)).split(_head_rows(config), dim=1)
-            parts = [part.flatten(0, 1) for part in by_head]
+            parts = [part.flatten(0, 1).clone() for part in by_head]  # a file cannot hold views
         if len(names) < len(parts):
             parts = [torch.cat(parts)]
         if family.is_transposed and ours.startswith("layers."):
             parts = [part.t() for part in parts]
         for name, part in zip(names, parts, strict=True):
-            yield f"{name}.{kind}", part.clone()  # a file cannot hold views of one tensor
+            yield f"{name}.{kind}", part
 
 
 def _module_names(family: Family, config: RetroConfig) -> dict[str, tuple[str, ...]]:

@@ -23,8 +23,8 @@ from retro.corpus.questions import Questions
 from retro.errors import require
 from retro.model.cross_attention import check_cross_attention
 from retro.model.loading import check_weights
-from retro.model.lora import merged, with_lora
-from retro.model.opening import open_model
+from retro.model.lora import with_lora
+from retro.model.opening import open_base
 from retro.model.retrofit import Retrofitted
 from retro.parallel import launch
 from retro.process import keeping_freed_memory, quiet_lightning
@@ -134,7 +134,7 @@ def _fit_on_workers(job: Job, data: BatchingDataModule, count: int) -> int | Non
 
 
 def _fit_in_worker(job: Job, init: str | None) -> int | None:
-    job = dataclasses.replace(job, initial=merged(open_model(init)) if init else None)
+    job = dataclasses.replace(job, initial=open_base(init) if init else None)
     with quiet_lightning():
         return _fit(job, _checked_trainer(job), _data_module(job))
 
