@@ -90,14 +90,14 @@ class Reading:
     rarity: Rarity
     opening: str = ""  # with which the reply starts, and which is no part of the answer
 
-    def citations(self, reply: str) -> list[Passage]:
-        """Return the passages that support `reply`."""
-        return citations_for(self.query.text, reply, self.passages, self.rarity)
-
-    def answer(self, reply: Completion) -> Answer:
-        """Return the whole answer."""
-        text, citations = reply.text.removeprefix(self.opening), self.citations(reply.text)
-        return Answer(text, self.passages, citations, reply.finish_reason, reply.thinking)
+    def answer(self, part: Completion, earlier_text: str = "") -> Answer:
+        """Return the answer in a whole reply, or in the `part` that follows its `earlier_text`."""
+        text = part.text if earlier_text else part.text.removeprefix(self.opening)
+        citations = []
+        if part.finish_reason:
+            reply = earlier_text + part.text
+            citations = citations_for(self.query.text, reply, self.passages, self.rarity)
+        return Answer(text, self.passages, citations, part.finish_reason, part.thinking)
 
     def answer_in_parts(
         self, parts: Generator[Completion, None, None]
@@ -106,10 +106,8 @@ class Reading:
         reply = ""
         with closing(parts):
             for part in parts:
-                text = part.text if reply else part.text.removeprefix(self.opening)
+                yield self.answer(part, reply)
                 reply += part.text
-                citations = self.citations(reply) if part.finish_reason else []
-                yield Answer(text, self.passages, citations, part.finish_reason, part.thinking)
 
 
 @dataclass(frozen=True)

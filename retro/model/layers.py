@@ -44,8 +44,7 @@ class SelfAttention(nn.Module):
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         super().__init__()
         self.spec = spec
-        self.head_size = size = spec.head_size
-        self.queries_per_key = queries = spec.queries_per_key
+        size, queries = spec.head_size, spec.queries_per_key
         input_bias, output_bias = config.query_key_value_bias, config.attention_output_bias
         if input_bias is None:
             input_bias = config.bias
@@ -67,7 +66,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         """Return what each position of `x` [b, n, hidden] reads, in that shape."""
-        spec, queries, size = self.spec, self.queries_per_key, self.head_size
+        spec = self.spec
+        size, queries = spec.head_size, spec.queries_per_key
         qkv = self.query_key_value(x)
         qkv = qkv.view(*qkv.shape[:2], -1, (queries + 2) * size)
         query, key, value = qkv.split_with_sizes([queries * size, size, size], 3)

@@ -113,18 +113,19 @@ class ChatChoice(Choice):
     ) -> None:
         super().__init__(request, tokenizer, echoed, echo=True)
         self._reading = reading
-        self._reply: list[str] = []
+        self._reply = ""
 
     def format(self, index: int, delta: Completion, streams: bool) -> Json:
-        if delta.text:
-            opening = "" if self._reply else self._reading.opening
-            self._reply.append(delta.text)
-            delta = dataclasses.replace(delta, text=delta.text.removeprefix(opening))
-        return super().format(index, delta, streams)
+        answer = self._reading.answer(delta, self._reply)
+        self._reply += delta.text
+        passages = answer.passages if self._is_first else []
+        return {
+            **super().format(index, dataclasses.replace(delta, text=answer.text), streams),
+            "passages": [passage_json(passage) for passage in passages],
+            "citations": [passage_json(citation) for citation in answer.citations],
+        }
 
     def _route_fields(self, text: str, delta: Completion, streams: bool) -> Json:
-        passages = self._reading.passages if self._is_first else []
-        citations = self._reading.citations("".join(self._reply)) if delta.finish_reason else []
         message: Json = {"content": text}
         knows_thinking = self.request.prompt.thinking is not Thinking.NEVER
         if delta.thinking or (knows_thinking and not streams):
@@ -134,12 +135,7 @@ class ChatChoice(Choice):
         logprobs = None
         if self.request.params.logprobs is not None:
             logprobs = {"content": [self._format_logprob(entry) for entry in delta.logprobs]}
-        return {
-            "delta" if streams else "message": message,
-            "logprobs": logprobs,
-            "passages": [passage_json(passage) for passage in passages],
-            "citations": [passage_json(citation) for citation in citations],
-        }
+        return {"delta" if streams else "message": message, "logprobs": logprobs}
 
     def _format_logprob(self, entry: Logprob) -> Json:
         top = [self._format_token(token, logprob) for token, logprob in entry.top.items()]
