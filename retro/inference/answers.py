@@ -90,13 +90,14 @@ class Reading:
     rarity: Rarity
     opening: str = ""  # with which the reply starts, and which is no part of the answer
 
+    def citations(self, reply: str) -> list[Passage]:
+        """Return the passages that support `reply`."""
+        return citations_for(self.query.text, reply, self.passages, self.rarity)
+
     def answer(self, part: Completion, earlier_text: str = "") -> Answer:
         """Return the answer in a whole reply, or in the `part` that follows its `earlier_text`."""
         text = part.text if earlier_text else part.text.removeprefix(self.opening)
-        citations = []
-        if part.finish_reason:
-            reply = earlier_text + part.text
-            citations = citations_for(self.query.text, reply, self.passages, self.rarity)
+        citations = self.citations(earlier_text + part.text) if part.finish_reason else []
         return Answer(text, self.passages, citations, part.finish_reason, part.thinking)
 
     def answer_in_parts(
