@@ -39,6 +39,7 @@ parallel:
 checkpoint:
   every_n_steps: 250
   keep: 2
+  background: true
 
 trainer:
   accelerator: auto

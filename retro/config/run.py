@@ -94,6 +94,7 @@ class CheckpointConfig(Settings):
 
     every_n_steps: int = 500
     keep: int = 2
+    background: bool = True  # whether training goes on while a copy of its state is written
 
     def __post_init__(self) -> None:
         super().__post_init__()

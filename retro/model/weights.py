@@ -17,6 +17,11 @@ def seeded_init(seed: int) -> Iterator[None]:
         yield
 
 
+def is_matrix(name: str, parameter: Tensor) -> bool:
+    """Return whether a parameter is an embedding table or the weight of a linear map."""
+    return parameter.ndim == 2 and name.endswith(("weight", "projection"))
+
+
 def input_weight(config: RetroConfig, rows: int, columns: int) -> Tensor:
     """Draw an embedding table, or a weight that reads the residual stream."""
     return _normal(rows, columns, config.init_std)

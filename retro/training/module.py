@@ -44,7 +44,6 @@ from torch import Tensor, nn
 from retro.checkpoint.stored_model import Recipe, StoredModel
 from retro.config import OptimizerConfig, RetroConfig
 from retro.config.run import Compile, check_compile
-from retro.datasets.packed import Condition
 from retro.errors import RetroError, require
 from retro.model.compiler import Compiler
 from retro.model.flops import flops_per_token
@@ -76,10 +75,10 @@ from retro.training.strategy import (
     is_plain_ddp,
     settle_buckets,
 )
+from retro.training.validation import LossSums, ValidationBatch
 
 log = logging.getLogger(__name__)
 
-_CONDITION_SUFFIXES = {"retrieval": "", "random": "_random"}  # of a metric's name
 _NARROW_WEIGHTS = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 _HIGHEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still a number
 _NO_CONFIG = (
@@ -305,13 +304,10 @@ class RetroModule(pl.LightningModule):
 
     def _as_micro_batch(self, inputs: Inputs) -> MicroBatch:
         """Wrap a dictionary, as if the step's other batches had as many targets as it has."""
-        targets = self._count_targets(inputs)
+        targets = count_targets(self.config, inputs["input_ids"], inputs["targets"])
         self._dictionary_targets.append(targets)
         number = self.trainer.fit_loop.total_batch_idx * self.data_group.size + self.data_group.rank
         return MicroBatch(inputs, number, targets * self._batches_per_step)
-
-    def _count_targets(self, inputs: Inputs) -> int:
-        return count_targets(self.config, inputs["input_ids"], inputs["targets"])
 
     def _seed_dropout(self, number: Tensor | int) -> None:
         """Seed from the micro-batch's `number`, so that a resumed run draws the same masks.
@@ -432,11 +428,10 @@ class RetroModule(pl.LightningModule):
         """Refuse weights that the last step has ruined, which only a further pass can show."""
         if self._validated_step == self.global_step:
             return
-        batch: dict[Condition, list[Inputs]] = {"retrieval": [inputs]}
-        self._loss_sums: dict[str, Tensor] = {}  # by a metric's suffix: [loss, count of targets]
+        self._loss_sums = LossSums(self.config, self._loss_sum)
         self.eval()
         with self.trainer.precision_plugin.forward_context():
-            self.validation_step(batch)
+            self._loss_sums.add(inputs)
         self.train()
         self._mean_losses("loss")
 
@@ -455,29 +450,19 @@ class RetroModule(pl.LightningModule):
     def on_validation_epoch_start(self) -> None:
         synchronize(self.device)  # so that the last step counts as training
         self.meter.pause()
-        self._loss_sums = {}
+        self._loss_sums = LossSums(self.config, self._loss_sum)
 
     def validation_step(
-        self,
-        batch: dict[Condition, list[Inputs]] | Inputs,
-        batch_idx: int = 0,
-        dataloader_idx: int | None = None,
+        self, batch: ValidationBatch, batch_idx: int = 0, dataloader_idx: int | None = None
     ) -> None:
         """Add up a batch's losses, separately with real and with random neighbours."""
-        conditions: Any = batch
-        if not (isinstance(batch, Mapping) and "retrieval" in batch):
-            conditions = {"retrieval": [plain_inputs(batch)]}
-        loader = "" if dataloader_idx is None else f"/loader_{dataloader_idx}"
-        for condition, micro_batches in conditions.items():
-            suffix = _CONDITION_SUFFIXES[condition] + loader
-            for inputs in micro_batches:
-                if self._pipeline:
-                    loss_sum = self._pipeline.run(inputs)
-                else:
-                    (loss_sum,) = self.model.forward_step(**inputs)
-                count = loss_sum.new_full((), self._count_targets(inputs), dtype=torch.double)
-                sums = torch.stack([loss_sum.double(), count])
-                self._loss_sums[suffix] = self._loss_sums.get(suffix, 0) + sums
+        self._loss_sums.add(batch, dataloader_idx)
+
+    def _loss_sum(self, inputs: Inputs) -> Tensor:
+        if self._pipeline:
+            return self._pipeline.run(inputs)
+        (loss_sum,) = self.model.forward_step(**inputs)
+        return loss_sum
 
     def on_validation_epoch_end(self) -> None:
         metrics = self._mean_losses("val_loss")
@@ -488,29 +473,25 @@ class RetroModule(pl.LightningModule):
 
     def _mean_losses(self, name: str) -> dict[str, float]:
         """Return the losses over all the epoch's targets, under keys that start with `name`."""
-        metrics = {}
-        for suffix, sums in self._loss_sums.items():
-            loss_sum, count = raw_all_reduce(sums, self.data_group).tolist()
-            loss = loss_sum / max(1, count)
+        metrics = self._loss_sums.means(name, self.data_group)
+        for loss in metrics.values():
             require(
                 loss < _HIGHEST_LOSS or self.trainer.state.fn != TrainerFn.FITTING,
                 f"the loss is {loss:g} at step {self.global_step}; train anew with a lower "
                 "optimizer.lr",
             )
-            metrics[name + suffix] = loss
         return metrics
 
     def on_test_start(self) -> None:
         self.on_validation_start()
 
     def on_test_epoch_start(self) -> None:
-        self._loss_sums = {}
+        self._loss_sums = LossSums(self.config, self._loss_sum)
 
     def test_step(
         self, batch: Inputs, batch_idx: int = 0, dataloader_idx: int | None = None
     ) -> None:
-        # Not through `self`, as a subclass's `validation_step` may log under its own names.
-        RetroModule.validation_step(self, batch, batch_idx, dataloader_idx)
+        self._loss_sums.add(batch, dataloader_idx)
 
     def on_test_epoch_end(self) -> None:
         log_metrics(self, self._mean_losses("test_loss"))

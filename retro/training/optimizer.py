@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from retro.config import OptimizerConfig, RetroConfig
 from retro.model.lora import is_lora
 from retro.model.retrofit import is_base
+from retro.model.weights import is_matrix
 from retro.parallel.groups import Group
 from retro.training.apex import fused_adam
 
@@ -87,15 +88,14 @@ def parameter_groups(
         groups["base", True] = new_group(is_base=True)
         groups["base", False] = new_group(weight_decay=0.0, is_base=True)
     for name, parameter in module.named_parameters():
-        is_matrix = parameter.ndim == 2 and name.endswith(("weight", "projection"))
         if is_lora(name):
             group = groups["lora", False]
         elif is_base(name) and settings.freezes_base(model):
             continue
         elif is_base(name) and settings.base_lr:
-            group = groups["base", is_matrix]
+            group = groups["base", is_matrix(name, parameter)]
         else:
-            group = groups["rest", is_matrix]
+            group = groups["rest", is_matrix(name, parameter)]
         group["params"].append(parameter)
         group["param_names"].append(name)
     return list(groups.values())
