@@ -10,6 +10,7 @@ from retro.attention.context import Neighbors
 from retro.config import RetroConfig
 from retro.model.weights import rank_table
 from retro.ops.chunks import MAX_MATCH
+from retro.ops.deferred import zeros
 
 _STARTING_BIAS = (-7.0, -4.0, -2.5, -1.5, -1.0, -0.5, 0.0, 0.0, 1.0)  # by match length
 
@@ -47,7 +48,7 @@ class CopyHead(nn.Module):
 
     def __init__(self, config: RetroConfig) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(MAX_MATCH + 1, config.hidden_size))
+        self.weight = nn.Parameter(zeros(MAX_MATCH + 1, config.hidden_size))
         self.bias = nn.Parameter(torch.tensor(_STARTING_BIAS))
         self.trust = nn.Parameter(torch.full((MAX_MATCH + 1,), 0.3))
         self.rank_weight = rank_table(config, config.hidden_size)

@@ -19,11 +19,12 @@ from torch import Tensor, nn
 from retro.attention.context import AttentionContext, CrossStates, Neighbors, Projections
 from retro.config import LayerSpec, RetroConfig
 from retro.errors import RetroError, require
-from retro.model.weights import encoder_projection, input_weight, output_weight
+from retro.model.weights import input_weight, output_weight
 from retro.ops.attention import AttentionParams, MatchBias
 from retro.ops.backends import backend_for
 from retro.ops.backends.base import look_up
 from retro.ops.chunks import MAX_MATCH
+from retro.ops.deferred import deferred, zeros
 from retro.ops.rotary import Rotation
 from retro.ops.tensors import wide_dtype
 from retro.parallel.collectives import local_shard
@@ -292,9 +293,9 @@ class MatchAttention(CrossAttention):
         super().__init__(config, spec, groups)
         size, queries_per_key = spec.head_size, spec.queries_per_key
         _, key_value, output = _decoder_weights(config, spec)
-        _, value = rearrange(key_value, "(kv part e) d -> part (kv e) d", part=2, e=size)
+        value = deferred(lambda x: _by_head(x, spec)[1].flatten(0, 1), key_value)
         # A head's query is its score for each match length.
-        query = torch.zeros(spec.num_heads * MAX_MATCH, spec.hidden_size)
+        query = zeros(spec.num_heads * MAX_MATCH, spec.hidden_size)
         self.query = ColumnLinear(query, False, groups, queries_per_key * MAX_MATCH)
         self.value = ColumnLinear(value, config.bias, groups, size)
         self.output = RowLinear(output, config.bias, groups, queries_per_key * size)
@@ -374,6 +375,11 @@ def _random_weights(
     )
 
 
+def _by_head(key_value: Tensor, spec: LayerSpec) -> Tensor:
+    """Return the keys' and the values' rows of a `key_value` weight, as [2, kv heads, size, in]."""
+    return rearrange(key_value, "(kv part e) d -> part kv e d", part=2, e=spec.head_size)
+
+
 def _decoder_weights(config: RetroConfig, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:
     """Draw those weights for the decoder.
 
@@ -382,11 +388,13 @@ def _decoder_weights(config: RetroConfig, spec: LayerSpec) -> tuple[Tensor, Tens
     query, key_value, output = _random_weights(config, spec, config.encoder_width)
     if not config.copy_init:
         return query, key_value, output
-    key, value = repeat(
-        key_value @ encoder_projection(config),
-        "(kv part e) d -> part (kv g e) d",
-        kv=spec.kv_heads,
-        part=2,
-        g=spec.queries_per_key,
-    )
-    return key.clone(), key_value, 0.1 * value.T
+
+    def for_each_query(weight: Tensor, part: int) -> Tensor:
+        """Return the key or the value rows of each query head, over the decoder's channels."""
+        rows = _by_head(weight, spec)[part]
+        rows = F.pad(rows, (0, spec.hidden_size - config.encoder_width))  # as `encoder_projection`
+        return repeat(rows, "kv e d -> (kv g e) d", g=spec.queries_per_key)
+
+    query = deferred(lambda x: for_each_query(x, 0), key_value)
+    output = deferred(lambda x: 0.1 * for_each_query(x, 1).T, key_value)
+    return query, key_value, output

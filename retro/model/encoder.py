@@ -9,6 +9,7 @@ from retro.config import RetroConfig
 from retro.model.norms import final_norm
 from retro.model.transformer import TransformerStack
 from retro.model.weights import encoder_projection, rank_table
+from retro.ops.deferred import zeros
 from retro.ops.rotary import rotation_for
 from retro.parallel.groups import Groups
 from retro.parallel.layers import RowLinear
@@ -37,7 +38,7 @@ class Encoder(nn.Module):
             # Random layers would blur the tokens that copying needs, so they start silent.
             for module in self.modules():
                 if isinstance(module, RowLinear):
-                    nn.init.zeros_(module.weight)
+                    module.weight = nn.Parameter(zeros(*module.weight.shape))
 
     def forward(
         self, x: Tensor, is_token: Tensor, chunk_states: Tensor, chunk_is_token: Tensor

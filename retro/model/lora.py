@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from retro.checkpoint.stored_model import DerivedModel, StoredModel
 from retro.config import RetroConfig
 from retro.model.transformer import TransformerStack
-from retro.model.weights import seeded_init
+from retro.ops.deferred import one_at_a_time
 from retro.ops.tensors import wide_dtype
 from retro.parallel.groups import Groups
 from retro.parallel.layers import lora_factors, lora_scale
@@ -28,13 +29,15 @@ class WithLora(DerivedModel):
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
         yield from self.base.tensors(wanted)
-        shapes = _updated_linears(self.config)
+        build = partial(self._new_weights, _updated_linears(self.config))
+        yield from one_at_a_time(build, self.seed, wanted)
+
+    def _new_weights(self, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
         factors: dict[str, Tensor] = {}
-        with seeded_init(self.seed):
-            for linear, (outputs, inputs) in shapes.items():
-                a, b = lora_factors(outputs, inputs, self.config.lora_rank)
-                factors |= {f"{linear}.lora_a": a, f"{linear}.lora_b": b}
-        yield from ((name, x) for name, x in factors.items() if wanted is None or name in wanted)
+        for linear, (outputs, inputs) in shapes.items():
+            a, b = lora_factors(outputs, inputs, self.config.lora_rank)
+            factors |= {f"{linear}.lora_a": a, f"{linear}.lora_b": b}
+        return factors
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from retro.model.encoder import Encoder
 from retro.model.lora import is_lora
 from retro.model.suffix_head import SuffixHead
 from retro.model.transformer import TransformerLayer
-from retro.model.weights import seeded_init
+from retro.ops.deferred import one_at_a_time
 from retro.parallel.groups import Groups
 
 _RETRIEVAL_MODULES = ("encoder", "copy_head", "suffix_head")
@@ -51,9 +51,7 @@ class Retrofitted(DerivedModel):
 
     def tensors(self, wanted: Container[str] | None) -> Iterator[tuple[str, Tensor]]:
         yield from self.base.tensors(wanted)
-        for name, tensor in self._new_weights().items():
-            if wanted is None or name in wanted:
-                yield name, tensor
+        yield from one_at_a_time(self._new_weights, self.seed, wanted)
 
     def _new_weights(self) -> dict[str, Tensor]:
         config, unsharded = self.config, Groups()
@@ -63,13 +61,12 @@ class Retrofitted(DerivedModel):
             state = module.state_dict(prefix=f"{prefix}.").items()
             weights.update((name, x) for name, x in state if serves_retrieval(name))
 
-        with seeded_init(self.seed):
-            for layer in config.cross_attention_layers:
-                keep(f"layers.{layer}", TransformerLayer(config, config.layer(layer), unsharded))
-            if config.reads_neighbors:
-                keep("encoder", Encoder(config, unsharded))
-            if config.reads_neighbors and config.copy_head:
-                keep("copy_head", CopyHead(config))
-            if config.suffix_head:
-                keep("suffix_head", SuffixHead(config))
+        for layer in config.cross_attention_layers:
+            keep(f"layers.{layer}", TransformerLayer(config, config.layer(layer), unsharded))
+        if config.reads_neighbors:
+            keep("encoder", Encoder(config, unsharded))
+        if config.reads_neighbors and config.copy_head:
+            keep("copy_head", CopyHead(config))
+        if config.suffix_head:
+            keep("suffix_head", SuffixHead(config))
         return weights

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from retro.config import RetroConfig
+from retro.ops.deferred import deferred, drawn, zeros
 from retro.ops.tensors import wide_dtype
 
 GATE_WIDTH = 32
@@ -47,8 +48,9 @@ class SuffixHead(nn.Module):
         super().__init__()
         self.learns_apart = not config.joint_gradient  # as `Mixture.log_likelihood` explains
         features = len(_STARTING_WEIGHTS)
-        self.state_weight = nn.Parameter(torch.zeros(GATE_WIDTH, config.hidden_size))
-        self.feature_weight = nn.Parameter(torch.randn(GATE_WIDTH, features) / (3 * _GAIN))
+        self.state_weight = nn.Parameter(zeros(GATE_WIDTH, config.hidden_size))
+        normal = drawn(GATE_WIDTH, features, Tensor.normal_)
+        self.feature_weight = nn.Parameter(deferred(lambda x: x / (3 * _GAIN), normal))
         self.hidden_bias = nn.Parameter(torch.zeros(GATE_WIDTH))
         self.output = nn.Parameter(torch.zeros(GATE_WIDTH))
         self.direct = nn.Parameter(torch.tensor(_STARTING_WEIGHTS) / _GAIN)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from retro.config import LayerSpec, RetroConfig
+from retro.ops.deferred import deferred, drawn, zeros
 
 
 @contextmanager
@@ -34,17 +36,16 @@ def output_weight(config: RetroConfig, spec: LayerSpec, columns: int) -> Tensor:
 
 
 def _normal(rows: int, columns: int, std: float) -> Tensor:
-    weight = torch.empty(rows, columns)
-    return weight if weight.is_meta else weight.normal_(std=std)  # which is slow even there
+    return drawn(rows, columns, partial(Tensor.normal_, std=std))
 
 
 def rank_table(config: RetroConfig, width: int) -> nn.Parameter | None:
     """Build a zero vector for each of the `neighbor_ranks`. Later neighbours share the last."""
     if not config.neighbor_ranks:
         return None
-    return nn.Parameter(torch.zeros(config.neighbor_ranks, width))
+    return nn.Parameter(zeros(config.neighbor_ranks, width))
 
 
 def encoder_projection(config: RetroConfig) -> Tensor:
     """Return the starting map from the embedding's width to the encoder's: its leading channels."""
-    return torch.eye(config.encoder_width, config.hidden_size)
+    return deferred(partial(torch.eye, config.encoder_width, config.hidden_size))

@@ -9,6 +9,7 @@ is replicated, and acts outside the sharded region, so its gradient is summed as
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
+from retro.ops.deferred import drawn, zeros
 from retro.ops.tensors import matmul_dtype, wide_dtype
 from retro.parallel.collectives import (
     all_reduce,
@@ -45,7 +47,8 @@ def lora_scale(rank: int) -> float:
 def lora_factors(outputs: int, inputs: int, rank: int) -> tuple[Tensor, Tensor]:
     """Draw the starting A [rank, inputs] and B [outputs, rank] of an update, which is zero."""
     bound = inputs**-0.5
-    return torch.empty(rank, inputs).uniform_(-bound, bound), torch.zeros(outputs, rank)
+    uniform = partial(nn.init.uniform_, a=-bound, b=bound)
+    return drawn(rank, inputs, uniform), zeros(outputs, rank)
 
 
 class _SequenceParallelLinear(torch.autograd.Function):
@@ -151,10 +154,10 @@ class _ShardedLayer(nn.Module):
         """Apply an update's first factor and its scale: [..., in] -> [..., rank]."""
         return backend_for(x, self.training).low_rank_linear(x, lora_a) * lora_scale(len(lora_a))
 
-    def _reduce(self, partial: Tensor) -> Tensor:
+    def _reduce(self, partial_sum: Tensor) -> Tensor:
         if self.is_sequence_parallel:
-            return _ReduceScatterToSequenceRegion.apply(partial, self.group)
-        return all_reduce(partial, self.group)
+            return _ReduceScatterToSequenceRegion.apply(partial_sum, self.group)
+        return all_reduce(partial_sum, self.group)
 
 
 class ColumnLinear(_ShardedLayer, ColumnParallelLinear):
