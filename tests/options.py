@@ -3,7 +3,8 @@
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from retro import RetroConfig
-from tests.helpers import AIDS
+from retro.config.mup import BASE_SIZES
+from tests.helpers import AIDS, MATCHES
 
 CHANGES = {
     "vocab_size": 24,
@@ -67,6 +68,11 @@ CHANGES = {
     "rotary_long_factors": (5.0, 1.0),
     "lora_rank": 8,
     "suffix_head": True,
+    "mup_base_width": 8,
+    "mup_base_num_heads": 2,
+    "mup_base_head_size": 4,
+    "mup_base_ffn_hidden_size": 24,
+    "mup_base_encoder_hidden_size": 16,
     **AIDS,
 }
 SCALED = {"rotary_scaling": "llama3", "rotary_factor": 4, "rotary_base": 10}
@@ -78,11 +84,14 @@ GEMMA = {"norm": "zero_centered_rmsnorm", "norm_placement": "sandwich", "query_k
 GEMMA |= {"attention_window": 5, "layers_without_window": (1,), "local_rotary_base": 10.0}
 GEMMA |= {"attention_softcap": 0.5, "logit_softcap": 1.0, "embedding_scale": 4.0}
 OLMO = {"norm": "rmsnorm", "norm_placement": "output", "query_key_norm": "projection", **LONG_ROPE}
+# Every factor of a wider model, with every readout that can stand beside the others.
+MUP = MATCHES | {"mup_base_width": 6, "copy_head": True, "neighbor_ranks": 2, "suffix_head": True}
 NEEDS = {
     "layers_without_window": {"attention_window": 3},
     "local_rotary_base": {"attention_window": 3},
     **dict.fromkeys(LONG_ROPE.keys() - {"rotary_scaling"}, LONG_ROPE),
     "ffn_norm_groups": {"norm_placement": "normformer"},
+    **{name: {"mup_base_width": 8} for name in BASE_SIZES},
     "positions_restart": {"learned_positions": 2048},
     **dict.fromkeys(("rotary_scaling", "rotary_slow_period", "rotary_fast_period"), SCALED),
 }

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Literal
 
+from retro.config.mup import BASE_SIZES, Growth, attention_scale, decoder_growth, encoder_growth
 from retro.config.settings import Settings
 from retro.errors import require
 
@@ -40,6 +41,7 @@ class LayerSpec:
     cross_attention: str | None  # the name of its kind, or "encoder" in the encoder
     cross_attention_gate: bool
     lora_rank: int
+    growth: Growth  # of its sizes, under `mup_base_width`
 
     @property
     def queries_per_key(self) -> int:
@@ -142,6 +144,13 @@ class RetroConfig(Settings):
     activation_checkpointing: bool = False
     lora_rank: int = 0
 
+    # The narrower model whose learning rate is to suit this one, as config/mup.py explains
+    mup_base_width: int | None = None
+    mup_base_num_heads: int | None = None
+    mup_base_head_size: int | None = None
+    mup_base_ffn_hidden_size: int | None = None
+    mup_base_encoder_hidden_size: int | None = None
+
     # The checkpoint that the weights were imported from
     original_dtype: str | None = None  # no default precision is coarser
     original_family: str | None = None  # its `model_type`, which an export prefers
@@ -220,6 +229,16 @@ class RetroConfig(Settings):
         return self.encoder_hidden_size or self.hidden_size
 
     @property
+    def growth(self) -> Growth:
+        """The decoder's sizes, each divided by the base model's."""
+        return decoder_growth(self)
+
+    @property
+    def readout_scale(self) -> float:
+        """The factor on the logits, and on any other score that is a sum over the width."""
+        return 1 / self.growth.hidden
+
+    @property
     def _encoder_has_own_heads(self) -> bool:
         return self.encoder_width != self.hidden_size or self.encoder_num_heads is not None
 
@@ -227,6 +246,7 @@ class RetroConfig(Settings):
         """Describe one of the decoder's layers."""
         crosses = index in self.cross_attention_layers
         window = None if index in self.layers_without_window else self.attention_window
+        growth = self.growth
         return LayerSpec(
             index=index,
             stack_depth=self.num_layers,
@@ -238,13 +258,14 @@ class RetroConfig(Settings):
             rotary_size=0 if index in self.layers_without_rotary else self.rotary_width,
             has_local_rotary=bool(window and self.local_rotary_base),
             window=window,
-            attention_scale=self.attention_scale or self.head_width**-0.5,
+            attention_scale=attention_scale(self.head_width, growth, self.attention_scale),
             attention_softcap=self.attention_softcap,
             key_offset=self.key_offset,
             parallel_residual=self.parallel_residual,
             cross_attention=self.cross_attention_kind if crosses else None,
             cross_attention_gate=crosses and self.cross_attention_gate,
             lora_rank=self.lora_rank,
+            growth=growth,
         )
 
     def encoder_layer(self, index: int) -> LayerSpec:
@@ -261,6 +282,7 @@ class RetroConfig(Settings):
         cross_layers = self.encoder_cross_attention_layers
         if cross_layers is None:
             cross_layers = (0,)
+        growth = encoder_growth(self, heads, head_size)
         return LayerSpec(
             index=index,
             stack_depth=self.encoder_num_layers,
@@ -272,13 +294,14 @@ class RetroConfig(Settings):
             rotary_size=rotary_size,
             has_local_rotary=False,
             window=None,
-            attention_scale=head_size**-0.5,
+            attention_scale=attention_scale(head_size, growth),
             attention_softcap=None,
             key_offset=False,
             parallel_residual=False,
             cross_attention="encoder" if index in cross_layers else None,
             cross_attention_gate=False,
             lora_rank=0,
+            growth=growth,
         )
 
     def __post_init__(self) -> None:
@@ -288,6 +311,10 @@ class RetroConfig(Settings):
         self._check_at_least(1, *(name for name in sizes if name not in may_be_zero))
         self._check_at_least(1, "num_layers", "num_neighbors", "sequence_length", "rotary_base")
         self._check_at_least(1, "attention_window", "context_length", "local_rotary_base")
+        self._check_at_least(1, "mup_base_width")
+        for name in BASE_SIZES:
+            is_used = self.mup_base_width or getattr(self, name) is None
+            self._check(name, is_used, "left out without model.mup_base_width")
         self._check_at_least(0, *may_be_zero, "bos_id", "neighbor_ranks", "lora_rank")
         self._check("bos_id", (self.bos_id or 0) < self.vocab_size, "below model.vocab_size")
         self._check_fraction("dropout", "attention_dropout")

@@ -52,14 +52,16 @@ class CopyHead(nn.Module):
         self.bias = nn.Parameter(torch.tensor(_STARTING_BIAS))
         self.trust = nn.Parameter(torch.full((MAX_MATCH + 1,), 0.3))
         self.rank_weight = rank_table(config, config.hidden_size)
+        self.readout_scale = config.readout_scale
 
     def forward(self, hidden: Tensor, log_p: Tensor, candidates: Candidates) -> Tensor:
         """Return the log masses [..., k], from `hidden` [..., hidden] and the tokens' `log_p`."""
-        base = F.linear(hidden, self.weight).float() + self.bias
+        base = torch.add(self.bias, F.linear(hidden, self.weight).float(), alpha=self.readout_scale)
         match = candidates.match.long()
         trust = self.trust.float().expand_as(base).gather(-1, match)
         scores = torch.addcmul(base.gather(-1, match), trust, log_p)
         if self.rank_weight is not None:
             ranks = candidates.ranks.clamp(max=len(self.rank_weight) - 1)
-            scores = scores + F.linear(hidden, self.rank_weight).float().gather(-1, ranks)
+            by_rank = F.linear(hidden, self.rank_weight).float().gather(-1, ranks)
+            scores = torch.add(scores, by_rank, alpha=self.readout_scale)
         return scores.where(candidates.allowed, -torch.inf)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from retro.attention.context import AttentionContext, CrossStates, Neighbors, Projections
 from retro.config import LayerSpec, RetroConfig
 from retro.errors import RetroError, require
-from retro.model.weights import input_weight, output_weight
+from retro.model.weights import cross_state_weight, input_weight, output_weight
 from retro.ops.attention import AttentionParams, MatchBias
 from retro.ops.backends import backend_for
 from retro.ops.backends.base import look_up
@@ -36,14 +36,15 @@ from retro.parallel.sharding import Sharding
 class EncoderCrossAttention(nn.Module):
     """Each neighbour token reads the decoder's states for the chunk that retrieved it."""
 
-    # This and `flops_per_key` mean what they do in `CrossAttention`.
+    # These and `flops_per_key` mean what they do in `CrossAttention`.
     cross_state_linears = ("key_value",)
+    readout_linears = ()
 
     def __init__(self, config: RetroConfig, spec: LayerSpec, groups: Groups) -> None:
         super().__init__()
         self.head_size = size = spec.head_size
         self.flops_per_key = 4 * spec.num_heads * size
-        query, key_value, output = _random_weights(config, spec, config.hidden_size)
+        query, key_value, output = _random_weights(config, spec)
         # Even under sequence parallelism, every rank has all of a chunk's states.
         whole_chunks = dataclasses.replace(groups, sequence=Group())
         self.query = ColumnLinear(query, config.bias, groups, spec.queries_per_key * size)
@@ -79,7 +80,8 @@ class CrossAttention(nn.Module, ABC):
     """
 
     projections: ClassVar[tuple[str, ...]]  # a name for each tensor that `project` returns
-    cross_state_linears: ClassVar[tuple[str, ...]]  # those that run on neighbour tokens, for FLOPs
+    cross_state_linears: ClassVar[tuple[str, ...]]  # those that run on neighbour tokens
+    readout_linears: ClassVar[tuple[str, ...]] = ()  # those that it scales by `readout_scale`
     key_options: ClassVar[tuple[str, ...]] = ()  # which of `_KEY_OPTIONS` it implements
     uses_matches: ClassVar[bool] = False  # whether it needs `Neighbors.match` and `.overlap`
     reads_table: ClassVar[bool] = False  # whether it accepts `CrossStates` that have `rows`
@@ -286,6 +288,7 @@ class MatchAttention(CrossAttention):
 
     projections = ("value",)
     cross_state_linears = ("value",)
+    readout_linears = ("query",)
     uses_matches = True
     reads_table = True
 
@@ -297,6 +300,7 @@ class MatchAttention(CrossAttention):
         # A head's query is its score for each match length.
         query = zeros(spec.num_heads * MAX_MATCH, spec.hidden_size)
         self.query = ColumnLinear(query, False, groups, queries_per_key * MAX_MATCH)
+        self.readout_scale = config.readout_scale
         self.value = ColumnLinear(value, config.bias, groups, size)
         self.output = RowLinear(output, config.bias, groups, queries_per_key * size)
         params = AttentionParams(scale=1.0, dropout=config.attention_dropout)
@@ -345,7 +349,8 @@ class MatchAttention(CrossAttention):
         assert neighbors.match is not None, "the class `uses_matches`"
         assert neighbors.overlap is not None, "the class `uses_matches`"
         query, wide = neighbors.layout.to_windows(self.query(x)), wide_dtype(x)
-        by_length = query.unflatten(-1, (-1, MAX_MATCH)).to(wide) + self.length_bias
+        query = query.unflatten(-1, (-1, MAX_MATCH)).to(wide)
+        by_length = torch.add(self.length_bias, query, alpha=self.readout_scale)
         by_neighbor = F.embedding(neighbors.overlap, self.overlap_bias.T.to(wide))
         return by_length, by_neighbor, neighbors.match
 
@@ -363,14 +368,12 @@ def _split_key_value(x: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
     return key, value
 
 
-def _random_weights(
-    config: RetroConfig, spec: LayerSpec, key_input_size: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def _random_weights(config: RetroConfig, spec: LayerSpec) -> tuple[Tensor, Tensor, Tensor]:
     """Draw the query, key-value and output weights. A head's key rows precede its value rows."""
     width = spec.num_heads * spec.head_size
     return (
-        input_weight(config, width, spec.hidden_size),
-        input_weight(config, 2 * spec.kv_heads * spec.head_size, key_input_size),
+        input_weight(config, spec, width),
+        cross_state_weight(config, spec, 2 * spec.kv_heads * spec.head_size),
         output_weight(config, spec, width),
     )
 
@@ -385,7 +388,7 @@ def _decoder_weights(config: RetroConfig, spec: LayerSpec) -> tuple[Tensor, Tens
 
     Under `copy_init`, each head starts by seeking its own token and copying the value found there.
     """
-    query, key_value, output = _random_weights(config, spec, config.encoder_width)
+    query, key_value, output = _random_weights(config, spec)
     if not config.copy_init:
         return query, key_value, output
 
@@ -396,5 +399,7 @@ def _decoder_weights(config: RetroConfig, spec: LayerSpec) -> tuple[Tensor, Tens
         return repeat(rows, "kv e d -> (kv g e) d", g=spec.queries_per_key)
 
     query = deferred(lambda x: for_each_query(x, 0), key_value)
-    output = deferred(lambda x: 0.1 * for_each_query(x, 1).T, key_value)
+    # Transposed, the values' rows have another fan-in than the one that they were drawn for.
+    gain = 0.1 * (spec.growth.cross_states / spec.growth.attention) ** 0.5
+    output = deferred(lambda x: gain * for_each_query(x, 1).T, key_value)
     return query, key_value, output

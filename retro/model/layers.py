@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from retro.attention.context import AttentionContext
 from retro.config import LayerSpec, RetroConfig
 from retro.model.norms import query_key_norms, sharded_norm
-from retro.model.weights import input_weight, output_weight
+from retro.model.weights import embedding_weight, input_weight, output_weight
 from retro.ops.attention import AttentionParams
 from retro.ops.backends import backend_for
 from retro.parallel.groups import Groups
@@ -26,8 +26,7 @@ class Positions(nn.Module):
         super().__init__()
         self.weight = None
         if config.learned_positions:
-            table = input_weight(config, config.learned_positions, config.hidden_size)
-            self.weight = nn.Parameter(table)
+            self.weight = nn.Parameter(embedding_weight(config, config.learned_positions))
 
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         """Add the vectors of `positions` [n] or [..., n], by default 0 to n - 1, to `x`."""
@@ -52,7 +51,7 @@ class SelfAttention(nn.Module):
             output_bias = config.bias
         # A key-value head's rows are its queries, its key and its value, and they shard together.
         unit = (queries + 2) * size
-        weight = input_weight(config, spec.kv_heads * unit, spec.hidden_size)
+        weight = input_weight(config, spec, spec.kv_heads * unit)
         self.query_key_value = ColumnLinear(weight, input_bias, groups, unit, spec.lora_rank)
         weight = output_weight(config, spec, spec.num_heads * size)
         self.output = RowLinear(weight, output_bias, groups, queries * size, spec.lora_rank)
@@ -99,7 +98,6 @@ class FeedForward(nn.Module):
         super().__init__()
         self.activation = _UNGATED.get(config.activation, config.activation)
 
-        shape = spec.ffn_size, spec.hidden_size
         options: dict[str, Any] = {
             "bias": config.bias,
             "groups": groups,
@@ -107,12 +105,13 @@ class FeedForward(nn.Module):
         }
         self.gate = None
         if config.is_gated:
-            self.gate = ColumnLinear(input_weight(config, *shape), **options)
-        self.up = ColumnLinear(input_weight(config, *shape), **options)
+            self.gate = ColumnLinear(input_weight(config, spec, spec.ffn_size), **options)
+        self.up = ColumnLinear(input_weight(config, spec, spec.ffn_size), **options)
         self.norm: nn.Module = nn.Identity()
         if config.norm_placement == "normformer":
             self.norm = sharded_norm(config, self.up.shardings["weight"], config.ffn_norm_groups)
-        self.output = RowLinear(output_weight(config, spec, spec.ffn_size), **options)
+        weight = output_weight(config, spec, spec.ffn_size, spec.growth.ffn)
+        self.output = RowLinear(weight, **options)
 
     def forward(self, x: Tensor) -> Tensor:
         """Transform each vector of `x` [..., hidden]."""

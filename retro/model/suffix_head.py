@@ -47,6 +47,8 @@ class SuffixHead(nn.Module):
     def __init__(self, config: RetroConfig) -> None:
         super().__init__()
         self.learns_apart = not config.joint_gradient  # as `Mixture.log_likelihood` explains
+        base_width = config.mup_base_width or config.hidden_size
+        self.state_scale = _GAIN * base_width**-0.5 * config.readout_scale
         features = len(_STARTING_WEIGHTS)
         self.state_weight = nn.Parameter(zeros(GATE_WIDTH, config.hidden_size))
         normal = drawn(GATE_WIDTH, features, Tensor.normal_)
@@ -61,7 +63,7 @@ class SuffixHead(nn.Module):
         wide, size = wide_dtype(hidden), hidden.shape[-1]
         # A pretrained model's states may have any scale.
         state = F.linear(F.rms_norm(hidden, [size], None, 1e-6), self.state_weight).to(wide)
-        state = torch.add(self.hidden_bias.to(wide), state, alpha=_GAIN * size**-0.5)
+        state = torch.add(self.hidden_bias.to(wide), state, alpha=self.state_scale)
         features = _features(log_p, found)
         inner = F.linear(features, self.feature_weight.to(wide)) + state[..., None, :]
         scores = _GAIN * (inner.relu() @ self.output.to(wide)) + (features * self.direct).sum(-1)

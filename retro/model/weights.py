@@ -24,14 +24,30 @@ def is_matrix(name: str, parameter: Tensor) -> bool:
     return parameter.ndim == 2 and name.endswith(("weight", "projection"))
 
 
-def input_weight(config: RetroConfig, rows: int, columns: int) -> Tensor:
-    """Draw an embedding table, or a weight that reads the residual stream."""
-    return _normal(rows, columns, config.init_std)
+def embedding_weight(config: RetroConfig, rows: int) -> Tensor:
+    """Draw an embedding table, or an untied head."""
+    return _normal(rows, config.hidden_size, config.init_std)
 
 
-def output_weight(config: RetroConfig, spec: LayerSpec, columns: int) -> Tensor:
-    """Draw a weight that writes to the residual stream. It is smaller in deeper stacks."""
-    std = config.init_std / (2 * spec.stack_depth) ** 0.5
+def input_weight(config: RetroConfig, spec: LayerSpec, rows: int) -> Tensor:
+    """Draw a weight that reads the residual stream."""
+    return _normal(rows, spec.hidden_size, config.init_std / spec.growth.hidden**0.5)
+
+
+def cross_state_weight(config: RetroConfig, spec: LayerSpec, rows: int) -> Tensor:
+    """Draw a weight that reads the encoded neighbours, or in the encoder the decoder's states."""
+    columns = config.hidden_size if spec.cross_attention == "encoder" else config.encoder_width
+    return _normal(rows, columns, config.init_std / spec.growth.cross_states**0.5)
+
+
+def output_weight(
+    config: RetroConfig, spec: LayerSpec, columns: int, growth: float | None = None
+) -> Tensor:
+    """Draw a weight that writes to the residual stream. It is smaller in deeper stacks.
+
+    `growth` is that of the `columns`, if they are not an attention's heads.
+    """
+    std = config.init_std / (2 * spec.stack_depth * (growth or spec.growth.attention)) ** 0.5
     return _normal(spec.hidden_size, columns, std)
 
 

@@ -16,7 +16,8 @@ class Head(nn.Module):
     """Projects hidden states onto this rank's shard of the vocabulary.
 
     The methods take the weight as `table`, which is the embedding's weight if the two are tied. An
-    untied head is built from a full starting `weight`, and keeps its own shard of that.
+    untied head is built from a full starting `weight`, and keeps its own shard of that. The
+    products are multiplied by `scale` before any bias is added.
     """
 
     def __init__(
@@ -25,9 +26,11 @@ class Head(nn.Module):
         bias: bool,
         weight: Tensor | None = None,
         softcap: float | None = None,
+        scale: float = 1.0,
     ) -> None:
         super().__init__()
         self.vocabulary, self.group, self.softcap = vocabulary, vocabulary.group, softcap
+        self.scale = scale
         self.bias = nn.Parameter(torch.zeros(vocabulary.local_size)) if bias else None
         self.weight = None if weight is None else nn.Parameter(vocabulary.shard(weight))
         self.shardings = {name: vocabulary for name, _ in self.named_parameters()}
@@ -35,8 +38,12 @@ class Head(nn.Module):
     def forward(self, hidden: Tensor, table: Tensor) -> Tensor:
         """Return this rank's logits [..., its shard of the vocabulary]."""
         backend = backend_for(hidden, self.training)
-        logits = backend.linear(copy_to_tp_region(hidden, self.group), table, self.bias)
+        hidden = copy_to_tp_region(self._scaled(hidden), self.group)
+        logits = backend.linear(hidden, table, self.bias)
         return self._without_padding(self._capped(logits), torch.finfo(logits.dtype).min)
+
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        return hidden if self.scale == 1 else hidden * self.scale
 
     def _capped(self, logits: Tensor) -> Tensor:
         if self.softcap is None:
@@ -81,7 +88,7 @@ class Head(nn.Module):
         return all_reduce(chosen * is_held, group) - global_lse
 
     def _loss_logits(self, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
-        logits = backend_for(hidden).loss_logits(hidden, table, bias)
+        logits = backend_for(hidden).loss_logits(self._scaled(hidden), table, bias)
         if self.softcap is None:
             return logits
         return self._without_padding(self._capped(logits), LOWEST_LOGIT)  # which the cap has raised

@@ -13,6 +13,7 @@ from retro.config import RetroConfig
 from retro.errors import RetroError, import_extra
 from retro.pretrained.families import FAMILIES, Family, Translation
 from retro.pretrained.hf_config import long_rope_amplitude, native_config
+from retro.pretrained.mup import without_mup
 
 _BIASES = ("bias", "query_key_value_bias", "attention_output_bias")
 # The fields that make no difference to one document with retrieval off. All others must agree.
@@ -42,7 +43,8 @@ def fit_to_family(config: RetroConfig) -> Fit:
             "its cross-attention adds a bias even with retrieval off, which no family of "
             "transformers does; share the model's own folder instead"
         )
-    transformers, ours, misses = import_extra("transformers", "hf"), _spelt_out(config), {}
+    transformers = import_extra("transformers", "hf")
+    ours, misses = _spelt_out(without_mup(config)), {}
     for model_type in sorted(FAMILIES, key=lambda name: name != config.original_family):
         if FAMILIES[model_type].other_parts:
             continue

@@ -8,6 +8,7 @@ from torch import Tensor
 from retro.config import RetroConfig
 from retro.errors import RetroError, require
 from retro.pretrained.families import Family
+from retro.pretrained.mup import weights_without_mup
 
 Readers = Mapping[str, Callable[[], Tensor]]  # a function that reads each tensor, by their name
 
@@ -87,7 +88,7 @@ def hf_tensors(
     }
     modules["head"] = [family.head[0]]
     waiting: dict[str, Tensor] = {}  # for the others that share a tensor of theirs
-    for ours, tensor in tensors:
+    for ours, tensor in weights_without_mup(config, tensors):
         waiting[ours], sharers = tensor, _sharers(family, ours)
         if not waiting.keys() >= set(sharers):
             continue

@@ -14,6 +14,9 @@ from retro.model.retrofit import is_base
 from retro.model.weights import is_matrix
 from retro.parallel.groups import Group
 from retro.training.apex import fused_adam
+from retro.training.mup import fan_in_growths, possible_growths
+
+_EPSILON = 1e-8  # the default of both PyTorch and Apex
 
 
 class ShardedAdamW(ZeroRedundancyOptimizer):
@@ -55,6 +58,7 @@ def make_optimizer(
         "lr": settings.lr,
         "betas": (settings.beta1, settings.beta2),
         "weight_decay": settings.weight_decay,
+        "eps": _EPSILON / model.growth.hidden,  # as the gradients shrink with the width
     }
     kind: type[Optimizer]
     if settings.apex:
@@ -74,42 +78,58 @@ def parameter_groups(
     """Return two groups: the matrices, which decay, and all other parameters.
 
     A base with its own learning rate has two more such groups. A frozen base is left out, and its
-    low-rank updates have one group, and do not decay.
+    low-rank updates have one group, and do not decay. Under `mup_base_width`, those groups are
+    repeated for each `growth` of a fan-in. Some may be empty, so that every rank has the same ones.
     """
 
     def new_group(**options: Any) -> dict[str, Any]:
         return {"params": [], "param_names": [], **options}
 
-    # The keys say what part of the model a parameter is of, and whether it decays.
-    groups = {("rest", True): new_group(), ("rest", False): new_group(weight_decay=0.0)}
+    # The keys say what part of the model a parameter is of, whether it decays, and its growth.
+    groups = {("rest", True, 1.0): new_group(), ("rest", False, 1.0): new_group(weight_decay=0.0)}
     if model.lora_rank:
-        groups["lora", False] = new_group(weight_decay=0.0, is_lora=True)
+        groups["lora", False, 1.0] = new_group(weight_decay=0.0, is_lora=True)
     elif settings.base_lr:
-        groups["base", True] = new_group(is_base=True)
-        groups["base", False] = new_group(weight_decay=0.0, is_base=True)
+        groups["base", True, 1.0] = new_group(is_base=True)
+        groups["base", False, 1.0] = new_group(weight_decay=0.0, is_base=True)
+    for (part, decays, _), group in list(groups.items()):
+        if decays or part == "lora":
+            for growth in possible_growths(model):
+                groups.setdefault((part, decays, growth), _slowed(group, settings, growth))
+
+    growths = fan_in_growths(module)
     for name, parameter in module.named_parameters():
         if is_lora(name):
-            group = groups["lora", False]
+            part = "lora"
         elif is_base(name) and settings.freezes_base(model):
             continue
         elif is_base(name) and settings.base_lr:
-            group = groups["base", is_matrix(name, parameter)]
+            part = "base"
         else:
-            group = groups["rest", is_matrix(name, parameter)]
+            part = "rest"
+        group = groups[part, is_matrix(name, parameter), growths.get(name, 1.0)]
         group["params"].append(parameter)
         group["param_names"].append(name)
     return list(groups.values())
 
 
+def _slowed(group: dict[str, Any], settings: OptimizerConfig, growth: float) -> dict[str, Any]:
+    """Return an empty group like `group`, which learns `growth` times slower and decays as fast."""
+    decay = group.get("weight_decay", settings.weight_decay) * growth  # AdamW multiplies it by `lr`
+    options = {"growth": growth, "lr": settings.lr / growth, "weight_decay": decay}
+    return group | options | {"params": [], "param_names": []}
+
+
 def set_learning_rates(optimizer: Optimizer, settings: OptimizerConfig, factor: float) -> None:
-    """Give each group `factor` times its peak rate, which is `lr`, `base_lr` or `lora_lr`."""
+    """Give each group `factor` times its peak rate: `lr`, `base_lr` or `lora_lr`, over `growth`."""
     for group in optimizer.param_groups:
         if group.get("is_lora"):
-            group["lr"] = settings.lora_lr * factor
+            peak = settings.lora_lr
         elif group.get("is_base"):
-            group["lr"] = (settings.base_lr or 0) * factor
+            peak = settings.base_lr or 0
         else:
-            group["lr"] = settings.lr * factor
+            peak = settings.lr
+        group["lr"] = peak * factor / group.get("growth", 1)
 
 
 def holds_state(optimizer: Optimizer, parameter: Tensor) -> bool:

@@ -5,7 +5,7 @@ from retro import Engine, RetroError, SamplingParams
 from retro.retrieval.prompts import suffixes_for
 from tests.helpers import AIDS, EOS, MATCHES, PAD, lively_model, needs_cuda
 from tests.inference.engines import GREEDY, force_draws, force_output, model_for, poisoned
-from tests.options import GEMMA, OLMO
+from tests.options import GEMMA, MUP, OLMO
 
 
 def full_logits(model, tokens, sources, database=None):
@@ -41,6 +41,7 @@ def full_logits(model, tokens, sources, database=None):
         {"norm_placement": "normformer", "ffn_norm_groups": 2, "attention_dropout": 0.5},
         GEMMA | {"cross_attention_gate": True, "layers_without_rotary": (2,)},
         OLMO | {"rotary_short_length": 60, "lora_rank": 16},
+        MUP | {"encoder_num_layers": 1},
     ],
 )
 def test_cached_logits_equal_a_full_pass(

@@ -5,7 +5,7 @@ import torch
 
 from retro import Engine, RetroError, RetroModel, SamplingParams
 from retro.model import cross_attention
-from retro.model.weights import input_weight, output_weight
+from retro.model.weights import cross_state_weight, input_weight, output_weight
 from retro.parallel.layers import ColumnLinear, RowLinear
 from retro.retrieval.prompts import neighbor_ids
 from tests.helpers import awkward_inputs, gradients, lively_model, small_config
@@ -21,8 +21,8 @@ class NarrowAttention(cross_attention.CrossAttention):
 
     def __init__(self, config, spec, groups):
         super().__init__(config, spec, groups)
-        self.query = ColumnLinear(input_weight(config, 5, spec.hidden_size), False, groups)
-        self.key_value = ColumnLinear(input_weight(config, 10, config.encoder_width), False, groups)
+        self.query = ColumnLinear(input_weight(config, spec, 5), False, groups)
+        self.key_value = ColumnLinear(cross_state_weight(config, spec, 10), False, groups)
         self.output = RowLinear(output_weight(config, spec, 5), False, groups)
 
     def project(self, encoded):

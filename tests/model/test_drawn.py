@@ -63,7 +63,7 @@ def with_extra(monkeypatch):
         class Own(cross_attention.ChunkedCrossAttention):
             def __init__(self, config, spec, groups):
                 super().__init__(config, spec, groups)
-                self.extra = nn.Parameter(make(input_weight(config, 6, 6)))
+                self.extra = nn.Parameter(make(input_weight(config, spec, spec.hidden_size)))
 
         return small_config(cross_attention="own")
 

@@ -171,7 +171,7 @@ def test_every_field_changes_the_output(name):
     inputs = awkward_inputs(small_config())
     needs = NEEDS.get(name, {})
     usual, changed = lively_model(**needs), lively_model(**needs | {name: CHANGES[name]})
-    if name not in ("copy_init", "init_std"):
+    if name not in ("copy_init", "init_std", "mup_base_ffn_hidden_size"):
         # Shared weights are made equal, so that a difference is not just another random draw.
         old, new = usual.state_dict(), changed.state_dict()
         shared = {k: v for k, v in old.items() if k in new and new[k].shape == v.shape}

@@ -27,7 +27,7 @@ from tests.helpers import (
     shard_state,
     small_config,
 )
-from tests.options import GEMMA, OLMO, every_option
+from tests.options import GEMMA, MUP, OLMO, every_option
 from tests.ranks import on_ranks
 
 CASES = [
@@ -43,6 +43,7 @@ CASES = [
     GEMMA | {"num_kv_heads": 1, "cross_attention_gate": True},
     OLMO | {"hidden_size": 12, "num_heads": 3, "ffn_hidden_size": 7, "lora_rank": 3},
     MATCHES | {"num_kv_heads": 2},
+    MUP | {"encoder_num_layers": 1, "output_bias": True},
     MATCHES | {"hidden_size": 12, "num_heads": 3, "encoder_num_layers": 1},
     AIDS
     | {

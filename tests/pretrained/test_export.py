@@ -72,6 +72,16 @@ def test_a_model_from_scratch_goes_with_its_tokenizer(database, tmp_path, change
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3", "olmo2", "gpt_neox", "gpt2"])
+def test_the_factors_of_a_wider_model_are_folded_in(family, tmp_path):
+    config = RetroModel.from_pretrained(tiny_model(family)).config
+    ours = lively_model(dataclasses.replace(config, mup_base_width=12, mup_base_head_size=3))
+    assert ours.config.growth.head > 2
+    ours.save_pretrained(tmp_path / "ours")
+    theirs = loaded(retro.export(tmp_path / "ours", tmp_path / "theirs"))
+    torch.testing.assert_close(log_p(theirs, TOKENS), log_p(ours, TOKENS), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text"])
 def test_the_chat_template_and_the_special_tokens_go_along(family, tmp_path):
     model = tiny_model(family)
@@ -106,6 +116,7 @@ def test_it_begins_and_ends_as_the_engine_does(tmp_path, has_template):
         ({"output_bias": True}, "model.output_bias=true"),
         ({"num_kv_heads": 2}, "model.num_kv_heads=2"),
         ({"cross_attention_bias_everywhere": True}, "adds a bias even with retrieval off"),
+        ({"mup_base_width": 8, "norm": "zero_centered_rmsnorm"}, "cannot be folded"),
     ],
 )
 def test_a_decoder_of_no_family_is_refused(tmp_path, changes, message):

@@ -22,7 +22,7 @@ from retro.config import IGNORED, RetroConfig
 from retro.errors import require
 from retro.model.inputs import check_ids, check_length
 from retro.model.layers import Positions
-from retro.model.weights import input_weight
+from retro.model.weights import embedding_weight
 from retro.parallel.groups import Groups
 from retro.parallel.head import Head
 from retro.parallel.layers import ShardedEmbedding
@@ -40,7 +40,7 @@ class _Embedding(nn.Module):
     def __init__(self, config: RetroConfig, groups: Groups) -> None:
         super().__init__()
         self.config = config
-        table = input_weight(config, config.vocab_size, config.hidden_size)
+        table = embedding_weight(config, config.vocab_size)
         self.word_embeddings = ShardedEmbedding(table, groups)
         self.position_embeddings = Positions(config)
         self.embedding_dropout = nn.Dropout(config.dropout)
