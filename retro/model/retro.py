@@ -31,7 +31,7 @@ from retro.model.placement import Placement, may_use_table
 from retro.model.retrofit import freeze_base
 from retro.model.suffix_head import Continuations, SuffixHead
 from retro.model.transformer import TransformerStack
-from retro.model.weights import input_weight
+from retro.model.weights import embedding_weight
 from retro.ops.hardware import precision_name
 from retro.ops.loss import map_slices, sum_slices
 from retro.ops.tensors import is_eager, matmul_dtype, wide_dtype
@@ -94,16 +94,19 @@ class RetroModel(nn.Module):
         self.recipe: Recipe = []  # for the model card
         self._parallel_config = groups.layout
 
-        table_shape = config.vocab_size, config.hidden_size
-        self.embedding = ShardedEmbedding(input_weight(config, *table_shape), groups)
+        self.embedding = ShardedEmbedding(embedding_weight(config, config.vocab_size), groups)
         self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
         specs = [config.layer(index) for index in range(config.num_layers)]
         self.layers = TransformerStack(config, specs, groups, self.placement.layers)
         self.norm = final_norm(config, config.hidden_size)
-        head_table = None if config.tied_head else input_weight(config, *table_shape)
+        head_table = None if config.tied_head else embedding_weight(config, config.vocab_size)
         self.head = Head(
-            self.embedding.vocabulary, config.output_bias, head_table, config.logit_softcap
+            self.embedding.vocabulary,
+            config.output_bias,
+            head_table,
+            config.logit_softcap,
+            config.readout_scale,
         )
         self.encoder = Encoder(config, groups) if config.reads_neighbors else None
         self.copy_head = CopyHead(config) if config.reads_neighbors and config.copy_head else None
