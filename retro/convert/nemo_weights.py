@@ -12,6 +12,7 @@ from retro.errors import require
 from retro.model.retro import RetroModel
 from retro.parallel.groups import Groups
 from retro.parallel.sharding import shardings_of
+from retro.pretrained.mup import folded
 from retro.pretrained.nemo import check_frequencies, frequencies, model_names
 
 State = dict[str, Tensor]
@@ -137,14 +138,4 @@ def fold_mu_transfer(weights: State, config: RetroConfig, width_ratio: float) ->
     folded into the queries. It also divides the final states by `width_ratio`, which is folded into
     their norm.
     """
-    size = config.head_width
-    final_norm = "norm."
-    if config.norm_placement == "post":
-        final_norm = f"layers.{config.num_layers - 1}.feed_forward_norm."
-    for name, tensor in weights.items():
-        if ".query." in name:
-            tensor *= 8 / size**0.5
-        elif ".query_key_value." in name:
-            tensor.unflatten(0, (-1, 3, size))[:, 0] *= 8 / size**0.5
-        elif name.startswith(final_norm):
-            tensor /= width_ratio
+    weights.update(folded(config, weights.items(), 8 / config.head_width**0.5, 1 / width_ratio))
