@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
+from benchmarks.mup import best_place, spreads
 from benchmarks.peers.sketch import Sketch
 from benchmarks.plot import LABEL_WIDTH, LONGEST_BAR, OURS, THEIRS, svg
 from benchmarks.results import Column, Samples, Table, add_round, ratio, read_results, write_section
@@ -70,6 +71,14 @@ def test_a_bar_s_line_spans_its_rounds() -> None:
     (line,) = ElementTree.fromstring(svg({"A": {"retro": [2, 1, 4]}})).findall("{*}path")
     start, _, end = map(float, line.attrib["d"][1:].replace("H", " ").split())
     assert [start, end] == pytest.approx([LABEL_WIDTH + LONGEST_BAR * x for x in (0.25, 1)])
+
+
+def test_a_spread_is_the_largest_size_over_the_smallest() -> None:
+    assert spreads([{"a": 2, "b": 1}, {"a": 1, "b": 1}, {"a": 3, "b": 4}]) == {"a": 3, "b": 4}
+
+
+def test_a_rate_that_diverges_is_not_the_best() -> None:
+    assert best_place([3.0, 2.0, float("nan")]) == 1
 
 
 def test_the_sketch_is_as_large_as_the_preset_that_it_is_compared_with():
