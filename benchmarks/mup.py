@@ -45,12 +45,14 @@ PAPER = {
     "model.rotary_size": None,
     "model.norm": "rmsnorm",
 }
+FIXED_FFN = {"model.ffn_hidden_size": 256, "model.mup_base_ffn_hidden_size": 256}
 # The overrides of each architecture, at a width.
 ARCHITECTURES: dict[str, Callable[[int], Overrides]] = {
     "tiny": lambda width: {},
     "paper": lambda width: PAPER | {"model.head_size": 32, "model.num_heads": width // 32},
     "paper, wider heads": lambda width: PAPER,
     "paper, encoder of 64": lambda width: PAPER | {"model.encoder_hidden_size": 64},
+    "paper, feed-forward of 256": lambda width: PAPER | FIXED_FFN,
     "pairs": lambda width: {"model": "pairs"},
 }
 # The rates of each sweep, which lie around the best one at a width of 64.
@@ -99,8 +101,11 @@ def best_place(losses: list[float]) -> int:
 
 
 def overrides_for(architecture: str, width: int, base: int | None) -> Overrides:
-    sizes = {"model.hidden_size": width, "model.mup_base_width": base}
-    return ARCHITECTURES[architecture](width) | BATCH | sizes
+    """Return the settings of one model. Without a `base`, it has none of the `mup_` keys."""
+    own = {
+        key: x for key, x in ARCHITECTURES[architecture](width).items() if base or "mup_" not in key
+    }
+    return own | BATCH | {"model.hidden_size": width, "model.mup_base_width": base}
 
 
 def check_coordinates(db: retro.Database, overrides: Overrides, rate: float, seeds: int) -> Sizes:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from retro.config.model import RetroConfig
 
-# The base model's other sizes. Each is needed only where its default guesses wrong.
+# The base model's other sizes, in `_Base`'s order. Any that is null is inferred.
 BASE_SIZES = (
     "mup_base_num_heads",
     "mup_base_head_size",
@@ -98,6 +98,13 @@ def encoder_growth(config: "RetroConfig", num_heads: int, head_size: int) -> Gro
         attention=float(num_heads * head_size / (base_heads * base_head_size)),
         cross_states=float(decoder),
     )
+
+
+def describe_base(config: "RetroConfig") -> str:
+    """Return the base model's other sizes as overrides, so that a user sees any that is wrong."""
+    _, *sizes = _Base.of(config, config.mup_base_width or config.hidden_size)
+    pairs = zip(BASE_SIZES, sizes, strict=True)
+    return " ".join(f"model.{name}={float(size):g}" for name, size in pairs)
 
 
 def attention_scale(head_size: int, growth: Growth, stated: float | None = None) -> float:

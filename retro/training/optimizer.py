@@ -1,5 +1,6 @@
 """AdamW, alone or sharded over replicas, and its state by parameter name."""
 
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,12 +10,15 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 
 from retro.config import OptimizerConfig, RetroConfig
+from retro.config.mup import describe_base
 from retro.model.lora import is_lora
 from retro.model.retrofit import is_base
 from retro.model.weights import is_matrix
 from retro.parallel.groups import Group
 from retro.training.apex import fused_adam
 from retro.training.mup import fan_in_growths, possible_growths
+
+log = logging.getLogger(__name__)
 
 _EPSILON = 1e-8  # the default of both PyTorch and Apex
 
@@ -54,6 +58,8 @@ def make_optimizer(
     module: nn.Module, model: RetroConfig, settings: OptimizerConfig, replicas: Group, fused: bool
 ) -> Optimizer:
     """Build the optimizer of `module`, with its state sharded over any `replicas`."""
+    if model.mup_base_width not in (None, model.hidden_size) and Group.world().rank == 0:
+        log.info("Scaling from a base model with %s; set any that is wrong", describe_base(model))
     options: dict[str, Any] = {
         "lr": settings.lr,
         "betas": (settings.beta1, settings.beta2),

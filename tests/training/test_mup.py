@@ -108,6 +108,11 @@ def test_the_base_model_trains_as_it_does_without_the_key(database, tmp_path):
     assert_same_outcome(tmp_path / "with", tmp_path / "without", tolerance=0)
 
 
+def test_a_run_says_what_it_takes_the_base_model_to_be(database, tmp_path):
+    result = train(database.path, tmp_path / "run", "model.mup_base_width=8", "trainer.max_steps=1")
+    assert "mup_base_head_size=2 model.mup_base_ffn_hidden_size=12 " in result.stderr
+
+
 @pytest.mark.parametrize("changes", [{}, {"match_attention": True}])
 def test_a_hidden_matrix_starts_smaller_by_the_root_of_its_fan_in(changes):
     config = small_config(**WIDER, **changes)
