@@ -13,6 +13,7 @@ compile: auto
 apex_norms: false
 
 data:
+  blend: null
   sequence_length: 2048
   global_batch_size: 256
   micro_batch_size: null

@@ -8,11 +8,19 @@ from typing import Any, Unpack
 
 from retro.api.arguments import check_keywords
 from retro.api.configuration import Overrides, override_words, superseded
-from retro.api.train import database_of, logger_class, run_config, training_composition
+from retro.api.train import (
+    database_of,
+    logger_class,
+    open_blend,
+    open_data,
+    run_config,
+    training_composition,
+)
 from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.config import RetroConfig
 from retro.config.database import DataKind
-from retro.corpus.inputs import Documents, Examples, ReadingOptions, open_material
+from retro.corpus.inputs import Documents, Examples, ReadingOptions
+from retro.datasets.blend.passes import plan_passes
 from retro.evaluation.tables import as_text
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -94,12 +102,13 @@ def plan(
     Nothing is allocated or written, and the devices need not exist.
     """
     check_keywords(plan, reading)
-    material = open_material(data, data_kind, **reading)
+    material = open_data(data, data_kind, **reading)
     words = override_words(overrides, preset)
     composition = training_composition(db, out, init, words, material, config_dir, config_name)
     composed = composition.compose()
     database = database_of(composed, db)
     config, initial = run_config(composed, database, material)
+    blend = open_blend(config, database, material, data_kind=data_kind, **reading)
     with importing():  # which is slow, so only once the settings are good
         from retro.planning.hardware import shortage
         from retro.planning.plan import plan as calculate
@@ -120,6 +129,8 @@ def plan(
         database.tables.check_num_neighbors("validation", neighbors_read_by(config.model))
     with quiet_lightning():
         figures = calculate(config)
+    for passes in plan_passes(blend, config, database) if blend else ():
+        log.info("%s", passes)
     if reason := shortage(figures, config.trainer.get("num_nodes", 1)):
         log.warning("`retro.train` would refuse this here: %s", reason)
     if replaced := superseded(words):

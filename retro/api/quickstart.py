@@ -132,6 +132,9 @@ def _checked_settings(overrides: list[str], options: dict[str, Any], out: Path) 
     require(
         not config.minutes, "quickstart compares at equal tokens; for minutes, use `retro.train`"
     )
+    require(
+        not config.data.blend, "quickstart trains on its corpus; for data.blend, use `retro.train`"
+    )
     with quiet_lightning():
         make_trainer(config, out, loggers=[])
         require_fit(config, has_full_batches=True)

@@ -27,6 +27,7 @@ from retro.config.database import DataKind
 from retro.config.run import UNFROZEN_BASE_LR, asks_for_retrieval
 from retro.corpus.inputs import Documents, Examples, Material, ReadingOptions, open_material
 from retro.corpus.questions import Questions
+from retro.datasets.blend.corpora import Blend
 from retro.errors import RetroError, import_extra, one_line, require
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -74,16 +75,18 @@ def train(
     `preset` names a file of `conf/model`, and `overrides` change its keys. `init` is a model to
     start from. `data` is text, questions with answers, or prompts with completions, to learn in
     place of the training split. `data_kind` says which, for records that could be either. A resumed
-    run reads the database as it was at the start, unless `use_current_db`.
+    run reads the database as it was at the start, unless `use_current_db`. For several corpora with
+    weights, set `data.blend` in `overrides`; the options for reading then apply to them all.
 
     One device trains in this process. For more, this starts workers, unless this process is already
     one of torchrun's ranks. Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`.
     """
     check_keywords(train, reading)
-    material = open_material(data, data_kind, **reading)
+    material = open_data(data, data_kind, **reading)
     words = override_words(overrides, preset)
     composition = training_composition(db, out, init, words, material, config_dir, config_name)
-    return _train(composition.compose(), words, db, material, use_current_db)
+    options = {"data_kind": data_kind, **reading}
+    return _train(composition.compose(), words, db, material, options, use_current_db)
 
 
 def retrofit(
@@ -105,7 +108,7 @@ def retrofit(
     With `unfreeze`, its own weights are trained too, at a low rate. The rest is as in `train`.
     """
     check_keywords(retrofit, reading)
-    material = open_material(data, data_kind, **reading)
+    material = open_data(data, data_kind, **reading)
     words = override_words(overrides)
     composition = retrofit_composition(base, db, out, words, unfreeze, config_dir, config_name)
     composed = composition.compose()
@@ -115,7 +118,29 @@ def retrofit(
         "these settings add no retrieval; leave out any model= preset, or set "
         "model.cross_attention_layers, as in [-1]",
     )
-    return _train(composed, words, db, material, use_current_db)
+    options = {"data_kind": data_kind, **reading}
+    return _train(composed, words, db, material, options, use_current_db)
+
+
+def open_data(data: Documents | None, data_kind: str | None, **reading: Any) -> Material | None:
+    """Open `data`. Without it, the options may be for a blend, and `open_blend` gets them."""
+    return None if data is None else open_material(data, data_kind, **reading)
+
+
+def open_blend(
+    config: RunConfig, database: Database | None, material: Material | None, **options: Any
+) -> Blend | None:
+    """Open the corpora of any `data.blend`, with the `options` that `open_material` takes."""
+    if config.data.blend:
+        require(
+            material is None,
+            "`data` and data.blend both say what to train on; name that text in the blend, or "
+            "leave the blend out",
+        )
+        return Blend.open(config.data.blend, database, **options)
+    if material is None:
+        open_material(None, **options)  # refuses any, as there is nothing to read
+    return None
 
 
 def training_composition(
@@ -213,6 +238,7 @@ def _train(
     overrides: list[str],
     db: Database | StrPath | None,
     material: Material | None,
+    reading: dict[str, Any],
     use_current_db: bool,
 ) -> Run:
     has_examples = isinstance(material, Examples)
@@ -224,6 +250,7 @@ def _train(
         raise RetroError("`out` is missing; give a folder for the run")
     out, database = Path(composed.out), database_of(composed, db)
     config, initial = run_config(composed, database, material)
+    blend = open_blend(config, database, material, **reading)
     with importing():  # which is slow, so only once the settings are good
         from retro.planning.plan import require_fit
         from retro.training.run import Job, run_job
@@ -235,7 +262,7 @@ def _train(
     with quiet_lightning():
         require_fit(config, has_full_batches=not has_examples)
         loggers = _loggers(composed.logger, out)
-    run_job(Job(config, out, database, material, initial, loggers), origin)
+    run_job(Job(config, out, database, blend or material, initial, loggers), origin)
     return Run(out.absolute(), read_metrics(RunFolder(out).metrics))
 
 

@@ -63,8 +63,13 @@ class RunFolder:
 
     @property
     def text(self) -> Path:
-        """The text of `data`, with its neighbours."""
+        """The text of `data`, or of a blend's corpora, with its neighbours."""
         return self.path / "text"
+
+    @property
+    def splits(self) -> Path:
+        """Which documents of a blend are held out."""
+        return self.path / "splits.npy"
 
     @property
     def init(self) -> Path:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from retro.config.blend import BlendEntry, checked_blend
 from retro.config.model import RetroConfig
 from retro.config.parallel import ParallelConfig
 from retro.config.settings import Settings
@@ -18,6 +19,8 @@ _FREE_ON_RESUME = {
     *("model.original_family", "model.original_name"),
     *("data.micro_batch_size", "data.num_workers"),
 }
+# A run knows a blend by its text and its shares, and so the paths in it may change.
+_COMPARED_BY_CONTENT = {"data.blend"}
 # These may differ from those of the model that training starts from.
 _FREE_ON_INIT = {
     *("dropout", "attention_dropout", "activation_checkpointing"),
@@ -59,12 +62,20 @@ class DataConfig(Settings):
     global_batch_size: int = 8
     neighbor_dropout: float = 0.0  # the share of chunks that are given random neighbours
     num_workers: int | None = None  # threads that make batches ahead. None: some on a GPU, else 0
+    # Corpora to train on in place of the training split, each as {"data": ..., "weight": ...}.
+    blend: tuple[BlendEntry, ...] | None = None
 
     def __post_init__(self) -> None:
+        if self.blend is not None:
+            object.__setattr__(self, "blend", checked_blend(self.blend))
         super().__post_init__()
         self._check_at_least(1, "sequence_length", "micro_batch_size", "global_batch_size")
         self._check_at_least(0, "num_workers")
         self._check_fraction("neighbor_dropout")
+
+    def to_dict(self) -> dict[str, Any]:
+        blend = [entry.to_dict() for entry in self.blend] if self.blend else None
+        return super().to_dict() | {"blend": blend}
 
     def micro_batches(self, data_ranks: int, stages: int = 1) -> tuple[int, int]:
         """Return the size of a micro-batch, and how many of them each rank takes in a step."""
@@ -283,7 +294,8 @@ def default_identity() -> dict[str, Any]:
 
 def _kept_on_resume(*groups: Settings) -> dict[str, Any]:
     keyed = {x.prefix + name: value for x in groups for name, value in x.to_dict().items()}
-    return {key: value for key, value in keyed.items() if key not in _FREE_ON_RESUME}
+    left_out = _FREE_ON_RESUME | _COMPARED_BY_CONTENT
+    return {key: value for key, value in keyed.items() if key not in left_out}
 
 
 def asks_for_retrieval(model: Mapping[str, Any]) -> bool:

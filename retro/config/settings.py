@@ -93,7 +93,7 @@ def _converted(value: Any, hint: Any) -> Any:
         return value
     if is_number and math.isfinite(value) and hint in (int, float) and hint(value) == value:
         return hint(value)
-    if hint in (bool, str) and isinstance(value, hint):
+    if (hint in (bool, str) or dataclasses.is_dataclass(hint)) and isinstance(value, hint):
         return value
     raise TypeError
 

@@ -1,1 +1,1 @@
-"""The sequences that batches are made of: packed text, and prompts with their completions."""
+"""The sequences that batches are made of: packed text, blends of it, pairs and questions."""

@@ -13,6 +13,7 @@ from retro.retrieval.prompts import suffixes_for
 from retro.retrieval.suffixes.index import MATCH_SHAPE, SuffixIndex
 from retro.retrieval.tables import RetrievalTable
 from retro.store.arrays import ABSENT, Array
+from retro.store.token_store import TokenStore
 
 Condition = Literal["retrieval", "random", "off"]
 
@@ -20,6 +21,18 @@ Condition = Literal["retrieval", "random", "off"]
 def chunks_read_by(length: int, chunk_size: int) -> Array:
     """Return the chunk whose neighbours each position reads. Those before any get the first."""
     return ((np.arange(length) + 1) // chunk_size - 1).clip(0)
+
+
+def count_sequences(text: TokenStore, config: RetroConfig) -> int:
+    """Count the sequences that `text` is packed into for a model, without needing neighbours."""
+    chunks = int(_first_packed_chunks(text, config)[-1])
+    return -(-chunks // (config.sequence_length // text.chunk_size))
+
+
+def _first_packed_chunks(text: TokenStore, config: RetroConfig) -> Array:
+    if config.bos_id is None:
+        return text.first_chunk
+    return text.first_chunk + np.concatenate([[0], np.cumsum(text.lengths > 0)])
 
 
 @dataclass(frozen=True)
@@ -56,10 +69,7 @@ class PackedDataset:
     @cached_property
     def first_packed_chunk(self) -> Array:
         """Each document's first chunk, and then the number of all chunks."""
-        store = self.table.text
-        if not self.num_leads:
-            return store.first_chunk
-        return store.first_chunk + np.concatenate([[0], np.cumsum(store.lengths > 0)])
+        return _first_packed_chunks(self.table.text, self.config)
 
     def __len__(self) -> int:
         return -(-int(self.first_packed_chunk[-1]) // self._chunks_each)

@@ -4,10 +4,10 @@ So a run resumes where it stopped, and every layout sees the same global batches
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,14 +15,18 @@ import torch
 from torch import Tensor
 
 from retro.config import DataConfig
+from retro.config.blend import names_of, shares_of
+from retro.datasets.blend.dataset import BlendedDataset, BlendedShuffle
 from retro.datasets.examples import ExampleDataset
 from retro.datasets.packed import Condition, PackedDataset
+from retro.datasets.shuffle import Shuffle, permutation
 from retro.errors import RetroError, require
 from retro.parallel.groups import Group
 from retro.store.arrays import Array
 from retro.store.build_group import count_cores
 
 Inputs = dict[str, Tensor]  # the arguments of `RetroModel.forward`
+Sequences = PackedDataset | BlendedDataset | ExampleDataset
 
 _MOST_WORKERS = 6
 _ARGUMENTS = ("input_ids", "targets", "neighbor_ids", "suffix_matches", "document_ids")
@@ -39,14 +43,16 @@ class MicroBatch(NamedTuple):
     step_targets: int  # how many targets count in the whole global batch
 
 
-@lru_cache(maxsize=4)
-def _permutation(size: int, seed: int, epoch: int) -> Array:
-    return np.random.default_rng([seed, epoch]).permutation(size)
+class BlendBatch(NamedTuple):
+    """A validation batch from each corpus of a blend that has one left, by the corpus's name."""
+
+    batches: dict[str, dict[Condition, list[Inputs]]]
+    shares: dict[str, float]
 
 
 @dataclass(frozen=True)
 class _Batches:
-    sequences: PackedDataset | ExampleDataset
+    sequences: Sequences
     config: DataConfig
     group: Group
 
@@ -97,7 +103,7 @@ class TrainingBatches(_Batches):
         first = self.next_step()
         for step in range(first, (first // self.steps_per_epoch + 1) * self.steps_per_epoch):
             positions = self._stream_positions(step)
-            indices = self._shuffled(positions)
+            indices = self._shuffle.at(positions)
             step_targets = self.sequences.count_targets(indices.ravel())
             rank = self.group.rank
             for own_indices, own_positions in zip(indices[rank], positions[rank], strict=True):
@@ -119,13 +125,11 @@ class TrainingBatches(_Batches):
         generators = (np.random.default_rng([self.seed, x, 1]) for x in positions.tolist())
         return np.stack([x.random(chunks) for x in generators]) < self.config.neighbor_dropout
 
-    def _shuffled(self, positions: Array) -> Array:
-        """Return the indices of the sequences at `positions`. Each epoch has its own order."""
-        epochs, indices = np.divmod(positions, len(self.sequences))
-        for epoch in np.unique(epochs).tolist():
-            order = _permutation(len(self.sequences), self.seed, epoch)
-            indices[epochs == epoch] = order[indices[epochs == epoch]]
-        return indices
+    @cached_property
+    def _shuffle(self) -> Shuffle | BlendedShuffle:
+        if isinstance(self.sequences, BlendedDataset):
+            return BlendedShuffle(self.sequences, self.seed)
+        return Shuffle(len(self.sequences), self.seed)
 
 
 def _prefetched(jobs: Iterator[Callable[[], MicroBatch]], workers: int) -> Iterator[MicroBatch]:
@@ -157,7 +161,7 @@ class ValidationBatches(_Batches):
 
     def __iter__(self) -> Iterator[dict[Condition, list[Inputs]]]:
         size = len(self.sequences)
-        order = np.append(_permutation(size, 0, 0), size)  # the last stands for padding
+        order = np.append(permutation(size, 0, 0), size)  # the last stands for padding
         conditions: list[Condition] = ["retrieval"]
         if self.sequences.config.retrieves:
             conditions.append("random")
@@ -167,6 +171,28 @@ class ValidationBatches(_Batches):
                 condition: [self._read(indices, condition) for indices in local]
                 for condition in conditions
             }
+
+
+class BlendValidationBatches:
+    """The `ValidationBatches` of a blend's corpora side by side, so a limit holds for each."""
+
+    def __init__(self, corpora: Sequence[PackedDataset], config: DataConfig, group: Group) -> None:
+        assert config.blend
+        names = names_of(config.blend)
+        self._shares = dict(zip(names, shares_of(config.blend), strict=True))
+        self._loaders = {
+            name: ValidationBatches(corpus, config, group)
+            for name, corpus in zip(names, corpora, strict=True)
+        }
+
+    def __len__(self) -> int:
+        return max(map(len, self._loaders.values()))
+
+    def __iter__(self) -> Iterator[BlendBatch]:
+        iterators = {name: iter(loader) for name, loader in self._loaders.items()}
+        for step in range(len(self)):
+            names = [name for name, loader in self._loaders.items() if step < len(loader)]
+            yield BlendBatch({name: next(iterators[name]) for name in names}, self._shares)
 
 
 def plain_inputs(batch: object) -> Inputs:

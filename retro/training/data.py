@@ -1,6 +1,7 @@
 """The Lightning data modules."""
 
 import dataclasses
+import logging
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -9,22 +10,44 @@ from typing import Any, Self
 import pytorch_lightning as pl
 
 from retro.config import DataConfig, RetroConfig, RunConfig
+from retro.config.blend import names_of, quotas_of
 from retro.corpus.inputs import Examples
 from retro.corpus.pairs import Pairs
+from retro.datasets.blend.corpora import (
+    Blend,
+    BlendIdentity,
+    blend_change,
+    is_database,
+    joined_folder,
+)
+from retro.datasets.blend.dataset import BlendedDataset
+from retro.datasets.blend.passes import count_passes, planned_steps
 from retro.datasets.examples import ExampleDataset
 from retro.datasets.packed import PackedDataset
 from retro.datasets.pairs import PairDataset
 from retro.datasets.questions import QuestionDataset
 from retro.errors import require
 from retro.retrieval.database import Database
+from retro.retrieval.manifest import SPLITS
 from retro.retrieval.neighbors import neighbors_read_by
 from retro.retrieval.tables import RetrievalTable
-from retro.storage import StrPath
+from retro.storage import StrPath, replacing
 from retro.tokenizer import Tokenizer
-from retro.training.batches import TrainingBatches, ValidationBatches
+from retro.training.batches import (
+    BlendValidationBatches,
+    Sequences,
+    TrainingBatches,
+    ValidationBatches,
+)
 from retro.training.module import RetroModule
 
+log = logging.getLogger(__name__)
+
 OTHER_NEIGHBORS = "training began with other neighbours, from other arrays or another retriever"
+_NOTHING_HELD_OUT = (
+    "%s has no validation loss, as it has no document to hold out; that takes two distinct ones "
+    "that no other corpus trains on"
+)
 
 
 class BatchingDataModule(pl.LightningDataModule):
@@ -40,7 +63,7 @@ class BatchingDataModule(pl.LightningDataModule):
         super().__init__()
         self.config, self.seed = config or DataConfig(), seed
 
-    def training_sequences(self, model: RetroConfig) -> PackedDataset | ExampleDataset:
+    def training_sequences(self, model: RetroConfig) -> Sequences:
         """Return the sequences to train on, as `model` reads them."""
         raise NotImplementedError
 
@@ -102,6 +125,9 @@ class RetroDataModule(BatchingDataModule):
 
     If the model reads more neighbours than the database stores, or the database was opened with
     another retriever, the splits are searched again before training.
+
+    With `config.blend`, it feeds those corpora. They are read, and their neighbours are found,
+    into a temporary folder when the trainer starts.
     """
 
     database: Database
@@ -116,31 +142,45 @@ class RetroDataModule(BatchingDataModule):
         self._neighbors_id = self.database.tables.neighbors_id
         self.joined_text: Path | None = None  # trained on in place of the training split
         self.neighbors_folder: Path | None = None  # for a new search; by default a temporary one
+        self._blend_identity: BlendIdentity | None = None  # if this module has read the blend
+        self._joined_width = 0  # of the tables that it then made
 
     def check(self, model: RetroConfig) -> None:
-        database, count = self.database, neighbors_read_by(model)
+        tables, count = self.database.tables, neighbors_read_by(model)
         for split in self._splits():
-            database.tables.check_num_neighbors(split, count)
-        if self.joined_text:
-            self._require_something_to_read(database.tables.open_documents(self.joined_text), model)
-        elif not database.tables.needs_search("train", count):
-            self._require_something_to_read(database.tables.of_split("train"), model)
+            tables.check_num_neighbors(split, count)
+        would_search = "train" in self._splits() and tables.needs_search("train", count)
+        is_unread = self._blends_text and not self.joined_text
+        if not (would_search or is_unread):
+            self._require_something_to_read(self._tables("train", model), model)
 
-    def _require_something_to_read(self, table: RetrievalTable, model: RetroConfig) -> None:
+    def _require_something_to_read(self, tables: list[RetrievalTable], model: RetroConfig) -> None:
         small = f"{self.database.path} is too small to train on"
         remedy = "other training documents; prepare a corpus of at least three documents"
+        for entry, table in zip(self.config.blend or (), tables, strict=False):
+            require(
+                table.text.num_chunks, f"{entry} has no text to train on; take it out of data.blend"
+            )
+        has_other_text = self._blends_text if self.config.blend else self.joined_text
         require(
-            not model.reads_neighbors or table.has_neighbors,
+            not model.reads_neighbors or any(table.has_neighbors for table in tables),
             f"{small}: no chunk has a neighbour, as those come from {remedy}",
         )
         require(
-            not model.suffix_head or self.joined_text or table.source.num_present > 1,
+            not model.suffix_head or has_other_text or tables[0].source.num_present > 1,
             f"{small}: suffixes are looked up in {remedy}",
         )
 
+    @property
+    def _blends_text(self) -> bool:
+        """Whether there is a blend with any other corpus than the database."""
+        return not all(map(is_database, self.config.blend or ()))
+
     def _splits(self) -> tuple[str, ...]:
         """Return the database's splits that are read."""
-        return ("validation",) if self.joined_text else ("train", "validation")
+        if self.config.blend:
+            return SPLITS if any(map(is_database, self.config.blend)) else ()
+        return ("validation",) if self.joined_text else SPLITS
 
     def find_neighbors(self, model: RetroConfig) -> None:
         """Search the splits again if `model` needs that, unless `neighbors_folder` has them."""
@@ -148,6 +188,22 @@ class RetroDataModule(BatchingDataModule):
             self._table(split, model)
         if model.suffix_head:  # here, so that only the first rank has to upgrade the database
             self.database.suffix_index()
+
+    def _tables(self, split: str, model: RetroConfig) -> list[RetrievalTable]:
+        """Return the table that is read as `split`, or one for each corpus of a blend."""
+        if self.config.blend:
+            numbers = range(len(self.config.blend))
+            return [self._corpus_table(number, split, model) for number in numbers]
+        if self.joined_text and split == "train":
+            return [self.database.tables.open_documents(self.joined_text)]
+        return [self._table(split, model)]
+
+    def _corpus_table(self, number: int, split: str, model: RetroConfig) -> RetrievalTable:
+        assert self.config.blend
+        if is_database(self.config.blend[number]):
+            return self._table(split, model)
+        assert self.joined_text, "`setup` reads the blend"
+        return self.database.tables.open_documents(joined_folder(self.joined_text, number, split))
 
     def _table(self, split: str, model: RetroConfig) -> RetrievalTable:
         count = neighbors_read_by(model)
@@ -174,16 +230,60 @@ class RetroDataModule(BatchingDataModule):
         if folder and folder.is_dir():
             self.neighbors_folder = folder
 
-    def training_sequences(self, model: RetroConfig) -> PackedDataset:
-        if self.joined_text:
-            table = self.database.tables.open_documents(self.joined_text)
-        else:
-            table = self._table("train", model)
-        self._require_something_to_read(table, model)
-        return PackedDataset(table, self.config.sequence_length, model)
+    def _share_blend(self, model: RetroConfig) -> None:
+        """Let the first rank read the blend for all, as in `_share_neighbors`, unless a run has."""
+        width = self.database.tables.width_for(neighbors_read_by(model))
+        is_from_run = self.joined_text and not self._blend_identity
+        if is_from_run or width <= self._joined_width:
+            return
+        joined = self._join_blend(width) if self.trainer.is_global_zero else None
+        joined = self.trainer.strategy.broadcast(joined)
+        if not (joined and joined[0].is_dir()):
+            joined = self._join_blend(width)
+        self.joined_text, self._blend_identity = joined
+        self._joined_width = width
+
+    def _join_blend(self, width: int) -> tuple[Path, BlendIdentity]:
+        assert self.config.blend
+        scratch, tables = Path(self._scratch.name), self.database.tables
+        with (
+            Blend.open(self.config.blend, self.database).read(scratch) as text,
+            replacing(scratch / f"blend-{width}") as folder,
+        ):
+            text.join(text.split(tables), tables, folder, width)
+            return scratch / f"blend-{width}", text.identity()
+
+    def training_sequences(self, model: RetroConfig) -> PackedDataset | BlendedDataset:
+        tables = self._tables("train", model)
+        self._require_something_to_read(tables, model)
+        corpora = [PackedDataset(table, self.config.sequence_length, model) for table in tables]
+        if self.config.blend:
+            return BlendedDataset(corpora, quotas_of(self.config.blend))
+        return corpora[0]
+
+    def train_dataloader(self) -> TrainingBatches:
+        batches, trainer = super().train_dataloader(), self.trainer
+        if isinstance(batches.sequences, BlendedDataset) and trainer.is_global_zero:
+            self._lengths = [len(corpus) for corpus in batches.sequences.corpora]
+            limits = {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs}
+            steps = planned_steps(self.config, self._lengths, limits)
+            self.log_passes(None if self._module.minutes else steps)
+            self._warn_of_unscored_corpora()
+        return batches
+
+    def log_passes(self, steps: int | None) -> None:
+        """Say how many passes `steps` steps make over each corpus, or else how long one takes."""
+        for passes in count_passes(self.config, self._lengths, steps):
+            log.info("%s", passes)
+
+    def _warn_of_unscored_corpora(self) -> None:
+        names = names_of(self.config.blend or ())
+        for name, held_out in zip(names, self._validation, strict=True):
+            if not len(held_out):
+                log.warning(_NOTHING_HELD_OUT, name)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"neighbors": self._neighbors_id}
+        return {"neighbors": self._neighbors_id, "blend": self._blend_identity}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         is_resuming = self.trainer.state.fn == "fit"  # a checkpoint may be validated on anything
@@ -191,18 +291,27 @@ class RetroDataModule(BatchingDataModule):
             not is_resuming or state_dict["neighbors"] == self._neighbors_id,
             f"cannot resume: {OTHER_NEIGHBORS}; restore them, or load only the weights",
         )
+        changed = blend_change(state_dict.get("blend"), self._blend_identity, self.config.blend)
+        require(
+            not (is_resuming and changed),
+            f"cannot resume: {changed}; restore it, or load only the weights",
+        )
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         model = self._module.config
+        if self.config.blend:
+            self._share_blend(model)
         self._share_neighbors(model)
-        table = self._table("validation", model)
-        self._validation = PackedDataset(table, self.config.sequence_length, model)
-        if not len(self._validation):
+        length, tables = self.config.sequence_length, self._tables("validation", model)
+        self._validation = [PackedDataset(table, length, model) for table in tables]
+        if not any(map(len, self._validation)):
             self.trainer.limit_val_batches = 0
 
-    def val_dataloader(self) -> ValidationBatches:
-        return ValidationBatches(self._validation, self._batching, self._group)
+    def val_dataloader(self) -> ValidationBatches | BlendValidationBatches:
+        if self.config.blend:
+            return BlendValidationBatches(self._validation, self._batching, self._group)
+        return ValidationBatches(self._validation[0], self._batching, self._group)
 
 
 class ExamplesDataModule(BatchingDataModule):

@@ -1,8 +1,9 @@
 """Measuring the loss and speed of training, and logging them to `metrics.csv` and elsewhere."""
 
+import csv
 import io
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -102,8 +103,8 @@ class MetricsFile(Logger):
 
     name, version = "metrics", 0
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, further_columns: Sequence[str] = ()) -> None:
+        self.path, self._columns = path, [*COLUMNS, *further_columns]
         self._row: dict[str, float] = {}
         self._row_start = 0
 
@@ -111,7 +112,11 @@ class MetricsFile(Logger):
     def continue_from(self, step: int) -> None:
         """Drop the rows after `step`, which a resumed run is about to repeat."""
         rows = [row for row in read_metrics(self.path) if row["step"] <= step]
-        write_text(self.path, "".join([",".join(COLUMNS) + "\n", *map(_line, rows)]))
+        # A corpus that has been renamed keeps its earlier losses under the earlier name.
+        self._columns = list(dict.fromkeys([*self._columns, *(x for row in rows for x in row)]))
+        header = io.StringIO()
+        csv.writer(header, lineterminator="\n").writerow(self._columns)
+        write_text(self.path, "".join([header.getvalue(), *map(self._line, rows)]))
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -120,11 +125,10 @@ class MetricsFile(Logger):
                 self._row, self._row_start = {"step": step or 0}, file.seek(0, io.SEEK_END)
             self._row.update(metrics)
             file.seek(self._row_start)  # validation adds to its step's row
-            file.write(_line(self._row))
+            file.write(self._line(self._row))
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """Write nothing, as the run's `config.yaml` has the settings."""
 
-
-def _line(row: Mapping[str, float]) -> str:
-    return ",".join(f"{row[name]:.10g}" if name in row else "" for name in COLUMNS) + "\n"
+    def _line(self, row: Mapping[str, float]) -> str:
+        return ",".join(f"{row[name]:.10g}" if name in row else "" for name in self._columns) + "\n"

@@ -17,9 +17,11 @@ from pytorch_lightning.loggers import Logger
 from retro.checkpoint.run_folder import RunFolder, RunRecord
 from retro.checkpoint.stored_model import StoredModel
 from retro.config import RunConfig
+from retro.config.blend import names_of, shares_of
 from retro.corpus.inputs import Examples, Material
 from retro.corpus.pairs import Pairs
 from retro.corpus.questions import Questions
+from retro.datasets.blend.corpora import Blend
 from retro.errors import require
 from retro.model.cross_attention import check_cross_attention
 from retro.model.loading import check_weights
@@ -37,6 +39,7 @@ from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.run_start import RunOrigin, RunStart, final_config
 from retro.training.trainer import make_trainer, needs_workers, reporting_trainer_errors
+from retro.training.validation import corpus_metrics
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +56,7 @@ class Job:
     config: RunConfig
     out: Path
     database: Database | None
-    material: Material | None = None  # to learn in place of the database's training split
+    material: Material | Blend | None = None  # to learn in place of the training split
     initial: StoredModel | None = None  # whose weights it starts from
     loggers: Sequence[Logger] = ()  # beside `metrics.csv`
     neighbors_folder: Path | None = None  # for workers: where any new search has put its tables
@@ -93,7 +96,9 @@ def _checked_trainer(job: Job) -> pl.Trainer:
     """Build the trainer, and refuse settings that this machine cannot serve."""
     config = job.config
     check_cross_attention(config.model)
-    trainer = make_trainer(config, job.out, [MetricsFile(RunFolder(job.out).metrics), *job.loggers])
+    columns = corpus_metrics("val_loss", names_of(config.data.blend or ()))
+    metrics = MetricsFile(RunFolder(job.out).metrics, columns)
+    trainer = make_trainer(config, job.out, [metrics, *job.loggers])
     check_apex(trainer, optimizer=config.optimizer.apex, norms=config.apex_norms)
     if config.compile is True and trainer.strategy.root_device.type == "cpu":
         compiler = os.environ.get("CXX", "g++")  # as Inductor chooses it
@@ -101,14 +106,14 @@ def _checked_trainer(job: Job) -> pl.Trainer:
     return trainer
 
 
-def _announce(config: RunConfig, origin: RunOrigin, material: Material | None) -> None:
+def _announce(config: RunConfig, origin: RunOrigin, material: Material | Blend | None) -> None:
     """Log how the data and the settings were understood, and warn of poor choices."""
     if origin.superseded:
         log.info("Later overrides replace %s", " ".join(origin.superseded))
     has_pairs = isinstance(material, Pairs)
     if isinstance(material, Questions):
         log.info("Reading `data` as %s questions with answers", f"{len(material):,}")
-    elif material:
+    elif material and not config.data.blend:
         log.info("Reading `data` as %s", "prompts with completions" if has_pairs else "text")
     if has_pairs and config.data.neighbor_dropout:
         log.warning("Some answers will lack their passages; set data.neighbor_dropout=0")
@@ -167,6 +172,9 @@ def _fit(job: Job, trainer: pl.Trainer, data: BatchingDataModule) -> int | None:
     module.model.config = final_config(config, initial)
     module.model.recipe = module.recipe()
     _save_model(run, trainer, module, config)
+    if config.minutes and config.data.blend and trainer.is_global_zero:
+        assert isinstance(data, RetroDataModule)
+        data.log_passes(trainer.global_step)  # which were not known at the start
     # One that came in the last step has stopped nothing yet, and the caller may start more runs.
     return signal_received(trainer)
 
@@ -175,8 +183,11 @@ def _public_settings(job: Job) -> dict[str, Any]:
     """Describe the run for the model card. That may be published, so it names no path."""
     config, material = job.config, "the database"
     if job.material is not None:
-        material = {Questions: "questions", Pairs: "pairs"}.get(type(job.material), "other text")
+        kinds: dict[type, str] = {Questions: "questions", Pairs: "pairs"}
+        material = kinds.get(type(job.material), "other text")
     settings = {key: x for key, x in config.identity().items() if not key.startswith("model.")}
+    if config.data.blend:
+        material, settings["shares"] = "a blend of corpora", shares_of(config.data.blend)
     if config.model.lora_rank:
         settings["model.lora_rank"] = config.model.lora_rank
     if job.initial and job.initial.pinned_name:

@@ -17,6 +17,7 @@ from retro.config import RetroConfig, RunConfig
 from retro.config.run import default_identity
 from retro.corpus.corpus import Document
 from retro.corpus.formats import READERS
+from retro.datasets.blend.corpora import Blend, BlendText, blend_change
 from retro.errors import RetroError, require
 from retro.retrieval.neighbors import neighbors_read_by
 from retro.retrieval.snapshot import DatabaseState
@@ -42,6 +43,9 @@ from retro.training.data import (
 log = logging.getLogger(__name__)
 
 _NEIGHBORS = "neighbors"  # the folder for tables that the database does not store
+_BLEND = "data.blend"
+
+Text = Spool | BlendText  # that a run trains on in place of the training split
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class RunStart:
     config: RunConfig
     origin: RunOrigin
     data: BatchingDataModule
-    corpus: Iterable[Document] | None
+    corpus: Iterable[Document] | Blend | None
     initial: StoredModel | None
 
     @contextmanager
@@ -73,8 +77,10 @@ class RunStart:
         RUN_FORMAT.require_room(out)
         with ExitStack() as lock:
             with ExitStack() as stack:
-                text = None
-                if self.corpus is not None:
+                text: Text | None = None
+                if isinstance(self.corpus, Blend):
+                    text = stack.enter_context(self.corpus.read(nearest_folder(out)))
+                elif self.corpus is not None:
                     text = stack.enter_context(spooled(self.corpus, nearest_folder(out)))
                 record = self._record(text)
                 if is_vacant(out):
@@ -85,7 +91,7 @@ class RunStart:
                     self._resume(stored, record, text)
                 elif stored != record:  # and it has nothing to lose
                     RunRecord(settings={}).write(out)
-                    delete(self.run.text, self.run.init)
+                    delete(self.run.text, self.run.splits, self.run.init)
                     self._create(record, text)
             if text and isinstance(self.data, RetroDataModule):
                 self.data.joined_text = self.run.text
@@ -104,7 +110,7 @@ class RunStart:
         self.data.neighbors_folder = folder
         self.data.find_neighbors(self.config.model)
 
-    def _record(self, text: Spool | None) -> RunRecord:
+    def _record(self, text: Text | None) -> RunRecord:
         """Return the `run.json` that a new run would have."""
         initial, database = self.initial, self.data.database
         weights = initial.fingerprint() if initial else None
@@ -113,10 +119,12 @@ class RunStart:
             name = os.path.abspath(initial.name) if os.path.exists(initial.name) else initial.name
             frozen_base = {"name": initial.pinned_name or name, "fingerprint": weights}
         settings = {
-            "--data": text.fingerprint if text else _examples_fingerprint(self.data),
+            "--data": _data_fingerprint(text, self.data),
             "--init": weights,
             **self.config.identity(),
         }
+        if isinstance(text, BlendText):
+            settings[_BLEND] = text.identity()
         if database and database.tables.neighbors_id:
             settings["--neighbors"] = database.tables.neighbors_id
         return RunRecord(
@@ -129,12 +137,12 @@ class RunStart:
             presets=self.origin.presets,
         )
 
-    def _create(self, record: RunRecord, text: Spool | None) -> None:
+    def _create(self, record: RunRecord, text: Text | None) -> None:
         """Write the folder of a new run, which appears only once it is complete."""
         with staged_folder(self.run.path) as folder:
             staging = RunFolder(folder)
             if text:
-                self._join(text, staging.text)
+                self._join(text, staging.text, staging)
             self.data.check(self.config.model)
             initial = self.initial
             if initial and _may_be_replaced(initial):
@@ -154,22 +162,34 @@ class RunStart:
             tokenizer.save(run.path)
         record.write(run.path)
 
-    def _join(self, text: Spool, folder: Path) -> None:
-        """Store the text of `data` with its neighbours in `folder`, and train on that."""
+    def _join(self, text: Text, folder: Path, run: RunFolder) -> None:
+        """Store `text` with its neighbours in `folder`, and train on that.
+
+        A blend keeps the splits that `run` has trained with, if it has trained.
+        """
         assert isinstance(self.data, RetroDataModule)
         self.data.joined_text = folder
-        self.data.database.tables.for_documents(text, folder, neighbors_read_by(self.config.model))
+        tables, count = self.data.database.tables, neighbors_read_by(self.config.model)
+        if isinstance(text, BlendText):
+            splits = text.split(tables, text.read_splits(run.splits) if run.has_weights else None)
+            text.write_splits(splits, run.splits)
+            text.join(splits, tables, folder, count)
+        else:
+            tables.for_documents(text, folder, count)
 
-    def _resume(self, stored: RunRecord, record: RunRecord, text: Spool | None) -> None:
+    def _resume(self, stored: RunRecord, record: RunRecord, text: Text | None) -> None:
         """Refuse a `record` that differs from the `stored` one, or else bring that up to date."""
         run = self.run
         if self.initial and self.initial.name == str(run.init):  # a copy has another fingerprint
             settings = record.settings | {"--init": stored.settings["--init"]}
             record = dataclasses.replace(record, settings=settings, frozen_base=stored.frozen_base)
         began_with = stored.settings
-        if text and stored.presets is None and _differs_only_by_extraction(text, run):
+        is_old = stored.presets is None
+        if is_old and isinstance(text, Spool) and _differs_only_by_extraction(text, run):
             began_with = began_with | {"--data": text.fingerprint}  # and goes on with its own copy
-        if changed := _first_change(began_with, record.settings):
+        blends = began_with.get(_BLEND), record.settings.get(_BLEND)
+        changed = blend_change(*blends, self.config.data.blend)
+        if changed := changed or _first_change(began_with, record.settings):
             raise RetroError(
                 f"cannot resume {run.path}: {changed}; restore it, or give another `out`, and "
                 f"`init={str(run.path)!r}` to go on from its weights"
@@ -184,7 +204,7 @@ class RunStart:
             run, dataclasses.replace(record, database=state, model_step=stored.model_step)
         )
 
-    def _resumed_state(self, stored: RunRecord, text: Spool | None) -> dict[str, Any] | None:
+    def _resumed_state(self, stored: RunRecord, text: Text | None) -> dict[str, Any] | None:
         """Choose the state of the database to go on with, and give it to `data`."""
         database, out = self.data.database, self.run.path
         had_one = bool(stored.database or stored.database_revision)
@@ -203,7 +223,7 @@ class RunStart:
                     database.check_model(self.config.model, open_tokenizer(folder), str(out))
             if text:
                 with replacing(self.run.text) as staging:
-                    self._join(text, staging)
+                    self._join(text, staging, self.run)
                     delete(self.run.text)
             return state
         earlier = None
@@ -260,7 +280,9 @@ def _differs_only_by_extraction(text: Spool, run: RunFolder) -> bool:
     return bool(old) and all(READERS.keys() & found for found in suffixes)
 
 
-def _examples_fingerprint(data: BatchingDataModule) -> str | None:
+def _data_fingerprint(text: Text | None, data: BatchingDataModule) -> str | None:
+    if isinstance(text, Spool):
+        return text.fingerprint
     return data.examples.fingerprint if isinstance(data, ExamplesDataModule) else None
 
 
