@@ -22,11 +22,10 @@ from retro.api.configuration import (
     override_words,
     presets_folder,
 )
-from retro.api.train import retrofit_composition, training_composition
+from retro.api.train import open_data, retrofit_composition, training_composition
 from retro.cli.arguments import flag_of, given
 from retro.cli.output import show
 from retro.cli.parser import READING_OPTIONS
-from retro.corpus.inputs import open_material
 from retro.errors import require
 
 # A run's folder is `out`, whichever file it starts from. Hydra writes only a sweep's index.
@@ -83,7 +82,7 @@ def _training_composition(arguments: Namespace) -> Composition:
         arguments.out,
         arguments.init,
         override_words(arguments.words),
-        open_material(arguments.data, arguments.data_kind, **given(arguments, *READING_OPTIONS)),
+        open_data(arguments.data, arguments.data_kind, **given(arguments, *READING_OPTIONS)),
         arguments.config_dir,
         arguments.config_name,
     )
