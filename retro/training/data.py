@@ -5,7 +5,7 @@ import logging
 import tempfile
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pytorch_lightning as pl
 
@@ -31,7 +31,7 @@ from retro.retrieval.database import Database
 from retro.retrieval.manifest import SPLITS
 from retro.retrieval.neighbors import neighbors_read_by
 from retro.retrieval.tables import RetrievalTable
-from retro.storage import StrPath, replacing
+from retro.storage import StrPath, fingerprint, replacing
 from retro.tokenizer import Tokenizer
 from retro.training.batches import (
     BlendValidationBatches,
@@ -48,6 +48,15 @@ _NOTHING_HELD_OUT = (
     "%s has no validation loss, as it has no document to hold out; that takes two distinct ones "
     "that no other corpus trains on"
 )
+
+
+class _JoinedBlend(NamedTuple):
+    """A blend that a data module has read for itself."""
+
+    folder: Path
+    width: int  # of its tables
+    identity: BlendIdentity
+    splits: str  # a fingerprint of which documents are held out
 
 
 class BatchingDataModule(pl.LightningDataModule):
@@ -142,8 +151,8 @@ class RetroDataModule(BatchingDataModule):
         self._neighbors_id = self.database.tables.neighbors_id
         self.joined_text: Path | None = None  # trained on in place of the training split
         self.neighbors_folder: Path | None = None  # for a new search; by default a temporary one
-        self._blend_identity: BlendIdentity | None = None  # if this module has read the blend
-        self._joined_width = 0  # of the tables that it then made
+        self._own_blend: _JoinedBlend | None = None  # unless a run has read the blend
+        self._lengths: list[int] = []  # of a blend's corpora, in training sequences
 
     def check(self, model: RetroConfig) -> None:
         tables, count = self.database.tables, neighbors_read_by(model)
@@ -233,25 +242,25 @@ class RetroDataModule(BatchingDataModule):
     def _share_blend(self, model: RetroConfig) -> None:
         """Let the first rank read the blend for all, as in `_share_neighbors`, unless a run has."""
         width = self.database.tables.width_for(neighbors_read_by(model))
-        is_from_run = self.joined_text and not self._blend_identity
-        if is_from_run or width <= self._joined_width:
+        is_too_narrow = self._own_blend and self._own_blend.width < width
+        if self.joined_text and not is_too_narrow:
             return
         joined = self._join_blend(width) if self.trainer.is_global_zero else None
         joined = self.trainer.strategy.broadcast(joined)
-        if not (joined and joined[0].is_dir()):
+        if not (joined and joined.folder.is_dir()):
             joined = self._join_blend(width)
-        self.joined_text, self._blend_identity = joined
-        self._joined_width = width
+        self._own_blend, self.joined_text = joined, joined.folder
 
-    def _join_blend(self, width: int) -> tuple[Path, BlendIdentity]:
+    def _join_blend(self, width: int) -> _JoinedBlend:
         assert self.config.blend
         scratch, tables = Path(self._scratch.name), self.database.tables
-        with (
-            Blend.open(self.config.blend, self.database).read(scratch) as text,
-            replacing(scratch / f"blend-{width}") as folder,
-        ):
-            text.join(text.split(tables), tables, folder, width)
-            return scratch / f"blend-{width}", text.identity()
+        folder = scratch / f"blend-{width}"
+        with Blend.open(self.config.blend, self.database).read(scratch) as text:
+            splits = text.split(tables)
+            with replacing(folder) as staging:
+                text.join(splits, tables, staging, width)
+            digest = fingerprint(*(splits[n]["train"].tobytes() for n in sorted(splits)))
+            return _JoinedBlend(folder, width, text.identity(), digest)
 
     def training_sequences(self, model: RetroConfig) -> PackedDataset | BlendedDataset:
         tables = self._tables("train", model)
@@ -283,19 +292,23 @@ class RetroDataModule(BatchingDataModule):
                 log.warning(_NOTHING_HELD_OUT, name)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"neighbors": self._neighbors_id, "blend": self._blend_identity}
+        state: dict[str, Any] = {"neighbors": self._neighbors_id}
+        if self._own_blend:
+            state |= {"blend": self._own_blend.identity, "splits": self._own_blend.splits}
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        is_resuming = self.trainer.state.fn == "fit"  # a checkpoint may be validated on anything
+        if self.trainer.state.fn != "fit":  # a checkpoint may be validated on anything
+            return
         require(
-            not is_resuming or state_dict["neighbors"] == self._neighbors_id,
+            state_dict["neighbors"] == self._neighbors_id,
             f"cannot resume: {OTHER_NEIGHBORS}; restore them, or load only the weights",
         )
-        changed = blend_change(state_dict.get("blend"), self._blend_identity, self.config.blend)
-        require(
-            not (is_resuming and changed),
-            f"cannot resume: {changed}; restore it, or load only the weights",
-        )
+        now = self.state_dict()
+        changed = blend_change(state_dict.get("blend"), now.get("blend"), self.config.blend)
+        if not changed and state_dict.get("splits") != now.get("splits"):
+            changed = "the database has changed, and with it what data.blend holds out"
+        require(not changed, f"cannot resume: {changed}; restore it, or load only the weights")
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -151,6 +151,8 @@ def test_a_run_and_its_plan_say_the_passes(blended, database, corpora, blend, mo
     ]
     assert said(blended[1]) == planned() == expected
     assert planned("minutes=5")[2].endswith(f"sequences every {sizes[2] / 0.4:.3g} steps")
+    in_an_epoch = "trainer.max_steps=-1", "trainer.max_epochs=1"
+    assert planned(*in_an_epoch) == planned(f"trainer.max_steps={-(-sum(sizes) // 4)}")
     monkeypatch.setattr(passes, "_MOST_BYTES_TO_COUNT", 1000)
     first, large, last = planned()
     assert [first, last] == expected[::2]
@@ -247,6 +249,10 @@ def test_two_ranks_and_a_plain_trainer(blended, database, corpora, blend, tmp_pa
     assert fit_on_own_trainer(database.path, entries, saved) == whole
     with pytest.raises(RetroError, match=r"cannot resume: .* another order"):
         fit_on_own_trainer(database.path, entries[::-1], saved)
+    edited = retro.Database.open(shutil.copytree(database.path, tmp_path / "db"))
+    edited.add(documents(60)[40:])
+    with pytest.raises(RetroError, match=r"cannot resume: .* what data.blend holds out"):
+        fit_on_own_trainer(edited, [entries[0], {"data": edited.path, "weight": 1}], saved)
 
 
 def test_a_retrofit_reads_a_blend_with_the_options(llama, llama_database, corpus, tmp_path):

@@ -73,7 +73,8 @@ def planned_steps(
 
     An epoch of a blend has as many sequences as its corpora have together.
     """
-    steps, epochs = (max(0, limits.get(name) or 0) for name in ("max_steps", "max_epochs"))
+    given = limits.get("max_steps"), limits.get("max_epochs")
+    steps, epochs = (x if isinstance(x, int) and x > 0 else 0 for x in given)
     if not epochs:
         return steps or None
     if None in lengths:
