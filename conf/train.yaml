@@ -36,6 +36,9 @@ parallel:
   pipeline: 1
   context: 1
   sequence: false
+  shard_weights: false
+  interleave: 1
+  stage_layers: null
 
 checkpoint:
   every_n_steps: 250

@@ -432,7 +432,9 @@ def _stored(model: StrPath | nn.Module, argument: str, scratch: Path) -> StoredM
         require_path(model, argument)
         return open_model(model)
     ours = model if isinstance(model, RetroModel) else RetroModel.from_pretrained(model)
-    require(ours.groups.layout.size == 1, "this model is split; save it, and give its folder")
+    require(
+        ours.groups.layout == ParallelConfig(), "this model is split; save it, and give its folder"
+    )
     ours.save_pretrained(scratch / argument)
     return open_model(scratch / argument)
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
+import numbers
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
 from retro.api.arguments import check_keywords
-from retro.api.configuration import Overrides, override_words, superseded
+from retro.api.configuration import Overrides, keyed, override_words, superseded
 from retro.api.train import (
     database_of,
     logger_class,
@@ -20,7 +21,8 @@ from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.config import RetroConfig
 from retro.config.database import DataKind
 from retro.corpus.inputs import Documents, Examples, ReadingOptions
-from retro.datasets.blend.passes import plan_passes
+from retro.datasets.blend.passes import Passes, plan_passes
+from retro.errors import require
 from retro.evaluation.tables import as_text
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -28,6 +30,8 @@ from retro.retrieval.neighbors import neighbors_read_by
 from retro.storage import StrPath
 
 log = logging.getLogger(__name__)
+
+_MOST_GPU_GIB = 4096  # more would be a size in another unit
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,10 @@ class Plan:
     micro_batches: int  # in a step, on each rank
     idle_fraction: float  # of a step, for a pipeline's stages
     memory: dict[str, int]  # bytes on the fullest rank, by what holds them
-    stages: list[dict[str, Any]] = dataclasses.field(repr=False)
+    checkpoint_copy: int  # bytes of the host's memory for a rank, while it saves in the background
+    stages: list[dict[str, Any]] = dataclasses.field(repr=False)  # one for each pipeline rank
+    suggestions: list[dict[str, Any]] | None = None  # for a `gpu_memory`, the fastest first
+    blend: list[Passes] | None = None  # what the run takes from each corpus of `data.blend`
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures as JSON values."""
@@ -57,6 +64,8 @@ class Plan:
         devices = f"{self.devices} {self.accelerator} in {self.precision} = {' x '.join(sizes)}"
         if layout["sequence"]:
             devices += ", with sequence parallelism"
+        if layout["shard_weights"]:
+            devices += ", with sharded weights"
         step = f"{self.micro_batches} x {self.micro_batch_size} x {model.sequence_length:,}"
         step += " (micro-batches, sequences, tokens)"
         if layout["pipeline"] > 1:
@@ -71,17 +80,42 @@ class Plan:
             "Memory per rank, calculated:",
             as_text(self._memory_rows()),
         ]
+        if self.checkpoint_copy:
+            copy = self._size(self.checkpoint_copy)
+            lines.append(f"While it saves, a rank also has a copy of {copy} in the host's memory.")
+        if self.blend:
+            lines += ["", *map(str, self.blend)]
+        if self.suggestions is not None:
+            lines += ["", *self._suggested()]
         return "\n".join(lines)
 
     def _memory_rows(self) -> list[list[str]]:
-        is_large = self.memory["total"] >= 2**30
-        unit, name, digits = (2**30, "GiB", 2) if is_large else (2**20, "MiB", 1)
         rows = [["Layers", "FLOPs", *map(str.capitalize, self.memory)]]
         for stage in self.stages:
-            layers = f"{stage['layers'][0]}-{stage['layers'][-1]}"
-            sizes = (f"{size / unit:,.{digits}f} {name}" for size in stage["memory"].values())
-            rows.append([layers, f"{stage['flops_share']:.0%}", *sizes])
+            sizes = map(self._size, stage["memory"].values())
+            rows.append([_ranges(stage["layers"]), f"{stage['flops_share']:.0%}", *sizes])
         return rows
+
+    def _size(self, size: int) -> str:
+        if self.memory["total"] >= 2**30:
+            return f"{size / 2**30:,.2f} GiB"
+        return f"{size / 2**20:,.1f} MiB"
+
+    def _suggested(self) -> list[str]:
+        if not self.suggestions:
+            return ["No layout fits these GPUs; use more, a smaller model or shorter sequences."]
+        rows = [["Overrides", "Memory", "Time"]]
+        for x in self.suggestions:
+            overrides = " ".join(x["overrides"]) or "(as given)"
+            rows.append([overrides, self._size(x["memory"]), f"{x['relative_time']:.2f}"])
+        return ["Layouts that fit, by estimated time (1 is the arithmetic alone):", as_text(rows)]
+
+
+def _ranges(layers: list[int]) -> str:
+    """Spell a rank's layers as in "0-3, 8-11"."""
+    firsts = [layer for layer in layers if layer - 1 not in layers]
+    lasts = [layer for layer in layers if layer + 1 not in layers]
+    return ", ".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))
 
 
 def plan(
@@ -93,17 +127,21 @@ def plan(
     init: StrPath | None = None,
     data: Documents | None = None,
     data_kind: DataKind | None = None,
+    gpu_memory: float | None = None,
     config_dir: StrPath | None = None,
     config_name: str | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Plan:
     """Check what `train` would be given, and calculate the run's size, FLOPs and memory.
 
-    Nothing is allocated or written, and the devices need not exist.
+    Nothing is allocated or written, and the devices need not exist. Given `gpu_memory`, the GiB of
+    one GPU, it also suggests layouts for as many GPUs as `trainer.devices` and `.num_nodes` say.
     """
     check_keywords(plan, reading)
     material = open_data(data, data_kind, **reading)
     words = override_words(overrides, preset)
+    if gpu_memory is not None:
+        words = _for_gpus(words, gpu_memory)
     composition = training_composition(db, out, init, words, material, config_dir, config_name)
     composed = composition.compose()
     database = database_of(composed, db)
@@ -111,7 +149,8 @@ def plan(
     blend = open_blend(config, database, material, data_kind=data_kind, **reading)
     with importing():  # which is slow, so only once the settings are good
         from retro.planning.hardware import shortage
-        from retro.planning.plan import plan as calculate
+        from retro.planning.plan import Planner
+        from retro.planning.suggestions import suggest
         from retro.training.data import ExamplesDataModule, RetroDataModule
 
     if composed.out:
@@ -128,11 +167,28 @@ def plan(
         database.tables.index_for_other_text()
         database.tables.check_num_neighbors("validation", neighbors_read_by(config.model))
     with quiet_lightning():
-        figures = calculate(config)
-    for passes in plan_passes(blend, config, database) if blend else ():
-        log.info("%s", passes)
+        planner = Planner(config)
+        figures = planner.figures(config)
+        if gpu_memory is not None:
+            figures["suggestions"] = suggest(planner, gpu_memory * 2**30)
+    if blend:
+        figures["blend"] = plan_passes(blend, config, database)
     if reason := shortage(figures, config.trainer.get("num_nodes", 1)):
         log.warning("`retro.train` would refuse this here: %s", reason)
     if replaced := superseded(words):
         log.info("Later overrides replace %s", " ".join(replaced))
     return Plan(config.model, **figures)
+
+
+def _for_gpus(overrides: list[str], gpu_memory: object) -> list[str]:
+    """Check `gpu_memory`, and return `overrides` that plan for GPUs."""
+    is_size = isinstance(gpu_memory, numbers.Real) and 1 <= float(gpu_memory) < _MOST_GPU_GIB
+    require(is_size, f"`gpu_memory` is {gpu_memory!r}; give the GiB of one GPU, such as 80")
+    accelerator = keyed(overrides).get("trainer.accelerator")
+    if accelerator is None:
+        return [*overrides, "trainer.accelerator=gpu"]
+    require(
+        accelerator.strip("'\"") in ("gpu", "cuda"),
+        f"`gpu_memory` plans for GPUs; leave out trainer.accelerator={accelerator}",
+    )
+    return overrides

@@ -260,8 +260,12 @@ def _train(
         composed.presets, composed.init, composed.logger, use_current_db, superseded(overrides)
     )
     with quiet_lightning():
-        require_fit(config, has_full_batches=not has_examples)
+        has_room_for_copies = require_fit(config, has_full_batches=not has_examples)
         loggers = _loggers(composed.logger, out)
+    if config.checkpoint.background and not has_room_for_copies:
+        log.info("Training will wait for each checkpoint, as memory is too short to write a copy")
+        checkpoint = dataclasses.replace(config.checkpoint, background=False)
+        config = dataclasses.replace(config, checkpoint=checkpoint)
     run_job(Job(config, out, database, blend or material, initial, loggers), origin)
     return Run(out.absolute(), read_metrics(RunFolder(out).metrics))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from retro.config import RetroConfig
-from retro.parallel.sharding import shardings_of
+from retro.parallel.sharding import shard_tensors
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.base import NO_PAD_ID
 
@@ -81,23 +81,25 @@ class StoredModel(ABC):
     def load_into(
         self,
         model: nn.Module,
-        is_stage: bool = False,
-        device: str = "cpu",
+        wanted: Container[str] | None = None,
+        device: torch.device | str = "cpu",
         dtype: torch.dtype | None = None,
     ) -> None:
-        """Load this rank's shard of each weight into `model`.
+        """Load this rank's shard of each weight into `model`, one full tensor at a time.
 
-        A pipeline stage (`is_stage`) takes only the weights that it has. On the device "meta", this
-        only checks names and shapes.
+        If only some are `wanted`, any others in `model` get memory but no values. On the device
+        "meta", this only checks names and shapes.
         """
-        shardings, shards = shardings_of(model), {}
-        wanted = model.state_dict().keys() if is_stage else None
+        shards = {
+            name: torch.empty_like(x, device=device, dtype=dtype)
+            for name, x in model.state_dict().items()
+            if wanted is not None and name not in wanted
+        }
         with self.reading():
-            for name, tensor in self.tensors(wanted):
-                if name in shardings:
-                    tensor = shardings[name].shard(tensor)
+            for name, shard in shard_tensors(model, self.tensors(wanted)):
                 # Copied, so that the model does not depend on a mapped file that may be rewritten.
-                shards[name] = tensor.to(device, dtype or self.dtype, copy=True).contiguous()
+                shards[name] = shard.to(device, dtype or self.dtype, copy=True).contiguous()
+                del shard  # which may be a view of the full tensor
             model.load_state_dict(shards, assign=True)
 
 

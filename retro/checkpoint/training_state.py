@@ -7,8 +7,10 @@ can read what any other wrote.
 
 import json
 import secrets
+import threading
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,12 +19,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from retro.checkpoint.region import Region
 from retro.checkpoint.stored_model import Recipe
 from retro.checkpoint.tensors import write_file
 from retro.errors import one_line
 from retro.parallel.collectives import all_gather_object, barrier
 from retro.parallel.groups import Group
-from retro.parallel.sharding import Sharding
+from retro.parallel.sharding import Sharding, local
 from retro.storage import (
     PARSE_ERRORS,
     Format,
@@ -63,20 +66,17 @@ def write_checkpoint(
     folder: Path,
     record: CheckpointRecord,
     tokenizer: Tokenizer | None,
-    tensors: Mapping[str, Tensor],
-    shardings: Mapping[str, Sharding],
+    regions: Mapping[str, Region],
     world: Group,
+    cancelled: threading.Event,
 ) -> None:
     """Write a checkpoint, which appears at `folder` only once it is complete.
 
-    Every rank calls this with the `tensors` that it is to store.
+    Every rank calls this with the `regions` that it is to store. Once `cancelled` is set, it will
+    not appear.
     """
-    shards, starts = dict(tensors), {}
-    for key, tensor in tensors.items():
-        if tensor.ndim and (sharding := shardings.get(key.partition("/")[0])):
-            shards[key] = tensor.narrow(sharding.dim, 0, sharding.unpadded_size)
-            starts[key] = [0] * tensor.ndim
-            starts[key][sharding.dim] = sharding.start
+    shards = {key: region.values for key, region in regions.items() if region.values.numel()}
+    starts = {key: regions[key].starts for key in shards if any(regions[key].starts)}
     if world.rank == 0:
         _delete_leftovers(folder)
     # Rank 0 picks a new name, as NFS clients may have cached what an old one stood for.
@@ -93,6 +93,8 @@ def write_checkpoint(
             CHECKPOINT_FORMAT.write(staging, {**asdict(record), "files": files})
             folder.parent.mkdir(exist_ok=True)
             sync(staging)
+            if cancelled.is_set():
+                raise CancelledError
             staging.rename(folder)
             sync(folder.parent)  # before an older one is deleted
     except BaseException:
@@ -159,8 +161,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # For each key, its shards with their starts; for each weight, its kinds of optimizer state.
-        self._shards: dict[str, list[tuple[Tensor, list[int] | None]]] = defaultdict(list)
+        # For each key, its shards; for each weight, its kinds of optimizer state.
+        self._shards: dict[str, list[Region]] = defaultdict(list)
         self._kinds: dict[str, set[str]] = defaultdict(set)
         with CHECKPOINT_FORMAT.reading(folder, SafetensorError):
             self.record, self.files = _open_manifest(folder)
@@ -168,7 +170,10 @@ class Checkpoint:
                 with safe_open(path, framework="pt") as stored:
                     keys, starts = stored.keys(), json.loads(stored.metadata().get("starts", "{}"))
                     for key in keys:
-                        self._shards[key].append((stored.get_tensor(key), starts.get(key)))
+                        shard = stored.get_tensor(key)
+                        if shard.numel():
+                            region = Region(shard, starts.get(key, [0] * shard.ndim))
+                            self._shards[key].append(region)
                         name, _, kind = key.partition("/")
                         kinds = self._kinds[name]
                         if kind:
@@ -180,42 +185,29 @@ class Checkpoint:
 
     def read_full(self, key: str) -> Tensor:
         """Return an unsharded tensor, by joining its shards."""
-        shards = sorted(self._shards[key], key=lambda stored: stored[1] or [])
-        last, last_starts = shards[-1]
-        if len(shards) == 1 or not (last_starts and any(last_starts)):
-            return last
-        dim = next(dim for dim, start in enumerate(last_starts) if start)
-        return torch.cat([stored for stored, _ in shards], dim)
+        shards = self._shards[key]
+        if len(shards) == 1:
+            return shards[0].values
+        shape = [max(ends) for ends in zip(*(shard.ends for shard in shards), strict=True)]
+        return self.read_into(shards[0].values.new_empty(shape), key, None)
 
-    def read(self, key: str, like: Tensor, sharding: Sharding | None) -> Tensor:
-        """Return this rank's shard of a tensor, with the shape and device of `like`."""
+    def read_into(self, shard: Tensor, key: str, sharding: Sharding | None) -> Tensor:
+        """Fill this rank's `shard` of a tensor from the stored ones that overlap it."""
         with CHECKPOINT_FORMAT.reading(self.folder, RuntimeError):
-            if not self._shards[key]:
-                raise ValueError(f"it lacks {key}")
-            first = self._shards[key][0][0]
-            if not first.ndim:  # a step count, which the optimizer puts where it wants it
-                return first.clone()
-            if sharding is None:
-                return first.to(like.device, copy=True)
-            return self._reshard(key, like, sharding)
-
-    def _reshard(self, key: str, like: Tensor, sharding: Sharding) -> Tensor:
-        """Build this rank's shard from the stored shards that overlap it. Padding stays zero."""
-        shard, dim = like.new_zeros(like.shape), sharding.dim
-        copied = 0
-        for stored, starts in self._shards[key]:
-            stored_start = starts[dim] if starts else 0
-            offset = stored_start - sharding.start
-            low = max(0, offset)
-            count = min(sharding.unpadded_size, offset + stored.shape[dim]) - low
-            if count > 0:
-                shard.narrow(dim, low, count).copy_(stored.narrow(dim, low - offset, count))
-                copied += count
-        if copied != sharding.unpadded_size:
-            raise ValueError(f"it lacks a part of {key}")
+            local(shard).zero_()  # for any padding
+            region = Region.of(shard, sharding)
+            if sum(map(region.copy_from, self._shards[key])) != region.values.numel():
+                raise ValueError(f"it lacks {'a part of ' if self._shards[key] else ''}{key}")
         return shard
 
     def read_state(self, name: str, like: Tensor, sharding: Sharding | None) -> dict[str, Tensor]:
-        """Return the optimizer's state for a parameter, by kind."""
-        kinds = sorted(self._kinds[name])
-        return {kind: self.read(f"{name}/{kind}", like, sharding) for kind in kinds}
+        """Return the optimizer's state for the parameter `like`, by kind."""
+        state = {}
+        for kind in sorted(self._kinds[name]):
+            key = f"{name}/{kind}"
+            first = self._shards[key][0].values
+            if first.ndim:
+                state[kind] = self.read_into(torch.empty_like(like.detach()), key, sharding)
+            else:  # a step count, which the optimizer puts where it wants it
+                state[kind] = first.clone()
+        return state

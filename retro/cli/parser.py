@@ -115,6 +115,12 @@ def _add_plan(commands: Any) -> None:
     parser.add_argument("--db", help="gives model.vocab_size and model.chunk_size")
     parser.add_argument("--out", metavar="RUN", help="check that a run could be kept there")
     _add_data(parser, "chooses the default preset, as it does for retro train")
+    parser.add_argument(
+        "--gpu-memory",
+        type=float,
+        metavar="GIB",
+        help="suggest layouts for trainer.devices times trainer.num_nodes GPUs of this size",
+    )
     add_json(parser)
     _add_init(parser)
     _add_run_settings(parser)

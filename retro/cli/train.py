@@ -72,7 +72,8 @@ def retrofit(arguments: Namespace) -> None:
 def plan(arguments: Namespace) -> None:
     if arguments.cfg:
         return _hydra_main(_training_composition(arguments), arguments, retro.plan)
-    result = retro.plan(overrides=arguments.words, **given(arguments, *PATH_KEYS, *_OPTIONS))
+    options = given(arguments, *PATH_KEYS, *_OPTIONS, "gpu_memory")
+    result = retro.plan(overrides=arguments.words, **options)
     show(arguments.json, result.to_dict(), str(result))
 
 

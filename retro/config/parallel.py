@@ -17,15 +17,42 @@ class ParallelConfig(Settings):
     pipeline: int = 1
     context: int = 1
     sequence: bool = False
+    shard_weights: bool = False  # over the data and context ranks
+    interleave: int = 1  # the stages on each pipeline rank
+    stage_layers: tuple[int, ...] | None = None  # how many each stage has. None: by their cost
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_at_least(1, "tensor", "pipeline", "context")
+        self._check_at_least(1, "tensor", "pipeline", "context", "interleave")
         self._check(
             "sequence",
             self.tensor > 1 or not self.sequence,
             "false unless parallel.tensor is above 1, as it splits over the same devices",
         )
+        has_stages = self.pipeline > 1
+        self._check("interleave", has_stages or self.interleave == 1, "1 without parallel.pipeline")
+        if (counts := self.stage_layers) is not None:
+            self._check("stage_layers", has_stages, "null without parallel.pipeline")
+            self._check(
+                "stage_layers",
+                len(counts) == self.stages and min(counts) >= 1,
+                f"{self.stages} numbers of at least 1, which are the layers of each stage",
+            )
+
+    @property
+    def stages(self) -> int:
+        """The number of pipeline stages, on all ranks together."""
+        return self.pipeline * self.interleave
+
+    @property
+    def uses_ddp(self) -> bool:
+        """Whether DDP is what averages the gradients of any replicas."""
+        return self.pipeline == 1 and not self.shard_weights
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether ranks hold different weights."""
+        return self.tensor > 1 or self.pipeline > 1 or self.shard_weights
 
     @property
     def size(self) -> int:
@@ -51,6 +78,14 @@ class ParallelConfig(Settings):
         """Refuse a model whose layers, sequences or neighbours cannot be split this way."""
         expected = f"at most model.num_layers ({model.num_layers})"
         self._check("pipeline", self.pipeline <= model.num_layers, expected)
+        most = model.num_layers // self.pipeline
+        expected = f"at most {most}, as each stage needs one of the {model.num_layers} layers"
+        self._check("interleave", self.interleave <= most, expected)
+        self._check(
+            "stage_layers",
+            self.stage_layers is None or sum(self.stage_layers) == model.num_layers,
+            f"numbers that add up to model.num_layers ({model.num_layers})",
+        )
         self.check_length(model, "data.sequence_length", model.sequence_length)
         if model.reads_neighbors:
             self.check_neighbor_length(2 * model.chunk_size)
@@ -86,19 +121,16 @@ class ParallelConfig(Settings):
     def check_precision(self, is_fp16: bool) -> None:
         """Refuse fp16 where ranks hold different weights, as each has its own loss scaler."""
         require(
-            not is_fp16 or self.tensor == self.pipeline == 1,
+            not (is_fp16 and self.splits_weights),
             "trainer.precision 16-mixed would let ranks skip different steps; use bf16-mixed or "
-            "32 with parallel.tensor and parallel.pipeline",
+            "32 with parallel.tensor, parallel.pipeline and parallel.shard_weights",
         )
 
-    def layers_of(self, stage: int, model: RetroConfig) -> range:
-        """Return a stage's share of the decoder. Spare layers go to early stages, with no head."""
-        share, spare = divmod(model.num_layers, self.pipeline)
-        start = stage * share + min(stage, spare)
-        if stage < spare:
-            share += 1
-        return range(start, start + share)
-
-    def stage_of(self, layer: int, model: RetroConfig) -> int:
-        """Return the pipeline stage that holds `layer`."""
-        return next(s for s in range(self.pipeline) if layer in self.layers_of(s, model))
+    def check_micro_batches(self, count: int) -> None:
+        """Refuse a `count` of micro-batches that interleaved stages cannot take in equal rounds."""
+        require(
+            self.interleave == 1 or count % self.pipeline == 0,
+            f"a rank has {count} micro-batches in a step, and parallel.interleave needs a multiple "
+            f"of parallel.pipeline ({self.pipeline}); change data.global_batch_size or "
+            "data.micro_batch_size",
+        )

@@ -15,7 +15,7 @@ from retro.errors import RetroError, one_line, require
 from retro.inference.runner import ModelRunner
 from retro.inference.scheduled import ScheduledStep, StepOutput
 from retro.inference.sizes import EngineSizes
-from retro.model.loading import load_for_inference, meta_model, resharded
+from retro.model.loading import load_for_inference, meta_model, reshard
 from retro.model.retro import RetroModel
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel import launch
@@ -91,9 +91,8 @@ def _load_shard(
     groups = tensor_subgroups(tensor_parallel, device)
     if isinstance(model, StoredModel):
         return load_for_inference(model, precision, groups, device)
-    shard = resharded(model, groups, model.embedding.weight.dtype).to(device).eval()
-    shard.tokenizer = model.tokenizer
-    return shard
+    shard = meta_model(model.config, groups).to(model.embedding.weight.dtype)
+    return reshard(model, shard, device).eval()
 
 
 class UniProcExecutor(Executor):

@@ -28,7 +28,8 @@ class ModelRunner:
     """A model and its paged cache. Under tensor parallelism each rank has one, for its shard."""
 
     def __init__(self, model: RetroModel, engine_config: EngineConfig) -> None:
-        require(model.groups.pipeline.size == model.groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
+        model.require_whole_layers()
+        require(model.groups.sequence.size == 1, NEEDS_WHOLE_MODEL)
         self.model = model
         self.sizes = sizes = choose_sizes(model, engine_config)
         self.cache = allocate_cache(model, sizes)

@@ -9,16 +9,23 @@ from retro.parallel.layers import ColumnLinear, RowLinear
 
 
 def flops_per_token(model: RetroModel) -> float:
-    """Count the matmuls of both passes through an unsharded `model`, or one pipeline stage of it.
+    """Count the matmuls of both passes through an unsharded `model`.
 
     A sequence counts as one document, and recomputation is not counted. Every neighbour token
     counts, even where a table of the vocabulary or sparse matches save that work.
     """
+    return sum(flops_by_layer(model))
+
+
+def flops_by_layer(model: RetroModel) -> list[float]:
+    """Return `flops_per_token` by layer, with what a pipeline keeps beside each layer.
+
+    The encoder counts towards the first cross-attention layer, and the head towards the last layer.
+    """
     config, first_trained = model.config, first_trained_layer(model)
     neighbor_tokens = 2 * config.num_neighbors  # for each token of the text
-    multiply_adds = 0.0
-    for layer in model.layers:
-        multiply_adds += _layer_multiply_adds(
+    multiply_adds = [
+        _layer_multiply_adds(
             layer,
             tokens=1,
             cross_tokens=neighbor_tokens,
@@ -26,9 +33,12 @@ def flops_per_token(model: RetroModel) -> float:
             cross_keys=neighbor_tokens * config.chunk_size,
             has_backward=layer.spec.index >= first_trained,
         )
+        for layer in model.layers
+    ]
     if model.encoder:
+        caller = min(config.cross_attention_layers)
         for layer in model.encoder.layers or ():
-            multiply_adds += _layer_multiply_adds(
+            multiply_adds[caller] += _layer_multiply_adds(
                 layer,
                 tokens=neighbor_tokens,
                 cross_tokens=1,
@@ -37,11 +47,10 @@ def flops_per_token(model: RetroModel) -> float:
                 has_backward=True,
             )
         if model.encoder.projection is not None:
-            multiply_adds += 3 * neighbor_tokens * model.encoder.projection.numel()
-    if model.placement.is_last:
-        passes = 2 if has_frozen_base(model) else 3
-        multiply_adds += passes * config.vocab_size * config.hidden_size
-    return 2 * multiply_adds
+            multiply_adds[caller] += 3 * neighbor_tokens * model.encoder.projection.numel()
+    passes = 2 if has_frozen_base(model) else 3
+    multiply_adds[-1] += passes * config.vocab_size * config.hidden_size
+    return [2 * count for count in multiply_adds]
 
 
 def _mean_keys(length: int, window: int | None) -> float:

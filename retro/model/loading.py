@@ -7,35 +7,33 @@ from retro.config import RetroConfig
 from retro.errors import require
 from retro.model.opening import ModelSource, open_model
 from retro.model.retro import NEEDS_WHOLE_MODEL, RetroModel
+from retro.model.retrofit import freeze_base
 from retro.ops.hardware import best_device, dtype_for
 from retro.parallel.groups import Groups
-from retro.parallel.sharding import shardings_of
+from retro.parallel.sharding import shard_tensors, unshard_tensors
 
 
-def meta_model(config: RetroConfig, groups: Groups) -> RetroModel:
+def meta_model(config: RetroConfig, groups: Groups, freezes_base: bool = False) -> RetroModel:
     """Build a model on the meta device: it has names and shapes, and takes no memory."""
     with torch.device("meta"):
-        return RetroModel(config, groups)
+        model = RetroModel(config, groups)
+    if freezes_base:
+        freeze_base(model)
+    return model
 
 
-def resharded(model: RetroModel, groups: Groups, dtype: torch.dtype) -> RetroModel:
-    """Return a copy of `model` in `dtype`, split over other `groups`."""
+def reshard(model: RetroModel, into: RetroModel, device: torch.device) -> RetroModel:
+    """Copy the weights of `model` to `device`, `into` a meta model that is split otherwise."""
     require(model.groups.pipeline.size == 1, NEEDS_WHOLE_MODEL)
-    copy = meta_model(model.config, groups).to(dtype).to_empty(device="cpu")
-    copied = dict(copy.named_parameters())
-    old_shardings, new_shardings = shardings_of(model), shardings_of(copy)
-    for name, parameter in model.named_parameters():
-        values = parameter.detach()
-        if name in old_shardings:
-            values = old_shardings[name].gather(values)  # even the ranks that drop it join in
-        if name not in copied:
-            continue
-        if name in new_shardings:
-            values = new_shardings[name].shard(values)
-        copied[name].detach().copy_(values)
-        copied[name].requires_grad_(parameter.requires_grad)
-    copy.recipe = model.recipe
-    return copy
+    wanted = dict(into.named_parameters())
+    for name, parameter in wanted.items():
+        parameter.requires_grad_(model.get_parameter(name).requires_grad)
+    full = unshard_tensors(model, model.named_parameters())  # even a rank that drops one joins in
+    shards = shard_tensors(into, ((name, x) for name, x in full if name in wanted))
+    copies = {name: x.to(device, wanted[name].dtype, copy=True).contiguous() for name, x in shards}
+    into.load_state_dict(copies, assign=True)
+    into.recipe, into.tokenizer = model.recipe, model.tokenizer
+    return into
 
 
 def check_weights(stored: StoredModel) -> int:

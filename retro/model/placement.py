@@ -1,5 +1,7 @@
 """Which parts of a model each pipeline stage holds, and what passes between stages."""
 
+import bisect
+import itertools
 from dataclasses import dataclass
 
 from torch import nn
@@ -24,19 +26,13 @@ class Placement:
     layers: range
     reading: range  # the stages from the first cross-attention layer to the last
 
-    @classmethod
-    def of(cls, config: RetroConfig, groups: Groups) -> "Placement":
-        """Return the placement of this rank's stage."""
-        layout, stage = groups.layout, groups.pipeline.rank
-        reading = range(0)
-        if config.reads_neighbors:
-            stages = [layout.stage_of(layer, config) for layer in config.cross_attention_layers]
-            reading = range(min(stages), max(stages) + 1)
-        return cls(stage, layout.pipeline, layout.layers_of(stage, config), reading)
-
     @property
     def is_last(self) -> bool:
         return self.stage == self.stages - 1
+
+    @property
+    def has_encoder(self) -> bool:
+        return self.stage in self.reading[:1]
 
     @property
     def sends_encoded(self) -> bool:
@@ -46,25 +42,43 @@ class Placement:
     def receives_encoded(self) -> bool:
         return self.stage in self.reading[1:]
 
-    def drop_other_stages(self, model: nn.Module, tied_head: bool) -> None:
-        """Drop the other stages' modules of a `RetroModel`, and mark those that stages share."""
-        first, last, encoding = {0}, {self.stages - 1}, set(self.reading[:1])
-        holders = {
-            "embedding": first | encoding,
-            "positions": first | encoding,
-            "encoder": encoding,
-            "norm": last,
-            "head": last,
-            "copy_head": last,
-            "suffix_head": last,
-        }
-        if tied_head:
-            holders["embedding"] |= last
-        for name, stages in holders.items():
-            if self.stage not in stages:
-                setattr(model, name, None)
-            elif len(stages) > 1:
-                getattr(model, name).stages = tuple(sorted(stages))
+
+def placements_of(config: RetroConfig, groups: Groups) -> list[Placement]:
+    """Return this rank's stages. Of P pipeline ranks, rank r has stages r, r + P, and so on."""
+    counts, pipeline = groups.stage_layers or (config.num_layers,), groups.pipeline
+    assert len(counts) % pipeline.size == 0, "a pipeline's groups come with their `stage_layers`"
+    starts = [0, *itertools.accumulate(counts)]
+    reading = range(0)
+    if config.reads_neighbors:
+        stages = [bisect.bisect(starts, layer) - 1 for layer in config.cross_attention_layers]
+        reading = range(min(stages), max(stages) + 1)
+    return [
+        Placement(stage, len(counts), range(starts[stage], starts[stage + 1]), reading)
+        for stage in range(pipeline.rank, len(counts), pipeline.size)
+    ]
+
+
+def drop_other_stages(model: nn.Module, config: RetroConfig, groups: Groups) -> None:
+    """Drop a `RetroModel`'s modules that only other ranks use, and mark those that ranks share."""
+    pipeline, reading = groups.pipeline, placements_of(config, groups)[0].reading
+    first, last = {0}, {pipeline.size - 1}
+    encoding = {stage % pipeline.size for stage in reading[:1]}
+    holders = {
+        "embedding": first | encoding,
+        "positions": first | encoding,
+        "encoder": encoding,
+        "norm": last,
+        "head": last,
+        "copy_head": last,
+        "suffix_head": last,
+    }
+    if config.tied_head:
+        holders["embedding"] |= last
+    for name, ranks in holders.items():
+        if pipeline.rank not in ranks:
+            setattr(model, name, None)
+        elif len(ranks) > 1:
+            getattr(model, name).pipeline_ranks = tuple(sorted(ranks))
 
 
 def boundary_shapes(config: RetroConfig, groups: Groups, rows: int) -> tuple[Shape, Shape]:

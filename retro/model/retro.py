@@ -27,7 +27,7 @@ from retro.model.lora import with_lora
 from retro.model.mixture import Mixture
 from retro.model.norms import final_norm
 from retro.model.opening import ModelSource, open_model
-from retro.model.placement import Placement, may_use_table
+from retro.model.placement import Placement, drop_other_stages, may_use_table, placements_of
 from retro.model.retrofit import freeze_base
 from retro.model.suffix_head import Continuations, SuffixHead
 from retro.model.transformer import TransformerStack
@@ -44,7 +44,7 @@ from retro.storage import StrPath
 from retro.tokenizer import Tokenizer
 
 NEEDS_WHOLE_MODEL = (
-    "this model is split for training, by parallel.pipeline or parallel.sequence; call "
+    "this model is split for training, by parallel.pipeline, .sequence or .shard_weights; call "
     "save_pretrained, and load that folder with from_pretrained"
 )
 
@@ -89,7 +89,7 @@ class RetroModel(nn.Module):
         check_cross_attention(config)
         self.config = config
         self.groups = groups = groups or Groups.current()
-        self.placement = Placement.of(config, groups)
+        self.placements = placements_of(config, groups)  # of this rank's pipeline stages
         self.tokenizer: Tokenizer | None = None
         self.recipe: Recipe = []  # for the model card
         self._parallel_config = groups.layout
@@ -97,8 +97,8 @@ class RetroModel(nn.Module):
         self.embedding = ShardedEmbedding(embedding_weight(config, config.vocab_size), groups)
         self.positions = Positions(config)
         self.dropout = nn.Dropout(config.dropout)
-        specs = [config.layer(index) for index in range(config.num_layers)]
-        self.layers = TransformerStack(config, specs, groups, self.placement.layers)
+        specs = [config.layer(index) for stage in self.placements for index in stage.layers]
+        self.layers = TransformerStack(config, specs, groups)
         self.norm = final_norm(config, config.hidden_size)
         head_table = None if config.tied_head else embedding_weight(config, config.vocab_size)
         self.head = Head(
@@ -111,7 +111,7 @@ class RetroModel(nn.Module):
         self.encoder = Encoder(config, groups) if config.reads_neighbors else None
         self.copy_head = CopyHead(config) if config.reads_neighbors and config.copy_head else None
         self.suffix_head = SuffixHead(config) if config.suffix_head else None
-        self.placement.drop_other_stages(self, config.tied_head)
+        drop_other_stages(self, config, groups)
 
     # Whole passes
 
@@ -139,7 +139,8 @@ class RetroModel(nn.Module):
 
         The inputs may stay on the CPU. A model on a GPU then copies them without waiting for it.
         """
-        self._require_all_stages()
+        if self.groups.pipeline.size > 1 or output_attentions:
+            self.require_whole_layers()
         batch = self.prepare_batch(input_ids, neighbor_ids, targets, document_ids, suffix_matches)
         context, mixture = batch.context, self.mixture(batch.context.neighbors, batch.continuations)
         cross_inputs: dict[int, Tensor] | None = {} if output_attentions else None
@@ -176,25 +177,32 @@ class RetroModel(nn.Module):
         neighbor_ids: Tensor | None = None,
         document_ids: Tensor | None = None,
         suffix_matches: Tensor | None = None,
+        placement: Placement | None = None,
     ) -> tuple[Tensor, ...]:
-        """Run the forward pass of training, or this pipeline stage's share of it.
+        """Run the forward pass of training, or the share of the pipeline stage `placement`.
 
         Without a pipeline, and on its last stage, this returns the sum of the token losses. Any
         other stage returns what the next will have `received`: the hidden states and, if later
         layers read them, the encoded neighbours.
         """
         batch = self.prepare_batch(input_ids, neighbor_ids, targets, document_ids, suffix_matches)
+        targets = batch.context.shard(batch.counted(targets))
+        return self.run_stage(placement or self.placements[0], batch, targets, *received)
+
+    def run_stage(
+        self, placement: Placement, batch: Batch, targets: Tensor, *received: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Do the part of `forward_step` that uses weights, which FSDP gathers around the call."""
         context, neighbors, encoded = batch.context, batch.context.neighbors, None
         x = received[0] if received else self.embed(batch.ids, context.positions)
-        if self.placement.receives_encoded:
+        if placement.receives_encoded:
             assert neighbors is not None, "a pipeline is always given neighbours"
             encoded = neighbor_states(self.config, neighbors.new_ids, received[1])
-        x, encoded = self.run_layers(x, context, encoded)
-        if self.placement.is_last:
-            targets = context.shard(batch.counted(targets))
+        x, encoded = self.run_layers(x, context, encoded, placement=placement)
+        if placement.is_last:
             loss_sum = self.total_loss(x, targets, self.mixture(neighbors, batch.continuations))
             return (all_reduce(loss_sum, self.groups.context),)
-        if self.placement.sends_encoded:
+        if placement.sends_encoded:
             assert encoded is not None, "a pipeline is always given neighbours"
             return x, encoded.states
         return (x,)
@@ -210,7 +218,7 @@ class RetroModel(nn.Module):
 
         The layers below the first cross-attention run once, which is most of a retrofitted model.
         """
-        self._require_all_stages()
+        self.require_whole_layers()
         batch = self.prepare_batch(input_ids, None, targets, document_ids)
         context = batch.context
         targets, x = context.shard(batch.counted(targets)), self.embed(batch.ids, context.positions)
@@ -228,8 +236,9 @@ class RetroModel(nn.Module):
             mixture = self.mixture(context.neighbors, batch.continuations)
             yield context.gather(self.token_losses(hidden, targets, mixture))
 
-    def _require_all_stages(self) -> None:
-        if self.groups.pipeline.size > 1:
+    def require_whole_layers(self) -> None:
+        """Refuse a model whose layers lie on several pipeline ranks, or are sharded by FSDP."""
+        if self.groups.pipeline.size > 1 or self.groups.weights.size > 1:
             raise RetroError(NEEDS_WHOLE_MODEL)
 
     def prepare_batch(
@@ -264,17 +273,21 @@ class RetroModel(nn.Module):
         context: AttentionContext,
         encoded: CrossStates | None = None,
         cross_inputs: dict[int, Tensor] | None = None,
+        placement: Placement | None = None,
     ) -> tuple[Tensor, CrossStates | None]:
         """Run `x` [b, n, hidden] through the layers. Returns it, and the encoded neighbours.
 
-        A pipeline stage after the encoder's must be given those as `encoded`. `cross_inputs`, if
-        given, is filled with each cross-attention's input, by its layer.
+        With a `placement`, only that pipeline stage's layers run. A stage after the encoder's must
+        be given `encoded`. `cross_inputs`, if given, is filled with each cross-attention's input,
+        by its layer.
         """
-        if self.encoder is None:
-            return self.layers(x, context, encoded), encoded
-        x, cross_input = self.layers.run_to_encoder(x, context)
+        numbers = placement.layers if placement else None
+        if self.encoder is None or (placement and not placement.has_encoder):
+            return self.layers(x, context, encoded, numbers), encoded
+        x, cross_input = self.layers.run_to_encoder(x, context, numbers)
         encoded = self.encode(context.neighbors, cross_input)
-        return self.layers.run_from_encoder(x, cross_input, context, encoded, cross_inputs), encoded
+        x = self.layers.run_from_encoder(x, cross_input, context, encoded, cross_inputs, numbers)
+        return x, encoded
 
     def encode(self, neighbors: Neighbors | None, states: Tensor) -> CrossStates | None:
         """Encode the new neighbours, given the first cross-attention's input [b, n, hidden].
@@ -454,12 +467,12 @@ class RetroModel(nn.Module):
             return
         weights = gather_tensors(self, self.groups, self.state_dict().items())
         try:
-            if self.groups.tensor.rank == self.groups.pipeline.rank == 0:
+            if self.groups.gathers_model:
                 write_model_folder(Path(folder), self.config, weights, self.tokenizer, self.recipe)
         finally:
             # Ranks send their shards by running through `weights`, even if the writer has failed.
             deque(weights, maxlen=0)
-            for group in (self.groups.pipeline, self.groups.tensor):
+            for group in (self.groups.pipeline, self.groups.tensor, self.groups.weights):
                 barrier(group)
 
     @classmethod
@@ -485,7 +498,7 @@ class RetroModel(nn.Module):
             stored = with_lora(stored, lora_rank, seed=0)
         with torch.device("meta"):
             model = cls(stored.config, groups)
-        stored.load_into(model, is_stage=model.groups.pipeline.size > 1, dtype=dtype)
+        stored.load_into(model, dtype=dtype)
         model.tokenizer, model.recipe = stored.tokenizer, stored.recipe
         if lora_rank:
             freeze_base(model)

@@ -1,6 +1,6 @@
 """The transformer layer, and the stack of them that makes the encoder and the decoder."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -94,6 +94,10 @@ class TransformerLayer(nn.Module):
         fed = self.feed_forward_output_norm(self.feed_forward(y))
         return self._add_residual(self.feed_forward_norm, x, fed)
 
+    def with_weights(self, function: Callable[..., T], *inputs: Any) -> T:
+        """Return `function(*inputs)`. FSDP gathers this layer's weights around the call."""
+        return function(*inputs)
+
     def _pre_norm(self, norm: nn.Module, x: Tensor) -> Tensor:
         return x if self.is_post_norm else norm(x)
 
@@ -127,38 +131,40 @@ def _gated(update: Tensor, gate: Tensor, stream: Tensor) -> Tensor:
 
 
 class TransformerStack(nn.ModuleList):
-    """Layers in order. A pipeline stage keeps only those `held`, under their own numbers."""
+    """Layers in order, under their own numbers. A pipeline rank has only some of them.
 
-    def __init__(
-        self,
-        config: RetroConfig,
-        specs: Iterable[LayerSpec],
-        groups: Groups,
-        held: Container[int] | None = None,
-    ) -> None:
+    If it has several stages, a pass is told the `numbers` of the layers to run.
+    """
+
+    def __init__(self, config: RetroConfig, specs: Iterable[LayerSpec], groups: Groups) -> None:
         super().__init__()
         for spec in specs:
-            # Other stages' layers are drawn and dropped, so that a seed gives one model.
-            layer = TransformerLayer(config, spec, groups)
-            if held is None or spec.index in held:
-                self.add_module(str(spec.index), layer)
+            self.add_module(str(spec.index), TransformerLayer(config, spec, groups))
         self.recomputes = config.activation_checkpointing
         self.compiler: Compiler | None = None
+        self.is_sharded = False  # by FSDP
 
     def __iter__(self) -> Iterator[TransformerLayer]:
         return cast(Iterator[TransformerLayer], super().__iter__())
 
     def forward(
-        self, x: Tensor, context: AttentionContext, cross_states: CrossStates | None
+        self,
+        x: Tensor,
+        context: AttentionContext,
+        cross_states: CrossStates | None,
+        numbers: range | None = None,
     ) -> Tensor:
         """Run `x` [b, n, hidden] through every layer."""
-        for layer in self:
+        for layer in self._selected(numbers):
             x = self.run(_call, layer, x, context, cross_states)
         return x
 
-    def run_to_encoder(self, x: Tensor, context: AttentionContext) -> tuple[Tensor, Tensor]:
+    def run_to_encoder(
+        self, x: Tensor, context: AttentionContext, numbers: range | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Run up to the first cross-attention. Returns the residual stream, and its input."""
-        *below, first = list(self)[: self._first_cross_layer() + 1]
+        layers = self._selected(numbers)
+        *below, first = layers[: _first_cross_layer(layers) + 1]
         for layer in below:
             x = self.run(_call, layer, x, context, None)
         return self.run(TransformerLayer.run_self_attention, first, x, context)
@@ -170,12 +176,14 @@ class TransformerStack(nn.ModuleList):
         context: AttentionContext,
         encoded: CrossStates | None,
         cross_inputs: dict[int, Tensor] | None = None,
+        numbers: range | None = None,
     ) -> Tensor:
         """Run the remaining layers on what `run_to_encoder` returned.
 
         `cross_inputs`, if given, is filled with each cross-attention's input, by its layer.
         """
-        first, *above = list(self)[self._first_cross_layer() :]
+        layers = self._selected(numbers)
+        first, *above = layers[_first_cross_layer(layers) :]
         if cross_inputs is not None:
             cross_inputs[first.spec.index] = cross_input
         x = self.run(
@@ -197,16 +205,27 @@ class TransformerStack(nn.ModuleList):
                 )
         return x
 
-    def run(self, method: Callable[..., T], layer: nn.Module, *inputs: Any) -> T:
+    def run(self, method: Callable[..., T], layer: Any, *inputs: Any) -> T:
         """Return `method(layer, *inputs)`. In training, it may be compiled or checkpointed."""
+        if not self.is_sharded:
+            return self._run_whole(method, layer, *inputs)
+        if method is _call:  # whose hooks are FSDP's too, and cannot be compiled
+            method = type(layer).forward
+        return cast(T, layer.with_weights(self._run_whole, method, layer, *inputs))
+
+    def _run_whole(self, method: Callable[..., T], layer: nn.Module, *inputs: Any) -> T:
         if not self.training:
             return method(layer, *inputs)
         if self.compiler is None or torch.compiler.is_compiling():
             return _run(method, self.recomputes, layer, *inputs)
         return self.compiler.run(_run, method, self.recomputes, layer, *inputs)
 
-    def _first_cross_layer(self) -> int:
-        return [layer.cross_attention is not None for layer in self].index(True)
+    def _selected(self, numbers: range | None) -> list[TransformerLayer]:
+        return [layer for layer in self if numbers is None or layer.spec.index in numbers]
+
+
+def _first_cross_layer(layers: list[TransformerLayer]) -> int:
+    return [layer.cross_attention is not None for layer in layers].index(True)
 
 
 def _call(layer: nn.Module, *inputs: Any) -> Tensor:

@@ -12,6 +12,15 @@ from retro.errors import require
 from retro.ops.backends import backend_for
 
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16}
+# For each of Lightning's precisions: the dtype of the weights, and of matmuls.
+TRAINING_DTYPES = {
+    "64-true": (torch.float64, torch.float64),
+    "32-true": (torch.float32, torch.float32),
+    "bf16-mixed": (torch.float32, torch.bfloat16),
+    "16-mixed": (torch.float32, torch.float16),
+    "bf16-true": (torch.bfloat16, torch.bfloat16),
+    "16-true": (torch.float16, torch.float16),
+}
 # From NVIDIA's data sheets: dense TFLOP/s in half precision. The first matching pattern wins.
 _PEAK_TERAFLOPS = {
     "B200": 2250,

@@ -56,7 +56,9 @@ class Groups:
     pipeline: Group = Group()
     replicas: Group = Group()  # the ranks that hold the same weights: data times context
     sequence: Group = Group()  # the tensor group under sequence parallelism, or else one rank
-    is_first_copy: bool = True  # whether this rank is in the replica that saves the model
+    weights: Group = Group()  # the replicas if they shard their weights, or else one rank
+    is_first_copy: bool = True  # whether this rank holds a part of the copy that is saved
+    stage_layers: tuple[int, ...] = ()  # in a pipeline, how many each stage has
 
     @classmethod
     def current(cls) -> "Groups":
@@ -78,7 +80,14 @@ class Groups:
             pipeline=self.pipeline.size,
             context=self.context.size,
             sequence=self.sequence.size > 1,
+            shard_weights=self.weights.size > 1,
+            interleave=max(1, len(self.stage_layers) // self.pipeline.size),
         )
+
+    @property
+    def gathers_model(self) -> bool:
+        """Whether this rank is the one on which its copy of the model is gathered."""
+        return self.tensor.rank == self.pipeline.rank == self.weights.rank == 0
 
 
 def _megatron_groups() -> Groups:
@@ -99,7 +108,7 @@ def initialize_groups(layout: ParallelConfig) -> Groups:
     This calls Megatron's `initialize_model_parallel`, and is safe to repeat.
     """
     layout.data_ranks(dist.get_world_size())  # raises if the layout does not fit
-    sizes = dataclasses.replace(layout, sequence=False)
+    sizes = ParallelConfig(tensor=layout.tensor, pipeline=layout.pipeline, context=layout.context)
     if parallel_state.is_initialized() and _megatron_groups().layout != sizes:
         parallel_state.destroy_model_parallel()
     if not parallel_state.is_initialized():
@@ -111,7 +120,9 @@ def initialize_groups(layout: ParallelConfig) -> Groups:
         )
     groups = _megatron_groups()
     if layout.sequence:
-        return dataclasses.replace(groups, sequence=groups.tensor)
+        groups = dataclasses.replace(groups, sequence=groups.tensor)
+    if layout.shard_weights:
+        groups = dataclasses.replace(groups, weights=groups.replicas, is_first_copy=True)
     return groups
 
 

@@ -1,13 +1,21 @@
-"""Where parameters lie: how they are sharded over tensor ranks, and which stages hold them."""
+"""Where parameters lie: on which tensor ranks, pipeline ranks and replicas.
+
+A parameter may be sharded twice. Its module gives it a `Sharding` over the tensor ranks. FSDP may
+then make that shard a `DTensor`, whose rows the replicas share out.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from retro.parallel.collectives import all_gather, gather_objects
 from retro.parallel.groups import Group, Groups
+
+NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -74,60 +82,99 @@ def shardings_of(model: nn.Module) -> dict[str, Sharding]:
     }
 
 
-def tied_stages(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    """Return the stages of each parameter that several hold. A module lists them in `stages`."""
+def local(x: Tensor) -> Tensor:
+    """Return the values of `x` that this rank stores, which are all unless FSDP has sharded it."""
+    return x.detach().to_local() if isinstance(x, DTensor) else x.detach()
+
+
+def rows_of(x: Tensor) -> Sharding:
+    """Return how the replicas share out the rows of `x`."""
+    if isinstance(x, DTensor):
+        return Sharding(Group.of(x.device_mesh.get_group()), len(x))
+    return Sharding(Group(), len(x))
+
+
+def tied_ranks(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Return the pipeline ranks of each parameter that several hold. Its module lists them."""
     return {
-        name: module.stages
+        name: ranks
         for path, module in model.named_modules()
-        if len(getattr(module, "stages", ())) > 1
+        if (ranks := getattr(module, "pipeline_ranks", ()))
         for name, _ in module.named_parameters(path)
     }
 
 
 def _tied_duplicates(model: nn.Module, groups: Groups) -> set[str]:
-    """Return the names of the tied parameters that an earlier pipeline stage also holds."""
-    return {
-        name for name, stages in tied_stages(model).items() if stages[0] != groups.pipeline.rank
-    }
+    """Return the names of the tied parameters that an earlier pipeline rank also holds."""
+    return {name for name, ranks in tied_ranks(model).items() if ranks[0] != groups.pipeline.rank}
 
 
 def owned_parameter_names(model: nn.Module, groups: Groups) -> set[str]:
     """Return the names of the parameters that this rank should count or save.
 
-    Across the ranks of one replica, each value is then covered exactly once. Megatron's
+    Across the ranks of one copy of the model, each value is then covered exactly once. Megatron's
     counterparts are `param_is_not_tensor_parallel_duplicate` and `param_is_not_shared`.
     """
-    if groups.tensor.rank == 0:
-        names = {name for name, _ in model.named_parameters()}
-    else:
-        names = set(shardings_of(model))
-    return names - _tied_duplicates(model, groups)
+    parameters = dict(model.named_parameters())
+    names = set(parameters) - _tied_duplicates(model, groups)
+    if groups.tensor.rank != 0:
+        names &= set(shardings_of(model))
+    if groups.weights.rank != 0:
+        names = {name for name in names if isinstance(parameters[name], DTensor)}
+    return names
+
+
+def shard_tensors(model: nn.Module, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+    """Yield this rank's shard of each full tensor, sharded as the parameter of its name is.
+
+    A name may have a suffix after a slash. No rank talks to another.
+    """
+    parameters, shardings = dict(model.named_parameters()), shardings_of(model)
+    for key, tensor in tensors:
+        name = key.partition("/")[0]
+        if tensor.ndim:  # and so is not Adam's count of steps
+            if name in shardings:
+                tensor = shardings[name].shard(tensor)
+            if isinstance(like := parameters.get(name), DTensor):
+                mesh, placements = like.device_mesh, like.placements
+                tensor = distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=None)
+        yield key, tensor
+        del tensor  # before the next is made
+
+
+def unshard_tensors(model: nn.Module, tensors: NamedTensors) -> Iterator[tuple[str, Tensor]]:
+    """Undo `shard_tensors`, on every rank. All that hold a shard must exhaust the iterator."""
+    shardings = shardings_of(model)
+    for key, tensor in tensors:
+        full = local(tensor)
+        if isinstance(tensor, DTensor):
+            rows = rows_of(tensor)
+            padding = full.new_zeros(rows.local_size - len(full), *full.shape[1:])
+            full = rows.gather(torch.cat([full, padding]))
+        if full.ndim and (sharding := shardings.get(key.partition("/")[0])):
+            full = sharding.gather(full)
+        yield key, full
 
 
 def gather_tensors(
-    model: nn.Module, groups: Groups, tensors: Iterable[tuple[str, Tensor]]
+    model: nn.Module, groups: Groups, tensors: NamedTensors
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield full CPU tensors on the first rank of a replica, from all its shards and stages.
+    """Yield full CPU tensors on the rank that `gathers_model`, from all its shards and stages.
 
-    `tensors` are named like parameters, with any suffix after a slash. Every rank of the replica
-    must exhaust the iterator. The other ranks yield nothing, and hold one full tensor at a time.
+    `tensors` are named as for `shard_tensors`. Every rank of that copy of the model must exhaust
+    the iterator. The other ranks yield nothing, and hold one full tensor at a time.
     """
-    shardings, copies = shardings_of(model), _tied_duplicates(model, groups)
+    copies = _tied_duplicates(model, groups)
+    originals = ((key, x) for key, x in tensors if key.partition("/")[0] not in copies)
+    is_first_of_stage = groups.tensor.rank == groups.weights.rank == 0
 
     def gathered() -> Iterator[tuple[str, Tensor]]:
-        for key, tensor in tensors:
-            name = key.partition("/")[0]
-            if name in copies:
-                continue
-            if name in shardings and tensor.ndim:
-                full = shardings[name].gather(tensor)
-            else:
-                full = tensor.detach()
-            if groups.tensor.rank == 0:
+        for key, full in unshard_tensors(model, originals):
+            if is_first_of_stage:
                 # A view is copied, or it would take all of its storage with it.
                 is_view = full.nbytes < full.untyped_storage().nbytes()
                 yield key, full.to("cpu", copy=is_view)
 
-    if groups.tensor.rank != 0:
+    if not is_first_of_stage:
         return gathered()
     return gather_objects(gathered(), groups.pipeline)

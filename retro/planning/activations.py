@@ -23,7 +23,7 @@ from retro.config import LayerSpec, RetroConfig
 from retro.config.model import CONTINUATIONS
 from retro.model.flops import first_trained_layer, linears_with_rows
 from retro.model.loading import meta_model
-from retro.model.placement import boundary_shapes, may_use_table
+from retro.model.placement import Placement, boundary_shapes, may_use_table
 from retro.model.retro import RetroModel
 from retro.model.retrofit import freeze_base, has_frozen_base
 from retro.model.transformer import TransformerLayer
@@ -53,6 +53,18 @@ class Step:
     device_type: str
     weight_dtype: torch.dtype  # also of the residual stream
     matmul_dtype: torch.dtype
+    interleave: int = 1
+
+    @property
+    def idle_fraction(self) -> float:
+        """The share of the step for which a pipeline's ranks wait, if its stages cost the same."""
+        waits = self.groups.pipeline.size - 1
+        return waits / (self.interleave * self.micro_batches + waits)
+
+    @property
+    def copies_weights(self) -> bool:
+        """Whether autocast copies a layer's weights. FSDP gathers them in the dtype it needs."""
+        return self.matmul_dtype != self.weight_dtype and self.groups.weights.size == 1
 
     @property
     def length(self) -> int:
@@ -77,15 +89,33 @@ class Savings(NamedTuple):
     neighbors: float  # outside the layers
 
 
-def peak_activations(stage: RetroModel, step: Step, savings: Savings) -> float:
-    """Return the most that a pipeline `stage`, or a whole model, holds at once in a step."""
-    config, placement = stage.config, stage.placement
+def peak_activations(model: RetroModel, step: Step, savings: Savings) -> float:
+    """Return the most that a whole model, or a pipeline rank's stages, hold at once in a step."""
+    stages, ranks = model.placements, step.groups.pipeline.size
+    saved, transient = zip(*(_stage_bytes(model, x, step, savings) for x in stages), strict=True)
+    later_ranks = ranks - 1 - model.groups.pipeline.rank
+    # The forward passes that PyTorch's schedule runs before the first backward pass.
+    in_flight = len(stages) * step.micro_batches
+    if len(stages) > 1:
+        in_flight = min(in_flight, (len(stages) - 1) * ranks + 2 * later_ranks + 1)
+    elif step.micro_batches >= ranks:
+        in_flight = later_ranks + 1
+    # They go through the rank's stages in turn, one micro-batch for each rank at a time.
+    held = sum(saved[number // ranks % len(stages)] for number in range(in_flight))
+    return held + max(transient) + sum(_pipeline_buffers(x, step) for x in stages)
+
+
+def _stage_bytes(
+    model: RetroModel, placement: Placement, step: Step, savings: Savings
+) -> tuple[float, float]:
+    """Return what a stage saves for each micro-batch, and the most that it needs beyond that."""
+    config = step.config
     stream = step.stream_bytes(config.hidden_size)
     layers = [size for index, size in savings.decoder.items() if index in placement.layers]
     layer_inputs = len(layers) * stream
     typical_layer = min(layers, default=0)
     saved = 0.0
-    if stage.encoder:
+    if placement.has_encoder:
         saved += savings.neighbors
         layers += savings.encoder
         encoder_stream = 2 * config.num_neighbors * step.stream_bytes(config.encoder_width)
@@ -101,14 +131,10 @@ def peak_activations(stage: RetroModel, step: Step, savings: Savings) -> float:
     transient = max(transient, _ring_scores(step))
     if placement.is_last:
         saved += stream + step.tokens * config.hidden_size * step.matmul_dtype.itemsize
-        saved += step.tokens * _copy_candidates(stage) * _CANDIDATE_SAVED
-        saved += step.tokens * _continuations(stage) * _CONTINUATION_SAVED
-        transient = max(transient, _loss_chunk(stage, step))
-
-    in_flight = step.micro_batches
-    if step.micro_batches >= placement.stages:  # then 1F1B starts the backward passes early
-        in_flight = placement.stages - placement.stage
-    return in_flight * saved + transient + _pipeline_buffers(stage, step)
+        saved += step.tokens * _copy_candidates(model) * _CANDIDATE_SAVED
+        saved += step.tokens * _continuations(model) * _CONTINUATION_SAVED
+        transient = max(transient, _loss_chunk(model, step))
+    return saved, transient
 
 
 def _loss_chunk(stage: RetroModel, step: Step) -> int:
@@ -142,10 +168,9 @@ def _ring_scores(step: Step) -> float:
     return 5 * step.micro_batch_size * heads * (step.length / 2) ** 2 * _FP32
 
 
-def _pipeline_buffers(stage: RetroModel, step: Step) -> int:
+def _pipeline_buffers(placement: Placement, step: Step) -> int:
     """Return the room in which a stage receives every micro-batch's inputs and gradients."""
-    placement = stage.placement
-    shapes = boundary_shapes(stage.config, stage.groups, step.micro_batch_size)
+    shapes = boundary_shapes(step.config, step.groups, step.micro_batch_size)
     hidden, encoded = map(math.prod, shapes)
     elements = 0
     if placement.stage > 0:
@@ -200,7 +225,7 @@ def _estimated_layer(layer: TransformerLayer, step: Step, tokens: int, cross_tok
                 saved += rows * outputs / step.groups.sequence.size
         if linear.lora_a is not None:
             saved += rows * len(linear.lora_a) * matmul_size
-        if step.matmul_dtype != step.weight_dtype:  # autocast's copy of the weight
+        if step.copies_weights:
             saved += outputs * inputs * matmul_size
     if config.is_gated:  # the activated gate
         saved += tokens * layer.spec.ffn_size * matmul_size / step.groups.tensor.size
@@ -247,8 +272,10 @@ def measured_savings(model: RetroModel, step: Step) -> Savings:
         per_sequence = linear * chunks
         if step.groups.context.size == 1:  # a ring saves no scores
             per_sequence += quadratic * chunks**2
-        weights = constant * ratio**2 * step.groups.sequence.size  # both their sides are narrowed
-        return step.micro_batch_size * per_sequence * ratio + weights
+        size = step.micro_batch_size * per_sequence * ratio
+        if step.copies_weights:  # both of whose sides are narrowed
+            size += constant * ratio**2 * step.groups.sequence.size
+        return size
 
     decoder = {
         index: scaled(probe_config.layer(probe_index), decoder_ratio)

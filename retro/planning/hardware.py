@@ -24,6 +24,7 @@ class Hardware(NamedTuple):
     """The devices of a run, on all of its nodes."""
 
     devices: int
+    node_size: int
     on_cpu: bool
     precision: str  # in Lightning's spelling
 
@@ -50,8 +51,8 @@ def hardware_of(config: RunConfig) -> Hardware:
         precision = automatic_precision(config, torch.device("cuda"))
     elif on_cpu and precision == "16-mixed":  # as Lightning would
         precision = "bf16-mixed"
-    devices_per_node = _count_devices(arguments.get("devices", "auto"), on_cpu)
-    return Hardware(devices_per_node * arguments.get("num_nodes", 1), on_cpu, precision)
+    node_size = _count_devices(arguments.get("devices", "auto"), on_cpu)
+    return Hardware(node_size * arguments.get("num_nodes", 1), node_size, on_cpu, precision)
 
 
 def _count_devices(devices: Any, on_cpu: bool) -> int:
@@ -79,12 +80,19 @@ def shortage(figures: dict[str, Any], nodes: int, counts_activations: bool = Tru
     if without_activations < available:
         remedy = "lower data.micro_batch_size, or set model.activation_checkpointing=true"
     else:
-        remedy = "use a smaller model, or more devices with parallel.tensor or parallel.pipeline"
+        remedy = "use a smaller model, or more devices with parallel.shard_weights=true"
     holder = "this machine" if figures["accelerator"] == "cpu" else "a GPU"
     return (
         f"a rank needs about {needed / 2**30:,.1f} GiB of memory, and {holder} has "
         f"{available / 2**30:,.1f} GiB for it; {remedy}"
     )
+
+
+def has_room_for_copies(figures: dict[str, Any], nodes: int) -> bool:
+    """Return whether every rank of this node can safely keep a copy of its checkpoint."""
+    needed = figures["checkpoint_copy"] + figures["memory"].get("resident", 0)
+    room = min(_host_memory() / (figures["devices"] // nodes), _process_limit())
+    return bool(_OVERESTIMATE * needed <= room)
 
 
 def available_memory(figures: dict[str, Any], nodes: int) -> float:

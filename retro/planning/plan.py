@@ -1,17 +1,16 @@
 """Calculating a run's parameters, FLOPs and memory from its settings."""
 
-import dataclasses
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-import torch
-
-from retro.config import OptimizerConfig, ParallelConfig, RunConfig
+from retro.config import ParallelConfig, RunConfig
 from retro.errors import RetroError, require
-from retro.model.flops import flops_per_token
+from retro.model.balance import stage_layers
+from retro.model.flops import flops_by_layer
 from retro.model.loading import meta_model
+from retro.model.placement import placements_of
 from retro.model.retro import RetroModel
-from retro.model.retrofit import freeze_base
+from retro.ops.hardware import TRAINING_DTYPES
 from retro.parallel.groups import Group, Groups
 from retro.planning.activations import (
     Savings,
@@ -20,143 +19,145 @@ from retro.planning.activations import (
     measured_savings,
     peak_activations,
 )
-from retro.planning.hardware import available_memory, hardware_of, shortage
-from retro.training.optimizer import parameter_groups
+from retro.planning.hardware import available_memory, hardware_of, has_room_for_copies, shortage
+from retro.planning.state import checkpoint_bytes, held_sizes, state_memory
 
 # Training keeps freed memory, and glibc cannot reuse all of it. This share is fitted to real runs.
 _HEAP_GAPS = 0.55
-# The dtype of the weights, and of matmuls.
-_PRECISIONS = {
-    "64-true": (torch.float64, torch.float64),
-    "32-true": (torch.float32, torch.float32),
-    "bf16-mixed": (torch.float32, torch.bfloat16),
-    "16-mixed": (torch.float32, torch.float16),
-    "bf16-true": (torch.bfloat16, torch.bfloat16),
-    "16-true": (torch.float16, torch.float16),
-}
 
 
-def plan(config: RunConfig, measure: bool = True) -> dict[str, Any]:
-    """Return the figures that `retro plan --json` prints. The devices need not exist.
+class Planner:
+    """Plans the run `config`, or any that differs from it only in speed and memory.
 
-    Without `measure`, a CPU's activations are estimated as a GPU's are, which is quicker.
+    The devices need not exist.
     """
-    devices, on_cpu, precision = hardware_of(config)
-    require(
-        precision in _PRECISIONS,
-        f"trainer.precision is {precision!r}; it must be auto, 32, bf16, 16 or one of "
-        f"{', '.join(_PRECISIONS)}",
-    )
-    layout = config.parallel
-    layout.check_precision(precision == "16-mixed")
-    data_ranks = layout.data_ranks(devices)
-    micro_batch_size, micro_batches = config.data.micro_batches(data_ranks, layout.pipeline)
-    groups = _planned_groups(layout, data_ranks)
-    device_type = "cpu" if on_cpu else "cuda"
-    step = Step(
-        config.model, groups, micro_batch_size, micro_batches, device_type, *_PRECISIONS[precision]
-    )
 
-    @cache
-    def build(groups: Groups) -> RetroModel:
-        model = meta_model(config.model, groups)
-        if config.freezes_base:
-            freeze_base(model)
-        return model
-
-    full_model = build(Groups())
-    flops = flops_per_token(full_model)
-    all_layers = build(dataclasses.replace(groups, pipeline=Group()))
-    if on_cpu and measure:
-        savings = measured_savings(all_layers, step)
-    else:
-        savings = estimated_savings(all_layers, step)
-    stages: list[dict[str, Any]] = []
-    for rank in range(layout.pipeline):
-        pipeline = Group(size=layout.pipeline, rank=rank)
-        stage = build(dataclasses.replace(groups, pipeline=pipeline))
-        unsharded_stage = build(Groups(pipeline=pipeline))
-        stages.append(
-            {
-                "layers": list(stage.placement.layers),
-                "flops_share": flops_per_token(unsharded_stage) / flops,
-                "parameters": _count_parameters(stage),
-                "memory": _memory(stage, step, savings, config.optimizer),
-            }
+    def __init__(self, config: RunConfig) -> None:
+        self.config, self.hardware = config, hardware_of(config)
+        require(
+            self.hardware.precision in TRAINING_DTYPES,
+            f"trainer.precision is {self.hardware.precision!r}; it must be auto, 32, bf16, 16 or "
+            f"one of {', '.join(TRAINING_DTYPES)}",
         )
-    return {
-        "parameters": _count_parameters(full_model),
-        "flops_per_token": flops,
-        "devices": devices,
-        "accelerator": "cpu" if on_cpu else "gpu",
-        "precision": precision,
-        "layout": layout.to_dict() | {"data": data_ranks},
-        "micro_batch_size": micro_batch_size,
-        "micro_batches": micro_batches,
-        "idle_fraction": (layout.pipeline - 1) / (micro_batches + layout.pipeline - 1),
-        "memory": max((stage["memory"] for stage in stages), key=lambda memory: memory["total"]),
-        "stages": stages,
-    }
+        self._build = cache(lambda groups: meta_model(config.model, groups, config.freezes_base))
+        full_model = self._build(Groups())
+        self._flops_by_layer = flops_by_layer(full_model)
+        self._stage_layers = cache(partial(stage_layers, costs=self._flops_by_layer))
+        self.flops_per_token = sum(self._flops_by_layer)
+        self.parameters = sum(x.numel() for x in full_model.parameters())
+        self.trained_parameters = sum(x.numel() for x in full_model.parameters() if x.requires_grad)
+
+    def step(self, run: RunConfig) -> Step:
+        """Return what the first rank computes in a step, or refuse a layout that is impossible."""
+        layout, (devices, _, on_cpu, precision) = run.parallel, self.hardware
+        layout.check_precision(precision == "16-mixed")
+        data_ranks = layout.data_ranks(devices)
+        size, count = run.data.micro_batches(data_ranks, layout.pipeline)
+        layout.check_micro_batches(count)
+        groups, device_type = _planned_groups(layout, data_ranks), "cpu" if on_cpu else "cuda"
+        dtypes = TRAINING_DTYPES[precision]
+        return Step(run.model, groups, size, count, device_type, *dtypes, layout.interleave)
+
+    def least_memory(self, run: RunConfig) -> float:
+        """Return a lower bound on the fullest rank's bytes, without building its model."""
+        step, layout = self.step(run), run.parallel
+        weights = (self.parameters + self.trained_parameters) / step.groups.weights.size
+        moments = 2 * self.trained_parameters / step.groups.replicas.size
+        return (weights + moments) * step.weight_dtype.itemsize / layout.tensor / layout.pipeline
+
+    def figures(self, run: RunConfig, measure: bool = True) -> dict[str, Any]:
+        """Return the figures that `retro plan --json` prints.
+
+        Without `measure`, a CPU's activations are estimated as a GPU's are, which is quicker.
+        """
+        layout, step = run.parallel, self.step(run)
+        all_layers = self._build(Groups(tensor=step.groups.tensor))
+        if self.hardware.on_cpu and measure:
+            savings = measured_savings(all_layers, step)
+        else:
+            savings = estimated_savings(all_layers, step)
+        stages = [
+            self._rank_figures(self._build(groups), step, savings)
+            for groups in self._pipeline_ranks(layout)
+        ]
+        memories = [stage["memory"] for stage in stages]
+        return {
+            "parameters": self.parameters,
+            "flops_per_token": self.flops_per_token,
+            "devices": self.hardware.devices,
+            "accelerator": "cpu" if self.hardware.on_cpu else "gpu",
+            "precision": self.hardware.precision,
+            "layout": layout.to_dict() | {"data": layout.data_ranks(self.hardware.devices)},
+            "micro_batch_size": step.micro_batch_size,
+            "micro_batches": step.micro_batches,
+            "idle_fraction": step.idle_fraction,
+            "memory": max(memories, key=lambda memory: memory["total"]),
+            "checkpoint_copy": max(map(checkpoint_bytes, memories)) * run.checkpoint.background,
+            "stages": stages,
+        }
+
+    def largest_flops_share(self, layout: ParallelConfig) -> float:
+        """Return the share of a token's FLOPs on the pipeline rank that the others wait for."""
+        return max(map(self._flops_share, self._pipeline_ranks(layout)))
+
+    def _flops_share(self, groups: Groups) -> float:
+        layers = (x for stage in placements_of(self.config.model, groups) for x in stage.layers)
+        return sum(self._flops_by_layer[layer] for layer in layers) / self.flops_per_token
+
+    def _pipeline_ranks(self, layout: ParallelConfig) -> list[Groups]:
+        """Return, for each pipeline rank, the groups that decide the shapes of its weights."""
+        tensor, counts = Group(size=layout.tensor), self._stage_layers(layout)
+        return [
+            Groups(tensor, pipeline=Group(size=layout.pipeline, rank=rank), stage_layers=counts)
+            for rank in range(layout.pipeline)
+        ]
+
+    def _rank_figures(self, model: RetroModel, step: Step, savings: Savings) -> dict[str, Any]:
+        """Describe the fullest replica of a pipeline rank, which holds `model`."""
+        memory = state_memory(model, step, self.config.optimizer)
+        memory["activations"] = round(peak_activations(model, step, savings))
+        memory["total"] = sum(memory.values())
+        if step.device_type == "cpu":
+            freed = memory["activations"] + memory["gradients"] + memory.get("gathered", 0)
+            memory["resident"] = memory["total"] + round(_HEAP_GAPS * freed)
+        return {
+            "layers": [layer.spec.index for layer in model.layers],
+            "flops_share": self._flops_share(model.groups),
+            "parameters": sum(held_sizes(model, step).values()),
+            "memory": memory,
+        }
 
 
-def require_fit(config: RunConfig, has_full_batches: bool) -> None:
-    """Refuse a run that is certain to need more memory than this machine has."""
+def require_fit(config: RunConfig, has_full_batches: bool) -> bool:
+    """Refuse a run that is certain to need more memory than this machine has.
+
+    Returns whether there is also room for the copies that background saves make.
+    """
     try:
-        figures = plan(config, measure=False)
+        planner = Planner(config)
+        figures = planner.figures(config, measure=False)
     except RetroError:  # training either accepts such settings, or reports them itself
-        return
+        return True
     nodes, memory = config.trainer.get("num_nodes", 1), figures["memory"]
     if figures["accelerator"] == "cpu":
         # The estimate settles it if twice the activations would fit. Under attention dropout they
         # can be far more than that, as a CPU then saves the scores.
         is_close = memory["total"] + memory["activations"] > available_memory(figures, nodes)
         if is_close or config.model.attention_dropout:
-            figures = plan(config)
+            figures = planner.figures(config)
     reason = shortage(figures, nodes, has_full_batches)
     require(not reason, f"this run cannot fit: {reason}")
+    return has_room_for_copies(figures, nodes)
 
 
 def _planned_groups(layout: ParallelConfig, data_ranks: int) -> Groups:
     """Return the first rank's groups, which have their sizes but no processes behind them."""
-    tensor = Group(size=layout.tensor)
+    tensor, replicas = Group(size=layout.tensor), Group(size=data_ranks * layout.context)
     return Groups(
         tensor=tensor,
         context=Group(size=layout.context),
         pipeline=Group(size=layout.pipeline),
-        replicas=Group(size=data_ranks * layout.context),
+        replicas=replicas,
         sequence=tensor if layout.sequence else Group(),
+        weights=replicas if layout.shard_weights else Group(),
     )
-
-
-def _count_parameters(model: RetroModel) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
-
-
-def _memory(
-    stage: RetroModel, step: Step, savings: Savings, optimizer: OptimizerConfig
-) -> dict[str, int]:
-    """Return the bytes on the fullest rank of a pipeline `stage`, by what holds them."""
-    size = step.weight_dtype.itemsize
-    memory = {
-        "weights": _count_parameters(stage) * size,
-        "gradients": sum(x.numel() for x in stage.parameters() if x.requires_grad) * size,
-        "optimizer": 2 * _largest_optimizer_shard(stage, optimizer) * size,  # Adam's two moments
-        "activations": round(peak_activations(stage, step, savings)),
-    }
-    memory["total"] = sum(memory.values())
-    if step.device_type == "cpu":
-        freed = memory["activations"] + memory["gradients"]
-        memory["resident"] = memory["total"] + round(_HEAP_GAPS * freed)
-    return memory
-
-
-def _largest_optimizer_shard(model: RetroModel, optimizer: OptimizerConfig) -> int:
-    """Return the most weights that one replica updates.
-
-    The optimizer deals out whole parameters, the largest first, each to the emptiest replica.
-    """
-    shards = [0] * model.groups.replicas.size
-    for group in parameter_groups(model, model.config, optimizer):
-        for size in sorted((parameter.numel() for parameter in group["params"]), reverse=True):
-            shards[shards.index(min(shards))] += size
-    return max(shards)

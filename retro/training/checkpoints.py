@@ -2,27 +2,26 @@
 
 import itertools
 import logging
-import os
 import signal
-import threading
 from pathlib import Path
 from typing import Any
 
 import pytorch_lightning as pl
 import torch
 
+from retro.checkpoint.region import Region
 from retro.checkpoint.run_folder import RunRecord, checkpoints_in, step_of
 from retro.checkpoint.training_state import (
     Checkpoint,
     CheckpointRecord,
     damage_in,
-    delete_checkpoint,
-    write_checkpoint,
 )
+from retro.checkpoint.writer import CheckpointWriter
 from retro.config import CheckpointConfig
 from retro.errors import RetroError, require
 from retro.parallel.collectives import all_gather_object
-from retro.parallel.sharding import owned_parameter_names, shardings_of
+from retro.parallel.sharding import local, owned_parameter_names, shardings_of
+from retro.training.interrupts import AbortedByCtrlC, Interrupts, StoppedBySignal
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.optimizer import holds_state, named_state, parameter_names
@@ -33,82 +32,39 @@ log = logging.getLogger(__name__)
 _LARGEST_WEIGHT = 1e6  # far above any that has learned something
 
 
-class StoppedBySignal(SystemExit):
-    """Training has saved and stopped, because of SIGTERM or Ctrl-C."""
-
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(128 + signal_number)
-        self.signal_number = signal_number
-
-
-class AbortedByCtrlC(SystemExit):
-    """Training stops without saving. Lightning would turn `KeyboardInterrupt` into `exit(1)`."""
-
-
-class _Interrupts:
-    """Notes SIGTERM and Ctrl-C, so that training can stop between two steps.
-
-    `trainer.py` puts the caller's own handlers back when training ends.
-    """
-
-    def __init__(self, saves: bool) -> None:
-        self._verb = b"Saving" if saves else b"Stopping"
-        self.received: int | None = None
-        self._can_save = self._is_first_rank = self._is_alone = False
-
-    def catch_ctrl_c(self, trainer: pl.Trainer) -> None:
-        """Take Ctrl-C from Lightning, which would save nothing and exit with status 1."""
-        self._is_first_rank, self._is_alone = trainer.is_global_zero, trainer.world_size == 1
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, self._on_ctrl_c)
-
-    def listen(self, trainer: pl.Trainer) -> None:
-        """Note any signal from now on, and go on with the step."""
-        self._can_save = True
-        # Lightning's own handler would stop ranks at different moments, and communicate in the
-        # midst of whatever they were doing.
-        trainer._signal_connector._sigterm_notifier_fn = self._note  # type: ignore[method-assign]
-
-    def _note(self, signum: Any, _: Any) -> None:
-        self.received = self.received or signum
-
-    def _on_ctrl_c(self, signum: int, frame: Any) -> None:
-        is_second = self.received == signal.SIGINT
-        if is_second and not self._is_alone:  # an exception might wait for the other ranks
-            os._exit(128 + signum)  # a checkpoint appears whole or not at all
-        if is_second or not self._can_save:
-            raise AbortedByCtrlC(128 + signum)
-        self.received = signum
-        if self._is_first_rank:  # not through sys.stderr, whose write this may have interrupted
-            os.write(2, b"\n%s after this step; press Ctrl-C again to stop at once\n" % self._verb)
-
-
 class RunCheckpoints(pl.Callback):
     """Starts from the newest sound checkpoint in `folder`, and adds one now and then.
 
-    It also saves at the end, and after the step in which any rank gets SIGTERM or Ctrl-C.
+    Training waits only while its state is copied, and a thread then writes the copy. It also saves
+    at the end, and after the step in which any rank gets SIGTERM or Ctrl-C.
     """
 
     def __init__(self, folder: Path, config: CheckpointConfig, saves: bool) -> None:
         self.folder, self.config, self.saves = folder, config, saves
         self._saved_step = 0
-        self.interrupts = _Interrupts(saves)
+        self._writer: CheckpointWriter | None = None
+        self.interrupts = Interrupts(saves)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """Find the checkpoint to resume from, before the module draws any weights."""
+        assert isinstance(pl_module, RetroModule)
         self.interrupts.catch_ctrl_c(trainer)
-
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Resume from the newest sound checkpoint, if there is one."""
-        self.interrupts.listen(trainer)
         # The folder exists, but a network file system may have cached that it did not.
         self.folder.mkdir(parents=True, exist_ok=True)
         record = RunRecord.read(self.folder.parent) if trainer.is_global_zero else None
         self._run, *_ = all_gather_object(record, host_group_of(trainer))
-        if path := self._newest_sound(trainer):
+        self._resumed = self._newest_sound(trainer)
+        pl_module.resumes = self._resumed is not None
+        self._writer = CheckpointWriter(self.folder, self.config.keep, host_group_of(trainer))
+
+    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        """Resume, if there is a checkpoint."""
+        self.interrupts.listen(trainer)
+        if self._resumed:
             if trainer.is_global_zero:
-                log.info("Resuming from %s", path)
+                log.info("Resuming from %s", self._resumed)
             assert isinstance(pl_module, RetroModule)
-            self._restore(trainer, pl_module, Checkpoint(path))
+            self._restore(trainer, pl_module, Checkpoint(self._resumed))
         for logger in trainer.loggers:
             if isinstance(logger, MetricsFile):
                 logger.continue_from(trainer.global_step)
@@ -119,17 +75,30 @@ class RunCheckpoints(pl.Callback):
         """Save and stop between steps. Doing it here lets validation reach the log first."""
         if batch_idx % trainer.accumulate_grad_batches:  # in the midst of a step
             return
+        assert self._writer is not None
+        self._writer.check()
         received = self.interrupts.received
         must_stop = trainer.strategy.reduce_boolean_decision(bool(received), all=False)
-        if must_stop or trainer.global_step % self.config.every_n_steps == 0:
-            self._save(trainer)
         if must_stop:
+            self._save(trainer, in_background=False)
             raise StoppedBySignal(received or signal.SIGTERM)
+        if trainer.global_step % self.config.every_n_steps == 0:
+            self._save(trainer, self.config.background)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         assert isinstance(pl_module, RetroModule)
         pl_module.check_last_step(next(iter(trainer.train_dataloader or ())).inputs)
-        self._save(trainer)
+        self._save(trainer, in_background=False)
+
+    def on_exception(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
+    ) -> None:
+        if self._writer:
+            self._writer.close(at_once=isinstance(exception, AbortedByCtrlC))
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if self._writer:
+            self._writer.close()
 
     def _newest_sound(self, trainer: pl.Trainer) -> Path | None:
         """Return the newest checkpoint that passes its checks, and move newer ones aside."""
@@ -176,8 +145,7 @@ class RunCheckpoints(pl.Callback):
         state = optimizer.state_dict()
         for index, name in enumerate(parameter_names(state)):
             parameter, sharding = parameters[name], shardings.get(name)
-            with torch.no_grad():
-                parameter.copy_(stored.read(name, parameter, sharding))
+            stored.read_into(parameter, name, sharding)
             if not holds_state(optimizer, parameter):
                 continue
             if moments := stored.read_state(name, parameter, sharding):
@@ -193,37 +161,35 @@ class RunCheckpoints(pl.Callback):
         trainer.should_stop = module.is_finished()
         self._saved_step = progress.step
 
-    def _save(self, trainer: pl.Trainer) -> None:
+    def _save(self, trainer: pl.Trainer, in_background: bool) -> None:
         step, module = trainer.global_step, trainer.lightning_module
+        assert isinstance(module, RetroModule)
+        assert self._run is not None
+        assert self._writer is not None
+        self._writer.wait()
         if step == self._saved_step or not self.saves:
             return
-        assert isinstance(module, RetroModule)
         self._saved_step = step
-        is_sound = all((weight.abs() < _LARGEST_WEIGHT).all() for weight in module.parameters())
         require(
-            trainer.strategy.reduce_boolean_decision(is_sound),
+            trainer.strategy.reduce_boolean_decision(_has_sound_weights(module)),
             f"the weights have diverged at step {step}; train anew with a lower optimizer.lr",
         )
-        assert self._run is not None
-        loss_scaler = trainer.precision_plugin.state_dict() or None
-        write_checkpoint(
-            self.folder / f"step-{step:08d}",
-            CheckpointRecord(
-                step,
-                module.meter.seconds,
-                loss_scaler,
-                self._run.model,
-                self._run.frozen_base,
-                module.recipe(),
-            ),
-            module.tokenizer,
-            _tensors_to_write(trainer, module),
-            shardings_of(module),
-            host_group_of(trainer),
+        record = CheckpointRecord(
+            step,
+            module.meter.seconds,
+            trainer.precision_plugin.state_dict() or None,
+            self._run.model,
+            self._run.frozen_base,
+            module.recipe(),
         )
-        if trainer.is_global_zero:
-            for outdated in checkpoints_in(self.folder)[: -self.config.keep]:
-                delete_checkpoint(outdated)
+        save = self._writer.start if in_background else self._writer.write
+        save(record, module.tokenizer, _regions_to_write(trainer, module))
+
+
+def _has_sound_weights(module: RetroModule) -> bool:
+    weights = (local(x) for x in module.parameters())
+    extremes = [extreme for x in weights if x.numel() for extreme in x.aminmax()]
+    return bool((torch.stack(extremes).abs() < _LARGEST_WEIGHT).all())
 
 
 def signal_received(trainer: pl.Trainer) -> int | None:
@@ -234,7 +200,7 @@ def signal_received(trainer: pl.Trainer) -> int | None:
     return next(filter(None, signals), None)
 
 
-def _tensors_to_write(trainer: pl.Trainer, module: RetroModule) -> dict[str, torch.Tensor]:
+def _regions_to_write(trainer: pl.Trainer, module: RetroModule) -> dict[str, Region]:
     """Return this rank's part of a checkpoint.
 
     A weight is written by the replica that has its optimizer state. A frozen base is left out, as a
@@ -245,5 +211,8 @@ def _tensors_to_write(trainer: pl.Trainer, module: RetroModule) -> dict[str, tor
         parameter_names(optimizer.state_dict())
     )
     weights = ((name, x) for name, x in module.named_parameters() if holds_state(optimizer, x))
-    tensors = itertools.chain(weights, named_state(optimizer.state_dict()))
-    return {key: tensor for key, tensor in tensors if key.partition("/")[0] in names}
+    shardings, regions = shardings_of(module), {}
+    for key, tensor in itertools.chain(weights, named_state(optimizer.state_dict())):
+        if (name := key.partition("/")[0]) in names:
+            regions[key] = Region.of(tensor, shardings.get(name))
+    return regions

@@ -10,8 +10,8 @@ from retro.model.loading import meta_model
 from retro.model.retro import RetroModel
 from retro.parallel.collectives import all_gather_object, gather_objects
 from retro.parallel.groups import Groups
-from retro.parallel.sharding import gather_tensors, shardings_of
-from retro.training.optimizer import named_state, parameter_names
+from retro.parallel.sharding import NamedTensors, gather_tensors, shard_tensors
+from retro.training.optimizer import named_state
 
 
 def gather_checkpoint(checkpoint: dict[str, Any], module: nn.Module, model: RetroModel) -> None:
@@ -23,35 +23,32 @@ def gather_checkpoint(checkpoint: dict[str, Any], module: nn.Module, model: Retr
         tensors = gather_tensors(module, groups, named_state(optimizer))
         if groups.tensor.rank == groups.pipeline.rank == 0:
             tensors = gather_objects(tensors, groups.replicas)
-        states: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in tensors:
-            name, kind = key.split("/")
-            states[name][kind] = tensor
+        states = _by_parameter(tensors)
         _refill(optimizer, _names_on_all_stages(optimizer, model), states)
 
 
 def shard_checkpoint(checkpoint: dict[str, Any], module: nn.Module, groups: Groups) -> None:
     """Cut a gathered checkpoint down to what this rank's `module` holds."""
-    local_names, shardings = module.state_dict().keys(), shardings_of(module)
+    local_names = module.state_dict().keys()
 
     def is_held(name: str) -> bool:
         return groups.pipeline.size == 1 or name in local_names
 
-    def shard(name: str, x: Tensor) -> Tensor:
-        if name not in shardings or x.ndim == 0:  # such as Adam's count of steps
-            return x
-        return shardings[name].shard(x)
-
-    weights = checkpoint["state_dict"].items()
-    checkpoint["state_dict"] = {name: shard(name, x) for name, x in weights if is_held(name)}
+    weights = ((name, x) for name, x in checkpoint["state_dict"].items() if is_held(name))
+    checkpoint["state_dict"] = dict(shard_tensors(module, weights))
     for optimizer in checkpoint.get("optimizer_states", []):
-        names = parameter_names(optimizer)
-        states = {
-            names[index]: {kind: shard(names[index], x) for kind, x in state.items()}
-            for index, state in optimizer["state"].items()
-        }
+        states = _by_parameter(shard_tensors(module, named_state(optimizer)))
         held = [list(filter(is_held, group["param_names"])) for group in optimizer["param_groups"]]
         _refill(optimizer, held, states)
+
+
+def _by_parameter(tensors: NamedTensors) -> dict[str, dict[str, Tensor]]:
+    """Group an optimizer's tensors, which are named `name/kind`, by name and then by kind."""
+    states: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors:
+        name, kind = key.split("/")
+        states[name][kind] = tensor
+    return states
 
 
 def _names_on_all_stages(optimizer: dict[str, Any], model: RetroModel) -> list[list[str]]:

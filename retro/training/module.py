@@ -14,12 +14,13 @@ which is one update of the weights, goes like this:
    multiplied by the number that they divide by. In fp16, Lightning's loss scaler comes on top.
 5. Backward. Lightning clears the gradients before the step's first backward pass, and they add up
    over the micro-batches. During the last, DDP averages them over the replicas (`strategy.py`).
-6. Gradient sums. `on_before_optimizer_step` adds those that DDP does not cover: between sequence
-   ranks, and between stages that share the embedding (`parallel/gradients.py`). It then finds the
-   norm of the whole model's gradient, and sets the learning rate.
+   With sharded weights, FSDP does so during each, and leaves a replica its share (`model/fsdp.py`).
+6. Gradient sums. `on_before_optimizer_step` adds those that are left: between the replicas of a
+   pipeline, between sequence ranks, and between stages that share the embedding
+   (`parallel/gradients.py`). It then finds the whole gradient's norm, and sets the learning rate.
 7. Clipping. `configure_gradient_clipping` scales the gradients down by that norm.
-8. Optimizer. AdamW updates the weights. With replicas, each updates a part of them and sends it to
-   the others (`optimizer.py`).
+8. Optimizer. AdamW updates the weights. With replicas, each updates a part of them, and unless they
+   are sharded sends it to the others (`optimizer.py`).
 9. Logging. `on_train_batch_end` sums the loss over the data-parallel ranks, and logs it with the
    speed (`metrics.py`). Any checkpoint is saved just before the next step (`checkpoints.py`).
 
@@ -39,47 +40,53 @@ from typing import Any, Self
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.trainer.states import TrainerFn
-from torch import Tensor, nn
+from torch import Tensor
 
 from retro.checkpoint.stored_model import Recipe, StoredModel
 from retro.config import OptimizerConfig, RetroConfig
 from retro.config.run import Compile, check_compile
 from retro.errors import RetroError, require
 from retro.model.compiler import Compiler
+from retro.model.drawn import Drawn
 from retro.model.flops import flops_per_token
 from retro.model.inputs import count_targets
-from retro.model.loading import meta_model, resharded
+from retro.model.loading import meta_model
 from retro.model.opening import open_model
 from retro.model.retro import RetroModel, RetroOutput
 from retro.model.retrofit import freeze_base
-from retro.model.weights import seeded_init
 from retro.ops.hardware import peak_flops, peak_memory, synchronize
 from retro.ops.tensors import matmul_dtype
 from retro.parallel.collectives import all_gather_object, raw_all_reduce
-from retro.parallel.gradients import finalize_model_grads, gradient_norm
+from retro.parallel.gradients import (
+    average_gradients,
+    clip_gradients,
+    finalize_model_grads,
+    gradient_norm,
+    local_gradients,
+)
 from retro.parallel.groups import Group, Groups
 from retro.retrieval.database import Database
 from retro.tokenizer import Tokenizer
 from retro.tokenizer.loading import tokenizer_files, tokenizer_from_files
 from retro.training.apex import check_apex, fuse_norms
 from retro.training.batches import Inputs, MicroBatch, plain_inputs
+from retro.training.building import Builder
 from retro.training.compiling import estimated_seconds, repays_compiling
 from retro.training.lightning_checkpoint import gather_checkpoint, shard_checkpoint
 from retro.training.metrics import Meter, log_metrics
 from retro.training.optimizer import make_optimizer, set_learning_rates
-from retro.training.pipeline import Pipeline, Stage
+from retro.training.pipeline import Pipeline
 from retro.training.strategy import (
-    MegatronStrategy,
     groups_of,
     host_group_of,
     is_plain_ddp,
+    layout_of,
     settle_buckets,
 )
 from retro.training.validation import LossSums, ValidationBatch
 
 log = logging.getLogger(__name__)
 
-_NARROW_WEIGHTS = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 _HIGHEST_LOSS = math.log(sys.float_info.max)  # whose perplexity is still a number
 _NO_CONFIG = (
     "`model` is missing, and no checkpoint records it; give the RetroConfig, as in "
@@ -128,6 +135,7 @@ class RetroModule(pl.LightningModule):
         self.apex_norms = apex_norms
         self.minutes = minutes
         self.run_settings: dict[str, Any] = {}  # which a run sets, for the model card
+        self.resumes = False  # which a run sets, if it is about to load a checkpoint
         self._has_random_weights = False
         self._micro_batches: tuple[int, int] | None = None  # their size and count, if known
         self._pipeline: Pipeline | None = None
@@ -147,6 +155,10 @@ class RetroModule(pl.LightningModule):
         if is_plain_ddp(self.trainer):
             return Group.world()
         return self.groups.data
+
+    @property
+    def _freezes_base(self) -> bool:
+        return self.optimizer_config.freezes_base(self.config)
 
     def forward(self, *args: Any, **kwargs: Any) -> RetroOutput:
         """Call `RetroModel.forward`. Training does not come through here."""
@@ -178,26 +190,22 @@ class RetroModule(pl.LightningModule):
 
     def configure_model(self) -> None:
         """Build or load this rank's part of the model."""
-        if self._trainer:  # `load_from_checkpoint` has none
-            check_apex(self.trainer, optimizer=self.optimizer_config.apex, norms=self.apex_norms)
-        groups = self.groups
-        groups.layout.check_model(self.config)
-        dtype = torch.float32
-        if self._trainer:  # Lightning would narrow the weights too, but only once all are loaded
-            dtype = _NARROW_WEIGHTS.get(self.trainer.precision, dtype)
+        builder = Builder(self.config, self._freezes_base, self.groups)
+        if trainer := self._trainer:  # `load_from_checkpoint` has none
+            check_apex(trainer, optimizer=self.optimizer_config.apex, norms=self.apex_norms)
+            layout, device = layout_of(trainer), trainer.strategy.root_device
+            builder = dataclasses.replace(
+                builder, layout=layout, device=device, precision=trainer.precision
+            )
         if hasattr(self, "model"):
-            if self.model.groups != groups:
-                self.model = resharded(self.model, groups, dtype)
-        elif self._stored:
-            self.model = RetroModel.from_pretrained(self._stored, groups, dtype=dtype)
-            self.model.train()
+            self.model = builder.adopt(self.model)
         else:
-            with seeded_init(self.seed):
-                self.model = RetroModel(self.config, groups)
-            self._has_random_weights = True
+            stored = self._stored or Drawn.of(self.config, self.seed)
+            self.model = builder.load(stored, self.resumes)
+            self._has_random_weights = not self._stored
         self.model.config, self.model.tokenizer = self.config, self.tokenizer
         self.optimizer_config.check_model(self.config)
-        if self.optimizer_config.freezes_base(self.config):
+        if self._freezes_base:
             freeze_base(self.model)
         if self.apex_norms and self._trainer:
             fuse_norms(self.model)
@@ -206,29 +214,26 @@ class RetroModule(pl.LightningModule):
         """Build AdamW. It has no scheduler, as `on_before_optimizer_step` sets the rate."""
         # For a fused optimizer Lightning leaves fp16 gradients scaled, and they cannot be clipped.
         fused = getattr(self.trainer.precision_plugin, "scaler", None) is None
-        replicas = self.model.groups.replicas
+        groups = self.model.groups
+        # Sharded weights leave each rank with its share of the optimizer's state as it is.
+        replicas = groups.replicas if groups.weights.size == 1 else Group()
         return make_optimizer(self, self.config, self.optimizer_config, replicas, fused)
 
     def on_fit_start(self) -> None:
         """Start any pipeline, and fix the order in which DDP sums gradients."""
-        replicated = self.trainer.strategy.model
-        if self.model.groups.pipeline.size > 1:
-            replicated = self._start_pipeline()
+        self._start_pipeline()
         # The encoder is listed last, but runs before most of the decoder.
         named = sorted(self.model.named_parameters(), key=lambda x: not x[0].startswith("encoder"))
-        settle_buckets(replicated, (parameter for _, parameter in named))
+        settle_buckets(self.trainer.strategy.model, (parameter for _, parameter in named))
 
-    def _start_pipeline(self) -> nn.Module:
-        """Build the schedule, and return this rank's stage, in DDP if it has replicas."""
-        strategy = self.trainer.strategy
-        assert isinstance(strategy, MegatronStrategy)
+    def _start_pipeline(self) -> None:
+        """Build the schedule, if the model is a pipeline's and has none yet."""
+        if self.model.groups.pipeline.size == 1 or self._pipeline:
+            return
         if self._micro_batches is None:
             raise RetroError("a pipeline takes its batches from a RetroDataModule; give one")
-        stage: nn.Module = Stage(self.model, self._micro_batch_context)
-        if self.trainer.state.fn == TrainerFn.FITTING:
-            stage = strategy.replicate(stage)
-        self._pipeline = Pipeline(stage, self.model, *self._micro_batches)
-        return stage
+        self.model.groups.layout.check_micro_batches(self._micro_batches[1])
+        self._pipeline = Pipeline(self.model, self._micro_batch_context, *self._micro_batches)
 
     def on_train_start(self) -> None:
         """Find where the schedule ends, decide whether to compile, and start the clock."""
@@ -258,9 +263,7 @@ class RetroModule(pl.LightningModule):
         """Return a token's FLOPs in the full model, of which this rank may hold only a part."""
         full_model = self.model
         if full_model.groups.tensor.size > 1 or full_model.groups.pipeline.size > 1:
-            full_model = meta_model(self.config, Groups())
-            if self.optimizer_config.freezes_base(self.config):
-                freeze_base(full_model)
+            full_model = meta_model(self.config, Groups(), self._freezes_base)
         return flops_per_token(full_model)
 
     def _should_compile(self, dtype: torch.dtype) -> bool:
@@ -309,15 +312,15 @@ class RetroModule(pl.LightningModule):
         number = self.trainer.fit_loop.total_batch_idx * self.data_group.size + self.data_group.rank
         return MicroBatch(inputs, number, targets * self._batches_per_step)
 
-    def _seed_dropout(self, number: Tensor | int) -> None:
+    def _seed_dropout(self, number: Tensor | int, stage: int = 0) -> None:
         """Seed from the micro-batch's `number`, so that a resumed run draws the same masks.
 
-        Ranks get different seeds only if they hold different layers or positions.
+        Seeds differ only between pipeline stages, and ranks that hold different positions.
         """
         if not (self.model.training and (self.config.dropout or self.config.attention_dropout)):
             return
         groups, key = self.model.groups, [self.seed, int(number)]
-        ranks = groups.pipeline.rank, groups.context.rank, groups.sequence.rank
+        ranks = stage, groups.context.rank, groups.sequence.rank
         if any(ranks):
             key += ranks
         seed = hash(tuple(key))
@@ -326,9 +329,9 @@ class RetroModule(pl.LightningModule):
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
-    def _micro_batch_context(self, number: Tensor) -> AbstractContextManager[Any]:
+    def _micro_batch_context(self, number: Tensor, stage: int) -> AbstractContextManager[Any]:
         """Seed dropout and return autocast, for one of the forward passes of a pipeline."""
-        self._seed_dropout(number)
+        self._seed_dropout(number, stage)
         return self.trainer.precision_plugin.forward_context()
 
     def optimizer_zero_grad(
@@ -340,7 +343,8 @@ class RetroModule(pl.LightningModule):
 
     def _clear_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         # Under DDP they are views of its buckets, and new ones would double their memory.
-        optimizer.zero_grad(set_to_none=self.model.groups.replicas.size == 1)
+        groups = self.model.groups
+        optimizer.zero_grad(set_to_none=groups.replicas.size == 1 or not groups.layout.uses_ddp)
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Run the backward pass, unless a pipeline has run it within `training_step`."""
@@ -349,8 +353,11 @@ class RetroModule(pl.LightningModule):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Complete the gradients, find their norm, and set the step's learning rate."""
-        finalize_model_grads(self.model, self.model.groups)
-        self._grad_norm = gradient_norm(self.model, self.model.groups)
+        groups = self.model.groups
+        if not groups.layout.uses_ddp:
+            average_gradients(self, groups.replicas)
+        finalize_model_grads(self.model, groups)
+        self._grad_norm = gradient_norm(self.model, groups)
         settings = self.optimizer_config
         if self.minutes:
             factor = settings.lr_factor_at(self.global_step, self._share_of_time)
@@ -369,11 +376,10 @@ class RetroModule(pl.LightningModule):
         if gradient_clip_val is None or gradient_clip_val <= 0:
             return
         if gradient_clip_algorithm == "value":
-            torch.nn.utils.clip_grad_value_(self.parameters(), gradient_clip_val)
+            for gradient in local_gradients(self).values():
+                gradient.clamp_(-gradient_clip_val, gradient_clip_val)
         else:
-            torch.nn.utils.clip_grads_with_norm_(
-                self.parameters(), gradient_clip_val, self._grad_norm
-            )
+            clip_gradients(self, self._grad_norm, gradient_clip_val)
 
     def on_train_batch_end(self, outputs: Any, batch: MicroBatch | Inputs, batch_idx: int) -> None:
         """After a step's last micro-batch, decide whether to stop, and log if that is due."""
@@ -444,8 +450,7 @@ class RetroModule(pl.LightningModule):
     # Validation, testing and prediction
 
     def on_validation_start(self) -> None:
-        if self.model.groups.pipeline.size > 1 and self._pipeline is None:
-            self._start_pipeline()
+        self._start_pipeline()
 
     def on_validation_epoch_start(self) -> None:
         synchronize(self.device)  # so that the last step counts as training

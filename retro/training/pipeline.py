@@ -1,4 +1,4 @@
-"""Running a step's micro-batches through pipeline stages, on PyTorch's 1F1B schedule."""
+"""Running a step's micro-batches through pipeline stages, on PyTorch's schedules."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -6,43 +6,41 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import (
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleGPipe,
+    ScheduleInterleaved1F1B,
+)
 
-from retro.model.placement import boundary_shapes
+from retro.model.placement import Placement, boundary_shapes
 from retro.model.retro import RetroModel
 from retro.ops.tensors import wide_dtype
 from retro.parallel.collectives import raw_all_reduce
 from retro.training.batches import Inputs
 
+# Given a micro-batch's number and a stage's, it returns the context for that forward pass.
+ForwardContext = Callable[[Tensor, int], AbstractContextManager[Any]]
 
-class Stage(nn.Module):
-    """This rank's part of `model`, in the form that PyTorch's schedule calls.
 
-    Each forward pass runs within `forward_context(number)`, given its micro-batch's number.
-    """
+class _Stage(nn.Module):
+    """One of this rank's parts of `model`, in the form that PyTorch's schedules call."""
 
-    def __init__(
-        self, model: RetroModel, forward_context: Callable[[Tensor], AbstractContextManager[Any]]
-    ) -> None:
+    def __init__(self, model: RetroModel, placement: Placement, context: ForwardContext) -> None:
         super().__init__()
-        self.model, self._forward_context = model, forward_context
+        self.model, self._placement, self._context = model, placement, context
 
     def forward(self, *received: Tensor, numbers: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
         """Return what the next stage receives or, on the last stage, the sum of the losses."""
-        with self._forward_context(numbers[0]):
-            outputs = self.model.forward_step(*received, **inputs)
-        if self.model.placement.is_last:
+        with self._context(numbers[0], self._placement.stage):
+            outputs = self.model.forward_step(*received, **inputs, placement=self._placement)
+        if self._placement.is_last:
             return outputs
         return tuple(x.to(_dtype_of(self.model)).contiguous() for x in outputs)
 
-
-class Pipeline:
-    """The schedule of a step's passes through a `Stage`, which may be wrapped in DDP."""
-
-    def __init__(
-        self, stage: nn.Module, model: RetroModel, micro_batch_size: int, micro_batches: int
-    ) -> None:
-        self._group, self._device, placement = model.groups.pipeline, model.device, model.placement
+    def scheduled(self, micro_batch_size: int) -> PipelineStage:
+        """Wrap this stage, with the shapes of what it receives and sends."""
+        model, placement = self.model, self._placement
         # Given shapes spare a trial pass, which would feed the model unwritten memory.
         hidden, encoded = (
             torch.empty(shape, dtype=_dtype_of(model), device="meta", requires_grad=True)
@@ -55,18 +53,33 @@ class Pipeline:
         sent = [loss] if placement.is_last else [hidden]
         if placement.sends_encoded:
             sent.append(encoded)
-        scheduled = PipelineStage(
-            stage,
+        return PipelineStage(
+            self,
             placement.stage,
             placement.stages,
             model.device,
             input_args=tuple(received),
             output_args=tuple(sent),
-            group=self._group.handle,
+            group=model.groups.pipeline.handle,
         )
-        # With fewer micro-batches than stages 1F1B never alternates, and PyTorch refuses it.
-        schedule = Schedule1F1B if micro_batches >= placement.stages else ScheduleGPipe
-        self._schedule = schedule(scheduled, micro_batches, _scaled_loss, scale_grads=False)
+
+
+class Pipeline:
+    """The schedule of a step's passes through this rank's stages."""
+
+    def __init__(
+        self, model: RetroModel, context: ForwardContext, micro_batch_size: int, micro_batches: int
+    ) -> None:
+        self._group, self._device = model.groups.pipeline, model.device
+        stages = [_Stage(model, x, context).scheduled(micro_batch_size) for x in model.placements]
+        arguments = micro_batches, _scaled_loss
+        self._schedule: ScheduleInterleaved1F1B | Schedule1F1B | ScheduleGPipe
+        if len(stages) > 1:
+            self._schedule = ScheduleInterleaved1F1B(stages, *arguments, scale_grads=False)
+        elif micro_batches >= self._group.size:
+            self._schedule = Schedule1F1B(stages[0], *arguments, scale_grads=False)
+        else:  # 1F1B would never alternate, and PyTorch refuses it
+            self._schedule = ScheduleGPipe(stages[0], *arguments, scale_grads=False)
 
     def run(self, inputs: Inputs, number: int = 0, scale: float = 1.0) -> Tensor:
         """Return the sum of the token losses times `scale`, on every stage.

@@ -33,8 +33,9 @@ from retro.process import keeping_freed_memory, quiet_lightning
 from retro.retrieval.database import Database
 from retro.storage import write_text
 from retro.training.apex import check_apex
-from retro.training.checkpoints import AbortedByCtrlC, StoppedBySignal, signal_received
+from retro.training.checkpoints import signal_received
 from retro.training.data import BatchingDataModule, ExamplesDataModule, RetroDataModule
+from retro.training.interrupts import AbortedByCtrlC, StoppedBySignal
 from retro.training.metrics import MetricsFile
 from retro.training.module import RetroModule
 from retro.training.run_start import RunOrigin, RunStart, final_config

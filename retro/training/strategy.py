@@ -1,6 +1,6 @@
 """A Lightning strategy for models that are split over devices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy
 from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -22,13 +23,20 @@ from retro.training.optimizer import ShardedAdamW
 
 T = TypeVar("T")
 
+# The arguments of `DDPStrategy` that only start and join processes.
+_WITHOUT_DDP = (
+    *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io"),
+    *("precision_plugin", "process_group_backend", "timeout", "start_method"),
+)
+
 
 class MegatronStrategy(DDPStrategy):
     """Splits the model as the keys `parallel.*` do, and the batch over the devices left over.
 
     Other arguments are `DDPStrategy`'s. That class averages gradients over all ranks, which is
     silently wrong once ranks hold different weights. This one averages over the replicas: the ranks
-    that hold the same weights, of which there are data times context.
+    that hold the same weights, of which there are data times context. In a pipeline and with
+    `shard_weights` there is no DDP, and a `RetroModule` has its gradients averaged itself.
     """
 
     def __init__(
@@ -38,15 +46,28 @@ class MegatronStrategy(DDPStrategy):
         pipeline: int = 1,
         context: int = 1,
         sequence: bool = False,
+        shard_weights: bool = False,
+        interleave: int = 1,
+        stage_layers: Sequence[int] | None = None,
         **ddp_arguments: Any,
     ) -> None:
         super().__init__(**{"gradient_as_bucket_view": True, **ddp_arguments})
-        self.layout = ParallelConfig(
-            tensor=tensor, pipeline=pipeline, context=context, sequence=sequence
+        self.layout = ParallelConfig.from_dict(
+            {
+                "tensor": tensor,
+                "pipeline": pipeline,
+                "context": context,
+                "sequence": sequence,
+                "shard_weights": shard_weights,
+                "interleave": interleave,
+                "stage_layers": stage_layers,
+            }
         )
+        unused = [name for name, x in ddp_arguments.items() if x and name not in _WITHOUT_DDP]
         require(
-            pipeline == 1 or not ddp_arguments.get("static_graph"),
-            "static_graph allows one backward pass a step, and a pipeline has many; leave it out",
+            self.layout.uses_ddp or not unused,
+            f"{', '.join(unused)} is for DDP, which a pipeline and shard_weights do not use; leave "
+            "it out",
         )
         self.groups = Groups()
         # All ranks, over gloo, so that asking them something never waits for a GPU.
@@ -94,20 +115,22 @@ class MegatronStrategy(DDPStrategy):
             raise SIGTERMException
 
     def configure_ddp(self) -> None:
-        """Wrap the module in DDP. In a pipeline, the module wraps its stage instead."""
-        if self.groups.pipeline.size == 1:
-            assert self.model is not None
-            self.model = self.replicate(self.model)
-
-    def replicate(self, module: nn.Module) -> nn.Module:
-        """Wrap `module` in DDP, which averages its gradients over the replicas, if it has any."""
-        if self.groups.replicas.size == 1 or not any(x.requires_grad for x in module.parameters()):
-            return module
-        self._ddp_kwargs["process_group"] = self.groups.replicas.handle
-        original, self.model = self.model, self._setup_model(module)
-        self._register_ddp_hooks()  # on `self.model`
-        replicated, self.model = self.model, original
-        return replicated
+        """Start the replicas from the same weights, and wrap the module in DDP if that is used."""
+        assert self.model is not None
+        replicas = self.groups.replicas
+        if replicas.size == 1 or not any(x.requires_grad for x in self.model.parameters()):
+            return
+        if self.layout.uses_ddp:
+            self._ddp_kwargs["process_group"] = replicas.handle
+            super().configure_ddp()
+            return
+        require(
+            getattr(self.model, "groups", None) == self.groups,
+            "a pipeline and shard_weights need a RetroModule; give one, or leave them out",
+        )
+        for parameter in self.model.parameters():
+            if not isinstance(parameter, DTensor):
+                dist.broadcast(parameter.detach(), group=replicas.handle, group_src=0)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         if isinstance(optimizer, ShardedAdamW):  # `RetroModule` gathers it, with its other shards
@@ -148,6 +171,13 @@ def groups_of(trainer: pl.Trainer) -> Groups:
         return trainer.strategy.groups
     require(trainer.world_size == 1, "several devices need Trainer(strategy=MegatronStrategy())")
     return Groups()
+
+
+def layout_of(trainer: pl.Trainer) -> ParallelConfig:
+    """Return the layout that the trainer's strategy was given."""
+    if isinstance(trainer.strategy, MegatronStrategy):
+        return trainer.strategy.layout
+    return ParallelConfig()
 
 
 def host_group_of(trainer: pl.Trainer) -> Group:

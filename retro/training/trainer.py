@@ -42,7 +42,7 @@ _REPLACED_ARGUMENTS = {
     "logger": "logger",
     "overfit_batches": "`data` with a small corpus",
     "plugins": "a plain Trainer, as in examples/train_with_lightning.py",
-    "strategy": "parallel.tensor, .pipeline, .context and .sequence",
+    "strategy": "parallel.tensor, .pipeline, .context, .sequence and .shard_weights",
 }
 _LIGHTNING_PRECISIONS = {"64": "64-true", "32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
@@ -169,6 +169,7 @@ def make_trainer(config: RunConfig, out: Path, loggers: Sequence[Logger]) -> pl.
             trainer = Trainer.build(**arguments, strategy="auto")
     data_ranks = layout.data_ranks(trainer.world_size)
     _, micro_batches = config.data.micro_batches(data_ranks, layout.pipeline)
+    layout.check_micro_batches(micro_batches)
     if isinstance(trainer.val_check_interval, int) and layout.pipeline == 1:
         trainer.val_check_interval *= micro_batches  # users count steps, Lightning micro-batches
     return trainer
@@ -232,7 +233,7 @@ def trainer_arguments(config: RunConfig) -> dict[str, Any]:
 def automatic_precision(config: RunConfig, device: torch.device) -> str:
     """Return what `trainer.precision=auto` stands for on `device`, in Lightning's spelling."""
     precision = default_precision(device, config.model.original_dtype)
-    if precision == "16" and config.parallel.tensor * config.parallel.pipeline > 1:
+    if precision == "16" and config.parallel.splits_weights:
         precision = "32"  # the ranks of one model cannot share a loss scaler
     return _LIGHTNING_PRECISIONS[precision]
 

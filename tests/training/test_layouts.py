@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor
 
 from retro.config import RetroConfig
 from retro.datasets.packed import PackedDataset
-from retro.parallel.sharding import gather_tensors, shardings_of
+from retro.parallel.sharding import gather_tensors, local, shardings_of
 from retro.training import RetroModule
 from tests.helpers import needs_two_gpus
 from tests.ranks import on_ranks
@@ -36,6 +37,7 @@ FIVE_STEPS = (
 )
 TENSOR, PIPELINE, CONTEXT = (f"parallel.{name}=2" for name in ("tensor", "pipeline", "context"))
 SEQUENCE, PAIRS = "parallel.sequence=true", "data.micro_batch_size=2"
+SHARDED, INTERLEAVED = "parallel.shard_weights=true", "parallel.interleave=2"
 LAYOUTS = {
     2: {
         "tensor": (TENSOR,),
@@ -43,6 +45,8 @@ LAYOUTS = {
         "pipeline": (PIPELINE, PAIRS),
         "context": (CONTEXT,),
         "data": (PAIRS,),
+        "sharded": (SHARDED, PAIRS),
+        "interleaved": (PIPELINE, INTERLEAVED, PAIRS),
     },
     4: {
         "tensor_pipeline": (TENSOR, PIPELINE, PAIRS),
@@ -51,6 +55,9 @@ LAYOUTS = {
         "pipeline_data": (PIPELINE, PAIRS),
         "pipeline_context": (PIPELINE, CONTEXT, "data.micro_batch_size=8"),
         "four_stages": ("parallel.pipeline=4", PAIRS),
+        "sharded_tensor": (SHARDED, TENSOR, SEQUENCE),
+        "sharded_context": (SHARDED, CONTEXT, "model.activation_checkpointing=true"),
+        "sharded_interleaved": (SHARDED, PIPELINE, INTERLEAVED, PAIRS),
         "ring_of_four": ("parallel.context=4", "model.activation_checkpointing=true"),
     },
 }
@@ -75,10 +82,12 @@ def train_and_observe(db, out, *overrides):
     model = seen["model"]
     return {
         "tensor_rank": model.groups.tensor.rank,
-        "weights": {name: x.detach().float().cpu().numpy() for name, x in model.named_parameters()},
+        "weights_rank": model.groups.weights.rank,
+        "weights": {name: local(x).float().cpu().numpy() for name, x in model.named_parameters()},
         "sharded": set(shardings_of(model)),
-        "moments": sum(state["exp_avg"].numel() for state in seen["optimizer"].state.values()),
-        "replicas": model.groups.replicas.size,
+        "rows_sharded": {name for name, x in model.named_parameters() if isinstance(x, DTensor)},
+        "moments": sum(local(x["exp_avg"]).numel() for x in seen["optimizer"].state.values()),
+        "replicas": model.groups.replicas.size // model.groups.weights.size,  # of each weight
     }
 
 
@@ -142,7 +151,8 @@ def test_copies_of_a_weight_stay_equal_to_the_bit(name, held):
     first = {}
     for rank in held[name]:
         for key, weight in rank["weights"].items():
-            place = key, rank["tensor_rank"] * (key in rank["sharded"])
+            rows = rank["weights_rank"] * (key in rank["rows_sharded"])
+            place = key, rank["tensor_rank"] * (key in rank["sharded"]), rows
             assert np.array_equal(first.setdefault(place, weight), weight), key
 
 
@@ -173,7 +183,9 @@ def cut_short(run, out):
     return out
 
 
-@pytest.mark.parametrize("name", ["tensor_context", "pipeline_data", "four_stages"])
+@pytest.mark.parametrize(
+    "name", ["tensor_context", "four_stages", "sharded_context", "interleaved"]
+)
 def test_one_process_resumes_from_a_layout(name, held, folder, database, tmp_path):
     run = cut_short(folder / name, tmp_path / "run")
     assert "step-00000003" in train(database.path, run, *FIVE_STEPS).stderr
@@ -184,7 +196,8 @@ def test_one_process_resumes_from_a_layout(name, held, folder, database, tmp_pat
     ("ranks", "moves"),
     [
         (2, {"pipeline": "tensor", "tensor_sequence": "pipeline_data"}),
-        (4, {"tensor_context": "alone"}),
+        (2, {"sharded": "sharded_tensor", "interleaved": "sharded_interleaved"}),
+        (4, {"tensor_context": "alone", "sharded_tensor": "sharded"}),
     ],
 )
 def test_a_layout_resumes_from_another(ranks, moves, held, folder, database, tmp_path):
@@ -200,6 +213,7 @@ def test_half_precision_under_every_kind_of_split_follows_the_curve(folder, data
     layouts = {
         "mixed": (TENSOR, SEQUENCE, PIPELINE, "data.micro_batch_size=4", "trainer.precision=bf16"),
         "true": (PIPELINE, CONTEXT, "data.micro_batch_size=4", "trainer.precision=bf16-true"),
+        "sharded": (SHARDED, TENSOR, "trainer.precision=bf16"),
     }
     on_ranks(4, train_layouts, database.path, tmp_path, layouts)
     for name in layouts:
