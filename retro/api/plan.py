@@ -21,7 +21,7 @@ from retro.checkpoint.run_folder import RUN_FORMAT
 from retro.config import RetroConfig
 from retro.config.database import DataKind
 from retro.corpus.inputs import Documents, Examples, ReadingOptions
-from retro.datasets.blend.passes import Passes, plan_passes
+from retro.datasets.blend.passes import CorpusPasses, plan_passes
 from retro.errors import require
 from retro.evaluation.tables import as_text
 from retro.process import importing, quiet_lightning
@@ -52,7 +52,7 @@ class Plan:
     checkpoint_copy: int  # bytes of the host's memory for a rank, while it saves in the background
     stages: list[dict[str, Any]] = dataclasses.field(repr=False)  # one for each pipeline rank
     suggestions: list[dict[str, Any]] | None = None  # for a `gpu_memory`, the fastest first
-    blend: list[Passes] | None = None  # what the run takes from each corpus of `data.blend`
+    blend: list[CorpusPasses] | None = None  # what the run takes from each corpus
 
     def to_dict(self) -> dict[str, Any]:
         """Return the figures as JSON values."""

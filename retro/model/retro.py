@@ -171,13 +171,14 @@ class RetroModel(nn.Module):
 
     def forward_step(
         self,
+        placement: Placement | None = None,
+        /,
         *received: Tensor,
         input_ids: Tensor,
         targets: Tensor,
         neighbor_ids: Tensor | None = None,
         document_ids: Tensor | None = None,
         suffix_matches: Tensor | None = None,
-        placement: Placement | None = None,
     ) -> tuple[Tensor, ...]:
         """Run the forward pass of training, or the share of the pipeline stage `placement`.
 

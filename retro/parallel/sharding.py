@@ -84,7 +84,8 @@ def shardings_of(model: nn.Module) -> dict[str, Sharding]:
 
 def local(x: Tensor) -> Tensor:
     """Return the values of `x` that this rank stores, which are all unless FSDP has sharded it."""
-    return x.detach().to_local() if isinstance(x, DTensor) else x.detach()
+    x = x.detach()
+    return x.to_local() if isinstance(x, DTensor) else x
 
 
 def rows_of(x: Tensor) -> Sharding:

@@ -33,7 +33,7 @@ class _Stage(nn.Module):
     def forward(self, *received: Tensor, numbers: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
         """Return what the next stage receives or, on the last stage, the sum of the losses."""
         with self._context(numbers[0], self._placement.stage):
-            outputs = self.model.forward_step(*received, **inputs, placement=self._placement)
+            outputs = self.model.forward_step(self._placement, *received, **inputs)
         if self._placement.is_last:
             return outputs
         return tuple(x.to(_dtype_of(self.model)).contiguous() for x in outputs)
@@ -75,7 +75,7 @@ class Pipeline:
         arguments = micro_batches, _scaled_loss
         self._schedule: ScheduleInterleaved1F1B | Schedule1F1B | ScheduleGPipe
         if len(stages) > 1:
-            self._schedule = ScheduleInterleaved1F1B(stages, *arguments, scale_grads=False)
+            self._schedule = ScheduleInterleaved1F1B([*stages], *arguments, scale_grads=False)
         elif micro_batches >= self._group.size:
             self._schedule = Schedule1F1B(stages[0], *arguments, scale_grads=False)
         else:  # 1F1B would never alternate, and PyTorch refuses it
