@@ -2,7 +2,8 @@
 
     python benchmarks/memory.py DB
 
-A figure is the peak of a rank's resident memory, less what it held before.
+*State* is what a rank's tensors take between two steps. The other figures are the peak of its
+resident memory, less what it held before.
 """
 
 import contextlib
@@ -25,6 +26,8 @@ from retro.cli.main import main
 from retro.config import ParallelConfig
 from retro.parallel.collectives import all_gather_object
 from retro.parallel.groups import Group, Groups, initialize_groups
+from retro.parallel.sharding import local
+from retro.training import RetroModule
 
 RUN = (
     *("model=small", "model.num_layers=6", "data.sequence_length=512", "data.global_batch_size=4"),
@@ -32,12 +35,15 @@ RUN = (
 )
 BRIEF = ("trainer.max_steps=2", "trainer.limit_val_batches=0", "trainer.enable_progress_bar=false")
 TINY = ("model.hidden_size=32", "model.ffn_hidden_size=32", "data.sequence_length=128")
+SHARDED = "parallel.shard_weights=true"
 LAYOUTS = {
     "one process": (1, ()),
     "tensor 2, sequence": (2, ("parallel.tensor=2", "parallel.sequence=true")),
     "pipeline 2": (2, ("parallel.pipeline=2",)),
     "context 2": (2, ("parallel.context=2",)),
     "data 2": (2, ()),
+    "pipeline 2, interleaved": (2, ("parallel.pipeline=2", "parallel.interleave=2")),
+    "data 4, sharded weights": (4, (SHARDED,)),
     "tensor 2, pipeline 2": (4, ("parallel.tensor=2", "parallel.pipeline=2")),
 }
 LONG = RetroConfig(vocab_size=8192, hidden_size=256, num_layers=6, num_heads=4)
@@ -99,12 +105,36 @@ def tensor_bytes(*words: str) -> int:
         return training_bytes(*words)
 
 
+def live_tensor_bytes() -> int:
+    """Add up the storage of every tensor that Python can reach, with its gradient."""
+    gc.collect()
+    tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
+    tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
+    return sum(x.nbytes() for x in {local(x).untyped_storage() for x in tensors if not x.is_meta})
+
+
+def state_bytes(db: str, folder: str, *overrides: str) -> int:
+    """Measure what a run keeps after a step: weights, gradients, moments and any buffers."""
+    sizes, before, end_step = [], live_tensor_bytes(), RetroModule.on_train_batch_end
+
+    def measure_step(module, *arguments):
+        end_step(module, *arguments)
+        if module.global_step == 2:
+            sizes.append(live_tensor_bytes() - before)
+
+    with mock.patch.object(RetroModule, "on_train_batch_end", measure_step):
+        command("train", "--db", db, *overrides, *BRIEF, "--out", f"{folder}/state")
+    return sizes[0]
+
+
 def as_rank(kind: str, *words: str) -> None:
     """Take one `kind` of measurement as one of torchrun's ranks. The first prints the largest."""
     if kind == "ring":
         dist.init_process_group("gloo")
         groups = initialize_groups(ParallelConfig(context=dist.get_world_size()))
         used = activation_bytes(LONG, groups, 8192)
+    elif kind == "state":
+        used = state_bytes(*words)
     elif kind == "resident":
         used = training_bytes(*words)
     else:
@@ -129,11 +159,12 @@ def compare(db: str) -> None:
     """Print the ring's saving, and then the plan beside the measurement for each layout."""
     alone, ring = measure(1, "ring"), measure(4, "ring")
     print(f"8192 tokens: {alone:.0f} MiB alone, {ring:.0f} MiB with context 4 ({ring / alone:.1%})")
-    print("Layout | Total: planned, measured | Resident: planned, measured")
+    print("Layout | State | Total | Resident, each as planned and as measured")
     for name, (ranks, overrides) in LAYOUTS.items():
         words = ("plan", "--db", db, *RUN, *overrides, f"trainer.devices={ranks}", "--json")
         memory, cells = json.loads(command(*words))["memory"], [name]
-        for kind in ("total", "resident"):
+        memory["state"] = memory["weights"] + memory["gradients"] + memory["optimizer"]
+        for kind in ("state", "total", "resident"):
             with tempfile.TemporaryDirectory() as folder:
                 used = measure(ranks, kind, db, folder, *RUN, *overrides)
             planned = memory[kind] / 2**20

@@ -6,6 +6,7 @@ import pytest
 
 from tests.helpers import files_in, run_command
 
+STAGES = "plan parallel.pipeline=2 trainer.devices=2"
 TRAIN = "train --db {db} --out new/run"
 
 
@@ -108,6 +109,17 @@ def places(tmp_path_factory, corpus, database, trained):
             "plan parallel.tensor=2 parallel.pipeline=2 trainer.devices=6",
             "parallel.tensor times parallel.pipeline is 4",
         ),
+        ("plan parallel.interleave=2", "1 without parallel.pipeline"),
+        (f"{STAGES} parallel.interleave=2", "each stage needs one of the 3 layers"),
+        (f"{STAGES} parallel.stage_layers=[1,1]", "add up to model.num_layers (3)"),
+        (f"{STAGES} parallel.stage_layers=[3,0]", "2 numbers of at least 1"),
+        (
+            f"{STAGES} parallel.interleave=2 model.num_layers=4 data.global_batch_size=3",
+            "a multiple of parallel.pipeline (2)",
+        ),
+        ("plan parallel.shard_weights=true trainer.accelerator=gpu trainer.precision=16", "bf16"),
+        ("plan --gpu-memory 80e9", "--gpu-memory is 80000000000.0; give the GiB"),
+        ("plan --gpu-memory 80 trainer.accelerator=cpu", "leave out trainer.accelerator=cpu"),
         ("plan trainer.devices=3", "data-parallel ranks (3)"),
         ("plan parallel.pipeline=2 trainer.accelerator=gpu trainer.precision=16", "use bf16-mixed"),
         ("plan trainer.gradient_clip_algorithm=mean", "gradient_clip_algorithm"),

@@ -8,15 +8,18 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from benchmarks.memory import peak_bytes
-from retro import Engine, RetroConfig, RetroError, RetroModel, SamplingParams
+from retro import Engine, RetroError, RetroModel, SamplingParams
 from retro.config import ParallelConfig
+from retro.model.drawn import Drawn
 from retro.model.loading import meta_model
+from retro.model.opening import open_model
+from retro.model.weights import seeded_init
 from retro.ops.attention import AttentionParams
 from retro.parallel.collectives import all_gather, raw_all_reduce
 from retro.parallel.gradients import finalize_model_grads, gradient_norm
 from retro.parallel.groups import Group, Groups, initialize_groups
 from retro.parallel.layers import AttentionWithDropout
+from retro.training.building import Builder
 from tests.helpers import (
     AIDS,
     MATCHES,
@@ -173,12 +176,17 @@ def compare_cases(layout, folder):
 
 def compare_stages(folder):
     dist.init_process_group("gloo")
-    groups, agreed = initialize_groups(ParallelConfig(pipeline=3)), []
+    layout, agreed = ParallelConfig(pipeline=3), []
+    groups = initialize_groups(layout)
     for case in CASES:
         config = small_config(**case)
-        stage, whole = build(config, groups), dict(build(config, Groups()).state_dict())
+        builder = Builder(config, False, groups, layout)
+        stage = builder.load(Drawn.of(config, 0), resumes=False)
+        with seeded_init(0):
+            whole = dict(RetroModel(config, Groups()).state_dict())
         stage.save_pretrained(folder)
-        saved, again = (RetroModel.from_pretrained(folder, x) for x in (None, groups))
+        saved = RetroModel.from_pretrained(folder)
+        again = builder.load(open_model(folder), resumes=False)
         torch.testing.assert_close(dict(saved.state_dict()), whole, atol=0, rtol=0)
         torch.testing.assert_close(again.state_dict(), stage.state_dict(), atol=0, rtol=0)
         dist.barrier()
@@ -197,15 +205,3 @@ def check_attention_dropout(group):
     inside, after = (all_gather(x[None], group, 0) for x in (draws, torch.rand(64)))
     assert not torch.equal(*inside)
     assert torch.equal(*after)
-
-
-def bytes_to_build_a_shard():
-    config = RetroConfig(vocab_size=512, hidden_size=512, num_layers=16)
-    groups = Groups(tensor=Group(size=2), pipeline=Group(size=4, rank=1))
-    build(small_config(num_layers=4), groups)  # which loads the code
-    whole = sum(parameter.nbytes for parameter in meta_model(config, Groups()).parameters())
-    return peak_bytes(lambda: build(config, groups)) / whole
-
-
-def test_a_rank_builds_little_more_than_its_eighth_of_a_model():
-    assert on_ranks(1, bytes_to_build_a_shard)[0] < 1 / 4

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.memory import activation_bytes, peak_bytes, tensor_bytes
+from benchmarks.memory import activation_bytes, peak_bytes, state_bytes, tensor_bytes
 from retro import RetroConfig, RetroModel
 from retro.config import ParallelConfig
 from retro.model.flops import flops_per_token
@@ -136,6 +136,8 @@ def test_a_large_run_on_cpus_is_probed_without_its_memory():
         ("parallel.tensor=2", "parallel.sequence=true"),
         ("parallel.pipeline=2",),
         ("parallel.context=2",),
+        ("parallel.shard_weights=true",),
+        ("parallel.pipeline=2", "parallel.interleave=2", "model.num_layers=4"),
     ],
 )
 def test_planned_memory_is_within_a_fifth_of_a_real_runs(layout, database, tmp_path):
@@ -144,6 +146,38 @@ def test_planned_memory_is_within_a_fifth_of_a_real_runs(layout, database, tmp_p
         2, with_usual_gc, tensor_bytes, str(database.path), tmp_path, *MEASURED, *layout
     )
     assert run_command(*words).json()["memory"]["total"] == pytest.approx(max(used), rel=0.2)
+
+
+def test_four_ranks_with_sharded_weights_keep_little_over_a_quarter(database, tmp_path):
+    words = *MEASURED, "data.sequence_length=32", "data.global_batch_size=4"
+    sharded = *words, "parallel.shard_weights=true", "trainer.devices=4"
+    (alone,) = on_ranks(1, state_bytes, str(database.path), tmp_path / "alone", *words)
+    used = max(on_ranks(4, state_bytes, str(database.path), tmp_path / "sharded", *sharded))
+    assert 0.25 <= used / alone < 0.35
+    memory = run_command("plan", "--db", database.path, *sharded, "--json").json()["memory"]
+    planned = memory["weights"] + memory["gradients"] + memory["optimizer"]
+    assert planned == pytest.approx(used, rel=0.2)
+
+
+def test_sharded_weights_alone_fit_the_largest_preset_on_one_node():
+    words = "plan", *LARGE, "trainer.num_nodes=1", "model.vocab_size=128000", "--json"
+    whole, sharded = (
+        run_command(*words, f"parallel.shard_weights={x}").json()["memory"]["total"]
+        for x in ("false", "true")
+    )
+    assert sharded < 0.75 * 80e9 < 80 * 2**30 < whole
+
+
+def test_suggested_layouts_fit_as_they_are_spelled():
+    words = "plan", "model=paper_425m", "trainer.devices=4", "parallel.context=2", "--json"
+    suggestions = run_command(*words, "--gpu-memory", 6).json()["suggestions"]
+    times = [round(x["relative_time"], 2) for x in suggestions]
+    assert len(times) > 1
+    assert times == sorted(times)
+    for x in suggestions:
+        plan = run_command(*words, "trainer.accelerator=gpu", *x["overrides"]).json()
+        assert plan["memory"]["total"] == x["memory"] <= 0.75 * 6 * 2**30
+    assert "No layout fits" in run_command(*words[:-1], "--gpu-memory", 1).stdout
 
 
 def measure_long_sequence():

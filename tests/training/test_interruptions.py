@@ -16,6 +16,7 @@ from retro.training import RetroModule
 from tests.helpers import edit_json, files_in, run_command
 from tests.ranks import Ranks, on_ranks
 from tests.training.runs import assert_same_outcome, train, train_words, wait_until
+from tests.training.test_blending import blend_of
 
 DROPOUT = ("model.dropout=0.1", "model.attention_dropout=0.1", "data.micro_batch_size=1")
 BRIEF = ("checkpoint.every_n_steps=1", "trainer.max_steps=6", "trainer.limit_val_batches=0")
@@ -50,13 +51,17 @@ def train_both(db, whole, killed, *overrides):
     ("count", "layout"),
     [
         (2, ("parallel.pipeline=2",)),
+        (2, ("parallel.shard_weights=true", "BLEND")),
         # Sums over more than two replicas depend on their order.
         (4, ("parallel.context=2",)),
     ],
 )
-def test_a_killed_run_ends_with_the_same_bits(count, layout, database, tmp_path):
+def test_a_killed_run_ends_with_the_same_bits(count, layout, database, corpus, tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     overrides = (*DROPOUT, *BRIEF, *layout)
+    if "BLEND" in layout:
+        parts = zip((database.path, corpus / "0*", corpus / "1*"), (70, 20, 10), strict=True)
+        overrides = (*overrides[:-1], blend_of(*parts))
     with pytest.raises(EOFError):
         on_ranks(count, train_and_die_saving, 2, database.path, killed, *overrides)
     assert names_in(killed / "checkpoints") == ["step-00000001"]

@@ -17,6 +17,7 @@ from tests.ranks import on_ranks
 
 DATA = DataConfig(sequence_length=32, global_batch_size=4, micro_batch_size=2)
 LAYOUTS = [{"tensor": 2}, {"tensor": 2, "sequence": True}, {"pipeline": 2}, {"context": 2}, {}]
+LAYOUTS += [{"shard_weights": True}]
 
 
 def quiet_trainer(**options):
@@ -49,6 +50,8 @@ def test_a_layout_that_does_not_divide_is_refused_before_any_process_starts():
         quiet_trainer(devices=3, strategy=MegatronStrategy(tensor=2))
     with pytest.raises(RetroError, match="static_graph"):
         MegatronStrategy(pipeline=2, static_graph=True)
+    with pytest.raises(RetroError, match="find_unused_parameters is for DDP"):
+        MegatronStrategy(shard_weights=True, find_unused_parameters=True)
 
 
 def validate_under_each_layout(run, path):
@@ -86,9 +89,12 @@ def fit_in_turns(path, folder, turns):
 
 
 def test_lightnings_own_checkpoints_move_between_layouts(database, tmp_path):
-    turns = [(4, x) for x in ({"tensor": 2}, {"pipeline": 2}, {"tensor": 2, "pipeline": 2})]
+    sharded = {"tensor": 2, "shard_weights": True}
+    turns = [
+        (4, x) for x in ({"tensor": 2}, sharded, {"pipeline": 2}, {"tensor": 2, "pipeline": 2})
+    ]
     moved, *_ = on_ranks(4, fit_in_turns, database.path, tmp_path, turns)
-    alone = fit_in_turns(database.path, tmp_path, [(1, {})] * 3)
+    alone = fit_in_turns(database.path, tmp_path, [(1, {})] * 4)
     actual, expected = (torch.load(path, weights_only=True) for path in (moved, alone))
     assert actual["state_dict"].keys() == expected["state_dict"].keys()
     for name, weights in expected["state_dict"].items():

@@ -114,6 +114,7 @@ def test_a_further_run_starts_from_the_merged_weights(
 def test_every_layout_gives_the_same(base, llama_database, run, tmp_path):
     layouts = ["", "parallel.tensor=2", "parallel.tensor=2 parallel.sequence=true"]
     layouts += ["parallel.context=2 model.activation_checkpointing=true", "parallel.pipeline=2"]
+    layouts += ["parallel.shard_weights=true"]
     words = [f"{layout} {LORA}" for layout in layouts]
     on_ranks(2, retrofit_under_each, words, base, llama_database.path, tmp_path)
     for number in range(len(layouts)):

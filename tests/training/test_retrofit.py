@@ -147,7 +147,8 @@ def retrofit_under_each(layouts, base, db, folder):
     ("ranks", "layouts"),
     [
         (2, ["", "parallel.tensor=2 parallel.sequence=true", "parallel.context=2"]),
-        (4, ["parallel.pipeline=2"]),  # whose first stage has nothing to learn
+        # The first stage has nothing to learn.
+        (4, ["parallel.pipeline=2", "parallel.tensor=2 parallel.shard_weights=true"]),
     ],
 )
 def test_every_layout_gives_the_same(llama, llama_database, run, tmp_path, ranks, layouts):
