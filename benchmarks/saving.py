@@ -3,11 +3,10 @@
     python benchmarks/saving.py DB [OVERRIDE ...]
 
 The *pause* is the time between two steps with a save between them. On a CPU, a thread that writes
-also slows the steps that follow. The *loss* includes that: it is how much longer the steps between
-two saves take than as many steps with no save, which the run begins with.
+also slows the steps that follow. The *loss* includes that: it is how much longer the run takes than
+one without checkpoints, divided by the number of saves.
 """
 
-import itertools
 import statistics
 import sys
 import tempfile
@@ -19,15 +18,15 @@ from retro.training import RetroModule
 
 INTERVAL, SAVES = 12, 4
 RUN = (
-    *("model=paper_172m", "model.num_layers=15", "data.sequence_length=128"),
+    *("model=paper_172m", "data.sequence_length=128"),
     *("data.global_batch_size=1", f"checkpoint.every_n_steps={INTERVAL}", "checkpoint.keep=1"),
     *(f"trainer.max_steps={INTERVAL * (SAVES + 1)}", "trainer.limit_val_batches=0"),
     "trainer.enable_progress_bar=false",
 )
 
 
-def measure(db: str, *overrides: str) -> None:
-    """Train, and print the pause and the loss of each save."""
+def step_times(db: str, *overrides: str) -> tuple[list[float], list[float]]:
+    """Train, and return when each step started and ended."""
     starts, ends, end_step = [], [], RetroModule.on_train_batch_end
 
     def note_end(module, *arguments):
@@ -43,14 +42,20 @@ def measure(db: str, *overrides: str) -> None:
         mock.patch.object(RetroModule, "on_train_batch_end", note_end),
     ):
         retro.train(db, f"{folder}/run", overrides=[*RUN, *overrides])
-    step = statistics.median(b - a for a, b in itertools.pairwise(ends[1:INTERVAL]))
-    saves = range(INTERVAL, len(ends), INTERVAL)
-    pauses = [starts[x] - ends[x - 1] for x in saves]
-    losses = [ends[x + INTERVAL - 1] - ends[x - 1] - INTERVAL * step for x in saves]
-    print(f"{retro.plan(db, overrides=RUN).parameters:,} parameters, {step:.2f} s for a step")
-    for name, seconds in (("Pause", pauses), ("Loss", losses)):
-        each = ", ".join(f"{x:.2f}" for x in seconds)
-        print(f"{name}: {statistics.mean(seconds):.2f} s on average ({each})")
+    return starts, ends
+
+
+def measure(db: str, *overrides: str) -> None:
+    """Print the pause and the loss of a save. The first step, which warms up, is left out."""
+    _, plain_ends = step_times(db, *overrides, "trainer.enable_checkpointing=false")
+    starts, ends = step_times(db, *overrides)
+    plain_seconds = plain_ends[-1] - plain_ends[0]
+    pauses = [starts[x] - ends[x - 1] for x in range(INTERVAL, len(ends), INTERVAL)]
+    parameters, step = retro.plan(db, overrides=RUN).parameters, plain_seconds / (len(ends) - 1)
+    each = ", ".join(f"{x:.2f}" for x in pauses)
+    print(f"{parameters:,} parameters, {step:.2f} s for a step")
+    print(f"Pause: {statistics.mean(pauses):.2f} s on average ({each})")
+    print(f"Loss: {(ends[-1] - ends[0] - plain_seconds) / SAVES:.2f} s on average")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Writing a run's checkpoints while training goes on."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +25,7 @@ class CheckpointWriter:
         self._folder, self._keep = folder, keep
         # A group of its own, or the threads' messages would mix with those of training.
         self._group = Group.of(dist.new_group(backend="gloo")) if world.size > 1 else Group()
+        self._buffers: dict[str, torch.Tensor] = {}  # for the copies, by key
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._cancelled = threading.Event()
@@ -38,24 +40,36 @@ class CheckpointWriter:
             for outdated in checkpoints_in(self._folder)[: -self._keep]:
                 delete_checkpoint(outdated)
 
+    def reserve(self, regions: Mapping[str, Region]) -> None:
+        """Have a thread get the memory for `start`, which takes far longer than the copying."""
+        self._in_thread(partial(self._allocate, regions))
+
     def start(
         self, record: CheckpointRecord, tokenizer: Tokenizer | None, regions: Mapping[str, Region]
     ) -> None:
         """Copy `regions` to the host's memory, and have a thread `write` the copies."""
-        assert self._thread is None, "the caller has waited for the last one"
-        layout = torch.contiguous_format
+        self.wait()
+        self._allocate(regions)
         copies = {
-            key: Region(values.to("cpu", copy=True, memory_format=layout), starts)
+            key: Region(self._buffers[key].copy_(values), starts)
             for key, (values, starts) in regions.items()
         }
+        self._in_thread(partial(self.write, record, tokenizer, copies))
 
-        def write() -> None:
+    def _allocate(self, regions: Mapping[str, Region]) -> None:
+        for key, (values, _) in regions.items():
+            if key not in self._buffers:  # zeros, as the system gives memory only once it is used
+                self._buffers[key] = torch.zeros(values.shape, dtype=values.dtype, device="cpu")
+
+    def _in_thread(self, work: Callable[[], None]) -> None:
+        def run() -> None:
             try:
-                self.write(record, tokenizer, copies)
+                work()
             except BaseException as error:
                 self._error = error
 
-        self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
+        self.wait()
+        self._thread = threading.Thread(target=run, name="checkpoint", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
@@ -77,6 +91,7 @@ class CheckpointWriter:
             self._cancelled.set()
             return
         self._join()
+        self._buffers = {}
         if self._group.handle:
             dist.destroy_process_group(self._group.handle)
             self._group = Group()

@@ -68,6 +68,7 @@ class RunCheckpoints(pl.Callback):
         for logger in trainer.loggers:
             if isinstance(logger, MetricsFile):
                 logger.continue_from(trainer.global_step)
+        self._first_step = trainer.global_step
 
     def on_train_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
@@ -84,6 +85,8 @@ class RunCheckpoints(pl.Callback):
             raise StoppedBySignal(received or signal.SIGTERM)
         if trainer.global_step % self.config.every_n_steps == 0:
             self._save(trainer, self.config.background)
+        if trainer.global_step == self._first_step + 1 and self._will_save_in_background(trainer):
+            self._writer.reserve(_regions_to_write(trainer))  # the optimizer now has its state
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         assert isinstance(pl_module, RetroModule)
@@ -161,6 +164,12 @@ class RunCheckpoints(pl.Callback):
         trainer.should_stop = module.is_finished()
         self._saved_step = progress.step
 
+    def _will_save_in_background(self, trainer: pl.Trainer) -> bool:
+        """Return whether the first such save is still to come."""
+        steps_to_save = -trainer.global_step % self.config.every_n_steps
+        ends_first = 0 < trainer.max_steps <= trainer.global_step + steps_to_save
+        return self.saves and self.config.background and steps_to_save > 0 and not ends_first
+
     def _save(self, trainer: pl.Trainer, in_background: bool) -> None:
         step, module = trainer.global_step, trainer.lightning_module
         assert isinstance(module, RetroModule)
@@ -183,7 +192,7 @@ class RunCheckpoints(pl.Callback):
             module.recipe(),
         )
         save = self._writer.start if in_background else self._writer.write
-        save(record, module.tokenizer, _regions_to_write(trainer, module))
+        save(record, module.tokenizer, _regions_to_write(trainer))
 
 
 def _has_sound_weights(module: RetroModule) -> bool:
@@ -200,13 +209,13 @@ def signal_received(trainer: pl.Trainer) -> int | None:
     return next(filter(None, signals), None)
 
 
-def _regions_to_write(trainer: pl.Trainer, module: RetroModule) -> dict[str, Region]:
+def _regions_to_write(trainer: pl.Trainer) -> dict[str, Region]:
     """Return this rank's part of a checkpoint.
 
     A weight is written by the replica that has its optimizer state. A frozen base is left out, as a
     resumed run loads it from where it came.
     """
-    (optimizer,) = trainer.optimizers
+    module, (optimizer,) = trainer.lightning_module, trainer.optimizers
     names = owned_parameter_names(module, groups_of(trainer)) & set(
         parameter_names(optimizer.state_dict())
     )
