@@ -142,6 +142,11 @@ def test_the_page_on_sharing_runs(run_page, capsys):
     assert "llama {'cross-attention': " in capsys.readouterr().out
 
 
+def test_the_pretraining_page_runs(run_page, capsys):
+    run_page((ROOT / "docs/pretraining.md").read_text())
+    assert re.search(r"db \d.*\nnew-documents \d", capsys.readouterr().out)
+
+
 def test_the_readme_runs(run_page, capsys):
     run_page(README)
     assert ".txt" in capsys.readouterr().out
@@ -242,7 +247,8 @@ def test_the_parallelism_page_shows_what_its_commands_print(capsys):
     (command,), (printed,), (code,) = (blocks(kind, page) for kind in ("sh", "text", "python"))
     words = shlex.split(command)[1:]
     assert run_command(*words).stdout == printed
-    unsplit = [word for word in words if not word.startswith("parallel.")]
+    unsplit = [word for word in words[:-2] if not word.startswith("parallel.")]
+    unsplit += ["trainer.accelerator=gpu", "trainer.num_nodes=8"]
     rows = re.findall(r"^\| `(parallel\.\w+=.*)` \|.* ([\d.]+) \|$", page, flags=re.MULTILINE)
     assert len(rows) == 4
     for overrides, total in rows:

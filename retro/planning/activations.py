@@ -100,9 +100,13 @@ def peak_activations(model: RetroModel, step: Step, savings: Savings) -> float:
         in_flight = min(in_flight, (len(stages) - 1) * ranks + 2 * later_ranks + 1)
     elif step.micro_batches >= ranks:
         in_flight = later_ranks + 1
-    # They go through the rank's stages in turn, one micro-batch for each rank at a time.
-    held = sum(saved[number // ranks % len(stages)] for number in range(in_flight))
-    return held + max(transient) + sum(_pipeline_buffers(x, step) for x in stages)
+    # Forward passes go up the rank's stages and backward passes down, a round of each at a time.
+    turns = [number // ranks % len(stages) for number in range(len(stages) * step.micro_batches)]
+    held = most = sum(saved[turn] for turn in turns[:in_flight])
+    for forward, backward in zip(turns[in_flight:], turns, strict=False):
+        held += saved[forward] - saved[-1 - backward]
+        most = max(most, held)
+    return most + max(transient) + sum(_pipeline_buffers(x, step) for x in stages)
 
 
 def _stage_bytes(

@@ -1,7 +1,7 @@
 """Finding the layouts under which a run fits on its GPUs, the fastest first.
 
 They are ranked by a rough estimate of a step's time: its arithmetic, the waits of a pipeline,
-and what the ranks send each other, none of which is taken to overlap.
+and what the ranks send each other. Only FSDP's messages are taken to overlap with the arithmetic.
 """
 
 import dataclasses
@@ -126,15 +126,16 @@ def _relative_time(planner: Planner, run: RunConfig) -> float:
     sending += seconds((passes + 1) * layers * keys / layout.tensor, layout.context, layout.tensor)
     if layout.pipeline > 1:
         sending += seconds(4 * layout.interleave * stream, 2, layout.tensor * replicas)
-    gradients = planner.trained_parameters * step.weight_dtype.itemsize
-    exchanged = 3 * gradients  # an all-reduce, and then the updated weights
-    if layout.shard_weights:
-        exchanged = step.micro_batches * (2 * planner.parameters * matmul_size + gradients)
-    sending += seconds(exchanged / model_ranks, replicas, layout.tensor)
 
     busy = arithmetic * layout.pipeline * planner.largest_flops_share(layout)
     if model.activation_checkpointing:
         busy *= _RECOMPUTING
+    gradients = planner.trained_parameters * step.weight_dtype.itemsize / model_ranks
+    if layout.shard_weights:  # each micro-batch gathers the weights twice
+        exchanged = 2 * planner.parameters * matmul_size / model_ranks + gradients
+        busy = max(busy, seconds(step.micro_batches * exchanged, replicas, layout.tensor))
+    else:  # an all-reduce, and then the updated weights
+        sending += seconds(3 * gradients, replicas, layout.tensor)
     return (busy + sending) / (1 - step.idle_fraction) / arithmetic
 
 
