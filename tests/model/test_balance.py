@@ -3,7 +3,8 @@
 import itertools
 import random
 
-from retro.model.balance import balanced_split
+from retro.config import ParallelConfig
+from retro.model.balance import balanced_split, stage_layers
 from tests.helpers import run_command
 
 TWO_STAGES = ("plan", "--json", "parallel.pipeline=2", "trainer.devices=2")
@@ -24,6 +25,12 @@ def test_no_other_split_is_better():
         cuts = itertools.combinations(range(1, len(costs)), stages - 1)
         best = min(loads(costs, [*ends, len(costs)]) for ends in cuts)
         assert loads(costs, itertools.accumulate(counts)) == best
+
+
+def test_two_dear_stages_go_to_different_ranks():
+    costs = [1, 1, 9, 1, 1, 4]
+    assert balanced_split(costs, 4)[:2] == (2, 1)  # so the second rank would have 9 and 4
+    assert stage_layers(ParallelConfig(pipeline=2, interleave=2), costs) == (1, 1, 1, 3)
 
 
 def layers_by_rank(*overrides):
