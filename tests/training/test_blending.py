@@ -139,7 +139,7 @@ def test_a_run_and_its_plan_say_the_passes(blended, database, corpora, blend, mo
         return [line for line in printed.splitlines() if "of the blend" in line]
 
     def planned(*words):
-        return said(succeed("plan", "--db", database.path, *RUN, blend, *words).stderr)
+        return said(succeed("plan", "--db", database.path, *RUN, blend, *words).stdout)
 
     model = small_config(**database.model_settings())
     sizes = list(map(len, data_of(blended[0], database, corpora).training_sequences(model).corpora))

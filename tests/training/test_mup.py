@@ -171,7 +171,8 @@ def test_all_stages_have_the_same_groups_and_none_mixes_matrices_with_others(lor
     config, settings = small_config(**WIDER, lora_rank=lora_rank), OptimizerConfig(base_lr=base_lr)
     options = []
     for stage in range(3):
-        model = meta_model(config, Groups(pipeline=Group(size=3, rank=stage)))
+        pipeline, counts = Group(size=3, rank=stage), (1, 1, config.num_layers - 2)
+        model = meta_model(config, Groups(pipeline=pipeline, stage_layers=counts))
         groups = make_optimizer(model, config, settings, Group(), fused=False).param_groups
         for group in groups:
             assert len(set(map(is_matrix, group.pop("param_names"), group.pop("params")))) <= 1
