@@ -22,7 +22,7 @@ from retro.config import RetroConfig
 from retro.config.database import DataKind
 from retro.corpus.inputs import Documents, Examples, ReadingOptions
 from retro.datasets.blend.passes import CorpusPasses, plan_passes
-from retro.errors import require
+from retro.errors import RetroError, require
 from retro.evaluation.tables import as_text
 from retro.process import importing, quiet_lightning
 from retro.retrieval.database import Database
@@ -168,16 +168,20 @@ def plan(
         database.tables.check_num_neighbors("validation", neighbors_read_by(config.model))
     with quiet_lightning():
         planner = Planner(config)
-        figures = planner.figures(config)
-        if gpu_memory is not None:
-            figures["suggestions"] = suggest(planner, gpu_memory * 2**30)
+        suggestions = None if gpu_memory is None else suggest(planner, gpu_memory * 2**30)
+        try:
+            figures = planner.figures(config)
+        except RetroError as error:
+            if not suggestions:
+                raise
+            raise RetroError(f"{error}, or add {' '.join(suggestions[0]['overrides'])}") from error
     if blend:
         figures["blend"] = plan_passes(blend, config, database)
     if reason := shortage(figures, config.trainer.get("num_nodes", 1)):
         log.warning("`retro.train` would refuse this here: %s", reason)
     if replaced := superseded(words):
         log.info("Later overrides replace %s", " ".join(replaced))
-    return Plan(config.model, **figures)
+    return Plan(config.model, **figures, suggestions=suggestions)
 
 
 def _for_gpus(overrides: list[str], gpu_memory: object) -> list[str]:

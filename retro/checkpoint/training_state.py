@@ -9,11 +9,11 @@ import json
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,7 +23,7 @@ from retro.checkpoint.region import Region
 from retro.checkpoint.stored_model import Recipe
 from retro.checkpoint.tensors import write_file
 from retro.errors import one_line
-from retro.parallel.collectives import all_gather_object, barrier
+from retro.parallel.collectives import all_gather_object
 from retro.parallel.groups import Group
 from retro.parallel.sharding import Sharding, local
 from retro.storage import (
@@ -48,6 +48,8 @@ CHECKPOINT_FORMAT = Format(
 WEIGHT_PREFIX = "model."  # of a weight's name in the Lightning module
 _MISSING_OR_MALFORMED = (*PARSE_ERRORS, SafetensorError)
 _STAGING = ".checkpoint"  # the prefix of a checkpoint that is being written or deleted
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -77,30 +79,56 @@ def write_checkpoint(
     """
     shards = {key: region.values for key, region in regions.items() if region.values.numel()}
     starts = {key: regions[key].starts for key in shards if any(regions[key].starts)}
-    if world.rank == 0:
-        _delete_leftovers(folder)
-    # Rank 0 picks a new name, as NFS clients may have cached what an old one stood for.
-    name, *_ = all_gather_object(_staging_name(), world)
-    staging = folder.parent.with_name(name)  # so that `checkpoints/` has only whole ones
-    try:
+
+    def begin() -> str:
+        if world.rank == 0:
+            _delete_leftovers(folder)
+        return _staging_name()
+
+    def write_shards() -> tuple[str, str]:
         staging.mkdir(parents=True, exist_ok=True)
         path = staging / f"rank-{world.rank:05d}.safetensors"
         write_file(path, shards, {"starts": json.dumps(starts)})
-        files = dict(all_gather_object((path.name, file_digest(path).hex()), world))
-        if world.rank == 0:
-            if tokenizer:
-                tokenizer.save(staging)
-            CHECKPOINT_FORMAT.write(staging, {**asdict(record), "files": files})
-            folder.parent.mkdir(exist_ok=True)
-            sync(staging)
-            if cancelled.is_set():
-                raise CancelledError
-            staging.rename(folder)
-            sync(folder.parent)  # before an older one is deleted
+        return path.name, file_digest(path).hex()
+
+    def commit() -> None:
+        if world.rank != 0:
+            return
+        if tokenizer:
+            tokenizer.save(staging)
+        CHECKPOINT_FORMAT.write(staging, {**asdict(record), "files": files})
+        folder.parent.mkdir(exist_ok=True)
+        sync(staging)
+        if cancelled.is_set():
+            raise CancelledError
+        staging.rename(folder)
+        sync(folder.parent)  # before an older one is deleted
+
+    # Rank 0 picks a new name, as NFS clients may have cached what an old one stood for.
+    name, *_ = _on_all_ranks(begin, world)
+    staging = folder.parent.with_name(name)  # so that `checkpoints/` has only whole ones
+    try:
+        files = dict(_on_all_ranks(write_shards, world))
+        _on_all_ranks(commit, world)
     except BaseException:
-        delete(staging)
+        if world.rank == 0:
+            delete(staging)
         raise
-    barrier(world)
+
+
+def _on_all_ranks(work: Callable[[], T], world: Group) -> list[T]:
+    """Return every rank's result of `work()`. If any fails, all raise its error, and none waits."""
+    outcome: T | Exception
+    try:
+        outcome = work()
+    except Exception as error:
+        outcome = error
+    results = []
+    for result in all_gather_object(outcome, world):
+        if isinstance(result, Exception):
+            raise result
+        results.append(result)
+    return results
 
 
 def delete_checkpoint(folder: Path) -> None:

@@ -72,15 +72,16 @@ class CheckpointWriter:
         self._thread = threading.Thread(target=run, name="checkpoint", daemon=True)
         self._thread.start()
 
-    def check(self) -> None:
-        """Raise the error of a thread that has failed."""
-        if self._error:
-            raise self._error
+    @property
+    def has_failed(self) -> bool:
+        """Whether a thread has ended with an error, which `wait` raises."""
+        return self._error is not None
 
     def wait(self) -> None:
         """Wait until the checkpoint that was started is complete, or raise its error."""
         self._join()
-        self.check()
+        if self._error:
+            raise self._error
 
     def close(self, at_once: bool = False) -> None:
         """Let any thread finish, as its checkpoint is sound whatever has failed since.

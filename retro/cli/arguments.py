@@ -23,7 +23,7 @@ class _StoreOnce(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         seen = vars(namespace).setdefault("seen_options", {})
-        if seen.setdefault(self.dest, value) != value:
+        if value not in [seen.setdefault(self.dest, value)]:  # as nan differs from itself
             parser.error(f"{flag} is given twice, as {seen[self.dest]} and {value}; give it once")
         setattr(namespace, self.dest, value)
 

@@ -144,6 +144,11 @@ class OptimizerConfig(Settings):
         """Return whether only retrieval's weights and any low-rank updates are trained."""
         return self.base_lr == 0 or model.lora_rank > 0
 
+    def check_layout(self, layout: ParallelConfig) -> None:
+        """Refuse Apex for sharded weights, as its kernel cannot read a `DTensor`."""
+        is_sound = not (self.apex and layout.shard_weights)
+        self._check("apex", is_sound, "false under parallel.shard_weights")
+
     def check_model(self, model: RetroConfig) -> None:
         """Refuse a `base_lr` for a model that has nothing but a base."""
         is_sound = model.retrieves or model.lora_rank or self.base_lr is None
@@ -197,6 +202,7 @@ class RunConfig:
         require(is_flag, f"apex_norms is {self.apex_norms!r}; it must be true or false")
         self.data.check_chunk_size(self.model.chunk_size)
         self.optimizer.check_model(self.model)
+        self.optimizer.check_layout(self.parallel)
         self.parallel.check_heads(self.model)
         self.parallel.check_model(self.model)
         has_masks_by_rank = self.model.attention_dropout and self.parallel.tensor > 1

@@ -59,7 +59,7 @@ def suggest(planner: Planner, gpu_bytes: float) -> list[dict[str, Any]]:
         if split in suggestions or memory(smallest) > room or memory(candidate) > room:
             continue
         suggestions[split] = {
-            "overrides": _overrides(runs[candidate], planner.config),
+            "overrides": _overrides(runs[candidate], planner),
             "memory": memory(candidate),
             "relative_time": times[candidate],
         }
@@ -139,8 +139,12 @@ def _relative_time(planner: Planner, run: RunConfig) -> float:
     return (busy + sending) / (1 - step.idle_fraction) / arithmetic
 
 
-def _overrides(run: RunConfig, given: RunConfig) -> list[str]:
-    """Return what turns the `given` settings into those of `run`."""
+def _overrides(run: RunConfig, planner: Planner) -> list[str]:
+    """Return what turns the planner's settings into those of `run`."""
+    given, layout = planner.config, run.parallel
+    ranks = layout.data_ranks(planner.hardware.devices), layout.pipeline
+    if given.data.micro_batches(*ranks) == run.data.micro_batches(*ranks):
+        run = dataclasses.replace(run, data=given.data)
 
     def settings(config: RunConfig) -> dict[str, Any]:
         return {f"parallel.{name}": x for name, x in config.parallel.to_dict().items()} | {

@@ -52,7 +52,11 @@ class Builder:
 
     def adopt(self, model: RetroModel) -> RetroModel:
         """Return `model` if it is split as it should be, or else a copy that is."""
-        if dataclasses.replace(model.groups, stage_layers=()) == self.groups:
+        counts, layout = model.groups.stage_layers, self.layout
+        has_stages = not counts or (
+            len(counts) == layout.stages and layout.stage_layers in (None, counts)
+        )
+        if has_stages and dataclasses.replace(model.groups, stage_layers=()) == self.groups:
             return model
         return reshard(model, self._meta_model(), self.device)
 

@@ -77,10 +77,10 @@ class RunCheckpoints(pl.Callback):
         if batch_idx % trainer.accumulate_grad_batches:  # in the midst of a step
             return
         assert self._writer is not None
-        self._writer.check()
         received = self.interrupts.received
-        must_stop = trainer.strategy.reduce_boolean_decision(bool(received), all=False)
-        if must_stop:
+        has_cause = bool(received) or self._writer.has_failed
+        if trainer.strategy.reduce_boolean_decision(has_cause, all=False):
+            self._writer.wait()  # so that all ranks raise any error of its at the same step
             self._save(trainer, in_background=False)
             raise StoppedBySignal(received or signal.SIGTERM)
         if trainer.global_step % self.config.every_n_steps == 0:

@@ -194,6 +194,7 @@ class RetroModule(pl.LightningModule):
         if trainer := self._trainer:  # `load_from_checkpoint` has none
             check_apex(trainer, optimizer=self.optimizer_config.apex, norms=self.apex_norms)
             layout, device = layout_of(trainer), trainer.strategy.root_device
+            self.optimizer_config.check_layout(layout)
             builder = dataclasses.replace(
                 builder, layout=layout, device=device, precision=trainer.precision
             )

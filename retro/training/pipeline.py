@@ -21,6 +21,7 @@ from retro.training.batches import Inputs
 
 # Given a micro-batch's number and a stage's, it returns the context for that forward pass.
 ForwardContext = Callable[[Tensor, int], AbstractContextManager[Any]]
+_Schedule = ScheduleInterleaved1F1B | Schedule1F1B | ScheduleGPipe
 
 
 class _Stage(nn.Module):
@@ -71,15 +72,19 @@ class Pipeline:
         self, model: RetroModel, context: ForwardContext, micro_batch_size: int, micro_batches: int
     ) -> None:
         self._group, self._device = model.groups.pipeline, model.device
-        stages = [_Stage(model, x, context).scheduled(micro_batch_size) for x in model.placements]
-        arguments = micro_batches, _scaled_loss
-        self._schedule: ScheduleInterleaved1F1B | Schedule1F1B | ScheduleGPipe
+        self._stages = [_Stage(model, placement, context) for placement in model.placements]
+        self._micro_batch_size, self._micro_batches = micro_batch_size, micro_batches
+        self._schedule: _Schedule | None = None
+        self._has_trained = False
+
+    def _new_schedule(self) -> _Schedule:
+        stages = [stage.scheduled(self._micro_batch_size) for stage in self._stages]
+        arguments = self._micro_batches, _scaled_loss
         if len(stages) > 1:
-            self._schedule = ScheduleInterleaved1F1B([*stages], *arguments, scale_grads=False)
-        elif micro_batches >= self._group.size:
-            self._schedule = Schedule1F1B(stages[0], *arguments, scale_grads=False)
-        else:  # 1F1B would never alternate, and PyTorch refuses it
-            self._schedule = ScheduleGPipe(stages[0], *arguments, scale_grads=False)
+            return ScheduleInterleaved1F1B([*stages], *arguments, scale_grads=False)
+        if self._micro_batches >= self._group.size:
+            return Schedule1F1B(stages[0], *arguments, scale_grads=False)
+        return ScheduleGPipe(stages[0], *arguments, scale_grads=False)  # as 1F1B cannot alternate
 
     def run(self, inputs: Inputs, number: int = 0, scale: float = 1.0) -> Tensor:
         """Return the sum of the token losses times `scale`, on every stage.
@@ -87,10 +92,13 @@ class Pipeline:
         `inputs` hold all of a step's micro-batches, and `number` is that of their first sequence.
         If gradients are enabled, this also runs the backward passes.
         """
-        tokens = inputs["input_ids"]
+        tokens, trains = inputs["input_ids"], torch.is_grad_enabled()
+        # In PyTorch 2.11, a schedule that has begun with a validation cannot go on to train.
+        if self._schedule is None or (trains and not self._has_trained):
+            self._schedule, self._has_trained = self._new_schedule(), trains
         zero = torch.zeros((), dtype=torch.float32, device=self._device)  # whatever the default
         losses: list[Tensor] = []
-        run: Any = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
+        run: Any = self._schedule.step if trains else self._schedule.eval
         with torch.autocast(self._device.type, enabled=False):  # which is not for backward passes
             run(
                 target=zero.new_full((len(tokens),), scale),

@@ -134,7 +134,7 @@ class Trainer(pl.Trainer):
         gpus = [device] if device.type == "cuda" else []
         try:
             self._flags.apply()
-            with torch.random.fork_rng(gpus), torch.enable_grad():
+            with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
                 super().fit(*args, **kwargs)
         finally:
             callers_flags.apply()

@@ -191,7 +191,17 @@ def compare_stages(folder):
         torch.testing.assert_close(again.state_dict(), stage.state_dict(), atol=0, rtol=0)
         dist.barrier()
         agreed.append(case)
-    for use in (lambda: stage(torch.ones(1, 4)), lambda: Engine(stage)):
+    assert builder.adopt(stage) is stage
+    deeper = small_config(num_layers=4)
+    first, second = (
+        Builder(deeper, False, groups, ParallelConfig(pipeline=3, stage_layers=x))
+        for x in ((2, 1, 1), (1, 1, 2))
+    )
+    for use in (
+        lambda: stage(torch.ones(1, 4)),
+        lambda: Engine(stage),
+        lambda: second.adopt(first.load(Drawn.of(deeper, 0), resumes=False)),
+    ):
         with pytest.raises(RetroError, match="save_pretrained"):
             use()
     return agreed

@@ -135,6 +135,18 @@ def test_a_full_disk_is_one_line_and_leaves_no_part_of_a_checkpoint(database, tm
     assert not list(tmp_path.rglob("*.partial"))
 
 
+def train_with_one_full_disk(*words):
+    if os.environ["RANK"] == "1":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    return run_command(*train_words(*words))
+
+
+def test_all_ranks_report_the_write_that_failed_on_one(database, tmp_path):
+    for result in Ranks(2, train_with_one_full_disk, database.path, tmp_path).results(60):
+        result.assert_refused("cannot write", "rank-00001")
+    assert not list(tmp_path.rglob("*.partial"))
+
+
 def train_and_terminate_in_the_sanity_check(*words):
     def terminate(module, *arguments):
         if module.trainer.global_rank == 1:

@@ -46,7 +46,7 @@ LAYOUTS = {
         "context": (CONTEXT,),
         "data": (PAIRS,),
         "sharded": (SHARDED, PAIRS),
-        "interleaved": (PIPELINE, INTERLEAVED, PAIRS),
+        "interleaved": (PIPELINE, INTERLEAVED, PAIRS, "trainer.num_sanity_val_steps=1"),
     },
     4: {
         "tensor_pipeline": (TENSOR, PIPELINE, PAIRS),
