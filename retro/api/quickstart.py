@@ -29,7 +29,7 @@ from retro.inference.request import Completion, format_with_sources
 from retro.inference.sampler import SamplingParams
 from retro.model.loading import load_for_inference
 from retro.model.retro import RetroModel
-from retro.planning.plan import require_fit
+from retro.planning.plan import fit_to_memory
 from retro.process import keeping_freed_memory, quiet_lightning
 from retro.retrieval.database import Database
 from retro.retrieval.neighbors import neighbors_read_by
@@ -137,7 +137,7 @@ def _checked_settings(overrides: list[str], options: dict[str, Any], out: Path) 
     )
     with quiet_lightning():
         make_trainer(config, out, loggers=[])
-        require_fit(config, has_full_batches=True)
+        fit_to_memory(config, has_full_batches=True)
     return config
 
 

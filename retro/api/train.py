@@ -252,7 +252,7 @@ def _train(
     config, initial = run_config(composed, database, material)
     blend = open_blend(config, database, material, **reading)
     with importing():  # which is slow, so only once the settings are good
-        from retro.planning.plan import require_fit
+        from retro.planning.plan import fit_to_memory
         from retro.training.run import Job, run_job
         from retro.training.run_start import RunOrigin
 
@@ -260,12 +260,8 @@ def _train(
         composed.presets, composed.init, composed.logger, use_current_db, superseded(overrides)
     )
     with quiet_lightning():
-        has_room_for_copies = require_fit(config, has_full_batches=not has_examples)
+        config = fit_to_memory(config, has_full_batches=not has_examples)
         loggers = _loggers(composed.logger, out)
-    if config.checkpoint.background and not has_room_for_copies:
-        log.info("Training will wait for each checkpoint, as memory is too short to write a copy")
-        checkpoint = dataclasses.replace(config.checkpoint, background=False)
-        config = dataclasses.replace(config, checkpoint=checkpoint)
     run_job(Job(config, out, database, blend or material, initial, loggers), origin)
     return Run(out.absolute(), read_metrics(RunFolder(out).metrics))
 

@@ -1,5 +1,7 @@
 """Calculating a run's parameters, FLOPs and memory from its settings."""
 
+import logging
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -21,6 +23,8 @@ from retro.planning.activations import (
 )
 from retro.planning.hardware import available_memory, hardware_of, has_room_for_copies, shortage
 from retro.planning.state import checkpoint_bytes, held_sizes, state_memory
+
+log = logging.getLogger(__name__)
 
 # Training keeps freed memory, and glibc cannot reuse all of it. This share is fitted to real runs.
 _HEAP_GAPS = 0.55
@@ -128,16 +132,16 @@ class Planner:
         }
 
 
-def require_fit(config: RunConfig, has_full_batches: bool) -> bool:
-    """Refuse a run that is certain to need more memory than this machine has.
+def fit_to_memory(config: RunConfig, has_full_batches: bool) -> RunConfig:
+    """Return `config`, without background saves if this machine has no room for their copies.
 
-    Returns whether there is also room for the copies that background saves make.
+    A run that is certain to need more memory than there is, even so, is refused.
     """
     try:
         planner = Planner(config)
         figures = planner.figures(config, measure=False)
     except RetroError:  # training either accepts such settings, or reports them itself
-        return True
+        return config
     nodes, memory = config.trainer.get("num_nodes", 1), figures["memory"]
     if figures["accelerator"] == "cpu":
         # The estimate settles it if twice the activations would fit. Under attention dropout they
@@ -147,7 +151,10 @@ def require_fit(config: RunConfig, has_full_batches: bool) -> bool:
             figures = planner.figures(config)
     reason = shortage(figures, nodes, has_full_batches)
     require(not reason, f"this run cannot fit: {reason}")
-    return has_room_for_copies(figures, nodes)
+    if not config.checkpoint.background or has_room_for_copies(figures, nodes):
+        return config
+    log.info("Training will wait for each checkpoint, as memory is too short to write a copy")
+    return replace(config, checkpoint=replace(config.checkpoint, background=False))
 
 
 def _planned_groups(layout: ParallelConfig, data_ranks: int) -> Groups:

@@ -102,7 +102,7 @@ def take_steps(preset, base, long_chunks, tmp_path, monkeypatch):
             adam = inspect.getmodule(torch.optim.Adam)
             monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *x: None)
             monkeypatch.setattr("retro.training.module.peak_flops", lambda *x: 1.0)
-            monkeypatch.setattr("retro.planning.plan.require_fit", mock.Mock())
+            monkeypatch.setattr("retro.planning.plan.fit_to_memory", lambda config, **_: config)
         argv = ("retrofit", base) if preset == "retrofit" else ("train", f"model={preset}")
         with pytest.raises(EnoughError):
             print(run_command(*argv, *SIZES, *overrides, "--db", long_chunks, "--out", tmp_path))

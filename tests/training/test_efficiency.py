@@ -59,7 +59,8 @@ def test_only_a_long_run_on_flash_attention_compiles_by_default(
     backend, overrides, compiles, database, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(backends, "backend_name", lambda device_type: backend)
-    monkeypatch.setattr("retro.planning.plan.require_fit", mock.Mock())  # it may run that back end
+    # The plan may run that back end.
+    monkeypatch.setattr("retro.planning.plan.fit_to_memory", lambda config, **_: config)
     monkeypatch.setattr(RetroModel, "compile_layers", compile_layers := mock.Mock())
     monkeypatch.setattr(RetroModel, "forward_step", mock.Mock(side_effect=DecidedError))
     suited = "trainer.precision=bf16", "model.head_size=8", "trainer.limit_val_batches=0"
