@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -72,7 +73,7 @@ class Groups:
         is_first = groups.is_first_copy and groups.pipeline.rank == 0
         return cls(groups.tensor, groups.data, replicas=groups.data, is_first_copy=is_first)
 
-    @property
+    @cached_property
     def layout(self) -> ParallelConfig:
         """The sizes of these groups, as a config."""
         return ParallelConfig(

@@ -1,16 +1,12 @@
 """Folding muP's factors into a model's weights, so that it computes the same without them."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
-
-from torch import Tensor
 
 from retro.config import RetroConfig
 from retro.config.mup import BASE_SIZES
 from retro.errors import require
-
-Named = Iterable[tuple[str, Tensor]]
+from retro.parallel.sharding import NamedTensors
 
 
 def without_mup(config: RetroConfig) -> RetroConfig:
@@ -25,7 +21,7 @@ def without_mup(config: RetroConfig) -> RetroConfig:
     return dataclasses.replace(config, **unset)
 
 
-def weights_without_mup(config: RetroConfig, tensors: Named) -> Named:
+def weights_without_mup(config: RetroConfig, tensors: NamedTensors) -> NamedTensors:
     """Return a decoder's `tensors` as they must be under the config `without_mup`."""
     if config.mup_base_width is None:
         return tensors
@@ -33,7 +29,9 @@ def weights_without_mup(config: RetroConfig, tensors: Named) -> Named:
     return folded(config, tensors, query_factor, config.readout_scale)
 
 
-def folded(config: RetroConfig, tensors: Named, query_factor: float, logit_factor: float) -> Named:
+def folded(
+    config: RetroConfig, tensors: NamedTensors, query_factor: float, logit_factor: float
+) -> NamedTensors:
     """Yield `tensors`, with one factor in all queries and the other in the decoder's last norm."""
     size, queries = config.head_width, config.layer(0).queries_per_key
     last_norm = "norm."

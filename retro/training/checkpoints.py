@@ -11,11 +11,7 @@ import torch
 
 from retro.checkpoint.region import Region
 from retro.checkpoint.run_folder import RunRecord, checkpoints_in, step_of
-from retro.checkpoint.training_state import (
-    Checkpoint,
-    CheckpointRecord,
-    damage_in,
-)
+from retro.checkpoint.training_state import Checkpoint, CheckpointRecord, damage_in
 from retro.checkpoint.writer import CheckpointWriter
 from retro.config import CheckpointConfig
 from retro.errors import RetroError, require
@@ -80,7 +76,6 @@ class RunCheckpoints(pl.Callback):
         received = self.interrupts.received
         has_cause = bool(received) or self._writer.has_failed
         if trainer.strategy.reduce_boolean_decision(has_cause, all=False):
-            self._writer.wait()  # so that all ranks raise any error of its at the same step
             self._save(trainer, in_background=False)
             raise StoppedBySignal(received or signal.SIGTERM)
         if trainer.global_step % self.config.every_n_steps == 0:
@@ -175,7 +170,7 @@ class RunCheckpoints(pl.Callback):
         assert isinstance(module, RetroModule)
         assert self._run is not None
         assert self._writer is not None
-        self._writer.wait()
+        self._writer.wait()  # first, so that all ranks raise any error of its at the same step
         if step == self._saved_step or not self.saves:
             return
         self._saved_step = step
